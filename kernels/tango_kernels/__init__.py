@@ -1,0 +1,11 @@
+"""Fused kernels for policy-gradient training. They need torch and Triton only.
+
+Each function takes `backend`: "triton", "torch", or None for Triton on a GPU and torch elsewhere.
+"""
+
+from tango_kernels._backend import Backend
+from tango_kernels._logprobs import token_logprobs
+from tango_kernels._policy_loss import KLKind, PolicyLoss, policy_loss
+from tango_kernels._step_advantages import step_advantages
+
+__all__ = ["Backend", "KLKind", "PolicyLoss", "policy_loss", "step_advantages", "token_logprobs"]

@@ -1,0 +1,259 @@
+"""The clipped policy loss with KL and entropy, fused with the head in three matmuls.
+
+Per token, with ρ = exp(logp - old) and d = ref - logp:
+
+    loss_weight · (policy_weight · c · max(-A·ρ, -A·clip(ρ, 1-ε, 1+ε)) + β·KL(d) - η·entropy)
+
+c = min(exp(old - sampler), cap) is the truncated importance weight, a constant. Every weight is known
+before the call, so the forward pass turns each chunk of logits into its gradient and takes dX and dW
+at once: nothing is recomputed in backward.
+"""
+
+from typing import Any, Literal, NamedTuple, get_args
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from tango_kernels._backend import Backend, check_vectors, uses_triton
+from tango_kernels._head import (
+    HeadGradients,
+    check_head,
+    logit_chunks,
+    row_gradient,
+    row_launch,
+    row_statistics,
+    torch_gradient,
+    torch_statistics,
+    wide,
+)
+
+KLKind = Literal["low_var_kl", "mse", "kl", "abs"]
+
+# Exponents stop here, so that a wild log-ratio gives a finite loss, and 0 under a zero weight.
+MAX_EXPONENT = tl.constexpr(20.0)
+
+
+class PolicyLoss(NamedTuple):
+    loss: Tensor  # [] the weighted sum over tokens; the only differentiable field
+    logprobs: Tensor  # [N]
+    entropy: Tensor  # [N]
+    kl: Tensor  # [N]
+    clipped: Tensor  # [N] 1 where the clipped term is strictly the larger
+
+
+class _Inputs(NamedTuple):
+    tokens: Tensor
+    advantages: Tensor
+    policy_weights: Tensor
+    loss_weights: Tensor
+    old: Tensor | None
+    ref: Tensor | None
+    sampler: Tensor | None
+
+    def rows(self, rows: slice) -> "_Inputs":
+        return self._make(vector if vector is None else vector[rows] for vector in self)
+
+
+class _Settings(NamedTuple):
+    temperature: float
+    clip: float
+    kl_coef: float
+    entropy_coef: float
+    cap: float
+    kl_kind: KLKind
+
+
+def _torch_kl(d: Tensor, kind: KLKind) -> Tensor:
+    if kind == "low_var_kl":
+        return (d.clamp(max=MAX_EXPONENT.value).exp() - d - 1).clamp(-10, 10).masked_fill(d > 10, 10)
+    if kind == "mse":
+        return d * d / 2
+    return -d if kind == "kl" else d.abs()
+
+
+def _torch_rows(logits: Tensor, x: _Inputs, s: _Settings, out: list[Tensor], backward: bool) -> None:
+    logp, entropy = torch_statistics(logits, x.tokens, s.temperature)
+    old = logp.detach() if x.old is None else x.old
+    weights = x.policy_weights
+    if x.sampler is not None:
+        weights = weights * (old - x.sampler).clamp(max=MAX_EXPONENT.value).exp().clamp(max=s.cap)
+    with torch.enable_grad():
+        logp.requires_grad_()
+        ratio = (logp - old).clamp(max=MAX_EXPONENT.value).exp()
+        plain, bounded = -x.advantages * ratio, -x.advantages * ratio.clamp(1 - s.clip, 1 + s.clip)
+        clipped = bounded > plain
+        kl = torch.zeros_like(logp) if x.ref is None else _torch_kl(x.ref - logp, s.kl_kind)
+        surrogate = torch.where(clipped, bounded, plain)
+        loss = x.loss_weights * (weights * surrogate + s.kl_coef * kl - s.entropy_coef * entropy)
+        (d_logp,) = torch.autograd.grad(loss.sum(), logp)
+    for target, values in zip(out, (loss, logp, entropy, kl, clipped), strict=True):
+        target.copy_(values)
+    if backward:
+        torch_gradient(logits, x.tokens, s.temperature, entropy, d_logp, -s.entropy_coef * x.loss_weights)
+
+
+@triton.jit
+def _kl_and_slope(d: tl.tensor, KIND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """KL(d) and its derivative with respect to logp."""
+    if KIND == "low_var_kl":
+        capped = tl.minimum(d, MAX_EXPONENT, propagate_nan=tl.PropagateNan.ALL)
+        raw = tl.exp(capped) - capped - 1
+        kl, slope = tl.where(raw > 10, 10.0, raw), tl.where(raw > 10, 0.0, 1 - tl.exp(capped))
+    elif KIND == "mse":
+        kl, slope = d * d / 2, -d
+    elif KIND == "kl":
+        kl, slope = -d, tl.full([], 1, tl.float32)
+    else:
+        kl, slope = tl.abs(d), (d < 0).to(tl.float32) - (d > 0).to(tl.float32)
+    return kl, slope
+
+
+@triton.jit
+def policy_loss_kernel(
+    logits: tl.tensor,
+    tokens: tl.tensor,
+    advantages: tl.tensor,
+    policy_weights: tl.tensor,
+    loss_weights: tl.tensor,
+    old_logprobs: tl.tensor,
+    ref_logprobs: tl.tensor,
+    sampler_logprobs: tl.tensor,
+    loss_out: tl.tensor,
+    logp_out: tl.tensor,
+    entropy_out: tl.tensor,
+    kl_out: tl.tensor,
+    clipped_out: tl.tensor,
+    inv_temperature: tl.tensor,
+    clip: tl.tensor,
+    kl_coef: tl.tensor,
+    entropy_coef: tl.tensor,
+    cap: tl.tensor,
+    KL_KIND: tl.constexpr,
+    BACKWARD: tl.constexpr,
+    V: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    i = tl.program_id(0).to(tl.int64)
+    row, token = logits + i * V, tl.load(tokens + i)
+    logp, entropy, lse = row_statistics(row, token, inv_temperature, V, BLOCK)
+
+    old = logp
+    if old_logprobs is not None:
+        old = tl.load(old_logprobs + i)
+    weight = tl.load(policy_weights + i)
+    if sampler_logprobs is not None:
+        weight *= tl.minimum(tl.exp(tl.minimum(old - tl.load(sampler_logprobs + i), MAX_EXPONENT)), cap)
+    advantage = tl.load(advantages + i)
+    ratio = tl.exp(tl.minimum(logp - old, MAX_EXPONENT, propagate_nan=tl.PropagateNan.ALL))
+    plain = -advantage * ratio
+    bounded = -advantage * tl.minimum(tl.maximum(ratio, 1 - clip), 1 + clip)
+    clipped = bounded > plain
+    loss = weight * tl.where(clipped, bounded, plain) - entropy_coef * entropy
+    d_logp = weight * tl.where(clipped | (logp - old > MAX_EXPONENT), 0.0, plain)
+    kl = tl.zeros([], tl.float32)
+    if ref_logprobs is not None:
+        kl, slope = _kl_and_slope(tl.load(ref_logprobs + i) - logp, KL_KIND)
+        loss += kl_coef * kl
+        d_logp += kl_coef * slope
+
+    scale = tl.load(loss_weights + i)
+    tl.store(loss_out + i, scale * loss)
+    tl.store(logp_out + i, logp)
+    tl.store(entropy_out + i, entropy)
+    tl.store(kl_out + i, kl)
+    tl.store(clipped_out + i, clipped.to(tl.float32))
+    if BACKWARD:
+        tl.debug_barrier()  # every warp has read the chosen logit before any overwrites it
+        row_gradient(row, token, inv_temperature, lse, entropy, scale * d_logp, -scale * entropy_coef, V, BLOCK)
+
+
+def _triton_rows(logits: Tensor, x: _Inputs, s: _Settings, out: list[Tensor], backward: bool) -> None:
+    policy_loss_kernel[(len(logits),)](
+        logits, *x, *out, 1 / s.temperature, s.clip, s.kl_coef, s.entropy_coef, s.cap, s.kl_kind, backward,
+        **row_launch(logits.shape[1]),
+    )  # fmt: skip
+
+
+class _FusedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        inputs: _Inputs,
+        settings: _Settings,
+        chunk_rows: int | None,
+        fused: bool,
+        wanted: tuple[bool, bool],
+    ) -> tuple[Tensor, ...]:
+        out = [hidden.new_empty(len(hidden), dtype=wide(hidden.dtype)) for _ in PolicyLoss._fields]
+        gradients = HeadGradients(hidden, weight, wanted)
+        run_rows = _triton_rows if fused else _torch_rows
+        for rows, logits in logit_chunks(hidden, weight, chunk_rows):
+            run_rows(logits, inputs.rows(rows), settings, [vector[rows] for vector in out], any(wanted))
+            gradients.add(rows, logits)
+        ctx.save_for_backward(gradients.hidden, gradients.weight)
+        ctx.dtype = hidden.dtype
+        ctx.mark_non_differentiable(*out[1:])
+        return out[0].sum(), *out[1:]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_loss: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        scaled = (  # scale and cast in one pass over dW
+            None if grad is None else torch.mul(grad, d_loss, out=torch.empty_like(grad, dtype=ctx.dtype))
+            for grad in ctx.saved_tensors
+        )
+        return *scaled, None, None, None, None, None
+
+
+def policy_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    tokens: Tensor,
+    advantages: Tensor,
+    *,
+    policy_weights: Tensor | None = None,
+    loss_weights: Tensor | None = None,
+    old_logprobs: Tensor | None = None,
+    ref_logprobs: Tensor | None = None,
+    sampler_logprobs: Tensor | None = None,
+    importance_cap: float = 2.0,
+    temperature: float = 1.0,
+    clip: float = 0.2,
+    kl_kind: KLKind = "low_var_kl",
+    kl_coef: float = 0.0,
+    entropy_coef: float = 0.0,
+    chunk_rows: int | None = None,
+    backend: Backend | None = None,
+) -> PolicyLoss:
+    """The loss summed over tokens, for hidden [N, H], weight [V, H] and per-token vectors [N].
+
+    Weights default to 1; `loss_weights` of 1/N gives the token mean. Without `old_logprobs`, ρ is 1 and
+    the gradient is the plain policy gradient. Without `sampler_logprobs` there is no importance weight.
+    """
+    check_head(hidden, weight, tokens, temperature)
+    if kl_kind not in get_args(KLKind):
+        raise ValueError(f"kl_kind is {kl_kind!r}: use one of {get_args(KLKind)}")
+    if kl_coef and ref_logprobs is None:
+        raise ValueError(f"kl_coef is {kl_coef} without ref_logprobs: pass them, or set kl_coef to 0")
+    ones = hidden.new_ones(len(hidden), dtype=wide(hidden.dtype))
+    vectors = {
+        "advantages": advantages,
+        "policy_weights": ones if policy_weights is None else policy_weights,
+        "loss_weights": ones if loss_weights is None else loss_weights,
+        "old_logprobs": old_logprobs,
+        "ref_logprobs": ref_logprobs,
+        "sampler_logprobs": sampler_logprobs,
+    }
+    check_vectors(len(hidden), hidden, **vectors)
+    dense = (v if v is None else v.detach().to(ones.dtype).contiguous() for v in vectors.values())
+    inputs = _Inputs._make((tokens.contiguous(), *dense))
+    numbers = map(float, (temperature, clip, kl_coef, entropy_coef, importance_cap))
+    settings = _Settings._make((*numbers, kl_kind))
+    wanted = tuple(torch.is_grad_enabled() and tensor.requires_grad for tensor in (hidden, weight))
+    fused = uses_triton(backend, hidden)
+    return PolicyLoss(*_FusedLoss.apply(hidden, weight, inputs, settings, chunk_rows, fused, wanted))

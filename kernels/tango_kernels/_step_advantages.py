@@ -1,0 +1,116 @@
+"""From step ends and judgements to blended per-token advantages on packed sequences.
+
+Sequence s has K steps and R verifications. A judgement j is +1, -1, or 0 where the verification is
+unusable, and its reward is j/K. At token t of the sequence:
+
+    A_step = offset[s] + scale[s]/R · sum over steps with end ≥ t, and usable j, of (j/K - centre[s])
+    A      = (1 - α) · outcome[s] + α · A_step
+
+Centre, scale and offset carry the estimator's normalisation. The sums run in float64: a scale can be
+in the thousands, and the steps are too few for it to cost anything.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tango_kernels._backend import Backend, check_vectors, uses_triton
+
+LAUNCH = {"BLOCK": 1024, "num_warps": 4}
+
+
+def _torch_form(
+    token_starts: Tensor,
+    step_starts: Tensor,
+    step_ends: Tensor,
+    judgements: Tensor,
+    base: Tensor,
+    centre: Tensor,
+    scale: Tensor,
+    out: Tensor,
+) -> None:
+    counts = step_starts.diff()
+    of_step = torch.repeat_interleave(counts, output_size=len(step_ends))
+    of_token = torch.repeat_interleave(token_starts.diff(), output_size=len(out))
+    rewards = judgements.double() / counts[of_step, None] - centre[of_step, None]
+    values = (rewards * (judgements != 0)).sum(1) * scale[of_step]
+    scattered = base.new_zeros(len(out) + 1).index_add_(0, token_starts[of_step] + step_ends + 1, values)
+    before = scattered.cumsum(0)  # before[t]: the sum at packed positions below t
+    out.copy_(base[of_token] + (before[token_starts[1:]][of_token] - before[:-1]))
+
+
+@triton.jit
+def step_advantages_kernel(
+    token_starts: tl.tensor,
+    step_starts: tl.tensor,
+    step_ends: tl.tensor,
+    judgements: tl.tensor,
+    base: tl.tensor,
+    centre: tl.tensor,
+    scale: tl.tensor,
+    out: tl.tensor,
+    R: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    s = tl.program_id(0).to(tl.int64)
+    first_token, first_step = tl.load(token_starts + s), tl.load(step_starts + s)
+    length = tl.load(token_starts + s + 1) - first_token
+    count = tl.load(step_starts + s + 1) - first_step
+    middle, factor, constant = tl.load(centre + s), tl.load(scale + s), tl.load(base + s)
+    start = tl.zeros([], tl.int64)
+    while start < length:
+        t = start + tl.arange(0, BLOCK)
+        total = tl.zeros([BLOCK], tl.float64)
+        step = first_step
+        while step < first_step + count:
+            value = tl.zeros([], tl.float64)
+            for r in range(R):
+                j = tl.load(judgements + step * R + r).to(tl.float64)
+                value += j * j * (j / count.to(tl.float64) - middle)
+            total += tl.where(t <= tl.load(step_ends + step), value, 0.0)
+            step += 1
+        tl.store(out + first_token + t, (constant + factor * total).to(tl.float32), mask=t < length)
+        start += BLOCK
+
+
+def step_advantages(
+    token_starts: Tensor,
+    step_starts: Tensor,
+    step_ends: Tensor,
+    judgements: Tensor,
+    *,
+    outcome: Tensor,
+    centre: Tensor,
+    scale: Tensor,
+    offset: Tensor,
+    alpha: float,
+    total_tokens: int,
+    backend: Backend | None = None,
+) -> Tensor:
+    """Return fp32 advantages [total_tokens] for S packed sequences with n steps in all.
+
+    token_starts, step_starts [S + 1]: running sums of the sequences' token and step counts, from 0.
+    step_ends [n]: each step's last token, counted within its sequence. judgements [n, R]: +1, -1 or 0.
+    outcome, centre, scale, offset [S]. `total_tokens` is token_starts[-1], passed to avoid a host sync.
+    """
+    if judgements.ndim != 2 or judgements.shape[1] < 1:
+        raise ValueError(f"judgements has shape {tuple(judgements.shape)}: expected [steps, R ≥ 1]")
+    check_vectors(len(outcome), judgements, outcome=outcome, centre=centre, scale=scale, offset=offset)
+    check_vectors(len(outcome) + 1, judgements, token_starts=token_starts, step_starts=step_starts)
+    check_vectors(len(judgements), judgements, step_ends=step_ends)
+    out = torch.empty(total_tokens, dtype=torch.float32, device=outcome.device)
+    repeats = judgements.shape[1]
+    arguments = (
+        *(index.long().contiguous() for index in (token_starts, step_starts, step_ends)),
+        judgements.to(torch.int8).contiguous(),
+        (1 - alpha) * outcome.double() + alpha * offset.double(),
+        centre.double().contiguous(),
+        scale.double() * (alpha / repeats),
+        out,
+    )
+    if not uses_triton(backend, out):
+        _torch_form(*arguments)
+    elif total_tokens:
+        step_advantages_kernel[(len(outcome),)](*arguments, R=repeats, **LAUNCH)
+    return out
