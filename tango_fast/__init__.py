@@ -1,0 +1,1 @@
+"""A trainer for RL Tango. Its public surface is the command line and the config keys."""

@@ -1,0 +1,4 @@
+from tango_fast.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,61 @@
+"""The command line. Heavy imports wait until a command needs them, so that mistakes are reported at once."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import NoReturn
+
+from tango_fast.config_file import load_config
+from tango_fast.errors import InputError, RunError, show_log
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}; see `{self.prog} --help`")
+
+
+def _train(arguments: argparse.Namespace) -> None:
+    config = load_config(arguments.config, arguments.overrides)
+    from tango_fast.train import train
+
+    train(config)
+
+
+def _demo(arguments: argparse.Namespace) -> None:
+    from tango_fast.demo.run import run_demo
+
+    run_demo(arguments.out, arguments.seed, arguments.overrides)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="tango-fast", description="Train a generator and a verifier together (RL Tango).")
+    parser.add_argument("--version", action="version", version=version("tango-fast"))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    train = commands.add_parser("train", help="train from a TOML config")
+    train.add_argument("config", help="a TOML file, such as configs/tiny.toml")
+    train.set_defaults(run=_train)
+
+    demo = commands.add_parser("demo", help="watch two tiny models learn on a CPU, with no download")
+    demo.add_argument("--out", type=Path, help="the run's folder (default: a new one under runs/)")
+    demo.add_argument("--seed", type=int, default=0)
+    demo.set_defaults(run=_demo)
+
+    for command in (train, demo):
+        command.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="as in run.steps=10")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    show_log()
+    try:
+        arguments = _parser().parse_args(argv)
+        arguments.run(arguments)
+    except (InputError, RunError) as error:
+        print("error:", " ".join(str(error).splitlines()), file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        sys.exit(130)

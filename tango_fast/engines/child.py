@@ -1,0 +1,103 @@
+"""The engine process: obeys commands, and decodes between them."""
+
+import os
+import time
+from collections.abc import Sequence
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from tango_fast.devices import synchronize
+from tango_fast.engines.bucket import BucketHandle, Slot
+from tango_fast.engines.spec import EngineSpec, Sampler
+from tango_fast.errors import first_line
+from tango_fast.records import Completion, Request
+
+
+class Decoded(NamedTuple):
+    """The requests that finished, and the stretch of decoding that ended with them."""
+
+    completions: list[tuple[int, Completion]]
+    start: float
+    end: float
+
+
+class _Server:
+    """Its public methods are the commands. All but `submit` are answered with None when done."""
+
+    def __init__(self, spec: EngineSpec, bucket: BucketHandle) -> None:
+        self._device, self._buffer = spec.device, bucket.open()
+        self._sampler = _build(spec)
+        self._held: list[tuple[int, Request]] = []
+        self._running, self._unfinished = False, 0
+
+    def submit(self, key: int, request: Request) -> None:
+        self._held.append((key, request))
+        self._unfinished += 1
+
+    def pause(self) -> None:
+        self._running = False
+
+    def resume(self, threads: int) -> None:
+        torch.set_num_threads(threads)
+        self._running = True
+
+    def sleep(self) -> None:
+        if self._unfinished > len(self._held):
+            raise RuntimeError("told to sleep while decoding, which would lose the requests")
+        self._running = False
+        self._sampler.sleep()
+
+    def start_load(self) -> None:
+        self._sampler.start_load()
+
+    def load(self, slots: Sequence[Slot]) -> None:
+        self._sampler.load((slot.name, slot.view(self._buffer)) for slot in slots)
+
+    def finish_load(self) -> None:
+        self._sampler.finish_load()
+
+    def _serve(self, parent: Connection) -> None:
+        start = None
+        while True:
+            while not (self._running and self._unfinished) or parent.poll():
+                command, *arguments = parent.recv()
+                getattr(self, command)(*arguments)
+                if command != "submit":
+                    synchronize(self._device)
+                    parent.send(None)
+                    start = None
+            # This order keeps equal prompts together, and does not depend on who submitted first.
+            for key, request in sorted(self._held, key=lambda held: (held[1].prompt.tobytes(), held[1].seed)):
+                self._sampler.add(key, request)
+            self._held.clear()
+            start = start or time.time()
+            if finished := self._sampler.step():
+                self._unfinished -= len(finished)
+                parent.send(Decoded(finished, start, time.time()))
+                start = None
+
+
+def _build(spec: EngineSpec) -> Sampler:
+    if spec.kind == "vllm":
+        from tango_fast.engines.vllm_engine import VllmSampler
+
+        return VllmSampler(spec)
+    from tango_fast.engines.torch_engine import TorchSampler
+
+    return TorchSampler(spec)
+
+
+def serve(parent: Connection, spec: EngineSpec, bucket: BucketHandle, log: Path) -> None:
+    with log.open("a") as file:
+        for stream in (1, 2):
+            os.dup2(file.fileno(), stream)
+    try:
+        server = _Server(spec, bucket)
+        parent.send(None)
+        server._serve(parent)
+    except Exception as error:
+        parent.send(f"{type(error).__name__}: {first_line(error)}")
+        raise

@@ -1,0 +1,147 @@
+"""A rank's handle on one engine process."""
+
+import contextlib
+import itertools
+import os
+import threading
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+from dataclasses import replace
+from pathlib import Path
+from queue import SimpleQueue
+
+import torch
+from torch import Tensor
+
+from tango_fast.engines.bucket import Bucket
+from tango_fast.engines.child import Decoded
+from tango_fast.engines.spec import EngineSpec
+from tango_fast.errors import RunError
+from tango_fast.model.decoder import Shape
+from tango_fast.records import Completion, Request
+from tango_fast.trace import Trace
+from tango_fast.workers import Worker
+
+# vLLM would join the trainer's process group through the first ones; its sleep allocator refuses
+# expandable segments; and the kernels' test interpreter is not for it.
+_NOT_INHERITED = (
+    *("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_"),
+    *("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "TRITON_INTERPRET"),
+)
+_CHILD_SETTINGS = {
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
+
+
+def child_environment(device: torch.device) -> dict[str, str]:
+    env = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
+    if device.type == "cuda":
+        visible = env.get("CUDA_VISIBLE_DEVICES")
+        env["CUDA_VISIBLE_DEVICES"] = visible.split(",")[device.index] if visible else str(device.index)
+    return env | _CHILD_SETTINGS
+
+
+class Engine:
+    """Starts asleep. Requests may be submitted at any time; they wait while it is asleep or paused."""
+
+    def __init__(self, name: str, spec: EngineSpec, bucket: Bucket, log: Path, trace: Trace) -> None:
+        self._name, self._spec, self._bucket, self._log, self._trace = name, spec, bucket, log, trace
+        self._shapes = Shape(spec.source.config).parameters
+        handle = bucket.handle()
+        self._worker = Worker(
+            "tango_fast.engines.child:serve",
+            replace(spec, device=torch.device(spec.device.type)),
+            handle,
+            log,
+            env=child_environment(spec.device),
+            fds=() if handle.descriptor is None else (handle.descriptor,),
+        )
+        self._keys = itertools.count()
+        self._futures: dict[int, Future[Completion]] = {}
+        self._replies: SimpleQueue[None] = SimpleQueue()
+        self._failure: RunError | None = None
+        self._sending, self._started = threading.Lock(), False
+        self._reader = threading.Thread(target=self._read, name=f"{name} reader", daemon=True)
+        self._reader.start()
+
+    def wait_until_started(self) -> None:
+        if not self._started:
+            self._await_reply()
+            self._started = True
+
+    def submit(self, request: Request) -> Future[Completion]:
+        key, future = next(self._keys), Future[Completion]()
+        self._futures[key] = future
+        self._send("submit", key, request)
+        return future
+
+    def wake(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        """Load all the weights, with empty caches. It then stays paused until `resume`."""
+        self._call("start_load")
+        for slots in self._bucket.fill(self._checked(weights)):
+            self._call("load", slots)
+        self._call("finish_load")
+
+    def resume(self, threads: int) -> None:
+        self._call("resume", threads)
+
+    def pause(self) -> None:
+        """On return the engine neither computes nor allocates."""
+        self._call("pause")
+
+    def sleep(self) -> None:
+        self._call("sleep")
+
+    def close(self) -> None:
+        self._worker.kill()
+        self._reader.join()
+        self._worker.connection.close()
+
+    def _checked(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        """vLLM accepts an update that leaves a weight out, and would then sample from garbage."""
+        missing = dict(self._shapes)
+        for name, tensor in weights:
+            if missing.pop(name, None) != tensor.shape:
+                raise RunError(f"the {self._name} has no weight {name} of shape {tuple(tensor.shape)} left to load")
+            yield name, tensor
+        if missing:
+            raise RunError(f"the {self._name} was not sent {', '.join(missing)}")
+
+    def _call(self, *command: object) -> None:
+        self.wait_until_started()
+        self._send(*command)
+        self._await_reply()
+
+    def _send(self, *command: object) -> None:
+        if self._failure:
+            raise self._failure
+        with self._sending, contextlib.suppress(OSError):  # the reader reports a dead child, with its cause
+            self._worker.connection.send(command)
+
+    def _await_reply(self) -> None:
+        if not self._failure:
+            self._replies.get()
+        if self._failure:
+            raise self._failure
+
+    def _read(self) -> None:
+        try:
+            while not isinstance(message := self._worker.connection.recv(), str):
+                if isinstance(message, Decoded):
+                    self._trace.record(self._name, "decode", message.start, message.end)
+                    for key, completion in message.completions:
+                        self._futures.pop(key).set_result(completion)
+                else:
+                    self._replies.put(None)
+            cause = f"failed with {message}"
+        except (EOFError, OSError):
+            cause = self._worker.ending()
+        self._failure = RunError(f"the {self._name} {cause}; see {self._log}")
+        self._replies.put(None)
+        while self._futures:
+            self._futures.popitem()[1].set_exception(self._failure)

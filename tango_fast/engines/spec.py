@@ -1,0 +1,43 @@
+"""What an engine is told at its start, and what each kind of engine must do."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import torch
+from torch import Tensor
+
+from tango_fast.model.source import ModelSource
+from tango_fast.records import Completion, Request
+
+EngineKind = Literal["vllm", "torch"]
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    kind: EngineKind
+    source: ModelSource
+    device: torch.device
+    dtype: torch.dtype
+    max_length: int  # prompt and response together
+    max_sequences: int
+    cache_bytes: int
+
+
+class Sampler(Protocol):
+    """Starts asleep. Waking is `start_load`, `load` for every weight, then `finish_load`."""
+
+    def add(self, key: int, request: Request) -> None: ...
+
+    def step(self) -> list[tuple[int, Completion]]:
+        """Decode a little, and return what finished."""
+
+    def sleep(self) -> None:
+        """Give up the weights and all caches. No request may be unfinished."""
+
+    def start_load(self) -> None: ...
+
+    def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        """The tensors are overwritten as soon as this returns."""
+
+    def finish_load(self) -> None: ...

@@ -1,0 +1,161 @@
+"""A compact sampler for machines without vLLM.
+
+It batches continuously. Row i of one dense cache belongs to live sequence i, and a finished sequence's
+row is refilled from the last, so decoding reads the cache in place and never computes a dead row.
+"""
+
+import math
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import linear, scaled_dot_product_attention
+
+from tango_fast.devices import upload
+from tango_fast.engines.spec import EngineSpec
+from tango_fast.model.decoder import Decoder, Shape
+from tango_fast.packing import common_length
+from tango_fast.records import Completion, Request, Tokens
+
+
+@dataclass
+class _Sequence:
+    key: int
+    request: Request
+    draws: np.ndarray  # one uniform number a token, so a sample does not depend on its batch
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+
+
+class TorchSampler:
+    def __init__(self, spec: EngineSpec) -> None:
+        self._spec, self._shape = spec, Shape(spec.source.config)
+        self._model = Decoder(spec.source.config, spec.dtype).requires_grad_(False)
+        self._waiting: deque[_Sequence] = deque()
+        self._live: list[_Sequence] = []
+        self.sleep()
+
+    def sleep(self) -> None:
+        self._model.materialise(torch.device("meta"))
+        self._cache, self._stem = self._new_cache(0, 0), self._new_cache(0, 0)
+        self._stem_tokens: Tokens = np.empty(0, np.int32)
+        if self._spec.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def start_load(self) -> None:
+        self._model.materialise(self._spec.device)
+
+    def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        for name, tensor in weights:
+            self._model.get_parameter(name).copy_(tensor)
+
+    def finish_load(self) -> None:
+        pass
+
+    def add(self, key: int, request: Request) -> None:
+        draws = np.random.default_rng(request.seed).random(request.max_tokens, np.float32)
+        self._waiting.append(_Sequence(key, request, draws))
+
+    @torch.inference_mode()
+    def step(self) -> list[tuple[int, Completion]]:
+        while self._waiting and self._make_room(self._waiting[0].request):
+            self._admit(self._waiting.popleft())
+        for sequence, token, logprob in zip(self._live, *self._sample(self._decode()), strict=True):
+            sequence.tokens.append(token)
+            sequence.logprobs.append(logprob)
+        return self._retire()
+
+    def _new_cache(self, rows: int, length: int) -> Tensor:
+        config = self._spec.source.config  # zeros, since a masked NaN would still spread
+        size = (config.num_hidden_layers, 2, rows, config.num_key_value_heads, length, self._shape.head_dim)
+        return torch.zeros(size, dtype=self._spec.dtype, device=self._spec.device)
+
+    def _make_room(self, request: Request) -> bool:
+        """Grow the cache to take one more sequence, if the budget allows. One always fits."""
+        live, rows, length = len(self._live), self._cache.shape[2], self._cache.shape[4]
+        if live < rows and len(request.prompt) + request.max_tokens <= length:
+            return True
+        known = (sequence.request for sequence in self._waiting)
+        longer = max(length, math.ceil(max(len(r.prompt) + r.max_tokens for r in known) / 64) * 64)
+        row_bytes = longer * self._shape.cache_values * self._spec.dtype.itemsize
+        most = min(self._spec.max_sequences, max(1, self._spec.cache_bytes // row_bytes))
+        if live >= most:
+            return False
+        wanted = max(rows, live + len(self._waiting), 2 * live if live == rows else 0)
+        old, self._cache = self._cache, self._new_cache(min(most, wanted), longer)
+        self._cache[:, :, :live, :, :length] = old[:, :, :live]
+        return True
+
+    def _admit(self, sequence: _Sequence) -> None:
+        """Fill the next row with the prompt but its last token, computing only what the last prompt lacked."""
+        tokens = sequence.request.prompt[:-1]
+        start, end = common_length(self._stem_tokens, tokens), len(tokens)
+        if start < end:
+            old, self._stem = self._stem, self._new_cache(1, end)
+            if start:
+                self._stem[..., :start, :] = old[..., :start, :]
+            positions = torch.arange(start, end, device=self._spec.device)
+            visible = torch.arange(end, device=self._spec.device) <= positions[:, None] if start else None
+
+            def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+                keys, values = self._stem[layer]
+                keys[0, :, start:], values[0, :, start:] = k.transpose(0, 1), v.transpose(0, 1)
+                return scaled_dot_product_attention(
+                    q.transpose(0, 1)[None], keys, values, visible, is_causal=not start, scale=scale, enable_gqa=True
+                )[0].transpose(0, 1)
+
+            self._model(self._upload(tokens[start:], np.int64), positions, attend, lambda hidden, weight: None)
+            self._stem_tokens = tokens
+        if end:
+            self._cache[:, :, len(self._live), :, :end] = self._stem[:, :, 0, :, :end]
+        self._live.append(sequence)
+
+    def _decode(self) -> Tensor:
+        """Logits [live, V] for every live sequence's next token."""
+        live, device = self._live, self._spec.device
+        last = [s.tokens[-1] if s.tokens else s.request.prompt[-1] for s in live]
+        places = [len(s.request.prompt) + len(s.tokens) - 1 for s in live]
+        tokens, positions = self._upload([last, places], np.int64)
+        rows, longest = torch.arange(len(live), device=device), max(places) + 1
+        future = torch.arange(longest, device=device) > positions[:, None, None, None]
+        mask = torch.zeros_like(future, dtype=self._spec.dtype).masked_fill_(future, -torch.inf)
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+            keys, values = self._cache[layer, :, : len(live), :, :longest]
+            keys[rows, :, positions], values[rows, :, positions] = k, v
+            grouped = q.unflatten(1, (k.shape[1], -1))  # a key head's query heads stand in for positions
+            return scaled_dot_product_attention(grouped, keys, values, mask, scale=scale).flatten(1, 2)
+
+        return self._model(tokens, positions, attend, linear)
+
+    def _sample(self, logits: Tensor) -> tuple[list[int], list[float]]:
+        settings = [(s.request.temperature, s.request.top_p, s.draws[len(s.tokens)]) for s in self._live]
+        temperature, top_p, draw = self._upload(settings, np.float32).split(1, dim=1)
+        logprobs = (logits.float() / temperature).log_softmax(-1)
+        if any(sequence.request.top_p < 1 for sequence in self._live):
+            ranked, order = logprobs.exp().sort(-1, descending=True)
+            beyond = (ranked.cumsum(-1) - ranked >= top_p) & (top_p < 1)
+            logprobs = logprobs.masked_fill(beyond.scatter(1, order, beyond), -torch.inf).log_softmax(-1)
+        cumulative = logprobs.exp().cumsum(-1)
+        chosen = torch.searchsorted(cumulative, draw * cumulative[:, -1:], right=True).clamp(max=logits.shape[1] - 1)
+        return chosen[:, 0].tolist(), logprobs.gather(1, chosen)[:, 0].tolist()
+
+    def _retire(self) -> list[tuple[int, Completion]]:
+        finished = []
+        for row, sequence in reversed(list(enumerate(self._live))):
+            stopped = sequence.tokens[-1] in self._spec.source.stop_ids
+            if stopped or len(sequence.tokens) == sequence.request.max_tokens:
+                tokens, logprobs = np.array(sequence.tokens, np.int32), np.array(sequence.logprobs, np.float32)
+                finished.append((sequence.key, Completion(tokens, logprobs, truncated=not stopped)))
+                moved = self._live.pop()
+                if moved is not sequence:
+                    used = len(moved.request.prompt) + len(moved.tokens)
+                    self._cache[:, :, row, :, :used] = self._cache[:, :, len(self._live), :, :used]
+                    self._live[row] = moved
+        return finished
+
+    def _upload(self, values: object, dtype: type) -> Tensor:
+        return upload(np.asarray(values, dtype), self._spec.device)

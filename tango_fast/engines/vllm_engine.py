@@ -1,0 +1,115 @@
+"""vLLM, driven step by step. One engine a process: its sleep allocator is a singleton."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from vllm import LLM, SamplingParams
+from vllm.distributed.weight_transfer.base import (
+    WeightTransferEngine,
+    WeightTransferInitInfo,
+    WeightTransferUpdateInfo,
+)
+from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
+from vllm.model_executor.model_loader.reload import finish_reload, start_reload
+from vllm.sampling_params import RequestOutputKind
+
+from tango_fast.engines.spec import EngineSpec
+from tango_fast.records import Completion, Request
+
+_TRANSFER = "tango_bucket"
+
+
+@dataclass
+class _Weights(WeightTransferUpdateInfo):
+    tensors: Iterable[tuple[str, Tensor]]
+
+
+class _InProcessTransfer(WeightTransferEngine):
+    """vLLM's worker lives in this process, so an update carries the tensors themselves."""
+
+    init_info_cls = WeightTransferInitInfo
+    update_info_cls = _Weights
+
+    def init_transfer_engine(self, init_info: Any) -> None:
+        pass
+
+    def start_weight_update(self) -> None:
+        start_reload(self.model)
+
+    def receive_weights(self, update_info: _Weights) -> None:
+        # A layerwise reload keeps its inputs until the layer is whole, and by then the bucket is refilled.
+        self.model.load_weights((name, tensor.clone()) for name, tensor in update_info.tensors)
+
+    def finish_weight_update(self) -> None:
+        finish_reload(self.model, self.model_config, self.device)
+
+    def shutdown(self) -> None:
+        pass
+
+
+class VllmSampler:
+    def __init__(self, spec: EngineSpec) -> None:
+        gpu = spec.device.type == "cuda"
+        self._stop_ids = list(spec.source.stop_ids)
+        WeightTransferEngineFactory.register_engine(_TRANSFER, _InProcessTransfer)
+        self._llm = LLM(
+            model=str(spec.source.folder),
+            dtype=str(spec.dtype).removeprefix("torch."),
+            load_format="dummy",
+            skip_tokenizer_init=True,
+            distributed_executor_backend="uni",
+            generation_config="vllm",  # not the model's own top-k and penalties
+            logprobs_mode="processed_logprobs",  # the default ones ignore the temperature
+            enable_prefix_caching=True,
+            max_model_len=spec.max_length,
+            max_num_seqs=spec.max_sequences,
+            kv_cache_memory_bytes=spec.cache_bytes,
+            gpu_memory_utilization=0.05,  # sizes nothing, but start-up checks that this share is free
+            enable_sleep_mode=gpu,
+            enforce_eager=not gpu,
+            weight_transfer_config={"backend": _TRANSFER},
+        )
+        self._llm.init_weight_transfer_engine({"init_info": {}})
+        self.sleep()
+
+    def sleep(self) -> None:
+        self._llm.sleep(level=2)  # this also clears the prefix cache, which a weight update alone does not
+
+    def start_load(self) -> None:
+        self._llm.wake_up(["weights"])
+        self._llm.start_weight_update()
+
+    def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        self._llm.update_weights({"update_info": {"tensors": weights}})
+
+    def finish_load(self) -> None:
+        self._llm.finish_weight_update()
+        self._llm.wake_up(["kv_cache"])
+
+    def add(self, key: int, request: Request) -> None:
+        parameters = SamplingParams(
+            temperature=request.temperature,
+            top_p=request.top_p,
+            seed=request.seed,
+            max_tokens=request.max_tokens,
+            stop_token_ids=self._stop_ids,
+            logprobs=0,
+            detokenize=False,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+        )
+        self._llm.llm_engine.add_request(str(key), {"prompt_token_ids": request.prompt.tolist()}, parameters)
+
+    def step(self) -> list[tuple[int, Completion]]:
+        outputs = self._llm.llm_engine.step()
+        return [(int(output.request_id), _completion(output.outputs[0])) for output in outputs if output.finished]
+
+
+def _completion(output: Any) -> Completion:
+    if output.finish_reason not in ("stop", "length"):
+        raise RuntimeError(f"vLLM ended a request with {output.finish_reason!r}")
+    logprobs = [step[token].logprob for step, token in zip(output.logprobs, output.token_ids, strict=True)]
+    truncated = output.finish_reason == "length"
+    return Completion(np.array(output.token_ids, np.int32), np.array(logprobs, np.float32), truncated)

@@ -1,0 +1,21 @@
+"""How the user is told: the log, and the two failures that are reported as one line, with no traceback."""
+
+import logging
+
+
+class InputError(Exception):
+    """A bad config, file or model. The message gives the field, the value and the remedy."""
+
+
+class RunError(Exception):
+    """A run that started cannot go on. The message gives the cause."""
+
+
+def first_line(error: BaseException) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
+def show_log() -> None:
+    """For the command line and the processes that it starts."""
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("tango_fast").setLevel(logging.INFO)

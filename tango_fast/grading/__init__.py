@@ -1,0 +1,1 @@
+"""The rule check: is a solution's answer the gold answer?"""

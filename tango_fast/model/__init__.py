@@ -1,0 +1,1 @@
+"""Hugging Face decoders, as both the trainer and the torch engine use them."""

@@ -1,0 +1,138 @@
+"""Attention over a packed batch with shared prefixes.
+
+Each segment's keys and values are gathered as its ancestors' followed by its own, and the causal mask
+is aligned bottom-right. On a GPU that is one varlen call a layer. Attending to the parts separately and
+merging by log-sum-exp would save the gather, but torch's varlen kernel drops that gradient.
+"""
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from tango_fast.devices import AttentionKind, Compute, upload
+from tango_fast.model.decoder import Attend
+from tango_fast.packing import Segment
+
+# Padding a bucket by this many query-key pairs costs about as much as one more SDPA call.
+_CALL_COST = 20_000
+
+
+def packed_attention(segments: Sequence[Segment], compute: Compute) -> Attend:
+    if compute.attention == "sdpa":
+        return _Bucketed(segments, compute)
+    return Varlen(segments, compute.device, varlen_kernel(compute.attention))
+
+
+def _indices(ranges: Sequence[range]) -> np.ndarray:
+    return np.concatenate([np.arange(rows.start, rows.stop) for rows in ranges])
+
+
+def _keys(segment: Segment) -> int:
+    return sum(map(len, segment.context))
+
+
+class _Gather(torch.autograd.Function):
+    """index_select whose gradient is summed in fp32: a template row collects one from every segment."""
+
+    @staticmethod
+    def forward(ctx: Any, source: Tensor, index: Tensor) -> Tensor:
+        ctx.index, ctx.shape = index, source.shape
+        return source.index_select(0, index)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        total = grad.new_zeros(ctx.shape, dtype=torch.promote_types(grad.dtype, torch.float32))
+        return total.index_add_(0, ctx.index, grad.to(total.dtype)).to(grad.dtype), None
+
+
+@cache
+def varlen_kernel(kind: AttentionKind) -> Callable[..., Any]:
+    """A causal `f(q, k, v, q_starts, k_starts, longest_q, longest_k, scale=…)`."""
+    if kind == "flash":
+        from flash_attn import flash_attn_varlen_func
+
+        return lambda *args, scale: flash_attn_varlen_func(*args, softmax_scale=scale, causal=True)
+
+    from torch.nn.attention.varlen import varlen_attn
+
+    causal = partial(varlen_attn, window_size=(-1, 0))
+    if "enable_gqa" in inspect.signature(varlen_attn).parameters:
+        return partial(causal, enable_gqa=True)
+
+    def with_repeated_heads(q: Tensor, k: Tensor, v: Tensor, *rest: Any, scale: float) -> Any:
+        k, v = (heads.repeat_interleave(q.shape[1] // heads.shape[1], dim=1) for heads in (k, v))
+        return causal(q, k, v, *rest, scale=scale)
+
+    return with_repeated_heads
+
+
+class Varlen:
+    def __init__(self, segments: Sequence[Segment], device: torch.device, kernel: Callable[..., Any]) -> None:
+        lengths = [len(segment.rows) for segment in segments], list(map(_keys, segments))
+        starts = (upload(np.cumsum([0, *side], dtype=np.int32), device) for side in lengths)
+        self._layout = (*starts, *map(max, lengths))
+        self._index = upload(_indices([rows for segment in segments for rows in segment.context]), device)
+        self._kernel = kernel
+
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        k, v = (_Gather.apply(heads, self._index) for heads in (k, v))
+        return self._kernel(q, k, v, *self._layout, scale=scale)
+
+
+class _Bucketed:
+    """The exact form for any device: segments of like size are padded into a few SDPA calls."""
+
+    def __init__(self, segments: Sequence[Segment], compute: Compute) -> None:
+        q_index, k_index, padded_rows = [], [], 0
+        places = np.empty(segments[-1].rows.stop, np.int64)
+        self._buckets: list[tuple[int, int, int, Tensor | None]] = []
+        for bucket in _buckets(segments):
+            q_lengths, k_lengths = [len(segment.rows) for segment in bucket], list(map(_keys, bucket))
+            rows, keys = max(q_lengths), max(k_lengths)
+            q_rows, k_rows = np.zeros((len(bucket), rows), np.int64), np.zeros((len(bucket), keys), np.int64)
+            for i, segment in enumerate(bucket):
+                q_rows[i, : q_lengths[i]] = segment.rows
+                k_rows[i, : k_lengths[i]] = _indices(segment.context)
+                places[segment.rows.start : segment.rows.stop] = padded_rows + np.arange(q_lengths[i])
+                padded_rows += rows
+            q_index.append(q_rows.ravel())
+            k_index.append(k_rows.ravel())
+            mask = None  # without ancestors, the plain causal mask is right, and faster
+            if q_lengths != k_lengths:
+                ancestors = upload(np.subtract(k_lengths, q_lengths), compute.device)[:, None, None, None]
+                column, row = (torch.arange(n, device=compute.device) for n in (keys, rows))
+                hidden = column > ancestors + row[:, None]
+                mask = torch.zeros_like(hidden, dtype=compute.dtype).masked_fill_(hidden, -torch.inf)
+            self._buckets.append((len(bucket), rows, keys, mask))
+        self._q_index, self._k_index = (upload(np.concatenate(i), compute.device) for i in (q_index, k_index))
+        self._places = upload(places, compute.device)
+
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        queries = q.index_select(0, self._q_index).split([n * rows for n, rows, _, _ in self._buckets])
+        sizes = [n * keys for n, _, keys, _ in self._buckets]
+        keys, values = (_Gather.apply(heads, self._k_index).split(sizes) for heads in (k, v))
+        outputs = []
+        for (count, _, _, mask), *flat in zip(self._buckets, queries, keys, values, strict=True):
+            q, k, v = (heads.unflatten(0, (count, -1)).transpose(1, 2) for heads in flat)
+            out = scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
+            outputs.append(out.transpose(1, 2).flatten(0, 1))
+        return torch.cat(outputs).index_select(0, self._places)
+
+
+def _buckets(segments: Sequence[Segment]) -> list[list[Segment]]:
+    buckets: list[list[Segment]] = []
+    keys = useful = 0  # of the last bucket
+    for segment in sorted(segments, key=lambda segment: -len(segment.rows)):
+        keys, useful = max(keys, _keys(segment)), useful + len(segment.rows) * _keys(segment)
+        if buckets and (len(buckets[-1]) + 1) * len(buckets[-1][0].rows) * keys - useful <= _CALL_COST:
+            buckets[-1].append(segment)
+        else:
+            buckets.append([segment])
+            keys, useful = _keys(segment), len(segment.rows) * _keys(segment)
+    return buckets

@@ -1,0 +1,77 @@
+"""transformers' decoder, run on one flat row of tokens with the caller's own attention."""
+
+import copy
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AutoModelForCausalLM
+
+T = TypeVar("T")
+
+# (layer, queries [T, heads, d], keys and values [T, kv_heads, d], scale) -> [T, heads, d]
+Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
+
+
+def _attention(
+    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, *, attend: Attend, scaling: float, **_: Any
+) -> tuple[Tensor, None]:
+    q, k, v = (heads.squeeze(0).transpose(0, 1) for heads in (q, k, v))
+    return attend(module.layer_idx, q, k, v, scaling)[None], None
+
+
+class Decoder(nn.Module):
+    """Starts on the meta device, with the checkpoint's parameter names. Dropout is always off."""
+
+    def __init__(self, config: Any, dtype: torch.dtype) -> None:
+        super().__init__()
+        # transformers builds no mask for an implementation that has no mask function registered.
+        AttentionInterface.register("tango", _attention)
+        with torch.device("meta"):
+            whole = AutoModelForCausalLM.from_config(copy.deepcopy(config), attn_implementation="tango", dtype=dtype)
+        self.model: Any = whole.model
+        self.lm_head: Any = whole.lm_head
+        self.eval()
+
+    def materialise(self, device: torch.device) -> None:
+        """Give the parameters uninitialised storage."""
+        self.to_empty(device=device)
+        self.model.rotary_emb = type(self.model.rotary_emb)(self.model.config).to(device)
+        if self.model.config.tie_word_embeddings:
+            self.lm_head.weight = self.model.embed_tokens.weight
+
+    def forward(self, tokens: Tensor, positions: Tensor, attend: Attend, head: Callable[[Tensor, Tensor], T]) -> T:
+        """`head(hidden [T, H], weight [V, H])` runs in here, where FSDP2 has gathered the weight."""
+        output = self.model(input_ids=tokens[None], position_ids=positions[None], use_cache=False, attend=attend)
+        return head(output.last_hidden_state.squeeze(0), self.lm_head.weight)
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What follows from a model's config alone."""
+
+    config: Any
+
+    @cached_property
+    def parameters(self) -> dict[str, tuple[int, ...]]:
+        """A tied head appears once, under the embedding's name."""
+        return {name: tuple(p.shape) for name, p in Decoder(self.config, torch.float32).named_parameters()}
+
+    @property
+    def head_dim(self) -> int:
+        return getattr(self.config, "head_dim", None) or self.config.hidden_size // self.config.num_attention_heads
+
+    @property
+    def cache_values(self) -> int:
+        """Keys and values held for each token."""
+        return 2 * self.config.num_hidden_layers * self.config.num_key_value_heads * self.head_dim
+
+    @cached_property
+    def pair_cost(self) -> float:
+        """The FLOPs of one query-key pair over those of one token's matmuls."""
+        layers = sum(math.prod(shape) for name, shape in self.parameters.items() if ".layers." in name)
+        return 2 * self.config.num_hidden_layers * self.config.num_attention_heads * self.head_dim / layers

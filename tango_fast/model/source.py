@@ -1,0 +1,103 @@
+"""A model's files: finding and checking them without loading weights, reading slices, and writing."""
+
+import json
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import save_torch_state_dict, snapshot_download
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from transformers import AutoConfig, AutoTokenizer
+
+from tango_fast.errors import InputError, first_line
+
+ARCHITECTURES = ("llama", "qwen2", "qwen3")
+_HUB_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "model*.safetensors"]
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    folder: Path
+    config: Any  # transformers' PreTrainedConfig
+    stop_ids: tuple[int, ...]
+    files: Mapping[str, Path]  # each tensor's file
+
+    def tokenizer(self) -> Any:
+        return _tokenizer(self.folder)
+
+    def read(self, name: str, rows: slice = slice(None)) -> Tensor:
+        with safe_open(self.files[name], "pt") as file:
+            return file.get_slice(name)[rows]
+
+    def save_like(self, weights: dict[str, Tensor], folder: Path) -> None:
+        """Write fp32 weights beside this model's settings. The folder appears only when it is whole."""
+        partial = folder.with_name(folder.name + ".partial")
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+        save_torch_state_dict(weights, partial, metadata={"format": "pt"})
+        settings = _json(self.folder / "config.json") | {"dtype": "float32"}
+        settings.pop("torch_dtype", None)
+        generation = _json(self.folder / "generation_config.json") | {"eos_token_id": self.stop_ids}
+        (partial / "config.json").write_text(json.dumps(settings, indent=2))
+        (partial / "generation_config.json").write_text(json.dumps(generation, indent=2))
+        self.tokenizer().save_pretrained(partial)
+        partial.rename(folder)
+
+
+def find_model(name: str, key: str = "model") -> ModelSource:
+    """`name` is a folder or a Hugging Face name; `key` is the config key that errors blame."""
+    where = f"{key} = {name!r}"
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        if name.startswith(("/", ".", "~")) or name.count("/") > 1 or folder.exists():
+            raise InputError(f"{where} is not a folder: give a model's folder or its Hugging Face name")
+        try:
+            folder = Path(snapshot_download(name, allow_patterns=_HUB_FILES))
+        except Exception as error:  # the Hub's client raises many kinds, some from its HTTP library
+            raise InputError(
+                f"{where} is not a folder, and Hugging Face did not serve it ({first_line(error)}): check the name"
+            ) from None
+    if not (folder / "config.json").is_file():
+        raise InputError(f"{where} has no config.json: give a folder written by save_pretrained")
+    try:
+        return _inspect(folder.resolve(), where)
+    except (OSError, ValueError, KeyError, SafetensorError) as error:
+        raise InputError(f"{where} cannot be read ({first_line(error)}): download or save it again") from None
+
+
+def _inspect(folder: Path, where: str) -> ModelSource:
+    settings = _json(folder / "config.json")
+    if (kind := settings.get("model_type")) not in ARCHITECTURES:
+        raise InputError(f"{where} is a {kind!r} model: use one of {', '.join(ARCHITECTURES)}")
+    if settings.get("quantization_config"):
+        raise InputError(f"{where} is quantised: use its full-precision weights")
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if "sliding_attention" in (getattr(config, "layer_types", None) or ()):
+        raise InputError(f"{where} has sliding-window layers: use a model with full attention")
+
+    shards = set(_json(folder / "model.safetensors.index.json").get("weight_map", {}).values())
+    files = {}
+    for path in (folder / shard for shard in shards or ["model.safetensors"]):
+        if not path.is_file():
+            raise InputError(f"{where} has no {path.name}: weights must be saved as safetensors")
+        with safe_open(path, "pt") as file:
+            files |= dict.fromkeys(file.keys(), path)
+
+    if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+        raise InputError(f"{where} has no tokenizer.json: save the tokenizer into that folder")
+    # These three often disagree, and a model may end on any of them.
+    generation = _json(folder / "generation_config.json")
+    named = (config.eos_token_id, generation.get("eos_token_id"), _tokenizer(folder).eos_token_id)
+    stops = {i for ids in named for i in (ids if isinstance(ids, list) else [ids]) if i is not None}
+    return ModelSource(folder, config, tuple(sorted(stops)), files)
+
+
+def _tokenizer(folder: Path) -> Any:
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+def _json(path: Path) -> dict[str, Any]:
+    return json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}

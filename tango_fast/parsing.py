@@ -1,0 +1,91 @@
+"""Reads steps, answers and judgements from model text, in time linear in its length."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tango_fast.config import StepStyle
+from tango_fast.records import Verdict
+
+_JUDGEMENT = re.compile(r"\\box(?:ed)?\{(in)?correct\}\s*+\.?\s*+\Z", re.IGNORECASE)
+_BOX_OR_BRACE = re.compile(r"\\boxed\s*+\{|\\.|[{}]", re.DOTALL)
+_PARAGRAPH = re.compile(r"\S[^\n]*+(?:\n[^\S\n]*+\S[^\n]*+)*+")
+
+
+class Block(NamedTuple):
+    start: int
+    end: int  # one past its last character
+    body: str
+
+
+def blocks(text: str, tag: str) -> Iterator[Block]:
+    """Each `<tag>` with the first `</tag>` after it."""
+    opening, closing, end = f"<{tag}>", f"</{tag}>", 0
+    while (start := text.find(opening, end)) >= 0 and (close := text.find(closing, start)) >= 0:
+        end = close + len(closing)
+        yield Block(start, end, text[start + len(opening) : close])
+
+
+def boxes(text: str) -> list[str]:
+    r"""The contents of each outermost closed `\boxed{…}`."""
+    found: list[tuple[int, int]] = []
+    open_braces: list[int | None] = []  # where a box's contents start; None for a plain brace
+    for mark in _BOX_OR_BRACE.finditer(text):
+        if mark[0] == "{" or mark[0].startswith("\\boxed"):
+            open_braces.append(None if mark[0] == "{" else mark.end())
+        elif mark[0] == "}" and open_braces and (start := open_braces.pop()) is not None:
+            while found and found[-1][0] > start:
+                found.pop()
+            found.append((start, mark.start()))
+    return [text[start:end].strip() for start, end in found]
+
+
+def answer_boxes(text: str) -> list[str]:
+    """The boxes of the answer block, else those of the whole text. The last is the answer."""
+    answer = next(blocks(text, "answer"), None)
+    return (boxes(answer.body) if answer else []) or boxes(text)
+
+
+def solution_steps(text: str, style: StepStyle) -> list[Block]:
+    if style == "tags":
+        return list(blocks(text, "step"))
+    bodies = ((found.start(), found[0].rstrip()) for found in _PARAGRAPH.finditer(text))
+    return [Block(start, start + len(body), body) for start, body in bodies]
+
+
+def solution_format(text: str, style: StepStyle) -> float:
+    if style == "tags":
+        block = next(blocks(text, "answer"), None)
+        answer = block.body.strip() if block else None
+    else:  # no answer block is asked for, so the last box stands in for it
+        answer = next((f"\\boxed{{{box}}}" for box in reversed(boxes(text))), None)
+    if answer is None:
+        return 0.0
+    boxed = answer.startswith("\\boxed{") and answer.endswith("}") and answer != "\\boxed{}"
+    steps = len(solution_steps(text, style))
+    return _score(0.8 * (not boxed) + (0.8 if steps == 0 else 0.4 if steps < 3 else 0))
+
+
+def read_verdict(text: str, solution_steps: int, solution_format: float) -> Verdict:
+    text = text.strip()
+    checks = next(blocks(text, "step_verification"), None)
+    closing = next(blocks(text, "final_verification"), None)
+    steps = list(blocks(checks.body, "step")) if checks else []
+    judged = tuple(not found[1] for step in steps if (found := _JUDGEMENT.search(step.body)))
+    final = not found[1] if closing and (found := _JUDGEMENT.match(closing.body.lstrip())) else None
+
+    score = 0.0
+    if checks and closing and final is not None and _only(text, [checks, closing]):
+        miscounted = len(judged) != solution_steps and solution_format >= 0.6
+        score = _score(0.8 * (not steps or miscounted) + 0.4 * (not _only(checks.body, steps)))
+    return Verdict(judged if judged and len(judged) == solution_steps else None, final, score)
+
+
+def _only(text: str, parts: list[Block]) -> bool:
+    """Whether the text is these blocks, in order, and white space."""
+    gaps = zip([0, *(part.end for part in parts)], [*(part.start for part in parts), len(text)], strict=True)
+    return all(start <= end and not text[start:end].strip() for start, end in gaps)
+
+
+def _score(penalty: float) -> float:
+    return max(0.0, round(1 - penalty, 6))

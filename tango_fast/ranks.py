@@ -1,0 +1,137 @@
+"""One process a device: starting the ranks, and how they agree."""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from multiprocessing.connection import Connection, wait
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from tango_fast.config import RunConfig
+from tango_fast.devices import Compute, choose_compute
+from tango_fast.errors import InputError, RunError, show_log
+from tango_fast.workers import Worker
+
+T = TypeVar("T")
+
+# A rank may wait this long for the slowest one's rollouts. A dead rank is noticed at once.
+_PATIENCE = timedelta(hours=2)
+_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int
+    size: int
+    cores: int  # this rank's share of the machine
+    compute: Compute
+    mesh: DeviceMesh
+    host_group: dist.ProcessGroup
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in rank order, over the CPU. Only the main thread may call this."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self.host_group)
+        return values
+
+
+def under_torchrun() -> bool:
+    return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR"))
+
+
+def process_count(run: RunConfig) -> int:
+    """The ranks on this machine."""
+    gpus = torch.cuda.device_count() if choose_compute(run).device.type == "cuda" else 0
+    if under_torchrun():
+        count = int(os.environ.get("LOCAL_WORLD_SIZE", os.environ["WORLD_SIZE"]))
+    else:
+        count = run.processes or gpus or 1
+    if 0 < gpus < count:
+        raise InputError(f"{count} processes on {gpus} GPUs: lower run.processes, or torchrun's --nproc-per-node")
+    return count
+
+
+def launch(run: RunConfig, function: Callable[..., T], *args: Any) -> T:
+    """Call `function(world, *args)` on every rank, and return the first local rank's result."""
+    count = process_count(run)
+    if under_torchrun():
+        rank, size, local = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
+        with _joined(run, "env://", rank, size, local, count) as world:
+            return function(world, *args)
+    if count == 1:
+        with alone(run) as world:
+            return function(world, *args)
+    with tempfile.TemporaryDirectory() as folder:  # meeting through a file opens no port
+        setups = [(run, f"file://{folder}/store", rank, count, rank, count) for rank in range(count)]
+        target, env = f"{__name__}:_rank_main", _LOOPBACK | os.environ
+        workers = [Worker(target, setup, function, args, env=env) for setup in setups]
+        try:
+            return _results(workers)[0]
+        finally:
+            for worker in workers:
+                worker.kill()
+
+
+@contextmanager
+def alone(run: RunConfig) -> Iterator[World]:
+    """A world of this process only."""
+    for name, value in _LOOPBACK.items():
+        os.environ.setdefault(name, value)
+    with tempfile.TemporaryDirectory() as folder, _joined(run, f"file://{folder}/store", 0, 1, 0, 1) as world:
+        yield world
+
+
+@contextmanager
+def _joined(run: RunConfig, address: str, rank: int, size: int, local_rank: int, local_size: int) -> Iterator[World]:
+    compute = choose_compute(run, local_rank)
+    gpu = compute.device.type == "cuda"
+    if gpu:
+        torch.cuda.set_device(compute.device)
+    cores, threads = max(1, len(os.sched_getaffinity(0)) // local_size), torch.get_num_threads()
+    torch.set_num_threads(cores)
+    dist.init_process_group("nccl" if gpu else "gloo", address, _PATIENCE, world_size=size, rank=rank)
+    try:
+        mesh = init_device_mesh(compute.device.type, (size,))
+        yield World(rank, size, cores, compute, mesh, dist.new_group(backend="gloo", timeout=_PATIENCE))
+    except BaseException:
+        if size == 1:  # with peers, a clean shutdown could wait for a collective that never ends
+            dist.destroy_process_group()
+        raise
+    else:
+        dist.destroy_process_group()
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _rank_main(parent: Connection, setup: tuple[Any, ...], function: Callable[..., Any], args: tuple[Any, ...]) -> None:
+    show_log()
+    try:
+        with _joined(*setup) as world:
+            result = function(world, *args)
+    except (InputError, RunError) as error:
+        result = error
+    parent.send(result)
+    parent.recv()  # stay until killed, so that the peers report no broken connection
+
+
+def _results(workers: list[Worker]) -> list[Any]:
+    results: dict[int, Any] = {}
+    while running := {worker.connection: rank for rank, worker in enumerate(workers) if rank not in results}:
+        for connection in wait(running):
+            assert isinstance(connection, Connection)
+            rank = running[connection]
+            try:
+                results[rank] = connection.recv()
+            except (EOFError, OSError):
+                raise RunError(f"rank {rank} {workers[rank].ending()}; its output is above") from None
+            if isinstance(results[rank], InputError | RunError):
+                raise results[rank]
+    return [results[rank] for rank in range(len(workers))]

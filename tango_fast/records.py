@@ -1,0 +1,130 @@
+"""The frozen records that stages pass to each other."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Tokens = NDArray[np.int32]
+
+
+@dataclass(frozen=True)
+class Problem:
+    question: str
+    answer: str
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    prompt: Tokens
+    seed: int
+    max_tokens: int
+    temperature: float = 1.0
+    top_p: float = 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class Completion:
+    """The sampled ids, the final EOS included. Training uses these, never text encoded again."""
+
+    tokens: Tokens
+    logprobs: NDArray[np.float32]
+    truncated: bool = False
+
+
+@dataclass(frozen=True)
+class Grade:
+    correct: bool
+    status: Literal["graded", "no_answer", "timeout", "error"] = "graded"
+
+
+@dataclass(frozen=True, eq=False)
+class Solution:
+    completion: Completion
+    text: str
+    step_ends: tuple[int, ...]  # the index of each step's last token
+    format_score: float
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What is read from one verification."""
+
+    judgements: tuple[bool, ...] | None  # None unless exactly the solution's K > 0 steps are judged
+    final: bool | None
+    format_score: float
+
+
+@dataclass(frozen=True, eq=False)
+class Verification:
+    completion: Completion
+    text: str
+    verdict: Verdict
+
+
+@dataclass(frozen=True, eq=False)
+class Attempt:
+    """A solution with its grade and its verifications."""
+
+    solution: Solution
+    grade: Grade
+    verifier_prompt: Tokens | None  # None where no verification was called for
+    verifications: tuple[Verification, ...]  # empty also where that prompt was too long
+
+
+@dataclass(frozen=True, eq=False)
+class Episode:
+    """All that a step sampled for one problem."""
+
+    index: int  # the problem's place in the step's batch
+    prompt: Tokens
+    attempts: tuple[Attempt, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Response:
+    """A completion to train on, with its rewards."""
+
+    completion: Completion
+    reward: float = 0.0
+    weight: float = 1.0  # the class weight
+    step_ends: tuple[int, ...] = ()
+    judgements: tuple[tuple[bool, ...] | None, ...] = (None,)  # one entry for each of the R verifications
+
+    def __len__(self) -> int:
+        return len(self.completion.tokens)
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """The responses to one prompt: the unit of advantages, and of prefix sharing."""
+
+    index: int
+    prompt: Tokens
+    responses: tuple[Response, ...]
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    step: int  # from 1
+    role: Literal["generator", "verifier"]
+    solutions: int  # for each problem
+    verifications: int  # for each solution
+    alpha: float
+
+
+@dataclass(frozen=True)
+class UpdateStats:
+    """Means over the batch's tokens; loss and gradient norm are means over its optimizer steps."""
+
+    loss: float
+    grad_norm: float
+    logprob_gap: float
+    entropy: float
+    kl: float
+    clip_fraction: float
+    advantage_abs: float
+    tokens: int
+    optimizer_steps: int
+    skipped_steps: int

@@ -1,0 +1,61 @@
+"""What each step does. Everything here is a pure function of the config and the step's number."""
+
+import hashlib
+import math
+from functools import lru_cache
+
+import numpy as np
+
+from tango_fast.config import AlphaSchedule, Config
+from tango_fast.records import StepPlan
+
+
+def alpha_at(schedule: AlphaSchedule, start: float, floor: float, update: int, total: int) -> float:
+    if schedule == "constant" or start == 0:
+        return start
+    progress = min(update / total, 1.0)
+    if schedule == "exp":
+        return max(floor, start * (floor / start) ** progress)
+    remaining = 1 - progress if schedule == "linear" else (1 + math.cos(math.pi * progress)) / 2
+    return floor + (start - floor) * remaining
+
+
+def _generator_updates(config: Config, steps: int) -> int:
+    """How many of the first `steps` steps train the generator."""
+    schedule = config.schedule
+    if config.generator.frozen:
+        return 0
+    if config.verifier.frozen or not config.verifier.enabled:
+        return steps
+    cycling = max(0, steps - schedule.generator_warmup - schedule.verifier_warmup)
+    cycles, rest = divmod(cycling, schedule.generator_steps + schedule.verifier_steps)
+    in_cycles = cycles * schedule.generator_steps + min(rest, schedule.generator_steps)
+    return min(steps, schedule.generator_warmup) + in_cycles
+
+
+def plan_step(config: Config, step: int) -> StepPlan:
+    algorithm, warmup = config.algorithm, config.schedule.generator_warmup
+    earlier = _generator_updates(config, step - 1)
+    if _generator_updates(config, step) == earlier:
+        return StepPlan(step, "verifier", solutions=1, verifications=algorithm.group_size, alpha=0.0)
+    alpha = 0.0
+    if config.verifier.enabled and earlier >= warmup:
+        total = _generator_updates(config, config.run.steps) - warmup
+        alpha = alpha_at(algorithm.alpha_schedule, algorithm.alpha, algorithm.alpha_min, earlier - warmup, total)
+    return StepPlan(step, "generator", algorithm.group_size, algorithm.verifications if alpha else 0, alpha)
+
+
+def derive_seed(*parts: int | str) -> int:
+    """An independent 63-bit seed for each combination of parts."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
+
+
+@lru_cache(maxsize=2)
+def _epoch_order(seed: int, epoch: int, rows: int) -> np.ndarray:
+    return np.random.default_rng(derive_seed(seed, "order", epoch)).permutation(rows)
+
+
+def batch_rows(seed: int, step: int, batch: int, rows: int) -> list[int]:
+    """The step's rows, from an endless stream of shuffled epochs."""
+    places = range((step - 1) * batch, step * batch)
+    return [int(_epoch_order(seed, place // rows, rows)[place % rows]) for place in places]

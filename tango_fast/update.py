@@ -1,0 +1,166 @@
+"""One batch's optimizer steps, fed with groups in whatever order they arrive.
+
+Every rank is given the same groups and deals them alike, so all run the same rounds of collectives.
+The result does not depend on arrival or packing, up to rounding, because
+  - gradients are sums over tokens, divided by the mini-batch's count only at the optimizer step;
+  - a group's mini-batch follows from its index;
+  - no weight changes until every group has arrived and has its old log-probs.
+"""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from tango_fast.advantages import Credit, assign_credit, needs_whole_batch, token_advantages
+from tango_fast.balance import Round, deal
+from tango_fast.config import AlgorithmConfig
+from tango_fast.devices import upload
+from tango_fast.packing import PackedBatch, filler, pack
+from tango_fast.policy import Policy, Staged
+from tango_fast.records import Group, Response, UpdateStats
+from tango_fast.trace import Trace
+
+log = logging.getLogger(__name__)
+
+# A round starts early once this share of a mini-batch waits; smaller ones would be mostly communication.
+_STREAM_SHARE = 0.25
+
+
+@dataclass(eq=False)
+class _MicroBatch:
+    packed: PackedBatch
+    real: bool  # False for a filler
+    ref: Tensor | None = None
+    old: Tensor | None = None
+
+
+class Update:
+    def __init__(self, policy: Policy, algorithm: AlgorithmConfig, alpha: float, trace: Trace) -> None:
+        self._policy, self._algorithm, self._alpha, self._trace = policy, algorithm, alpha, trace
+        self._streams = not needs_whole_batch(algorithm.estimator)
+        parts = range(algorithm.mini_batches)
+        self._groups: list[list[Group]] = [[] for _ in parts]
+        self._waiting: list[list[Group]] = [[] for _ in parts]
+        self._batches: list[list[_MicroBatch]] = [[] for _ in parts]
+        self._credit: dict[Response, Credit] = {}
+        self._loss = torch.zeros((), dtype=torch.float64, device=policy.world.compute.device)
+        self._sums = self._loss.new_zeros(5)
+
+    def add(self, groups: Sequence[Group]) -> None:
+        for group in sorted(groups, key=lambda group: group.index):
+            part = group.index * self._algorithm.mini_batches // self._algorithm.problems
+            self._groups[part].append(group)
+            self._waiting[part].append(group)
+        if self._streams:
+            self._credit |= assign_credit(groups, self._algorithm.estimator)
+
+    def work_ahead(self) -> None:
+        """Run one round, if enough groups wait for one."""
+        ranks, budget = self._policy.world.size, self._policy.settings.micro_batch_tokens
+        enough = max(ranks, _STREAM_SHARE * self._algorithm.problems / self._algorithm.mini_batches)
+        for part, groups in enumerate(self._waiting):
+            tokens = sum(len(group.prompt) + sum(map(len, group.responses)) for group in groups)
+            if len(groups) >= enough or tokens >= ranks * budget:
+                first, *later = self._deal(groups)
+                self._waiting[part] = [group for round_ in later for batch in round_ for group in batch]
+                self._first_pass(part, first)
+                return
+
+    def finish(self) -> UpdateStats:
+        """Call when every group has been added."""
+        if not self._streams:
+            groups = sorted((group for part in self._groups for group in part), key=lambda group: group.index)
+            self._credit = assign_credit(groups, self._algorithm.estimator)
+            self._streams = True  # the remaining rounds need not be visited twice
+            for batch in self._batches[0]:
+                self._backward(batch, self._policy.stage(batch.packed))
+        for part, groups in enumerate(self._waiting):
+            for round_ in self._deal(groups):
+                self._first_pass(part, round_)
+        steps = []
+        for epoch in range(self._algorithm.epochs):
+            for part, batches in enumerate(self._batches):
+                if epoch or part:
+                    for batch in batches:
+                        self._backward(batch, self._policy.stage(batch.packed))
+                if batches:
+                    steps.append(self._step(part))
+        return self._summary(steps)
+
+    def _deal(self, groups: Sequence[Group]) -> list[Round]:
+        policy = self._policy
+        return deal(groups, policy.world.size, policy.settings.micro_batch_tokens, policy.shape.pair_cost)
+
+    def _first_pass(self, part: int, round_: Round) -> None:
+        """All that can be done with the weights that sampled."""
+        policy, mine = self._policy, round_[self._policy.world.rank]
+        batch = _MicroBatch(pack(mine) if mine else filler(), real=bool(mine))
+        self._batches[part].append(batch)
+        staged = policy.stage(batch.packed)
+        if policy.reference is not None:
+            with self._trace.span("reference"):
+                batch.ref = policy.logprobs(staged, of_reference=True)
+        if part:
+            with self._trace.span("old log-probs"):
+                batch.old = policy.logprobs(staged)
+        elif self._streams:  # the first optimizer step's own forward pass gives its old log-probs
+            self._backward(batch, staged)
+
+    def _backward(self, batch: _MicroBatch, staged: Staged) -> None:
+        algorithm, compute, responses = self._algorithm, self._policy.world.compute, batch.packed.responses
+
+        def per_token(values: Sequence[float]) -> Tensor:
+            return upload(batch.packed.per_token(values), compute.device)
+
+        with self._trace.span("forward and backward"):
+            credit = self._credit if batch.real else dict.fromkeys(responses, Credit(0, 0, 0))
+            advantages = token_advantages(responses, credit, self._alpha, compute.device, compute.kernels)
+            sampler = upload(np.concatenate([r.completion.logprobs for r in responses]), compute.device)
+            by_sequence = algorithm.loss_mean == "sequence"
+            result = self._policy.backward(
+                staged,
+                advantages,
+                policy_weights=per_token([response.weight for response in responses]),
+                loss_weights=per_token([batch.real / (len(r) if by_sequence else 1) for r in responses]),
+                old_logprobs=batch.old,
+                ref_logprobs=batch.ref,
+                sampler_logprobs=sampler if algorithm.importance_cap else None,
+                importance_cap=algorithm.importance_cap,
+                clip=algorithm.clip,
+                kl_kind=algorithm.kl_kind,
+                kl_coef=algorithm.kl_coef,
+                entropy_coef=algorithm.entropy_coef,
+            )
+        if batch.old is None:
+            batch.old = result.logprobs
+        if batch.real:
+            self._loss += result.loss
+            figures = ((batch.old - sampler).abs(), result.entropy, result.kl, result.clipped, advantages.abs())
+            self._sums += torch.stack(figures).sum(1)
+
+    def _step(self, part: int) -> tuple[float, float]:
+        responses = [response for group in self._groups[part] for response in group.responses]
+        count = len(responses) if self._algorithm.loss_mean == "sequence" else sum(map(len, responses))
+        with self._trace.span("optimizer"):
+            norm = self._policy.step(count)
+        if not math.isfinite(norm) and self._policy.world.rank == 0:
+            log.warning("the gradient is not finite, so this optimizer step is skipped")
+        dist.all_reduce(self._loss)
+        loss = self._loss.item() / count
+        self._loss.zero_()
+        return loss, norm
+
+    def _summary(self, steps: list[tuple[float, float]]) -> UpdateStats:
+        tokens = sum(len(response) for part in self._groups for group in part for response in group.responses)
+        dist.all_reduce(self._sums)
+        gap, entropy, kl, clipped, advantage = (self._sums / max(1, tokens * self._algorithm.epochs)).tolist()
+        loss, norm = (fmean(column) for column in zip(*steps or [(0.0, 0.0)], strict=True))
+        skipped = sum(not math.isfinite(norm) for _, norm in steps)
+        return UpdateStats(loss, norm, gap, entropy, kl, clipped, advantage, tokens, len(steps) - skipped, skipped)

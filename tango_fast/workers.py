@@ -1,0 +1,65 @@
+"""Child processes that run one function, talk over a private socket, and die with their parent."""
+
+import contextlib
+import ctypes
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from importlib import import_module
+from multiprocessing.connection import Connection
+from typing import Any
+
+_PR_SET_PDEATHSIG = 1
+
+
+class Worker:
+    """Runs `target(connection, *args)`, named as "module:function", in a fresh interpreter.
+
+    The kernel kills it when the thread that made it ends, so make it on a thread that outlives it.
+    """
+
+    def __init__(self, target: str, *args: Any, env: Mapping[str, str] | None = None, fds: Sequence[int] = ()) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), str(os.getpid())],
+                env={**(os.environ if env is None else env), "PYTHONPATH": os.pathsep.join(sys.path)},
+                stdin=subprocess.DEVNULL,
+                pass_fds=(theirs.fileno(), *fds),
+            )
+        self.connection = Connection(ours.detach())
+        self.connection.send((target, pickle.dumps(args)))
+
+    def ending(self) -> str:
+        """How the process ended, for an error message."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(10)
+        code = self.process.returncode
+        if code is None:
+            return "stopped answering"
+        return f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.wait()
+
+
+def _main() -> None:
+    descriptor, parent = map(int, sys.argv[1:])
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:  # it died before the line above
+        return
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C does
+    os.set_inheritable(descriptor, False)  # a grandchild must not keep the socket open
+    connection = Connection(descriptor)
+    target, args = connection.recv()
+    module, function = target.split(":")
+    getattr(import_module(module), function)(connection, *pickle.loads(args))
+
+
+if __name__ == "__main__":
+    _main()
