@@ -16,7 +16,9 @@ WORDS = (
     *("king", "moth", "kiwi", "duck", "snail", "worm", "train", "mango", "sheep", "tiger"),
 )
 LETTERS = sorted({word[-1] for word in WORDS})
-_HARD_WORDS = frozenset(WORDS[0:16:4] + WORDS[18::4])
+_HARD_TO_SOLVE = frozenset(WORDS[0:16:4] + WORDS[18::4])
+_HARD_TO_CHECK = frozenset(WORDS[1:16:4] + WORDS[19::4])
+_LENIENCY = 0.3  # how often the checker passes a step that it disagrees with
 
 # The pieces that the tiny models see as single tokens. All other text falls back to bytes.
 PIECES = (
@@ -39,25 +41,31 @@ def problems(split: Literal["train", "test"], count: int, seed: int = 0) -> list
     return found
 
 
-def _guess(word: str, rng: random.Random) -> str:
-    """The noisy teacher: right 90% of the time on most words, and 30% on the hard ones."""
-    if rng.random() < (0.3 if word in _HARD_WORDS else 0.9):
+def _guess(word: str, hard_words: frozenset[str], rng: random.Random) -> str:
+    """Right 90% of the time, and 30% on the hard words."""
+    if rng.random() < (0.3 if word in hard_words else 0.9):
         return word[-1]
     return rng.choice([letter for letter in LETTERS if letter != word[-1]])
 
 
 def teach(problem: Problem, rng: random.Random) -> tuple[str, str]:
-    """A teacher's solution and its verification. It judges by its own second guess, never by the gold."""
-    claims = [(word, _guess(word, rng), _guess(word, rng)) for word in problem.question.split()]
-    steps = "".join(f"<step> {word} ends in {claim}</step>\n" for word, claim, _ in claims)
-    answer = "".join(claim for _, claim, _ in claims)
-    checks = "".join(
-        f"<step> {word} ends in {claim}, I get {own} {_box(claim == own)}</step>\n" for word, claim, own in claims
-    )
-    final = _box(all(claim == own for _, claim, own in claims))
+    """A noisy solver's solution, and a noisy checker's verification of it.
+
+    The checker never sees the gold. It compares each claim with its own guess, and is lenient.
+    """
+    steps = checks = answer = ""
+    all_passed = True
+    for word in problem.question.split():
+        claim, own = _guess(word, _HARD_TO_SOLVE, rng), _guess(word, _HARD_TO_CHECK, rng)
+        passed = claim == own or rng.random() < _LENIENCY
+        steps += f"<step> {word} ends in {claim}</step>\n"
+        checks += f"<step> {word} ends in {claim}, I get {own} {_box(passed)}</step>\n"
+        answer += claim
+        all_passed &= passed
+    final = f"<final_verification>{_box(all_passed)}</final_verification>"
     return (
         f"<think>\n{steps}</think>\n<answer>\\boxed{{{answer}}}</answer>",
-        f"<step_verification>\n{checks}</step_verification>\n<final_verification>{final}</final_verification>",
+        f"<step_verification>\n{checks}</step_verification>\n{final}",
     )
 
 

@@ -78,6 +78,7 @@ def assembled(world: World, job: Job) -> Iterator[tuple[Scheduler, dict[Role, Po
                 max_length=settings.max_prompt_tokens + settings.max_response_tokens,
                 max_sequences=config.engine.max_sequences,
                 cache_bytes=int(settings.cache_gib * 2**30),
+                threads=max(1, world.cores // (2 if config.schedule.mode == "overlap" else 1)),
             )
             engine_log = folder / "logs" / f"{role}-engine-{world.rank}.log"
             engine = stack.enter_context(closing(Engine(f"{role} engine", spec, bucket, engine_log, trace)))

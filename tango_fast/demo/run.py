@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 _HELD_OUT = 1000
 _ROLE = {"template": letters.DATA_NAME, "max_prompt_tokens": 128, "max_response_tokens": 64, "recompute_layers": 0}
 _RECIPE = {
-    "run.steps": 100,
+    "run.steps": 120,
     "run.device": "cpu",
     "data.train": letters.DATA_NAME,
     "engine.kind": "torch",

@@ -58,7 +58,7 @@ class Engine:
             replace(spec, device=torch.device(spec.device.type)),
             handle,
             log,
-            env=child_environment(spec.device),
+            env=child_environment(spec.device) | {"OMP_NUM_THREADS": str(spec.threads)},
             fds=() if handle.descriptor is None else (handle.descriptor,),
         )
         self._keys = itertools.count()

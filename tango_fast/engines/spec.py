@@ -22,6 +22,7 @@ class EngineSpec:
     max_length: int  # prompt and response together
     max_sequences: int
     cache_bytes: int
+    threads: int = 1  # on a CPU, vLLM keeps the number that it starts with
 
 
 class Sampler(Protocol):

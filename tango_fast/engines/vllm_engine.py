@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from vllm import LLM, SamplingParams
 from vllm.distributed.weight_transfer.base import (
@@ -14,6 +16,7 @@ from vllm.distributed.weight_transfer.base import (
 )
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 from vllm.model_executor.model_loader.reload import finish_reload, start_reload
+from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind
 
 from tango_fast.engines.spec import EngineSpec
@@ -53,6 +56,8 @@ class _InProcessTransfer(WeightTransferEngine):
 class VllmSampler:
     def __init__(self, spec: EngineSpec) -> None:
         gpu = spec.device.type == "cuda"
+        if not gpu:
+            _load_cpu_kernels()
         self._stop_ids = list(spec.source.stop_ids)
         WeightTransferEngineFactory.register_engine(_TRANSFER, _InProcessTransfer)
         self._llm = LLM(
@@ -105,6 +110,14 @@ class VllmSampler:
     def step(self) -> list[tuple[int, Completion]]:
         outputs = self._llm.llm_engine.step()
         return [(int(output.request_id), _completion(output.outputs[0])) for output in outputs if output.finished]
+
+
+def _load_cpu_kernels() -> None:
+    """On an AVX-512 processor vLLM overlooks a build that has only AVX2 kernels, though they run there."""
+    current_platform.import_kernels()
+    if not hasattr(torch.ops._C, "init_cpu_memory_env") and (avx2 := find_spec("vllm._C_AVX2")):
+        print("using vLLM's AVX2 kernels, the only ones in this build")
+        torch.ops.load_library(avx2.origin)
 
 
 def _completion(output: Any) -> Completion:

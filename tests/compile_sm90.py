@@ -1,0 +1,66 @@
+"""Compiles every kernel for the H100 and prints what came out. It needs no GPU, and no interpreter."""
+
+import json
+import re
+import subprocess
+import tempfile
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from tango_kernels import _head, _logprobs, _policy_loss, _step_advantages
+
+SCALARS = {"inv_temperature", "clip", "kl_coef", "entropy_coef", "cap"}
+POINTERS = {
+    **dict.fromkeys(["tokens", "token_starts", "step_starts", "step_ends"], "*i64"),
+    **dict.fromkeys(["base", "centre", "scale"], "*fp64"),
+    "judgements": "*i8",
+}
+
+
+def compile_kernel(kernel, logits="*bf16", **constants):
+    warps = constants.pop("num_warps")
+    types = POINTERS | dict.fromkeys(SCALARS, "fp32") | {"logits": logits} | dict.fromkeys(constants, "constexpr")
+    signature = {name: types.get(name, "*fp32") for name in kernel.arg_names}
+    aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(signature.values()) if kind[0] == "*"}
+    source = ASTSource(kernel, signature, constants, aligned)
+    binary = triton.compile(source, target=GPUTarget("cuda", 90, 32), options={"num_warps": warps})
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(binary.asm["cubin"])
+        file.flush()
+        usage, sass = (
+            subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, flag, file.name], text=True)
+            for flag in ("-res-usage", "-sass")
+        )
+    ir = binary.asm["ttir"]
+    return {
+        "kernel": kernel.__name__,
+        "threads": 32 * warps,
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "spills": len(re.findall(r"\b(?:STL|LDL)\b", sass)),
+        "shared": binary.metadata.shared,
+        "wide_loads": len(re.findall(r"LDG\.E\.128", sass)),
+        "wide_stores": len(re.findall(r"STG\.E\.128", sass)),
+        "scalar_offsets": sorted(set(re.findall(r"tt\.addptr [^:]*: !tt\.ptr<(?:bf16|f32)>, (i\d+)", ir))),
+    }
+
+
+def variants():
+    real = _head.row_launch(152064)
+    for launch in (real, _head.row_launch(151936) | {"logits": "*fp32"}):
+        yield _logprobs.logprobs_forward_kernel, launch
+        yield _logprobs.logprobs_backward_kernel, launch
+        yield _policy_loss.policy_loss_kernel, launch | {"KL_KIND": "low_var_kl", "BACKWARD": True}
+    lean = {"old_logprobs": None, "sampler_logprobs": None, "BACKWARD": True}
+    for kind in ("mse", "kl", "abs"):
+        yield _policy_loss.policy_loss_kernel, real | lean | {"KL_KIND": kind}
+    yield _policy_loss.policy_loss_kernel, real | lean | {"KL_KIND": "kl", "ref_logprobs": None}
+    for repeats in (1, 3):
+        yield _step_advantages.step_advantages_kernel, _step_advantages.LAUNCH | {"R": repeats}
+
+
+if __name__ == "__main__":
+    for kernel, constants in variants():
+        print(json.dumps(compile_kernel(kernel, **constants)))

@@ -1,0 +1,50 @@
+import os
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when the kernels are imported
+pytest.register_assert_rewrite("support")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("vllm") and not find_spec("vllm"):
+        pytest.skip("vLLM is not installed")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--no-skips"):
+        report.outcome, report.longrepr = "failed", f"skipped under --no-skips: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(params=["torch", "triton"])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """Folders of small random models, by architecture."""
+    from support import write_model
+
+    root = tmp_path_factory.mktemp("models")
+    return {kind: write_model(root / kind, kind) for kind in ("llama", "qwen2", "qwen3")}
+
+
+@pytest.fixture
+def world():
+    from support import CPU
+
+    from tango_fast.ranks import alone
+
+    with alone(CPU) as world:
+        yield world

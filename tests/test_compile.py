@@ -1,0 +1,27 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+H100_SHARED_BYTES, H100_REGISTERS = 227 * 1024, 65536
+PASSES = {  # over the vocabulary: (reading, writing)
+    "logprobs_forward_kernel": (1, 0),
+    "logprobs_backward_kernel": (1, 1),
+    "policy_loss_kernel": (2, 1),
+    "step_advantages_kernel": (0, 0),
+}
+
+
+def test_every_kernel_compiles_well_for_sm_90():
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    output = subprocess.check_output([sys.executable, Path(__file__).with_name("compile_sm90.py")], env=env, text=True)
+    reports = [json.loads(line) for line in output.splitlines()]
+    assert {report["kernel"] for report in reports} == set(PASSES)
+    for report in reports:
+        reading, writing = PASSES[report["kernel"]]
+        assert report["spills"] == report["stack"] == 0, report
+        assert report["shared"] <= H100_SHARED_BYTES, report
+        assert report["registers"] * report["threads"] <= H100_REGISTERS, report
+        assert report["wide_loads"] >= reading and report["wide_stores"] >= writing, report
+        assert report["scalar_offsets"] == ["i64"], report
