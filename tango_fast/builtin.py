@@ -73,7 +73,7 @@ def warm_start(folders: Mapping[Role, Path], seed: int) -> None:
 
 
 def _warm_start(parent: Connection, role: Role, folder: Path, seed: int) -> None:
-    template = letters.DATA_NAME
+    template = letters.NAME
     config = Config(generator=GeneratorConfig(template=template), verifier=VerifierConfig(template=template))
     rng = random.Random(derive_seed(seed, role))
     problems = letters.problems("train", _STEPS * _BATCH, derive_seed(seed, role))

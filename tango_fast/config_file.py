@@ -98,7 +98,7 @@ def _clashes(config: Config) -> Iterator[str]:
             f"{algorithm.problems}: lower it"
         )
     if algorithm.alpha_schedule != "constant" and 0 < algorithm.alpha < algorithm.alpha_min:
-        yield f"algorithm.alpha = {algorithm.alpha} is below algorithm.alpha_min = {algorithm.alpha_min}: lower the floor"
+        yield f"algorithm.alpha = {algorithm.alpha} is below algorithm.alpha_min = {algorithm.alpha_min}: raise it"
     if algorithm.alpha_schedule == "exp" and algorithm.alpha and not algorithm.alpha_min:
         yield "algorithm.alpha_min = 0 cannot be reached by the exp schedule: raise it, or use linear or cosine"
     if 0 < algorithm.importance_cap < 1:

@@ -15,7 +15,7 @@ _EURUS_SUFFIX = "\n\nPresent the answer in LaTex format"
 
 
 def load_problems(source: str) -> list[Problem]:
-    if source == letters.DATA_NAME:
+    if source == letters.NAME:
         return letters.problems("train", 20_000)
     path = Path(source)
     if not path.is_file():
@@ -45,6 +45,7 @@ def _parquet_rows(path: Path) -> Iterator[tuple[int, Any]]:
     import datasets
 
     datasets.disable_progress_bars()
+    datasets.logging.set_verbosity(datasets.logging.CRITICAL)  # it logs what it then raises
     try:
         rows = datasets.Dataset.from_parquet(str(path))
     except (OSError, ValueError, datasets.exceptions.DatasetGenerationError) as error:

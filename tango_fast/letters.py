@@ -8,7 +8,7 @@ from tango_fast.config import BUILTIN
 from tango_fast.parsing import solution_steps
 from tango_fast.records import Problem
 
-DATA_NAME = BUILTIN + "letters"
+NAME = BUILTIN + "letters"  # of its data, its templates and its models
 
 WORDS = (
     *("zebra", "lamb", "music", "cloud", "apple", "leaf", "frog", "fish", "taxi", "book", "bell"),

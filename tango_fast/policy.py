@@ -57,7 +57,7 @@ class Policy:
     def _load(self, trains: bool) -> Any:
         compute = self.world.compute
         # An update of 1e-6 vanishes in bf16, so what trains is stored in fp32.
-        model = Decoder(self.source.config, torch.float32 if trains else compute.dtype).requires_grad_(trains)
+        model: Any = Decoder(self.source.config, torch.float32 if trains else compute.dtype).requires_grad_(trains)
         precision = MixedPrecisionPolicy(compute.dtype, torch.float32, cast_forward_inputs=False)
         layers = list(model.model.layers)
         if trains:

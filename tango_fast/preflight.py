@@ -48,7 +48,9 @@ def prepare(config: Config) -> Job:
     names = {role: settings.model for role, settings in config.roles.items()}
     sources = {}
     for role in sorted(names, key=lambda role: names[role].startswith(BUILTIN)):
-        name = str(cached_model(role)) if names[role] == letters.DATA_NAME else names[role]
+        name = str(cached_model(role)) if names[role] == letters.NAME else names[role]
+        if name.startswith(BUILTIN):
+            raise InputError(f"{role}.model = {name!r}: the only built-in model is {letters.NAME}")
         sources[role] = find_model(name, f"{role}.model")
         _check_fit(config, role, sources[role], compute)
     prompters = {role: Prompter(config, role, s.tokenizer(), s.stop_ids) for role, s in sources.items()}
@@ -80,8 +82,9 @@ def _vllm_is_for_cpus() -> bool:
 
 def _check_fit(config: Config, role: Role, source: ModelSource, compute: Compute) -> None:
     settings, shape = config.roles[role], Shape(source.config)
-    if missing := sorted(shape.parameters.keys() - source.files.keys()):
-        raise InputError(f"{role}.model = {settings.model!r} lacks the weight {missing[0]}: save it again, whole")
+    for name, size in shape.parameters.items():
+        if source.shapes.get(name) != size:
+            raise InputError(f"{role}.model = {settings.model!r} has no {name} of shape {size}: save it again, whole")
     length, limit = settings.max_prompt_tokens + settings.max_response_tokens, source.config.max_position_embeddings
     if length > limit:
         raise InputError(

@@ -1,6 +1,7 @@
 """One process a device: starting the ranks, and how they agree."""
 
 import os
+import pickle
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -118,7 +119,7 @@ def _rank_main(parent: Connection, setup: tuple[Any, ...], function: Callable[..
             result = function(world, *args)
     except (InputError, RunError) as error:
         result = error
-    parent.send(result)
+    parent.send_bytes(pickle.dumps(result))  # by value: `send` would try to share any tensors
     parent.recv()  # stay until killed, so that the peers report no broken connection
 
 

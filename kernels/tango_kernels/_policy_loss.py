@@ -54,7 +54,7 @@ class _Inputs(NamedTuple):
     sampler: Tensor | None
 
     def rows(self, rows: slice) -> "_Inputs":
-        return self._make(vector if vector is None else vector[rows] for vector in self)
+        return _Inputs._make(vector if vector is None else vector[rows] for vector in self)
 
 
 class _Settings(NamedTuple):

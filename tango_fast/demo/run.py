@@ -19,11 +19,11 @@ from tango_fast.train import train
 log = logging.getLogger(__name__)
 
 _HELD_OUT = 1000
-_ROLE = {"template": letters.DATA_NAME, "max_prompt_tokens": 128, "max_response_tokens": 64, "recompute_layers": 0}
+_ROLE = {"template": letters.NAME, "max_prompt_tokens": 128, "max_response_tokens": 64, "recompute_layers": 0}
 _RECIPE = {
     "run.steps": 120,
     "run.device": "cpu",
-    "data.train": letters.DATA_NAME,
+    "data.train": letters.NAME,
     "engine.kind": "torch",
     "algorithm.problems": 16,
     "schedule.verifier_warmup": 40,

@@ -29,7 +29,7 @@ def is_correct(gold: str, boxes: list[str]) -> bool:
 
 def _parse(latex: str) -> list[object]:
     # The library's own time limits use signals and cannot stop C code; the pool has a real one.
-    return parse(f"\\boxed{{{latex.replace('$', '')}}}", [LatexExtractionConfig()], parsing_timeout=None)
+    return parse("\\boxed{" + re.sub(r"\\?\$", "", latex) + "}", [LatexExtractionConfig()], parsing_timeout=None)
 
 
 def serve(parent: Connection, memory_bytes: int) -> None:

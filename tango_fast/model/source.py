@@ -24,6 +24,7 @@ class ModelSource:
     config: Any  # transformers' PreTrainedConfig
     stop_ids: tuple[int, ...]
     files: Mapping[str, Path]  # each tensor's file
+    shapes: Mapping[str, tuple[int, ...]]
 
     def tokenizer(self) -> Any:
         return _tokenizer(self.folder)
@@ -79,12 +80,13 @@ def _inspect(folder: Path, where: str) -> ModelSource:
         raise InputError(f"{where} has sliding-window layers: use a model with full attention")
 
     shards = set(_json(folder / "model.safetensors.index.json").get("weight_map", {}).values())
-    files = {}
+    files, shapes = {}, {}
     for path in (folder / shard for shard in shards or ["model.safetensors"]):
         if not path.is_file():
             raise InputError(f"{where} has no {path.name}: weights must be saved as safetensors")
         with safe_open(path, "pt") as file:
-            files |= dict.fromkeys(file.keys(), path)
+            for name in file.offset_keys():
+                files[name], shapes[name] = path, tuple(file.get_slice(name).get_shape())
 
     if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
         raise InputError(f"{where} has no tokenizer.json: save the tokenizer into that folder")
@@ -92,7 +94,7 @@ def _inspect(folder: Path, where: str) -> ModelSource:
     generation = _json(folder / "generation_config.json")
     named = (config.eos_token_id, generation.get("eos_token_id"), _tokenizer(folder).eos_token_id)
     stops = {i for ids in named for i in (ids if isinstance(ids, list) else [ids]) if i is not None}
-    return ModelSource(folder, config, tuple(sorted(stops)), files)
+    return ModelSource(folder, config, tuple(sorted(stops)), files, shapes)
 
 
 def _tokenizer(folder: Path) -> Any:

@@ -1,0 +1,28 @@
+PYTHON ?= python3
+# Without a GPU, use the torch release that the CPU tests are pinned to. With one, take the newest.
+TORCH ?= $(if $(shell command -v nvidia-smi),torch,torch==2.13.0)
+# For example: make install EXTRAS=dev,vllm
+EXTRAS ?= dev
+
+BIN := .venv/bin
+INSTALLED := .venv/installed-$(EXTRAS)
+
+.PHONY: install demo test lint
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet "$(TORCH)" -e ".[$(EXTRAS)]"
+	touch $@
+
+demo: install
+	$(BIN)/tango-fast demo
+
+test: install
+	$(BIN)/pytest -m "not vllm"
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports

@@ -1,0 +1,62 @@
+import resource
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+
+from tango_fast.config import GradingConfig
+from tango_fast.grading.pool import Graders
+from tango_fast.records import Grade
+
+TOWER = r"\boxed{\dfrac{7^{\left(7^{\left(7^{\left(7^7\right)}\right)} - 2\right)} - 7}{12}}"
+
+
+@pytest.fixture(scope="module")
+def graders():
+    with closing(Graders(GradingConfig(workers=1))) as graders:
+        yield graders
+
+
+@pytest.mark.parametrize(
+    ("gold", "response", "correct"),
+    [
+        ("1/2", r"<answer>\boxed{0.5}</answer>", True),
+        ("1,000", r"\boxed{1000}", True),
+        ("025", r"\boxed{25}", True),
+        ("18", r"\boxed{\$18}", True),
+        (r"$\sqrt{8}$", r"\boxed{2\sqrt{2}}", True),
+        ("3", r"\boxed{3}, or rather \boxed{4}", False),
+        ("3", "The answer is 3.", False),
+        ("3", r"\boxed{}", False),
+        ("1, 2", r"\boxed{2} and \boxed{1}", True),
+        ("1, 2", r"\boxed{2}", False),
+        ("cat", r"\boxed{\text{cat}}", True),
+        ("cat", r"\boxed{act}", False),
+    ],
+)
+def test_answers(graders, gold, response, correct):
+    assert graders.submit(gold, response).result().correct is correct
+
+
+def test_an_answer_is_never_run(graders, tmp_path):
+    code = f"__import__('pathlib').Path('{tmp_path}/ran').touch()"
+    for answer in (code, rf"\text{{{code}}}", rf"\begin{{pmatrix}}\text{{{code}}}\end{{pmatrix}}"):
+        assert not graders.submit("1", rf"\boxed{{{answer}}}").result().correct
+    assert not (tmp_path / "ran").exists()
+
+
+def test_fault_13_grading_works_from_a_thread_and_errors_are_told_apart(graders):
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(lambda: graders.submit("1/4", r"\boxed{0.25}").result()).result() == Grade(True)
+    assert graders.submit(None, r"\boxed{1}").result() == Grade(False, "error")
+    assert graders.submit("1", "no box").result() == Grade(False, "no_answer")
+    assert graders.submit("1/4", r"\boxed{0.25}").result() == Grade(True)
+
+
+def test_fault_14_power_towers_do_not_drain_the_pool():
+    with closing(Graders(GradingConfig(workers=2, timeout=2.0, memory_gib=1.0))) as graders:
+        towers = [graders.submit("29", TOWER) for _ in range(3)]
+        assert graders.submit("1/2", r"\boxed{0.5}").result() == Grade(True)
+        assert [tower.result() for tower in towers] == [Grade(False, "timeout")] * 3
+        living = [worker.process.pid for worker in graders._workers.values() if worker.process.poll() is None]
+        assert {resource.prlimit(pid, resource.RLIMIT_AS) for pid in living} == {(2**30, 2**30)}

@@ -1,0 +1,136 @@
+"""Whole runs, through the command line."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from support import ROOT, distance, plain_model, read_jsonl, shared_file, write_model
+from transformers import AutoTokenizer
+
+from tango_fast.builtin import cached_model
+from tango_fast.cli import main
+
+TINY = str(ROOT / "configs/tiny.toml")
+ENGINES = ["torch", pytest.param("vllm", marks=pytest.mark.vllm)]
+
+
+def train(folder, *overrides, config=TINY):
+    main(["train", str(config), f"run.dir={folder}", "run.device=cpu", "engine.kind=torch", *overrides])
+    return read_jsonl(folder / "metrics.jsonl")
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_tiny_on_two_ranks(tmp_path, engine, capfd):
+    rows = train(tmp_path, "run.processes=2", f"engine.kind={engine}")
+    assert [(row["step"], row["role"][0]) for row in rows] == list(enumerate("vgggvggg", 1))
+    assert all(row["logprob_gap"] < 1e-4 and row["grad_norm"] > 0 and row["advantage_abs"] > 0 for row in rows)
+    assert rows[0]["kl"] == 0 < rows[-1]["kl"]
+    assert f"{engine} engine, device cpu, float32 compute, torch kernels, sdpa attention" in capfd.readouterr().err
+    for role in ("generator", "verifier"):
+        weights = (plain_model(folder).state_dict() for folder in (tmp_path / role, cached_model(role)))
+        assert 1e-4 < distance(*weights) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("switch", "role", "verified"),
+    [
+        ("verifier.enabled=false", "generator", False),
+        ("verifier.frozen=true", "generator", True),
+        ("generator.frozen=true", "verifier", True),
+    ],
+)
+def test_switches(tmp_path, switch, role, verified):
+    rows = train(tmp_path, switch, "run.steps=2", "algorithm.estimator=reinforce_pp")
+    assert {(row["role"], row["verifier_accuracy"] is not None) for row in rows} == {(role, verified)}
+    assert [path.parent.name for path in tmp_path.glob("*/model.safetensors")] == [role]
+
+
+def test_fault_6_unlike_models_that_sample_beyond_their_tokenizers(tmp_path, models):
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    verifier = write_model(tmp_path / "other", "llama", tokenizer, vocab_size=60000, hidden_size=32)
+    rows = train(
+        tmp_path / "run", f"generator.model={models['qwen3']}", f"verifier.model={verifier}", "run.steps=5",
+        "generator.step_style=paragraphs", "generator.temperature=1.3", "verifier.temperature=0.6",
+        "verifier.chat=true", "verifier.max_response_tokens=8", "algorithm.problems=3", "algorithm.mini_batches=2",
+    )  # fmt: skip
+    assert all(row["logprob_gap"] < 1e-4 and row["verification_tokens"] and row["grad_norm"] for row in rows)
+
+
+def test_a_solution_too_long_to_verify_is_counted_not_cut(tmp_path):
+    verifier_row, generator_row = train(tmp_path, "run.steps=2", "verifier.max_prompt_tokens=5")
+    assert (verifier_row["too_long_to_verify"], verifier_row["optimizer_steps"]) == (16, 0)
+    assert generator_row["too_long_to_verify"] > 70 and generator_row["optimizer_steps"] == 1
+
+
+def test_faults_11_and_13_a_run_of_bad_gradients_stops_and_grader_faults_are_counted(tmp_path, capfd):
+    (tmp_path / "data.jsonl").write_text(json.dumps({"question": " cat fish duck", "answer": "9^{9^{9^{9}}}+1"}))
+    overrides = "algorithm.entropy_coef=1e38", "grading.timeout=1e-6", "algorithm.problems=1", "verifier.enabled=false"
+    with pytest.raises(SystemExit, match="1"):
+        train(tmp_path / "run", f"data.train={tmp_path}/data.jsonl", "algorithm.group_size=2", *overrides)
+    assert "error: 3 generator gradients in a row were not finite" in capfd.readouterr().err
+    rows = read_jsonl(tmp_path / "run/metrics.jsonl")
+    assert [(row["skipped_steps"], row["grad_norm"]) for row in rows] == [(1, None)] * 3
+    assert sum(row["grader_timeouts"] for row in rows) > 0
+
+
+def test_it_joins_torchrun(tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    command = ["-m", "tango_fast", "train", TINY, f"run.dir={tmp_path}", "run.steps=2", "run.device=cpu"]
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    subprocess.run([sys.executable, *launcher, *command, "engine.kind=torch"], check=True, env=env)
+    assert json.loads((tmp_path / "run.json").read_text())["ranks"] == 2
+    assert [row["step"] for row in read_jsonl(tmp_path / "metrics.jsonl")] == [1, 2]
+
+
+def descendants(pid):
+    children = [int(c) for path in Path(f"/proc/{pid}/task").glob("*/children") for c in path.read_text().split()]
+    return children + [grandchild for child in children for grandchild in descendants(child)]
+
+
+def alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except OSError:
+        return False
+
+
+def test_killing_the_launcher_leaves_no_process(tmp_path):
+    overrides = f"run.dir={tmp_path}", "run.steps=1000", "run.processes=2", "run.device=cpu", "engine.kind=torch"
+    with subprocess.Popen([sys.executable, "-m", "tango_fast", "train", TINY, *overrides]) as launcher:
+        while launcher.poll() is None and not (tmp_path / "metrics.jsonl").exists():
+            time.sleep(0.2)
+        family = descendants(launcher.pid)
+        launcher.send_signal(signal.SIGKILL)
+    assert len(family) >= 8  # two ranks, each with two engines and a grader or more
+    deadline = time.monotonic() + 10
+    while any(map(alive, family)) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert not any(map(alive, family))
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_smollm2_on_gsm8k(tmp_path, engine):
+    data = f"data.train={shared_file('gsm8k/train_sample.jsonl')}"
+    short = "run.steps=4", "algorithm.problems=1", "generator.max_response_tokens=16", "verifier.max_response_tokens=16"
+    rows = train(tmp_path, data, f"engine.kind={engine}", *short, config=ROOT / "configs/smoke.toml")
+    assert [row["role"][0] for row in rows] == list("vgvg")
+    assert all(row["logprob_gap"] < 1e-3 for row in rows)
+    assert rows[2]["kl"] > 0 and rows[3]["kl"] > 0  # so both had changed when they sampled
+
+
+def test_the_demo_learns(tmp_path, capfd):
+    main(["demo", "--out", str(tmp_path), "--seed", "7"])
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    least = {"generator_accuracy": 0.35, "verifier_balanced_accuracy": 0.10, "verifier_step_f1": 0.20}
+    for name, gain in least.items():
+        assert summary["after"][name] - summary["before"][name] >= gain, summary
+    assert "<final_verification>" in capfd.readouterr().out
