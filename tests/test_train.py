@@ -118,9 +118,11 @@ def test_killing_the_launcher_leaves_no_process(tmp_path):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-def test_smollm2_on_gsm8k(tmp_path, engine):
+def test_the_smoke_config_cut_short(tmp_path, engine):
     data = f"data.train={shared_file('gsm8k/train_sample.jsonl')}"
-    short = "run.steps=4", "algorithm.problems=1", "generator.max_response_tokens=16", "verifier.max_response_tokens=16"
+    (tmp_path / "short.txt").write_text("{problem}\n{solution}\nIs that right?")
+    short = ["algorithm.problems=1", "algorithm.group_size=2", f"verifier.template={tmp_path}/short.txt"]
+    short += ["generator.max_response_tokens=8", "verifier.max_response_tokens=8"]
     rows = train(tmp_path, data, f"engine.kind={engine}", *short, config=ROOT / "configs/smoke.toml")
     assert [row["role"][0] for row in rows] == list("vgvg")
     assert all(row["logprob_gap"] < 1e-3 for row in rows)
