@@ -14,6 +14,7 @@ from tango_fast.cli import main
 from tango_fast.config import Config
 from tango_fast.config_file import KEY_TYPES, load_config
 from tango_fast.data import load_problems
+from tango_fast.model.source import find_model
 from tango_fast.preflight import prepare
 from tango_fast.records import Problem
 
@@ -112,9 +113,15 @@ def test_bad_input_gets_one_line_and_leaves_nothing(files, capfd, overrides, mes
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(["gone.toml"], "No such file"), ([TINY, "verifier.model=no-such-model"], "check the name"), ([], "required")],
+    [
+        (["gone.toml"], "No such file"),
+        ([TINY, "verifier.model=no-such-model"], "check the name"),
+        ([], "required"),
+        ([str(ROOT / "configs/smoke.toml"), "data.train=builtin:letters", "verifier.model=./gone"], "not a folder"),
+    ],
 )
 def test_the_real_command_prints_one_line(tmp_path, monkeypatch, arguments, message):
+    find_model("HuggingFaceTB/SmolLM2-135M-Instruct")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     command = [sys.executable, "-m", "tango_fast", "train", *arguments]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

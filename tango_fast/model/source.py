@@ -3,11 +3,13 @@
 import json
 import shutil
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import save_torch_state_dict, snapshot_download
+from huggingface_hub import save_torch_state_dict, snapshot_download, try_to_load_from_cache
+from huggingface_hub.utils import disable_progress_bars
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
@@ -56,7 +58,7 @@ def find_model(name: str, key: str = "model") -> ModelSource:
         if name.startswith(("/", ".", "~")) or name.count("/") > 1 or folder.exists():
             raise InputError(f"{where} is not a folder: give a model's folder or its Hugging Face name")
         try:
-            folder = Path(snapshot_download(name, allow_patterns=_HUB_FILES))
+            folder = _download(name)
         except Exception as error:  # the Hub's client raises many kinds, some from its HTTP library
             raise InputError(
                 f"{where} is not a folder, and Hugging Face did not serve it ({first_line(error)}): check the name"
@@ -67,6 +69,12 @@ def find_model(name: str, key: str = "model") -> ModelSource:
         return _inspect(folder.resolve(), where)
     except (OSError, ValueError, KeyError, SafetensorError) as error:
         raise InputError(f"{where} cannot be read ({first_line(error)}): download or save it again") from None
+
+
+def _download(name: str) -> Path:
+    cached = isinstance(try_to_load_from_cache(name, "config.json"), str)
+    with disable_progress_bars() if cached else nullcontext():
+        return Path(snapshot_download(name, allow_patterns=_HUB_FILES))
 
 
 def _inspect(folder: Path, where: str) -> ModelSource:
