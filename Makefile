@@ -7,7 +7,7 @@ EXTRAS ?= dev
 BIN := .venv/bin
 INSTALLED := .venv/installed-$(EXTRAS)
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint gpu-check
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml
@@ -26,3 +26,7 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Installs nothing, so that it runs without a network. For one part: make gpu-check PARTS=update
+gpu-check:
+	PYTHONPATH=.:kernels $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check $(PARTS) $(if $(RESULTS),--out $(RESULTS))

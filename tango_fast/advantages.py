@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -51,25 +51,24 @@ def token_advantages(
     backend: Backend,
 ) -> Tensor:
     """A = (1 - α) A_out + α A_step for the responses' tokens, laid end to end."""
+    return step_advantages(**scatter_arguments(responses, credit, device), alpha=alpha, backend=backend)
 
+
+def scatter_arguments(
+    responses: Sequence[Response], credit: Mapping[Response, Credit], device: torch.device
+) -> dict[str, Any]:
     def put(values: object, dtype: type) -> Tensor:
         return upload(np.asarray(values, dtype), device)
 
     token_starts = np.cumsum([0, *map(len, responses)])
-    outcome, centre, scale, offset = put([credit[response] for response in responses], np.float64).T
-    return step_advantages(
-        put(token_starts, np.int64),
-        put(np.cumsum([0, *(len(response.step_ends) for response in responses)]), np.int64),
-        put([end for response in responses for end in response.step_ends], np.int64),
-        put(np.concatenate([_signs(response) for response in responses]), np.int8),
-        outcome=outcome,
-        centre=centre,
-        scale=scale,
-        offset=offset,
-        alpha=alpha,
-        total_tokens=int(token_starts[-1]),
-        backend=backend,
-    )
+    columns = put([credit[response] for response in responses], np.float64).T
+    return dict(zip(Credit._fields, columns, strict=True)) | {
+        "token_starts": put(token_starts, np.int64),
+        "step_starts": put(np.cumsum([0, *(len(response.step_ends) for response in responses)]), np.int64),
+        "step_ends": put([end for response in responses for end in response.step_ends], np.int64),
+        "judgements": put(np.concatenate([_signs(response) for response in responses]), np.int8),
+        "total_tokens": int(token_starts[-1]),
+    }
 
 
 def _signs(response: Response) -> np.ndarray:

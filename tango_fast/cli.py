@@ -3,10 +3,11 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 from pathlib import Path
 from typing import NoReturn
 
+from tango_fast import __version__
+from tango_fast.config import EngineConfig
 from tango_fast.config_file import load_config
 from tango_fast.errors import InputError, RunError, show_log
 
@@ -29,9 +30,15 @@ def _demo(arguments: argparse.Namespace) -> None:
     run_demo(arguments.out, arguments.seed, arguments.overrides)
 
 
+def _doctor(arguments: argparse.Namespace) -> None:
+    from tango_fast.doctor import doctor
+
+    doctor(EngineConfig(arguments.engine), arguments.json)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="tango-fast", description="Train a generator and a verifier together (RL Tango).")
-    parser.add_argument("--version", action="version", version=version("tango-fast"))
+    parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     train = commands.add_parser("train", help="train from a TOML config")
@@ -42,6 +49,11 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument("--out", type=Path, help="the run's folder (default: a new one under runs/)")
     demo.add_argument("--seed", type=int, default=0)
     demo.set_defaults(run=_demo)
+
+    doctor = commands.add_parser("doctor", help="check this machine's kernels, attention and engine")
+    doctor.add_argument("--engine", choices=["auto", "vllm", "torch"], default="auto")
+    doctor.add_argument("--json", action="store_true", help="also print the results as JSON, on the last line")
+    doctor.set_defaults(run=_doctor)
 
     for command in (train, demo):
         command.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="as in run.steps=10")

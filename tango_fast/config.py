@@ -34,6 +34,7 @@ class RunConfig(_Table):
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     kernels: Literal["auto", "triton", "torch"] = "auto"
     attention: Literal["auto", "flash", "varlen", "sdpa"] = "auto"
+    liger: bool = True
     max_skipped_steps: int = _ranged(3, ge=1)
     trace: bool = False
 
@@ -51,7 +52,7 @@ class RoleConfig(_Table):
     chat: bool = False
     max_prompt_tokens: int = _ranged(2048, ge=1)
     max_response_tokens: int = _ranged(2048, ge=1)
-    temperature: float = _ranged(1.0, ge=0.01)  # vLLM silently raises lower ones to 0.01
+    temperature: float = _ranged(1.0, ge=0.01, le=2)  # the range that vLLM honours
     top_p: float = _ranged(1.0, gt=0, le=1)
     format_weight: float = _ranged(0.0, ge=0)
     lr: float = _ranged(1e-6, gt=0)

@@ -1,7 +1,13 @@
 """Where a rank computes, and in what form."""
 
+import os
+import platform
+import re
+from contextlib import suppress
 from dataclasses import dataclass
+from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -22,10 +28,12 @@ class Compute:
     dtype: torch.dtype
     kernels: Literal["torch", "triton"]
     attention: AttentionKind
+    layers: Literal["liger", "stock"]
 
     def __str__(self) -> str:
         dtype = str(self.dtype).removeprefix("torch.")
-        return f"device {self.device.type}, {dtype} compute, {self.kernels} kernels, {self.attention} attention"
+        paths = f"{self.kernels} kernels, {self.attention} attention, {self.layers} layers"
+        return f"device {self.device.type}, {dtype} compute, {paths}"
 
 
 def choose_compute(run: RunConfig, local_rank: int = 0) -> Compute:
@@ -49,13 +57,25 @@ def choose_compute(run: RunConfig, local_rank: int = 0) -> Compute:
     if attention == "flash" and not has_flash:
         raise InputError("run.attention = 'flash', but flash-attn 2 is not installed: install it, or use 'auto'")
     device = torch.device("cuda", local_rank) if gpu else torch.device("cpu")
-    return Compute(device, torch.bfloat16 if bf16 else torch.float32, kernels, attention)
+    liger = gpu and run.liger and find_spec("liger_kernel") is not None
+    return Compute(device, torch.bfloat16 if bf16 else torch.float32, kernels, attention, "liger" if liger else "stock")
+
+
+def describe_machine(device: torch.device) -> dict[str, str]:
+    """The hardware and versions, to go beside a measurement."""
+    names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [platform.machine()]
+    found = {"gpu": torch.cuda.get_device_name(device)} if device.type == "cuda" else {}
+    found |= {"cpu": f"{names[0]} x {len(os.sched_getaffinity(0))}", "python": platform.python_version()}
+    for package in ("torch", "triton", "transformers", "vllm", "flash-attn", "liger-kernel", "trl", "verl"):
+        with suppress(PackageNotFoundError):
+            found[package] = version(package)
+    return found
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
     """Copy to the device without making the host wait for it."""
     tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 def synchronize(device: torch.device) -> None:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,7 +11,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.utils.checkpoint import checkpoint
 
 from tango_fast.config import RoleConfig
 from tango_fast.devices import upload
@@ -45,6 +43,7 @@ class Policy:
         self.skipped_in_a_row = 0
         trains = not settings.frozen
         self.model = self._load(trains)
+        self.model.recompute(settings.recompute_layers)
         self.reference = self._load(trains=False) if with_reference and trains else None
         self.optimizer = torch.optim.AdamW(  # it holds no state until its first step
             self.model.parameters(),
@@ -57,13 +56,10 @@ class Policy:
     def _load(self, trains: bool) -> Any:
         compute = self.world.compute
         # An update of 1e-6 vanishes in bf16, so what trains is stored in fp32.
-        model: Any = Decoder(self.source.config, torch.float32 if trains else compute.dtype).requires_grad_(trains)
+        stored = torch.float32 if trains else compute.dtype
+        model: Any = Decoder(self.source.config, stored, liger=compute.layers == "liger").requires_grad_(trains)
         precision = MixedPrecisionPolicy(compute.dtype, torch.float32, cast_forward_inputs=False)
         layers = list(model.model.layers)
-        if trains:
-            count = self.settings.recompute_layers
-            for layer in layers if count < 0 else layers[:count]:
-                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
         for layer in layers:
             fully_shard(layer, mesh=self.world.mesh, mp_policy=precision)
         fully_shard(model, mesh=self.world.mesh, mp_policy=precision)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tango_fast import letters
 from tango_fast.builtin import cached_model
-from tango_fast.config import BUILTIN, Config, Role
+from tango_fast.config import BUILTIN, Config, EngineConfig, Role
 from tango_fast.data import load_problems
 from tango_fast.devices import Compute, choose_compute
 from tango_fast.engines.spec import EngineKind
@@ -39,7 +39,7 @@ def prepare(config: Config) -> Job:
     """The cheap checks come first, and downloads last."""
     compute = choose_compute(config.run)
     process_count(config.run)
-    engine = _choose_engine(config, compute)
+    engine = choose_engine(config.engine, compute)
     check_folder(Path(config.run.dir), "run.dir", METRICS_FILE, *config.roles)
     for role, settings in config.roles.items():
         read_template(role, settings.template, config.generator.step_style)
@@ -67,13 +67,13 @@ def check_folder(folder: Path, key: str, *outputs: str) -> None:
             raise InputError(f"{key} = {str(folder)!r} already holds {name}: choose another folder, or remove it")
 
 
-def _choose_engine(config: Config, compute: Compute) -> EngineKind:
+def choose_engine(settings: EngineConfig, compute: Compute) -> EngineKind:
     installed = find_spec("vllm") is not None
-    if config.engine.kind == "vllm" and not installed:
+    if settings.kind == "vllm" and not installed:
         raise InputError("engine.kind = 'vllm', but vLLM is not installed: install the vllm extra, or use 'torch'")
-    if config.engine.kind == "auto":  # vLLM's usual build runs only on a GPU
+    if settings.kind == "auto":  # vLLM's usual build runs only on a GPU
         return "vllm" if installed and (compute.device.type == "cuda" or _vllm_is_for_cpus()) else "torch"
-    return config.engine.kind
+    return settings.kind
 
 
 def _vllm_is_for_cpus() -> bool:

@@ -39,14 +39,14 @@ class Scheduler:
         trace: Trace,
     ) -> None:
         self._config, self._world, self._graders, self._trace = config, world, graders, trace
-        self._policies, self._voices = policies, voices
+        self._policies, self.voices = policies, dict(voices)
         self._averages = ClassAverages()
 
     def step(self, plan: StepPlan, problems: Sequence[Problem]) -> tuple[list[Episode], UpdateStats]:
         config, world = self._config, self._world
         overlap = config.schedule.mode == "overlap" and plan.verifications > 0
         mine = dict(list(enumerate(problems))[world.rank :: world.size])
-        rollout = Rollout(plan, mine, self._voices, self._graders, config.run.seed)
+        rollout = Rollout(plan, mine, self.voices, self._graders, config.run.seed)
 
         first: tuple[Role, ...] = ("generator", "verifier") if overlap else ("generator",)
         self._wake(*first)
@@ -76,19 +76,19 @@ class Scheduler:
             if compute.device.type == "cuda":
                 torch.cuda.empty_cache()  # the engine is another process, and cannot use what we cache
             with self._trace.span(f"wake {role}"):
-                self._voices[role].engine.wake(self._policies[role].weights(compute.dtype))
+                self.voices[role].engine.wake(self._policies[role].weights(compute.dtype))
         for role in roles:
-            self._voices[role].engine.resume(max(1, self._world.cores // len(roles)))
+            self.voices[role].engine.resume(max(1, self._world.cores // len(roles)))
 
     def _sleep(self, role: Role, beside: Role | None = None) -> None:
         """vLLM asserts that free memory rose while it fell asleep, so all else on the device stands still."""
         with self._trace.span(f"sleep {role}"):
             if beside:
-                self._voices[beside].engine.pause()
+                self.voices[beside].engine.pause()
             synchronize(self._world.compute.device)
-            self._voices[role].engine.sleep()
+            self.voices[role].engine.sleep()
             if beside:
-                self._voices[beside].engine.resume(max(1, self._world.cores // 2))
+                self.voices[beside].engine.resume(max(1, self._world.cores // 2))
 
     def _grouping(self, plan: StepPlan, rollout: Rollout) -> Callable[[list[Episode]], list[Group]]:
         """How this step turns episodes into groups. A verifier step waits here for every rank's grades."""

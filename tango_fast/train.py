@@ -2,12 +2,14 @@
 
 import json
 import logging
+import math
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
+import torch
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
@@ -22,12 +24,16 @@ from tango_fast.model.decoder import Shape
 from tango_fast.policy import Policy
 from tango_fast.preflight import METRICS_FILE, Job, prepare
 from tango_fast.ranks import World, launch
+from tango_fast.records import UpdateStats
 from tango_fast.rollout import Voice
 from tango_fast.schedule import batch_rows, plan_step
 from tango_fast.scheduler import Scheduler
+from tango_fast.selfcheck import require_agreement
 from tango_fast.trace import Trace
 
 log = logging.getLogger(__name__)
+
+_GAP_LIMIT = 0.3  # about ten times what rounding to bf16 gives
 
 
 def train(config: Config) -> None:
@@ -38,6 +44,9 @@ def _train(world: World, job: Job) -> None:
     config, folder, first = job.config, Path(job.config.run.dir), world.rank == 0
     if first:
         _announce(world, job)
+    if world.compute.device.type == "cuda":
+        require_agreement(world.compute, (source.config for source in job.sources.values()))
+        torch.cuda.empty_cache()
     with assembled(world, job) as (scheduler, policies), logging_redirect_tqdm():
         progress = tqdm(range(1, config.run.steps + 1), unit="step", disable=not first)
         for step in progress:
@@ -50,11 +59,20 @@ def _train(world: World, job: Job) -> None:
                 progress.set_postfix({key: row[key] for key in ("role", "accuracy", "loss")}, refresh=False)
                 if not stats.tokens:
                     log.warning("step %d trained nothing: every prompt exceeds verifier.max_prompt_tokens", step)
-            if (skipped := policies[plan.role].skipped_in_a_row) >= config.run.max_skipped_steps:
-                raise RunError(f"{skipped} {plan.role} gradients in a row were not finite: lower {plan.role}.lr")
+            _stop_if_unsound(config, plan.role, policies[plan.role], stats)
         for role, policy in policies.items():
             if not policy.settings.frozen:
                 policy.save(folder / role)
+
+
+def _stop_if_unsound(config: Config, role: Role, policy: Policy, stats: UpdateStats) -> None:
+    if policy.skipped_in_a_row >= config.run.max_skipped_steps:
+        raise RunError(f"{policy.skipped_in_a_row} {role} gradients in a row were not finite: lower {role}.lr")
+    if stats.logprob_gap > _GAP_LIMIT - math.log(policy.settings.top_p):  # top-p shifts them by at most this
+        raise RunError(
+            f"the {role}'s engine and trainer disagree (logprob_gap {stats.logprob_gap:.2f}), so they are not "
+            "running the same model: run `tango-fast doctor`"
+        )
 
 
 @contextmanager

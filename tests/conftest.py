@@ -16,6 +16,8 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("vllm") and not find_spec("vllm"):
         pytest.skip("vLLM is not installed")
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
 
 
 @pytest.hookimpl(wrapper=True)

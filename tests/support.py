@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
-from tango_fast.builtin import tiny_tokenizer
 from tango_fast.config import RunConfig
 from tango_fast.config_file import load_config
+from tango_fast.model.synthetic import random_model, tiny_tokenizer
 from tango_fast.records import Completion, Group, Response
 
 ROOT = Path(__file__).parent.parent
@@ -36,23 +36,9 @@ def tiny_config(folder, *overrides):
 
 def write_model(folder, kind, tokenizer=None, **settings):
     tokenizer = tokenizer or tiny_tokenizer()
-    shape = {
-        "vocab_size": VOCABULARY,
-        "hidden_size": 64,
-        "intermediate_size": 96,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "head_dim": 32,
-        "max_position_embeddings": 4096,
-        "initializer_range": 0.1,
-        "tie_word_embeddings": kind == "llama",
-        "bos_token_id": None,
-        "eos_token_id": tokenizer.eos_token_id,
-        "pad_token_id": tokenizer.eos_token_id,
-    }
-    torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **shape | settings))
+    shape = {"vocab_size": VOCABULARY, "max_position_embeddings": 4096, "initializer_range": 0.1}
+    shape |= {"tie_word_embeddings": kind == "llama", "pad_token_id": tokenizer.eos_token_id}
+    model = random_model(kind, 0, tokenizer, **shape | settings)
     with torch.no_grad():  # biases of 0 and norms of 1 would hide a weight that was never loaded
         for parameter in model.parameters():
             parameter += 0.02 * torch.randn_like(parameter)

@@ -36,8 +36,8 @@ def take_steps(world, job):
             step(f"{mode} generator", GENERATOR_STEP, in_mode, problems)
         shuffled = replace(config, algorithm=replace(config.algorithm, shuffle_labels=True))
         step("shuffled", VERIFIER_STEP, shuffled, problems)
-        hot = replace(config.generator, temperature=20.0, max_response_tokens=8)  # equal samples are then no chance
-        scheduler._voices["generator"] = replace(scheduler._voices["generator"], settings=hot)
+        hot = replace(config.generator, temperature=2.0)  # equal samples are then rare
+        scheduler.voices["generator"] = replace(scheduler.voices["generator"], settings=hot)
         for number, seed in ((2, 0), (3, 0), (2, 1)):
             step(f"same {number} {seed}", number, replace(config, run=replace(config.run, seed=seed)), problems[:1] * 4)
         step("one problem", GENERATOR_STEP, config, problems[:1])
@@ -126,7 +126,7 @@ def test_a_verifier_step_is_the_papers_unless_its_labels_are_shuffled(run):
 def test_fault_7_samples_differ_by_rank_member_step_and_seed(run):
     steps = [step for name, step in run.steps.items() if name.startswith("same")]
     samples = [tuple(a.solution.completion.tokens) for step in steps for e in step.episodes for a in e.attempts]
-    assert len(set(samples)) == len(samples) == 3 * 4 * 5
+    assert len(samples) == 60 and len(set(samples)) > 50  # ignoring any one of the four would leave at most 40
 
 
 def test_fault_10_a_rank_with_no_problem_keeps_in_step(run):

@@ -11,9 +11,9 @@ from tokenizers import Tokenizer, decoders, models
 from tokenizers.pre_tokenizers import ByteLevel
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from tango_fast.builtin import tiny_tokenizer
 from tango_fast.codec import Codec
 from tango_fast.config import Config, GeneratorConfig, VerifierConfig
+from tango_fast.model.synthetic import tiny_tokenizer
 from tango_fast.parsing import answer_boxes, read_verdict, solution_format, solution_steps
 from tango_fast.prompts import Prompter, read_template
 from tango_fast.rewards import verifier_reward

@@ -72,7 +72,7 @@ class HeadGradients:
         if (total := self.weight) is None:
             return
         left, right, beta = grad_logits.T, self._hidden[rows], int(rows.start > 0)
-        if total.is_cuda and left.dtype != total.dtype:
+        if not total.is_cpu and left.dtype != total.dtype:
             torch.addmm(total, left, right, out_dtype=total.dtype, beta=beta, out=total)
         else:  # out_dtype has no CPU kernel
             total.addmm_(left.to(total.dtype), right.to(total.dtype), beta=beta)

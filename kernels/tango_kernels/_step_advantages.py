@@ -28,16 +28,30 @@ def _torch_form(
     base: Tensor,
     centre: Tensor,
     scale: Tensor,
-    out: Tensor,
-) -> None:
+    *,
+    tokens: int,
+) -> Tensor:
     counts = step_starts.diff()
     of_step = torch.repeat_interleave(counts, output_size=len(step_ends))
-    of_token = torch.repeat_interleave(token_starts.diff(), output_size=len(out))
-    rewards = judgements.double() / counts[of_step, None] - centre[of_step, None]
-    values = (rewards * (judgements != 0)).sum(1) * scale[of_step]
-    scattered = base.new_zeros(len(out) + 1).index_add_(0, token_starts[of_step] + step_ends + 1, values)
-    before = scattered.cumsum(0)  # before[t]: the sum at packed positions below t
-    out.copy_(base[of_token] + (before[token_starts[1:]][of_token] - before[:-1]))
+
+    def each_step(per_sequence: Tensor) -> Tensor:
+        return per_sequence.index_select(0, of_step)
+
+    def bits(advantages: Tensor) -> Tensor:
+        return advantages.float().view(torch.int32)
+
+    rewards = judgements.double() / each_step(counts)[:, None] - each_step(centre)[:, None]
+    values = (rewards * (judgements != 0)).sum(1) * each_step(scale)
+    before = torch.cat([values.new_zeros(1), values.cumsum(0)])  # before[i]: the sum over steps below i
+    total = before[step_starts[1:]]
+    # The advantage changes only at a sequence's start and after a step. Summing the changes of its bit
+    # pattern, as wrapping integers, rebuilds every token's value exactly, in one pass and in place.
+    first, last = bits(base + (total - before[step_starts[:-1]])), bits(base)
+    up_to, after = bits(each_step(base) + (each_step(total) - torch.stack([before[:-1], before[1:]])))
+    changes = torch.zeros(tokens + 1, dtype=torch.int32, device=base.device)
+    changes.index_add_(0, token_starts[:-1], first).index_add_(0, token_starts[1:], -last)
+    changes.index_add_(0, each_step(token_starts) + step_ends + 1, after - up_to)
+    return changes[:-1].cumsum_(0, dtype=torch.int32).view(torch.float32)
 
 
 @triton.jit
@@ -91,7 +105,8 @@ def step_advantages(
     """Return fp32 advantages [total_tokens] for S packed sequences with n steps in all.
 
     token_starts, step_starts [S + 1]: running sums of the sequences' token and step counts, from 0.
-    step_ends [n]: each step's last token, counted within its sequence. judgements [n, R]: +1, -1 or 0.
+    step_ends [n]: each step's last token, counted within its sequence, in order.
+    judgements [n, R]: +1, -1 or 0.
     outcome, centre, scale, offset [S]. `total_tokens` is token_starts[-1], passed to avoid a host sync.
     """
     if judgements.ndim != 2 or judgements.shape[1] < 1:
@@ -99,7 +114,6 @@ def step_advantages(
     check_vectors(len(outcome), judgements, outcome=outcome, centre=centre, scale=scale, offset=offset)
     check_vectors(len(outcome) + 1, judgements, token_starts=token_starts, step_starts=step_starts)
     check_vectors(len(judgements), judgements, step_ends=step_ends)
-    out = torch.empty(total_tokens, dtype=torch.float32, device=outcome.device)
     repeats = judgements.shape[1]
     arguments = (
         *(index.long().contiguous() for index in (token_starts, step_starts, step_ends)),
@@ -107,10 +121,10 @@ def step_advantages(
         (1 - alpha) * outcome.double() + alpha * offset.double(),
         centre.double().contiguous(),
         scale.double() * (alpha / repeats),
-        out,
     )
-    if not uses_triton(backend, out):
-        _torch_form(*arguments)
-    elif total_tokens:
-        step_advantages_kernel[(len(outcome),)](*arguments, R=repeats, **LAUNCH)
+    if not uses_triton(backend, outcome):
+        return _torch_form(*arguments, tokens=total_tokens)
+    out = torch.empty(total_tokens, dtype=torch.float32, device=outcome.device)
+    if total_tokens:
+        step_advantages_kernel[(len(outcome),)](*arguments, out, R=repeats, **LAUNCH)
     return out

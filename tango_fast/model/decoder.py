@@ -4,11 +4,12 @@ import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AutoModelForCausalLM
 
 T = TypeVar("T")
@@ -27,7 +28,7 @@ def _attention(
 class Decoder(nn.Module):
     """Starts on the meta device, with the checkpoint's parameter names. Dropout is always off."""
 
-    def __init__(self, config: Any, dtype: torch.dtype) -> None:
+    def __init__(self, config: Any, dtype: torch.dtype, *, liger: bool = False) -> None:
         super().__init__()
         # transformers builds no mask for an implementation that has no mask function registered.
         AttentionInterface.register("tango", _attention)
@@ -36,6 +37,17 @@ class Decoder(nn.Module):
         self.model: Any = whole.model
         self.lm_head: Any = whole.lm_head
         self.eval()
+        if liger:
+            from tango_fast.model.liger import use_liger
+
+            use_liger(self.model)
+
+    def recompute(self, count: int) -> None:
+        """Keep no activations for the first `count` layers (-1: all), whose backward pass comes last."""
+        for index, layer in enumerate(self.model.layers):
+            layer.forward = partial(type(layer).forward, layer)
+            if index < count or count < 0:
+                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
 
     def materialise(self, device: torch.device) -> None:
         """Give the parameters uninitialised storage."""

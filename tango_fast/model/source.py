@@ -10,7 +10,7 @@ from typing import Any
 
 from huggingface_hub import save_torch_state_dict, snapshot_download, try_to_load_from_cache
 from huggingface_hub.utils import disable_progress_bars
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
 
@@ -67,7 +67,9 @@ def find_model(name: str, key: str = "model") -> ModelSource:
         raise InputError(f"{where} has no config.json: give a folder written by save_pretrained")
     try:
         return _inspect(folder.resolve(), where)
-    except (OSError, ValueError, KeyError, SafetensorError) as error:
+    except InputError:
+        raise
+    except Exception as error:  # json, safetensors, tokenizers and transformers each have their own
         raise InputError(f"{where} cannot be read ({first_line(error)}): download or save it again") from None
 
 

@@ -1,0 +1,77 @@
+"""Doctor, the device tests and the benchmarks, into one results file. It needs no network, vLLM or model files.
+
+Each part is stopped after 8 minutes. Parts may be run one at a time; the file keeps the others' results.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import time
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+
+LIMIT_SECONDS = 480
+_TESTS = ["tests/test_golden.py", "tests/test_kernels.py", "tests/test_device.py"]
+PARTS = {  # name: (the package that it needs beyond the trainer's, its arguments to Python)
+    "doctor": (None, ["-m", "tango_fast", "doctor", "--json"]),
+    "tests": ("pytest", ["-m", "pytest", "-q", *_TESTS]),
+    "kernels": (None, ["-m", "benchmarks.kernels", "--json"]),
+    "update": (None, ["-m", "benchmarks.update", "--json"]),
+    "peers": ("trl", ["-m", "benchmarks.peers", "--json"]),
+}
+
+
+def run_part(needs: str | None, arguments: list[str]) -> dict[str, Any]:
+    if needs and not find_spec(needs):
+        return {"status": f"skipped: {needs} is not installed"}
+    began = time.monotonic()
+    try:
+        done = subprocess.run(
+            [sys.executable, *arguments],
+            env=os.environ | {"HF_HUB_OFFLINE": "1"},
+            stdout=subprocess.PIPE,
+            text=True,
+            timeout=LIMIT_SECONDS,
+        )
+        output, status = done.stdout, "failed" if done.returncode else "passed"
+    except subprocess.TimeoutExpired as error:
+        output, status = (error.stdout or b"").decode(), "timed out"
+    lines = output.splitlines()
+    figures = json.loads(lines.pop()) if lines and lines[-1].startswith("{") else None
+    print("\n".join(lines), flush=True)
+    command = " ".join(["python", *arguments])
+    return {
+        "status": status,
+        "command": command,
+        "seconds": time.monotonic() - began,
+        "figures": figures,
+        "output": lines,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; default: all")
+    parser.add_argument("--out", type=Path, default=Path("runs/gpu-check.json"))
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - PARTS.keys():
+        parser.error(f"unknown part {min(unknown)}: use {', '.join(PARTS)}")
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU: CPU paths at CPU sizes"
+    results = json.loads(arguments.out.read_text()) if arguments.out.exists() else {}
+    arguments.out.parent.mkdir(parents=True, exist_ok=True)
+    names = arguments.parts or list(PARTS)
+    for name in names:
+        print(f"\n== {name} ({device})", flush=True)
+        results[name] = {"device": device} | run_part(*PARTS[name])
+        arguments.out.write_text(json.dumps(results, indent=1) + "\n")
+    print("", *(f"{name}: {results[name]['status']}" for name in names), f"Results are in {arguments.out}", sep="\n")
+    sys.exit(any(results[name]["status"] in ("failed", "timed out") for name in names))
+
+
+if __name__ == "__main__":
+    main()

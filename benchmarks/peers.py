@@ -1,0 +1,209 @@
+"""A whole outcome-only GRPO step (sample, reward, reference pass, update), ours against TRL's GRPOTrainer.
+
+Both get the same model, prompts, ragged response lengths and β, and neither uses vLLM or recomputes
+activations. Each runs at the micro-batch size that is fastest for it. TRL's first step is replayed through
+our update, and the gradients must agree.
+"""
+
+import gc
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from functools import partial
+from importlib.util import find_spec
+from itertools import cycle
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from benchmarks import harness
+from benchmarks.update import STILL, drift, gradient_of, our_update
+from benchmarks.workload import GROUP_SIZE, PROBLEM, SOLUTION, TEMPLATE_TOKENS, Workload, workload_for
+from tango_fast.config import AlgorithmConfig, Config, GeneratorConfig, RunConfig, VerifierConfig
+from tango_fast.devices import Compute, synchronize
+from tango_fast.model.source import ModelSource
+from tango_fast.preflight import Job
+from tango_fast.prompts import Prompter
+from tango_fast.ranks import World, alone
+from tango_fast.records import Completion, Group, Problem, Request, Response, Tokens
+from tango_fast.rollout import Voice
+from tango_fast.schedule import plan_step
+from tango_fast.train import assembled
+
+BETA = 0.001
+TIMED_STEPS = 2  # after one that warms up
+
+
+@dataclass(frozen=True)
+class Script:
+    prompts: list[str]  # capital letters, one token each
+    lengths: list[int]  # of each prompt's responses, in order
+
+    @staticmethod
+    def write(workload: Workload) -> "Script":
+        rng = np.random.default_rng(0)
+
+        def text(length: int) -> str:
+            return "".join(map(chr, rng.integers(ord("A"), ord("Z") + 1, length)))
+
+        template = text(round(TEMPLATE_TOKENS["generator"] * workload.scale))
+        prompts = [template + text(length) for length in workload.lengths(PROBLEM, workload.problems, rng)]
+        return Script(prompts, workload.lengths(SOLUTION, workload.problems * GROUP_SIZE, rng))
+
+
+@dataclass(frozen=True)
+class ScriptedVoice(Voice):
+    """Random weights never stop by themselves, so each request is given its length."""
+
+    lengths: Iterator[int]
+
+    def sample(self, prompt: Tokens, seed: int) -> Future[Completion]:
+        return self.engine.submit(Request(prompt, seed, next(self.lengths)))
+
+
+@dataclass(frozen=True)
+class TrlRun:
+    seconds: float
+    groups: list[Group]  # of its first step
+    gradient: list[Tensor]
+
+
+def run_trl(source: ModelSource, script: Script, compute: Compute, micro_batch: int, folder: Path) -> TrlRun:
+    from datasets import Dataset
+    from transformers import AutoModelForCausalLM, LogitsProcessorList, PrinterCallback, TrainerCallback
+    from trl import GRPOConfig, GRPOTrainer
+
+    tokenizer, gpu = source.tokenizer(), compute.device.type == "cuda"
+    ends = torch.tensor(script.lengths, device=compute.device) + max(map(len, script.prompts)) - 1
+    groups: list[Group] = []
+    gradient: list[Tensor] = []
+    marks: list[float] = []
+
+    def end_on_cue(ids: Tensor, scores: Tensor) -> Tensor:
+        scores[:, tokenizer.eos_token_id] = torch.where(ends == ids.shape[1], 1e4, -torch.inf)
+        return scores
+
+    def reward(prompts: Sequence[str], completion_ids: Sequence[list[int]], **_: Any) -> list[float]:
+        if list(map(len, completion_ids)) != script.lengths or prompts[::GROUP_SIZE] != script.prompts:
+            raise SystemExit("TRL did not sample the scripted prompts and lengths")
+        completions = [Completion(np.array(ids, np.int32), np.zeros(len(ids), np.float32)) for ids in completion_ids]
+        responses = [Response(completion, float(completion.tokens.sum() % 2)) for completion in completions]
+        for index, prompt in enumerate([] if groups else script.prompts):
+            members = tuple(responses[index * GROUP_SIZE : (index + 1) * GROUP_SIZE])
+            groups.append(Group(index, np.array(tokenizer.encode(prompt), np.int32), members))
+        return [response.reward for response in responses]
+
+    class Watch(TrainerCallback):
+        def on_pre_optimizer_step(self, *_: Any, model: Any, **__: Any) -> None:
+            if not gradient:
+                gradient.extend(parameter.grad.to("cpu", copy=True) for parameter in model.parameters())
+
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            synchronize(compute.device)
+            marks.append(time.perf_counter())
+
+    settings = GRPOConfig(
+        output_dir=str(folder / "trl"),
+        max_steps=1 + TIMED_STEPS,
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=len(script.lengths) // micro_batch,
+        num_generations=GROUP_SIZE,
+        max_completion_length=max(script.lengths),
+        beta=BETA,
+        loss_type="dapo",  # the mean over all the batch's tokens
+        use_bias_correction_kl=False,
+        learning_rate=STILL.lr,
+        max_grad_norm=STILL.grad_clip,
+        optim="adamw_torch_fused",
+        gradient_checkpointing=False,
+        use_liger_kernel=compute.layers == "liger",
+        bf16=gpu,
+        use_cpu=not gpu,
+        shuffle_dataset=False,
+        logging_strategy="no",
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+    model = AutoModelForCausalLM.from_pretrained(source.folder, dtype=torch.float32)
+    drift(model)
+    model.generate = partial(model.generate, logits_processor=LogitsProcessorList([end_on_cue]))
+    data = Dataset.from_dict({"prompt": script.prompts * (1 + TIMED_STEPS)})
+    trainer = GRPOTrainer(
+        model, reward_funcs=reward, args=settings, train_dataset=data, processing_class=tokenizer, callbacks=[Watch()]
+    )
+    trainer.remove_callback(PrinterCallback)
+    trainer.train()
+    return TrlRun(float(np.diff(marks).min()), groups, gradient)
+
+
+def run_ours(
+    world: World, source: ModelSource, script: Script, budgets: Sequence[int], trl: TrlRun, folder: Path
+) -> Any:
+    """Returns ({budget: seconds a step}, the gradient's error against TRL's)."""
+    (template := folder / "template.txt").write_text("{problem}")
+    generator = GeneratorConfig(template=str(template), lr=STILL.lr, grad_clip=STILL.grad_clip, recompute_layers=0)
+    algorithm = AlgorithmConfig(problems=len(script.prompts), kl_coef=BETA, entropy_coef=0.0)
+    config = Config(
+        RunConfig(str(folder)), generator=generator, verifier=VerifierConfig(enabled=False), algorithm=algorithm
+    )
+    problems, source = [Problem(prompt, "0") for prompt in script.prompts], replace(source, stop_ids=())
+    prompter = Prompter(config, "generator", source.tokenizer(), ())
+    job = Job(config, problems, {"generator": source}, {"generator": prompter}, "torch")
+    with assembled(world, job) as (scheduler, policies):
+        policy = policies["generator"]
+        scheduler.voices["generator"] = ScriptedVoice(
+            **vars(scheduler.voices["generator"]), lengths=cycle(script.lengths)
+        )
+        drift(policy.model)
+        policy.settings = replace(generator, micro_batch_tokens=budgets[0])
+        found = gradient_of(policy, partial(our_update, policy, trl.groups, algorithm, 0.0))
+        # In fp32, what is left comes from TRL adding 1e-4 to a group's std where the paper adds 1e-6.
+        error = harness.require_same("TRL", found, trl.gradient, 1e-3 if world.compute.dtype == torch.float32 else 0.1)
+
+        def step(budget: int) -> None:
+            policy.settings = replace(generator, micro_batch_tokens=budget)
+            if scheduler.step(plan_step(config, 1), problems)[1].tokens != sum(script.lengths):
+                raise SystemExit("our engine did not sample the scripted lengths")
+
+        step(budgets[0])
+        return harness.race(
+            {str(size): partial(step, size) for size in budgets}, world.compute.device, TIMED_STEPS
+        ), error
+
+
+def main() -> None:
+    arguments = harness.argument_parser(__doc__).parse_args()
+    if not find_spec("trl"):
+        raise SystemExit("TRL is not installed, so there is nothing to compare with: pip install '.[bench]'")
+    with alone(RunConfig()) as world, tempfile.TemporaryDirectory() as scratch:
+        compute, folder = world.compute, Path(scratch)
+        workload = workload_for(compute, arguments.quick)
+        sizes, budgets = [2, 5, 10, 20], workload.budgets
+        if compute.device.type == "cuda":  # neither side could hold more without recomputation, and time is short
+            workload, sizes, budgets = replace(workload, problems=8, scale=0.5), [5, 10], budgets[:2]
+        source, script = workload.model(folder / "model", compute), Script.write(workload)
+        runs = {}
+        for size in (size for size in sizes if len(script.lengths) % size == 0):
+            runs[size] = run_trl(source, script, compute, size, folder)
+            gc.collect()
+            torch.cuda.empty_cache()
+        best = min(runs.values(), key=lambda run: run.seconds)
+        times, error = run_ours(world, source, script, budgets, best, folder)
+    rows = [{"trainer": "TRL", "micro_batch": f"{n} sequences", "seconds": run.seconds} for n, run in runs.items()]
+    rows += [{"trainer": "ours", "micro_batch": f"{n} tokens", "seconds": taken} for n, taken in times.items()]
+    ratio = best.seconds / min(times.values())
+    title = f"A GRPO step: {workload.name}, {workload.problems} problems x {GROUP_SIZE}, lengths x {workload.scale:.3g}"
+    harness.print_table(title, rows)
+    print(f"\nTRL's best over ours: {ratio:.2f}. The gradients differ by {error:.1e}.")
+    figures = {"model": workload.name, "rows": rows, "trl_ratio": ratio, "gradient_error": error}
+    harness.finish(arguments, compute, figures | {"response_tokens": sum(script.lengths)})
+
+
+if __name__ == "__main__":
+    main()

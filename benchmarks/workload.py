@@ -1,0 +1,83 @@
+"""The recipe's shapes and lengths, at full size on a GPU and in proportion on a CPU."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+import torch
+
+from tango_fast.config import Role
+from tango_fast.devices import Compute
+from tango_fast.model.source import ModelSource, find_model
+from tango_fast.model.synthetic import write_random_model
+from tango_fast.records import Completion, Group, Response
+
+GROUP_SIZE = 5
+TEMPLATE_TOKENS = {"generator": 370, "verifier": 810}
+# Log-normal (μ, σ), fitted to the token counts of ProcessBench's 1,790 solutions by 7B and 8B models.
+PROBLEM, SOLUTION = (4.20, 0.66), (6.40, 0.57)
+VERIFICATION = 6.23, 0.57  # an assumption: a solution's spread around a mean of 600
+STEPS_PER_SOLUTION = 8
+
+
+def _shape(layers: int, hidden: int, mlp: int, heads: int, kv_heads: int, vocabulary: int) -> dict[str, Any]:
+    return {
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "intermediate_size": mlp,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": hidden // heads,
+        "vocab_size": vocabulary,
+        "initializer_range": 0.02,
+    }
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    shape: dict[str, Any]
+    scale: float  # of every length
+    problems: int
+    budgets: tuple[int, ...]  # the micro-batch sizes that each side may choose from
+
+    def model(self, folder: Path, compute: Compute) -> ModelSource:
+        with torch.device(compute.device):
+            write_random_model(folder, "qwen2", 0, **self.shape)
+        return find_model(str(folder))
+
+    def lengths(self, fit: tuple[float, float], count: int, rng: np.random.Generator) -> list[int]:
+        """Evenly spaced quantiles, shuffled, so that even a small batch has the right mean and tail."""
+        logs = [NormalDist(*fit).inv_cdf((i + 0.5) / count) for i in rng.permutation(count)]
+        return [max(2, round(min(2048, np.exp(log)) * self.scale)) for log in logs]
+
+    def batch(self, role: Role, seed: int, problems: int | None = None) -> list[Group]:
+        rng, count = np.random.default_rng(seed), problems or self.problems
+
+        def tokens(length: int) -> np.ndarray:
+            return rng.integers(0, self.shape["vocab_size"], length, np.int32)
+
+        template, own = tokens(round(TEMPLATE_TOKENS[role] * self.scale)), np.array(self.lengths(PROBLEM, count, rng))
+        if role == "verifier":
+            own += self.lengths(SOLUTION, count, rng)
+        lengths = self.lengths(SOLUTION if role == "generator" else VERIFICATION, count * GROUP_SIZE, rng)
+        responses = []
+        for length in lengths:
+            steps = min(length, STEPS_PER_SOLUTION) if role == "generator" else 0
+            ends = tuple(sorted(rng.choice(length, steps, replace=False).tolist()))
+            judgements = (tuple((rng.random(steps) < 0.7).tolist()) or None,)
+            completion = Completion(tokens(length), np.zeros(length, np.float32))
+            responses.append(Response(completion, float(rng.random() < 0.5), 1.0, ends, judgements))
+        return [Group(i, np.append(template, tokens(own[i])), tuple(responses[i::count])) for i in range(count)]
+
+
+GPU = Workload("Qwen2.5-1.5B", _shape(28, 1536, 8960, 12, 2, 151936), 1.0, 16, (4096, 8192, 16384))
+# As in Qwen2.5-1.5B, the MLP is 5.8 times the hidden size and the tied head is about 15% of the weights.
+CPU = Workload("2.6M-parameter Qwen2", _shape(3, 192, 1120, 3, 1, 2048), 1 / 8, 8, (512, 1024, 2048))
+QUICK = Workload("toy Qwen2", _shape(2, 64, 96, 2, 1, 384), 1 / 64, 2, (128, 256))
+
+
+def workload_for(compute: Compute, quick: bool) -> Workload:
+    return QUICK if quick else GPU if compute.device.type == "cuda" else CPU

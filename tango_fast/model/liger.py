@@ -1,0 +1,40 @@
+"""Liger's RMSNorm, SwiGLU and RoPE, put into one model's modules. No class is patched."""
+
+from functools import partial
+from typing import Any
+
+from liger_kernel.ops import LigerRMSNormFunction, LigerRopeFunction, LigerSiLUMulFunction
+from torch import Tensor
+
+
+def _rms_norm(norm: Any, x: Tensor) -> Tensor:
+    # Offset 0, Llama's casting, and a backward pass that leaves its input gradient alone.
+    return LigerRMSNormFunction.apply(x, norm.weight, norm.variance_epsilon, 0.0, "llama", False)
+
+
+def _swiglu(mlp: Any, x: Tensor) -> Tensor:
+    return mlp.down_proj(LigerSiLUMulFunction.apply(mlp.gate_proj(x), mlp.up_proj(x)))
+
+
+def _rotary_attention(
+    block: Any, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], *, attend: Any, **_: Any
+) -> tuple[Tensor, None]:
+    projections = block.q_proj, block.k_proj, block.v_proj
+    q, k, v = (project(hidden_states).unflatten(-1, (-1, block.head_dim)) for project in projections)  # [1, T, h, d]
+    if hasattr(block, "q_norm"):  # Qwen3
+        q, k = block.q_norm(q), block.k_norm(k)
+    q, k = LigerRopeFunction.apply(q.transpose(1, 2), k.transpose(1, 2), *position_embeddings)
+    out = attend(
+        block.layer_idx, q.squeeze(0).transpose(0, 1), k.squeeze(0).transpose(0, 1), v.squeeze(0), block.scaling
+    )
+    return block.o_proj(out.flatten(1)[None]), None
+
+
+def use_liger(decoder: Any) -> None:
+    for name, module in decoder.named_modules():
+        if name.endswith("norm"):
+            module.forward = partial(_rms_norm, module)
+        elif name.endswith(".self_attn"):
+            module.forward = partial(_rotary_attention, module)
+        elif name.endswith(".mlp") and decoder.config.hidden_act == "silu":
+            module.forward = partial(_swiglu, module)

@@ -1,0 +1,98 @@
+"""The paths that this machine picks: on a GPU that is bf16, Triton, varlen attention, Liger and CUDA IPC.
+
+These need no download, and neither pydantic, datasets nor math-verify.
+"""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from support import distance, naive_update, plain_model, random_groups, read_jsonl, record_gradients
+
+from tango_fast import letters
+from tango_fast.config import (
+    AlgorithmConfig,
+    Config,
+    DataConfig,
+    EngineConfig,
+    GeneratorConfig,
+    RoleConfig,
+    RunConfig,
+    ScheduleConfig,
+    VerifierConfig,
+)
+from tango_fast.model.source import find_model
+from tango_fast.policy import Policy
+from tango_fast.ranks import alone
+from tango_fast.trace import Trace
+from tango_fast.train import train
+from tango_fast.update import Update
+from tango_kernels import policy_loss
+
+ALGORITHM = AlgorithmConfig(problems=3, entropy_coef=0.05)
+GROUPS = random_groups([[200, 1, 70], [129, 300], [64, 65]], template=150)
+
+
+def streamed(policy):
+    update = Update(policy, ALGORITHM, 0.3, Trace())
+    update.add(GROUPS)
+    return update
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3"])
+def test_a_bf16_update_is_near_the_naive_one(models, kind):
+    settings = RoleConfig(micro_batch_tokens=700, recompute_layers=1)
+    with alone(RunConfig(dtype="bfloat16")) as world:
+        policy = Policy(find_model(str(models[kind])), settings, world, with_reference=True)
+        gradients = record_gradients(policy)
+        streamed(policy).finish()
+    pair = plain_model(models[kind]), plain_model(models[kind])
+    ((_, _, expected),) = naive_update(*pair, GROUPS, settings, ALGORITHM, 0.3)
+    assert distance(gradients[0], expected) < 0.05
+
+
+def test_whole_steps_with_sleeping_engines(models, tmp_path):
+    role = {"template": letters.NAME, "max_prompt_tokens": 256, "max_response_tokens": 24, "lr": 1e-2, "cache_gib": 0.1}
+    config = Config(
+        RunConfig(str(tmp_path), steps=4, processes=1),
+        DataConfig(letters.NAME),
+        GeneratorConfig(str(models["qwen2"]), step_style="paragraphs", **role),
+        VerifierConfig(str(models["llama"]), **role),
+        replace(ALGORITHM, entropy_coef=-0.1),  # sharpens both models, so a stale engine would show
+        ScheduleConfig(verifier_warmup=1, generator_steps=1),
+        EngineConfig("torch"),
+    )
+    train(config)
+    rows = read_jsonl(tmp_path / "metrics.jsonl")
+    assert all(row["logprob_gap"] < 0.03 for row in rows)
+    assert rows[2]["kl"] > 0.03 and rows[3]["kl"] > 0.03
+
+
+@pytest.mark.gpu
+def test_the_host_never_waits_for_the_gpu_inside_a_micro_batch(models):
+    with alone(RunConfig()) as world:
+        policy = Policy(find_model(str(models["qwen2"])), RoleConfig(), world, with_reference=True)
+        streamed(policy).finish()  # compiles the kernels
+        update = streamed(policy)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            update.work_ahead()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        assert all(parameter.grad is not None for parameter in policy.model.parameters())
+
+
+@pytest.mark.gpu
+def test_one_chunk_of_more_than_2_to_the_31_logits():
+    rows, vocabulary = 14200, 152064
+    with torch.device("cuda"):
+        hidden = torch.randn(rows, 64, dtype=torch.bfloat16).requires_grad_()
+        weight, tokens = 0.2 * torch.randn(vocabulary, 64, dtype=torch.bfloat16), torch.randint(vocabulary, (rows,))
+        advantages = torch.ones(rows)
+    whole = policy_loss(hidden, weight, tokens, advantages, chunk_rows=rows)
+    tail = policy_loss(hidden[-64:], weight, tokens[-64:], advantages[-64:], backend="torch")
+    found, expected = (
+        {"logp": result.logprobs[-64:], "grad": torch.autograd.grad(result.loss, hidden)[0][-64:]}
+        for result in (whole, tail)
+    )
+    assert all(distance({key: found[key]}, {key: expected[key]}) < 0.02 for key in found)
