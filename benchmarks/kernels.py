@@ -1,12 +1,12 @@
 """Each kernel's time, peak memory and share of the measured roofline, beside its rivals."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,26 +30,29 @@ class Bench:
         self.flop_rate, self.byte_rate = harness.ceilings(compute)
         self.absent: dict[str, str] = {}
 
-    def compare(self, entrants: Mapping[str, Work], floor: float, limit: float, rounds: int = 3) -> list[Row]:
+    def compare(
+        self, entrants: Mapping[str, Work], floor: Callable[[], float], limit: float, rounds: int = 3
+    ) -> list[Row]:
         """The first entrant is ours. Any other that cannot run here is named, with its reason, and left out."""
-        (_, ours), device = next(iter(entrants.items())), self.compute.device
-        expected, running = ours(), {}
+        expected, running, device = next(iter(entrants.values()))(), {}, self.compute.device
         for name, work in entrants.items():
             try:
                 found = work()
             except Exception as error:
                 self.absent.setdefault(name, f"{type(error).__name__}: {first_line(error)[:150]}")
                 continue
-            for pair in zip(found, expected, strict=True):
-                harness.require_same(name, pair[:1], pair[1:], limit)
+            for theirs, ours in zip(found, expected, strict=True):
+                harness.require_same(name, [theirs], [ours], limit)
             running[name] = work
         times = harness.race(running, device, rounds)
+        # A shared machine has slow spells, so a ceiling is the best seen at any point of the run.
+        self.flop_rate, self.byte_rate = map(max, harness.ceilings(self.compute), (self.flop_rate, self.byte_rate))
         return [
             {
                 "name": name,
                 "ms": 1e3 * times[name],
                 "peak_mib": harness.peak_bytes(work, device) / harness.MIB,
-                "share_of_roofline": floor / times[name],
+                "share_of_roofline": floor() / times[name],
             }
             for name, work in running.items()
         ]
@@ -66,8 +69,9 @@ class Bench:
         entrants: dict[str, Work] = {FUSED: partial(heads.fused_loss, x)} if backward else {}
         entrants |= {name: partial(through, name) for name in (UNFUSED, *rivals)}
         torch.compiler.reset()  # each size is compiled afresh, not for dynamic shapes
-        floor = (3 if backward else 1) * 2 * float(np.prod(size)) / self.flop_rate
-        return self.compare(entrants, floor, 1e-4 if self.compute.dtype == torch.float32 else 0.05)
+        flops = (3 if backward else 1) * 2 * math.prod(size)
+        limit = 1e-4 if self.compute.dtype == torch.float32 else 0.05
+        return self.compare(entrants, lambda: flops / self.flop_rate, limit)
 
     def scattering(self, problems: int) -> list[Row]:
         credit = assign_credit(GPU.batch("generator", 0, problems), "grpo")
@@ -91,7 +95,7 @@ class Bench:
             entrants["eager (our torch form)"] = lambda: [plain_form()]
         compiled = torch.compile(plain_form)
         entrants |= {"torch.compile of our torch form": lambda: [compiled()], "per-sample loop": loop}
-        return self.compare(entrants, 4 * starts[-1] / self.byte_rate, 1e-5, rounds=10)
+        return self.compare(entrants, lambda: 4 * starts[-1] / self.byte_rate, 1e-5, rounds=10)
 
 
 def plot(sweeps: Mapping[str, Mapping[int, list[Row]]], title: str, path: Path) -> None:

@@ -143,7 +143,10 @@ def measure(world: World, workload: Workload, folder: Path) -> dict[str, Any]:
         best = harness.race({v.name: partial(v.run, policy, budgets[v], groups) for v in VARIANTS}, compute.device, 2)
         times = {name: total + best[name] for name, total in times.items()}
         ceiling = max(ceiling, harness.ceilings(compute)[0])
-    counts = {variant: flops(variant, policy, budgets[variant], cycle) for variant in VARIANTS}
+    # The counter turns torch.compile off, which costs memory; the rival's FLOPs are the same at any size.
+    counts = {
+        v: flops(v, policy, budgets[v] if v.update is our_update else workload.budgets[0], cycle) for v in VARIANTS
+    }
 
     rows, saved = [], times[PLAIN.name] - times[OURS.name]
     for above, variant in zip((None, *VARIANTS), VARIANTS, strict=False):

@@ -73,9 +73,9 @@ class Workload:
         return [Group(i, np.append(template, tokens(own[i])), tuple(responses[i::count])) for i in range(count)]
 
 
-GPU = Workload("Qwen2.5-1.5B", _shape(28, 1536, 8960, 12, 2, 151936), 1.0, 16, (4096, 8192, 16384))
+GPU = Workload("Qwen2.5-1.5B", _shape(28, 1536, 8960, 12, 2, 151936), 1.0, 8, (4096, 8192, 16384))
 # As in Qwen2.5-1.5B, the MLP is 5.8 times the hidden size and the tied head is about 15% of the weights.
-CPU = Workload("2.6M-parameter Qwen2", _shape(3, 192, 1120, 3, 1, 2048), 1 / 8, 8, (512, 1024, 2048))
+CPU = Workload("2.6M-parameter Qwen2", _shape(3, 192, 1120, 3, 1, 2048), 1 / 8, 8, (512, 1024, 2048, 4096))
 QUICK = Workload("toy Qwen2", _shape(2, 64, 96, 2, 1, 384), 1 / 64, 2, (128, 256))
 
 

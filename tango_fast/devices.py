@@ -72,6 +72,11 @@ def describe_machine(device: torch.device) -> dict[str, str]:
     return found
 
 
+def avoid_cudnn_attention() -> None:
+    """On Hopper SDPA prefers cuDNN, which builds a plan for every new shape, and our shapes never repeat."""
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
     """Copy to the device without making the host wait for it."""
     tensor = torch.from_numpy(array)

@@ -126,7 +126,7 @@ class Policy:
 
     def save(self, folder: Path) -> None:
         first = self.world.rank == 0
-        weights = {name: tensor.cpu().clone() for name, tensor in self.weights(torch.float32) if first}
+        weights = {name: tensor.to("cpu", copy=True) for name, tensor in self.weights(torch.float32) if first}
         if first:
             self.source.save_like(weights, folder)
         self.world.gather(None)

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from tango_fast.config import RunConfig
-from tango_fast.devices import Compute, choose_compute
+from tango_fast.devices import Compute, avoid_cudnn_attention, choose_compute
 from tango_fast.errors import InputError, RunError, show_log
 from tango_fast.workers import Worker
 
@@ -96,6 +96,7 @@ def _joined(run: RunConfig, address: str, rank: int, size: int, local_rank: int,
     gpu = compute.device.type == "cuda"
     if gpu:
         torch.cuda.set_device(compute.device)
+        avoid_cudnn_attention()
     cores, threads = max(1, len(os.sched_getaffinity(0)) // local_size), torch.get_num_threads()
     torch.set_num_threads(cores)
     dist.init_process_group("nccl" if gpu else "gloo", address, _PATIENCE, world_size=size, rank=rank)

@@ -71,12 +71,11 @@ class Scheduler:
         return episodes, update.finish()
 
     def _wake(self, *roles: Role) -> None:
-        compute = self._world.compute
+        torch.cuda.empty_cache()  # an engine is another process, and cannot use what we cache
         for role in roles:
-            if compute.device.type == "cuda":
-                torch.cuda.empty_cache()  # the engine is another process, and cannot use what we cache
             with self._trace.span(f"wake {role}"):
-                self.voices[role].engine.wake(self._policies[role].weights(compute.dtype))
+                self.voices[role].engine.wake(self._policies[role].weights(self._world.compute.dtype))
+            torch.cuda.empty_cache()
         for role in roles:
             self.voices[role].engine.resume(max(1, self._world.cores // len(roles)))
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import distance, naive_update, plain_model, random_groups, read_jsonl, record_gradients
+from support import distance, naive_update, plain_model, random_groups, read_jsonl, record_gradients, write_model
 
 from tango_fast import letters
 from tango_fast.config import (
@@ -22,6 +22,7 @@ from tango_fast.config import (
     VerifierConfig,
 )
 from tango_fast.model.source import find_model
+from tango_fast.model.synthetic import tiny_tokenizer
 from tango_fast.policy import Policy
 from tango_fast.ranks import alone
 from tango_fast.trace import Trace
@@ -51,7 +52,9 @@ def test_a_bf16_update_is_near_the_naive_one(models, kind):
     assert distance(gradients[0], expected) < 0.05
 
 
-def test_whole_steps_with_sleeping_engines(models, tmp_path):
+def test_whole_steps_with_sleeping_engines(tmp_path):
+    # Random bytes never spell a box, so no grader starts.
+    models = {kind: write_model(tmp_path / kind, kind, tiny_tokenizer(pieces=())) for kind in ("qwen2", "llama")}
     role = {"template": letters.NAME, "max_prompt_tokens": 256, "max_response_tokens": 24, "lr": 1e-2, "cache_gib": 0.1}
     config = Config(
         RunConfig(str(tmp_path), steps=4, processes=1),

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, scaled_dot_product_attention
 
-from tango_fast.devices import upload
+from tango_fast.devices import avoid_cudnn_attention, upload
 from tango_fast.engines.spec import EngineSpec
 from tango_fast.model.decoder import Decoder, Shape
 from tango_fast.packing import common_length
@@ -32,6 +32,7 @@ class _Sequence:
 
 class TorchSampler:
     def __init__(self, spec: EngineSpec) -> None:
+        avoid_cudnn_attention()
         self._spec, self._shape = spec, Shape(spec.source.config)
         self._model = Decoder(spec.source.config, spec.dtype).requires_grad_(False)
         self._waiting: deque[_Sequence] = deque()

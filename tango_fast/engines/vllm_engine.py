@@ -71,6 +71,7 @@ class VllmSampler:
             enable_prefix_caching=True,
             max_model_len=spec.max_length,
             max_num_seqs=spec.max_sequences,
+            max_num_batched_tokens=max(8192, spec.max_sequences),  # bounds a prefill's activations
             kv_cache_memory_bytes=spec.cache_bytes,
             gpu_memory_utilization=0.05,  # sizes nothing, but start-up checks that this share is free
             enable_sleep_mode=gpu,

@@ -1,5 +1,6 @@
 """Models with random weights, for the demo, the self-checks and the benchmarks. They need no download."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,13 +26,13 @@ _TINY = {
 }
 
 
-def tiny_tokenizer() -> PreTrainedTokenizerFast:
-    """Bytes, and the last-letter task's pieces."""
+def tiny_tokenizer(pieces: Sequence[str] = letters.PIECES) -> PreTrainedTokenizerFast:
+    """Bytes, and some longer pieces: by default the last-letter task's."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_tokens([AddedToken(piece, normalized=False) for piece in letters.PIECES])
+    tokenizer.add_tokens([AddedToken(piece, normalized=False) for piece in pieces])
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=EOS, pad_token=EOS)
 
 
