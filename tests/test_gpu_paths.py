@@ -71,6 +71,7 @@ def test_torchs_own_varlen_function_takes_our_call():
     assert [x.shape for x in (out, *torch.autograd.grad(out.sum(), (q, k, v)))] == [x.shape for x in (q, q, k, v)]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="the older meta kernel does not know out_dtype")
 def test_the_gpu_matmul_that_sums_dw_in_fp32_is_a_valid_call():
     hidden, weight, grad = (torch.empty(size, dtype=torch.bfloat16, device="meta") for size in [(8, 4), (9, 4), (8, 9)])
     gradients = _head.HeadGradients(hidden, weight, (True, True))
