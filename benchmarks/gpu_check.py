@@ -23,6 +23,7 @@ PARTS = {  # name: (the package that it needs beyond the trainer's, its argument
     "kernels": (None, ["-m", "benchmarks.kernels", "--json"]),
     "update": (None, ["-m", "benchmarks.update", "--json"]),
     "peers": ("trl", ["-m", "benchmarks.peers", "--json"]),
+    "overlap": (None, ["-m", "benchmarks.overlap", "--json"]),
 }
 
 

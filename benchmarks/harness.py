@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tango_fast.devices import Compute, describe_machine, synchronize
+from tango_fast.devices import Compute, describe_machine, matmul_rate, synchronize
 
 MIB = 2**20
 
@@ -57,12 +57,10 @@ def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
 
 def ceilings(compute: Compute) -> tuple[float, float]:
     """Measured (FLOP/s of a square matmul, bytes/s of a copy)."""
-    gpu = compute.device.type == "cuda"
-    side, length = (8192, 2**30) if gpu else (1536, 2**27)
-    a, b, c = torch.randn(3, side, side, device=compute.device, dtype=compute.dtype)
+    length = 2**30 if compute.device.type == "cuda" else 2**27
     source, target = torch.ones(2, length, device=compute.device, dtype=torch.uint8)
-    best = race({"matmul": lambda: torch.mm(a, b, out=c), "copy": lambda: target.copy_(source)}, compute.device, 10)
-    return 2 * side**3 / best["matmul"], 2 * length / best["copy"]
+    best = race({"copy": lambda: target.copy_(source)}, compute.device, 10)
+    return matmul_rate(compute), 2 * length / best["copy"]
 
 
 def require_same(name: str, found: Sequence[Tensor], expected: Sequence[Tensor], limit: float) -> float:

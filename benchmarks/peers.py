@@ -8,12 +8,11 @@ our update, and the gradients must agree.
 import gc
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
-from itertools import cycle
+from itertools import count, cycle
 from pathlib import Path
 from typing import Any
 
@@ -22,18 +21,16 @@ import torch
 from torch import Tensor
 
 from benchmarks import harness
+from benchmarks.scripted import ScriptedVoice, planned_job
 from benchmarks.update import STILL, drift, gradient_of, our_update
 from benchmarks.workload import GROUP_SIZE, PROBLEM, SOLUTION, TEMPLATE_TOKENS, Workload, workload_for
+from tango_fast.assemble import assembled
 from tango_fast.config import AlgorithmConfig, Config, GeneratorConfig, RunConfig, VerifierConfig
 from tango_fast.devices import Compute, synchronize
 from tango_fast.model.source import ModelSource
-from tango_fast.preflight import Job
 from tango_fast.prompts import Prompter
 from tango_fast.ranks import World, alone
-from tango_fast.records import Completion, Group, Problem, Request, Response, Tokens
-from tango_fast.rollout import Voice
-from tango_fast.schedule import plan_step
-from tango_fast.train import assembled
+from tango_fast.records import Completion, Group, Problem, Response
 
 BETA = 0.001
 TIMED_STEPS = 2  # after one that warms up
@@ -54,16 +51,6 @@ class Script:
         template = text(round(TEMPLATE_TOKENS["generator"] * workload.scale))
         prompts = [template + text(length) for length in workload.lengths(PROBLEM, workload.problems, rng)]
         return Script(prompts, workload.lengths(SOLUTION, workload.problems * GROUP_SIZE, rng))
-
-
-@dataclass(frozen=True)
-class ScriptedVoice(Voice):
-    """Random weights never stop by themselves, so each request is given its length."""
-
-    lengths: Iterator[int]
-
-    def sample(self, prompt: Tokens, seed: int) -> Future[Completion]:
-        return self.engine.submit(Request(prompt, seed, next(self.lengths)))
 
 
 @dataclass(frozen=True)
@@ -147,19 +134,19 @@ def run_ours(
 ) -> Any:
     """Returns ({budget: seconds a step}, the gradient's error against TRL's)."""
     (template := folder / "template.txt").write_text("{problem}")
+    lengths, numbers = cycle(script.lengths), count(1)
     generator = GeneratorConfig(template=str(template), lr=STILL.lr, grad_clip=STILL.grad_clip, recompute_layers=0)
-    algorithm = AlgorithmConfig(problems=len(script.prompts), kl_coef=BETA, entropy_coef=0.0)
-    config = Config(
-        RunConfig(str(folder)), generator=generator, verifier=VerifierConfig(enabled=False), algorithm=algorithm
+    generator = replace(
+        generator, max_prompt_tokens=max(map(len, script.prompts)), max_response_tokens=max(script.lengths)
     )
-    problems, source = [Problem(prompt, "0") for prompt in script.prompts], replace(source, stop_ids=())
+    algorithm = AlgorithmConfig(problems=len(script.prompts), kl_coef=BETA, entropy_coef=0.0)
+    run = RunConfig(str(folder), processes=1)
+    config = Config(run, generator=generator, verifier=VerifierConfig(enabled=False), algorithm=algorithm)
+    problems = [Problem(prompt, "0") for prompt in script.prompts]
     prompter = Prompter(config, "generator", source.tokenizer(), ())
-    job = Job(config, problems, {"generator": source}, {"generator": prompter}, "torch")
-    with assembled(world, job) as (scheduler, policies):
-        policy = policies["generator"]
-        scheduler.voices["generator"] = ScriptedVoice(
-            **vars(scheduler.voices["generator"]), lengths=cycle(script.lengths)
-        )
+    with assembled(world, planned_job(config, source, problems, {"generator": prompter}, "torch")) as scheduler:
+        policy, voices = scheduler.colocator.policies["generator"], scheduler.crew.voices
+        voices["generator"] = ScriptedVoice(**vars(voices["generator"]), length=lambda seed: next(lengths))
         drift(policy.model)
         policy.settings = replace(generator, micro_batch_tokens=budgets[0])
         found = gradient_of(policy, partial(our_update, policy, trl.groups, algorithm, 0.0))
@@ -168,7 +155,7 @@ def run_ours(
 
         def step(budget: int) -> None:
             policy.settings = replace(generator, micro_batch_tokens=budget)
-            if scheduler.step(plan_step(config, 1), problems)[1].tokens != sum(script.lengths):
+            if scheduler.step(next(numbers)).stats.tokens != sum(script.lengths):
                 raise SystemExit("our engine did not sample the scripted lengths")
 
         step(budgets[0])

@@ -27,7 +27,8 @@ from tango_fast.trace import Trace
 from tango_fast.update import Update
 
 ALPHA = 0.1
-STILL = RoleConfig(lr=1e-30, grad_clip=1e9)  # a full AdamW step that leaves every run the same weights
+# A full AdamW step that leaves every run the same weights.
+STILL = RoleConfig(lr=1e-30, grad_clip=1e9, micro_batch_tokens=16384)
 
 
 def our_update(policy: Policy, groups: Sequence[Group], algorithm: AlgorithmConfig, alpha: float) -> None:

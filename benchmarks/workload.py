@@ -10,6 +10,7 @@ import torch
 
 from tango_fast.config import Role
 from tango_fast.devices import Compute
+from tango_fast.model.known import QWEN_1_5B, dimensions
 from tango_fast.model.source import ModelSource, find_model
 from tango_fast.model.synthetic import write_random_model
 from tango_fast.records import Completion, Group, Response
@@ -22,19 +23,6 @@ VERIFICATION = 6.23, 0.57  # an assumption: a solution's spread around a mean of
 STEPS_PER_SOLUTION = 8
 
 
-def _shape(layers: int, hidden: int, mlp: int, heads: int, kv_heads: int, vocabulary: int) -> dict[str, Any]:
-    return {
-        "num_hidden_layers": layers,
-        "hidden_size": hidden,
-        "intermediate_size": mlp,
-        "num_attention_heads": heads,
-        "num_key_value_heads": kv_heads,
-        "head_dim": hidden // heads,
-        "vocab_size": vocabulary,
-        "initializer_range": 0.02,
-    }
-
-
 @dataclass(frozen=True)
 class Workload:
     name: str
@@ -45,7 +33,7 @@ class Workload:
 
     def model(self, folder: Path, compute: Compute) -> ModelSource:
         with torch.device(compute.device):
-            write_random_model(folder, "qwen2", 0, **self.shape)
+            write_random_model(folder, "qwen2", 0, initializer_range=0.02, **self.shape)
         return find_model(str(folder))
 
     def lengths(self, fit: tuple[float, float], count: int, rng: np.random.Generator) -> list[int]:
@@ -73,10 +61,10 @@ class Workload:
         return [Group(i, np.append(template, tokens(own[i])), tuple(responses[i::count])) for i in range(count)]
 
 
-GPU = Workload("Qwen2.5-1.5B", _shape(28, 1536, 8960, 12, 2, 151936), 1.0, 8, (4096, 8192, 16384))
+GPU = Workload("Qwen2.5-1.5B", QWEN_1_5B, 1.0, 8, (4096, 8192, 16384))
 # As in Qwen2.5-1.5B, the MLP is 5.8 times the hidden size and the tied head is about 15% of the weights.
-CPU = Workload("2.6M-parameter Qwen2", _shape(3, 192, 1120, 3, 1, 2048), 1 / 8, 8, (512, 1024, 2048, 4096))
-QUICK = Workload("toy Qwen2", _shape(2, 64, 96, 2, 1, 384), 1 / 64, 2, (128, 256))
+CPU = Workload("2.6M-parameter Qwen2", dimensions(3, 192, 1120, 3, 1, 2048), 1 / 8, 8, (512, 1024, 2048, 4096))
+QUICK = Workload("toy Qwen2", dimensions(2, 64, 96, 2, 1, 384), 1 / 64, 2, (128, 256))
 
 
 def workload_for(compute: Compute, quick: bool) -> Workload:

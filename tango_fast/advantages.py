@@ -37,7 +37,7 @@ def assign_credit(groups: Sequence[Group], estimator: Estimator) -> dict[Respons
         mean, scale = _group_normaliser([response.reward for response in group.responses], estimator)
         step_rewards = [reward for response in group.responses for reward in _step_rewards(response).flat if reward]
         centre, step_scale = _group_normaliser(step_rewards, estimator)
-        step_scale *= RLOO_STEP_GAIN if estimator == "rloo" else 1
+        step_scale *= group.step_weight * (RLOO_STEP_GAIN if estimator == "rloo" else 1)
         for response in group.responses:
             credit[response] = Credit((response.reward - mean) * scale, centre, step_scale)
     return credit

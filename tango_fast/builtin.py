@@ -60,7 +60,7 @@ def _warm_start(parent: Connection, role: Role, folder: Path, seed: int) -> None
                 examples.append(example(prompt, prompter.codec.encode([text + synthetic.EOS])))
             return examples
 
-        settings = RoleConfig(lr=_RATE, beta2=0.95, recompute_layers=0)
+        settings = RoleConfig(lr=_RATE, beta2=0.95, micro_batch_tokens=16384, recompute_layers=0)
         policy = Policy(source, settings, world, with_reference=False)
         fine_tune(policy, batch_at, _STEPS)
         policy.save(folder)

@@ -24,6 +24,13 @@ def _train(arguments: argparse.Namespace) -> None:
     train(config)
 
 
+def _plan(arguments: argparse.Namespace) -> None:
+    config = load_config(arguments.config, arguments.overrides)
+    from tango_fast.plan import plan
+
+    plan(config, arguments.gpus, arguments.gpus_per_node, arguments.json)
+
+
 def _demo(arguments: argparse.Namespace) -> None:
     from tango_fast.demo.run import run_demo
 
@@ -45,6 +52,13 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument("config", help="a TOML file, such as configs/tiny.toml")
     train.set_defaults(run=_train)
 
+    plan = commands.add_parser("plan", help="predict a config's memory and time on some GPUs; needs none")
+    plan.add_argument("config", help="a TOML file, such as configs/paper.toml")
+    plan.add_argument("--gpus", type=int, required=True, help="on all the nodes together")
+    plan.add_argument("--gpus-per-node", type=int, default=8)
+    plan.add_argument("--json", action="store_true", help="print one line of JSON instead")
+    plan.set_defaults(run=_plan)
+
     demo = commands.add_parser("demo", help="watch two tiny models learn on a CPU, with no download")
     demo.add_argument("--out", type=Path, help="the run's folder (default: a new one under runs/)")
     demo.add_argument("--seed", type=int, default=0)
@@ -55,15 +69,25 @@ def _parser() -> argparse.ArgumentParser:
     doctor.add_argument("--json", action="store_true", help="also print the results as JSON, on the last line")
     doctor.set_defaults(run=_doctor)
 
-    for command in (train, demo):
+    for command in (train, plan, demo):
         command.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="as in run.steps=10")
     return parser
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _parser()
+    arguments, rest = parser.parse_known_args(argv)  # argparse leaves over the overrides that follow a flag
+    if rest and ("overrides" not in arguments or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:
+        arguments.overrides = [*arguments.overrides, *rest]
+    return arguments
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     show_log()
     try:
-        arguments = _parser().parse_args(argv)
+        arguments = _parse(argv)
         arguments.run(arguments)
     except (InputError, RunError) as error:
         print("error:", " ".join(str(error).splitlines()), file=sys.stderr)

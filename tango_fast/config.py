@@ -4,7 +4,8 @@ These are plain frozen dataclasses that pydantic validates in config_file.py, so
 compute (policy, engines, benchmarks) import without it. docs/config.md describes each key.
 """
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal
 
 Role = Literal["generator", "verifier"]
@@ -12,6 +13,17 @@ Estimator = Literal["grpo", "rloo", "reinforce_pp"]
 StepStyle = Literal["tags", "paragraphs"]
 AlphaSchedule = Literal["exp", "linear", "cosine", "constant"]
 ClassWeighting = Literal["sqrt_inverse", "inverse", "none"]
+Sharing = Literal["auto", "none", "verifier", "engines", "all"]
+Offload = Literal["auto", "none", "idle_role", "optimizer"]
+Tenant = Literal["generator", "verifier", "trainer"]  # the two engines, and an update's working memory
+
+# For each memory.sharing, the sets of tenants that may hold a device together.
+PHASES: dict[Sharing, tuple[set[Tenant], ...]] = {
+    "none": ({"generator"}, {"verifier"}, {"trainer"}),
+    "verifier": ({"generator"}, {"verifier", "trainer"}),
+    "engines": ({"generator", "verifier"}, {"verifier", "trainer"}),
+    "all": ({"generator", "verifier", "trainer"},),
+}
 
 BUILTIN = "builtin:"  # prefix of the models, data and templates that need no download
 
@@ -60,9 +72,16 @@ class RoleConfig(_Table):
     beta2: float = _ranged(0.999, ge=0, lt=1)
     weight_decay: float = _ranged(0.01, ge=0)
     grad_clip: float = _ranged(1.0, gt=0)
-    micro_batch_tokens: int = _ranged(16384, ge=1)
+    lora_rank: int = _ranged(0, ge=0)
+    lora_alpha: float = _ranged(32.0, gt=0)
+    # The planner replaces these three defaults.
+    micro_batch_tokens: int = _ranged(0, ge=0)
     recompute_layers: int = _ranged(-1, ge=-1)
-    cache_gib: float = _ranged(8.0, gt=0)
+    cache_gib: float = _ranged(0.0, ge=0)
+
+    @property
+    def max_length(self) -> int:
+        return self.max_prompt_tokens + self.max_response_tokens
 
 
 @dataclass(frozen=True)
@@ -97,25 +116,54 @@ class AlgorithmConfig(_Table):
     epochs: int = _ranged(1, ge=1)
     mini_batches: int = _ranged(1, ge=1)
     importance_cap: float = _ranged(0.0, ge=0)
+    verify_share: float = _ranged(1.0, gt=0, le=1)
+    zero_advantage_share: float = _ranged(1.0, gt=0, le=1)
     shuffle_labels: bool = False
 
 
 REINFORCE_PP_DEFAULTS = {"alpha": 0.5, "kl_kind": "mse", "entropy_coef": 0.0}
+OFF_POLICY_CAP = 2.0  # the default importance_cap where the sampler is stale or quantised
 
 
 @dataclass(frozen=True)
 class ScheduleConfig(_Table):
-    mode: Literal["serial", "overlap"] = "overlap"
+    mode: Literal["serial", "overlap", "async"] = "overlap"
+    max_staleness: int = _ranged(1, ge=0, le=16)
     generator_warmup: int = _ranged(0, ge=0)
     verifier_warmup: int = _ranged(40, ge=0)
     generator_steps: int = _ranged(3, ge=1)
     verifier_steps: int = _ranged(1, ge=1)
+
+    @property
+    def staleness(self) -> int:
+        """How many updates old a sample's weights may be."""
+        return self.max_staleness if self.mode == "async" else 0
+
+
+@dataclass(frozen=True)
+class MemoryConfig(_Table):
+    gpu_gib: float = _ranged(0.0, ge=0)
+    host_gib: float = _ranged(0.0, ge=0)
+    sharing: Sharing = "auto"
+    offload: Offload = "auto"
+    shard_ranks: int = _ranged(0, ge=0)
 
 
 @dataclass(frozen=True)
 class EngineConfig(_Table):
     kind: Literal["auto", "vllm", "torch"] = "auto"
     max_sequences: int = _ranged(256, ge=1)
+    fp8: bool = False
+    vllm: dict[str, Any] = field(default_factory=dict)
+
+
+# Arguments of vLLM's that the trainer depends on, or has a key for.
+RESERVED_VLLM_OPTIONS = {
+    *("model", "dtype", "quantization", "load_format", "skip_tokenizer_init", "trust_remote_code", "enable_lora"),
+    *("generation_config", "override_generation_config", "logprobs_mode", "weight_transfer_config"),
+    *("max_model_len", "max_num_seqs", "kv_cache_memory_bytes", "enable_sleep_mode"),
+    *("distributed_executor_backend", "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
+}
 
 
 @dataclass(frozen=True)
@@ -133,6 +181,7 @@ class Config(_Table):
     verifier: VerifierConfig = VerifierConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
     schedule: ScheduleConfig = ScheduleConfig()
+    memory: MemoryConfig = MemoryConfig()
     engine: EngineConfig = EngineConfig()
     grading: GradingConfig = GradingConfig()
 
@@ -142,3 +191,25 @@ class Config(_Table):
         if self.verifier.enabled:
             return {"generator": self.generator, "verifier": self.verifier}
         return {"generator": self.generator}
+
+    @property
+    def trades(self) -> list[str]:
+        """The settings that give up the paper's exact update for speed or memory."""
+        verified, kept = self.algorithm.verify_share, self.algorithm.zero_advantage_share
+        named = {
+            f"staleness up to {self.schedule.staleness}": self.schedule.staleness,
+            f"verifying {verified:g} of groups": verified < 1,
+            f"keeping {kept:g} of zero-advantage groups": kept < 1,
+            "FP8 rollouts": self.engine.fp8,
+            f"vLLM options {self.engine.vllm}": self.engine.vllm,
+            **{f"LoRA for the {role}": settings.lora_rank for role, settings in self.roles.items()},
+        }
+        return [name for name, made in named.items() if made]
+
+    def changed(self, values: Mapping[str, Any]) -> "Config":
+        """A copy with these dotted keys set. The values are not validated."""
+        config = self
+        for key, value in values.items():
+            table, name = key.split(".")
+            config = replace(config, **{table: replace(getattr(config, table), **{name: value})})
+        return config

@@ -5,10 +5,11 @@ import json
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from tango_fast.config import REINFORCE_PP_DEFAULTS, Config
+from tango_fast.config import OFF_POLICY_CAP, REINFORCE_PP_DEFAULTS, RESERVED_VLLM_OPTIONS, Config
 from tango_fast.errors import InputError
 
 KEY_TYPES = {
@@ -33,18 +34,24 @@ def build_config(values: Mapping[str, Any]) -> Config:
     tables: dict[str, dict[str, Any]] = {}
     if values.get("algorithm.estimator") == "reinforce_pp":
         tables["algorithm"] = dict(REINFORCE_PP_DEFAULTS)
-    for key, value in values.items():
-        if key not in KEY_TYPES:
+    for key, value in _flatten(values):
+        if key not in KEY_TYPES and not key.startswith("engine.vllm."):
             raise InputError(f"unknown key {key!r}: {_suggestion(key)}")
-        table, name = key.split(".")
-        tables.setdefault(table, {})[name] = value
+        *path, name = key.split(".")
+        table: Any = tables
+        for part in path:
+            if not isinstance(table := table.setdefault(part, {}), dict):
+                raise InputError(f"{key} is set, but so is {part} itself: keep one of them")
+        table[name] = value
     try:  # strict JSON mode takes 1 for a float, but not true or "1" for a number
         config = TypeAdapter(Config).validate_json(json.dumps(tables, default=str), strict=True)
     except ValidationError as error:
         fault = error.errors()[0]
         key = ".".join(map(str, fault["loc"]))
         raise InputError(f"{key} = {fault['input']!r}: {fault['msg'].replace('Input', 'it')}") from None
-    if clash := next(_clashes(config), None):
+    if (config.schedule.staleness or config.engine.fp8) and "algorithm.importance_cap" not in values:
+        config = config.changed({"algorithm.importance_cap": OFF_POLICY_CAP})
+    if clash := next(chain(_clashes(config), _trade_clashes(config)), None):
         raise InputError(clash)
     return config
 
@@ -78,11 +85,9 @@ def _clashes(config: Config) -> Iterator[str]:
     algorithm = config.algorithm
     if not config.run.dir:
         yield "run.dir is empty: name a folder for the run"
-    if not config.data.train:
-        yield "data.train is not set: add data.train=FILE"
     for role, settings in config.roles.items():
-        if not settings.model:
-            yield f"{role}.model is not set: add {role}.model=FOLDER or a Hugging Face name"
+        if settings.frozen and settings.lora_rank:
+            yield f"{role}.lora_rank = {settings.lora_rank}, but the {role} is frozen: set it to 0"
         if settings.top_p < 1 and algorithm.importance_cap:
             yield (
                 f"{role}.top_p = {settings.top_p} renormalises the sampler's log-probs, which biases "
@@ -103,3 +108,20 @@ def _clashes(config: Config) -> Iterator[str]:
         yield "algorithm.alpha_min = 0 cannot be reached by the exp schedule: raise it, or use linear or cosine"
     if 0 < algorithm.importance_cap < 1:
         yield f"algorithm.importance_cap = {algorithm.importance_cap}: use 1 or more, or 0 for no importance weights"
+
+
+def _trade_clashes(config: Config) -> Iterator[str]:
+    algorithm, sharing, options = config.algorithm, config.memory.sharing, config.engine.vllm
+    if (config.schedule.staleness or config.engine.fp8) and not algorithm.importance_cap:
+        yield "algorithm.importance_cap = 0, but async and FP8 samples need importance weights: use 1 or more"
+    if config.schedule.staleness and sharing not in ("auto", "all"):
+        yield f"memory.sharing = {sharing!r}, but async mode samples while it trains: use 'all', or overlap mode"
+    if config.schedule.mode == "serial" and sharing not in ("auto", "none"):
+        yield f"memory.sharing = {sharing!r}, but serial mode runs one thing at a time: use 'none', or overlap mode"
+    for key in ("verify_share", "zero_advantage_share"):
+        if getattr(algorithm, key) < 1 and algorithm.estimator == "reinforce_pp":
+            yield f"algorithm.{key} below 1 would bias reinforce_pp, which whitens over the batch: use grpo or rloo"
+    if reserved := RESERVED_VLLM_OPTIONS & options.keys():
+        yield f"engine.vllm.{min(reserved)} is set by the trainer: remove it, and see docs/config.md"
+    if isinstance(speculation := options.get("speculative_config"), dict) and "model" in speculation:
+        yield "engine.vllm.speculative_config.model would lose its weights when the engine sleeps: use method ngram"

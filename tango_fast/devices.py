@@ -1,8 +1,10 @@
 """Where a rank computes, and in what form."""
 
+import math
 import os
 import platform
 import re
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
@@ -70,6 +72,28 @@ def describe_machine(device: torch.device) -> dict[str, str]:
         with suppress(PackageNotFoundError):
             found[package] = version(package)
     return found
+
+
+def host_memory() -> int:
+    """In bytes: the machine's, or its container's limit."""
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):  # absent, or "max"
+            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    return min(limits)
+
+
+def matmul_rate(compute: Compute, repeats: int = 10) -> float:
+    """The measured ceiling: FLOPs a second in the best of a few square matmuls."""
+    side, best = 8192 if compute.device.type == "cuda" else 1536, math.inf
+    a, b, c = torch.randn(3, side, side, device=compute.device, dtype=compute.dtype)
+    for _ in range(repeats):
+        synchronize(compute.device)
+        start = time.perf_counter()
+        torch.mm(a, b, out=c)
+        synchronize(compute.device)
+        best = min(best, time.perf_counter() - start)
+    return 2 * side**3 / best
 
 
 def avoid_cudnn_attention() -> None:

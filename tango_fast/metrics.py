@@ -2,14 +2,29 @@
 
 import json
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
 
-from tango_fast.records import Episode, StepPlan, UpdateStats
+from tango_fast.balance import forward_flops
+from tango_fast.config import Role
+from tango_fast.model.decoder import Shape
+from tango_fast.records import Group, Response, StepResult
+from tango_fast.trace import Spent
 
 Row = dict[str, str | float | None]
+
+# The first five divide the trainer's time. The engines decode beside them.
+_SPANS = {
+    "waiting": "wait",
+    "update": "update",
+    "wake": "wake",
+    "sleep": "sleep",
+    "offload": "offload",
+    "generator_engine": "generator engine",
+    "verifier_engine": "verifier engine",
+}
 
 
 def _mean(values: Iterable[float]) -> float | None:
@@ -23,14 +38,15 @@ def balanced_accuracy(cases: Sequence[tuple[bool, bool | None]]) -> float | None
     return None if right is None or wrong is None else (right + wrong) / 2
 
 
-def step_row(plan: StepPlan, episodes: Sequence[Episode], stats: UpdateStats, seconds: float) -> Row:
-    attempts = [attempt for episode in episodes for attempt in episode.attempts]
+def learning_figures(result: StepResult) -> Row:
+    plan, attempts = result.plan, [attempt for episode in result.episodes for attempt in episode.attempts]
     checks = [(attempt, sample) for attempt in attempts for sample in attempt.verifications]
     finals = [(attempt.grade.correct, sample.verdict.final) for attempt, sample in checks]
     return {
         "step": plan.step,
         "role": plan.role,
-        **asdict(stats),
+        **asdict(result.stats),
+        "staleness": max(result.staleness.values()),
         "alpha": plan.alpha,
         "accuracy": _mean(attempt.grade.correct for attempt in attempts),
         "solution_tokens": _mean(len(attempt.solution.completion.tokens) for attempt in attempts),
@@ -46,8 +62,35 @@ def step_row(plan: StepPlan, episodes: Sequence[Episode], stats: UpdateStats, se
         "no_answer": sum(attempt.grade.status == "no_answer" for attempt in attempts),
         "grader_timeouts": sum(attempt.grade.status == "timeout" for attempt in attempts),
         "grader_errors": sum(attempt.grade.status == "error" for attempt in attempts),
-        "seconds": seconds,
     }
+
+
+def speed_figures(
+    result: StepResult, shapes: Mapping[Role, Shape], seconds: float, spent: Sequence[Spent], ceiling: float
+) -> Row:
+    """`spent` is each rank's, and `ceiling` one rank's FLOPs a second."""
+    sampled = _sampled(result)
+    tokens = sum(len(response) for groups in sampled.values() for group in groups for response in group.responses)
+    flops = result.stats.flops + sum(forward_flops(sampled[role], shape) for role, shape in shapes.items())
+    return {
+        "seconds": seconds,
+        **{f"seconds_{name}": fmean(rank.seconds.get(key, 0.0) for rank in spent) for name, key in _SPANS.items()},
+        "tokens_per_second_per_gpu": tokens / seconds / len(spent),
+        "share_of_ceiling": flops / seconds / len(spent) / ceiling,
+    }
+
+
+def _sampled(result: StepResult) -> dict[Role, list[Group]]:
+    """Each engine's work, as groups whose prompt it computes once."""
+    groups: dict[Role, list[Group]] = {"generator": [], "verifier": []}
+    for episode in result.episodes:
+        solutions = tuple(Response(attempt.solution.completion) for attempt in episode.attempts)
+        groups["generator"].append(Group(episode.index, episode.prompt, solutions))
+        for attempt in episode.attempts:
+            if attempt.verifier_prompt is not None and attempt.verifications:
+                verifications = tuple(Response(sample.completion) for sample in attempt.verifications)
+                groups["verifier"].append(Group(episode.index, attempt.verifier_prompt, verifications))
+    return groups
 
 
 def append_row(path: Path, row: Row) -> None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from tango_fast.config import StepStyle
 from tango_fast.records import Verdict
 
+VERIFICATION_END = "</final_verification>"
 _JUDGEMENT = re.compile(r"\\box(?:ed)?\{(in)?correct\}\s*+\.?\s*+\Z", re.IGNORECASE)
 _BOX_OR_BRACE = re.compile(r"\\boxed\s*+\{|\\.|[{}]", re.DOTALL)
 _PARAGRAPH = re.compile(r"\S[^\n]*+(?:\n[^\S\n]*+\S[^\n]*+)*+")

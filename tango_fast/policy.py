@@ -1,7 +1,8 @@
-"""One role's model under FSDP2: fp32 master weights, its optimizer, and its frozen reference."""
+"""One role's model under FSDP2: fp32 master weights or adapters, its optimizer, and its frozen reference."""
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,14 +11,17 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor
 
 from tango_fast.config import RoleConfig
 from tango_fast.devices import upload
+from tango_fast.model import lora
 from tango_fast.model.attention import packed_attention
 from tango_fast.model.decoder import Attend, Decoder, Shape
 from tango_fast.model.source import ModelSource
 from tango_fast.packing import PackedBatch
+from tango_fast.parking import Parking
 from tango_fast.ranks import World
 from tango_kernels import PolicyLoss, policy_loss, token_logprobs
 
@@ -35,16 +39,30 @@ class Staged:
 
 
 class Policy:
-    """Every method but `stage` is a collective: all ranks must call it, in the same order."""
+    """Every method but `stage` and `park` is a collective: all ranks must call it, in the same order.
 
-    def __init__(self, source: ModelSource, settings: RoleConfig, world: World, *, with_reference: bool) -> None:
-        self.source, self.settings, self.world = source, settings, world
+    With `on_host`, weights, gradients and optimizer live on the CPU, and each layer visits the device to compute.
+    """
+
+    def __init__(
+        self,
+        source: ModelSource,
+        settings: RoleConfig,
+        world: World,
+        *,
+        with_reference: bool,
+        on_host: bool = False,
+        seed: int = 0,
+    ) -> None:
+        self.source, self.settings, self.world, self._on_host, self._seed = source, settings, world, on_host, seed
+        self.parking = Parking(world.compute.device)
         self.shape = Shape(source.config)
         self.skipped_in_a_row = 0
         trains = not settings.frozen
         self.model = self._load(trains)
         self.model.recompute(settings.recompute_layers)
-        self.reference = self._load(trains=False) if with_reference and trains else None
+        self.has_reference = with_reference and trains  # under LoRA it is the model with its adapters off
+        self.reference = self._load(trains=False) if self.has_reference and not settings.lora_rank else None
         self.optimizer = torch.optim.AdamW(  # it holds no state until its first step
             self.model.parameters(),
             lr=settings.lr,
@@ -54,25 +72,30 @@ class Policy:
         )
 
     def _load(self, trains: bool) -> Any:
-        compute = self.world.compute
+        compute, mesh, rank = self.world.compute, self.world.mesh, self.settings.lora_rank
         # An update of 1e-6 vanishes in bf16, so what trains is stored in fp32.
-        stored = torch.float32 if trains else compute.dtype
+        stored = torch.float32 if trains and not rank else compute.dtype
         model: Any = Decoder(self.source.config, stored, liger=compute.layers == "liger").requires_grad_(trains)
+        if rank:
+            lora.add_adapters(model, rank, self.settings.lora_alpha)
+        offload = CPUOffloadPolicy(pin_memory=compute.device.type == "cuda") if self._on_host else OffloadPolicy()
         precision = MixedPrecisionPolicy(compute.dtype, torch.float32, cast_forward_inputs=False)
         layers = list(model.model.layers)
-        for layer in layers:
-            fully_shard(layer, mesh=self.world.mesh, mp_policy=precision)
-        fully_shard(model, mesh=self.world.mesh, mp_policy=precision)
+        for unit in (*layers, model):
+            fully_shard(unit, mesh=mesh, mp_policy=precision, offload_policy=offload)
         # Backward prefetches by itself; forward would only while the host runs ahead of the device.
         for unit, following in zip([model, *layers], layers, strict=False):
             unit.set_modules_to_forward_prefetch([following])
-        model.materialise(compute.device)
+        model.materialise(compute.device, torch.device("cpu") if self._on_host else None)
         with torch.no_grad():
-            for name, parameter in model.named_parameters():  # each rank reads only its own rows
+            for name, parameter in lora.named_parameters(model).items():  # each rank reads only its own rows
                 shard = _local(parameter)
-                start = math.ceil(len(parameter) / self.world.size) * self.world.rank
-                if len(shard):
-                    shard.copy_(self.source.read(name, slice(start, start + len(shard))))
+                start = math.ceil(len(parameter) / mesh.size()) * mesh.get_local_rank()
+                rows = slice(start, start + len(shard))
+                if name not in self.shape.parameters:
+                    shard.copy_(lora.initial(name, parameter.shape, self._seed)[rows])
+                elif len(shard):
+                    shard.copy_(self.source.read(name, rows))
         return model
 
     def stage(self, batch: PackedBatch) -> Staged:
@@ -90,9 +113,10 @@ class Policy:
 
     @torch.no_grad()
     def logprobs(self, batch: Staged, *, of_reference: bool = False) -> Tensor:
-        model: Any = self.reference if of_reference else self.model
-        logprobs, _ = self._forward(model, batch, token_logprobs)
-        model.reshard()  # without a backward pass the root stays gathered, and would miss the next update
+        model: Any = self.reference if of_reference and self.reference else self.model
+        with lora.adapters_off(model) if of_reference and not self.reference else nullcontext():
+            logprobs, _ = self._forward(model, batch, token_logprobs)
+            model.reshard()  # without a backward pass the root stays gathered, and would miss the next update
         return logprobs
 
     def backward(self, batch: Staged, advantages: Tensor, **loss_arguments: Any) -> PolicyLoss:
@@ -107,11 +131,16 @@ class Policy:
 
         A non-finite gradient is dropped, on every rank alike, since the norm is global.
         """
-        shards = [_local(parameter.grad) for parameter in self.model.parameters()]
-        scale = self.world.size / count  # FSDP2 has averaged over the ranks
-        squares = torch.nn.utils.get_total_norm(shards).double() ** 2
-        dist.all_reduce(squares)
-        norm = math.sqrt(squares.item()) * scale
+        world = self.world
+        shards = [_local(parameter.grad) for parameter in self.model.parameters() if parameter.requires_grad]
+        if world.replicas:  # once a step, where FSDP2's own hybrid mode would cross nodes in every round
+            for shard in shards:
+                total = shard.to(world.compute.device)
+                dist.all_reduce(total, group=world.replicas)
+                shard.copy_(total)
+        scale = world.mesh.size() / count  # FSDP2 has averaged over the mesh
+        squares = world.sum(torch.nn.utils.get_total_norm(shards).double() ** 2).item()
+        norm = math.sqrt(squares * world.mesh.size() / world.size) * scale
         if math.isfinite(norm):
             torch._foreach_mul_(shards, scale * min(1.0, self.settings.grad_clip / (norm + 1e-6)))
             self.optimizer.step()
@@ -120,9 +149,33 @@ class Policy:
         return norm
 
     def weights(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-        """Whole tensors, gathered one at a time."""
-        for name, parameter in self.model.named_parameters():
-            yield name, parameter.detach().to(dtype).full_tensor()
+        """The checkpoint's tensors, whole and with any adapters merged in, gathered one at a time."""
+        parameters, settings = lora.named_parameters(self.model), self.settings
+
+        def whole(name: str, dtype: torch.dtype) -> Tensor:
+            sharded = parameters[name]
+            local = self.parking.read(name, _local(sharded)).to(self.world.compute.device).to(dtype)
+            layout = {"shape": sharded.shape, "stride": sharded.stride()}
+            return DTensor.from_local(local, self.world.mesh, sharded.placements, **layout).full_tensor()
+
+        for name in self.shape.parameters:
+            weight = whole(name, dtype)
+            if (pair := lora.adapter_names(name))[0] in parameters:
+                down, up = (whole(part, torch.float32) for part in pair)
+                weight = torch.addmm(weight.float(), up, down, alpha=settings.lora_alpha / settings.lora_rank)
+            yield name, weight.to(dtype)
+
+    def park(self) -> None:
+        """Move weights, optimizer state and reference to the host, until `parking.fetch`. `weights` still works."""
+        changing: dict[str, Tensor] = {}
+        constant: dict[str, Tensor] = {}
+        for name, parameter in lora.named_parameters(self.model).items():
+            (changing if parameter.requires_grad else constant)[name] = _local(parameter)
+            state = self.optimizer.state.get(parameter, {})
+            changing |= {f"{name} {key}": _local(value) for key, value in state.items() if key != "step"}
+        if self.reference:
+            constant |= {f"reference {name}": _local(weight) for name, weight in self.reference.named_parameters()}
+        self.parking.park(changing, constant)
 
     def save(self, folder: Path) -> None:
         first = self.world.rank == 0
@@ -133,4 +186,4 @@ class Policy:
 
 
 def _local(sharded: Any) -> Tensor:
-    return sharded.to_local()
+    return sharded._local_tensor  # `to_local` makes a view, which a parked tensor has no storage for

@@ -8,53 +8,81 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
+import torch
+
 from tango_fast import letters
 from tango_fast.builtin import cached_model
 from tango_fast.config import BUILTIN, Config, EngineConfig, Role
 from tango_fast.data import load_problems
-from tango_fast.devices import Compute, choose_compute
+from tango_fast.devices import Compute, choose_compute, host_memory
 from tango_fast.engines.spec import EngineKind
 from tango_fast.errors import InputError
+from tango_fast.model.attention import repeats_keys
 from tango_fast.model.decoder import Shape
+from tango_fast.model.known import find_shape
 from tango_fast.model.source import ModelSource, find_model
+from tango_fast.planning.footprint import GIB, Hardware
+from tango_fast.planning.search import Plan, make_plan, remedies, shortfall
 from tango_fast.prompts import Prompter, read_template
-from tango_fast.ranks import process_count
+from tango_fast.ranks import process_count, rank_count
 from tango_fast.records import Problem
 
 log = logging.getLogger(__name__)
 
-METRICS_FILE = "metrics.jsonl"
+METRICS_FILE, TRACE_FILE = "metrics.jsonl", "trace.json"
 
 
 @dataclass(frozen=True)
 class Job:
-    config: Config
+    config: Config  # with the planner's choices made
     problems: list[Problem]
     sources: Mapping[Role, ModelSource]
     prompters: Mapping[Role, Prompter]
     engine: EngineKind
+    plan: Plan
 
 
 def prepare(config: Config) -> Job:
     """The cheap checks come first, and downloads last."""
+    if not config.data.train:
+        raise InputError("data.train is not set: give a file of problems, as in data.train=problems.jsonl")
     compute = choose_compute(config.run)
-    process_count(config.run)
     engine = choose_engine(config.engine, compute)
-    check_folder(Path(config.run.dir), "run.dir", METRICS_FILE, *config.roles)
+    hardware = this_hardware(config, compute, engine)
+    check_folder(Path(config.run.dir), "run.dir", METRICS_FILE, TRACE_FILE, *config.roles)
     for role, settings in config.roles.items():
+        if not settings.model:
+            raise InputError(f"{role}.model is not set: give a model's folder or its Hugging Face name")
+        if settings.lora_rank and not find_spec("peft"):
+            raise InputError(f"{role}.lora_rank = {settings.lora_rank} needs peft: pip install peft")
         read_template(role, settings.template, config.generator.step_style)
     problems = load_problems(config.data.train)
 
     names = {role: settings.model for role, settings in config.roles.items()}
-    sources = {}
+    plan = fitting_plan(config, {role: find_shape(name, f"{role}.model") for role, name in names.items()}, hardware)
+    config, sources = config.changed(plan.settings), {}
     for role in sorted(names, key=lambda role: names[role].startswith(BUILTIN)):
         name = str(cached_model(role)) if names[role] == letters.NAME else names[role]
-        if name.startswith(BUILTIN):
-            raise InputError(f"{role}.model = {name!r}: the only built-in model is {letters.NAME}")
         sources[role] = find_model(name, f"{role}.model")
-        _check_fit(config, role, sources[role], compute)
+        _check_model(config, role, sources[role])
     prompters = {role: Prompter(config, role, s.tokenizer(), s.stop_ids) for role, s in sources.items()}
-    return Job(config, _short_enough(config, problems, prompters["generator"]), sources, prompters, engine)
+    return Job(config, _short_enough(config, problems, prompters["generator"]), sources, prompters, engine, plan)
+
+
+def this_hardware(config: Config, compute: Compute, engine: EngineKind) -> Hardware:
+    gpu, here = compute.device.type == "cuda", process_count(config.run)
+    host = config.memory.host_gib * GIB or host_memory()
+    device = (config.memory.gpu_gib * GIB or torch.cuda.get_device_properties(0).total_memory) if gpu else host / here
+    forms = compute.dtype.itemsize, engine == "vllm", repeats_keys(compute.attention)
+    return Hardware(rank_count(config.run), here, device, host, gpu, *forms)
+
+
+def fitting_plan(config: Config, shapes: Mapping[Role, Shape], hardware: Hardware) -> Plan:
+    plan = make_plan(config, shapes, hardware)
+    if not plan.fits:
+        advice = ", or with ".join(remedies(config, shapes, hardware)) or "smaller models or shorter sequences"
+        raise InputError(f"the run does not fit: {shortfall(plan)}. It would fit with {advice}")
+    return plan
 
 
 def check_folder(folder: Path, key: str, *outputs: str) -> None:
@@ -71,29 +99,31 @@ def choose_engine(settings: EngineConfig, compute: Compute) -> EngineKind:
     installed = find_spec("vllm") is not None
     if settings.kind == "vllm" and not installed:
         raise InputError("engine.kind = 'vllm', but vLLM is not installed: install the vllm extra, or use 'torch'")
-    if settings.kind == "auto":  # vLLM's usual build runs only on a GPU
-        return "vllm" if installed and (compute.device.type == "cuda" or _vllm_is_for_cpus()) else "torch"
-    return settings.kind
+    gpu, kind = compute.device.type == "cuda", settings.kind
+    if kind == "auto":  # vLLM's usual build runs only on a GPU
+        kind = "vllm" if installed and (gpu or _vllm_is_for_cpus()) else "torch"
+    if settings.vllm and kind != "vllm":
+        raise InputError(f"engine.vllm.{min(settings.vllm)} is set, but the engine is torch: remove it, or use vLLM")
+    if settings.fp8 and not (gpu and kind == "vllm"):
+        raise InputError("engine.fp8 = true needs vLLM on a GPU: set it to false")
+    return kind
 
 
 def _vllm_is_for_cpus() -> bool:
     return os.environ.get("VLLM_TARGET_DEVICE") == "cpu" or version("vllm").endswith("+cpu")
 
 
-def _check_fit(config: Config, role: Role, source: ModelSource, compute: Compute) -> None:
+def _check_model(config: Config, role: Role, source: ModelSource) -> None:
     settings, shape = config.roles[role], Shape(source.config)
     for name, size in shape.parameters.items():
         if source.shapes.get(name) != size:
             raise InputError(f"{role}.model = {settings.model!r} has no {name} of shape {size}: save it again, whole")
-    length, limit = settings.max_prompt_tokens + settings.max_response_tokens, source.config.max_position_embeddings
+    length, limit = settings.max_length, source.config.max_position_embeddings
     if length > limit:
         raise InputError(
             f"{role}.max_prompt_tokens + max_response_tokens = {length}, but the model has {limit} positions: "
             "lower them"
         )
-    needed = length * shape.cache_values * compute.dtype.itemsize / 2**30
-    if needed > settings.cache_gib:
-        raise InputError(f"{role}.cache_gib = {settings.cache_gib} cannot hold one sequence: it needs {needed:.3g}")
 
 
 def _short_enough(config: Config, problems: list[Problem], prompter: Prompter) -> list[Problem]:

@@ -8,7 +8,7 @@ from typing import Any
 from tango_fast.codec import Codec
 from tango_fast.config import BUILTIN, Config, Role, StepStyle
 from tango_fast.errors import InputError
-from tango_fast.parsing import read_verdict, solution_format, solution_steps
+from tango_fast.parsing import blocks, read_verdict, solution_format, solution_steps
 from tango_fast.records import Completion, Solution, Tokens, Verification
 
 _SLOT = re.compile(r"\{(problem|solution|step_count)\}")
@@ -65,6 +65,11 @@ class Prompter:
         ends = [step.end for step in solution_steps(text, self._style)]
         step_ends = self.codec.locate(completion.tokens, text, ends)
         return Solution(completion, text, step_ends, solution_format(text, self._style))
+
+    def cut_too_soon(self, completion: Completion) -> bool:
+        """Whether a verification was stopped at its final judgement with its steps still to be judged."""
+        ended = completion.truncated or completion.tokens[-1] in self.codec.stop_ids
+        return not ended and not any(blocks(self.codec.decode(completion.tokens), "step_verification"))
 
     def read_verification(self, completion: Completion, solution: Solution) -> Verification:
         text = self.codec.decode(completion.tokens)

@@ -5,13 +5,14 @@ import pickle
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from tango_fast.config import RunConfig
@@ -32,8 +33,9 @@ class World:
     size: int
     cores: int  # this rank's share of the machine
     compute: Compute
-    mesh: DeviceMesh
+    mesh: DeviceMesh  # the ranks over which a model is sharded
     host_group: dist.ProcessGroup
+    replicas: dist.ProcessGroup | None = None  # under hybrid sharding, the ranks that hold this one's shard
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, in rank order, over the CPU. Only the main thread may call this."""
@@ -42,6 +44,17 @@ class World:
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value, group=self.host_group)
         return values
+
+    def sum(self, values: Tensor) -> Tensor:
+        """Of a few numbers over all ranks; the result is on the CPU."""
+        return torch.tensor(self.gather(values.tolist()), dtype=torch.float64).sum(0)
+
+    def sharded_over(self, ranks: int) -> "World":
+        """Each run of this many ranks then holds a whole model. A collective."""
+        if ranks == self.size:
+            return self
+        mesh = init_device_mesh(self.mesh.device_type, (self.size // ranks, ranks), mesh_dim_names=("copy", "shard"))
+        return replace(self, mesh=mesh["shard"], replicas=mesh.get_group("copy"))
 
 
 def under_torchrun() -> bool:
@@ -58,6 +71,11 @@ def process_count(run: RunConfig) -> int:
     if 0 < gpus < count:
         raise InputError(f"{count} processes on {gpus} GPUs: lower run.processes, or torchrun's --nproc-per-node")
     return count
+
+
+def rank_count(run: RunConfig) -> int:
+    """The ranks on all machines."""
+    return int(os.environ["WORLD_SIZE"]) if under_torchrun() else process_count(run)
 
 
 def launch(run: RunConfig, function: Callable[..., T], *args: Any) -> T:

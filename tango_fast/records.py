@@ -1,10 +1,13 @@
 """The frozen records that stages pass to each other."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
+
+from tango_fast.config import Role
 
 Tokens = NDArray[np.int32]
 
@@ -22,6 +25,8 @@ class Request:
     max_tokens: int
     temperature: float = 1.0
     top_p: float = 1.0
+    stop: str = ""  # sampling ends with the token that completes this text
+    priority: int = 0  # the lowest starts first
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +36,7 @@ class Completion:
     tokens: Tokens
     logprobs: NDArray[np.float32]
     truncated: bool = False
+    version: int = 0  # how many of its role's updates the sampling weights had had
 
 
 @dataclass(frozen=True)
@@ -103,12 +109,13 @@ class Group:
     index: int
     prompt: Tokens
     responses: tuple[Response, ...]
+    step_weight: float = 1.0  # on A_step
 
 
 @dataclass(frozen=True)
 class StepPlan:
     step: int  # from 1
-    role: Literal["generator", "verifier"]
+    role: Role
     solutions: int  # for each problem
     verifications: int  # for each solution
     alpha: float
@@ -125,6 +132,16 @@ class UpdateStats:
     kl: float
     clip_fraction: float
     advantage_abs: float
+    importance_truncated: float
     tokens: int
     optimizer_steps: int
     skipped_steps: int
+    flops: float  # over all ranks, without recomputation
+
+
+@dataclass(frozen=True)
+class StepResult:
+    plan: StepPlan
+    episodes: Sequence[Episode]  # every rank's, by index
+    stats: UpdateStats
+    staleness: Mapping[Role, int]  # of each role's oldest sample

@@ -6,7 +6,7 @@ from tango_fast.config import ClassWeighting
 from tango_fast.records import Episode, Group, Response, Verdict
 
 
-def generator_group(episode: Episode, format_weight: float, verifications: int) -> Group:
+def generator_group(episode: Episode, format_weight: float, verifications: int, step_weight: float = 1.0) -> Group:
     responses = []
     for attempt in episode.attempts:
         solution = attempt.solution
@@ -19,7 +19,7 @@ def generator_group(episode: Episode, format_weight: float, verifications: int) 
                 judgements=judgements or (None,) * max(1, verifications),
             )
         )
-    return Group(episode.index, episode.prompt, tuple(responses))
+    return Group(episode.index, episode.prompt, tuple(responses), step_weight)
 
 
 def verifier_reward(verdict: Verdict, label: bool, format_weight: float) -> float:

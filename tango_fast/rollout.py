@@ -1,19 +1,22 @@
 """One rank's share of a step's sampling: problem → solutions → grades and verifications.
 
-This only submits and collects. Whether an engine is awake to do the work is the scheduler's business.
+Each solution goes its own way, on the feeder's thread, as soon as it is finished. When each role may
+start, and whether its engine is awake, is the scheduler's business.
 """
 
+from collections import deque
 from collections.abc import Mapping
-from concurrent.futures import FIRST_COMPLETED, Future, as_completed, wait
+from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any
 
-from tango_fast.config import Role, RoleConfig
+from tango_fast.config import Config, Role, RoleConfig
 from tango_fast.engines.client import Engine
+from tango_fast.feeder import Feeder, Task
 from tango_fast.grading.pool import Graders
+from tango_fast.parsing import VERIFICATION_END
 from tango_fast.prompts import Prompter
 from tango_fast.records import Attempt, Completion, Episode, Grade, Problem, Request, Solution, StepPlan, Tokens
-from tango_fast.schedule import derive_seed
+from tango_fast.schedule import chance, derive_seed
 
 
 @dataclass(frozen=True)
@@ -24,86 +27,100 @@ class Voice:
     prompter: Prompter
     engine: Engine
 
-    def sample(self, prompt: Tokens, seed: int) -> Future[Completion]:
-        settings = self.settings
-        return self.engine.submit(
-            Request(prompt, seed, settings.max_response_tokens, settings.temperature, settings.top_p)
-        )
+    def sample(self, prompt: Tokens, seed: int, step: int, stop: str = "") -> Future[Completion]:
+        s = self.settings
+        return self.engine.submit(Request(prompt, seed, s.max_response_tokens, s.temperature, s.top_p, stop, step))
 
 
-@dataclass(frozen=True, eq=False)
-class _OpenAttempt:
-    solution: Solution
-    grade: Future[Grade]
-    verifier_prompt: Tokens | None
-    verifications: tuple[Future[Completion], ...]
+@dataclass(frozen=True)
+class Crew:
+    voices: dict[Role, Voice]
+    graders: Graders
+    feeder: Feeder
 
 
 class Rollout:
-    def __init__(
-        self,
-        plan: StepPlan,
-        problems: Mapping[int, Problem],  # by their place in the step's batch
-        voices: Mapping[Role, Voice],
-        graders: Graders,
-        seed: int,
-    ) -> None:
-        self._plan, self._problems, self._voices, self._graders, self._seed = plan, problems, voices, graders, seed
-        generator = voices["generator"]
-        self._prompts = {index: generator.prompter.ask_to_solve(p.question) for index, p in problems.items()}
-        self._solving = {
-            generator.sample(prompt, derive_seed(seed, plan.step, index, member)): (index, member)
-            for index, prompt in self._prompts.items()
-            for member in range(plan.solutions)
-        }
-        self._open: dict[int, dict[int, _OpenAttempt]] = {index: {} for index in problems}
+    """`problems` are keyed by their place in the step's batch."""
 
-    def solve(self) -> None:
-        """Send each solution on to the graders and the verifier as it finishes. Returns after the last."""
-        for future in as_completed(self._solving):
-            index, member = self._solving[future]
-            problem = self._problems[index]
-            solution = self._voices["generator"].prompter.read_solution(future.result())
-            grade = self._graders.submit(problem.answer, solution.text)
-            prompt, verifications = None, []
-            # With no steps to reward, a verification cannot change the generator's update.
-            if self._plan.verifications and (solution.step_ends or self._plan.role == "verifier"):
-                verifier = self._voices["verifier"]
-                prompt = verifier.prompter.ask_to_verify(problem.question, solution.text)
-                if len(prompt) <= verifier.settings.max_prompt_tokens:  # never cut: it goes unverified
-                    for repeat in range(self._plan.verifications):
-                        seed = derive_seed(self._seed, self._plan.step, index, member, repeat)
-                        verifications.append(verifier.sample(prompt, seed))
-            self._open[index][member] = _OpenAttempt(solution, grade, prompt, tuple(verifications))
+    def __init__(self, config: Config, plan: StepPlan, problems: Mapping[int, Problem], crew: Crew) -> None:
+        self._config, self._plan, self._problems, self._crew = config, plan, problems, crew
+        self._prompts = {i: crew.voices["generator"].prompter.ask_to_solve(p.question) for i, p in problems.items()}
+        self._may_start: dict[Role, Future[None]] = {role: Future() for role in crew.voices}
+        self._unsampled = dict.fromkeys(crew.voices, len(problems) * plan.solutions)  # attempts that may need the role
+        self._grades: list[Future[Grade]] = []
+        self._labels: dict[int, Future[Grade]] = {}
+        self._attempts: dict[int, dict[int, Attempt]] = {index: {} for index in problems}
+        self._finished: deque[Episode] = deque()
+        for index in problems:
+            for member in range(plan.solutions):
+                crew.feeder.start(self._attempt(index, member))
 
-    def labels(self) -> dict[int, bool]:
-        """In a verifier step, after `solve`: the grade of each solution that is being verified."""
-        only = {index: attempts[0] for index, attempts in self._open.items()}
-        return {index: attempt.grade.result().correct for index, attempt in only.items() if attempt.verifications}
+    def start(self, role: Role) -> None:
+        """The role's engine now holds the weights that this step is to sample from."""
+        self._may_start[role].set_result(None)
 
-    def take(self, timeout: float | None) -> list[Episode]:
-        """After `solve`: the episodes finished since the last call. A timeout of None waits for all."""
-        unfinished = [future for index in self._open for future in self._futures(index) if not future.done()]
-        if timeout is None:
-            wait(unfinished)
-        elif not self._finished():
-            # With nothing of its own left, a rank blocks in the next exchange instead.
-            wait(unfinished, timeout, FIRST_COMPLETED)
-        return [self._close(index) for index in self._finished()]
+    def busy(self) -> set[Role]:
+        """The started roles whose engines have, or may yet get, requests of this step."""
+        return {role for role, left in self._unsampled.items() if left and self._may_start[role].done()}
 
-    def _futures(self, index: int) -> list[Future[Any]]:
-        attempts = self._open[index].values()
-        return [attempt.grade for attempt in attempts] + [f for attempt in attempts for f in attempt.verifications]
+    def in_flight(self) -> bool:
+        return bool(self.busy()) or not all(grade.done() for grade in self._grades)
 
-    def _finished(self) -> list[int]:
-        return [index for index in self._open if all(future.done() for future in self._futures(index))]
+    def labels(self) -> dict[int, bool] | None:
+        """For a verifier step: the grade of each solution that is being verified, once all are known."""
+        if self._unsampled["generator"] or not all(grade.done() for grade in self._labels.values()):
+            return None
+        return {index: grade.result().correct for index, grade in self._labels.items()}
 
-    def _close(self, index: int) -> Episode:
-        attempts = []
-        for _, attempt in sorted(self._open.pop(index).items()):
-            verifications = tuple(
-                self._voices["verifier"].prompter.read_verification(future.result(), attempt.solution)
-                for future in attempt.verifications
-            )
-            attempts.append(Attempt(attempt.solution, attempt.grade.result(), attempt.verifier_prompt, verifications))
-        return Episode(index, self._prompts[index], tuple(attempts))
+    def take(self) -> list[Episode]:
+        """The episodes finished since the last call."""
+        return [self._finished.popleft() for _ in range(len(self._finished))]
+
+    def _attempt(self, index: int, member: int) -> Task:
+        plan, problem, generator = self._plan, self._problems[index], self._crew.voices["generator"]
+        place = self._config.run.seed, plan.step, index, member
+        yield self._may_start["generator"]
+        completion = yield generator.sample(self._prompts[index], derive_seed(*place), plan.step)
+        solution = generator.prompter.read_solution(completion)
+        self._grades.append(grade := self._crew.graders.submit(problem.answer, solution.text))
+
+        verifier, verifications = self._crew.voices.get("verifier"), []
+        prompt = None
+        if verifier and self._worth_verifying(index, solution):
+            prompt = verifier.prompter.ask_to_verify(problem.question, solution.text)
+        if verifier and prompt is not None and len(prompt) <= verifier.settings.max_prompt_tokens:  # never cut
+            self._labels[index] = grade
+            self._sampled("generator")
+            yield self._may_start["verifier"]
+            # A generator step reads only the judgements, which nothing after the two blocks can change.
+            stop = VERIFICATION_END if plan.role == "generator" else ""
+            seeds = [derive_seed(*place, repeat) for repeat in range(plan.verifications)]
+            for seed, future in [(seed, verifier.sample(prompt, seed, plan.step, stop)) for seed in seeds]:
+                completion = yield future
+                if stop and verifier.prompter.cut_too_soon(completion):
+                    completion = yield verifier.sample(prompt, seed, plan.step)
+                verifications.append(verifier.prompter.read_verification(completion, solution))
+        else:
+            self._sampled("generator")
+        if verifier:
+            self._sampled("verifier")
+        self._finish(index, member, Attempt(solution, (yield grade), prompt, tuple(verifications)))
+
+    def _worth_verifying(self, index: int, solution: Solution) -> bool:
+        plan, config = self._plan, self._config
+        if plan.role == "verifier":
+            return True
+        chosen = chance(config.algorithm.verify_share, config.run.seed, "verify", plan.step, index)
+        return chosen and bool(plan.verifications and solution.step_ends)  # with no steps there is nothing to reward
+
+    def _sampled(self, role: Role) -> None:
+        self._unsampled[role] -= 1
+        if not self._unsampled[role]:
+            self._crew.feeder.notify()
+
+    def _finish(self, index: int, member: int, attempt: Attempt) -> None:
+        attempts = self._attempts[index]
+        attempts[member] = attempt
+        if len(attempts) == self._plan.solutions:
+            self._finished.append(Episode(index, self._prompts[index], tuple(attempts[m] for m in sorted(attempts))))
+            self._crew.feeder.notify()

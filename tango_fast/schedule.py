@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from tango_fast.config import AlphaSchedule, Config
+from tango_fast.config import AlphaSchedule, Config, Role
 from tango_fast.records import StepPlan
 
 
@@ -33,6 +33,12 @@ def _generator_updates(config: Config, steps: int) -> int:
     return min(steps, schedule.generator_warmup) + in_cycles
 
 
+def version_at(config: Config, role: Role, step: int) -> int:
+    """How many updates the role has had when the step starts."""
+    generator = _generator_updates(config, step - 1)
+    return generator if role == "generator" else step - 1 - generator
+
+
 def plan_step(config: Config, step: int) -> StepPlan:
     algorithm, warmup = config.algorithm, config.schedule.generator_warmup
     earlier = _generator_updates(config, step - 1)
@@ -48,6 +54,11 @@ def plan_step(config: Config, step: int) -> StepPlan:
 def derive_seed(*parts: int | str) -> int:
     """An independent 63-bit seed for each combination of parts."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
+
+
+def chance(share: float, *parts: int | str) -> bool:
+    """True for this share of all the combinations of parts."""
+    return derive_seed(*parts) < share * 2**63
 
 
 @lru_cache(maxsize=2)

@@ -1,31 +1,36 @@
-"""What runs when on a rank's device. Both roles and both modes go through `Scheduler.step`.
+"""What runs when. Both roles and all three modes go through `Scheduler.step`.
 
-    serial    | generator decodes | verifier decodes | forward, backward | optimizer
-    overlap   | generator decodes | forward, backward on finished groups | optimizer
-              |      verifier decodes what has finished        |
+    serial    | solve | verify | update |
+    overlap   | solve    |
+                  | verify    |            as each solution finishes
+                        | update  |        as each group finishes
+    async     | solve n+1    |
+                  | verify n+1    |
+              | update n     |
 
-Ranks pool their finished episodes over the CPU, so all hold the same groups, and one that has none
-of its own ready still trains on the others'. Only this thread issues collectives.
+The modes differ only in how far ahead an engine is handed steps, and in whether the update starts early.
+Ranks move in rounds. Each round begins by pooling what every rank has finished and which engines are
+busy, so all ranks decide alike, and one with nothing of its own still trains on the others' groups.
+Only this thread issues collectives.
 """
 
-import random
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Sequence
 
-import torch
-
+from tango_fast.colocate import Colocator
 from tango_fast.config import Config, Role
 from tango_fast.devices import synchronize
-from tango_fast.grading.pool import Graders
-from tango_fast.policy import Policy
+from tango_fast.pooling import Pool
 from tango_fast.ranks import World
-from tango_fast.records import Episode, Group, Problem, StepPlan, UpdateStats
-from tango_fast.rewards import ClassAverages, generator_group, verifier_group
-from tango_fast.rollout import Rollout, Voice
-from tango_fast.schedule import derive_seed
+from tango_fast.records import Problem, StepResult
+from tango_fast.rewards import ClassAverages
+from tango_fast.rollout import Crew, Rollout
+from tango_fast.schedule import derive_seed, plan_step, version_at
 from tango_fast.trace import Trace
 from tango_fast.update import Update
 
-_POLL_SECONDS = 0.02  # the longest that a rank with nothing new keeps the others waiting
+# A rank with nothing new keeps the others waiting for this long, more in each round of a step.
+_POLL_GROWTH, _POLL_LIMIT = 0.0005, 0.1
 
 
 class Scheduler:
@@ -33,77 +38,86 @@ class Scheduler:
         self,
         config: Config,
         world: World,
-        policies: Mapping[Role, Policy],
-        voices: Mapping[Role, Voice],
-        graders: Graders,
+        colocator: Colocator,
+        crew: Crew,
+        batch_at: Callable[[int], Sequence[Problem]],
         trace: Trace,
     ) -> None:
-        self._config, self._world, self._graders, self._trace = config, world, graders, trace
-        self._policies, self.voices = policies, dict(voices)
+        self._config, self._world, self._batch_at = config, world, batch_at
+        self.colocator, self.crew, self.trace = colocator, crew, trace
         self._averages = ClassAverages()
+        self._rollouts: dict[int, Rollout] = {}
+        self._handed = dict.fromkeys(config.roles, 0)  # the last step that each engine was given
+        self._streams = config.schedule.mode != "serial"
+        self._lead = min(1, config.schedule.staleness)  # steps ahead that an engine must be given
+        self._reach = max(self._streams, config.schedule.staleness)  # and may be given, while it is awake anyway
 
-    def step(self, plan: StepPlan, problems: Sequence[Problem]) -> tuple[list[Episode], UpdateStats]:
-        config, world = self._config, self._world
-        overlap = config.schedule.mode == "overlap" and plan.verifications > 0
-        mine = dict(list(enumerate(problems))[world.rank :: world.size])
-        rollout = Rollout(plan, mine, self.voices, self._graders, config.run.seed)
+    def step(self, number: int) -> StepResult:
+        config, colocator, plan = self._config, self.colocator, plan_step(self._config, number)
+        colocator.begin(plan.role)
+        pool, seed = Pool(config, plan, self._averages), derive_seed(config.run.seed, "keep", number)
+        update = Update(colocator.policies[plan.role], config.algorithm, plan.alpha, self.trace, seed)
+        for round_ in itertools.count(1):
+            busy = self._exchange(number, pool, update)
+            handed = [role for role in config.roles if self._hand_out(role, number, busy)]
+            owed = any(self._unhanded(role, number, self._lead) for role in config.roles)
+            if pool.complete and not owed and colocator.admit_trainer(busy):
+                break
+            trains = self._streams and update.has_round() and colocator.admit_trainer(busy)
+            colocator.run(busy, with_trainer=trains)
+            if trains:
+                with self.trace.span("update"):
+                    update.work_ahead()
+                    synchronize(self._world.compute.device)
+            elif not handed and any(rollout.in_flight() for rollout in self._rollouts.values()):
+                with self.trace.span("wait"):  # a rank with nothing in flight waits in the exchange instead
+                    self.crew.feeder.wait(min(_POLL_LIMIT, round_ * _POLL_GROWTH))
+        colocator.run(busy, with_trainer=True)
+        with self.trace.span("update"):
+            stats = update.finish()
+        self._averages = pool.averages
+        del self._rollouts[number]
+        return StepResult(plan, sorted(pool.episodes, key=lambda episode: episode.index), stats, pool.staleness)
 
-        first: tuple[Role, ...] = ("generator", "verifier") if overlap else ("generator",)
-        self._wake(*first)
-        with self._trace.span("wait for solutions"):
-            rollout.solve()
-        self._sleep("generator", beside="verifier" if overlap else None)
-        if plan.verifications and not overlap:
-            self._wake("verifier")
+    def _exchange(self, number: int, pool: Pool, update: Update) -> set[Role]:
+        """Pool every rank's finished episodes. Returns the roles whose engine is busy on any rank."""
+        self.crew.feeder.check()
+        rollout = self._rollout(number)
+        finished = rollout.take()  # first: a rank that has given up its last episode must also report its labels
+        labels = rollout.labels() if plan_step(self._config, number).role == "verifier" else None
+        busy = {role for each in self._rollouts.values() for role in each.busy()}
+        with self.trace.span("wait for ranks"):
+            reports = self._world.gather((finished, labels, busy))
+        update.add(
+            pool.add([episode for report in reports for episode in report[0]], [report[1] for report in reports])
+        )
+        return {role for report in reports for role in report[2]}
 
-        to_groups = self._grouping(plan, rollout)
-        update = Update(self._policies[plan.role], config.algorithm, plan.alpha, self._trace)
-        episodes: list[Episode] = []
-        torch.set_num_threads(max(1, world.cores // 2))  # on a CPU, the verifier has the other half
-        while len(episodes) < len(problems):
-            update.work_ahead()
-            arrived = [e for taken in world.gather(rollout.take(_POLL_SECONDS if overlap else None)) for e in taken]
-            episodes += arrived
-            update.add(to_groups(arrived))
-        torch.set_num_threads(world.cores)
-        if plan.verifications:
-            self._sleep("verifier")
-        return episodes, update.finish()
+    def _hand_out(self, role: Role, number: int, busy: set[Role]) -> bool:
+        """If the engine is owed a step and can be woken, give it every step that its weights may serve.
 
-    def _wake(self, *roles: Role) -> None:
-        torch.cuda.empty_cache()  # an engine is another process, and cannot use what we cache
-        for role in roles:
-            with self._trace.span(f"wake {role}"):
-                self.voices[role].engine.wake(self._policies[role].weights(self._world.compute.dtype))
-            torch.cuda.empty_cache()
-        for role in roles:
-            self.voices[role].engine.resume(max(1, self._world.cores // len(roles)))
+        So one generator wake serves a verifier step and the generator step after it.
+        """
+        config, version = self._config, version_at(self._config, role, number)
+        if not self._unhanded(role, number, self._lead) or not self.colocator.wake(role, version, busy):
+            return False
+        for step in self._unhanded(role, number, self._reach):
+            if version_at(config, role, step) - version <= config.schedule.staleness:
+                self._rollout(step).start(role)
+                self._handed[role] = step
+        self.crew.feeder.catch_up()  # the engine starts with the whole batch, so a serial run repeats exactly
+        busy.add(role)
+        self.colocator.run(busy)
+        return True
 
-    def _sleep(self, role: Role, beside: Role | None = None) -> None:
-        """vLLM asserts that free memory rose while it fell asleep, so all else on the device stands still."""
-        with self._trace.span(f"sleep {role}"):
-            if beside:
-                self.voices[beside].engine.pause()
-            synchronize(self._world.compute.device)
-            self.voices[role].engine.sleep()
-            if beside:
-                self.voices[beside].engine.resume(max(1, self._world.cores // 2))
+    def _unhanded(self, role: Role, number: int, ahead: int) -> list[int]:
+        """The steps, from this one to `ahead` later, that need the role's engine and could be given to it."""
+        last = self._handed["generator"] if role == "verifier" else self._config.run.steps
+        steps = range(max(number, self._handed[role] + 1), min(number + ahead, last) + 1)
+        return [step for step in steps if role == "generator" or plan_step(self._config, step).verifications]
 
-    def _grouping(self, plan: StepPlan, rollout: Rollout) -> Callable[[list[Episode]], list[Group]]:
-        """How this step turns episodes into groups. A verifier step waits here for every rank's grades."""
-        algorithm, format_weight = self._config.algorithm, self._config.roles[plan.role].format_weight
-        if plan.role == "generator":
-            return lambda episodes: [generator_group(e, format_weight, plan.verifications) for e in episodes]
-
-        labels = dict(sorted(item for part in self._world.gather(rollout.labels()) for item in part.items()))
-        if algorithm.shuffle_labels:
-            rng = random.Random(derive_seed(self._config.run.seed, "labels", plan.step))
-            labels = dict(zip(labels, rng.sample(list(labels.values()), len(labels)), strict=True))
-        right, wrong = (list(labels.values()).count(label) * plan.verifications for label in (True, False))
-        self._averages = self._averages.after(right, wrong, algorithm.class_decay)
-        weights = self._averages.weights(right, wrong, algorithm.class_weights)
-        return lambda episodes: [
-            verifier_group(e, labels[e.index], format_weight, weights[labels[e.index]])
-            for e in episodes
-            if e.index in labels
-        ]
+    def _rollout(self, step: int) -> Rollout:
+        if step not in self._rollouts:  # a problem's requests all go to one rank, whose prefix cache then hits
+            mine = dict(list(enumerate(self._batch_at(step)))[self._world.rank :: self._world.size])
+            self._rollouts[step] = Rollout(self._config, plan_step(self._config, step), mine, self.crew)
+        return self._rollouts[step]

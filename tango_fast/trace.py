@@ -1,44 +1,62 @@
-"""A timeline of what ran when, in the JSON array format that Perfetto opens."""
+"""Where the time goes: totals for the metrics, and a timeline in the JSON format that Perfetto opens."""
 
 import json
+import os
 import threading
 import time
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, NamedTuple
+
+Event = dict[str, Any]
+
+
+class Spent(NamedTuple):
+    seconds: Mapping[str, float]  # by the first word of the trainer's spans, and by lane for the others
+    events: list[Event]
 
 
 class Trace:
-    """Times are `time.time()`, which a rank and its children share. With no path it records nothing."""
+    """Times are `time.time()`, which a rank and its children share. Any thread may record."""
 
-    def __init__(self, path: Path | None = None, rank: int = 0) -> None:
-        self._rank, self._lock = rank, threading.Lock()
+    def __init__(self, rank: int = 0, timeline: bool = False) -> None:
+        self._rank, self._timeline, self._lock = rank, timeline, threading.Lock()
         self._lanes: dict[str, int] = {}
-        self._file = path.open("w") if path else None
+        self._seconds: dict[str, float] = defaultdict(float)
+        self._events: list[Event] = []
+        self._add(ph="M", name="process_name", args={"name": f"rank {rank}"})
 
     def record(self, lane: str, name: str, start: float, end: float) -> None:
         with self._lock:
-            if self._file is None:
-                return
+            self._seconds[name.split()[0] if lane == "trainer" else lane] += end - start
             if lane not in self._lanes:
-                self._write(lane, ph="M", name="thread_name", args={"name": lane})
-            self._write(lane, ph="X", name=name, cat=lane, ts=start * 1e6, dur=(end - start) * 1e6)
+                self._lanes[lane] = len(self._lanes) + 1
+                self._add(tid=self._lanes[lane], ph="M", name="thread_name", args={"name": lane})
+            self._add(tid=self._lanes[lane], ph="X", name=name, cat=lane, ts=start * 1e6, dur=(end - start) * 1e6)
 
     @contextmanager
-    def span(self, name: str) -> Iterator[None]:
+    def span(self, name: str, lane: str = "trainer") -> Iterator[None]:
         start = time.time()
         yield
-        self.record("trainer", name, start, time.time())
+        self.record(lane, name, start, time.time())
 
-    def close(self) -> None:
+    def take(self) -> Spent:
+        """What was recorded since the last call."""
         with self._lock:
-            if self._file:  # Perfetto also reads a killed run's file, which lacks the bracket
-                self._file.write("\n]\n" if self._lanes else "[]\n")
-                self._file.close()
-            self._file = None
+            spent = Spent(dict(self._seconds), self._events)
+            self._seconds, self._events = defaultdict(float), []
+        return spent
 
-    def _write(self, lane: str, **event: object) -> None:
-        assert self._file
-        separator = ",\n" if self._lanes else "[\n"
-        thread = self._lanes.setdefault(lane, len(self._lanes) + 1)
-        self._file.write(separator + json.dumps({"pid": self._rank, "tid": thread, **event}))
+    def _add(self, **event: Any) -> None:
+        if self._timeline:
+            self._events.append({"pid": self._rank + 1, **event})  # Perfetto takes process 0 for the idle task
+
+
+def append_events(path: Path, events: Sequence[Event]) -> None:
+    """The file is a whole JSON array after every call."""
+    with path.open("ab") as file:
+        if size := file.seek(0, os.SEEK_END):
+            file.truncate(size - len("\n]\n"))
+        file.write((("," if size else "[") + "\n" + ",\n".join(map(json.dumps, events)) + "\n]\n").encode())

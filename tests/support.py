@@ -141,7 +141,8 @@ def naive_update(model, reference, groups, settings, algorithm, alpha):
         loss = (torch.cat(losses) if a.loss_mean == "token" else torch.stack([x.mean() for x in losses])).mean()
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), settings.grad_clip)
-        steps.append((loss.item(), norm.item(), {name: p.grad.clone() for name, p in model.named_parameters()}))
+        gradients = {name: p.grad.clone() for name, p in model.named_parameters() if p.requires_grad}
+        steps.append((loss.item(), norm.item(), gradients))
         optimizer.step()
         optimizer.zero_grad()
     return steps
@@ -150,8 +151,10 @@ def naive_update(model, reference, groups, settings, algorithm, alpha):
 def record_gradients(policy):
     """A list that receives the whole gradient that each optimizer step is given."""
     seen = []
+    trained = {name: p for name, p in policy.model.named_parameters() if p.requires_grad}
+    device = policy.world.compute.device
     policy.optimizer.register_step_pre_hook(
-        lambda *_: seen.append({name: p.grad.full_tensor().clone() for name, p in policy.model.named_parameters()})
+        lambda *_: seen.append({name: p.grad.to(device).full_tensor().clone() for name, p in trained.items()})
     )
     return seen
 

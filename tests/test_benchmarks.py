@@ -31,6 +31,13 @@ def test_peers(monkeypatch, capfd):
     assert found["trl_ratio"] > 0 and 0 < found["gradient_error"] < 1e-3
 
 
+def test_overlap(monkeypatch, capfd):
+    found = figures("overlap", monkeypatch, capfd)
+    serial, overlap, _ = found["rows"]
+    assert [row["mode"] for row in found["rows"]] == ["serial", "overlap", "async"]
+    assert found["time_ratio"] == pytest.approx(overlap["tokens_per_second"] / serial["tokens_per_second"])
+
+
 def test_kernels(monkeypatch, capfd, tmp_path):
     with torch.compiler.set_stance("force_eager"):  # compiling for every size would take minutes
         found = figures("kernels", monkeypatch, capfd, "--plot", str(tmp_path / "plot.png"))

@@ -3,6 +3,7 @@
 These need no download, and neither pydantic, datasets nor math-verify.
 """
 
+import gc
 from dataclasses import replace
 
 import pytest
@@ -10,6 +11,7 @@ import torch
 from support import distance, naive_update, plain_model, random_groups, read_jsonl, record_gradients, write_model
 
 from tango_fast import letters
+from tango_fast.assemble import assembled
 from tango_fast.config import (
     AlgorithmConfig,
     Config,
@@ -24,6 +26,7 @@ from tango_fast.config import (
 from tango_fast.model.source import find_model
 from tango_fast.model.synthetic import tiny_tokenizer
 from tango_fast.policy import Policy
+from tango_fast.preflight import prepare
 from tango_fast.ranks import alone
 from tango_fast.trace import Trace
 from tango_fast.train import train
@@ -52,7 +55,7 @@ def test_a_bf16_update_is_near_the_naive_one(models, kind):
     assert distance(gradients[0], expected) < 0.05
 
 
-def test_whole_steps_with_sleeping_engines(tmp_path):
+def whole_run(tmp_path, **changes):
     # Random bytes never spell a box, so no grader starts.
     models = {kind: write_model(tmp_path / kind, kind, tiny_tokenizer(pieces=())) for kind in ("qwen2", "llama")}
     role = {"template": letters.NAME, "max_prompt_tokens": 256, "max_response_tokens": 24, "lr": 1e-2, "cache_gib": 0.1}
@@ -63,18 +66,51 @@ def test_whole_steps_with_sleeping_engines(tmp_path):
         VerifierConfig(str(models["llama"]), **role),
         replace(ALGORITHM, entropy_coef=-0.1),  # sharpens both models, so a stale engine would show
         ScheduleConfig(verifier_warmup=1, generator_steps=1),
-        EngineConfig("torch"),
+        engine=EngineConfig("torch"),
     )
-    train(config)
+    return config.changed({key.replace("__", "."): value for key, value in changes.items()})
+
+
+@pytest.mark.parametrize(("sharing", "offload"), [("engines", "idle_role"), ("verifier", "optimizer"), ("all", "none")])
+def test_whole_steps_with_sleeping_engines(tmp_path, sharing, offload):
+    train(whole_run(tmp_path, memory__sharing=sharing, memory__offload=offload))
     rows = read_jsonl(tmp_path / "metrics.jsonl")
     assert all(row["logprob_gap"] < 0.03 for row in rows)
     assert rows[2]["kl"] > 0.03 and rows[3]["kl"] > 0.03
 
 
+def held_bytes(device):
+    """On a GPU all that is in use, by any process; on a CPU the tensors of this one."""
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info()
+        return total - free
+    tensors = (getattr(x, "_local_tensor", x) for x in gc.get_objects() if issubclass(type(x), torch.Tensor))
+    storages = (tensor.untyped_storage() for tensor in tensors if type(tensor) in (torch.Tensor, torch.nn.Parameter))
+    return sum({id(storage): storage.nbytes() for storage in list(storages)}.values())
+
+
+def test_fault_22_memory_is_level_over_20_cycles_with_saves(tmp_path):
+    switches = {"memory__sharing": "engines", "memory__offload": "idle_role", "generator__lr": 1e-6}
+    job, held = prepare(whole_run(tmp_path, run__steps=41, **switches)), []
+    with alone(job.config.run) as world, assembled(world, job) as scheduler:
+        for step in range(1, 42):
+            role = scheduler.step(step).plan.role
+            for name, policy in scheduler.colocator.policies.items():  # one of them is parked
+                policy.save(tmp_path / f"{name}-{step}")
+            if role == "generator":  # both engines are asleep
+                held.append(held_bytes(world.compute.device))
+    # On a GPU the engines' allocators keep a few blocks, and kernels load as new shapes call for them.
+    assert len(held) == 20 and max(held[2:]) - held[2] <= (2**26 if torch.cuda.is_available() else 2**12)
+
+
 @pytest.mark.gpu
 def test_the_host_never_waits_for_the_gpu_inside_a_micro_batch(models):
     with alone(RunConfig()) as world:
-        policy = Policy(find_model(str(models["qwen2"])), RoleConfig(), world, with_reference=True)
+        policy = Policy(
+            find_model(str(models["qwen2"])), RoleConfig(micro_batch_tokens=4096), world, with_reference=True
+        )
         streamed(policy).finish()  # compiles the kernels
         update = streamed(policy)
         torch.cuda.set_sync_debug_mode("error")

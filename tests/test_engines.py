@@ -3,6 +3,7 @@
 import json
 import time
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -127,6 +128,19 @@ def test_faults_6_and_8_every_eos_stops_and_ids_beyond_the_tokenizer_pass(rig):
         assert not completion.truncated or len(completion.tokens) == request.max_tokens
     assert max(completion.tokens.max() for completion in completions) >= len(rig.source.tokenizer())
     assert gap(model, requests, completions) < 1e-4
+
+
+def test_a_stop_text_ends_a_sample_at_the_token_that_completes_it(rig):
+    model, tokenizer = perturbed(rig.folder, 9), rig.source.tokenizer().backend_tokenizer
+    requests = [Request(PROMPT[:9], seed, 60) for seed in range(12)]
+    wholes, cases = sample(rig.engine, model, requests), []
+    for request, whole in zip(requests, wholes, strict=True):
+        texts = [tokenizer.decode(whole.tokens[:n].tolist(), False) for n in range(len(whole.tokens))]
+        if stop := next((text[-3:] for text in texts[8:] if text[-3:].isascii()), None):
+            cases.append((replace(request, stop=stop), whole.tokens[: [stop in text for text in texts].index(True)]))
+    assert len(cases) > 5
+    for (_, expected), cut in zip(cases, sample(rig.engine, model, [request for request, _ in cases]), strict=True):
+        assert cut.tokens.tolist() == expected.tolist() and not cut.truncated
 
 
 def test_a_paused_engine_holds_its_requests_and_takes_new_ones_mid_flight(rig):

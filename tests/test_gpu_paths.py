@@ -141,8 +141,8 @@ def stale_engines(monkeypatch):
     """Engines that wake with the first weights they were sent."""
     wake, first = Engine.wake, {}
 
-    def stale(engine, weights):
-        wake(engine, first.setdefault(engine, [(name, weight.clone()) for name, weight in weights]))
+    def stale(engine, weights, version=0):
+        wake(engine, first.setdefault(engine, [(name, weight.clone()) for name, weight in weights]), version)
 
     monkeypatch.setattr(Engine, "wake", stale)
 

@@ -7,13 +7,14 @@ import pytest
 from tango_fast.config import GradingConfig
 from tango_fast.grading.pool import Graders
 from tango_fast.records import Grade
+from tango_fast.trace import Trace
 
 TOWER = r"\boxed{\dfrac{7^{\left(7^{\left(7^{\left(7^7\right)}\right)} - 2\right)} - 7}{12}}"
 
 
 @pytest.fixture(scope="module")
 def graders():
-    with closing(Graders(GradingConfig(workers=1))) as graders:
+    with closing(Graders(GradingConfig(workers=1), Trace())) as graders:
         yield graders
 
 
@@ -54,7 +55,7 @@ def test_fault_13_grading_works_from_a_thread_and_errors_are_told_apart(graders)
 
 
 def test_fault_14_power_towers_do_not_drain_the_pool():
-    with closing(Graders(GradingConfig(workers=2, timeout=2.0, memory_gib=1.0))) as graders:
+    with closing(Graders(GradingConfig(workers=2, timeout=2.0, memory_gib=1.0), Trace())) as graders:
         towers = [graders.submit("29", TOWER) for _ in range(3)]
         assert graders.submit("1/2", r"\boxed{0.5}").result() == Grade(True)
         assert [tower.result() for tower in towers] == [Grade(False, "timeout")] * 3

@@ -23,6 +23,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from benchmarks.harness import peak_bytes
 from benchmarks.plain import plain_update
 from benchmarks.update import STILL, drift, our_update
+from tango_fast.assemble import assembled
 from tango_fast.config import AlgorithmConfig
 from tango_fast.engines.spec import EngineSpec
 from tango_fast.engines.torch_engine import TorchSampler
@@ -32,7 +33,6 @@ from tango_fast.preflight import prepare
 from tango_fast.ranks import alone
 from tango_fast.records import Group, Request, Response
 from tango_fast.trace import Trace
-from tango_fast.train import assembled
 from tango_fast.update import Update
 
 # Prompts over three tokens, so that they are often equal, or prefixes of one another.
@@ -91,8 +91,8 @@ def test_what_an_update_computes(world, models, recompute, passes):
 def test_no_reference_is_loaded_when_beta_is_0(models, tmp_path):
     switches = "algorithm.kl_coef=0", "verifier.enabled=false", "engine.kind=torch"
     job = prepare(tiny_config(tmp_path, f"generator.model={models['llama']}", *switches))
-    with alone(CPU) as world, assembled(world, job) as (_, policies):
-        assert policies["generator"].reference is None
+    with alone(CPU) as world, assembled(world, job) as scheduler:
+        assert scheduler.colocator.policies["generator"].reference is None
 
 
 def test_nothing_in_a_micro_batch_reads_a_value_back(world, models):

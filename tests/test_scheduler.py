@@ -1,46 +1,48 @@
 """Real steps on two ranks, with real engines and graders. One run serves all the tests."""
 
-import json
 from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 from support import distance, naive_update, plain_model, record_gradients, tiny_config
 
+from tango_fast.assemble import assembled
 from tango_fast.preflight import prepare
 from tango_fast.ranks import launch
 from tango_fast.records import Group, Response
-from tango_fast.rewards import ClassAverages
-from tango_fast.schedule import plan_step
-from tango_fast.train import assembled
+from tango_fast.scheduler import Scheduler
 
-VERIFIER_STEP, GENERATOR_STEP = 1, 2
+MODES = {
+    "serial": {"schedule.mode": "serial", "memory.sharing": "none"},
+    "overlap": {"memory.sharing": "engines"},
+    "staleness 0": {"schedule.mode": "async", "schedule.max_staleness": 0, "memory.sharing": "verifier"},
+    "async": {"schedule.mode": "async", "algorithm.importance_cap": 2.0, "memory.sharing": "all"},
+}
 
 
 def take_steps(world, job):
-    config, problems, steps = job.config, job.problems[:16], {}
-    with assembled(world, job) as (scheduler, policies):
-        gradients = {role: record_gradients(policy) for role, policy in policies.items()}
+    steps = {}
+    with assembled(world, job) as built:
+        gradients = {role: record_gradients(policy) for role, policy in built.colocator.policies.items()}
 
-        def step(name, number, config, problems):
-            scheduler._config, scheduler._averages = config, ClassAverages()
-            plan = plan_step(config, number)
-            with scheduler._trace.span(name):
-                episodes, stats = scheduler.step(plan, problems)
-            episodes.sort(key=lambda episode: episode.index)
-            steps[name] = SimpleNamespace(plan=plan, episodes=episodes, stats=stats, grads=gradients[plan.role][-1])
+        def take(name, numbers, changes, problems=job.problems[:16]):
+            """Step 1 is the verifier's, and the next three the generator's."""
+            config = job.config.changed({"run.steps": numbers[-1], "algorithm.problems": len(problems)} | changes)
+            built.colocator.memory = config.memory
+            scheduler = Scheduler(config, world, built.colocator, built.crew, lambda step: problems, built.trace)
+            for number in numbers:
+                result = scheduler.step(number)
+                events, role = world.gather(built.trace.take().events), result.plan.role
+                steps[f"{name} {role}"] = SimpleNamespace(**vars(result), grads=gradients[role][-1], events=events)
 
-        for mode in ("serial", "overlap"):
-            in_mode = replace(config, schedule=replace(config.schedule, mode=mode))
-            step(f"{mode} verifier", VERIFIER_STEP, in_mode, problems)
-            step(f"{mode} generator", GENERATOR_STEP, in_mode, problems)
-        shuffled = replace(config, algorithm=replace(config.algorithm, shuffle_labels=True))
-        step("shuffled", VERIFIER_STEP, shuffled, problems)
-        hot = replace(config.generator, temperature=2.0)  # equal samples are then rare
-        scheduler.voices["generator"] = replace(scheduler.voices["generator"], settings=hot)
+        for mode, changes in MODES.items():
+            take(mode, [1, 2], changes)
+        take("shuffled", [1], {"algorithm.shuffle_labels": True})
+        voices = built.crew.voices  # when it is hot, equal samples are rare
+        voices["generator"] = replace(voices["generator"], settings=replace(job.config.generator, temperature=2.0))
         for number, seed in ((2, 0), (3, 0), (2, 1)):
-            step(f"same {number} {seed}", number, replace(config, run=replace(config.run, seed=seed)), problems[:1] * 4)
-        step("one problem", GENERATOR_STEP, config, problems[:1])
+            take(f"same {number} {seed}", [number], {"run.seed": seed}, job.problems[:1] * 4)
+        take("one problem", [2], {}, job.problems[:1])
     return steps
 
 
@@ -61,28 +63,36 @@ def tokens(step):
 
 
 @pytest.mark.parametrize("role", ["generator", "verifier"])
-def test_overlap_gives_the_same_update_as_serial(run, role):
-    serial, overlap = run.steps[f"serial {role}"], run.steps[f"overlap {role}"]
-    assert tokens(serial) == tokens(overlap)
-    assert distance(overlap.grads, serial.grads) < 1e-5
-    assert overlap.stats.loss == pytest.approx(serial.stats.loss, abs=1e-6)
-    assert overlap.stats.advantage_abs > 0.05 and overlap.stats.logprob_gap < 1e-4
+@pytest.mark.parametrize("mode", list(MODES)[1:])
+def test_every_mode_gives_serials_update_while_the_weights_stand_still(run, mode, role):
+    serial, other = run.steps[f"serial {role}"], run.steps[f"{mode} {role}"]
+    assert tokens(serial) == tokens(other)
+    assert distance(other.grads, serial.grads) < 1e-5
+    assert other.stats.loss == pytest.approx(serial.stats.loss, abs=1e-6)
+    assert other.stats.advantage_abs > 0.05 and other.stats.logprob_gap < 1e-4
+    assert other.staleness == {"generator": 0, "verifier": (mode, role) == ("async", "generator")}
+
+
+def at_once(step, engine):
+    """How many of the engine's samples finished while the same rank was in forward or backward."""
+    found = 0
+    for events in step.events:
+        passes = [e for e in events if e["name"] == "forward and backward"]
+        decodes = [e for e in events if e.get("cat") == engine]
+        assert passes and decodes
+        found += sum(p["ts"] < d["ts"] + d["dur"] < p["ts"] + p["dur"] for p in passes for d in decodes)
+    return found
 
 
 def test_the_verifier_decodes_during_backward_only_in_overlap(run):
-    def at_once(mode):
-        found = 0
-        for rank in (0, 1):
-            events = [e for e in json.loads((run.folder / f"trace-{rank}.json").read_text()) if e["ph"] == "X"]
-            (step,) = (e for e in events if e["name"] == f"{mode} generator")
-            events = [e for e in events if step["ts"] <= e["ts"] <= step["ts"] + step["dur"]]
-            passes = [e for e in events if e["name"] == "forward and backward"]
-            decodes = [e for e in events if e["cat"] == "verifier engine"]
-            assert passes and decodes
-            found += sum(p["ts"] < d["ts"] + d["dur"] < p["ts"] + p["dur"] for p in passes for d in decodes)
-        return found  # verifications that finished while the same rank was in forward or backward
+    assert at_once(run.steps["overlap generator"], "verifier engine") > 0
+    assert at_once(run.steps["serial generator"], "verifier engine") == 0
 
-    assert at_once("overlap") > 0 == at_once("serial")
+
+def test_async_verifies_the_next_step_during_this_update(run):
+    step = run.steps["async verifier"]
+    later = [e for events in run.steps["async generator"].events for e in events if e["name"] == "wake verifier"]
+    assert at_once(step, "verifier engine") > 0 and not later
 
 
 def expected_gradient(run, step, groups):
@@ -119,8 +129,8 @@ def test_a_verifier_step_is_the_papers_unless_its_labels_are_shuffled(run):
             responses.append(Response(sample.completion, reward, raw[index] * len(raw) / sum(raw)))
         groups.append(Group(index, attempt.verifier_prompt, tuple(responses)))
     assert distance(step.grads, expected_gradient(run, step, groups)) < 1e-4
-    assert tokens(run.steps["shuffled"]) == tokens(step)
-    assert distance(run.steps["shuffled"].grads, step.grads) > 0.1
+    assert tokens(run.steps["shuffled verifier"]) == tokens(step)
+    assert distance(run.steps["shuffled verifier"].grads, step.grads) > 0.1
 
 
 def test_fault_7_samples_differ_by_rank_member_step_and_seed(run):
@@ -130,5 +140,5 @@ def test_fault_7_samples_differ_by_rank_member_step_and_seed(run):
 
 
 def test_fault_10_a_rank_with_no_problem_keeps_in_step(run):
-    step = run.steps["one problem"]
+    step = run.steps["one problem generator"]
     assert (len(step.episodes), step.stats.optimizer_steps) == (1, 1)

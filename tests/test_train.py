@@ -7,7 +7,9 @@ import socket
 import subprocess
 import sys
 import time
+from itertools import product
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 from support import ROOT, distance, plain_model, read_jsonl, shared_file, write_model
@@ -27,7 +29,7 @@ def train(folder, *overrides, config=TINY):
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_tiny_on_two_ranks(tmp_path, engine, capfd):
-    rows = train(tmp_path, "run.processes=2", f"engine.kind={engine}")
+    rows = train(tmp_path, "run.processes=2", f"engine.kind={engine}", "run.trace=true")
     assert [(row["step"], row["role"][0]) for row in rows] == list(enumerate("vgggvggg", 1))
     assert all(row["logprob_gap"] < 1e-4 and row["grad_norm"] > 0 and row["advantage_abs"] > 0 for row in rows)
     assert rows[0]["kl"] == 0 < rows[-1]["kl"]
@@ -35,6 +37,43 @@ def test_tiny_on_two_ranks(tmp_path, engine, capfd):
     for role in ("generator", "verifier"):
         weights = (plain_model(folder).state_dict() for folder in (tmp_path / role, cached_model(role)))
         assert 1e-4 < distance(*weights) < 0.05
+    for row in rows:
+        parts = sum(row[f"seconds_{name}"] for name in ("waiting", "update", "wake", "sleep", "offload"))
+        assert 0.5 * row["seconds"] < parts < 1.2 * row["seconds"] and row["share_of_ceiling"] > 0
+    sampled = 80 * (rows[1]["solution_tokens"] + rows[1]["verification_tokens"])
+    assert 2 * rows[1]["tokens_per_second_per_gpu"] * rows[1]["seconds"] == pytest.approx(sampled, rel=0.05)
+    lanes = {
+        (e["pid"], e["cat"].split("_")[0]) for e in json.loads((tmp_path / "trace.json").read_text()) if "cat" in e
+    }
+    assert lanes == set(product((1, 2), ("trainer", "generator engine", "verifier engine", "grader")))
+
+
+def gains(rows):
+    """Of the generator's accuracy and the verifier's, from the first 8 steps to the last 8."""
+    keys = "accuracy", "verifier_balanced_accuracy"
+    return [fmean(r[key] for r in rows[-8:] if r[key]) - fmean(r[key] for r in rows[:8] if r[key]) for key in keys]
+
+
+LORA = "generator.lora_rank=16", "verifier.lora_rank=16", "generator.lr=1e-3", "verifier.lr=1e-3"
+
+
+@pytest.mark.parametrize("trade", [("schedule.mode=async",), LORA], ids=["async", "lora"])
+def test_the_demo_task_learns_with_a_trade(tmp_path, trade):
+    rows = train(tmp_path, "run.steps=70", "schedule.verifier_warmup=20", *trade)
+    generator, verifier = gains(rows)
+    assert generator > 0.35 and verifier > 0.1
+    assert max(row["staleness"] for row in rows) == (trade != LORA)
+    assert json.loads((tmp_path / "run.json").read_text())["trades"]
+
+
+@pytest.mark.vllm
+def test_async_lora_and_passed_options_on_vllm(tmp_path):
+    options = "engine.kind=vllm", "engine.vllm.max_num_batched_tokens=1999", "schedule.mode=async"
+    rows = train(tmp_path, *options, *LORA, "generator.lr=1e-4", "verifier.lr=1e-4", "run.steps=10")
+    stale = [row for row in rows if row["logprob_gap"] > 1e-4]
+    assert stale and all(row["staleness"] == 1 and row["logprob_gap"] < 0.05 for row in stale)
+    assert rows[8]["role"] == "verifier" and rows[8]["kl"] > 1e-5 and rows[8]["logprob_gap"] < 1e-4  # a fresh merge
+    assert "1999" in (tmp_path / "logs/generator-engine-0.log").read_text()
 
 
 @pytest.mark.parametrize(
@@ -79,16 +118,19 @@ def test_faults_11_and_13_a_run_of_bad_gradients_stops_and_grader_faults_are_cou
     assert sum(row["grader_timeouts"] for row in rows) > 0
 
 
-def test_it_joins_torchrun(tmp_path):
+def test_two_torchrun_agents_with_hybrid_sharding_equal_one_process(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    command = ["-m", "tango_fast", "train", TINY, f"run.dir={tmp_path}", "run.steps=2", "run.device=cpu"]
+    launcher = ["-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    command = ["-m", "tango_fast", "train", TINY, f"run.dir={tmp_path}/two", "run.device=cpu", "engine.kind=torch"]
+    command += ["run.steps=3", "memory.shard_ranks=1"]
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    subprocess.run([sys.executable, *launcher, *command, "engine.kind=torch"], check=True, env=env)
-    assert json.loads((tmp_path / "run.json").read_text())["ranks"] == 2
-    assert [row["step"] for row in read_jsonl(tmp_path / "metrics.jsonl")] == [1, 2]
+    agents = [subprocess.Popen([sys.executable, *launcher, f"--node-rank={n}", *command], env=env) for n in (0, 1)]
+    assert [agent.wait() for agent in agents] == [0, 0]
+    assert json.loads((tmp_path / "two/run.json").read_text())["ranks"] == 2
+    norms = [row["grad_norm"] for row in train(tmp_path / "one", "run.steps=3")]
+    assert [row["grad_norm"] for row in read_jsonl(tmp_path / "two/metrics.jsonl")] == pytest.approx(norms, rel=1e-3)
 
 
 def descendants(pid):

@@ -28,7 +28,7 @@ from tango_fast.trace import Trace
 from tango_fast.update import Update
 
 LENGTHS = [[5, 1, 9], [30, 12, 2], [3, 3, 3], [17, 8, 21], [2, 6, 4], [11, 40, 7]]
-SETTINGS = RoleConfig(lr=1e-3, temperature=0.8, recompute_layers=0, grad_clip=0.5)
+SETTINGS = RoleConfig(lr=1e-3, temperature=0.8, micro_batch_tokens=16384, recompute_layers=0, grad_clip=0.5)
 ALGORITHM = AlgorithmConfig(problems=len(LENGTHS), kl_coef=0.1, entropy_coef=0.05)
 ALPHA = 0.3
 
@@ -138,7 +138,7 @@ def test_fault_12_steps_of_1e_6_follow_fp32_under_bf16_compute(models):
     groups, moved = random_groups(LENGTHS), {}
     for dtype in ("float32", "bfloat16"):
         with alone(replace(CPU, dtype=dtype)) as world:
-            policy = Policy(find_model(str(models["llama"])), RoleConfig(lr=1e-6), world, with_reference=False)
+            policy = Policy(find_model(str(models["llama"])), replace(SETTINGS, lr=1e-6), world, with_reference=False)
             for _ in range(5):
                 update = Update(policy, replace(ALGORITHM, kl_coef=0.0), ALPHA, Trace())
                 update.add(groups)

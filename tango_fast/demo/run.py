@@ -19,7 +19,7 @@ from tango_fast.train import train
 log = logging.getLogger(__name__)
 
 _HELD_OUT = 1000
-_ROLE = {"template": letters.NAME, "max_prompt_tokens": 128, "max_response_tokens": 64, "recompute_layers": 0}
+_ROLE = {"template": letters.NAME, "max_prompt_tokens": 128, "max_response_tokens": 64}
 _RECIPE = {
     "run.steps": 120,
     "run.device": "cpu",

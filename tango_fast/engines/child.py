@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple
@@ -25,13 +26,13 @@ class Decoded(NamedTuple):
 
 
 class _Server:
-    """Its public methods are the commands. All but `submit` are answered with None when done."""
+    """Its public methods are the commands. All but `submit` and `resume` are answered with None when done."""
 
     def __init__(self, spec: EngineSpec, bucket: BucketHandle) -> None:
         self._device, self._buffer = spec.device, bucket.open()
         self._sampler = _build(spec)
         self._held: list[tuple[int, Request]] = []
-        self._running, self._unfinished = False, 0
+        self._running, self._unfinished, self._version = False, 0, 0
 
     def submit(self, key: int, request: Request) -> None:
         self._held.append((key, request))
@@ -56,8 +57,9 @@ class _Server:
     def load(self, slots: Sequence[Slot]) -> None:
         self._sampler.load((slot.name, slot.view(self._buffer)) for slot in slots)
 
-    def finish_load(self) -> None:
+    def finish_load(self, version: int) -> None:
         self._sampler.finish_load()
+        self._version = version
 
     def _serve(self, parent: Connection) -> None:
         start = None
@@ -65,19 +67,24 @@ class _Server:
             while not (self._running and self._unfinished) or parent.poll():
                 command, *arguments = parent.recv()
                 getattr(self, command)(*arguments)
-                if command != "submit":
+                if command not in ("submit", "resume"):
                     synchronize(self._device)
                     parent.send(None)
                     start = None
-            # This order keeps equal prompts together, and does not depend on who submitted first.
-            for key, request in sorted(self._held, key=lambda held: (held[1].prompt.tobytes(), held[1].seed)):
+            for key, request in sorted(self._held, key=lambda held: _order(held[1])):
                 self._sampler.add(key, request)
             self._held.clear()
             start = start or time.time()
             if finished := self._sampler.step():
                 self._unfinished -= len(finished)
-                parent.send(Decoded(finished, start, time.time()))
+                stamped = [(key, replace(completion, version=self._version)) for key, completion in finished]
+                parent.send(Decoded(stamped, start, time.time()))
                 start = None
+
+
+def _order(request: Request) -> tuple[int, bytes, int]:
+    """Keeps equal prompts together, and does not depend on who submitted first."""
+    return request.priority, request.prompt.tobytes(), request.seed
 
 
 def _build(spec: EngineSpec) -> Sampler:

@@ -82,15 +82,15 @@ class Engine:
         self._send("submit", key, request)
         return future
 
-    def wake(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+    def wake(self, weights: Iterable[tuple[str, Tensor]], version: int = 0) -> None:
         """Load all the weights, with empty caches. It then stays paused until `resume`."""
         self._call("start_load")
         for slots in self._bucket.fill(self._checked(weights)):
             self._call("load", slots)
-        self._call("finish_load")
+        self._call("finish_load", version)
 
     def resume(self, threads: int) -> None:
-        self._call("resume", threads)
+        self._send("resume", threads)
 
     def pause(self) -> None:
         """On return the engine neither computes nor allocates."""

@@ -1,8 +1,8 @@
 """What an engine is told at its start, and what each kind of engine must do."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Literal, Protocol
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor
@@ -11,6 +11,8 @@ from tango_fast.model.source import ModelSource
 from tango_fast.records import Completion, Request
 
 EngineKind = Literal["vllm", "torch"]
+PREFILL_TOKENS = 8192  # in one step of vLLM; it bounds the activations
+FP8 = {"quantization": "fp8_per_tensor"}  # vLLM quantises the weights as it loads them
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class EngineSpec:
     max_sequences: int
     cache_bytes: int
     threads: int = 1  # on a CPU, vLLM keeps the number that it starts with
+    vllm_options: Mapping[str, Any] = field(default_factory=dict)
 
 
 class Sampler(Protocol):

@@ -16,6 +16,7 @@ from torch.nn.functional import linear, scaled_dot_product_attention
 
 from tango_fast.devices import avoid_cudnn_attention, upload
 from tango_fast.engines.spec import EngineSpec
+from tango_fast.engines.stops import StopTexts
 from tango_fast.model.decoder import Decoder, Shape
 from tango_fast.packing import common_length
 from tango_fast.records import Completion, Request, Tokens
@@ -35,6 +36,7 @@ class TorchSampler:
         avoid_cudnn_attention()
         self._spec, self._shape = spec, Shape(spec.source.config)
         self._model = Decoder(spec.source.config, spec.dtype).requires_grad_(False)
+        self._stops = StopTexts(spec.source)
         self._waiting: deque[_Sequence] = deque()
         self._live: list[_Sequence] = []
         self.sleep()
@@ -148,6 +150,7 @@ class TorchSampler:
         finished = []
         for row, sequence in reversed(list(enumerate(self._live))):
             stopped = sequence.tokens[-1] in self._spec.source.stop_ids
+            stopped = stopped or self._stops.reached(sequence.request.stop, sequence.tokens, fresh=1)
             if stopped or len(sequence.tokens) == sequence.request.max_tokens:
                 tokens, logprobs = np.array(sequence.tokens, np.int32), np.array(sequence.logprobs, np.float32)
                 finished.append((sequence.key, Completion(tokens, logprobs, truncated=not stopped)))

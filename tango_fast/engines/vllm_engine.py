@@ -19,7 +19,8 @@ from vllm.model_executor.model_loader.reload import finish_reload, start_reload
 from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind
 
-from tango_fast.engines.spec import EngineSpec
+from tango_fast.engines.spec import PREFILL_TOKENS, EngineSpec
+from tango_fast.engines.stops import StopTexts
 from tango_fast.records import Completion, Request
 
 _TRANSFER = "tango_bucket"
@@ -59,6 +60,14 @@ class VllmSampler:
         if not gpu:
             _load_cpu_kernels()
         self._stop_ids = list(spec.source.stop_ids)
+        self._stops = StopTexts(spec.source)
+        self._watched: dict[str, tuple[str, int]] = {}  # a request's stop text, and its tokens seen so far
+        defaults = {
+            "enable_prefix_caching": True,
+            "max_num_batched_tokens": max(PREFILL_TOKENS, spec.max_sequences),
+            "gpu_memory_utilization": 0.05,  # sizes nothing, but start-up checks that this share is free
+            "enforce_eager": not gpu,
+        }
         WeightTransferEngineFactory.register_engine(_TRANSFER, _InProcessTransfer)
         self._llm = LLM(
             model=str(spec.source.folder),
@@ -68,15 +77,12 @@ class VllmSampler:
             distributed_executor_backend="uni",
             generation_config="vllm",  # not the model's own top-k and penalties
             logprobs_mode="processed_logprobs",  # the default ones ignore the temperature
-            enable_prefix_caching=True,
             max_model_len=spec.max_length,
             max_num_seqs=spec.max_sequences,
-            max_num_batched_tokens=max(8192, spec.max_sequences),  # bounds a prefill's activations
             kv_cache_memory_bytes=spec.cache_bytes,
-            gpu_memory_utilization=0.05,  # sizes nothing, but start-up checks that this share is free
             enable_sleep_mode=gpu,
-            enforce_eager=not gpu,
             weight_transfer_config={"backend": _TRANSFER},
+            **{**defaults, **spec.vllm_options},
         )
         self._llm.init_weight_transfer_engine({"init_info": {}})
         self.sleep()
@@ -104,13 +110,24 @@ class VllmSampler:
             stop_token_ids=self._stop_ids,
             logprobs=0,
             detokenize=False,
-            output_kind=RequestOutputKind.FINAL_ONLY,
+            output_kind=RequestOutputKind.CUMULATIVE if request.stop else RequestOutputKind.FINAL_ONLY,
         )
+        if request.stop:
+            self._watched[str(key)] = request.stop, 0
         self._llm.llm_engine.add_request(str(key), {"prompt_token_ids": request.prompt.tolist()}, parameters)
 
     def step(self) -> list[tuple[int, Completion]]:
-        outputs = self._llm.llm_engine.step()
-        return [(int(output.request_id), _completion(output.outputs[0])) for output in outputs if output.finished]
+        finished = []
+        for output in self._llm.llm_engine.step():
+            name, sample = output.request_id, output.outputs[0]
+            stop, seen = self._watched.pop(name, ("", 0))
+            if not output.finished:
+                if not self._stops.reached(stop, sample.token_ids, fresh=len(sample.token_ids) - seen):
+                    self._watched[name] = stop, len(sample.token_ids)
+                    continue
+                self._llm.llm_engine.abort_request([name])
+            finished.append((int(name), _completion(sample)))
+        return finished
 
 
 def _load_cpu_kernels() -> None:
@@ -122,7 +139,7 @@ def _load_cpu_kernels() -> None:
 
 
 def _completion(output: Any) -> Completion:
-    if output.finish_reason not in ("stop", "length"):
+    if output.finish_reason not in ("stop", "length", None):  # None where its stop text ended it
         raise RuntimeError(f"vLLM ended a request with {output.finish_reason!r}")
     logprobs = [step[token].logprob for step, token in zip(output.logprobs, output.token_ids, strict=True)]
     truncated = output.finish_reason == "length"

@@ -9,6 +9,7 @@ from tango_fast.config import GradingConfig
 from tango_fast.errors import RunError
 from tango_fast.parsing import answer_boxes
 from tango_fast.records import Grade
+from tango_fast.trace import Trace
 from tango_fast.workers import Worker
 
 log = logging.getLogger(__name__)
@@ -17,18 +18,22 @@ log = logging.getLogger(__name__)
 class Graders:
     """Each thread of the pool owns one process. `submit` may be called from any thread."""
 
-    def __init__(self, settings: GradingConfig) -> None:
-        self._settings = settings
+    def __init__(self, settings: GradingConfig, trace: Trace) -> None:
+        self._settings, self._trace = settings, trace
         self._workers: dict[int, Worker] = {}
         self._threads = ThreadPoolExecutor(settings.workers, "grader")
 
     def submit(self, gold: str, response: str) -> Future[Grade]:
-        return self._threads.submit(self._grade, gold, response)
+        return self._threads.submit(self._traced, gold, response)
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
         for worker in self._workers.values():
             worker.kill()
+
+    def _traced(self, gold: str, response: str) -> Grade:
+        with self._trace.span("grade", lane=threading.current_thread().name):
+            return self._grade(gold, response)
 
     def _grade(self, gold: str, response: str) -> Grade:
         boxes = answer_boxes(response)

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import varlen
 from torch.nn.functional import scaled_dot_product_attention
 
 from tango_fast.devices import AttentionKind, Compute, upload
@@ -51,6 +52,11 @@ class _Gather(torch.autograd.Function):
         return total.index_add_(0, ctx.index, grad.to(total.dtype)).to(grad.dtype), None
 
 
+def repeats_keys(kind: AttentionKind) -> bool:
+    """Whether the kernel needs keys and values for every query head, as torch 2.11's does."""
+    return kind == "varlen" and "enable_gqa" not in inspect.signature(varlen.varlen_attn).parameters
+
+
 @cache
 def varlen_kernel(kind: AttentionKind) -> Callable[..., Any]:
     """A causal `f(q, k, v, q_starts, k_starts, longest_q, longest_k, scale=…)`."""
@@ -59,10 +65,8 @@ def varlen_kernel(kind: AttentionKind) -> Callable[..., Any]:
 
         return lambda *args, scale: flash_attn_varlen_func(*args, softmax_scale=scale, causal=True)
 
-    from torch.nn.attention.varlen import varlen_attn
-
-    causal = partial(varlen_attn, window_size=(-1, 0))
-    if "enable_gqa" in inspect.signature(varlen_attn).parameters:
+    causal = partial(varlen.varlen_attn, window_size=(-1, 0))
+    if not repeats_keys(kind):
         return partial(causal, enable_gqa=True)
 
     def with_repeated_heads(q: Tensor, k: Tensor, v: Tensor, *rest: Any, scale: float) -> Any:

@@ -49,9 +49,9 @@ class Decoder(nn.Module):
             if index < count or count < 0:
                 layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
 
-    def materialise(self, device: torch.device) -> None:
-        """Give the parameters uninitialised storage."""
-        self.to_empty(device=device)
+    def materialise(self, device: torch.device, stored_on: torch.device | None = None) -> None:
+        """Give the parameters uninitialised storage, by default on the device that computes."""
+        self.to_empty(device=stored_on or device)
         self.model.rotary_emb = type(self.model.rotary_emb)(self.model.config).to(device)
         if self.model.config.tie_word_embeddings:
             self.lm_head.weight = self.model.embed_tokens.weight
@@ -83,7 +83,15 @@ class Shape:
         return 2 * self.config.num_hidden_layers * self.config.num_key_value_heads * self.head_dim
 
     @cached_property
+    def layer_weights(self) -> int:
+        """In all the layers together."""
+        return sum(math.prod(shape) for name, shape in self.parameters.items() if ".layers." in name)
+
+    @property
+    def head_weights(self) -> int:
+        return self.config.vocab_size * self.config.hidden_size
+
+    @cached_property
     def pair_cost(self) -> float:
         """The FLOPs of one query-key pair over those of one token's matmuls."""
-        layers = sum(math.prod(shape) for name, shape in self.parameters.items() if ".layers." in name)
-        return 2 * self.config.num_hidden_layers * self.config.num_attention_heads * self.head_dim / layers
+        return 2 * self.config.num_hidden_layers * self.config.num_attention_heads * self.head_dim / self.layer_weights

@@ -2,11 +2,11 @@
 
 import json
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from huggingface_hub import save_torch_state_dict, snapshot_download, try_to_load_from_cache
 from huggingface_hub.utils import disable_progress_bars
@@ -15,6 +15,8 @@ from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
 
 from tango_fast.errors import InputError, first_line
+
+T = TypeVar("T")
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3")
 _HUB_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "model*.safetensors"]
@@ -52,13 +54,22 @@ class ModelSource:
 
 def find_model(name: str, key: str = "model") -> ModelSource:
     """`name` is a folder or a Hugging Face name; `key` is the config key that errors blame."""
+    return _read(name, key, _HUB_FILES, _inspect)
+
+
+def find_config(name: str, key: str = "model") -> Any:
+    """Only its config.json, which is all that is downloaded."""
+    return _read(name, key, ["config.json"], _config)
+
+
+def _read(name: str, key: str, files: list[str], reader: Callable[[Path, str], T]) -> T:
     where = f"{key} = {name!r}"
     folder = Path(name).expanduser()
     if not folder.is_dir():
         if name.startswith(("/", ".", "~")) or name.count("/") > 1 or folder.exists():
             raise InputError(f"{where} is not a folder: give a model's folder or its Hugging Face name")
         try:
-            folder = _download(name)
+            folder = _download(name, files)
         except Exception as error:  # the Hub's client raises many kinds, some from its HTTP library
             raise InputError(
                 f"{where} is not a folder, and Hugging Face did not serve it ({first_line(error)}): check the name"
@@ -66,20 +77,20 @@ def find_model(name: str, key: str = "model") -> ModelSource:
     if not (folder / "config.json").is_file():
         raise InputError(f"{where} has no config.json: give a folder written by save_pretrained")
     try:
-        return _inspect(folder.resolve(), where)
+        return reader(folder.resolve(), where)
     except InputError:
         raise
     except Exception as error:  # json, safetensors, tokenizers and transformers each have their own
         raise InputError(f"{where} cannot be read ({first_line(error)}): download or save it again") from None
 
 
-def _download(name: str) -> Path:
-    cached = isinstance(try_to_load_from_cache(name, "config.json"), str)
-    with disable_progress_bars() if cached else nullcontext():
-        return Path(snapshot_download(name, allow_patterns=_HUB_FILES))
+def _download(name: str, files: list[str]) -> Path:
+    quiet = len(files) == 1 or isinstance(try_to_load_from_cache(name, "tokenizer_config.json"), str)
+    with disable_progress_bars() if quiet else nullcontext():
+        return Path(snapshot_download(name, allow_patterns=files))
 
 
-def _inspect(folder: Path, where: str) -> ModelSource:
+def _config(folder: Path, where: str) -> Any:
     settings = _json(folder / "config.json")
     if (kind := settings.get("model_type")) not in ARCHITECTURES:
         raise InputError(f"{where} is a {kind!r} model: use one of {', '.join(ARCHITECTURES)}")
@@ -88,7 +99,11 @@ def _inspect(folder: Path, where: str) -> ModelSource:
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     if "sliding_attention" in (getattr(config, "layer_types", None) or ()):
         raise InputError(f"{where} has sliding-window layers: use a model with full attention")
+    return config
 
+
+def _inspect(folder: Path, where: str) -> ModelSource:
+    config = _config(folder, where)
     shards = set(_json(folder / "model.safetensors.index.json").get("weight_map", {}).values())
     files, shapes = {}, {}
     for path in (folder / shard for shard in shards or ["model.safetensors"]):

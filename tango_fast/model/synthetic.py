@@ -12,7 +12,7 @@ from transformers.utils.logging import disable_progress_bar
 from tango_fast import letters
 
 EOS = "<|end|>"
-_TINY = {
+TINY = {
     "hidden_size": 64,
     "intermediate_size": 128,
     "num_hidden_layers": 2,
@@ -40,7 +40,7 @@ def random_model(kind: str, seed: int, tokenizer: Any, **shape: Any) -> Any:
     """A tiny transformers model; `shape` overrides any field of its config."""
     fitted = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
     torch.manual_seed(seed)
-    return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **_TINY | fitted | shape))
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **TINY | fitted | shape))
 
 
 def write_random_model(folder: Path, kind: str, seed: int, **shape: Any) -> Path:

@@ -1,0 +1,81 @@
+"""The critical path of the steps that a cluster took: the same samples and cost models, with no scheduler.
+
+An engine wakes the instant that its weights exist, and never sleeps or pauses. A verification starts the
+instant that its solution ends. The update is spread evenly over the ranks, in full micro-batches of the
+planned size, each group from the instant that it is whole; a verifier's also needs every grade, for the class
+weights. Nothing waits for memory, for a round or for another rank.
+"""
+
+from collections.abc import Sequence
+from concurrent.futures import Future
+from functools import partial
+
+from benchmarks.simulation.clock import Clock
+from benchmarks.simulation.cluster import Cluster
+from benchmarks.simulation.parts import OPTIMIZER, Ledger, VirtualEngine, VirtualFeeder
+from benchmarks.workload import TEMPLATE_TOKENS
+from tango_fast.config import Role
+from tango_fast.feeder import Task
+from tango_fast.planning import timing
+from tango_fast.records import Attempt, Episode, Request, StepResult
+from tango_fast.schedule import version_at
+
+
+def critical_path(cluster: Cluster, results: Sequence[StepResult]) -> float:
+    clock, config, roles = Clock(), cluster.config, cluster.roles
+    feeder = VirtualFeeder(clock)
+    awake: dict[tuple[Role, int], Future[list[VirtualEngine]]] = {
+        (role, version): Future() for role in roles for version in range(len(results) + 1)
+    }
+
+    solved: dict[int, float] = {}  # when each step's last solution ended
+
+    def wake(role: Role, version: int) -> None:
+        engines = [VirtualEngine(clock, roles[role], Ledger(), version) for _ in range(cluster.size)]
+        for engine in engines:
+            engine.resume(1)
+        clock.after(timing.waking(roles[role]), partial(awake[role, version].set_result, engines))
+
+    def sample(step: int, episode: Episode, attempt: Attempt, done: Future[float]) -> Task:
+        engines = yield awake["generator", version_at(config, "generator", step)]
+        rank, length = episode.index % cluster.size, len(attempt.solution.completion.tokens)
+        yield engines[rank].submit(Request(episode.prompt, 0, length, priority=step))
+        solved[step] = clock.now
+        if (prompt := attempt.verifier_prompt) is not None:
+            engines = yield awake["verifier", version_at(config, "verifier", step)]
+            requests = [Request(prompt, 0, len(v.completion.tokens), priority=step) for v in attempt.verifications]
+            for future in list(map(engines[rank].submit, requests)):  # noqa: UP028 - a list cannot be sent a result
+                yield future
+        done.set_result(clock.now)
+
+    def take_steps() -> float:
+        ends: dict[Attempt, Future[float]] = {}
+        for result in results:
+            for episode in result.episodes:
+                for attempt in episode.attempts:
+                    feeder.start(sample(result.plan.step, episode, attempt, ends.setdefault(attempt, Future())))
+        for role in roles:
+            wake(role, 0)
+        for result in results:
+            role, began, tokens, end = result.plan.role, clock.now, 0, 0.0
+            whole = [(max(clock.wait(ends[a]) for a in e.attempts), _tokens(role, e)) for e in result.episodes]
+            began = max(began, solved[result.plan.step]) if role == "verifier" else began
+            planned = roles[role].settings.micro_batch_tokens, roles[role].settings.recompute_layers
+            for ready, own in sorted(whole, reverse=True):  # all that is ready this late must come after it
+                tokens += own
+                end = max(end, max(began, ready) + timing.rounds(roles[role], tokens / cluster.size, *planned))
+            clock.sleep(end + OPTIMIZER - clock.now)
+            wake(role, version_at(config, role, result.plan.step + 1))
+        return clock.now
+
+    (seconds,) = clock.run([take_steps])
+    feeder.check()
+    return seconds
+
+
+def _tokens(role: Role, episode: Episode) -> int:
+    """That the update computes for this episode, with the template shared."""
+    first = episode.attempts[0]
+    prompt = episode.prompt if role == "generator" or first.verifier_prompt is None else first.verifier_prompt
+    samples = [attempt.solution for attempt in episode.attempts] if role == "generator" else first.verifications
+    return len(prompt) - TEMPLATE_TOKENS[role] + sum(len(sample.completion.tokens) for sample in samples)

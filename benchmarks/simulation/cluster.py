@@ -1,0 +1,85 @@
+"""The real Scheduler, Colocator, Rollout and Update of every rank, wired to the cost models."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from benchmarks.scripted import PROBLEMS, ScriptedPrompter, ScriptedVoice, response_length
+from benchmarks.simulation.clock import Clock
+from benchmarks.simulation.parts import Ledger, Network, VirtualEngine, VirtualFeeder, VirtualPolicy
+from tango_fast.colocate import Colocator
+from tango_fast.config import Config, Role, RunConfig
+from tango_fast.devices import choose_compute
+from tango_fast.model.decoder import Shape
+from tango_fast.planning.footprint import Footprint, Hardware
+from tango_fast.ranks import World
+from tango_fast.records import Grade, StepResult
+from tango_fast.rollout import Crew, Voice
+from tango_fast.schedule import batch_rows
+from tango_fast.scheduler import Scheduler
+from tango_fast.trace import Trace
+
+GRADING = 0.02  # seconds
+
+
+@dataclass
+class Rank:
+    ledger: Ledger = field(default_factory=Ledger)
+    engines: dict[Role, Any] = field(default_factory=dict)
+    policies: dict[Role, Any] = field(default_factory=dict)
+    results: list[StepResult] = field(default_factory=list)
+    seconds: float = 0.0
+
+
+class Cluster:
+    """`config` has the planner's choices made."""
+
+    def __init__(self, config: Config, shapes: Mapping[Role, Shape], hardware: Hardware, scale: float = 1.0) -> None:
+        self.config, self.size, self.clock, self._scale = config, hardware.ranks, Clock(), scale
+        self.roles = {r: Footprint(config, r, shapes[r], hardware, config.memory.shard_ranks) for r in config.roles}
+        self._network = Network(self.clock, self.size)
+
+    def grade(self, gold: str, response: str) -> Any:
+        return self.clock.timer(GRADING, Grade(len(response) % 3 == 0))
+
+    def run(self, limit: float = 1e5) -> list[Rank]:
+        threads = torch.get_num_threads()
+        try:
+            return self.clock.run([partial(self._rank, number) for number in range(self.size)], limit)
+        finally:
+            torch.set_num_threads(threads)
+
+    def _rank(self, number: int) -> Rank:
+        config, clock, rank, trace = self.config, self.clock, Rank(), Trace()
+        collective = partial(self._network.collective, number)
+        world: Any = SimpleNamespace(rank=number, size=self.size, cores=1, gather=partial(collective, "gather"))
+        world.compute, world.sum = choose_compute(RunConfig(device="cpu")), partial(World.sum, world)
+        voices: dict[Role, Voice] = {}
+        for role, footprint in self.roles.items():
+            rank.engines[role] = VirtualEngine(clock, footprint, rank.ledger)
+            prompter, length = ScriptedPrompter(role, self._scale), partial(response_length, role, self._scale)
+            voices[role] = ScriptedVoice(footprint.settings, prompter, rank.engines[role], length)
+
+        def load(role: Role) -> Any:
+            rank.policies[role] = VirtualPolicy(clock, self.roles[role], rank.ledger, world, collective)
+            return rank.policies[role]
+
+        def batch_at(step: int) -> list[Any]:
+            return [
+                PROBLEMS[row] for row in batch_rows(config.run.seed, step, config.algorithm.problems, len(PROBLEMS))
+            ]
+
+        graders: Any = SimpleNamespace(submit=self.grade)
+        colocator = Colocator(config.memory, world, rank.engines, load, trace)
+        scheduler = Scheduler(config, world, colocator, Crew(voices, graders, VirtualFeeder(clock)), batch_at, trace)
+        began = clock.now
+        for step in range(1, config.run.steps + 1):
+            rank.results.append(result := scheduler.step(step))
+            rank.policies[result.plan.role].version += 1
+            rank.policies[result.plan.role].release()
+        rank.seconds = clock.now - began
+        return rank

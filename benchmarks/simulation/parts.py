@@ -1,0 +1,214 @@
+"""Cost models in the place of engines, policies and the network. They assert the rules that real ones live by.
+
+Times are planning/timing.py's and bytes planning/footprint.py's. Tenants of one device do not slow each other.
+"""
+
+import heapq
+import itertools
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from benchmarks.simulation.clock import Clock
+from benchmarks.workload import TEMPLATE_TOKENS
+from tango_fast.feeder import Feeder
+from tango_fast.packing import PackedBatch
+from tango_fast.planning import timing
+from tango_fast.planning.footprint import Footprint
+from tango_fast.records import Completion, Request
+from tango_kernels import PolicyLoss
+
+SLEEP, OPTIMIZER, GATHER = 0.2, 0.1, 0.005  # seconds
+
+
+@dataclass
+class Ledger:
+    """What one device holds, and who is computing on it."""
+
+    held: dict[str, float] = field(default_factory=dict)
+    working: set[str] = field(default_factory=set)
+    peak: float = 0.0
+
+    def hold(self, name: str, size: float) -> None:
+        self.held[name] = size
+        self.peak = max(self.peak, sum(self.held.values()))
+
+
+class Network:
+    def __init__(self, clock: Clock, ranks: int) -> None:
+        self._clock, self._ranks = clock, ranks
+        self._arrived: dict[int, tuple[str, Any]] = {}
+        self._all: Future[list[Any]] = Future()
+
+    def collective(self, rank: int, kind: str, value: Any) -> list[Any]:
+        self._arrived[rank], done = (kind, value), self._all
+        if len(self._arrived) == self._ranks:
+            kinds, values = zip(*(self._arrived[rank] for rank in range(self._ranks)), strict=True)
+            assert len(set(kinds)) == 1, f"the ranks are in different collectives: {set(kinds)}"
+            self._arrived, self._all = {}, Future()
+            self._clock.after(GATHER, lambda: done.set_result(list(values)))
+        return self._clock.wait(done)
+
+
+class VirtualFeeder(Feeder):
+    def __init__(self, clock: Clock) -> None:
+        thread: Any = SimpleNamespace(submit=lambda work, *arguments: clock.after(0, lambda: work(*arguments)))
+        super().__init__(thread)
+        self._clock, self._alarm = clock, Future[None]()
+
+    def catch_up(self) -> None:
+        self._clock.sleep(1e-6)
+
+    def notify(self) -> None:
+        if not self._alarm.done():
+            self._alarm.set_result(None)
+
+    def wait(self, timeout: float) -> None:
+        if not self._alarm.done():
+            self._alarm = self._clock.timer(timeout)
+            self._clock.wait(self._alarm)
+        self._alarm = Future()
+
+
+class VirtualEngine:
+    """Continuous batching: each pass adds a token to every live request, and takes longer the more there are."""
+
+    def __init__(self, clock: Clock, role: Footprint, ledger: Ledger, version: int | None = None) -> None:
+        self._clock, self._role, self._ledger, self._name = clock, role, ledger, f"{role.role} engine"
+        self._cache = role.settings.cache_gib * 2**30
+        self._waiting: list[tuple[int, int, Request, Future[Completion]]] = []
+        self._live: list[tuple[float, int, Request, Future[Completion]]] = []  # by the pass that ends each
+        self._keys, self._prompts = itertools.count(), set[bytes]()
+        self._passes = self._since = self._prefill = 0.0
+        self._pace: float | None = None
+        self._version = version  # None while asleep
+        self._running, self._forecast = False, 0
+        self.wakes, self.sampled = 0, list[Completion]()
+
+    def submit(self, request: Request) -> Future[Completion]:
+        future: Future[Completion] = Future()
+        heapq.heappush(self._waiting, (request.priority, next(self._keys), request, future))
+        self._advance()
+        return future
+
+    def wake(self, weights: Iterable[int], version: int) -> None:
+        assert self._version is None, "woken while awake"
+        self._ledger.hold(self._name, self._role.engine(self._cache))
+        assert list(weights) == [version], "the version is not that of the weights"
+        self._clock.sleep(timing.waking(self._role))
+        self._version, self.wakes = version, self.wakes + 1
+
+    def resume(self, threads: int) -> None:
+        assert self._version is not None, "resumed while asleep"
+        self._running = True
+        self._ledger.working.add(self._name)
+        self._advance()
+
+    def pause(self) -> None:
+        self._running = False
+        self._ledger.working.discard(self._name)
+        self._advance()
+
+    def sleep(self) -> None:
+        self.pause()
+        assert not self._live and not self._waiting, "put to sleep with requests"
+        assert not self._ledger.working, f"{self._ledger.working} may allocate while the {self._name} falls asleep"
+        self._clock.sleep(SLEEP)
+        self._version, self._prompts = None, set()
+        self._ledger.hold(self._name, 0)
+
+    def _advance(self, forecast: int | None = None) -> None:
+        """Account for the time since the last call, and book the next request's end."""
+        if forecast not in (None, self._forecast):
+            return
+        if self._pace:
+            elapsed = self._clock.now - self._since
+            self._passes += max(0, elapsed - self._prefill) / self._pace
+            self._prefill = max(0, self._prefill - elapsed)
+        self._since, self._pace, self._forecast, finished = self._clock.now, None, self._forecast + 1, []
+        while self._live and self._live[0][0] <= self._passes + 1e-6:
+            finished.append(heapq.heappop(self._live))
+        if self._running:
+            self._admit()
+        if self._running and self._live:
+            context = sum(len(r.prompt) + r.max_tokens - (end - self._passes) for end, _, r, _ in self._live)
+            self._pace, booked = timing.decoding_pass(self._role, len(self._live), context), self._forecast
+            ahead = self._prefill + (self._live[0][0] - self._passes) * self._pace
+            self._clock.after(ahead, lambda: self._advance(booked))
+        for _, _, request, future in finished:
+            assert self._version is not None
+            zeros = np.zeros(request.max_tokens, np.float32)
+            self.sampled.append(Completion(zeros.astype(np.int32), zeros, version=self._version))
+            future.set_result(self.sampled[-1])
+
+    def _admit(self) -> None:
+        def own(request: Request) -> int:
+            return max(0, len(request.prompt) - TEMPLATE_TOKENS[self._role.role])
+
+        used = sum(own(r) + r.max_tokens - (end - self._passes) for end, _, r, _ in self._live)
+        while self._waiting and len(self._live) < self._role.config.engine.max_sequences:
+            _, key, request, future = self._waiting[0]
+            used += own(request)
+            if self._live and used * self._role.token_cache > self._cache:
+                break
+            heapq.heappop(self._waiting)
+            heapq.heappush(self._live, (self._passes + request.max_tokens, key, request, future))
+            if request.prompt.tobytes() not in self._prompts:
+                self._prompts.add(request.prompt.tobytes())
+                self._prefill += 2 * self._role.weights * own(request) / timing.FLOPS
+
+
+class VirtualPolicy:
+    def __init__(
+        self, clock: Clock, role: Footprint, ledger: Ledger, world: Any, collective: Callable[[str, Any], list[Any]]
+    ) -> None:
+        self._clock, self._role, self._ledger, self._collective = clock, role, ledger, collective
+        self.world, self.settings, self.shape, self.has_reference = world, role.settings, role.shape, True
+        self.parking = SimpleNamespace(fetch=self._fetch, wait=lambda: None)
+        self._offload, self._name = role.config.memory.offload, f"{role.role} state"
+        self.version, self.trained = 0, list[Completion]()  # whoever drives the steps counts the version
+        self._fetch()
+
+    def stage(self, batch: PackedBatch) -> PackedBatch:
+        return batch
+
+    def logprobs(self, batch: PackedBatch, of_reference: bool = False) -> Tensor:
+        self._compute("forward", 0.0)  # its time is part of backward's
+        return torch.zeros(len(batch.targets))
+
+    def backward(self, batch: PackedBatch, advantages: Tensor, loss_weights: Tensor, **_: Any) -> PolicyLoss:
+        seconds = timing.micro_batch(self._role, len(batch.tokens), self.settings.recompute_layers, self._offload)
+        self._compute("backward", seconds)
+        self.trained += [response.completion for response in batch.responses if loss_weights.any()]
+        return PolicyLoss(torch.zeros(()), *torch.zeros(4, len(batch.targets)))
+
+    def step(self, count: float) -> float:
+        self._compute("optimizer", OPTIMIZER)
+        return 1.0
+
+    def release(self) -> None:
+        """The update's working memory, once its step is over."""
+        self._ledger.hold("trainer", 0)
+
+    def weights(self, dtype: torch.dtype) -> list[int]:
+        self._collective(f"{self._name}: weights", None)
+        return [self.version]
+
+    def park(self) -> None:
+        self._clock.sleep(timing.swapping(self._role))
+        self._ledger.hold(self._name, 0)
+
+    def _fetch(self) -> None:
+        self._ledger.hold(self._name, self._role.state * (self._offload != "optimizer"))
+
+    def _compute(self, kind: str, seconds: float) -> None:
+        assert self._offload == "optimizer" or self._ledger.held[self._name], "computing with parked weights"
+        working = self._role.micro_batch(self.settings.micro_batch_tokens, self.settings.recompute_layers)
+        self._ledger.hold("trainer", working + self._role.gradients * (self._offload != "optimizer"))
+        self._clock.sleep(max(self._collective(f"{self._name}: {kind}", seconds)))

@@ -1,0 +1,45 @@
+"""A model's shape without its weights. The paper's models and the built-in one need no network either."""
+
+import re
+from typing import Any
+
+from transformers import AutoConfig
+
+from tango_fast import letters
+from tango_fast.config import BUILTIN
+from tango_fast.errors import InputError
+from tango_fast.model.decoder import Shape
+from tango_fast.model.source import find_config
+from tango_fast.model.synthetic import TINY, tiny_tokenizer
+
+
+def dimensions(layers: int, hidden: int, mlp: int, heads: int, kv_heads: int, vocabulary: int) -> dict[str, Any]:
+    return {
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "intermediate_size": mlp,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": hidden // heads,
+        "vocab_size": vocabulary,
+    }
+
+
+QWEN_1_5B = dimensions(28, 1536, 8960, 12, 2, 151936) | {"tie_word_embeddings": True}
+QWEN_7B = dimensions(28, 3584, 18944, 28, 4, 152064)
+_KNOWN = {
+    r"Qwen/Qwen2\.5(-Math)?-1\.5B(-Instruct)?": ("qwen2", QWEN_1_5B),
+    r"Qwen/Qwen2\.5(-Math)?-7B(-Instruct)?": ("qwen2", QWEN_7B),
+    r"meta-llama/Llama-3\.1-8B(-Instruct)?": ("llama", dimensions(32, 4096, 14336, 32, 8, 128256)),
+}
+
+
+def find_shape(name: str, key: str = "model") -> Shape:
+    if name == letters.NAME:
+        return Shape(AutoConfig.for_model("llama", **TINY, vocab_size=len(tiny_tokenizer())))
+    if name.startswith(BUILTIN):
+        raise InputError(f"{key} = {name!r}: the only built-in model is {letters.NAME}")
+    for pattern, (kind, settings) in _KNOWN.items():
+        if re.fullmatch(pattern, name):
+            return Shape(AutoConfig.for_model(kind, **settings))
+    return Shape(find_config(name, key))

@@ -1,0 +1,108 @@
+"""The bytes that one rank needs. tests/test_planner.py holds the trainer's part to FSDP2's memory tracker."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from tango_fast.balance import KEYS_PER_TOKEN
+from tango_fast.config import Config, Role, RoleConfig
+from tango_fast.engines.spec import PREFILL_TOKENS
+from tango_fast.model.decoder import Shape
+from tango_fast.model.lora import adapter_weights
+
+GIB = 2**30
+_LOGIT_ROWS = 4096  # the fused head's chunk on a GPU
+_CACHE_SLACK = 256  # tokens: both engines round a sequence up to whole blocks
+
+
+@dataclass(frozen=True)
+class Hardware:
+    ranks: int
+    node_ranks: int
+    device_bytes: float  # on a CPU, a rank's share of the host
+    host_bytes: float  # of one node
+    gpu: bool = True
+    value_bytes: int = 2  # in the compute type
+    paged_cache: bool = True  # vLLM's. The torch engine's rows are all of full length, and are copied as it grows.
+    repeats_keys: bool = False  # for every query head, where the attention kernel has no grouped form
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Of one role. The shard, offload and cache settings in `config` need not be decided."""
+
+    config: Config
+    role: Role
+    shape: Shape
+    hardware: Hardware
+    shards: int
+
+    @cached_property
+    def settings(self) -> RoleConfig:
+        return self.config.roles[self.role]
+
+    @cached_property
+    def weights(self) -> int:
+        return sum(map(math.prod, self.shape.parameters.values()))
+
+    @cached_property
+    def largest(self) -> int:
+        return max(map(math.prod, self.shape.parameters.values()))
+
+    @cached_property
+    def trained(self) -> int:
+        if self.settings.frozen:
+            return 0
+        return adapter_weights(self.shape, self.settings.lora_rank) if self.settings.lora_rank else self.weights
+
+    @property
+    def gradients(self) -> float:
+        return 4 * self.trained / self.shards
+
+    @property
+    def state(self) -> float:
+        """Between steps: fp32 weights with Adam's two moments, and the frozen weights or the reference."""
+        constant = self.trained != self.weights or self.config.algorithm.kl_coef > 0
+        return 3 * self.gradients + constant * self.weights * self.hardware.value_bytes / self.shards
+
+    @property
+    def token_cache(self) -> int:
+        return self.shape.cache_values * self.hardware.value_bytes
+
+    @property
+    def sequence_cache(self) -> int:
+        return (self.settings.max_length + _CACHE_SLACK) * self.token_cache
+
+    def engine(self, cache: float) -> float:
+        """Awake. While it loads, the largest tensor is gathered and copied, but the cache is not there yet."""
+        model, size = self.shape.config, self.hardware.value_bytes
+        prefill = PREFILL_TOKENS * (3 * model.intermediate_size + 4 * model.hidden_size) * size
+        sampling = 4 * 4 * self.config.engine.max_sequences * model.vocab_size
+        decoding = cache * (1 if self.hardware.paged_cache else 2) + prefill + sampling
+        return self.weights * size + max(decoding, 3 * self.largest * size)
+
+    def micro_batch(self, budget: int, recompute: int) -> float:
+        """The peak of forward and backward, beyond the state and the gradients."""
+        model, size, full = self.shape.config, self.hardware.value_bytes, not self.settings.lora_rank
+        tokens, layers = max(budget, self.settings.max_length), model.num_hidden_layers  # a long sequence goes alone
+        layer, head = self.shape.layer_weights / layers, self.shape.head_weights
+        root = self.weights - self.shape.layer_weights  # gathered for the whole pass
+        saved, hidden = tokens * self._saved_by_a_layer, tokens * model.hidden_size
+        kept = (layers - recompute) * saved + recompute * hidden * size
+
+        logits = min(tokens, _LOGIT_ROWS) * model.vocab_size * size
+        in_the_head = kept + hidden * (4 + 3 * size) + layer * size + full * 4 * head + max(logits, full * size * head)
+        temporaries = tokens * 2 * model.intermediate_size * size + (recompute == layers) * saved
+        in_a_layer = kept + temporaries + layer * 3 * size + full * (layer * (size + 4) + head * size)
+        reducing_the_root = full * root * (4 + max(size, 4 / self.shards))
+        return max(root * size + max(in_the_head, in_a_layer), reducing_the_root)
+
+    @cached_property
+    def _saved_by_a_layer(self) -> float:
+        """For each token, with transformers' own layers. Liger's save less."""
+        model, size = self.shape.config, self.hardware.value_bytes
+        queries, keys = (n * self.shape.head_dim for n in (model.num_attention_heads, model.num_key_value_heads))
+        normed = 2 * model.hidden_size + (queries + keys) * (model.model_type == "qwen3")
+        norms = normed * (4 + size * (not self.settings.lora_rank)) + 2 * model.hidden_size * size
+        attention = 2 * queries + 2 * KEYS_PER_TOKEN * (queries if self.hardware.repeats_keys else keys)
+        return norms + (attention + 4 * model.intermediate_size) * size

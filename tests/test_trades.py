@@ -1,0 +1,103 @@
+"""The two sampling trades are unbiased: over all outcomes of their coins, the mean gradient is the exact one."""
+
+import itertools
+import math
+from dataclasses import replace
+
+import pytest
+from support import distance, random_groups, record_gradients
+
+from benchmarks.simulation.cluster import Cluster
+from benchmarks.update import STILL, drift, our_update
+from tango_fast.config import AlgorithmConfig
+from tango_fast.config_file import build_config
+from tango_fast.model.known import find_shape
+from tango_fast.model.source import find_model
+from tango_fast.planning.footprint import GIB, Hardware
+from tango_fast.planning.search import make_plan
+from tango_fast.policy import Policy
+from tango_fast.pooling import Pool
+from tango_fast.rewards import ClassAverages
+from tango_fast.schedule import chance
+
+SHARE = 0.3
+
+
+@pytest.fixture
+def gradient(world, models):
+    policy = Policy(find_model(str(models["qwen2"])), STILL, world, with_reference=True)
+    drift(policy.model)
+    seen = record_gradients(policy)
+
+    def of(groups, algorithm):
+        our_update(policy, groups, algorithm, 0.4)
+        return seen[-1]
+
+    return of
+
+
+def assert_unbiased(gradient_given, coins, exact):
+    mean = dict.fromkeys(exact, 0.0)
+    for outcome in itertools.product([True, False], repeat=coins):
+        found, probability = gradient_given(outcome), math.prod(SHARE if heads else 1 - SHARE for heads in outcome)
+        assert distance(found, exact) > 0.01
+        mean = {name: total + probability * found[name] for name, total in mean.items()}
+    assert distance(mean, exact) < 1e-5
+
+
+@pytest.mark.parametrize("estimator", ["grpo", "rloo"])
+def test_verifying_a_share_of_groups(gradient, monkeypatch, estimator):
+    def groups(share):
+        """Through the real rollout and pool."""
+        values = {"algorithm.problems": 3, "algorithm.verify_share": share, "verifier.frozen": True, "run.steps": 1}
+        config, hardware = build_config(values), Hardware(2, 2, 80 * GIB, 2**40)
+        shapes = dict.fromkeys(config.roles, find_shape("builtin:letters"))
+        config = config.changed(make_plan(config, shapes, hardware).settings)
+        (result,) = Cluster(config, shapes, hardware, scale=0.02).run()[0].results
+        return Pool(config, result.plan, ClassAverages()).add(result.episodes, [])
+
+    def given(outcome):
+        monkeypatch.setattr("tango_fast.rollout.chance", lambda share, *place: outcome[place[-1]])
+        return gradient(groups(SHARE), algorithm)
+
+    algorithm = AlgorithmConfig(estimator, problems=3)
+    assert_unbiased(given, 3, gradient(groups(1.0), algorithm))
+
+
+@pytest.mark.parametrize("loss_mean", ["token", "sequence"])
+@pytest.mark.parametrize("count", [3, 4])
+def test_training_on_a_share_of_zero_advantage_groups(gradient, monkeypatch, loss_mean, count):
+    groups = random_groups([[5, 9], [12, 2], [3, 7], [8, 6]])[:count]
+    for index in range(count):  # the fourth group's step rewards differ, so it is always kept
+        judged = [((True,), None), ((index < 3,), None)]
+        level = (
+            replace(r, reward=1.0, step_ends=(1,), judgements=j)
+            for r, j in zip(groups[index].responses, judged, strict=True)
+        )
+        groups[index] = replace(groups[index], responses=tuple(level))
+
+    def given(outcome):
+        monkeypatch.setattr("tango_fast.update.chance", lambda share, seed, index: share == 1 or outcome[index])
+        return gradient(groups, replace(algorithm, zero_advantage_share=SHARE))
+
+    algorithm = AlgorithmConfig(problems=count, kl_coef=0.5, entropy_coef=0.5, loss_mean=loss_mean)
+    assert_unbiased(given, 3, gradient(groups, algorithm))
+
+
+def test_the_coin_has_its_share():
+    assert sum(chance(SHARE, 0, "verify", step, index) for step in range(100) for index in range(100)) == pytest.approx(
+        3000, abs=150
+    )
+    assert all(chance(1.0, index) for index in range(1000))
+
+
+@pytest.mark.vllm
+def test_vllm_knows_the_fp8_method_and_every_option_that_is_reserved():
+    from vllm import EngineArgs
+    from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
+
+    from tango_fast.config import RESERVED_VLLM_OPTIONS
+    from tango_fast.engines.spec import FP8
+
+    assert FP8["quantization"] in QUANTIZATION_METHODS
+    assert EngineArgs.__dataclass_fields__.keys() >= RESERVED_VLLM_OPTIONS
