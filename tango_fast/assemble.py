@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tango_fast.colocate import Colocator
 from tango_fast.config import Role
+from tango_fast.devices import memory_limit
 from tango_fast.engines.bucket import Bucket
 from tango_fast.engines.client import Engine
 from tango_fast.engines.spec import FP8, EngineSpec
@@ -47,6 +48,7 @@ def assembled(world: World, job: Job) -> Iterator[Scheduler]:
         return [job.problems[row] for row in rows]
 
     with ExitStack() as stack:
+        stack.enter_context(memory_limit(compute.device, job.plan.trainer_limit))
         graders = stack.enter_context(closing(Graders(config.grading, trace)))
         shapes = [Shape(source.config) for source in job.sources.values()]
         bucket = stack.enter_context(closing(Bucket(shapes, compute.dtype, compute.device)))

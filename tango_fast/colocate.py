@@ -38,9 +38,11 @@ class Colocator:
             if memory.offload == "idle_role":  # before the next one loads
                 self.policies[role].park()
 
-    def begin(self, role: Role) -> None:
-        """The last update is over, and the next is this role's. Its state arrives while the engines decode."""
+    def dismiss_trainer(self) -> None:
         self._training = False
+
+    def prefetch(self, role: Role) -> None:
+        """The next update is this role's. Its state arrives while the engines decode."""
         if self.memory.offload == "idle_role" and role != self._resident:
             with self._trace.span("offload"):
                 if self._resident:
@@ -65,7 +67,7 @@ class Colocator:
         return True
 
     def admit_trainer(self, busy: Collection[Role]) -> bool:
-        """Make room for the update, if there can be room now. It keeps that room until `begin`."""
+        """Make room for the update, if there can be room now. It keeps that room until `dismiss_trainer`."""
         if not self._training and self._make_room("trainer", busy):
             assert self._resident
             self.policies[self._resident].parking.wait()

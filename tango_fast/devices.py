@@ -5,7 +5,8 @@ import os
 import platform
 import re
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
@@ -99,6 +100,29 @@ def matmul_rate(compute: Compute, repeats: int = 10) -> float:
 def avoid_cudnn_attention() -> None:
     """On Hopper SDPA prefers cuDNN, which builds a plan for every new shape, and our shapes never repeat."""
     torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+def allocator_settings() -> str:
+    return os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "")
+
+
+def avoid_fragmentation() -> None:
+    """No two micro-batches have one shape, so fixed segments would fill with holes. The user's own settings win."""
+    if not allocator_settings():
+        os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
+        torch._C._accelerator_setAllocatorSettings(allocator_settings())
+
+
+@contextmanager
+def memory_limit(device: torch.device, limit: float) -> Iterator[None]:
+    """torch frees its cache only when its own allocation fails, so without a limit it would starve the engines."""
+    if device.type == "cuda":
+        torch.cuda.set_per_process_memory_fraction(min(1.0, limit / torch.cuda.mem_get_info(device)[1]), device)
+    try:
+        yield
+    finally:
+        if device.type == "cuda":
+            torch.cuda.set_per_process_memory_fraction(1.0, device)
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from tango_fast.config import RunConfig
-from tango_fast.devices import Compute, avoid_cudnn_attention, choose_compute
+from tango_fast.devices import Compute, avoid_cudnn_attention, avoid_fragmentation, choose_compute
 from tango_fast.errors import InputError, RunError, show_log
 from tango_fast.workers import Worker
 
@@ -54,7 +54,9 @@ class World:
         if ranks == self.size:
             return self
         mesh = init_device_mesh(self.mesh.device_type, (self.size // ranks, ranks), mesh_dim_names=("copy", "shard"))
-        return replace(self, mesh=mesh["shard"], replicas=mesh.get_group("copy"))
+        replicas = mesh.get_group("copy")
+        dist.all_reduce(torch.zeros(1, device=self.compute.device), group=replicas)  # NCCL allocates at first use
+        return replace(self, mesh=mesh["shard"], replicas=replicas)
 
 
 def under_torchrun() -> bool:
@@ -115,6 +117,7 @@ def _joined(run: RunConfig, address: str, rank: int, size: int, local_rank: int,
     if gpu:
         torch.cuda.set_device(compute.device)
         avoid_cudnn_attention()
+        avoid_fragmentation()
     cores, threads = max(1, len(os.sched_getaffinity(0)) // local_size), torch.get_num_threads()
     torch.set_num_threads(cores)
     dist.init_process_group("nccl" if gpu else "gloo", address, _PATIENCE, world_size=size, rank=rank)

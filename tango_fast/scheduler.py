@@ -54,12 +54,12 @@ class Scheduler:
 
     def step(self, number: int) -> StepResult:
         config, colocator, plan = self._config, self.colocator, plan_step(self._config, number)
-        colocator.begin(plan.role)
         pool, seed = Pool(config, plan, self._averages), derive_seed(config.run.seed, "keep", number)
         update = Update(colocator.policies[plan.role], config.algorithm, plan.alpha, self.trace, seed)
         for round_ in itertools.count(1):
             busy = self._exchange(number, pool, update)
             handed = [role for role in config.roles if self._hand_out(role, number, busy)]
+            colocator.prefetch(plan.role)
             owed = any(self._unhanded(role, number, self._lead) for role in config.roles)
             if pool.complete and not owed and colocator.admit_trainer(busy):
                 break
@@ -75,6 +75,7 @@ class Scheduler:
         colocator.run(busy, with_trainer=True)
         with self.trace.span("update"):
             stats = update.finish()
+        colocator.dismiss_trainer()
         self._averages = pool.averages
         del self._rollouts[number]
         return StepResult(plan, sorted(pool.episodes, key=lambda episode: episode.index), stats, pool.staleness)

@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 # A round starts early once this share of a mini-batch waits; smaller ones would be mostly communication.
 _STREAM_SHARE = 0.25
-_DEAL_ROUNDS = 4  # such a round is picked from this many rounds' worth, since the device idles while we deal
+_DEAL_ROUNDS = 8  # such a round is picked from this many rounds' worth, since the device idles while we deal
 
 
 def _tokens(group: Group) -> int:

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import faulthandler
 import os
 import pickle
 import signal
@@ -49,6 +50,7 @@ class Worker:
 
 
 def _main() -> None:
+    faulthandler.enable()
     descriptor, parent = map(int, sys.argv[1:])
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:  # it died before the line above

@@ -99,7 +99,7 @@ def test_fault_22_memory_is_level_over_20_cycles_with_saves(tmp_path):
             role = scheduler.step(step).plan.role
             for name, policy in scheduler.colocator.policies.items():  # one of them is parked
                 policy.save(tmp_path / f"{name}-{step}")
-            if role == "generator":  # both engines are asleep
+            if role == "generator":
                 held.append(held_bytes(world.compute.device))
     # On a GPU the engines' allocators keep a few blocks, and kernels load as new shapes call for them.
     assert len(held) == 20 and max(held[2:]) - held[2] <= (2**26 if torch.cuda.is_available() else 2**12)

@@ -132,11 +132,12 @@ def test_faults_6_and_8_every_eos_stops_and_ids_beyond_the_tokenizer_pass(rig):
 
 def test_a_stop_text_ends_a_sample_at_the_token_that_completes_it(rig):
     model, tokenizer = perturbed(rig.folder, 9), rig.source.tokenizer().backend_tokenizer
-    requests = [Request(PROMPT[:9], seed, 60) for seed in range(12)]
+    requests = [Request(PROMPT[:9], seed, 100) for seed in range(24)]
     wholes, cases = sample(rig.engine, model, requests), []
     for request, whole in zip(requests, wholes, strict=True):
         texts = [tokenizer.decode(whole.tokens[:n].tolist(), False) for n in range(len(whole.tokens))]
-        if stop := next((text[-3:] for text in texts[8:] if text[-3:].isascii()), None):
+        plain = (n for n in range(8, len(texts)) if whole.tokens[n - 3 : n].max() < 94)  # a printable character each
+        if stop := next((texts[n][-3:] for n in plain), None):
             cases.append((replace(request, stop=stop), whole.tokens[: [stop in text for text in texts].index(True)]))
     assert len(cases) > 5
     for (_, expected), cut in zip(cases, sample(rig.engine, model, [request for request, _ in cases]), strict=True):

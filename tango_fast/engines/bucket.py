@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 
-from tango_fast.devices import synchronize
+from tango_fast.devices import allocator_settings, synchronize
 from tango_fast.model.decoder import Shape
 
 _TARGET_VALUES = 1 << 26  # large enough that the round trips to the child do not count
@@ -86,7 +86,7 @@ def _padded(values: int) -> int:
 
 def _exportable(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Memory in an expandable segment has no classic IPC handle, so those are turned off for a moment."""
-    settings = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "")
+    settings = allocator_settings()
     if "expandable_segments:True" not in settings.replace(" ", ""):
         return torch.empty(length, dtype=dtype, device=device)
     torch.cuda.empty_cache()

@@ -44,7 +44,8 @@ def child_environment(device: torch.device) -> dict[str, str]:
         visible = env.get("CUDA_VISIBLE_DEVICES")
         env["CUDA_VISIBLE_DEVICES"] = visible.split(",")[device.index] if visible else str(device.index)
         # Every child is rank 0 to vLLM, and its compile cache's index is not written atomically.
-        env["VLLM_CACHE_ROOT"] = f"{env.get('VLLM_CACHE_ROOT', Path.home() / '.cache/vllm')}/gpu-{device.index}"
+        root = env.get("VLLM_CACHE_ROOT", Path.home() / ".cache/vllm")
+        env["VLLM_CACHE_ROOT"] = f"{root}/{os.uname().nodename}-gpu-{device.index}"
     return env | _CHILD_SETTINGS
 
 

@@ -108,6 +108,7 @@ class VllmSampler:
             seed=request.seed,
             max_tokens=request.max_tokens,
             stop_token_ids=self._stop_ids,
+            ignore_eos=True,  # the stop ids alone decide
             logprobs=0,
             detokenize=False,
             output_kind=RequestOutputKind.CUMULATIVE if request.stop else RequestOutputKind.FINAL_ONLY,

@@ -27,6 +27,7 @@ class Plan:
     hardware: Hardware
     settings: Mapping[str, Any]  # dotted keys, with the config's own where it has set them
     phases: Mapping[str, float]  # bytes on one device
+    trainer_limit: float  # what the engines and the processes themselves leave for the rank's own tensors
     host: float  # bytes on one node
     seconds: Mapping[Role, float]  # of each role's step
     total_seconds: float
@@ -157,7 +158,8 @@ def _complete(roles: Mapping[Role, Footprint], offload: Offload, sharing: Sharin
             settings |= {f"{name}.micro_batch_tokens": budget, f"{name}.recompute_layers": recompute}
         settings[f"{name}.cache_gib"] = caches[name] / GIB
     total = sum(each * version_at(config, name, config.run.steps + 1) for name, each in seconds.items())
-    return Plan(hardware, settings, phases, _host(roles, offload, max(phases.values())), seconds, total)
+    limit = hardware.device_bytes - beside - (1 + len(roles)) * _DEVICE_PROCESS
+    return Plan(hardware, settings, phases, limit, _host(roles, offload, max(phases.values())), seconds, total)
 
 
 def overhead(roles: Mapping[Role, Footprint]) -> float:
