@@ -19,7 +19,7 @@ demo: install
 	$(BIN)/tango-fast demo
 
 test: install
-	$(BIN)/pytest -m "not vllm"
+	$(BIN)/pytest -m "not vllm" -n 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .

@@ -10,6 +10,7 @@ from tango_fast import __version__
 from tango_fast.config import EngineConfig
 from tango_fast.config_file import load_config
 from tango_fast.errors import InputError, RunError, show_log
+from tango_fast.workers import importing
 
 
 class _Parser(argparse.ArgumentParser):
@@ -19,14 +20,16 @@ class _Parser(argparse.ArgumentParser):
 
 def _train(arguments: argparse.Namespace) -> None:
     config = load_config(arguments.config, arguments.overrides)
-    from tango_fast.train import train
+    with importing():
+        from tango_fast.train import train
 
     train(config)
 
 
 def _plan(arguments: argparse.Namespace) -> None:
     config = load_config(arguments.config, arguments.overrides)
-    from tango_fast.plan import plan
+    with importing():
+        from tango_fast.plan import plan
 
     plan(config, arguments.gpus, arguments.gpus_per_node, arguments.json)
 

@@ -3,13 +3,14 @@
 import contextlib
 import ctypes
 import faulthandler
+import gc
 import os
 import pickle
 import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import Any
@@ -49,6 +50,19 @@ class Worker:
         self.process.wait()
 
 
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """torch and transformers make a million lasting objects, and collecting among them is a third of their import."""
+    first = "torch" not in sys.modules
+    gc.disable()
+    try:
+        yield
+    finally:
+        if first:
+            gc.freeze()
+        gc.enable()
+
+
 def _main() -> None:
     faulthandler.enable()
     descriptor, parent = map(int, sys.argv[1:])
@@ -60,7 +74,9 @@ def _main() -> None:
     connection = Connection(descriptor)
     target, args = connection.recv()
     module, function = target.split(":")
-    getattr(import_module(module), function)(connection, *pickle.loads(args))
+    with importing():
+        main, args = getattr(import_module(module), function), pickle.loads(args)
+    main(connection, *args)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,9 @@
 import os
 from importlib.util import find_spec
 
+# Tests run side by side, and a thread that spins while it waits would take the other's core.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import pytest
 import torch
 

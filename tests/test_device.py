@@ -93,13 +93,13 @@ def held_bytes(device):
 
 def test_fault_22_memory_is_level_over_20_cycles_with_saves(tmp_path):
     switches = {"memory__sharing": "engines", "memory__offload": "idle_role", "generator__lr": 1e-6}
+    switches |= {"generator__max_response_tokens": 4, "verifier__max_response_tokens": 4}
     job, held = prepare(whole_run(tmp_path, run__steps=41, **switches)), []
     with alone(job.config.run) as world, assembled(world, job) as scheduler:
         for step in range(1, 42):
-            role = scheduler.step(step).plan.role
-            for name, policy in scheduler.colocator.policies.items():  # one of them is parked
-                policy.save(tmp_path / f"{name}-{step}")
-            if role == "generator":
+            if scheduler.step(step).plan.role == "generator":
+                saved = "verifier" if step % 4 else "generator"  # the first is parked
+                scheduler.colocator.policies[saved].save(tmp_path / f"saved-{step}")
                 held.append(held_bytes(world.compute.device))
     # On a GPU the engines' allocators keep a few blocks, and kernels load as new shapes call for them.
     assert len(held) == 20 and max(held[2:]) - held[2] <= (2**26 if torch.cuda.is_available() else 2**12)

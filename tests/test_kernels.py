@@ -40,7 +40,8 @@ def test_logprobs_and_their_gradients(rows, width, vocabulary, chunk, backend):
     expected = exact(*inputs, 0.7)
     close(found, expected)
     mix = torch.randn(rows, device=DEVICE)
-    close(*(torch.autograd.grad((logp * mix).sum() + 0.3 * h.sum(), inputs[:2]) for logp, h in (found, expected)))
+    gradients = (torch.autograd.grad((logp * mix).sum() + 0.3 * h.sum(), inputs[:2]) for logp, h in (found, expected))
+    close(*gradients, tolerance=2e-4)  # dX sums over the whole vocabulary in fp32, in an order that threads decide
 
 
 @pytest.mark.parametrize(

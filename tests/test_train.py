@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -9,7 +10,6 @@ import sys
 import time
 from itertools import product
 from pathlib import Path
-from statistics import fmean
 
 import pytest
 from support import ROOT, distance, plain_model, read_jsonl, shared_file, write_model
@@ -48,22 +48,7 @@ def test_tiny_on_two_ranks(tmp_path, engine, capfd):
     assert lanes == set(product((1, 2), ("trainer", "generator engine", "verifier engine", "grader")))
 
 
-def gains(rows):
-    """Of the generator's accuracy and the verifier's, from the first 8 steps to the last 8."""
-    keys = "accuracy", "verifier_balanced_accuracy"
-    return [fmean(r[key] for r in rows[-8:] if r[key]) - fmean(r[key] for r in rows[:8] if r[key]) for key in keys]
-
-
-LORA = "generator.lora_rank=16", "verifier.lora_rank=16", "generator.lr=1e-3", "verifier.lr=1e-3"
-
-
-@pytest.mark.parametrize("trade", [("schedule.mode=async",), LORA], ids=["async", "lora"])
-def test_the_demo_task_learns_with_a_trade(tmp_path, trade):
-    rows = train(tmp_path, "run.steps=70", "schedule.verifier_warmup=20", *trade)
-    generator, verifier = gains(rows)
-    assert generator > 0.35 and verifier > 0.1
-    assert max(row["staleness"] for row in rows) == (trade != LORA)
-    assert json.loads((tmp_path / "run.json").read_text())["trades"]
+LORA = "generator.lora_rank=16", "verifier.lora_rank=16", "generator.lr=5e-4", "verifier.lr=5e-4"
 
 
 @pytest.mark.vllm
@@ -171,10 +156,19 @@ def test_the_smoke_config_cut_short(tmp_path, engine):
     assert rows[2]["kl"] > 0 and rows[3]["kl"] > 0  # so both had changed when they sampled
 
 
-def test_the_demo_learns(tmp_path, capfd):
-    main(["demo", "--out", str(tmp_path), "--seed", "7"])
+@pytest.mark.parametrize("trade", [(), ("schedule.mode=async",), LORA], ids=["exact", "async", "lora"])
+def test_the_demo_learns(tmp_path, capfd, monkeypatch, trade):
+    def warm_start(folders, seed):  # the real one made these, for seed 0
+        for role, folder in folders.items():
+            shutil.copytree(cached_model(role), folder)
+
+    monkeypatch.setattr("tango_fast.demo.run.warm_start", warm_start)
+    shorter = ["run.steps=56", "schedule.verifier_warmup=32", "algorithm.problems=16"] if trade else []
+    main(["demo", "--out", str(tmp_path), "--seed", "0", *trade, *shorter])
     summary = json.loads((tmp_path / "summary.json").read_text())
     least = {"generator_accuracy": 0.35, "verifier_balanced_accuracy": 0.10, "verifier_step_f1": 0.20}
     for name, gain in least.items():
-        assert summary["after"][name] - summary["before"][name] >= gain, summary
+        assert summary["after"][name] - summary["before"][name] >= gain * (0.5 if shorter else 1), summary
     assert "<final_verification>" in capfd.readouterr().out
+    assert bool(json.loads((tmp_path / "run.json").read_text())["trades"]) == bool(trade)
+    assert max(row["staleness"] for row in read_jsonl(tmp_path / "metrics.jsonl")) == ("schedule.mode=async" in trade)

@@ -21,12 +21,12 @@ log = logging.getLogger(__name__)
 _HELD_OUT = 1000
 _ROLE = {"template": letters.NAME, "max_prompt_tokens": 128, "max_response_tokens": 64}
 _RECIPE = {
-    "run.steps": 120,
+    "run.steps": 84,  # it ends while some solutions are still wrong: on right ones alone the verifier drifts
     "run.device": "cpu",
     "data.train": letters.NAME,
     "engine.kind": "torch",
-    "algorithm.problems": 16,
-    "schedule.verifier_warmup": 40,
+    "algorithm.problems": 24,
+    "schedule.verifier_warmup": 44,
     "generator.lr": 1.5e-4,
     "verifier.lr": 3e-4,
     **{f"{role}.{key}": value for role in ("generator", "verifier") for key, value in _ROLE.items()},
