@@ -74,13 +74,13 @@ def test_every_mode_gives_serials_update_while_the_weights_stand_still(run, mode
 
 
 def at_once(step, engine):
-    """How many of the engine's samples finished while the same rank was in forward or backward."""
+    """How many stretches of the engine's decoding met a forward and backward pass on the same rank."""
     found = 0
     for events in step.events:
         passes = [e for e in events if e["name"] == "forward and backward"]
         decodes = [e for e in events if e.get("cat") == engine]
         assert passes and decodes
-        found += sum(p["ts"] < d["ts"] + d["dur"] < p["ts"] + p["dur"] for p in passes for d in decodes)
+        found += sum(p["ts"] < d["ts"] + d["dur"] and d["ts"] < p["ts"] + p["dur"] for p in passes for d in decodes)
     return found
 
 

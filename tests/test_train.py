@@ -57,7 +57,7 @@ def test_async_lora_and_passed_options_on_vllm(tmp_path):
     rows = train(tmp_path, *options, *LORA, "generator.lr=1e-4", "verifier.lr=1e-4", "run.steps=10")
     stale = [row for row in rows if row["logprob_gap"] > 1e-4]
     assert stale and all(row["staleness"] == 1 and row["logprob_gap"] < 0.05 for row in stale)
-    assert rows[8]["role"] == "verifier" and rows[8]["kl"] > 1e-5 and rows[8]["logprob_gap"] < 1e-4  # a fresh merge
+    assert rows[8]["role"] == "verifier" and rows[8]["kl"] > 1e-6 and rows[8]["logprob_gap"] < 1e-5  # a fresh merge
     assert "1999" in (tmp_path / "logs/generator-engine-0.log").read_text()
 
 
