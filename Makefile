@@ -7,7 +7,7 @@ EXTRAS ?= dev
 BIN := .venv/bin
 INSTALLED := .venv/installed-$(EXTRAS)
 
-.PHONY: install demo test lint gpu-check
+.PHONY: install demo test test-slow lint gpu-check
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml
@@ -19,7 +19,11 @@ demo: install
 	$(BIN)/tango-fast demo
 
 test: install
-	$(BIN)/pytest -m "not vllm" -n 2 --dist loadfile
+	$(BIN)/pytest -m "not vllm and not slow" -n 2 --dist loadfile
+
+test-slow: install
+	$(BIN)/pytest -m slow -n 2
+	TANGO_KILLS=20 $(BIN)/pytest tests/test_resume.py -k random_moments
 
 lint: install
 	$(BIN)/ruff check .

@@ -45,7 +45,7 @@ def timed_cycle(world: World, job: Job, scale: float) -> Timing:
             voices[role] = ScriptedVoice(**vars(voice), length=partial(response_length, role, scale))
         scheduler.step(1)
         began = time.perf_counter()
-        results = [scheduler.step(step) for step in range(2, job.config.run.steps)]
+        results = [result for step in range(2, job.config.run.steps) if (result := scheduler.step(step))]
         seconds = time.perf_counter() - began
     attempts = [attempt for result in results for episode in result.episodes for attempt in episode.attempts]
     tokens = sum(len(attempt.solution.completion.tokens) for attempt in attempts)

@@ -155,7 +155,7 @@ def run_ours(
 
         def step(budget: int) -> None:
             policy.settings = replace(generator, micro_batch_tokens=budget)
-            if scheduler.step(next(numbers)).stats.tokens != sum(script.lengths):
+            if not (result := scheduler.step(next(numbers))) or result.stats.tokens != sum(script.lengths):
                 raise SystemExit("our engine did not sample the scripted lengths")
 
         step(budgets[0])

@@ -10,6 +10,7 @@ import numpy as np
 
 from benchmarks.workload import PROBLEM, SOLUTION, TEMPLATE_TOKENS, VERIFICATION
 from tango_fast.config import Config, Role
+from tango_fast.data.store import Problems
 from tango_fast.devices import choose_compute
 from tango_fast.engines.spec import EngineKind
 from tango_fast.model.decoder import Shape
@@ -73,4 +74,4 @@ def planned_job(
     hardware = this_hardware(config, choose_compute(config.run), engine)
     plan = fitting_plan(config, dict.fromkeys(config.roles, Shape(source.config)), hardware)
     sources = dict.fromkeys(config.roles, replace(source, stop_ids=()))
-    return Job(config.changed(plan.settings), problems, sources, prompters, engine, plan)
+    return Job(config.changed(plan.settings), Problems.store(problems), sources, prompters, engine, plan)

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
+from tango_fast.checkpoint import tensors
+from tango_fast.checkpoint.shelf import RunState, Shelf
 from tango_fast.colocate import Colocator
 from tango_fast.config import Role
 from tango_fast.devices import memory_limit
@@ -18,14 +20,17 @@ from tango_fast.policy import Policy
 from tango_fast.preflight import Job
 from tango_fast.ranks import World
 from tango_fast.records import Problem
+from tango_fast.rewards import ClassAverages
 from tango_fast.rollout import Crew, Voice
 from tango_fast.schedule import batch_rows, derive_seed
 from tango_fast.scheduler import Scheduler
 from tango_fast.trace import Trace
 
+_FRESH = RunState()
+
 
 @contextmanager
-def assembled(world: World, job: Job) -> Iterator[Scheduler]:
+def assembled(world: World, job: Job, start: RunState = _FRESH) -> Iterator[Scheduler]:
     """The child processes end on leaving."""
     config, compute, logs = job.config, world.compute, Path(job.config.run.dir) / "logs"
     if any(settings != job.plan.settings for settings in world.gather(job.plan.settings)):
@@ -34,7 +39,7 @@ def assembled(world: World, job: Job) -> Iterator[Scheduler]:
     logs.mkdir(parents=True, exist_ok=True)
 
     def load(role: Role) -> Policy:
-        return Policy(
+        policy = Policy(
             job.sources[role],
             config.roles[role],
             world,
@@ -42,6 +47,10 @@ def assembled(world: World, job: Job) -> Iterator[Scheduler]:
             on_host=config.memory.offload == "optimizer",
             seed=derive_seed(config.run.seed, role),
         )
+        if role in start.optimizer_steps:
+            state = policy.to_restore(start.optimizer_steps[role], start.skipped_in_a_row[role])
+            tensors.load(Shelf(logs.parent).path(start.step), {f"{role}/{name}": each for name, each in state.items()})
+        return policy
 
     def batch_at(step: int) -> list[Problem]:
         rows = batch_rows(config.run.seed, step, config.algorithm.problems, len(job.problems))
@@ -64,7 +73,7 @@ def assembled(world: World, job: Job) -> Iterator[Scheduler]:
             engine.wait_until_started()
         voices = {role: Voice(config.roles[role], job.prompters[role], engine) for role, engine in engines.items()}
         crew = Crew(voices, graders, stack.enter_context(closing(Feeder())))
-        yield Scheduler(config, world, colocator, crew, batch_at, trace)
+        yield Scheduler(config, world, colocator, crew, batch_at, trace, ClassAverages(*start.class_averages))
 
 
 def _engine_spec(world: World, job: Job, role: Role) -> EngineSpec:
@@ -78,5 +87,6 @@ def _engine_spec(world: World, job: Job, role: Role) -> EngineSpec:
         max_sequences=config.engine.max_sequences,
         cache_bytes=int(settings.cache_gib * 2**30),
         threads=max(1, world.cores // (1 if config.memory.sharing == "none" else 2)),
+        timeout=config.run.timeout,
         vllm_options=config.engine.vllm | (FP8 if config.engine.fp8 else {}),
     )

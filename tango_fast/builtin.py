@@ -3,7 +3,6 @@
 import fcntl
 import hashlib
 import logging
-import os
 import random
 import tempfile
 from collections.abc import Mapping
@@ -14,6 +13,7 @@ import torch
 
 from tango_fast import letters
 from tango_fast.config import Config, GeneratorConfig, Role, RoleConfig, RunConfig, VerifierConfig
+from tango_fast.data.store import cache_folder
 from tango_fast.errors import RunError
 from tango_fast.model import synthetic
 from tango_fast.model.source import find_model
@@ -70,7 +70,7 @@ def cached_model(role: Role) -> Path:
     """The warm start of seed 0, made on first use. Editing the recipe makes a new one."""
     sources = (Path(file).read_bytes() for file in (__file__, letters.__file__, synthetic.__file__))
     recipe = hashlib.sha256(b"".join(sources)).hexdigest()[:12]
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tango_fast" / f"letters-{recipe}"
+    cache = cache_folder() / f"letters-{recipe}"
     cache.mkdir(parents=True, exist_ok=True)
     with (cache / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # torchrun's ranks all come here at once

@@ -1,6 +1,8 @@
 """The command line. Heavy imports wait until a command needs them, so that mistakes are reported at once."""
 
 import argparse
+import os
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,8 +10,9 @@ from typing import NoReturn
 
 from tango_fast import __version__
 from tango_fast.config import EngineConfig
-from tango_fast.config_file import load_config
+from tango_fast.config_file import build_config, load_config, parse_override
 from tango_fast.errors import InputError, RunError, show_log
+from tango_fast.stopping import Stopped
 from tango_fast.workers import importing
 
 
@@ -32,6 +35,27 @@ def _plan(arguments: argparse.Namespace) -> None:
         from tango_fast.plan import plan
 
     plan(config, arguments.gpus, arguments.gpus_per_node, arguments.json)
+
+
+def _export(arguments: argparse.Namespace) -> None:
+    from tango_fast.export import export
+
+    export(arguments.folder, arguments.role, arguments.out, arguments.step, arguments.merge, arguments.model)
+
+
+def _show(arguments: argparse.Namespace) -> None:
+    from tango_fast.inspection import show
+
+    words = [*arguments.sources, *arguments.overrides]
+    overrides = [word for word in words if re.match(r"data\.\w+=", word)]
+    sources = [word for word in words if word not in overrides]
+    show(build_config({"data.train": sources} | dict(map(parse_override, overrides))).data)
+
+
+def _grade(arguments: argparse.Namespace) -> None:
+    from tango_fast.inspection import grade
+
+    grade(arguments.file, build_config(dict(map(parse_override, arguments.overrides))).grading)
 
 
 def _demo(arguments: argparse.Namespace) -> None:
@@ -72,7 +96,25 @@ def _parser() -> argparse.ArgumentParser:
     doctor.add_argument("--json", action="store_true", help="also print the results as JSON, on the last line")
     doctor.set_defaults(run=_doctor)
 
-    for command in (train, plan, demo):
+    export = commands.add_parser("export", help="write one role of a checkpoint as a Hugging Face folder")
+    export.add_argument("folder", type=Path, metavar="RUN", help="the run's folder")
+    export.add_argument("--role", choices=["generator", "verifier"], default="generator")
+    export.add_argument("--out", type=Path, required=True, help="a new folder")
+    export.add_argument("--step", type=int, help="default: the newest whole checkpoint")
+    export.add_argument("--no-merge", dest="merge", action="store_false", help="write only the LoRA adapters, for peft")
+    export.add_argument("--model", help="the model that the role started from, if it has moved")
+    export.set_defaults(run=_export)
+
+    data = commands.add_parser("data", help="look at problem files").add_subparsers(required=True, metavar="COMMAND")
+    show = data.add_parser("show", help="print each problem as it is read; counts go to stderr")
+    show.add_argument("sources", nargs="+", metavar="FILE", help="or a setting, as in data.answer=gold")
+    show.set_defaults(run=_show, overrides=[])
+
+    grade = commands.add_parser("grade", help="grade rows of answer and response as the trainer would")
+    grade.add_argument("file")
+    grade.set_defaults(run=_grade)
+
+    for command in (train, plan, demo, grade):
         command.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="as in run.steps=10")
     return parser
 
@@ -95,6 +137,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     except (InputError, RunError) as error:
         print("error:", " ".join(str(error).splitlines()), file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
+    except Stopped as stop:
+        print(stop.args[1], file=sys.stderr)
+        sys.exit(128 + stop.args[0])
+    except BrokenPipeError:  # as with `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         sys.exit(130)

@@ -49,16 +49,28 @@ class RunConfig(_Table):
     liger: bool = True
     max_skipped_steps: int = _ranged(3, ge=1)
     trace: bool = False
+    timeout: float = _ranged(300.0, ge=1, le=86400)
 
 
 @dataclass(frozen=True)
 class DataConfig(_Table):
-    train: str = ""
+    train: str | tuple[str, ...] = ""
+    held_out: str | tuple[str, ...] = ""
+    question: str = ""
+    answer: str = ""
+    where: str = ""
+
+
+@dataclass(frozen=True)
+class CheckpointConfig(_Table):
+    every: int = _ranged(10, ge=0)
+    keep: int = _ranged(2, ge=1)
 
 
 @dataclass(frozen=True)
 class RoleConfig(_Table):
     model: str = ""
+    trust_remote_code: bool = False
     frozen: bool = False
     template: str = ""
     chat: bool = False
@@ -168,6 +180,7 @@ RESERVED_VLLM_OPTIONS = {
 
 @dataclass(frozen=True)
 class GradingConfig(_Table):
+    reward: str = ""
     workers: int = _ranged(2, ge=1)
     timeout: float = _ranged(5.0, gt=0, le=3600)
     memory_gib: float = _ranged(2.0, ge=0.5)
@@ -184,6 +197,7 @@ class Config(_Table):
     memory: MemoryConfig = MemoryConfig()
     engine: EngineConfig = EngineConfig()
     grading: GradingConfig = GradingConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
 
     @property
     def roles(self) -> dict[Role, RoleConfig]:

@@ -7,10 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from tango_fast.config import OFF_POLICY_CAP, REINFORCE_PP_DEFAULTS, RESERVED_VLLM_OPTIONS, Config
 from tango_fast.errors import InputError
+from tango_fast.textfile import open_text
 
 KEY_TYPES = {
     f"{table.name}.{key.name}": key.type for table in fields(Config) for key in fields(getattr(Config, table.name))
@@ -18,12 +19,12 @@ KEY_TYPES = {
 
 
 def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
+    with open_text(Path(path)) as file:
+        text = file.read()
     try:
-        tables = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"config {path}: {error.strerror}; give the path of a TOML file") from None
-    except (tomllib.TOMLDecodeError, UnicodeError) as error:
-        raise InputError(f"config {path} is not valid UTF-8 TOML: {error}") from None
+        tables = tomllib.loads(text)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"config {path} is not valid TOML: {error}") from None
     return build_config(dict(_flatten(tables)) | dict(map(parse_override, overrides)))
 
 
@@ -47,7 +48,7 @@ def build_config(values: Mapping[str, Any]) -> Config:
         config = TypeAdapter(Config).validate_json(json.dumps(tables, default=str), strict=True)
     except ValidationError as error:
         fault = error.errors()[0]
-        key = ".".join(map(str, fault["loc"]))
+        key = ".".join(map(str, fault["loc"][:2]))
         raise InputError(f"{key} = {fault['input']!r}: {fault['msg'].replace('Input', 'it')}") from None
     if (config.schedule.staleness or config.engine.fp8) and "algorithm.importance_cap" not in values:
         config = config.changed({"algorithm.importance_cap": OFF_POLICY_CAP})
@@ -78,13 +79,19 @@ def parse_override(override: str) -> tuple[str, Any]:
         value = tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
         value = {"True": True, "False": False}.get(text, text)
-    return key, text if KEY_TYPES.get(key) is str and not isinstance(value, str) else value
+    takes_text = str in (KEY_TYPES.get(key), *get_args(KEY_TYPES.get(key)))
+    listed = isinstance(value, list) and KEY_TYPES.get(key) is not str
+    return key, text if takes_text and not isinstance(value, str) and not listed else value
 
 
 def _clashes(config: Config) -> Iterator[str]:
     algorithm = config.algorithm
     if not config.run.dir:
         yield "run.dir is empty: name a folder for the run"
+    if config.data.where and not all(config.data.where.partition("=")[:2]):
+        yield f"data.where = {config.data.where!r}: write column=value, as in ability=math"
+    if config.grading.reward and not all(config.grading.reward.rpartition(":")):
+        yield f"grading.reward = {config.grading.reward!r}: write FILE.py:function or module:function"
     for role, settings in config.roles.items():
         if settings.frozen and settings.lora_rank:
             yield f"{role}.lora_rank = {settings.lora_rank}, but the {role} is frozen: set it to 0"

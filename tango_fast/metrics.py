@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -54,6 +55,7 @@ def learning_figures(result: StepResult) -> Row:
         "solution_truncated": _mean(attempt.solution.completion.truncated for attempt in attempts),
         "verifier_accuracy": _mean(grade == final for grade, final in finals),
         "verifier_balanced_accuracy": balanced_accuracy(finals),
+        "verifier_says_correct": _mean(final for _, final in finals if final is not None),
         "verification_tokens": _mean(len(sample.completion.tokens) for _, sample in checks),
         "verification_format": _mean(sample.verdict.format_score for _, sample in checks),
         "verification_truncated": _mean(sample.completion.truncated for _, sample in checks),
@@ -97,3 +99,5 @@ def append_row(path: Path, row: Row) -> None:
     finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
     with path.open("a") as file:
         file.write(json.dumps(finite) + "\n")
+        file.flush()
+        os.fsync(file.fileno())  # or a checkpoint could outlast the rows of its steps

@@ -27,6 +27,8 @@ from tango_kernels import PolicyLoss, policy_loss, token_logprobs
 
 T = TypeVar("T")
 
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
 
 @dataclass(frozen=True, eq=False)
 class Staged:
@@ -39,7 +41,7 @@ class Staged:
 
 
 class Policy:
-    """Every method but `stage` and `park` is a collective: all ranks must call it, in the same order.
+    """Computing and gathering weights are collectives: all ranks must call them, in the same order.
 
     With `on_host`, weights, gradients and optimizer live on the CPU, and each layer visits the device to compute.
     """
@@ -57,7 +59,7 @@ class Policy:
         self.source, self.settings, self.world, self._on_host, self._seed = source, settings, world, on_host, seed
         self.parking = Parking(world.compute.device)
         self.shape = Shape(source.config)
-        self.skipped_in_a_row = 0
+        self.steps = self.skipped_in_a_row = 0  # of the optimizer
         trains = not settings.frozen
         self.model = self._load(trains)
         self.model.recompute(settings.recompute_layers)
@@ -144,6 +146,7 @@ class Policy:
         if math.isfinite(norm):
             torch._foreach_mul_(shards, scale * min(1.0, self.settings.grad_clip / (norm + 1e-6)))
             self.optimizer.step()
+            self.steps += 1
         self.skipped_in_a_row = 0 if math.isfinite(norm) else self.skipped_in_a_row + 1
         self.optimizer.zero_grad()
         return norm
@@ -154,7 +157,7 @@ class Policy:
 
         def whole(name: str, dtype: torch.dtype) -> Tensor:
             sharded = parameters[name]
-            local = self.parking.read(name, _local(sharded)).to(self.world.compute.device).to(dtype)
+            local = self.parking.read(f"weights/{name}", _local(sharded)).to(self.world.compute.device).to(dtype)
             layout = {"shape": sharded.shape, "stride": sharded.stride()}
             return DTensor.from_local(local, self.world.mesh, sharded.placements, **layout).full_tensor()
 
@@ -162,20 +165,43 @@ class Policy:
             weight = whole(name, dtype)
             if (pair := lora.adapter_names(name))[0] in parameters:
                 down, up = (whole(part, torch.float32) for part in pair)
-                weight = torch.addmm(weight.float(), up, down, alpha=settings.lora_alpha / settings.lora_rank)
+                weight = lora.merged(weight, down, up, settings.lora_alpha)
             yield name, weight.to(dtype)
 
     def park(self) -> None:
         """Move weights, optimizer state and reference to the host, until `parking.fetch`. `weights` still works."""
-        changing: dict[str, Tensor] = {}
-        constant: dict[str, Tensor] = {}
-        for name, parameter in lora.named_parameters(self.model).items():
-            (changing if parameter.requires_grad else constant)[name] = _local(parameter)
-            state = self.optimizer.state.get(parameter, {})
-            changing |= {f"{name} {key}": _local(value) for key, value in state.items() if key != "step"}
+        changing = {name: _local(tensor) for name, tensor in self._training_state().items()}
+        constant = {
+            f"weights/{n}": _local(p) for n, p in lora.named_parameters(self.model).items() if not p.requires_grad
+        }
         if self.reference:
-            constant |= {f"reference {name}": _local(weight) for name, weight in self.reference.named_parameters()}
+            constant |= {f"reference/{name}": _local(weight) for name, weight in self.reference.named_parameters()}
         self.parking.park(changing, constant)
+
+    def snapshot(self) -> dict[str, Tensor]:
+        """Copies on the host of this rank's shards of all that training changes, parked or not."""
+        return {
+            name: DTensor(
+                self.parking.read(name, _local(tensor)).to("cpu", copy=True), tensor._spec, requires_grad=False
+            )
+            for name, tensor in self._training_state().items()
+        }
+
+    def to_restore(self, steps: int, skipped_in_a_row: int) -> dict[str, Tensor]:
+        """The tensors that a snapshot taken after this many optimizer steps is to be read into."""
+        self.steps, self.skipped_in_a_row = steps, skipped_in_a_row
+        for weight in self.model.parameters():
+            if weight.requires_grad and steps:
+                moments = {key: torch.zeros_like(weight) for key in _MOMENTS}
+                self.optimizer.state[weight] = moments | {"step": torch.tensor(float(steps), device=weight.device)}
+        return {name: tensor.detach() for name, tensor in self._training_state().items()}
+
+    def _training_state(self) -> dict[str, Any]:
+        trained = {name: weight for name, weight in lora.named_parameters(self.model).items() if weight.requires_grad}
+        state = {f"weights/{name}": weight for name, weight in trained.items()}
+        for key in _MOMENTS if self.steps else ():
+            state |= {f"{key}/{name}": self.optimizer.state[weight][key] for name, weight in trained.items()}
+        return state
 
     def save(self, folder: Path) -> None:
         first = self.world.rank == 0

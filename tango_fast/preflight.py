@@ -1,22 +1,25 @@
 """Everything that can be found wrong before a model loads, and the job that is left when nothing is."""
 
-import logging
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from tango_fast import letters
 from tango_fast.builtin import cached_model
+from tango_fast.checkpoint.identity import identity
 from tango_fast.config import BUILTIN, Config, EngineConfig, Role
-from tango_fast.data import load_problems
+from tango_fast.data.load import load_problems
+from tango_fast.data.store import Problems
 from tango_fast.devices import Compute, choose_compute, host_memory
 from tango_fast.engines.spec import EngineKind
 from tango_fast.errors import InputError
+from tango_fast.grading.pool import check_reward
 from tango_fast.model.attention import repeats_keys
 from tango_fast.model.decoder import Shape
 from tango_fast.model.known import find_shape
@@ -25,21 +28,21 @@ from tango_fast.planning.footprint import GIB, Hardware
 from tango_fast.planning.search import Plan, make_plan, remedies, shortfall
 from tango_fast.prompts import Prompter, read_template
 from tango_fast.ranks import process_count, rank_count
-from tango_fast.records import Problem
+from tango_fast.run_folder import METRICS, RECORD, TRACE, check_folder, check_same_run
 
-log = logging.getLogger(__name__)
-
-METRICS_FILE, TRACE_FILE = "metrics.jsonl", "trace.json"
+_LONGEST_TOKEN = 256  # bytes
 
 
 @dataclass(frozen=True)
 class Job:
     config: Config  # with the planner's choices made
-    problems: list[Problem]
+    problems: Problems
     sources: Mapping[Role, ModelSource]
     prompters: Mapping[Role, Prompter]
     engine: EngineKind
     plan: Plan
+    identity: Mapping[str, Any] = field(default_factory=dict)
+    notes: Sequence[str] = ()  # on what was read
 
 
 def prepare(config: Config) -> Job:
@@ -49,24 +52,32 @@ def prepare(config: Config) -> Job:
     compute = choose_compute(config.run)
     engine = choose_engine(config.engine, compute)
     hardware = this_hardware(config, compute, engine)
-    check_folder(Path(config.run.dir), "run.dir", METRICS_FILE, TRACE_FILE, *config.roles)
+    folder = Path(config.run.dir)
+    foreign = () if (folder / RECORD).exists() else (METRICS, TRACE, "checkpoints", *config.roles)
+    check_folder(folder, "run.dir", *foreign)
     for role, settings in config.roles.items():
         if not settings.model:
             raise InputError(f"{role}.model is not set: give a model's folder or its Hugging Face name")
         if settings.lora_rank and not find_spec("peft"):
             raise InputError(f"{role}.lora_rank = {settings.lora_rank} needs peft: pip install peft")
         read_template(role, settings.template, config.generator.step_style)
-    problems = load_problems(config.data.train)
+    check_reward(config.grading)
+    problems, notes = load_problems(config.data)
 
     names = {role: settings.model for role, settings in config.roles.items()}
     plan = fitting_plan(config, {role: find_shape(name, f"{role}.model") for role, name in names.items()}, hardware)
     config, sources = config.changed(plan.settings), {}
     for role in sorted(names, key=lambda role: names[role].startswith(BUILTIN)):
         name = str(cached_model(role)) if names[role] == letters.NAME else names[role]
-        sources[role] = find_model(name, f"{role}.model")
+        sources[role] = find_model(name, f"{role}.model", config.roles[role].trust_remote_code)
         _check_model(config, role, sources[role])
     prompters = {role: Prompter(config, role, s.tokenizer(), s.stop_ids) for role, s in sources.items()}
-    return Job(config, _short_enough(config, problems, prompters["generator"]), sources, prompters, engine, plan)
+    check_same_run(folder, made_of := identity(config, problems, sources))
+    kept = _short_enough(config, problems, prompters["generator"])
+    notes.append(
+        f"{len(problems) - len(kept)} of {len(problems)} problems exceed generator.max_prompt_tokens and are left out"
+    )
+    return Job(config, kept, sources, prompters, engine, plan, made_of, notes)
 
 
 def this_hardware(config: Config, compute: Compute, engine: EngineKind) -> Hardware:
@@ -83,16 +94,6 @@ def fitting_plan(config: Config, shapes: Mapping[Role, Shape], hardware: Hardwar
         advice = ", or with ".join(remedies(config, shapes, hardware)) or "smaller models or shorter sequences"
         raise InputError(f"the run does not fit: {shortfall(plan)}. It would fit with {advice}")
     return plan
-
-
-def check_folder(folder: Path, key: str, *outputs: str) -> None:
-    """Refuse a folder that cannot be written, or in which results would be overwritten."""
-    existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.exists(path))
-    if not existing.is_dir() or not os.access(existing, os.W_OK):
-        raise InputError(f"{key} = {str(folder)!r}: {existing} is not a writable folder; choose another")
-    for name in outputs:
-        if (folder / name).exists():
-            raise InputError(f"{key} = {str(folder)!r} already holds {name}: choose another folder, or remove it")
 
 
 def choose_engine(settings: EngineConfig, compute: Compute) -> EngineKind:
@@ -126,18 +127,16 @@ def _check_model(config: Config, role: Role, source: ModelSource) -> None:
         )
 
 
-def _short_enough(config: Config, problems: list[Problem], prompter: Prompter) -> list[Problem]:
+def _short_enough(config: Config, problems: Problems, prompter: Prompter) -> Problems:
     limit = config.generator.max_prompt_tokens
     # A token is at least a byte, so most questions need no tokenizing. The slack covers the seams.
-    safe_bytes = limit - len(prompter.ask_to_solve("")) - 16
-    kept = [
-        problem
-        for problem in problems
-        if (problem.question.isascii() and len(problem.question) <= safe_bytes)
-        or len(prompter.ask_to_solve(problem.question)) <= limit
-    ]
+    safe_bytes, sizes = limit - len(prompter.ask_to_solve("")) - 16, problems.bounds[:, 1] - problems.bounds[:, 0]
+    kept = problems.select(
+        row
+        for row, size in enumerate(sizes.tolist())
+        if size <= safe_bytes
+        or (size < _LONGEST_TOKEN * limit and len(prompter.ask_to_solve(problems[row].question)) <= limit)
+    )
     if not kept:
         raise InputError(f"generator.max_prompt_tokens = {limit} is too few for every problem's prompt: raise it")
-    if dropped := len(problems) - len(kept):
-        log.warning("%d of %d problems exceed generator.max_prompt_tokens and are left out", dropped, len(problems))
     return kept

@@ -2,6 +2,8 @@
 
 import os
 import pickle
+import re
+import signal
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,6 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from tango_fast import stopping
 from tango_fast.config import RunConfig
 from tango_fast.devices import Compute, avoid_cudnn_attention, avoid_fragmentation, choose_compute
 from tango_fast.errors import InputError, RunError, show_log
@@ -22,8 +25,8 @@ from tango_fast.workers import Worker
 
 T = TypeVar("T")
 
-# A rank may wait this long for the slowest one's rollouts. A dead rank is noticed at once.
-_PATIENCE = timedelta(hours=2)
+# What gloo says when a peer is gone or silent.
+_LOST = re.compile("Timed out waiting|Connection (closed|reset) by peer|Broken pipe")
 _LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
@@ -61,6 +64,11 @@ class World:
 
 def under_torchrun() -> bool:
     return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR"))
+
+
+def has_first_rank() -> bool:
+    """Whether this process is rank 0, or will start it."""
+    return not under_torchrun() or os.environ["RANK"] == "0"
 
 
 def process_count(run: RunConfig) -> int:
@@ -120,11 +128,22 @@ def _joined(run: RunConfig, address: str, rank: int, size: int, local_rank: int,
         avoid_fragmentation()
     cores, threads = max(1, len(os.sched_getaffinity(0)) // local_size), torch.get_num_threads()
     torch.set_num_threads(cores)
-    dist.init_process_group("nccl" if gpu else "gloo", address, _PATIENCE, world_size=size, rank=rank)
+    dist.init_process_group("nccl" if gpu else "gloo", address, timedelta(minutes=30), world_size=size, rank=rank)
     try:
+        # Ranks meet after every micro-batch. This is longer than an engine is given, so that its cause comes first.
+        patience = timedelta(seconds=2 * run.timeout)
+        host_group = dist.new_group(backend="gloo", timeout=patience)
+        dist.distributed_c10d._set_pg_timeout(patience)
         mesh = init_device_mesh(compute.device.type, (size,))
-        yield World(rank, size, cores, compute, mesh, dist.new_group(backend="gloo", timeout=_PATIENCE))
-    except BaseException:
+        yield World(rank, size, cores, compute, mesh, host_group)
+    except BaseException as error:
+        if isinstance(error, RuntimeError) and (lost := _LOST.search(str(error))):
+            cause = (
+                f"hung for {patience.seconds} s (if it is only slow, raise run.timeout)"
+                if "Timed" in lost[0]
+                else "died"
+            )
+            raise RunError(f"rank {rank} was waiting for a rank that {cause}") from None
         if size == 1:  # with peers, a clean shutdown could wait for a collective that never ends
             dist.destroy_process_group()
         raise
@@ -137,7 +156,7 @@ def _joined(run: RunConfig, address: str, rank: int, size: int, local_rank: int,
 def _rank_main(parent: Connection, setup: tuple[Any, ...], function: Callable[..., Any], args: tuple[Any, ...]) -> None:
     show_log()
     try:
-        with _joined(*setup) as world:
+        with stopping.listening(signal.SIGTERM), _joined(*setup) as world:
             result = function(world, *args)
     except (InputError, RunError) as error:
         result = error
@@ -148,7 +167,9 @@ def _rank_main(parent: Connection, setup: tuple[Any, ...], function: Callable[..
 def _results(workers: list[Worker]) -> list[Any]:
     results: dict[int, Any] = {}
     while running := {worker.connection: rank for rank, worker in enumerate(workers) if rank not in results}:
-        for connection in wait(running):
+        for worker in workers if stopping.requested() else ():
+            worker.process.terminate()  # again and again, since a rank that is still starting ignores it
+        for connection in wait(running, timeout=0.5):
             assert isinstance(connection, Connection)
             rank = running[connection]
             try:
@@ -156,5 +177,6 @@ def _results(workers: list[Worker]) -> list[Any]:
             except (EOFError, OSError):
                 raise RunError(f"rank {rank} {workers[rank].ending()}; its output is above") from None
             if isinstance(results[rank], InputError | RunError):
-                raise results[rank]
+                dead = [n for n, worker in enumerate(workers) if worker.process.poll() is not None]
+                raise RunError(f"rank {dead[0]} {workers[dead[0]].ending()}") if dead else results[rank]
     return [results[rank] for rank in range(len(workers))]

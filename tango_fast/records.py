@@ -41,8 +41,12 @@ class Completion:
 
 @dataclass(frozen=True)
 class Grade:
-    correct: bool
+    reward: float
     status: Literal["graded", "no_answer", "timeout", "error"] = "graded"
+
+    @property
+    def correct(self) -> bool:
+        return self.reward > 0.5
 
 
 @dataclass(frozen=True, eq=False)

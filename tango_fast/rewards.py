@@ -14,7 +14,7 @@ def generator_group(episode: Episode, format_weight: float, verifications: int, 
         responses.append(
             Response(
                 solution.completion,
-                reward=attempt.grade.correct + format_weight * solution.format_score,
+                reward=attempt.grade.reward + format_weight * solution.format_score,
                 step_ends=solution.step_ends,
                 judgements=judgements or (None,) * max(1, verifications),
             )

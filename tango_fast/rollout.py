@@ -82,7 +82,7 @@ class Rollout:
         yield self._may_start["generator"]
         completion = yield generator.sample(self._prompts[index], derive_seed(*place), plan.step)
         solution = generator.prompter.read_solution(completion)
-        self._grades.append(grade := self._crew.graders.submit(problem.answer, solution.text))
+        self._grades.append(grade := self._crew.graders.submit(problem.answer, solution.text, problem.question))
 
         verifier, verifications = self._crew.voices.get("verifier"), []
         prompt = None

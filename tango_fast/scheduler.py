@@ -17,6 +17,7 @@ Only this thread issues collectives.
 import itertools
 from collections.abc import Callable, Sequence
 
+from tango_fast import stopping
 from tango_fast.colocate import Colocator
 from tango_fast.config import Config, Role
 from tango_fast.devices import synchronize
@@ -42,26 +43,30 @@ class Scheduler:
         crew: Crew,
         batch_at: Callable[[int], Sequence[Problem]],
         trace: Trace,
+        averages: ClassAverages | None = None,
     ) -> None:
         self._config, self._world, self._batch_at = config, world, batch_at
         self.colocator, self.crew, self.trace = colocator, crew, trace
-        self._averages = ClassAverages()
+        self.averages = averages or ClassAverages()
         self._rollouts: dict[int, Rollout] = {}
         self._handed = dict.fromkeys(config.roles, 0)  # the last step that each engine was given
         self._streams = config.schedule.mode != "serial"
         self._lead = min(1, config.schedule.staleness)  # steps ahead that an engine must be given
         self._reach = max(self._streams, config.schedule.staleness)  # and may be given, while it is awake anyway
 
-    def step(self, number: int) -> StepResult:
+    def step(self, number: int) -> StepResult | None:
+        """None if a rank was asked to stop. No weight has then changed, so the last step's state can be saved."""
         config, colocator, plan = self._config, self.colocator, plan_step(self._config, number)
-        pool, seed = Pool(config, plan, self._averages), derive_seed(config.run.seed, "keep", number)
+        pool, seed = Pool(config, plan, self.averages), derive_seed(config.run.seed, "keep", number)
         update = Update(colocator.policies[plan.role], config.algorithm, plan.alpha, self.trace, seed)
         for round_ in itertools.count(1):
-            busy = self._exchange(number, pool, update)
+            if (busy := self._exchange(number, pool, update)) is None:
+                return None
             handed = [role for role in config.roles if self._hand_out(role, number, busy)]
             colocator.prefetch(plan.role)
             owed = any(self._unhanded(role, number, self._lead) for role in config.roles)
             if pool.complete and not owed and colocator.admit_trainer(busy):
+                colocator.run(busy, with_trainer=True)
                 break
             trains = self._streams and update.has_round() and colocator.admit_trainer(busy)
             colocator.run(busy, with_trainer=trains)
@@ -72,27 +77,25 @@ class Scheduler:
             elif not handed and any(rollout.in_flight() for rollout in self._rollouts.values()):
                 with self.trace.span("wait"):  # a rank with nothing in flight waits in the exchange instead
                     self.crew.feeder.wait(min(_POLL_LIMIT, round_ * _POLL_GROWTH))
-        colocator.run(busy, with_trainer=True)
         with self.trace.span("update"):
             stats = update.finish()
         colocator.dismiss_trainer()
-        self._averages = pool.averages
+        self.averages = pool.averages
         del self._rollouts[number]
         return StepResult(plan, sorted(pool.episodes, key=lambda episode: episode.index), stats, pool.staleness)
 
-    def _exchange(self, number: int, pool: Pool, update: Update) -> set[Role]:
-        """Pool every rank's finished episodes. Returns the roles whose engine is busy on any rank."""
+    def _exchange(self, number: int, pool: Pool, update: Update) -> set[Role] | None:
+        """Pool every rank's finished episodes. Returns the roles whose engine is busy on any rank; None to stop."""
         self.crew.feeder.check()
         rollout = self._rollout(number)
         finished = rollout.take()  # first: a rank that has given up its last episode must also report its labels
         labels = rollout.labels() if plan_step(self._config, number).role == "verifier" else None
         busy = {role for each in self._rollouts.values() for role in each.busy()}
         with self.trace.span("wait for ranks"):
-            reports = self._world.gather((finished, labels, busy))
-        update.add(
-            pool.add([episode for report in reports for episode in report[0]], [report[1] for report in reports])
-        )
-        return {role for report in reports for role in report[2]}
+            reports = self._world.gather((finished, labels, busy, stopping.requested()))
+        all_finished, all_labels, all_busy, stops = zip(*reports, strict=True)
+        update.add(pool.add([episode for episodes in all_finished for episode in episodes], all_labels))
+        return None if any(stops) else set().union(*all_busy)
 
     def _hand_out(self, role: Role, number: int, busy: set[Role]) -> bool:
         """If the engine is owed a step and can be woken, give it every step that its weights may serve.

@@ -1,5 +1,6 @@
 """Child processes that run one function, talk over a private socket, and die with their parent."""
 
+import atexit
 import contextlib
 import ctypes
 import faulthandler
@@ -16,6 +17,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 _PR_SET_PDEATHSIG = 1
+_STOPS = {signal.SIGINT, signal.SIGTERM}  # they may reach a whole job, but the parent needs its children while it saves
 
 
 class Worker:
@@ -26,7 +28,7 @@ class Worker:
 
     def __init__(self, target: str, *args: Any, env: Mapping[str, str] | None = None, fds: Sequence[int] = ()) -> None:
         ours, theirs = socket.socketpair()
-        with theirs:
+        with theirs, _blocked(_STOPS):  # until it has begun to ignore them
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), str(os.getpid())],
                 env={**(os.environ if env is None else env), "PYTHONPATH": os.pathsep.join(sys.path)},
@@ -51,6 +53,15 @@ class Worker:
 
 
 @contextlib.contextmanager
+def _blocked(signals: set[signal.Signals]) -> Iterator[None]:
+    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
+
+
+@contextlib.contextmanager
 def importing() -> Iterator[None]:
     """torch and transformers make a million lasting objects, and collecting among them is a third of their import."""
     first = "torch" not in sys.modules
@@ -60,6 +71,7 @@ def importing() -> Iterator[None]:
     finally:
         if first:
             gc.freeze()
+            atexit.register(gc.unfreeze)  # or Triton reports its objects as leaked
         gc.enable()
 
 
@@ -69,7 +81,9 @@ def _main() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:  # it died before the line above
         return
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C does
+    for number in _STOPS:
+        signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOPS)
     os.set_inheritable(descriptor, False)  # a grandchild must not keep the socket open
     connection = Connection(descriptor)
     target, args = connection.recv()

@@ -164,3 +164,15 @@ def distance(found, expected):
     assert found.keys() == expected.keys()
     a, b = (torch.cat([tensors[name].flatten().double().cpu() for name in expected]) for tensors in (found, expected))
     return ((a - b).norm() / b.norm()).item()
+
+
+def descendants(pid):
+    children = [int(c) for path in Path(f"/proc/{pid}/task").glob("*/children") for c in path.read_text().split()]
+    return children + [grandchild for child in children for grandchild in descendants(child)]
+
+
+def alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except OSError:
+        return False

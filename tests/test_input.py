@@ -8,15 +8,12 @@ import sys
 from dataclasses import asdict
 
 import pytest
-from support import ROOT, shared_file, tiny_config
+from support import ROOT, tiny_config
 
 from tango_fast.cli import main
 from tango_fast.config import Config
 from tango_fast.config_file import KEY_TYPES, load_config
-from tango_fast.data import load_problems
 from tango_fast.model.source import find_model
-from tango_fast.preflight import prepare
-from tango_fast.records import Problem
 
 TINY = str(ROOT / "configs/tiny.toml")
 
@@ -100,6 +97,10 @@ def files(tmp_path, models, monkeypatch):
         ("generator.max_response_tokens=9000", "the model has 4096 positions"),
         ("generator.max_prompt_tokens=2", "too few for every problem"),
         ("verifier.cache_gib=1e-6", "cannot hold one sequence"),
+        ("grading.reward=gone.py:score", "a grader did not start (FileNotFoundError"),
+        ("grading.reward=score", "write FILE.py:function"),
+        ("data.where=math", "write column=value"),
+        ("data.train=[1]", "data.train = [1]"),
         ("data.train=", "data.train is not set"),
         ("verifier.model=", "verifier.model is not set"),
         ("memory.host_gib=0.5", "does not fit: it needs"),
@@ -140,21 +141,3 @@ def test_the_real_command_prints_one_line(tmp_path, monkeypatch, arguments, mess
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     (line,) = done.stderr.splitlines()
     assert done.returncode == 2 and message in line
-
-
-def test_golds_keep_their_spelling_and_long_prompts_are_counted(files, caplog):
-    rows = ['{"Problem": "a", "Answer": 27.0}', "", '{"question": "b", "answer": "so\\n#### 1,000"}']
-    (files / "mixed.jsonl").write_text("\n".join([*rows, json.dumps({"question": "c" * 2000, "answer": "025"})]))
-    job = prepare(tiny_config("run", "data.train=mixed.jsonl", "generator.model=good", "verifier.model=good"))
-    assert job.problems == [Problem("a", "27.0"), Problem("b", "1,000")]
-    assert "1 of 3 problems" in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("name", "count"),
-    [("gsm8k/train_sample.jsonl", 300), ("math500/test.jsonl", 500), ("relaid/eurus2_like.parquet", 50)],
-)
-def test_public_files(name, count):
-    problems = load_problems(str(shared_file(name)))
-    assert len(problems) == count
-    assert all(len(p.answer) < 100 and "LaTex format" not in p.question for p in problems)

@@ -61,13 +61,13 @@ def tracked_bytes(footprint, tokens):
 @pytest.mark.parametrize(
     ("size", "ranks", "tokens", "recompute", "lora"),
     [
-        ("1.5B", 1, 16384, 0, 0),
-        ("1.5B", 8, 16384, 28, 0),
+        pytest.param("1.5B", 1, 16384, 0, 0, marks=pytest.mark.slow),
+        pytest.param("1.5B", 8, 16384, 28, 0, marks=pytest.mark.slow),
         ("1.5B", 32, 8192, 14, 0),
-        ("7B", 1, 8192, 28, 0),
+        pytest.param("7B", 1, 8192, 28, 0, marks=pytest.mark.slow),
         ("7B", 8, 8192, 19, 0),
-        ("7B", 32, 32768, 28, 0),
-        ("7B", 1, 8192, 20, 32),
+        pytest.param("7B", 32, 32768, 28, 0, marks=pytest.mark.slow),
+        pytest.param("7B", 1, 8192, 20, 32, marks=pytest.mark.slow),
     ],
 )
 def test_the_footprint_is_within_a_tenth_of_the_tracker(monkeypatch, size, ranks, tokens, recompute, lora):

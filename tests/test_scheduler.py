@@ -21,11 +21,11 @@ MODES = {
 
 
 def take_steps(world, job):
-    steps = {}
+    steps, batch = {}, job.problems.select(range(16))
     with assembled(world, job) as built:
         gradients = {role: record_gradients(policy) for role, policy in built.colocator.policies.items()}
 
-        def take(name, numbers, changes, problems=job.problems[:16]):
+        def take(name, numbers, changes, problems=batch):
             """Step 1 is the verifier's, and the next three the generator's."""
             config = job.config.changed({"run.steps": numbers[-1], "algorithm.problems": len(problems)} | changes)
             built.colocator.memory = config.memory
@@ -41,8 +41,8 @@ def take_steps(world, job):
         voices = built.crew.voices  # when it is hot, equal samples are rare
         voices["generator"] = replace(voices["generator"], settings=replace(job.config.generator, temperature=2.0))
         for number, seed in ((2, 0), (3, 0), (2, 1)):
-            take(f"same {number} {seed}", [number], {"run.seed": seed}, job.problems[:1] * 4)
-        take("one problem", [2], {}, job.problems[:1])
+            take(f"same {number} {seed}", [number], {"run.seed": seed}, [job.problems[0]] * 4)
+        take("one problem", [2], {}, [job.problems[0]])
     return steps
 
 

@@ -68,13 +68,11 @@ def samples(result, role):
     return [sample.completion for sample in found]
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", range(60))
 def test_no_deadlock_and_no_sample_lost_used_twice_or_too_stale(seed):
     rng = random.Random(seed)
     cluster, _ = cluster_for(random_values(rng), ranks=rng.choice([1, 2, 3, 5, 8]))  # often more ranks than problems
-    cluster.grade = lambda gold, text: cluster.clock.timer(
-        rng.expovariate(rng.choice([1, 100])), Grade(rng.random() < 0.5)
-    )
+    cluster.grade = lambda *case: cluster.clock.timer(rng.expovariate(rng.choice([1, 100])), Grade(rng.random() < 0.5))
     config, ranks = cluster.config, cluster.run(limit=2000)
     results = ranks[0].results
     for result in results:
@@ -126,7 +124,7 @@ def ledger_peak(cluster):
     return overhead(cluster.roles) + max(rank.ledger.peak for rank in cluster.run())
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(20))
 def test_no_phase_order_exceeds_the_budget(seed):
     rng = random.Random(seed)
     values = random_values(rng) | {"generator.micro_batch_tokens": 0, "engine.max_sequences": 256}

@@ -3,13 +3,10 @@
 import json
 import os
 import shutil
-import signal
 import socket
 import subprocess
 import sys
-import time
 from itertools import product
-from pathlib import Path
 
 import pytest
 from support import ROOT, distance, plain_model, read_jsonl, shared_file, write_model
@@ -70,7 +67,10 @@ def test_async_lora_and_passed_options_on_vllm(tmp_path):
     ],
 )
 def test_switches(tmp_path, switch, role, verified):
-    rows = train(tmp_path, switch, "run.steps=2", "algorithm.estimator=reinforce_pp")
+    (tmp_path / "own.py").write_text("def score(question, answer, response):\n    return 0.75\n")
+    own = f"grading.reward={tmp_path}/own.py:score"
+    rows = train(tmp_path, switch, own, "run.steps=2", "algorithm.estimator=reinforce_pp")
+    assert rows[0]["accuracy"] == 1
     assert {(row["role"], row["verifier_accuracy"] is not None) for row in rows} == {(role, verified)}
     assert [path.parent.name for path in tmp_path.glob("*/model.safetensors")] == [role]
 
@@ -118,33 +118,7 @@ def test_two_torchrun_agents_with_hybrid_sharding_equal_one_process(tmp_path):
     assert [row["grad_norm"] for row in read_jsonl(tmp_path / "two/metrics.jsonl")] == pytest.approx(norms, rel=1e-3)
 
 
-def descendants(pid):
-    children = [int(c) for path in Path(f"/proc/{pid}/task").glob("*/children") for c in path.read_text().split()]
-    return children + [grandchild for child in children for grandchild in descendants(child)]
-
-
-def alive(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
-    except OSError:
-        return False
-
-
-def test_killing_the_launcher_leaves_no_process(tmp_path):
-    overrides = f"run.dir={tmp_path}", "run.steps=1000", "run.processes=2", "run.device=cpu", "engine.kind=torch"
-    with subprocess.Popen([sys.executable, "-m", "tango_fast", "train", TINY, *overrides]) as launcher:
-        while launcher.poll() is None and not (tmp_path / "metrics.jsonl").exists():
-            time.sleep(0.2)
-        family = descendants(launcher.pid)
-        launcher.send_signal(signal.SIGKILL)
-    assert len(family) >= 8  # two ranks, each with two engines and a grader or more
-    deadline = time.monotonic() + 10
-    while any(map(alive, family)) and time.monotonic() < deadline:
-        time.sleep(0.1)
-    assert not any(map(alive, family))
-
-
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", [pytest.param("torch", marks=pytest.mark.slow), ENGINES[1]])
 def test_the_smoke_config_cut_short(tmp_path, engine):
     data = f"data.train={shared_file('gsm8k/train_sample.jsonl')}"
     (tmp_path / "short.txt").write_text("{problem}\n{solution}\nIs that right?")
@@ -156,7 +130,9 @@ def test_the_smoke_config_cut_short(tmp_path, engine):
     assert rows[2]["kl"] > 0 and rows[3]["kl"] > 0  # so both had changed when they sampled
 
 
-@pytest.mark.parametrize("trade", [(), ("schedule.mode=async",), LORA], ids=["exact", "async", "lora"])
+@pytest.mark.parametrize(
+    "trade", [(), ("schedule.mode=async",), pytest.param(LORA, marks=pytest.mark.slow)], ids=["exact", "async", "lora"]
+)
 def test_the_demo_learns(tmp_path, capfd, monkeypatch, trade):
     def warm_start(folders, seed):  # the real one made these, for seed 0
         for role, folder in folders.items():

@@ -43,7 +43,7 @@ class Cluster:
         self.roles = {r: Footprint(config, r, shapes[r], hardware, config.memory.shard_ranks) for r in config.roles}
         self._network = Network(self.clock, self.size)
 
-    def grade(self, gold: str, response: str) -> Any:
+    def grade(self, gold: str, response: str, question: str) -> Any:
         return self.clock.timer(GRADING, Grade(len(response) % 3 == 0))
 
     def run(self, limit: float = 1e5) -> list[Rank]:
@@ -78,7 +78,9 @@ class Cluster:
         scheduler = Scheduler(config, world, colocator, Crew(voices, graders, VirtualFeeder(clock)), batch_at, trace)
         began = clock.now
         for step in range(1, config.run.steps + 1):
-            rank.results.append(result := scheduler.step(step))
+            result = scheduler.step(step)
+            assert result
+            rank.results.append(result)
             rank.policies[result.plan.role].version += 1
             rank.policies[result.plan.role].release()
         rank.seconds = clock.now - began

@@ -13,7 +13,7 @@ from tango_fast.config import Config, Role
 from tango_fast.config_file import build_config, parse_override
 from tango_fast.demo.measure import SavedModel, is_right, score
 from tango_fast.errors import InputError
-from tango_fast.preflight import METRICS_FILE, check_folder
+from tango_fast.run_folder import METRICS, check_folder
 from tango_fast.train import train
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ def run_demo(out: Path | None, seed: int, overrides: Sequence[str]) -> None:
     out = out or next(path for n in itertools.count(1) if not (path := Path(f"runs/demo-{n}")).exists())
     start: dict[Role, Path] = {"generator": out / "start/generator", "verifier": out / "start/verifier"}
     config = _configure(out, seed, overrides, start)
-    check_folder(out, "--out", METRICS_FILE, "start")
+    check_folder(out, "--out", METRICS, "start")
 
     log.info("warm-starting two tiny models on a noisy teacher, with no step labels")
     warm_start(start, seed)

@@ -75,7 +75,7 @@ class _Server:
                 self._sampler.add(key, request)
             self._held.clear()
             start = start or time.time()
-            if finished := self._sampler.step():
+            if (finished := self._sampler.step()) or time.time() > start + 0.5:  # so that silence means a hang
                 self._unfinished -= len(finished)
                 stamped = [(key, replace(completion, version=self._version)) for key, completion in finished]
                 parent.send(Decoded(stamped, start, time.time()))

@@ -69,6 +69,7 @@ class Engine:
         self._replies: SimpleQueue[None] = SimpleQueue()
         self._failure: RunError | None = None
         self._sending, self._started = threading.Lock(), False
+        self._running, self._calling = False, True  # whether an answer is due
         self._reader = threading.Thread(target=self._read, name=f"{name} reader", daemon=True)
         self._reader.start()
 
@@ -91,6 +92,7 @@ class Engine:
         self._call("finish_load", version)
 
     def resume(self, threads: int) -> None:
+        self._running = True
         self._send("resume", threads)
 
     def pause(self) -> None:
@@ -117,6 +119,7 @@ class Engine:
 
     def _call(self, *command: object) -> None:
         self.wait_until_started()
+        self._running, self._calling = False, True
         self._send(*command)
         self._await_reply()
 
@@ -132,16 +135,28 @@ class Engine:
         if self._failure:
             raise self._failure
 
+    def _receive(self) -> object:
+        silent = 0
+        while not self._worker.connection.poll(1):
+            silent = silent + 1 if self._calling or (self._running and self._futures) else 0
+            if silent > self._spec.timeout * (1 if self._started else 3):
+                raise TimeoutError(silent)
+        return self._worker.connection.recv()
+
     def _read(self) -> None:
         try:
-            while not isinstance(message := self._worker.connection.recv(), str):
+            while not isinstance(message := self._receive(), str):
                 if isinstance(message, Decoded):
                     self._trace.record(self._name, "decode", message.start, message.end)
                     for key, completion in message.completions:
                         self._futures.pop(key).set_result(completion)
                 else:
+                    self._calling = False
                     self._replies.put(None)
             cause = f"failed with {message}"
+        except TimeoutError as error:
+            self._worker.kill()
+            cause = f"hung: it was silent for {error} s, so it was killed (if it is only slow, raise run.timeout)"
         except (EOFError, OSError):
             cause = self._worker.ending()
         self._failure = RunError(f"the {self._name} {cause}; see {self._log}")

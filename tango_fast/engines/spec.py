@@ -11,7 +11,7 @@ from tango_fast.model.source import ModelSource
 from tango_fast.records import Completion, Request
 
 EngineKind = Literal["vllm", "torch"]
-PREFILL_TOKENS = 8192  # in one step of vLLM; it bounds the activations
+PREFILL_TOKENS = 8192  # in one step of an engine; it bounds the step's memory and time
 FP8 = {"quantization": "fp8_per_tensor"}  # vLLM quantises the weights as it loads them
 
 
@@ -25,6 +25,7 @@ class EngineSpec:
     max_sequences: int
     cache_bytes: int
     threads: int = 1  # on a CPU, vLLM keeps the number that it starts with
+    timeout: float = 300.0  # seconds of silence while it has work; three times as many at its start
     vllm_options: Mapping[str, Any] = field(default_factory=dict)
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import linear, scaled_dot_product_attention
 
 from tango_fast.devices import avoid_cudnn_attention, upload
-from tango_fast.engines.spec import EngineSpec
+from tango_fast.engines.spec import PREFILL_TOKENS, EngineSpec
 from tango_fast.engines.stops import StopTexts
 from tango_fast.model.decoder import Decoder, Shape
 from tango_fast.packing import common_length
@@ -64,8 +64,9 @@ class TorchSampler:
 
     @torch.inference_mode()
     def step(self) -> list[tuple[int, Completion]]:
-        while self._waiting and self._make_room(self._waiting[0].request):
-            self._admit(self._waiting.popleft())
+        prefilled = 0
+        while self._waiting and prefilled < PREFILL_TOKENS and self._make_room(self._waiting[0].request):
+            prefilled += self._admit(self._waiting.popleft())
         for sequence, token, logprob in zip(self._live, *self._sample(self._decode()), strict=True):
             sequence.tokens.append(token)
             sequence.logprobs.append(logprob)
@@ -92,8 +93,8 @@ class TorchSampler:
         self._cache[:, :, :live, :, :length] = old[:, :, :live]
         return True
 
-    def _admit(self, sequence: _Sequence) -> None:
-        """Fill the next row with the prompt but its last token, computing only what the last prompt lacked."""
+    def _admit(self, sequence: _Sequence) -> int:
+        """Fill the next row with the prompt but its last token, computing only what the last lacked: this many."""
         tokens = sequence.request.prompt[:-1]
         start, end = common_length(self._stem_tokens, tokens), len(tokens)
         if start < end:
@@ -115,6 +116,7 @@ class TorchSampler:
         if end:
             self._cache[:, :, len(self._live), :, :end] = self._stem[:, :, 0, :, :end]
         self._live.append(sequence)
+        return end - start
 
     def _decode(self) -> Tensor:
         """Logits [live, V] for every live sequence's next token."""

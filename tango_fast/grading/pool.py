@@ -6,13 +6,15 @@ import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from tango_fast.config import GradingConfig
-from tango_fast.errors import RunError
+from tango_fast.errors import InputError, RunError
 from tango_fast.parsing import answer_boxes
 from tango_fast.records import Grade
 from tango_fast.trace import Trace
 from tango_fast.workers import Worker
 
 log = logging.getLogger(__name__)
+
+_START_SECONDS = 120
 
 
 class Graders:
@@ -23,45 +25,53 @@ class Graders:
         self._workers: dict[int, Worker] = {}
         self._threads = ThreadPoolExecutor(settings.workers, "grader")
 
-    def submit(self, gold: str, response: str) -> Future[Grade]:
-        return self._threads.submit(self._traced, gold, response)
+    def submit(self, gold: str, response: str, question: str = "") -> Future[Grade]:
+        return self._threads.submit(self._traced, question, gold, response)
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
         for worker in self._workers.values():
             worker.kill()
 
-    def _traced(self, gold: str, response: str) -> Grade:
+    def _traced(self, *case: str) -> Grade:
         with self._trace.span("grade", lane=threading.current_thread().name):
-            return self._grade(gold, response)
+            return self._grade(*case)
 
-    def _grade(self, gold: str, response: str) -> Grade:
-        boxes = answer_boxes(response)
-        if not boxes:
-            return Grade(False, "no_answer")
-        worker = self._worker()
+    def _grade(self, question: str, gold: str, response: str) -> Grade:
+        if not self._settings.reward and not answer_boxes(response):
+            return Grade(0.0, "no_answer")
+        worker = self._workers.get(threading.get_ident())
+        if worker is None or worker.process.poll() is not None:
+            worker = self._workers[threading.get_ident()] = _start(self._settings, RunError)
         try:
-            worker.connection.send((gold, boxes))
+            worker.connection.send((question, gold, response))
             if not worker.connection.poll(self._settings.timeout):
                 worker.kill()
-                return Grade(False, "timeout")
+                return Grade(0.0, "timeout")
             reply = worker.connection.recv()
         except (EOFError, OSError):
             reply = f"its process {worker.ending()}"
             worker.kill()
-        if isinstance(reply, bool):
+        if isinstance(reply, float):
             return Grade(reply)
-        log.warning("the grader failed on %.80r against %.80r: %s", boxes[-1], gold, reply)
-        return Grade(False, "error")
+        log.warning("the grader failed on %r against %.80r: %s", response[-80:], gold, reply)
+        return Grade(0.0, "error")
 
-    def _worker(self) -> Worker:
-        worker = self._workers.get(threading.get_ident())
-        if worker is None or worker.process.poll() is not None:
-            env = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-            worker = Worker("tango_fast.grading.answers:serve", int(self._settings.memory_gib * 2**30), env=env)
-            self._workers[threading.get_ident()] = worker
-            try:
-                worker.connection.recv()
-            except (EOFError, OSError):  # scoring every answer 0 would train on noise
-                raise RunError(f"a grader {worker.ending()} at its start; its output is above") from None
-        return worker
+
+def check_reward(settings: GradingConfig) -> None:
+    """The user's function is imported only in a grader process."""
+    if settings.reward:
+        _start(settings, InputError).kill()
+
+
+def _start(settings: GradingConfig, failure: type[Exception]) -> Worker:
+    env = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    worker = Worker("tango_fast.grading.worker:serve", settings, env=env)
+    try:
+        fault = worker.connection.recv() if worker.connection.poll(_START_SECONDS) else "it hung"
+    except (EOFError, OSError):
+        fault = f"it {worker.ending()}"
+    if fault:  # scoring every answer 0 would train on noise
+        worker.kill()
+        raise failure(f"a grader did not start ({fault}): check grading.reward = {settings.reward!r}")
+    return worker

@@ -1,5 +1,6 @@
 """peft's LoRA layers on every projection of a Decoder."""
 
+import math
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,20 +14,37 @@ from tango_fast.model.decoder import Shape
 _TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
+def peft_config(rank: int, alpha: float, **more: str) -> Any:
+    from peft import LoraConfig
+
+    return LoraConfig(r=rank, lora_alpha=alpha, target_modules=_TARGETS, **more)
+
+
 def add_adapters(decoder: Any, rank: int, alpha: float) -> None:
     """Only the adapters then train. They are stored in fp32, whatever the rest is."""
-    from peft import LoraConfig, inject_adapter_in_model
+    from peft import inject_adapter_in_model
 
-    inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=alpha, target_modules=_TARGETS), decoder.model)
+    inject_adapter_in_model(peft_config(rank, alpha), decoder.model)
     decoder.requires_grad_(False)
     for name, module in decoder.named_modules():
         if name.endswith(("lora_A", "lora_B")):
             module.float().requires_grad_(True)
 
 
+def adapter_shapes(shape: Shape, rank: int) -> dict[str, tuple[int, ...]]:
+    shapes: dict[str, tuple[int, ...]] = {}
+    for name, size in shape.parameters.items():
+        if name.split(".")[-2] in _TARGETS and len(size) == 2:
+            shapes |= zip(adapter_names(name), [(rank, size[1]), (size[0], rank)], strict=True)
+    return shapes
+
+
 def adapter_weights(shape: Shape, rank: int) -> int:
-    adapted = (size for name, size in shape.parameters.items() if name.split(".")[-2] in _TARGETS and len(size) == 2)
-    return rank * sum(map(sum, adapted))
+    return sum(map(math.prod, adapter_shapes(shape, rank).values()))
+
+
+def merged(weight: Tensor, down: Tensor, up: Tensor, alpha: float) -> Tensor:
+    return torch.addmm(weight.float(), up, down, alpha=alpha / len(down))
 
 
 def named_parameters(decoder: Any) -> dict[str, Any]:

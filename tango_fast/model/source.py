@@ -2,8 +2,8 @@
 
 import json
 import shutil
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -29,9 +29,10 @@ class ModelSource:
     stop_ids: tuple[int, ...]
     files: Mapping[str, Path]  # each tensor's file
     shapes: Mapping[str, tuple[int, ...]]
+    trusted: bool = False  # whether its tokenizer may be the folder's own code
 
     def tokenizer(self) -> Any:
-        return _tokenizer(self.folder)
+        return _tokenizer(self.folder, self.trusted)
 
     def read(self, name: str, rows: slice = slice(None)) -> Tensor:
         with safe_open(self.files[name], "pt") as file:
@@ -39,22 +40,35 @@ class ModelSource:
 
     def save_like(self, weights: dict[str, Tensor], folder: Path) -> None:
         """Write fp32 weights beside this model's settings. The folder appears only when it is whole."""
-        partial = folder.with_name(folder.name + ".partial")
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir(parents=True)
-        save_torch_state_dict(weights, partial, metadata={"format": "pt"})
         settings = _json(self.folder / "config.json") | {"dtype": "float32"}
         settings.pop("torch_dtype", None)
         generation = _json(self.folder / "generation_config.json") | {"eos_token_id": self.stop_ids}
-        (partial / "config.json").write_text(json.dumps(settings, indent=2))
-        (partial / "generation_config.json").write_text(json.dumps(generation, indent=2))
-        self.tokenizer().save_pretrained(partial)
-        partial.rename(folder)
+        with whole_folder(folder) as partial:
+            save_torch_state_dict(weights, partial, metadata={"format": "pt"})
+            (partial / "config.json").write_text(json.dumps(settings, indent=2))
+            (partial / "generation_config.json").write_text(json.dumps(generation, indent=2))
+            self.tokenizer().save_pretrained(partial)
 
 
-def find_model(name: str, key: str = "model") -> ModelSource:
+@contextmanager
+def whole_folder(folder: Path) -> Iterator[Path]:
+    """Yields a place to write, which then replaces the folder."""
+    partial, old = (
+        folder.resolve().with_name(folder.resolve().name + suffix) for suffix in (".partial", ".old.partial")
+    )
+    shutil.rmtree(partial, ignore_errors=True)
+    shutil.rmtree(old, ignore_errors=True)
+    partial.mkdir(parents=True)
+    yield partial
+    if (folder := folder.resolve()).exists():
+        folder.rename(old)
+    partial.rename(folder)
+    shutil.rmtree(old, ignore_errors=True)
+
+
+def find_model(name: str, key: str = "model", trusted: bool = False) -> ModelSource:
     """`name` is a folder or a Hugging Face name; `key` is the config key that errors blame."""
-    return _read(name, key, _HUB_FILES, _inspect)
+    return _read(name, key, _HUB_FILES + ["*.py"] * trusted, lambda folder, where: _inspect(folder, where, trusted))
 
 
 def find_config(name: str, key: str = "model") -> Any:
@@ -102,7 +116,7 @@ def _config(folder: Path, where: str) -> Any:
     return config
 
 
-def _inspect(folder: Path, where: str) -> ModelSource:
+def _inspect(folder: Path, where: str, trusted: bool) -> ModelSource:
     config = _config(folder, where)
     shards = set(_json(folder / "model.safetensors.index.json").get("weight_map", {}).values())
     files, shapes = {}, {}
@@ -117,13 +131,13 @@ def _inspect(folder: Path, where: str) -> ModelSource:
         raise InputError(f"{where} has no tokenizer.json: save the tokenizer into that folder")
     # These three often disagree, and a model may end on any of them.
     generation = _json(folder / "generation_config.json")
-    named = (config.eos_token_id, generation.get("eos_token_id"), _tokenizer(folder).eos_token_id)
+    named = (config.eos_token_id, generation.get("eos_token_id"), _tokenizer(folder, trusted).eos_token_id)
     stops = {i for ids in named for i in (ids if isinstance(ids, list) else [ids]) if i is not None}
-    return ModelSource(folder, config, tuple(sorted(stops)), files, shapes)
+    return ModelSource(folder, config, tuple(sorted(stops)), files, shapes, trusted)
 
 
-def _tokenizer(folder: Path) -> Any:
-    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+def _tokenizer(folder: Path, trusted: bool) -> Any:
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
 
 
 def _json(path: Path) -> dict[str, Any]:

@@ -204,5 +204,8 @@ def _host(roles: Mapping[Role, Footprint], offload: Offload, peak: float) -> flo
         gradients = [role.gradients for role in roles.values()]
         parked = 2 * (parked + max(gradients)) - 2 * sum(gradients)
     processes = (1 + len(roles)) * _HOST_PROCESS if hardware.gpu else peak
-    saving = 4 * max(role.weights for role in roles.values())  # the first rank gathers a whole model in fp32
+    snapshots = hardware.node_ranks * sum(
+        3 * role.gradients for role in roles.values()
+    )  # while a checkpoint is written
+    saving = max(snapshots, 4 * max(role.weights for role in roles.values()))  # at the end, a whole model in fp32
     return hardware.node_ranks * (processes + parked * (offload != "none")) + saving

@@ -1,0 +1,82 @@
+"""Reads the configured sources, and accounts for every row."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from tango_fast import letters
+from tango_fast.config import DataConfig
+from tango_fast.data.layouts import ANSWERS, QUESTIONS, Layout
+from tango_fast.data.sources import MAX_ROW_CHARACTERS, fold, read_rows
+from tango_fast.data.store import Problems
+from tango_fast.errors import InputError
+from tango_fast.records import Problem
+
+
+def load_problems(data: DataConfig) -> tuple[Problems, list[str]]:
+    """With lines that say what was read. They are for the caller to show, once nothing else is wrong."""
+    notes: list[str] = []
+    problems = Problems.store(problem for source in _listed(data.train) for problem in _read(source, data, notes))
+    questions = Counter(_likeness(problem) for problem in problems)
+    notes.append(
+        f"{len(problems)} problems in all, of which {len(problems) - len(questions)} repeat an earlier question"
+    )
+    for source in _listed(data.held_out):
+        shared = sum(questions[held] for held in set(map(_likeness, _read(source, DataConfig(), []))))
+        notes.append(f"{shared} of them are also in the held-out {source}")
+    return problems, notes
+
+
+def _listed(sources: str | Sequence[str]) -> Sequence[str]:
+    return [sources] * bool(sources) if isinstance(sources, str) else sources
+
+
+def _likeness(problem: Problem) -> int:
+    return hash(" ".join(problem.question.casefold().split()))
+
+
+def _read(source: str, data: DataConfig, notes: list[str]) -> Iterator[Problem]:
+    if source == letters.NAME:
+        yield from letters.problems("train", 20_000)
+        return
+    column, _, wanted = data.where.partition("=")
+    column, layout, kept = fold(column), None, 0
+    left_out: dict[str, list[int]] = {}
+    for number, row in read_rows(source, lambda header: bool(Layout.find(header, data.question, data.answer))):
+        if row is None:
+            left_out.setdefault("blank or a title", []).append(number)
+            continue
+        if column and column not in row:
+            raise InputError(f"{source}, row {number} has the columns {list(row)}, but data.where needs {column!r}")
+        if column and str(row[column]).strip() != wanted.strip():
+            left_out.setdefault(f"without {data.where}", []).append(number)
+            continue
+        found = Layout.find(row, data.question, data.answer)  # files that were joined may mix layouts
+        if not found and not layout:
+            needs = data.question or " or ".join(QUESTIONS[:3]), data.answer or " or ".join(ANSWERS[:3])
+            raise InputError(
+                f"{source}, row {number} has the columns {list(row)}: it needs {', and '.join(needs)}; "
+                "data.question and data.answer name others"
+            )
+        layout = layout or found
+        problem = Problem(found.read_question(row), found.read_answer(row)) if found else Problem("", "")
+        if problem.question and problem.answer:
+            _check(problem, f"{source}, row {number}")
+            kept += 1
+            yield problem
+        else:
+            left_out.setdefault(f"with no {'answer' if problem.question else 'question'}", []).append(number)
+    reasons = [f"{len(rows)} {reason} (first: row {rows[0]})" for reason, rows in left_out.items()]
+    omitted = f"rows left out: {', '.join(reasons) or 'none'}"
+    if not kept or not layout:
+        raise InputError(f"{source} holds no problems ({omitted}): it needs rows with a question and an answer")
+    notes.append(f"{source}: {kept} problems from the columns {layout.question} and {layout.answer}; {omitted}")
+
+
+def _check(problem: Problem, where: str) -> None:
+    text = problem.question + problem.answer
+    if len(text) > MAX_ROW_CHARACTERS:
+        raise InputError(f"{where} is over {MAX_ROW_CHARACTERS:,} characters long: shorten it")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise InputError(f"{where} holds half of a \\u surrogate pair, which is not text: mend it") from None

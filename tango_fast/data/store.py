@@ -1,0 +1,81 @@
+"""Problems as one block of bytes. A large one is a mapped file, which a node's ranks then share."""
+
+import filecmp
+import hashlib
+import mmap
+import os
+import tempfile
+from array import array
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tango_fast.errors import InputError
+from tango_fast.records import Problem
+
+_SMALL = 2**22  # bytes that are not worth a file
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tango_fast"
+
+
+@dataclass(frozen=True, eq=False)
+class Problems:
+    fingerprint: str  # of all that were stored, in order
+    block: bytes | Path  # each question, then its answer
+    bounds: np.ndarray = field(repr=False)  # [problems, 3]: where the question starts and ends, and the answer ends
+
+    @staticmethod
+    def store(problems: Iterable[Problem]) -> "Problems":
+        digest, ends, folder = hashlib.sha256(), array("q", [0]), cache_folder() / "data"
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=folder) as file:
+                for problem in problems:
+                    for text in (problem.question.encode(), problem.answer.encode()):
+                        digest.update(text + b"\xff")  # no UTF-8 text holds this byte
+                        ends.append(ends[-1] + file.write(text))
+                file.flush()
+                name = digest.hexdigest()[:16]
+                block = Path(file.name).read_bytes() if ends[-1] < _SMALL else _share(Path(file.name), folder / name)
+        except OSError as error:
+            raise InputError(f"{folder}: {error.strerror}; set XDG_CACHE_HOME to a folder with room") from None
+        return Problems(name, block, np.stack([ends[:-2:2], ends[1::2], ends[2::2]], axis=1))
+
+    def select(self, rows: Iterable[int]) -> "Problems":
+        return replace(self, bounds=self.bounds[list(rows)])
+
+    def __len__(self) -> int:
+        return len(self.bounds)
+
+    def __getitem__(self, row: int) -> Problem:
+        start, middle, end = self.bounds[row].tolist()
+        return Problem(self._bytes[start:middle].decode(), self._bytes[middle:end].decode())
+
+    def __iter__(self) -> Iterator[Problem]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Problems, (self.fingerprint, self.block, self.bounds)
+
+    @cached_property
+    def _bytes(self) -> bytes | mmap.mmap:
+        if isinstance(self.block, bytes):
+            return self.block
+        with self.block.open("rb") as file:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def _share(written: Path, path: Path) -> Path:
+    """Under torchrun every rank writes the same bytes, and all map those of the first."""
+    if path.exists() and not filecmp.cmp(written, path, shallow=False):
+        path.unlink(missing_ok=True)
+    with suppress(FileExistsError):
+        os.link(written, path)
+    return path

@@ -1,0 +1,55 @@
+"""`tango-fast export`: one role of a checkpoint, as a Hugging Face folder."""
+
+import logging
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from tango_fast.checkpoint import tensors
+from tango_fast.checkpoint.identity import model_fingerprint
+from tango_fast.checkpoint.shelf import Shelf
+from tango_fast.config import Role
+from tango_fast.errors import InputError
+from tango_fast.model import lora
+from tango_fast.model.decoder import Shape
+from tango_fast.model.source import find_model, whole_folder
+from tango_fast.run_folder import check_folder, read_record
+
+log = logging.getLogger(__name__)
+
+
+def export(run: Path, role: Role, out: Path, step: int | None, merge: bool, model: str | None) -> None:
+    record, shelf = read_record(run), Shelf(run)
+    settings = record["config"][role]
+    rank, alpha = settings["lora_rank"], settings["lora_alpha"]
+    if role not in record["models"] or settings["frozen"]:
+        raise InputError(f"the run in {run} does not train a {role}: choose the other --role")
+    if not merge and not rank:
+        raise InputError(f"--no-merge, but the {role} has no LoRA adapters: leave it out")
+    check_folder(out, "--out", *(path.name for path in out.glob("*")))
+    if not shelf.steps() or step not in (None, *shelf.steps()):
+        raise InputError(f"{run} has checkpoints of steps {shelf.steps()[::-1]}: choose one, or wait for one")
+    if step is not None and (fault := shelf.fault(step)):
+        raise InputError(f"{fault}: choose another --step")
+    step = (shelf.newest_whole() if step is None else shelf.state(step)).step
+    name = model or (folder if Path(folder := record["models"][role]).is_dir() else settings["model"])
+    source = find_model(name, "--model")
+    if model_fingerprint(source) != record["identity"][f"{role}.model"]:
+        raise InputError(f"{name} is not the model that the {role} started from: give that one as --model")
+
+    shape = Shape(source.config)
+    sizes = lora.adapter_shapes(shape, rank) if rank else shape.parameters
+    weights = {name: torch.empty(size) for name, size in sizes.items()}
+    tensors.load(shelf.path(step), {f"{role}/weights/{name}": weight for name, weight in weights.items()})
+    if not merge:
+        with whole_folder(out) as partial:
+            lora.peft_config(rank, alpha, task_type="CAUSAL_LM", base_model_name_or_path=name).save_pretrained(partial)
+            named = {"base_model.model." + key.replace(".default", ""): weight for key, weight in weights.items()}
+            save_file(named, partial / "adapter_model.safetensors", {"format": "pt"})
+    else:
+        for key in shape.parameters if rank else ():
+            base, pair = source.read(key).float(), [weights.pop(part, None) for part in lora.adapter_names(key)]
+            weights[key] = base if pair[0] is None or pair[1] is None else lora.merged(base, pair[0], pair[1], alpha)
+        source.save_like(weights, out)
+    log.info("wrote the %s of step %d to %s", role, step, out)
