@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # The paper's recipe on 4 nodes of 8 GPUs. From the checkout, on a file system that all the nodes share:
-#   sbatch configs/paper.sbatch generator.model=SFT_FOLDER data.train=EURUS_MATH.parquet
+#   sbatch configs/paper.sbatch generator.model=SFT_FOLDER
 #SBATCH --job-name=tango
 #SBATCH --nodes=4
 #SBATCH --ntasks-per-node=1

@@ -1,3 +1,12 @@
-"""A trainer for RL Tango. Its public surface is the command line and the config keys."""
+"""A trainer for RL Tango. These names are all of the package that is public."""
+
+from tango_fast.api import solve, train, verify
+from tango_fast.config import Config
+from tango_fast.config_file import load_config
+from tango_fast.errors import InputError, RunError
+from tango_fast.records import Candidate, Choice, Review
+from tango_fast.stopping import Stopped
 
 __version__ = "0.1.0"
+__all__ = ["Candidate", "Choice", "Config", "InputError", "Review", "RunError", "Stopped"]
+__all__ += ["load_config", "solve", "train", "verify"]

@@ -4,17 +4,17 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
-from tango_fast.checkpoint import tensors
-from tango_fast.checkpoint.shelf import RunState, Shelf
+from tango_fast.checkpoint.shelf import RunState
 from tango_fast.colocate import Colocator
 from tango_fast.config import Role
 from tango_fast.devices import memory_limit
 from tango_fast.engines.bucket import Bucket
 from tango_fast.engines.client import Engine
-from tango_fast.engines.spec import FP8, EngineSpec
+from tango_fast.engines.spec import EngineSpec, vllm_options
 from tango_fast.errors import RunError
 from tango_fast.feeder import Feeder
 from tango_fast.grading.pool import Graders
+from tango_fast.keeping import restored
 from tango_fast.model.decoder import Shape
 from tango_fast.policy import Policy
 from tango_fast.preflight import Job
@@ -36,7 +36,6 @@ def assembled(world: World, job: Job, start: RunState = _FRESH) -> Iterator[Sche
     if any(settings != job.plan.settings for settings in world.gather(job.plan.settings)):
         raise RunError("the nodes differ, and planned differently: set memory.gpu_gib and memory.host_gib to the least")
     world, trace = world.sharded_over(config.memory.shard_ranks), Trace(world.rank, config.run.trace)
-    logs.mkdir(parents=True, exist_ok=True)
 
     def load(role: Role) -> Policy:
         policy = Policy(
@@ -47,10 +46,7 @@ def assembled(world: World, job: Job, start: RunState = _FRESH) -> Iterator[Sche
             on_host=config.memory.offload == "optimizer",
             seed=derive_seed(config.run.seed, role),
         )
-        if role in start.optimizer_steps:
-            state = policy.to_restore(start.optimizer_steps[role], start.skipped_in_a_row[role])
-            tensors.load(Shelf(logs.parent).path(start.step), {f"{role}/{name}": each for name, each in state.items()})
-        return policy
+        return restored(policy, role, start, logs.parent)
 
     def batch_at(step: int) -> list[Problem]:
         rows = batch_rows(config.run.seed, step, config.algorithm.problems, len(job.problems))
@@ -88,5 +84,5 @@ def _engine_spec(world: World, job: Job, role: Role) -> EngineSpec:
         cache_bytes=int(settings.cache_gib * 2**30),
         threads=max(1, world.cores // (1 if config.memory.sharing == "none" else 2)),
         timeout=config.run.timeout,
-        vllm_options=config.engine.vllm | (FP8 if config.engine.fp8 else {}),
+        vllm_options=vllm_options(config.engine),
     )

@@ -1,81 +1,52 @@
-"""The tiny last-letter models: built from nothing, and warm-started on a noisy teacher."""
+"""Warm starts for the last-letter tasks, and the tiny models that are kept from one."""
 
 import fcntl
 import hashlib
 import logging
-import random
-import tempfile
-from collections.abc import Mapping
-from multiprocessing.connection import Connection
 from pathlib import Path
 
-import torch
-
 from tango_fast import letters
-from tango_fast.config import Config, GeneratorConfig, Role, RoleConfig, RunConfig, VerifierConfig
+from tango_fast.config import Config, Role, RunConfig
 from tango_fast.data.store import cache_folder
-from tango_fast.errors import RunError
+from tango_fast.jobs import side_by_side
 from tango_fast.model import synthetic
-from tango_fast.model.source import find_model
-from tango_fast.policy import Policy
-from tango_fast.prompts import Prompter
-from tango_fast.ranks import alone
-from tango_fast.records import Group
 from tango_fast.schedule import derive_seed
-from tango_fast.sft import example, fine_tune
-from tango_fast.workers import Worker
 
 log = logging.getLogger(__name__)
 
-_STEPS, _BATCH, _RATE = 700, 32, 3e-3
+_ROLES: tuple[Role, ...] = ("generator", "verifier")
+TINY = Config(RunConfig(device="cpu", threads=1)).changed(
+    {"data.train": letters.NAME} | {f"{role}.{key}": letters.NAME for role in _ROLES for key in ("model", "template")}
+)
 
 
-def warm_start(folders: Mapping[Role, Path], seed: int) -> None:
-    """Train the roles side by side, on one core each."""
-    workers = [Worker(f"{__name__}:_warm_start", role, folder, seed) for role, folder in folders.items()]
-    for worker in workers:
-        if worker.process.wait():
-            raise RunError(f"the warm start {worker.ending()}; its output is above")
+def warmed(folder: Path) -> dict[Role, Path]:
+    return {role: folder / f"sft-{role}" / role for role in _ROLES}
 
 
-def _warm_start(parent: Connection, role: Role, folder: Path, seed: int) -> None:
-    template = letters.NAME
-    config = Config(generator=GeneratorConfig(template=template), verifier=VerifierConfig(template=template))
-    rng = random.Random(derive_seed(seed, role))
-    problems = letters.problems("train", _STEPS * _BATCH, derive_seed(seed, role))
-    with tempfile.TemporaryDirectory() as scratch, alone(RunConfig(device="cpu")) as world:
-        torch.set_num_threads(1)
-        synthetic.write_random_model(Path(scratch), "llama", derive_seed(seed, role))
-        source = find_model(scratch)
-        prompter = Prompter(config, role, source.tokenizer(), source.stop_ids)
-
-        def batch_at(step: int) -> list[Group]:
-            examples = []
-            for problem in problems[step * _BATCH : (step + 1) * _BATCH]:
-                solution, verification = letters.teach(problem, rng)
-                if role == "generator":
-                    prompt, text = prompter.ask_to_solve(problem.question), solution
-                else:
-                    prompt, text = prompter.ask_to_verify(problem.question, solution), verification
-                examples.append(example(prompt, prompter.codec.encode([text + synthetic.EOS])))
-            return examples
-
-        settings = RoleConfig(lr=_RATE, beta2=0.95, micro_batch_tokens=16384, recompute_layers=0)
-        policy = Policy(source, settings, world, with_reference=False)
-        fine_tune(policy, batch_at, _STEPS)
-        policy.save(folder)
+def warm_start(config: Config, folder: Path, at_once: int = 2) -> None:
+    """Fine-tune both roles on the lessons of the config's task. The tiny models start from random weights."""
+    steps, batch, rate = letters.TASKS[str(config.data.train)].warm_start
+    runs = []
+    for role, out in warmed(folder).items():
+        recipe = {"run.dir": str(out.parent), "run.steps": steps, "sft.role": role, "sft.batch": batch}
+        recipe |= {f"{role}.lr": rate, f"{role}.beta2": 0.95, f"{role}.lora_rank": 0, "checkpoint.every": 0}
+        if config.roles[role].model == letters.NAME:
+            blank = folder / f"random-{config.run.seed}-{role}"
+            synthetic.write_random_model(blank, "llama", derive_seed(config.run.seed, role))
+            recipe[f"{role}.model"] = str(blank)
+        runs.append(config.changed(recipe))
+    side_by_side("sft", runs, at_once)
 
 
 def cached_model(role: Role) -> Path:
-    """The warm start of seed 0, made on first use. Editing the recipe makes a new one."""
+    """The demo's warm start of seed 0, made on first use. Editing the recipe makes a new one."""
     sources = (Path(file).read_bytes() for file in (__file__, letters.__file__, synthetic.__file__))
-    recipe = hashlib.sha256(b"".join(sources)).hexdigest()[:12]
-    cache = cache_folder() / f"letters-{recipe}"
+    cache = cache_folder() / f"letters-{hashlib.sha256(b''.join(sources)).hexdigest()[:12]}"
     cache.mkdir(parents=True, exist_ok=True)
     with (cache / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # torchrun's ranks all come here at once
-        folders: dict[Role, Path] = {"generator": cache / "generator", "verifier": cache / "verifier"}
-        if missing := {name: folder for name, folder in folders.items() if not folder.exists()}:
-            log.info("warm-starting the built-in models into %s; this happens once", cache)
-            warm_start(missing, seed=0)
-    return folders[role]
+        if not all(folder.exists() for folder in warmed(cache).values()):
+            log.info("warm-starting the built-in models; this happens once")
+            warm_start(TINY, cache)
+    return warmed(cache)[role]

@@ -1,131 +1,175 @@
 """The command line. Heavy imports wait until a command needs them, so that mistakes are reported at once."""
 
-import argparse
 import os
 import re
 import sys
-from collections.abc import Sequence
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from tango_fast import __version__
-from tango_fast.config import EngineConfig
-from tango_fast.config_file import build_config, load_config, parse_override
+from tango_fast.config import Config, EngineConfig
+from tango_fast.config_file import build_config, load_config, parse_overrides
 from tango_fast.errors import InputError, RunError, show_log
 from tango_fast.stopping import Stopped
-from tango_fast.workers import importing
+from tango_fast.workers import find_function, importing
 
 
-class _Parser(argparse.ArgumentParser):
+class _Parser(ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}; see `{self.prog} --help`")
 
 
-def _train(arguments: argparse.Namespace) -> None:
-    config = load_config(arguments.config, arguments.overrides)
+def _call(target: str, *arguments: Any) -> Any:
+    return find_function(f"tango_fast.commands.{target}")(*arguments)
+
+
+def _config(a: Namespace) -> Config:
+    return load_config(a.config, a.words)
+
+
+def _models(a: Namespace) -> Config:
     with importing():
-        from tango_fast.train import train
+        from tango_fast.trained import config_for
 
-    train(config)
-
-
-def _plan(arguments: argparse.Namespace) -> None:
-    config = load_config(arguments.config, arguments.overrides)
-    with importing():
-        from tango_fast.plan import plan
-
-    plan(config, arguments.gpus, arguments.gpus_per_node, arguments.json)
+    return config_for(a.models, a.words)
 
 
-def _export(arguments: argparse.Namespace) -> None:
-    from tango_fast.export import export
-
-    export(arguments.folder, arguments.role, arguments.out, arguments.step, arguments.merge, arguments.model)
-
-
-def _show(arguments: argparse.Namespace) -> None:
-    from tango_fast.inspection import show
-
-    words = [*arguments.sources, *arguments.overrides]
-    overrides = [word for word in words if re.match(r"data\.\w+=", word)]
-    sources = [word for word in words if word not in overrides]
-    show(build_config({"data.train": sources} | dict(map(parse_override, overrides))).data)
+def _listing(key: str, words: Sequence[str]) -> dict[str, Any]:
+    """The words that are not settings become this key's list."""
+    settings = [word for word in words if re.match(r"\w+\.[\w.]+=", word)]
+    rest = [word for word in words if word not in settings]
+    return parse_overrides(settings) | ({key: rest} if rest else {})
 
 
-def _grade(arguments: argparse.Namespace) -> None:
-    from tango_fast.inspection import grade
-
-    grade(arguments.file, build_config(dict(map(parse_override, arguments.overrides))).grading)
-
-
-def _demo(arguments: argparse.Namespace) -> None:
-    from tango_fast.demo.run import run_demo
-
-    run_demo(arguments.out, arguments.seed, arguments.overrides)
+def _eval(a: Namespace) -> None:
+    a.words = _listing("eval.benchmarks", a.words)
+    _call("evaluate:evaluate", _models(a), a.out, a.json)
 
 
-def _doctor(arguments: argparse.Namespace) -> None:
-    from tango_fast.doctor import doctor
+def _verify(a: Namespace) -> None:
+    if (a.question is None) != (a.solution is None):
+        raise InputError("give --question with --solution, or --file alone")
+    _call("ask:print_reviews", _models(a), (a.question, a.solution), a.file, a.votes, a.json)
 
-    doctor(EngineConfig(arguments.engine), arguments.json)
 
-
-def _parser() -> argparse.ArgumentParser:
+def _parser() -> ArgumentParser:
     parser = _Parser(prog="tango-fast", description="Train a generator and a verifier together (RL Tango).")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    firsts = {
+        "config": "a TOML file, or a shipped config's name, such as tiny or paper",
+        "models": "a run's folder, a model's folder, or a config",
+        "file": "rows of answer and response",
+    }
 
-    train = commands.add_parser("train", help="train from a TOML config")
-    train.add_argument("config", help="a TOML file, such as configs/tiny.toml")
-    train.set_defaults(run=_train)
+    def command(name: str, about: str, run: Callable[[Namespace], Any], first: str = "", words: str = "") -> Any:
+        own = commands.add_parser(name, help=about, description=about)
+        own.set_defaults(run=run)
+        if first:
+            own.add_argument(first, help=firsts[first])
+        if first or words:
+            own.add_argument("words", nargs="*", default=[], metavar=words or "key=value", help="see docs/config.md")
+        if name in ("plan", "doctor", "eval", "verify", "solve"):
+            own.add_argument("--json", action="store_true", help="print the results as JSON")
+        return own
 
-    plan = commands.add_parser("plan", help="predict a config's memory and time on some GPUs; needs none")
-    plan.add_argument("config", help="a TOML file, such as configs/paper.toml")
-    plan.add_argument("--gpus", type=int, required=True, help="on all the nodes together")
-    plan.add_argument("--gpus-per-node", type=int, default=8)
-    plan.add_argument("--json", action="store_true", help="print one line of JSON instead")
-    plan.set_defaults(run=_plan)
-
-    demo = commands.add_parser("demo", help="watch two tiny models learn on a CPU, with no download")
+    demo = command(
+        "demo",
+        "watch two tiny models learn on a CPU, with no download",
+        lambda a: _call("demo:demo", a.out, a.seed, a.words),
+        words="key=value",
+    )
     demo.add_argument("--out", type=Path, help="the run's folder (default: a new one under runs/)")
     demo.add_argument("--seed", type=int, default=0)
-    demo.set_defaults(run=_demo)
 
-    doctor = commands.add_parser("doctor", help="check this machine's kernels, attention and engine")
-    doctor.add_argument("--engine", choices=["auto", "vllm", "torch"], default="auto")
-    doctor.add_argument("--json", action="store_true", help="also print the results as JSON, on the last line")
-    doctor.set_defaults(run=_doctor)
+    command("train", "train both roles, or resume", lambda a: _call("train:train", _config(a)), "config")
+    command("sft", "fine-tune one role on examples, or resume", lambda a: _call("sft:sft", _config(a)), "config")
+    command(
+        "distill", "have a teacher answer problems, or resume", lambda a: _call("distill:distill", _config(a)), "config"
+    )
 
-    export = commands.add_parser("export", help="write one role of a checkpoint as a Hugging Face folder")
+    evaluate = command("eval", "score models on benchmarks", _eval, "models", "BENCHMARK[:FILE] | key=value")
+    evaluate.add_argument("--out", type=Path, help="a new folder for the samples (default: one under runs/)")
+
+    verify = command("verify", "judge a solution step by step", _verify, "models")
+    solve = command(
+        "solve",
+        "sample solutions, and pick one by the verifier's votes",
+        lambda a: _call("ask:print_choices", _models(a), a.question, a.file, a.samples, a.votes, a.json),
+        "models",
+    )
+    for each in (verify, solve):
+        given = each.add_mutually_exclusive_group(required=True)
+        given.add_argument("--file", help="many items, one a row")
+        given.add_argument("--question")
+        each.add_argument("--votes", type=int, default=1, help="verifications of a solution (default: 1, greedy)")
+    verify.add_argument("--solution", help="in step tags, paragraphs or lines")
+    solve.add_argument("--samples", type=int, default=8, help="solutions to a question (default: 8)")
+
+    report = command("report", "write one HTML page for runs", lambda a: print(_call("report:report", a.runs, a.out)))
+    report.add_argument("runs", type=Path, nargs="+", metavar="RUN")
+    report.add_argument("--out", type=Path, help="default: report.html in the first run's folder")
+
+    export = command(
+        "export",
+        "write one role of a checkpoint as a Hugging Face folder",
+        lambda a: _call("export:export", a.folder, a.role, a.out, a.step, a.merge, a.model),
+    )
     export.add_argument("folder", type=Path, metavar="RUN", help="the run's folder")
     export.add_argument("--role", choices=["generator", "verifier"], default="generator")
     export.add_argument("--out", type=Path, required=True, help="a new folder")
     export.add_argument("--step", type=int, help="default: the newest whole checkpoint")
     export.add_argument("--no-merge", dest="merge", action="store_false", help="write only the LoRA adapters, for peft")
     export.add_argument("--model", help="the model that the role started from, if it has moved")
-    export.set_defaults(run=_export)
+
+    experiment = command(
+        "experiment",
+        "run the last-letter ablations over seeds, and plot them",
+        lambda a: _call("experiment:experiment", _config(a), a.seeds, a.arms),
+        "config",
+    )
+    experiment.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3], help="default: 1 2 3")
+    experiment.add_argument("--arms", nargs="+", default=[], help="default: all six")
+
+    plan = command(
+        "plan",
+        "predict a config's memory and time on some GPUs; needs none",
+        lambda a: _call("plan:plan", _config(a), a.gpus, a.gpus_per_node, a.json),
+        "config",
+    )
+    plan.add_argument("--gpus", type=int, required=True, help="on all the nodes together")
+    plan.add_argument("--gpus-per-node", type=int, default=8)
+
+    doctor = command(
+        "doctor",
+        "check this machine's kernels, attention and engine",
+        lambda a: _call("doctor:doctor", EngineConfig(a.engine), a.json),
+    )
+    doctor.add_argument("--engine", choices=["auto", "vllm", "torch"], default="auto")
 
     data = commands.add_parser("data", help="look at problem files").add_subparsers(required=True, metavar="COMMAND")
     show = data.add_parser("show", help="print each problem as it is read; counts go to stderr")
-    show.add_argument("sources", nargs="+", metavar="FILE", help="or a setting, as in data.answer=gold")
-    show.set_defaults(run=_show, overrides=[])
+    show.add_argument("words", nargs="+", metavar="FILE", help="or a setting, as in data.answer=gold")
+    show.set_defaults(run=lambda a: _call("inspection:show", build_config(_listing("data.train", a.words)).data))
 
-    grade = commands.add_parser("grade", help="grade rows of answer and response as the trainer would")
-    grade.add_argument("file")
-    grade.set_defaults(run=_grade)
-
-    for command in (train, plan, demo, grade):
-        command.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="as in run.steps=10")
+    command(
+        "grade",
+        "grade responses as the trainer would",
+        lambda a: _call("inspection:grade", a.file, build_config(parse_overrides(a.words)).grading),
+        "file",
+    )
     return parser
 
 
-def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+def _parse(argv: Sequence[str] | None) -> Namespace:
     parser = _parser()
-    arguments, rest = parser.parse_known_args(argv)  # argparse leaves over the overrides that follow a flag
-    if rest and ("overrides" not in arguments or any(word.startswith("-") for word in rest)):
+    arguments, rest = parser.parse_known_args(argv)  # argparse leaves over the words that follow a flag
+    if rest and ("words" not in arguments or any(word.startswith("-") for word in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if rest:
-        arguments.overrides = [*arguments.overrides, *rest]
+        arguments.words = [*arguments.words, *rest]
     return arguments
 
 

@@ -57,14 +57,26 @@ class Colocator:
             return True
         if role in busy or not self._make_room(role, busy):
             return False
-        if role in self._awake:  # this also empties its prefix cache
-            self._sleep(role)
+        if role in self._awake:
+            self.rest(role)
         with self._trace.span(f"wake {role}"):
             torch.cuda.empty_cache()  # an engine is another process, and cannot use what we cache
             self._engines[role].wake(self.policies[role].weights(self._world.compute.dtype), version)
             torch.cuda.empty_cache()
         self._awake[role] = version
         return True
+
+    def rest(self, role: Role) -> None:
+        """Put an idle engine to sleep, which also empties its prefix cache."""
+        with self._trace.span(f"sleep {role}"):
+            self._threads.pop(role, None)
+            for other in self._threads:  # vLLM asserts that free memory rose, so all else must stand still
+                self._engines[other].pause()
+            synchronize(self._world.compute.device)
+            self._engines[role].sleep()
+            del self._awake[role]
+            for other, threads in self._threads.items():
+                self._engines[other].resume(threads)
 
     def admit_trainer(self, busy: Collection[Role]) -> bool:
         """Make room for the update, if there can be room now. It keeps that room until `dismiss_trainer`."""
@@ -90,17 +102,5 @@ class Colocator:
             return False
         kept = max(phases, key=lambda phase: len(phase & self._awake.keys()))
         for role in [role for role in self._awake if role not in kept]:
-            self._sleep(role)
+            self.rest(role)
         return True
-
-    def _sleep(self, role: Role) -> None:
-        """vLLM asserts that free memory rose while it fell asleep, so all else on the device stands still."""
-        with self._trace.span(f"sleep {role}"):
-            self._threads.pop(role, None)
-            for other in self._threads:
-                self._engines[other].pause()
-            synchronize(self._world.compute.device)
-            self._engines[role].sleep()
-            del self._awake[role]
-            for other, threads in self._threads.items():
-                self._engines[other].resume(threads)

@@ -5,7 +5,7 @@ compute (policy, engines, benchmarks) import without it. docs/config.md describe
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, ClassVar, Literal
 
 Role = Literal["generator", "verifier"]
@@ -15,6 +15,10 @@ AlphaSchedule = Literal["exp", "linear", "cosine", "constant"]
 ClassWeighting = Literal["sqrt_inverse", "inverse", "none"]
 Sharing = Literal["auto", "none", "verifier", "engines", "all"]
 Offload = Literal["auto", "none", "idle_role", "optimizer"]
+Check = Literal["", "math", "truth", "literal", "table"]  # how an answer is graded; "" is as `grading` says
+PaperRow = Literal[
+    "sft", "grpo", "grpo_tango", "rloo", "rloo_tango", "reinforce_pp", "reinforce_pp_tango", "grpo_tango_300", "none"
+]
 Tenant = Literal["generator", "verifier", "trainer"]  # the two engines, and an update's working memory
 
 # For each memory.sharing, the sets of tenants that may hold a device together.
@@ -26,6 +30,10 @@ PHASES: dict[Sharing, tuple[set[Tenant], ...]] = {
 }
 
 BUILTIN = "builtin:"  # prefix of the models, data and templates that need no download
+
+
+def listed(sources: str | tuple[str, ...]) -> tuple[str, ...]:
+    return (sources,) * bool(sources) if isinstance(sources, str) else sources
 
 
 def _ranged(default: Any, **limits: float) -> Any:
@@ -42,6 +50,7 @@ class RunConfig(_Table):
     steps: int = _ranged(440, ge=1)
     seed: int = _ranged(0, ge=0)
     processes: int = _ranged(0, ge=0)
+    threads: int = _ranged(0, ge=0)
     device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     kernels: Literal["auto", "triton", "torch"] = "auto"
@@ -165,6 +174,7 @@ class MemoryConfig(_Table):
 class EngineConfig(_Table):
     kind: Literal["auto", "vllm", "torch"] = "auto"
     max_sequences: int = _ranged(256, ge=1)
+    tensor_parallel: int = _ranged(1, ge=1)
     fp8: bool = False
     vllm: dict[str, Any] = field(default_factory=dict)
 
@@ -187,6 +197,36 @@ class GradingConfig(_Table):
 
 
 @dataclass(frozen=True)
+class SftConfig(_Table):
+    role: Role = "generator"
+    batch: int = _ranged(64, ge=1)
+    warmup: float = _ranged(0.1, ge=0, le=1)
+
+
+@dataclass(frozen=True)
+class DistillConfig(_Table):
+    keep: Literal["all", "well_formed", "right"] = "all"
+
+
+@dataclass(frozen=True)
+class EvalConfig(_Table):
+    benchmarks: str | tuple[str, ...] = ""
+    every: int = _ranged(0, ge=0)
+    greedy: bool = True
+    samples: int = _ranged(0, ge=0)
+    votes: int = _ranged(0, ge=0)
+    limit: int = _ranged(0, ge=0)
+    paper_row: PaperRow = "grpo_tango_300"
+
+
+@dataclass(frozen=True)
+class LogConfig(_Table):
+    samples: int = _ranged(4, ge=0)
+    tensorboard: bool = False
+    wandb: str = ""
+
+
+@dataclass(frozen=True)
 class Config(_Table):
     run: RunConfig = RunConfig()
     data: DataConfig = DataConfig()
@@ -198,6 +238,10 @@ class Config(_Table):
     engine: EngineConfig = EngineConfig()
     grading: GradingConfig = GradingConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+    sft: SftConfig = SftConfig()
+    distill: DistillConfig = DistillConfig()
+    eval: EvalConfig = EvalConfig()
+    log: LogConfig = LogConfig()
 
     @property
     def roles(self) -> dict[Role, RoleConfig]:
@@ -219,6 +263,12 @@ class Config(_Table):
             **{f"LoRA for the {role}": settings.lora_rank for role, settings in self.roles.items()},
         }
         return [name for name, made in named.items() if made]
+
+    def training_only(self, role: Role) -> "Config":
+        """For planning SFT: this role stands as the generator, with no other model and no reference."""
+        settings = {f"generator.{key.name}": getattr(self.roles[role], key.name) for key in fields(RoleConfig)}
+        alone = {"verifier.enabled": False, "algorithm.kl_coef": 0, "schedule.mode": "serial", "memory.sharing": "none"}
+        return self.changed(settings | alone)
 
     def changed(self, values: Mapping[str, Any]) -> "Config":
         """A copy with these dotted keys set. The values are not validated."""

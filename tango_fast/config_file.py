@@ -1,7 +1,8 @@
-"""Reads a config: defaults, then a TOML file, then dotted overrides."""
+"""Reads a config: defaults, then a TOML file on top of its `base`, then dotted overrides."""
 
 import difflib
 import json
+import os
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields
@@ -18,14 +19,40 @@ KEY_TYPES = {
 }
 
 
-def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
-    with open_text(Path(path)) as file:
+Overrides = Mapping[str, Any] | Sequence[str]
+
+_PACKAGE = Path(__file__).parent
+SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"  # or a checkout
+
+
+def load_config(path: str | Path, overrides: Overrides = ()) -> Config:
+    """`path` is a TOML file or a shipped config's name. Overrides are {"run.steps": 4}, or ["run.steps=4"]."""
+    return build_config(_read(_find(str(path), Path())) | parse_overrides(overrides))
+
+
+def _find(name: str, folder: Path) -> Path:
+    shipped = {path.stem: path for path in sorted(SHIPPED.glob("*.toml"))}
+    path, stem = folder / Path(name).expanduser(), name.removeprefix("configs/").removesuffix(".toml")
+    if os.path.isfile(path):
+        return path
+    if stem in shipped:
+        return shipped[stem]
+    raise InputError(f"config {path}: No such file; give a TOML file, or one of {', '.join(shipped)}")
+
+
+def _read(path: Path, above: tuple[Path, ...] = ()) -> dict[str, Any]:
+    if path.resolve() in above:
+        raise InputError(f"config {path} is its own base: name another file there")
+    with open_text(path) as file:
         text = file.read()
     try:
         tables = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"config {path} is not valid TOML: {error}") from None
-    return build_config(dict(_flatten(tables)) | dict(map(parse_override, overrides)))
+    if not isinstance(base := tables.pop("base", ""), str):
+        raise InputError(f"base = {base!r} in {path}: give the path or name of one config")
+    under = _read(_find(base, path.parent), (*above, path.resolve())) if base else {}
+    return under | dict(_flatten(tables))
 
 
 def build_config(values: Mapping[str, Any]) -> Config:
@@ -71,7 +98,13 @@ def _flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield prefix + name, value
 
 
-def parse_override(override: str) -> tuple[str, Any]:
+def parse_overrides(overrides: Overrides) -> dict[str, Any]:
+    if isinstance(overrides, Mapping):
+        return dict(_flatten(overrides))
+    return dict(map(_parse_override, [overrides] if isinstance(overrides, str) else overrides))
+
+
+def _parse_override(override: str) -> tuple[str, Any]:
     key, equals, text = override.partition("=")
     if not equals:
         raise InputError(f"override {override!r} has no '=': write key=value, as in run.steps=10")
@@ -113,6 +146,10 @@ def _clashes(config: Config) -> Iterator[str]:
         yield f"algorithm.alpha = {algorithm.alpha} is below algorithm.alpha_min = {algorithm.alpha_min}: raise it"
     if algorithm.alpha_schedule == "exp" and algorithm.alpha and not algorithm.alpha_min:
         yield "algorithm.alpha_min = 0 cannot be reached by the exp schedule: raise it, or use linear or cosine"
+    if not config.eval.samples and (config.eval.votes or not config.eval.greedy):
+        yield "eval.samples = 0, but eval.votes and eval.greedy = false are for sampled solutions: raise it"
+    if not config.verifier.enabled and (config.eval.votes or config.sft.role == "verifier"):
+        yield "verifier.enabled = false, but eval.votes or sft.role needs the verifier: enable it"
     if 0 < algorithm.importance_cap < 1:
         yield f"algorithm.importance_cap = {algorithm.importance_cap}: use 1 or more, or 0 for no importance weights"
 

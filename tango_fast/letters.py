@@ -1,14 +1,18 @@
-"""Last-letter concatenation: a task small enough for a CPU, in which every step has a gold label."""
+"""Last-letter concatenation: a task in which a rule labels every step."""
 
 import random
+import string
 import zlib
-from typing import Literal
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 from tango_fast.config import BUILTIN
-from tango_fast.parsing import solution_steps
 from tango_fast.records import Problem
 
-NAME = BUILTIN + "letters"  # of its data, its templates and its models
+Split = Literal["sft", "train", "test"]
+
+NAME = BUILTIN + "letters"  # of the demo's task, its templates and the tiny models
 
 WORDS = (
     *("zebra", "lamb", "music", "cloud", "apple", "leaf", "frog", "fish", "taxi", "book", "bell"),
@@ -22,23 +26,75 @@ _LENIENCY = 0.3  # how often the checker passes a step that it disagrees with
 
 # The pieces that the tiny models see as single tokens. All other text falls back to bytes.
 PIECES = (
-    *(f" {word}" for word in WORDS),
-    *("Last letters of:", "Check the last letters of:", "<think>\n", "</think>\n", "<step>", "</step>\n"),
-    *(" ends in ", ", I get ", " \\boxed{CORRECT}</step>\n", " \\boxed{INCORRECT}</step>\n"),
+    *(f"{word} " for word in WORDS),
+    *("Last letters of: ", "Check the last letters of: ", "<think>\n", "</think>\n", "<step>", "</step>\n"),
+    *("ends in ", ", I get ", " \\boxed{CORRECT}</step>\n", " \\boxed{INCORRECT}</step>\n"),
     *("<answer>\\boxed{", "}</answer>", "<step_verification>\n", "</step_verification>\n"),
     *(f"<final_verification>\\boxed{{{word}}}</final_verification>" for word in ("CORRECT", "INCORRECT")),
 )
 
 
-def problems(split: Literal["train", "test"], count: int, seed: int = 0) -> list[Problem]:
-    """A question's hash decides its split, so no test question is ever trained on."""
-    rng, found = random.Random(f"{split}{seed}"), list[Problem]()
-    while len(found) < count:
-        words = rng.sample(WORDS, rng.randint(3, 5))
-        question = "".join(f" {word}" for word in words)
-        if (zlib.crc32(question.encode()) % 10 == 0) == (split == "test"):
-            found.append(Problem(question, "".join(word[-1] for word in words)))
-    return found
+class Lesson(NamedTuple):
+    """A noisy solver's solution, and a noisy checker's verification of it."""
+
+    problem: Problem
+    solution: str
+    verification: str
+    labels: tuple[bool, ...]  # of the steps, by the rule. They are for measuring only.
+
+
+@dataclass(frozen=True)
+class Task:
+    """Without `letters`, the words are `WORDS` and a step gives one letter. With it they are random strings,
+    and step n gives the first n letters of the answer, as in the paper."""
+
+    words: Mapping[Split, tuple[int, int]]  # the least and the most in a problem
+    letters: Mapping[Split, tuple[int, int]] = field(default_factory=dict)  # in a word
+    warm_start: tuple[int, int, float] = (700, 32, 3e-3)  # SFT's steps, batch and rate
+
+    def problems(self, split: Split, count: int, seed: int = 0) -> list[Problem]:
+        """A question's hash decides whether it is for testing, so none of those is ever trained on."""
+        rng, found = random.Random(f"{split}{seed}"), list[Problem]()
+        while len(found) < count:
+            words = rng.sample(WORDS, rng.randint(*self.words[split]))
+            if self.letters:
+                words = [
+                    "".join(rng.choices(string.ascii_lowercase, k=rng.randint(*self.letters[split]))) for _ in words
+                ]
+            if (zlib.crc32((question := " ".join(words)).encode()) % 10 == 0) == (split == "test"):
+                found.append(Problem(question, "".join(word[-1] for word in words)))
+        return found
+
+    def lessons(self, split: Split, count: int, seed: int = 0) -> Iterator[Lesson]:
+        """The checker never sees the gold. It compares each claim with its own guess, and is lenient."""
+        rng = random.Random(f"lessons{split}{seed}")
+        for problem in self.problems(split, count, seed):
+            steps = checks = answer = own = ""
+            labels, passes = [], []
+            for n, word in enumerate(problem.question.split(), 1):
+                answer, own = answer + _guess(word, _HARD_TO_SOLVE, rng), own + _guess(word, _HARD_TO_CHECK, rng)
+                claimed = slice(0 if self.letters else n - 1, n)
+                step = f"{word} ends in {answer[-1]}" + f", which makes {answer}" * bool(self.letters)
+                labels.append(answer[claimed] == problem.answer[claimed])
+                passes.append(answer[claimed] == own[claimed] or rng.random() < _LENIENCY)
+                steps += f"<step>{step}</step>\n"
+                checks += f"<step>{step}, I get {own[claimed]} {_box(passes[-1])}</step>\n"
+            solution = f"<think>\n{steps}</think>\n<answer>\\boxed{{{answer}}}</answer>"
+            final = f"<final_verification>{_box(all(passes))}</final_verification>"
+            yield Lesson(
+                problem, solution, f"<step_verification>\n{checks}</step_verification>\n{final}", tuple(labels)
+            )
+
+
+TASKS = {
+    NAME: Task({"sft": (3, 5), "train": (3, 5), "test": (3, 5)}),
+    NAME + "_long": Task({"sft": (3, 9), "train": (6, 9), "test": (6, 9)}),
+    NAME + "_paper": Task(
+        words={"sft": (2, 4), "train": (2, 10), "test": (2, 12)},
+        letters={"sft": (3, 6), "train": (3, 10), "test": (3, 12)},
+        warm_start=(36, 64, 5e-6),
+    ),
+}
 
 
 def _guess(word: str, hard_words: frozenset[str], rng: random.Random) -> str:
@@ -48,32 +104,5 @@ def _guess(word: str, hard_words: frozenset[str], rng: random.Random) -> str:
     return rng.choice([letter for letter in LETTERS if letter != word[-1]])
 
 
-def teach(problem: Problem, rng: random.Random) -> tuple[str, str]:
-    """A noisy solver's solution, and a noisy checker's verification of it.
-
-    The checker never sees the gold. It compares each claim with its own guess, and is lenient.
-    """
-    steps = checks = answer = ""
-    all_passed = True
-    for word in problem.question.split():
-        claim, own = _guess(word, _HARD_TO_SOLVE, rng), _guess(word, _HARD_TO_CHECK, rng)
-        passed = claim == own or rng.random() < _LENIENCY
-        steps += f"<step> {word} ends in {claim}</step>\n"
-        checks += f"<step> {word} ends in {claim}, I get {own} {_box(passed)}</step>\n"
-        answer += claim
-        all_passed &= passed
-    final = f"<final_verification>{_box(all_passed)}</final_verification>"
-    return (
-        f"<think>\n{steps}</think>\n<answer>\\boxed{{{answer}}}</answer>",
-        f"<step_verification>\n{checks}</step_verification>\n{final}",
-    )
-
-
 def _box(correct: bool) -> str:
     return "\\boxed{CORRECT}" if correct else "\\boxed{INCORRECT}"
-
-
-def step_labels(problem: Problem, solution: str) -> list[bool]:
-    """Step n is right if it gives word n's last letter. These labels are for measuring only."""
-    right = [f"{word} ends in {word[-1]}" for word in problem.question.split()]
-    return [[step.body.strip()] == right[n : n + 1] for n, step in enumerate(solution_steps(solution, "tags"))]

@@ -1,17 +1,18 @@
-"""One row of metrics.jsonl a step."""
+"""What a step leaves in metrics.jsonl and samples.jsonl."""
 
 import json
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from tango_fast.balance import forward_flops
 from tango_fast.config import Role
 from tango_fast.model.decoder import Shape
-from tango_fast.records import Group, Response, StepResult
+from tango_fast.records import Group, Problem, Response, StepResult
 from tango_fast.trace import Spent
 
 Row = dict[str, str | float | None]
@@ -25,6 +26,14 @@ _SPANS = {
     "offload": "offload",
     "generator_engine": "generator engine",
     "verifier_engine": "verifier engine",
+}
+
+
+# Counts of verifications, by (grade, final judgement).
+CONFUSION = {
+    f"{grade}_{final}": (label, judgement)
+    for grade, label in (("right", True), ("wrong", False))
+    for final, judgement in (("passed", True), ("failed", False), ("unread", None))
 }
 
 
@@ -56,6 +65,7 @@ def learning_figures(result: StepResult) -> Row:
         "verifier_accuracy": _mean(grade == final for grade, final in finals),
         "verifier_balanced_accuracy": balanced_accuracy(finals),
         "verifier_says_correct": _mean(final for _, final in finals if final is not None),
+        **{name: finals.count(pair) for name, pair in CONFUSION.items()},
         "verification_tokens": _mean(len(sample.completion.tokens) for _, sample in checks),
         "verification_format": _mean(sample.verdict.format_score for _, sample in checks),
         "verification_truncated": _mean(sample.completion.truncated for _, sample in checks),
@@ -73,12 +83,13 @@ def speed_figures(
     """`spent` is each rank's, and `ceiling` one rank's FLOPs a second."""
     sampled = _sampled(result)
     tokens = sum(len(response) for groups in sampled.values() for group in groups for response in group.responses)
-    flops = result.stats.flops + sum(forward_flops(sampled[role], shape) for role, shape in shapes.items())
+    sampling = sum(forward_flops(sampled[role], shape) for role, shape in shapes.items())
     return {
         "seconds": seconds,
         **{f"seconds_{name}": fmean(rank.seconds.get(key, 0.0) for rank in spent) for name, key in _SPANS.items()},
         "tokens_per_second_per_gpu": tokens / seconds / len(spent),
-        "share_of_ceiling": flops / seconds / len(spent) / ceiling,
+        "sampling_flops": sampling,
+        "share_of_ceiling": (result.stats.flops + sampling) / seconds / len(spent) / ceiling,
     }
 
 
@@ -95,9 +106,30 @@ def _sampled(result: StepResult) -> dict[Role, list[Group]]:
     return groups
 
 
-def append_row(path: Path, row: Row) -> None:
-    finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
+def sample_rows(result: StepResult, problems: Sequence[Problem], count: int) -> Iterator[dict[str, Any]]:
+    """The first solution of `count` problems, and as many more on which verifier and grader disagree."""
+    spare = count
+    for episode in result.episodes:
+        for member, attempt in enumerate(episode.attempts):
+            check, problem = next(iter(attempt.verifications), None), problems[episode.index]
+            routine = episode.index < count and not member
+            if routine or (spare and check and check.verdict.final == (not attempt.grade.correct)):
+                spare -= not routine
+                yield {
+                    "step": result.plan.step,
+                    **asdict(problem),
+                    "solution": attempt.solution.text,
+                    "correct": attempt.grade.correct,
+                    "verification": check and check.text,
+                    "judgements": check and check.verdict.judgements,
+                    "final": check and check.verdict.final,
+                }
+
+
+def append_rows(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
     with path.open("a") as file:
-        file.write(json.dumps(finite) + "\n")
+        for row in rows:
+            finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
+            file.write(json.dumps(finite) + "\n")
         file.flush()
         os.fsync(file.fileno())  # or a checkpoint could outlast the rows of its steps

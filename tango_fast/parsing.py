@@ -1,7 +1,7 @@
 """Reads steps, answers and judgements from model text, in time linear in its length."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tango_fast.config import StepStyle
@@ -52,6 +52,21 @@ def solution_steps(text: str, style: StepStyle) -> list[Block]:
         return list(blocks(text, "step"))
     bodies = ((found.start(), found[0].rstrip()) for found in _PARAGRAPH.finditer(text))
     return [Block(start, start + len(body), body) for start, body in bodies]
+
+
+def split_steps(text: str) -> list[str]:
+    """Of a solution that a person gives: its tagged steps, else its paragraphs, else its lines."""
+    tagged, paragraphs = ([step.body for step in solution_steps(text, style)] for style in ("tags", "paragraphs"))
+    return tagged or (paragraphs if len(paragraphs) > 1 else [line for line in text.splitlines() if line.strip()])
+
+
+def as_solution(steps: Sequence[str], style: StepStyle) -> str:
+    """A text in which `solution_steps` finds exactly these steps, whatever they hold."""
+    steps = [re.sub(r"<(/?(?:step|answer))>", r"< \1>", step.strip()) for step in steps]
+    if style == "paragraphs":
+        return "\n\n".join("\n".join(line for line in step.splitlines() if line.strip()) or "." for step in steps)
+    answer = "".join(f"\n<answer>\\boxed{{{box}}}</answer>" for box in boxes("\n".join(steps))[-1:])
+    return "<think>\n" + "".join(f"<step>{step}</step>\n" for step in steps) + "</think>" + answer
 
 
 def solution_format(text: str, style: StepStyle) -> float:

@@ -1,7 +1,7 @@
 """Everything that can be found wrong before a model loads, and the job that is left when nothing is."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -19,6 +19,7 @@ from tango_fast.data.store import Problems
 from tango_fast.devices import Compute, choose_compute, host_memory
 from tango_fast.engines.spec import EngineKind
 from tango_fast.errors import InputError
+from tango_fast.evaluation.cases import Case, load_cases
 from tango_fast.grading.pool import check_reward
 from tango_fast.model.attention import repeats_keys
 from tango_fast.model.decoder import Shape
@@ -28,7 +29,8 @@ from tango_fast.planning.footprint import GIB, Hardware
 from tango_fast.planning.search import Plan, make_plan, remedies, shortfall
 from tango_fast.prompts import Prompter, read_template
 from tango_fast.ranks import process_count, rank_count
-from tango_fast.run_folder import METRICS, RECORD, TRACE, check_folder, check_same_run
+from tango_fast.run_folder import check_run_folder, check_same_run
+from tango_fast.trackers import check_trackers
 
 _LONGEST_TOKEN = 256  # bytes
 
@@ -43,41 +45,57 @@ class Job:
     plan: Plan
     identity: Mapping[str, Any] = field(default_factory=dict)
     notes: Sequence[str] = ()  # on what was read
+    cases: Sequence[Case] = ()  # of the benchmarks
 
 
 def prepare(config: Config) -> Job:
     """The cheap checks come first, and downloads last."""
-    if not config.data.train:
-        raise InputError("data.train is not set: give a file of problems, as in data.train=problems.jsonl")
+    if config.engine.tensor_parallel > 1:
+        raise InputError("engine.tensor_parallel is for commands that only sample: set it to 1 for training")
     compute = choose_compute(config.run)
     engine = choose_engine(config.engine, compute)
     hardware = this_hardware(config, compute, engine)
-    folder = Path(config.run.dir)
-    foreign = () if (folder / RECORD).exists() else (METRICS, TRACE, "checkpoints", *config.roles)
-    check_folder(folder, "run.dir", *foreign)
-    for role, settings in config.roles.items():
+    check_run_folder(config)
+    check_trackers(config.log)
+    problems, notes = load_problems(config.data)
+    check_roles(config, config.roles)
+    check_reward(config.grading)
+    cases = load_cases(config, notes)
+
+    names = {role: settings.model for role, settings in config.roles.items()}
+    plan = fitting_plan(config, {role: find_shape(name, f"{role}.model") for role, name in names.items()}, hardware)
+    config = config.changed(plan.settings)
+    sources, prompters = find_roles(config, config.roles)
+    check_same_run(Path(config.run.dir), made_of := identity("train", config, problems, sources))
+    kept = _short_enough(config, problems, prompters["generator"])
+    notes.append(
+        f"{len(problems) - len(kept)} of {len(problems)} problems exceed generator.max_prompt_tokens and are left out"
+    )
+    return Job(config, kept, sources, prompters, engine, plan, made_of, notes, cases)
+
+
+def check_roles(config: Config, roles: Iterable[Role]) -> None:
+    """What can be told without any model's files."""
+    for role in roles:
+        if role not in config.roles:
+            raise InputError("verifier.enabled = false, but this needs the verifier: enable it, and set verifier.model")
+        settings = config.roles[role]
         if not settings.model:
             raise InputError(f"{role}.model is not set: give a model's folder or its Hugging Face name")
         if settings.lora_rank and not find_spec("peft"):
             raise InputError(f"{role}.lora_rank = {settings.lora_rank} needs peft: pip install peft")
         read_template(role, settings.template, config.generator.step_style)
-    check_reward(config.grading)
-    problems, notes = load_problems(config.data)
 
-    names = {role: settings.model for role, settings in config.roles.items()}
-    plan = fitting_plan(config, {role: find_shape(name, f"{role}.model") for role, name in names.items()}, hardware)
-    config, sources = config.changed(plan.settings), {}
-    for role in sorted(names, key=lambda role: names[role].startswith(BUILTIN)):
-        name = str(cached_model(role)) if names[role] == letters.NAME else names[role]
-        sources[role] = find_model(name, f"{role}.model", config.roles[role].trust_remote_code)
+
+def find_roles(config: Config, roles: Iterable[Role]) -> tuple[dict[Role, ModelSource], dict[Role, Prompter]]:
+    """Downloads or warm-starts the models if need be, and checks their files."""
+    sources: dict[Role, ModelSource] = {}
+    for role in sorted(roles, key=lambda role: config.roles[role].model.startswith(BUILTIN)):
+        settings = config.roles[role]
+        name = str(cached_model(role)) if settings.model == letters.NAME else settings.model
+        sources[role] = find_model(name, f"{role}.model", settings.trust_remote_code)
         _check_model(config, role, sources[role])
-    prompters = {role: Prompter(config, role, s.tokenizer(), s.stop_ids) for role, s in sources.items()}
-    check_same_run(folder, made_of := identity(config, problems, sources))
-    kept = _short_enough(config, problems, prompters["generator"])
-    notes.append(
-        f"{len(problems) - len(kept)} of {len(problems)} problems exceed generator.max_prompt_tokens and are left out"
-    )
-    return Job(config, kept, sources, prompters, engine, plan, made_of, notes)
+    return sources, {role: Prompter(config, role, s.tokenizer(), s.stop_ids) for role, s in sources.items()}
 
 
 def this_hardware(config: Config, compute: Compute, engine: EngineKind) -> Hardware:

@@ -126,7 +126,7 @@ def _joined(run: RunConfig, address: str, rank: int, size: int, local_rank: int,
         torch.cuda.set_device(compute.device)
         avoid_cudnn_attention()
         avoid_fragmentation()
-    cores, threads = max(1, len(os.sched_getaffinity(0)) // local_size), torch.get_num_threads()
+    cores, threads = run.threads or max(1, len(os.sched_getaffinity(0)) // local_size), torch.get_num_threads()
     torch.set_num_threads(cores)
     dist.init_process_group("nccl" if gpu else "gloo", address, timedelta(minutes=30), world_size=size, rank=rank)
     try:

@@ -23,7 +23,7 @@ class Request:
     prompt: Tokens
     seed: int
     max_tokens: int
-    temperature: float = 1.0
+    temperature: float = 1.0  # 0 is greedy
     top_p: float = 1.0
     stop: str = ""  # sampling ends with the token that completes this text
     priority: int = 0  # the lowest starts first
@@ -149,3 +149,38 @@ class StepResult:
     episodes: Sequence[Episode]  # every rank's, by index
     stats: UpdateStats
     staleness: Mapping[Role, int]  # of each role's oldest sample
+
+
+@dataclass(frozen=True)
+class Review:
+    """What the verifier says of one solution. This class and the next two are public."""
+
+    steps: tuple[str, ...]
+    judgements: tuple[bool, ...] | None  # None if no verification judged exactly these steps
+    first_wrong_step: int | None  # from 1; None if there is none, or no judgements
+    correct: bool | None  # None if no final judgement was readable
+    approval: float  # the share of all the votes that say "correct"
+    verifications: tuple[str, ...]  # empty if the solution was too long to verify
+
+
+@dataclass(frozen=True)
+class Candidate:
+    solution: str
+    answer: str | None  # equal answers are spelt alike
+    review: Review | None
+
+
+@dataclass(frozen=True)
+class Choice:
+    question: str
+    candidates: tuple[Candidate, ...]
+    chosen: int  # the candidate that the verifier's votes pick
+    majority: int  # the first with the commonest answer
+
+    @property
+    def answer(self) -> str | None:
+        return self.candidates[self.chosen].answer
+
+    @property
+    def solution(self) -> str:
+        return self.candidates[self.chosen].solution

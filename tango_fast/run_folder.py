@@ -2,10 +2,12 @@
 
 import errno
 import fcntl
+import itertools
 import json
 import logging
 import os
 import secrets
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,13 +16,14 @@ from typing import Any
 
 from tango_fast.checkpoint.identity import differences
 from tango_fast.checkpoint.shelf import Shelf, write_whole
+from tango_fast.config import Config
 from tango_fast.errors import InputError, first_line
 from tango_fast.ranks import World
 
 log = logging.getLogger(__name__)
 
 FORMAT = 1
-RECORD, METRICS, TRACE = "run.json", "metrics.jsonl", "trace.json"
+RECORD, METRICS, SAMPLES, TRACE = "run.json", "metrics.jsonl", "samples.jsonl", "trace.json"
 _VISIBLE_SECONDS = 10  # that a network file system may take to show a new file
 
 
@@ -32,6 +35,13 @@ def check_folder(folder: Path, key: str, *outputs: str) -> None:
     for name in outputs:
         if (folder / name).exists():
             raise InputError(f"{key} = {str(folder)!r} already holds {name}: choose another folder, or remove it")
+
+
+def check_run_folder(config: Config) -> None:
+    """It must be a run's, or hold nothing that a run writes."""
+    folder = Path(config.run.dir)
+    foreign = () if (folder / RECORD).exists() else (METRICS, SAMPLES, TRACE, "checkpoints", "eval", *config.roles)
+    check_folder(folder, "run.dir", *foreign)
 
 
 def read_record(folder: Path) -> dict[str, Any]:
@@ -49,7 +59,7 @@ def read_record(folder: Path) -> dict[str, Any]:
 
 def check_same_run(folder: Path, identity: dict[str, Any]) -> None:
     """A run that stopped before it had finished a step has nothing to keep."""
-    if not (folder / RECORD).exists() or not ((folder / METRICS).exists() or Shelf(folder).steps()):
+    if not (folder / RECORD).exists() or not (any(folder.glob("*.jsonl")) or Shelf(folder).steps()):
         return
     if changes := differences(read_record(folder)["identity"], identity):
         raise InputError(
@@ -89,15 +99,35 @@ def check_shared(folder: Path, world: World) -> None:
         )
 
 
+def read_log(path: Path) -> Iterator[dict[str, Any]]:
+    """The whole rows of a file that may be absent, cut short, or still growing."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        for line in file:
+            with suppress(ValueError, LookupError, TypeError):
+                if isinstance((row := json.loads(line))["step"], int):
+                    yield row
+
+
+def evaluation_folder(folder: Path, step: int) -> Path:
+    return folder / "eval" / f"step-{step:06d}"
+
+
+def evaluations(folder: Path) -> dict[int, Path]:
+    """The finished ones, by step."""
+    return {int(path.name[5:]): path for path in sorted(folder.glob("eval/step-*")) if path.name[5:].isdecimal()}
+
+
+def new_folder(kind: str) -> Path:
+    return next(path for n in itertools.count(1) if not (path := Path(f"runs/{kind}-{n}")).exists())
+
+
 def rewind(folder: Path, step: int) -> None:
     """Forget what was logged after this step, a line cut short included."""
     Shelf(folder).tidy(step)
-    if (metrics := folder / METRICS).exists():
-        kept = []
-        for line in metrics.read_text(encoding="utf-8", errors="replace").splitlines():
-            with suppress(ValueError, LookupError, TypeError):
-                kept += [line + "\n"] * (json.loads(line)["step"] <= step)
-        write_whole(metrics, "".join(kept))
+    for log_file in (path for name in (METRICS, SAMPLES) if (path := folder / name).exists()):
+        write_whole(log_file, "".join(json.dumps(row) + "\n" for row in read_log(log_file) if row["step"] <= step))
+    for later in (path for at, path in evaluations(folder).items() if at > step):
+        shutil.rmtree(later)
     if (trace := folder / TRACE).exists() and not (text := trace.read_text(encoding="utf-8")).endswith("\n]\n"):
         whole = text.rpartition(",\n")[0]
         write_whole(trace, whole and whole + "\n]\n")

@@ -23,7 +23,7 @@ from tango_fast.config import Config, Role
 from tango_fast.devices import synchronize
 from tango_fast.pooling import Pool
 from tango_fast.ranks import World
-from tango_fast.records import Problem, StepResult
+from tango_fast.records import Completion, Problem, Request, StepResult
 from tango_fast.rewards import ClassAverages
 from tango_fast.rollout import Crew, Rollout
 from tango_fast.schedule import derive_seed, plan_step, version_at
@@ -45,7 +45,7 @@ class Scheduler:
         trace: Trace,
         averages: ClassAverages | None = None,
     ) -> None:
-        self._config, self._world, self._batch_at = config, world, batch_at
+        self._config, self._world, self.batch_at = config, world, batch_at
         self.colocator, self.crew, self.trace = colocator, crew, trace
         self.averages = averages or ClassAverages()
         self._rollouts: dict[int, Rollout] = {}
@@ -83,6 +83,32 @@ class Scheduler:
         self.averages = pool.averages
         del self._rollouts[number]
         return StepResult(plan, sorted(pool.episodes, key=lambda episode: episode.index), stats, pool.staleness)
+
+    def lend(self, done: int, role: Role, requests: Sequence[Request]) -> list[Completion]:
+        """Between steps, sample something else from the weights after step `done`. A collective.
+
+        The steps' own requests finish first, and no cache is kept, so their samples do not change.
+        """
+        if not any(self._world.gather(bool(requests))):
+            return []
+        self._until_idle(lambda: {each for rollout in self._rollouts.values() for each in rollout.busy()})
+        self.colocator.wake(role, version_at(self._config, role, done + 1), busy=())
+        futures = [self.crew.voices[role].engine.submit(request) for request in requests]
+        self._until_idle(lambda: set() if all(future.done() for future in futures) else {role})
+        completions = [future.result() for future in futures]
+        self.colocator.rest(role)
+        return completions
+
+    def _until_idle(self, mine: Callable[[], set[Role]]) -> None:
+        while True:
+            self.crew.feeder.check()
+            all_busy, stops = zip(*self._world.gather((mine(), stopping.requested())), strict=True)
+            if any(stops):
+                raise stopping.Interrupted
+            if not (busy := set().union(*all_busy)):
+                return
+            self.colocator.run(busy)
+            self.crew.feeder.wait(_POLL_LIMIT)
 
     def _exchange(self, number: int, pool: Pool, update: Update) -> set[Role] | None:
         """Pool every rank's finished episodes. Returns the roles whose engine is busy on any rank; None to stop."""
@@ -122,6 +148,6 @@ class Scheduler:
 
     def _rollout(self, step: int) -> Rollout:
         if step not in self._rollouts:  # a problem's requests all go to one rank, whose prefix cache then hits
-            mine = dict(list(enumerate(self._batch_at(step)))[self._world.rank :: self._world.size])
+            mine = dict(list(enumerate(self.batch_at(step)))[self._world.rank :: self._world.size])
             self._rollouts[step] = Rollout(self._config, plan_step(self._config, step), mine, self.crew)
         return self._rollouts[step]

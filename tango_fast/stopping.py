@@ -12,6 +12,10 @@ class Stopped(Exception):
     """The run ended because it was asked to. The arguments are the signal and a message."""
 
 
+class Interrupted(Exception):
+    """Work beside the steps was given up, on every rank alike, because one was asked to stop."""
+
+
 def requested() -> int:
     """The signal, or 0."""
     return _received[0] if _received else 0

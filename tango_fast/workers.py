@@ -14,10 +14,30 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from importlib import import_module
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 _PR_SET_PDEATHSIG = 1
+_TORCHRUN = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_")
 _STOPS = {signal.SIGINT, signal.SIGTERM}  # they may reach a whole job, but the parent needs its children while it saves
+
+
+def outside_torchrun() -> dict[str, str]:
+    """The environment for a child that must not join the ranks' process group."""
+    return {name: value for name, value in os.environ.items() if not name.startswith(_TORCHRUN)}
+
+
+def find_function(target: str) -> Any:
+    module, function = target.split(":")
+    with importing():
+        return getattr(import_module(module), function)
+
+
+def write_output_to(log: Path) -> None:
+    log.parent.mkdir(parents=True, exist_ok=True)
+    with log.open("a") as file:
+        for stream in (1, 2):
+            os.dup2(file.fileno(), stream)
 
 
 class Worker:
@@ -69,7 +89,7 @@ def importing() -> Iterator[None]:
     try:
         yield
     finally:
-        if first:
+        if first and "torch" in sys.modules:
             gc.freeze()
             atexit.register(gc.unfreeze)  # or Triton reports its objects as leaked
         gc.enable()
@@ -87,10 +107,7 @@ def _main() -> None:
     os.set_inheritable(descriptor, False)  # a grandchild must not keep the socket open
     connection = Connection(descriptor)
     target, args = connection.recv()
-    module, function = target.split(":")
-    with importing():
-        main, args = getattr(import_module(module), function), pickle.loads(args)
-    main(connection, *args)
+    find_function(target)(connection, *pickle.loads(args))
 
 
 if __name__ == "__main__":

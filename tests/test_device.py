@@ -12,6 +12,7 @@ from support import distance, naive_update, plain_model, random_groups, read_jso
 
 from tango_fast import letters
 from tango_fast.assemble import assembled
+from tango_fast.commands.train import train
 from tango_fast.config import (
     AlgorithmConfig,
     Config,
@@ -29,7 +30,6 @@ from tango_fast.policy import Policy
 from tango_fast.preflight import prepare
 from tango_fast.ranks import alone
 from tango_fast.trace import Trace
-from tango_fast.train import train
 from tango_fast.update import Update
 from tango_kernels import policy_loss
 

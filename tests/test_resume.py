@@ -25,9 +25,8 @@ from tango_fast.checkpoint.shelf import Shelf, checksum
 from tango_fast.cli import main
 from tango_fast.config import RunConfig
 from tango_fast.errors import InputError
-from tango_fast.letters import problems
+from tango_fast.letters import NAME, TASKS
 from tango_fast.model.source import find_model
-from tango_fast.prompts import read_template
 from tango_fast.ranks import launch
 
 KILLS = int(os.environ.get("TANGO_KILLS", "4"))
@@ -40,13 +39,9 @@ def arguments(folder, *overrides):
     """Ten problems in batches of 5, so every second step ends an epoch."""
     data = folder.parent / "problems.jsonl"
     if not data.exists():
-        for role in ROLES:  # a question that is read from a file has lost its leading space
-            template = read_template(role, "builtin:letters", "tags").replace("{problem}", " {problem}")
-            (folder.parent / f"{role}.txt").write_text(template)
-        data.write_text("".join(json.dumps(vars(problem)) + "\n" for problem in problems("train", 10)))
+        data.write_text("".join(json.dumps(vars(problem)) + "\n" for problem in TASKS[NAME].problems("train", 10)))
     fixed = ["run.device=cpu", "engine.kind=torch", "schedule.mode=serial", "algorithm.problems=5", "grading.workers=1"]
     own = [f"run.dir={folder}", f"data.train={data}", f"run.steps={STEPS}", "checkpoint.every=1"]
-    own += [f"{role}.template={folder.parent}/{role}.txt" for role in ROLES]
     return ["train", str(ROOT / "configs/tiny.toml"), *fixed, *own, *overrides]
 
 
@@ -101,10 +96,12 @@ def copy(unbroken, tmp_path):
 
 
 def test_faults_16_and_17_killed_at_random_moments_it_ends_as_the_unbroken_run(unbroken, tmp_path):
+    """Unlike that run it is also evaluated as it goes, which must change no training sample."""
     folder, rng, in_saves = tmp_path / "run", random.Random(0), 0
+    settings = "checkpoint.keep=1", f"eval.benchmarks={NAME}", "eval.every=3", "eval.limit=6"
     for kill in range(KILLS):
         began = max([0, *Shelf(folder).steps()])
-        with start(folder, "checkpoint.keep=1") as process:
+        with start(folder, *settings) as process:
             if kill % 2:  # in a save
                 until(lambda began=began: Shelf(folder).path(began + 2, ".partial").exists(), process)
                 time.sleep(rng.uniform(0, 0.02))
@@ -114,7 +111,9 @@ def test_faults_16_and_17_killed_at_random_moments_it_ends_as_the_unbroken_run(u
             process.kill()
         assert process.returncode == -signal.SIGKILL
         in_saves += any(Shelf(folder).folder.glob("*.partial"))
-    main(arguments(folder, "checkpoint.keep=1"))
+    main(arguments(folder, *settings))
+    assert list(run_folder.evaluations(folder)) == [*range(0, STEPS, 3), STEPS]
+    assert read_jsonl(folder / "samples.jsonl") == read_jsonl(unbroken / "samples.jsonl")
     assert in_saves and distance(weights(folder), weights(unbroken)) == 0
     assert history(folder) == history(unbroken)
     assert [path.name for path in Shelf(folder).folder.iterdir()] == [f"step-{STEPS:06d}"]

@@ -9,10 +9,11 @@ import sys
 from itertools import product
 
 import pytest
+import torch
 from support import ROOT, distance, plain_model, read_jsonl, shared_file, write_model
 from transformers import AutoTokenizer
 
-from tango_fast.builtin import cached_model
+from tango_fast.builtin import cached_model, warmed
 from tango_fast.cli import main
 
 TINY = str(ROOT / "configs/tiny.toml")
@@ -26,7 +27,15 @@ def train(folder, *overrides, config=TINY):
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_tiny_on_two_ranks(tmp_path, engine, capfd):
-    rows = train(tmp_path, "run.processes=2", f"engine.kind={engine}", "run.trace=true")
+    scored = "eval.benchmarks=builtin:letters", "eval.every=5", "eval.limit=21"
+    rows = train(tmp_path, "run.processes=2", f"engine.kind={engine}", "run.trace=true", *scored)
+    model, tokenizer = plain_model(tmp_path / "generator"), AutoTokenizer.from_pretrained(tmp_path / "generator")
+    greedy = read_jsonl(tmp_path / "eval/step-000008/letters.jsonl")
+    assert len(greedy) == 21
+    for row in greedy:
+        prompt = torch.tensor([tokenizer.encode(f"Last letters of: {row['question']} ?")])
+        tokens = model.generate(prompt, do_sample=False, max_new_tokens=64)[0, prompt.shape[1] : -1]
+        assert tokenizer.decode(tokens) == row["greedy"]["text"]
     assert [(row["step"], row["role"][0]) for row in rows] == list(enumerate("vgggvggg", 1))
     assert all(row["logprob_gap"] < 1e-4 and row["grad_norm"] > 0 and row["advantage_abs"] > 0 for row in rows)
     assert rows[0]["kl"] == 0 < rows[-1]["kl"]
@@ -134,12 +143,12 @@ def test_the_smoke_config_cut_short(tmp_path, engine):
     "trade", [(), ("schedule.mode=async",), pytest.param(LORA, marks=pytest.mark.slow)], ids=["exact", "async", "lora"]
 )
 def test_the_demo_learns(tmp_path, capfd, monkeypatch, trade):
-    def warm_start(folders, seed):  # the real one made these, for seed 0
-        for role, folder in folders.items():
+    def warm_start(config, home):  # the real one made these, for seed 0
+        for role, folder in warmed(home).items():
             shutil.copytree(cached_model(role), folder)
 
-    monkeypatch.setattr("tango_fast.demo.run.warm_start", warm_start)
-    shorter = ["run.steps=56", "schedule.verifier_warmup=32", "algorithm.problems=16"] if trade else []
+    monkeypatch.setattr("tango_fast.commands.demo.warm_start", warm_start)
+    shorter = ["run.steps=56", "schedule.verifier_warmup=32", "algorithm.problems=16", "eval.every=41"] if trade else []
     main(["demo", "--out", str(tmp_path), "--seed", "0", *trade, *shorter])
     summary = json.loads((tmp_path / "summary.json").read_text())
     least = {"generator_accuracy": 0.35, "verifier_balanced_accuracy": 0.10, "verifier_step_f1": 0.20}

@@ -23,7 +23,7 @@ from tango_fast.packing import pack
 from tango_fast.policy import Policy
 from tango_fast.ranks import alone, launch
 from tango_fast.records import Group, Response
-from tango_fast.sft import example, fine_tune
+from tango_fast.supervised import example, imitate
 from tango_fast.trace import Trace
 from tango_fast.update import Update
 
@@ -178,7 +178,8 @@ def test_sft_takes_the_cross_entropy_gradient(world, models):
     settings = RoleConfig(micro_batch_tokens=40, grad_clip=1e9)
     policy = Policy(find_model(str(models["qwen2"])), settings, world, with_reference=False)
     gradients, model = record_gradients(policy), plain_model(models["qwen2"])
-    fine_tune(policy, lambda step: examples, 1)
+    figures = imitate(policy, examples, 1e-6)
     logprobs = [plain_logprobs(model, g.prompt, g.responses[0].completion.tokens)[0] for g in examples]
-    (-torch.cat(logprobs).mean()).backward()
+    (loss := -torch.cat(logprobs).mean()).backward()
+    assert figures["loss"] == pytest.approx(loss.item(), rel=1e-5)
     assert distance(gradients[0], {name: p.grad for name, p in model.named_parameters()}) < 1e-5

@@ -12,18 +12,21 @@ from tango_fast.prompts import read_template
 
 # A model and a template count by their contents, so they may move; the other keys change only memory and speed.
 _FREE = ("model", "template", "trust_remote_code", "micro_batch_tokens", "recompute_layers", "cache_gib")
+_TABLES = {"train": ("algorithm", "schedule"), "sft": ("sft",), "distill": ()}
 _BLOCK, _BLOCKS = 2**20, 64
 
 
-def identity(config: Config, problems: Problems, sources: dict[Role, ModelSource]) -> dict[str, Any]:
-    found = {"run.seed": config.run.seed, "grading.reward": config.grading.reward, "engine.fp8": config.engine.fp8}
+def identity(command: str, config: Config, problems: Problems, sources: dict[Role, ModelSource]) -> dict[str, Any]:
+    found: dict[str, Any] = {"the command": command, "run.seed": config.run.seed}
+    found |= {"grading.reward": config.grading.reward, "engine.fp8": config.engine.fp8}
+    found["generator.step_style"] = config.generator.step_style
     found["data.train"] = f"{len(problems)} problems with fingerprint {problems.fingerprint}"
-    for table in ("algorithm", "schedule", *config.roles):
+    for table in (*_TABLES[command], *sources):
         found |= {f"{table}.{key}": value for key, value in asdict(getattr(config, table)).items() if key not in _FREE}
-    found |= {"verifier.enabled": config.verifier.enabled, "schedule.max_staleness": config.schedule.staleness}
-    del found["schedule.mode"]  # serial and overlap give the same update
-    for role, settings in config.roles.items():
-        template = read_template(role, settings.template, config.generator.step_style)
+    if found.pop("schedule.mode", None):  # serial and overlap give the same update
+        found |= {"verifier.enabled": config.verifier.enabled, "schedule.max_staleness": config.schedule.staleness}
+    for role in sources:
+        template = read_template(role, config.roles[role].template, config.generator.step_style)
         found[f"{role}.template"] = f"text with fingerprint {hashlib.sha256(template.encode()).hexdigest()[:16]}"
         found[f"{role}.model"] = model_fingerprint(sources[role])
     return found
@@ -43,6 +46,6 @@ def model_fingerprint(source: ModelSource) -> str:
 
 
 def differences(stored: dict[str, Any], current: dict[str, Any]) -> list[str]:
-    return [
-        f"{key} was {was!r} and is now {current[key]!r}" for key, was in stored.items() if current.get(key, was) != was
-    ]
+    changed = [key for key, was in stored.items() if current.get(key, was) != was]
+    shown = changed[:1] if "the command" in changed else changed
+    return [f"{key} was {stored[key]!r} and is now {current[key]!r}" for key in shown]

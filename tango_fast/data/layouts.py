@@ -30,8 +30,8 @@ class Layout:
     answer: str
 
     @staticmethod
-    def find(columns: Collection[str], question: str = "", answer: str = "") -> "Layout | None":
-        """`question` and `answer` are the user's choices, if any."""
+    def find(columns: Collection[str], question: str = "", answer: str = "", golds: bool = True) -> "Layout | None":
+        """`question` and `answer` are the user's choices, if any. Without `golds`, a question alone will do."""
 
         def first(chosen: str, usual: tuple[str, ...]) -> str:
             names = [fold(chosen)] if chosen else usual
@@ -41,7 +41,7 @@ class Layout:
             found = Layout(first(question, questions), first(answer, answers))
             if found.question and found.answer:
                 return found
-        return None
+        return Layout(asked, "") if not golds and not answer and (asked := first(question, QUESTIONS)) else None
 
     def read_question(self, row: dict[str, Any]) -> str:
         value = _at(row, self.question)

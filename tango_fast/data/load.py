@@ -2,46 +2,52 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from tango_fast import letters
-from tango_fast.config import DataConfig
+from tango_fast.config import DataConfig, listed
 from tango_fast.data.layouts import ANSWERS, QUESTIONS, Layout
+from tango_fast.data.named import NAMED
 from tango_fast.data.sources import MAX_ROW_CHARACTERS, fold, read_rows
 from tango_fast.data.store import Problems
 from tango_fast.errors import InputError
 from tango_fast.records import Problem
 
 
-def load_problems(data: DataConfig) -> tuple[Problems, list[str]]:
+def load_problems(data: DataConfig, golds: bool = True) -> tuple[Problems, list[str]]:
     """With lines that say what was read. They are for the caller to show, once nothing else is wrong."""
     notes: list[str] = []
-    problems = Problems.store(problem for source in _listed(data.train) for problem in _read(source, data, notes))
+    problems = Problems.store(each for source in sources_of(data) for each in read_problems(source, data, notes, golds))
     questions = Counter(_likeness(problem) for problem in problems)
     notes.append(
         f"{len(problems)} problems in all, of which {len(problems) - len(questions)} repeat an earlier question"
     )
-    for source in _listed(data.held_out):
-        shared = sum(questions[held] for held in set(map(_likeness, _read(source, DataConfig(), []))))
+    for source in listed(data.held_out):
+        shared = sum(questions[held] for held in set(map(_likeness, read_problems(source, DataConfig(), [], False))))
         notes.append(f"{shared} of them are also in the held-out {source}")
     return problems, notes
 
 
-def _listed(sources: str | Sequence[str]) -> Sequence[str]:
-    return [sources] * bool(sources) if isinstance(sources, str) else sources
+def sources_of(data: DataConfig) -> Sequence[str]:
+    if not data.train:
+        raise InputError("data.train is not set: give a file of problems, as in data.train=problems.jsonl")
+    return listed(data.train)
 
 
 def _likeness(problem: Problem) -> int:
     return hash(" ".join(problem.question.casefold().split()))
 
 
-def _read(source: str, data: DataConfig, notes: list[str]) -> Iterator[Problem]:
-    if source == letters.NAME:
-        yield from letters.problems("train", 20_000)
+def read_problems(source: str, data: DataConfig, notes: list[str], golds: bool = True) -> Iterator[Problem]:
+    """Without `golds`, a problem's answer may be empty."""
+    if task := letters.TASKS.get(source):
+        yield from task.problems("train", 20_000)
         return
-    column, _, wanted = data.where.partition("=")
-    column, layout, kept = fold(column), None, 0
+    (name, _, place), (column, _, wanted) = source.partition(":"), data.where.partition("=")
+    named, column, layout, kept = NAMED.get(name), fold(column), None, 0
+    find = partial(Layout.find, question=data.question, answer=data.answer, golds=golds)
     left_out: dict[str, list[int]] = {}
-    for number, row in read_rows(source, lambda header: bool(Layout.find(header, data.question, data.answer))):
+    for number, row in named.rows(name, place) if named else read_rows(source, lambda header: bool(find(header))):
         if row is None:
             left_out.setdefault("blank or a title", []).append(number)
             continue
@@ -50,7 +56,10 @@ def _read(source: str, data: DataConfig, notes: list[str]) -> Iterator[Problem]:
         if column and str(row[column]).strip() != wanted.strip():
             left_out.setdefault(f"without {data.where}", []).append(number)
             continue
-        found = Layout.find(row, data.question, data.answer)  # files that were joined may mix layouts
+        if named and named.only and row[named.only[0]] not in named.only[1:]:
+            left_out.setdefault(f"of another {named.only[0]}", []).append(number)
+            continue
+        found = named.layout(row) if named else find(row)  # files that were joined may mix layouts
         if not found and not layout:
             needs = data.question or " or ".join(QUESTIONS[:3]), data.answer or " or ".join(ANSWERS[:3])
             raise InputError(
@@ -59,8 +68,9 @@ def _read(source: str, data: DataConfig, notes: list[str]) -> Iterator[Problem]:
             )
         layout = layout or found
         problem = Problem(found.read_question(row), found.read_answer(row)) if found else Problem("", "")
-        if problem.question and problem.answer:
-            _check(problem, f"{source}, row {number}")
+        if problem.question and (problem.answer or not golds):
+            problem = named.recast(problem, row) if named else problem
+            check_text(problem.question + problem.answer, f"{source}, row {number}")
             kept += 1
             yield problem
         else:
@@ -69,11 +79,12 @@ def _read(source: str, data: DataConfig, notes: list[str]) -> Iterator[Problem]:
     omitted = f"rows left out: {', '.join(reasons) or 'none'}"
     if not kept or not layout:
         raise InputError(f"{source} holds no problems ({omitted}): it needs rows with a question and an answer")
-    notes.append(f"{source}: {kept} problems from the columns {layout.question} and {layout.answer}; {omitted}")
+    notes.append(
+        f"{source}: {kept} problems from the columns {layout.question} and {layout.answer or 'no gold'}; {omitted}"
+    )
 
 
-def _check(problem: Problem, where: str) -> None:
-    text = problem.question + problem.answer
+def check_text(text: str, where: str) -> None:
     if len(text) > MAX_ROW_CHARACTERS:
         raise InputError(f"{where} is over {MAX_ROW_CHARACTERS:,} characters long: shorten it")
     try:

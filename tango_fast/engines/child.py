@@ -1,6 +1,5 @@
 """The engine process: obeys commands, and decodes between them."""
 
-import os
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,6 +14,7 @@ from tango_fast.engines.bucket import BucketHandle, Slot
 from tango_fast.engines.spec import EngineSpec, Sampler
 from tango_fast.errors import first_line
 from tango_fast.records import Completion, Request
+from tango_fast.workers import write_output_to
 
 
 class Decoded(NamedTuple):
@@ -28,8 +28,8 @@ class Decoded(NamedTuple):
 class _Server:
     """Its public methods are the commands. All but `submit` and `resume` are answered with None when done."""
 
-    def __init__(self, spec: EngineSpec, bucket: BucketHandle) -> None:
-        self._device, self._buffer = spec.device, bucket.open()
+    def __init__(self, spec: EngineSpec, bucket: BucketHandle | None) -> None:
+        self._device, self._buffer = spec.device, bucket.open() if bucket else torch.empty(0)
         self._sampler = _build(spec)
         self._held: list[tuple[int, Request]] = []
         self._running, self._unfinished, self._version = False, 0, 0
@@ -97,10 +97,8 @@ def _build(spec: EngineSpec) -> Sampler:
     return TorchSampler(spec)
 
 
-def serve(parent: Connection, spec: EngineSpec, bucket: BucketHandle, log: Path) -> None:
-    with log.open("a") as file:
-        for stream in (1, 2):
-            os.dup2(file.fileno(), stream)
+def serve(parent: Connection, spec: EngineSpec, bucket: BucketHandle | None, log: Path) -> None:
+    write_output_to(log)
     try:
         server = _Server(spec, bucket)
         parent.send(None)

@@ -20,14 +20,10 @@ from tango_fast.errors import RunError
 from tango_fast.model.decoder import Shape
 from tango_fast.records import Completion, Request
 from tango_fast.trace import Trace
-from tango_fast.workers import Worker
+from tango_fast.workers import Worker, outside_torchrun
 
-# vLLM would join the trainer's process group through the first ones; its sleep allocator refuses
-# expandable segments; and the kernels' test interpreter is not for it.
-_NOT_INHERITED = (
-    *("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_"),
-    *("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "TRITON_INTERPRET"),
-)
+# vLLM's sleep allocator refuses expandable segments, and the kernels' test interpreter is not for it.
+_NOT_INHERITED = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "TRITON_INTERPRET")
 _CHILD_SETTINGS = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_NO_USAGE_STATS": "1",
@@ -38,11 +34,12 @@ _CHILD_SETTINGS = {
 }
 
 
-def child_environment(device: torch.device) -> dict[str, str]:
-    env = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
+def child_environment(device: torch.device, count: int = 1) -> dict[str, str]:
+    env = {name: value for name, value in outside_torchrun().items() if name not in _NOT_INHERITED}
     if device.type == "cuda":
         visible = env.get("CUDA_VISIBLE_DEVICES")
-        env["CUDA_VISIBLE_DEVICES"] = visible.split(",")[device.index] if visible else str(device.index)
+        own = range(device.index, device.index + count)
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(visible.split(",")[n] if visible else str(n) for n in own)
         # Every child is rank 0 to vLLM, and its compile cache's index is not written atomically.
         root = env.get("VLLM_CACHE_ROOT", Path.home() / ".cache/vllm")
         env["VLLM_CACHE_ROOT"] = f"{root}/{os.uname().nodename}-gpu-{device.index}"
@@ -52,17 +49,17 @@ def child_environment(device: torch.device) -> dict[str, str]:
 class Engine:
     """Starts asleep. Requests may be submitted at any time; they wait while it is asleep or paused."""
 
-    def __init__(self, name: str, spec: EngineSpec, bucket: Bucket, log: Path, trace: Trace) -> None:
+    def __init__(self, name: str, spec: EngineSpec, bucket: Bucket | None, log: Path, trace: Trace) -> None:
         self._name, self._spec, self._bucket, self._log, self._trace = name, spec, bucket, log, trace
         self._shapes = Shape(spec.source.config).parameters
-        handle = bucket.handle()
+        handle = bucket.handle() if bucket else None
         self._worker = Worker(
             "tango_fast.engines.child:serve",
             replace(spec, device=torch.device(spec.device.type)),
             handle,
             log,
-            env=child_environment(spec.device) | {"OMP_NUM_THREADS": str(spec.threads)},
-            fds=() if handle.descriptor is None else (handle.descriptor,),
+            env=child_environment(spec.device, spec.devices) | {"OMP_NUM_THREADS": str(spec.threads)},
+            fds=(handle.descriptor,) if handle and handle.descriptor is not None else (),
         )
         self._keys = itertools.count()
         self._futures: dict[int, Future[Completion]] = {}
@@ -86,6 +83,7 @@ class Engine:
 
     def wake(self, weights: Iterable[tuple[str, Tensor]], version: int = 0) -> None:
         """Load all the weights, with empty caches. It then stays paused until `resume`."""
+        assert self._bucket
         self._call("start_load")
         for slots in self._bucket.fill(self._checked(weights)):
             self._call("load", slots)

@@ -7,12 +7,16 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor
 
+from tango_fast.config import EngineConfig
 from tango_fast.model.source import ModelSource
 from tango_fast.records import Completion, Request
 
 EngineKind = Literal["vllm", "torch"]
 PREFILL_TOKENS = 8192  # in one step of an engine; it bounds the step's memory and time
-FP8 = {"quantization": "fp8_per_tensor"}  # vLLM quantises the weights as it loads them
+
+
+def vllm_options(settings: EngineConfig) -> dict[str, Any]:
+    return settings.vllm | ({"quantization": "fp8_per_tensor"} if settings.fp8 else {})  # quantised as it loads
 
 
 @dataclass(frozen=True)
@@ -27,10 +31,12 @@ class EngineSpec:
     threads: int = 1  # on a CPU, vLLM keeps the number that it starts with
     timeout: float = 300.0  # seconds of silence while it has work; three times as many at its start
     vllm_options: Mapping[str, Any] = field(default_factory=dict)
+    from_files: bool = False  # it reads the model's own weights and never sleeps
+    devices: int = 1  # such an engine may be split over this many, from `device` on
 
 
 class Sampler(Protocol):
-    """Starts asleep. Waking is `start_load`, `load` for every weight, then `finish_load`."""
+    """Starts asleep, unless `from_files`. Waking is `start_load`, `load` for every weight, then `finish_load`."""
 
     def add(self, key: int, request: Request) -> None: ...
 

@@ -40,6 +40,9 @@ class TorchSampler:
         self._waiting: deque[_Sequence] = deque()
         self._live: list[_Sequence] = []
         self.sleep()
+        if spec.from_files:
+            self.start_load()
+            self.load((name, spec.source.read(name)) for name in self._shape.parameters)
 
     def sleep(self) -> None:
         self._model.materialise(torch.device("meta"))
@@ -139,13 +142,15 @@ class TorchSampler:
     def _sample(self, logits: Tensor) -> tuple[list[int], list[float]]:
         settings = [(s.request.temperature, s.request.top_p, s.draws[len(s.tokens)]) for s in self._live]
         temperature, top_p, draw = self._upload(settings, np.float32).split(1, dim=1)
-        logprobs = (logits.float() / temperature).log_softmax(-1)
+        logprobs = (logits.float() / temperature.where(temperature > 0, 1)).log_softmax(-1)
         if any(sequence.request.top_p < 1 for sequence in self._live):
             ranked, order = logprobs.exp().sort(-1, descending=True)
             beyond = (ranked.cumsum(-1) - ranked >= top_p) & (top_p < 1)
             logprobs = logprobs.masked_fill(beyond.scatter(1, order, beyond), -torch.inf).log_softmax(-1)
         cumulative = logprobs.exp().cumsum(-1)
         chosen = torch.searchsorted(cumulative, draw * cumulative[:, -1:], right=True).clamp(max=logits.shape[1] - 1)
+        if not all(sequence.request.temperature for sequence in self._live):
+            chosen = chosen.where(temperature > 0, logits.argmax(-1, keepdim=True))
         return chosen[:, 0].tolist(), logprobs.gather(1, chosen)[:, 0].tolist()
 
     def _retire(self) -> list[tuple[int, Completion]]:

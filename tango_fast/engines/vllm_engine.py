@@ -68,24 +68,29 @@ class VllmSampler:
             "gpu_memory_utilization": 0.05,  # sizes nothing, but start-up checks that this share is free
             "enforce_eager": not gpu,
         }
-        WeightTransferEngineFactory.register_engine(_TRANSFER, _InProcessTransfer)
+        weights: dict[str, Any] = {"tensor_parallel_size": spec.devices}
+        if not spec.from_files:
+            WeightTransferEngineFactory.register_engine(_TRANSFER, _InProcessTransfer)
+            weights = {
+                "load_format": "dummy",
+                "enable_sleep_mode": gpu,
+                "weight_transfer_config": {"backend": _TRANSFER},
+            }
         self._llm = LLM(
             model=str(spec.source.folder),
             dtype=str(spec.dtype).removeprefix("torch."),
-            load_format="dummy",
             skip_tokenizer_init=True,
-            distributed_executor_backend="uni",
+            distributed_executor_backend="uni" if spec.devices == 1 else "mp",
             generation_config="vllm",  # not the model's own top-k and penalties
             logprobs_mode="processed_logprobs",  # the default ones ignore the temperature
             max_model_len=spec.max_length,
             max_num_seqs=spec.max_sequences,
             kv_cache_memory_bytes=spec.cache_bytes,
-            enable_sleep_mode=gpu,
-            weight_transfer_config={"backend": _TRANSFER},
-            **{**defaults, **spec.vllm_options},
+            **{**defaults, **weights, **spec.vllm_options},
         )
-        self._llm.init_weight_transfer_engine({"init_info": {}})
-        self.sleep()
+        if not spec.from_files:
+            self._llm.init_weight_transfer_engine({"init_info": {}})
+            self.sleep()
 
     def sleep(self) -> None:
         self._llm.sleep(level=2)  # this also clears the prefix cache, which a weight update alone does not

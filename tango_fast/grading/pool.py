@@ -5,7 +5,7 @@ import os
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from tango_fast.config import GradingConfig
+from tango_fast.config import Check, GradingConfig
 from tango_fast.errors import InputError, RunError
 from tango_fast.parsing import answer_boxes
 from tango_fast.records import Grade
@@ -25,8 +25,8 @@ class Graders:
         self._workers: dict[int, Worker] = {}
         self._threads = ThreadPoolExecutor(settings.workers, "grader")
 
-    def submit(self, gold: str, response: str, question: str = "") -> Future[Grade]:
-        return self._threads.submit(self._traced, question, gold, response)
+    def submit(self, gold: str, response: str, question: str = "", check: Check = "") -> Future[Grade]:
+        return self._threads.submit(self._traced, check, question, gold, response)
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
@@ -37,14 +37,14 @@ class Graders:
         with self._trace.span("grade", lane=threading.current_thread().name):
             return self._grade(*case)
 
-    def _grade(self, question: str, gold: str, response: str) -> Grade:
-        if not self._settings.reward and not answer_boxes(response):
+    def _grade(self, check: str, question: str, gold: str, response: str) -> Grade:
+        if (check or not self._settings.reward) and not answer_boxes(response):
             return Grade(0.0, "no_answer")
         worker = self._workers.get(threading.get_ident())
         if worker is None or worker.process.poll() is not None:
             worker = self._workers[threading.get_ident()] = _start(self._settings, RunError)
         try:
-            worker.connection.send((question, gold, response))
+            worker.connection.send((check, question, gold, response))
             if not worker.connection.poll(self._settings.timeout):
                 worker.kill()
                 return Grade(0.0, "timeout")

@@ -11,16 +11,15 @@ from typing import Any
 
 from tango_fast.config import GradingConfig
 from tango_fast.errors import first_line
+from tango_fast.grading.answers import is_correct
+from tango_fast.grading.beyond_math import same_cells, same_literal, same_truth
 from tango_fast.parsing import answer_boxes
 
 Reward = Callable[[str, str, str], Any]  # of the question, the gold answer and the response
 
 
-def _built_in() -> Reward:
-    from tango_fast.grading.answers import is_correct
-
-    is_correct("1/2", ["0.5"])  # builds the parser, off the first answer's clock
-    return lambda question, gold, response: is_correct(gold, answer_boxes(response))
+def _on_boxes(check: Callable[[str, list[str]], bool]) -> Reward:
+    return lambda question, gold, response: check(gold, answer_boxes(response))
 
 
 def _users(name: str) -> Reward:
@@ -34,8 +33,11 @@ def _users(name: str) -> Reward:
 
 def serve(parent: Connection, settings: GradingConfig) -> None:
     """Answers first with None and then with rewards, or at any point with the text of an error."""
+    is_correct("1/2", ["0.5"])  # builds the parser, off the first answer's clock
+    checks = {"math": is_correct, "truth": same_truth, "literal": same_literal, "table": same_cells}
+    rewards = {name: _on_boxes(check) for name, check in checks.items()}
     try:
-        reward = _users(settings.reward) if settings.reward else _built_in()
+        rewards[""] = _users(settings.reward) if settings.reward else rewards["math"]
     except Exception as error:
         parent.send(f"{type(error).__name__}: {first_line(error)}")
         return
@@ -43,9 +45,9 @@ def serve(parent: Connection, settings: GradingConfig) -> None:
     resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
     parent.send(None)
     while True:
-        case = parent.recv()
+        check, *case = parent.recv()
         try:
-            value = float(reward(*case))
+            value = float(rewards[check](*case))
             parent.send(value if math.isfinite(value) else f"the reward is {value}")
         except Exception as error:
             parent.send(f"{type(error).__name__}: {first_line(error)}")

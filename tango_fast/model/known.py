@@ -31,6 +31,7 @@ _KNOWN = {
     r"Qwen/Qwen2\.5(-Math)?-1\.5B(-Instruct)?": ("qwen2", QWEN_1_5B),
     r"Qwen/Qwen2\.5(-Math)?-7B(-Instruct)?": ("qwen2", QWEN_7B),
     r"meta-llama/Llama-3\.1-8B(-Instruct)?": ("llama", dimensions(32, 4096, 14336, 32, 8, 128256)),
+    r"meta-llama/Llama-3\.1-70B(-Instruct)?": ("llama", dimensions(80, 8192, 28672, 64, 8, 128256)),
 }
 
 

@@ -73,12 +73,16 @@ class Footprint:
     def sequence_cache(self) -> int:
         return (self.settings.max_length + _CACHE_SLACK) * self.token_cache
 
+    @property
+    def decoding_buffers(self) -> float:
+        model = self.shape.config
+        prefill = PREFILL_TOKENS * (3 * model.intermediate_size + 4 * model.hidden_size) * self.hardware.value_bytes
+        return prefill + 4 * 4 * self.config.engine.max_sequences * model.vocab_size
+
     def engine(self, cache: float) -> float:
         """Awake. While it loads, the largest tensor is gathered and copied, but the cache is not there yet."""
-        model, size = self.shape.config, self.hardware.value_bytes
-        prefill = PREFILL_TOKENS * (3 * model.intermediate_size + 4 * model.hidden_size) * size
-        sampling = 4 * 4 * self.config.engine.max_sequences * model.vocab_size
-        decoding = cache * (1 if self.hardware.paged_cache else 2) + prefill + sampling
+        size = self.hardware.value_bytes
+        decoding = cache * (1 if self.hardware.paged_cache else 2) + self.decoding_buffers
         return self.weights * size + max(decoding, 3 * self.largest * size)
 
     def micro_batch(self, budget: int, recompute: int) -> float:

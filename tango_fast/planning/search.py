@@ -32,6 +32,10 @@ class Plan:
     seconds: Mapping[Role, float]  # of each role's step
     total_seconds: float
 
+    def __str__(self) -> str:
+        chosen = " ".join(f"{key}={value}" for key, value in self.settings.items())
+        return f"planned for {self.peak / GIB:.1f} GiB a rank: {chosen}"
+
     @property
     def peak(self) -> float:
         return max(self.phases.values())

@@ -1,0 +1,31 @@
+"""Your own task is a file of problems and a template. Run: python examples/custom_task.py [FOLDER]
+
+This one is the last letters of three animals, which the tiny built-in models can attempt.
+For a real task, start from the `smoke` or `paper` config and name your own models.
+"""
+
+import itertools
+import json
+import sys
+from pathlib import Path
+
+import tango_fast
+
+ANIMALS = ("zebra", "lamb", "frog", "fish", "crab", "wolf", "moth", "duck")
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1] if len(sys.argv) > 1 else "runs/custom_task")
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "animals.jsonl").open("w") as file:
+        for words in itertools.permutations(ANIMALS, 3):
+            print(json.dumps({"question": " ".join(words), "answer": "".join(word[-1] for word in words)}), file=file)
+    (folder / "template.txt").write_text("Last letters of: {problem} ?")
+
+    task = {"data.train": folder / "animals.jsonl", "generator.template": folder / "template.txt"}
+    run = tango_fast.train(tango_fast.load_config("tiny", task | {"run.dir": folder / "run", "run.steps": 3}))
+
+    (choice,) = tango_fast.solve(run, ["duck wolf crab"], samples=16, votes=3)
+    print("answer:", choice.answer)
+    steps = ["duck ends in k", "wolf ends in a", "crab ends in b"]
+    (review,) = tango_fast.verify(run, [("duck wolf crab", steps)], votes=15)
+    print("first wrong step:", review.first_wrong_step)

@@ -1,0 +1,103 @@
+"""`tango-fast verify` and `tango-fast solve`: trained models at work."""
+
+import json
+import logging
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from tango_fast.config import Config, Role
+from tango_fast.data.examples import written
+from tango_fast.data.load import check_text, read_problems
+from tango_fast.errors import InputError
+from tango_fast.parsing import as_solution, blocks, split_steps
+from tango_fast.records import Choice, Review
+from tango_fast.serving import Service
+
+log = logging.getLogger(__name__)
+
+
+def verify(config: Config, pairs: Iterable[tuple[str, str | Sequence[str]]], votes: int) -> list[Review]:
+    style, cases = config.generator.step_style, []
+    _check_count("votes", votes, 1)
+    for n, pair in enumerate(pairs, 1):
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise InputError(f"item {n} is not a pair: give a list of (question, solution)")
+        question, solution = pair
+        _check_texts(n, question, *([solution] if isinstance(solution, str) else solution or [""]))
+        if not (isinstance(solution, str) and style == "tags" and any(blocks(solution, "step"))):
+            solution = as_solution(split_steps(solution) if isinstance(solution, str) else solution, style)
+        cases.append((question.strip(), solution))
+    with Service(config, ["verifier"]).started() as (panel, _):
+        return panel.verify(cases, votes)
+
+
+def solve(config: Config, questions: Iterable[str], samples: int, votes: int) -> list[Choice]:
+    if isinstance(questions, str):
+        raise InputError("questions is one string: give a list of them")
+    _check_count("samples", samples, 1)
+    _check_count("votes", votes, 0)
+    asked = [_check_texts(n, question).strip() for n, question in enumerate(questions, 1)]
+    roles: list[Role] = ["generator", "verifier"] if votes else ["generator"]
+    with Service(config, roles).started() as (panel, _):
+        solutions = [[each.text for each in row] for row in panel.solve(asked, range(samples))]
+        pairs = [(question, text) for question, row in zip(asked, solutions, strict=True) for text in row]
+        reviews = panel.verify(pairs, votes) if votes else []
+        return [panel.choose(q, solutions[n], reviews[n * samples : (n + 1) * samples]) for n, q in enumerate(asked)]
+
+
+def _check_count(name: str, value: int, least: int) -> None:
+    if not isinstance(value, int) or value < least:
+        raise InputError(f"{name} = {value!r}: use a whole number from {least} up")
+
+
+def _check_texts(n: int, *texts: str) -> str:
+    if not all(isinstance(text, str) and text.strip() for text in texts):
+        raise InputError(f"item {n} has a question, solution or step that is empty or not text: fill it in")
+    check_text("".join(texts), f"item {n}")
+    return texts[0]
+
+
+def print_reviews(config: Config, one: tuple[str, str], file: str | None, votes: int, as_json: bool) -> None:
+    pairs, notes = [one], list[str]()
+    if file:
+        pairs = [(q, text) for _, q, text, _ in written(file, config.data.question, config.generator.step_style, notes)]
+        log.info("%s", *notes)
+    for (question, _), review in zip(pairs, verify(config, pairs, votes), strict=True):
+        _print({"question": question, **asdict(review)}, [question, *_review_lines(review)], as_json)
+
+
+def print_choices(config: Config, one: str, file: str | None, samples: int, votes: int, as_json: bool) -> None:
+    questions, notes = [one], list[str]()
+    if file:
+        questions = [problem.question for problem in read_problems(file, config.data, notes, golds=False)]
+        log.info("%s", "\n".join(notes))
+    for choice in solve(config, questions, samples, votes):
+        best, common = choice.candidates[choice.chosen], choice.candidates[choice.majority].answer
+        sharing = sum(each.answer == best.answer for each in choice.candidates)
+        approval = f", and {best.review.approval:.0%} of the verifier's votes pass it" if best.review else ""
+        verdict = f"Answer: {best.answer} ({sharing} of {samples} solutions give it{approval}); majority vote: {common}"
+        lines = [choice.question, best.solution, verdict if best.answer else "No solution has a \\boxed{} answer."]
+        _print({"answer": choice.answer, "solution": choice.solution, **asdict(choice)}, lines, as_json)
+
+
+def _review_lines(review: Review) -> Iterator[str]:
+    for n, step in enumerate(review.steps):
+        mark = "?" if review.judgements is None else "right" if review.judgements[n] else "WRONG"
+        yield f"{n + 1:3} {mark:5}  {step}"
+    if not review.verifications:
+        yield "It is too long to verify: raise verifier.max_prompt_tokens."
+    elif review.judgements is None:
+        yield f"The verifier's judgements of the steps cannot be read. It wrote:\n{review.verifications[0]}"
+    else:
+        yield f"First wrong step: {review.first_wrong_step or 'none'}"
+    if review.correct is not None:
+        yield f"Verdict: {'correct' if review.correct else 'incorrect'} ({review.approval:.0%} of votes pass it)"
+
+
+def _print(record: dict[str, Any], lines: Sequence[str], as_json: bool) -> None:
+    """A terminal would obey the control characters in a model's text."""
+    print(
+        json.dumps(record) if as_json else re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", "\n".join(lines)) + "\n"
+    )

@@ -1,0 +1,56 @@
+"""`tango-fast demo`: a warm start and then Tango, on last-letter concatenation, from nothing, on a CPU."""
+
+import json
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tango_fast.builtin import TINY, warm_start, warmed
+from tango_fast.commands.report import report
+from tango_fast.commands.train import train
+from tango_fast.config_file import SHIPPED, load_config, parse_overrides
+from tango_fast.errors import InputError
+from tango_fast.evaluation.figures import SUMMARY, flat
+from tango_fast.run_folder import METRICS, check_folder, evaluation_folder, new_folder
+
+log = logging.getLogger(__name__)
+
+_SCORES = {
+    "generator_accuracy": "letters/avg@1",
+    "verifier_balanced_accuracy": "letters_steps/balanced_accuracy",
+    "verifier_step_f1": "letters_steps/step_f1",
+}
+_FIXED = ("data.train", "verifier.enabled", "eval.benchmarks", "eval.samples", "eval.limit")
+
+
+def demo(out: Path | None, seed: int, overrides: Sequence[str]) -> None:
+    out, asked = out or new_folder("demo"), parse_overrides(overrides)
+    own = {"run.dir": str(out), "run.seed": seed} | {f"{r}.model": str(m) for r, m in warmed(out / "start").items()}
+    if fixed := asked.keys() & {*own, *_FIXED}:
+        raise InputError(f"the demo sets {min(fixed)} itself: use --out and --seed, or `tango-fast train`")
+    config = load_config(SHIPPED / "demo.toml", own | asked)
+    check_folder(out, "--out", METRICS, SUMMARY)
+
+    log.info("warm-starting two tiny models on a noisy teacher, with no step labels; it takes about a minute")
+    warm_start(TINY.changed({"run.seed": seed}), out / "start")
+    train(config)
+
+    first, last = (evaluation_folder(out, step) for step in (0, config.run.steps))
+    figures = [flat(json.loads((folder / SUMMARY).read_text())) for folder in (first, last)]
+    before, after = ({name: each[key] for name, key in _SCORES.items()} for each in figures)
+    (out / SUMMARY).write_text(json.dumps({"seed": seed, "before": before, "after": after}, indent=2) + "\n")
+    solved, judged = (_rows(last / f"{name}.jsonl") for name in ("letters", "letters_steps"))
+    print(f"\n{len(solved):,} held-out problems, temperature 1".ljust(41) + "before   after")
+    for name in _SCORES:
+        print(f"{name.replace('_', ' '):40}{before[name]:6.2f}{after[name]:8.2f}")
+    n = next(n for n, row in enumerate(judged) if row["first_wrong_step"])
+    print(f"\nThe last letters of {solved[n]['question']} spell {solved[n]['answer']}.")
+    print(f"\nThe noisy teacher's solution:\n{judged[n]['solution']}")
+    print("\nThe trained verifier on it:", *judged[n]["review"]["verifications"], sep="\n")
+    print(f"\nThe trained generator's solution:\n{solved[n]['samples'][0]['text']}")
+    print(f"\nThe run is in {out}, and its report in {report([out], None)}")
+
+
+def _rows(path: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in path.read_text().splitlines()]

@@ -1,0 +1,102 @@
+"""`tango-fast distill`: a teacher answers every problem once, in the step format, for `sft`."""
+
+import json
+import logging
+import os
+import signal
+from collections import Counter, deque
+from collections.abc import Iterator
+from concurrent.futures import Future
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from tango_fast import run_folder, stopping
+from tango_fast.checkpoint.identity import identity
+from tango_fast.config import Config
+from tango_fast.data.load import load_problems
+from tango_fast.data.store import Problems
+from tango_fast.keeping import write_record
+from tango_fast.panel import Panel, request
+from tango_fast.parsing import solution_format
+from tango_fast.records import Completion
+from tango_fast.serving import Fleet, Service
+
+log = logging.getLogger(__name__)
+
+ANSWERS, KEPT = "answers.jsonl", "distilled.jsonl"
+_AHEAD = 4  # engine-loads of requests in flight, so that one long answer leaves no engine idle
+
+
+def distill(config: Config) -> None:
+    folder = Path(config.run.dir)
+    run_folder.check_folder(folder, "run.dir", *(() if (folder / run_folder.RECORD).exists() else (ANSWERS, KEPT)))
+    problems, notes = load_problems(config.data, golds=config.distill.keep == "right")
+    service = Service(config, ["generator"])
+    run_folder.check_same_run(folder, made_of := identity("distill", config, problems, service.sources))
+    log.info("%s", "\n".join(notes))
+    with run_folder.held(folder):
+        write_record(config, service.sources, paths=service.paths, identity=made_of)
+        if (done := _whole_lines(folder / ANSWERS)) < len(problems):
+            with (
+                service.started() as (panel, fleet),
+                stopping.listening(signal.SIGTERM, signal.SIGINT),
+                (folder / ANSWERS).open("a", buffering=1) as file,
+            ):
+                for row in tqdm(
+                    _answers(panel, fleet, problems, done), total=len(problems), initial=done, unit="answer"
+                ):
+                    file.write(json.dumps(row) + "\n")
+                    if number := stopping.requested():
+                        raise stopping.Stopped(number, "stopped: run the same command to go on")
+        _select(folder, config.distill.keep)
+
+
+def _whole_lines(path: Path) -> int:
+    """How many answers there are. Whatever follows the last whole one is cut off."""
+    count = size = 0
+    with path.open("ab+") as file:
+        file.seek(0)
+        for line in file:
+            if not (line.startswith(b'{"index": %d, ' % count) and line.endswith(b"}\n")) or b"\0" in line:
+                break
+            count, size = count + 1, size + len(line)
+        file.truncate(size)
+    return count
+
+
+def _answers(panel: Panel, fleet: Fleet, problems: Problems, start: int) -> Iterator[dict[str, Any]]:
+    """In the problems' order, so that the file's length says where to go on."""
+    config, prompter = panel.config, panel.prompters["generator"]
+    window = _AHEAD * config.engine.max_sequences * len(fleet.engines["generator"])
+    flying: deque[Future[Completion] | None] = deque()
+    for index in range(start, len(problems)):
+        for ahead in range(index + len(flying), min(index + window, len(problems))):
+            asked = request(config, "generator", prompter.ask_to_solve(problems[ahead].question), ahead)
+            flying.append(fleet.submit("generator", asked) if asked else None)
+        problem, future = problems[index], flying.popleft()
+        text = prompter.codec.decode(future.result().tokens) if future else ""
+        truncated = future.result().truncated if future else True
+        grade = panel.graders.submit(problem.answer, text, problem.question).result() if problem.answer else None
+        yield {
+            "index": index,
+            **asdict(problem),
+            "response": text,
+            "truncated": truncated,
+            "well_formed": not truncated and solution_format(text, config.generator.step_style) >= 0.6,
+            "right": grade and grade.correct and not truncated,
+        }
+
+
+def _select(folder: Path, keep: str) -> None:
+    counts, partial = Counter[str](), folder / f"{KEPT}.partial"
+    with (folder / ANSWERS).open() as answers, partial.open("w") as kept:
+        for line in answers:
+            row = json.loads(line) | {"all": True}
+            counts.update(key for key in ("all", "well_formed", "right", "truncated") if row[key])
+            kept.write(line * bool(row[keep]))
+    os.replace(partial, folder / KEPT)
+    tally = ", ".join(f"{counts[key]} {key.replace('_', '-')}" for key in ("well_formed", "right", "truncated"))
+    log.info("%d answers: %s; kept %d in %s", counts["all"], tally, counts[keep], folder / KEPT)

@@ -1,0 +1,56 @@
+"""`tango-fast eval`: scores trained models on benchmarks, beside the paper's figures."""
+
+import json
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import fmean
+
+from tango_fast.config import Config, PaperRow, Role
+from tango_fast.errors import InputError
+from tango_fast.evaluation.cases import load_cases
+from tango_fast.evaluation.figures import Summary, save_evaluation
+from tango_fast.evaluation.published import MEANS, published
+from tango_fast.evaluation.scoring import score
+from tango_fast.run_folder import check_folder, new_folder
+from tango_fast.serving import Service
+
+log = logging.getLogger(__name__)
+
+_PUBLISHED = ("pass@1", "f1")  # the kinds of figure that the paper gives
+
+
+def evaluate(config: Config, out: Path | None, as_json: bool) -> None:
+    if not config.eval.benchmarks:
+        raise InputError("no benchmark is named: add some, as in `math out_of_domain processbench` or math500:FILE")
+    out, notes = out or new_folder("eval"), list[str]()
+    check_folder(out, "--out", *(path.name for path in out.glob("*")))
+    cases = load_cases(config, notes)
+    roles: set[Role] = {"generator" if case.solution is None else "verifier" for case in cases}
+    service = Service(config, sorted(roles | {"verifier"} if config.eval.votes else roles))
+    for note in notes:
+        log.info("%s", note)
+    with service.started() as (panel, _):
+        summary = save_evaluation(out, config, score(panel, cases))
+    print(json.dumps(summary) if as_json else "\n".join(table(summary, config.eval.paper_row)))
+    log.info("every sample is in %s", out)
+
+
+def table(summary: Summary, row: PaperRow) -> Iterator[str]:
+    paper, benchmarks = published(row), summary["benchmarks"]
+
+    def line(name: str, cases: object, kind: str, value: float, interval: str = "") -> str:
+        theirs = paper.get(name, "") if kind in _PUBLISHED else ""
+        return f"{name:28}{cases:>6}  {kind:23}{100 * value:6.1f}  {interval:14}{theirs:>6}".rstrip()
+
+    yield f"{'benchmark':28}{'cases':>6}  {'figure':23}{'%':>6}  {'95% interval':14}" + f"paper ({row})" * bool(paper)
+    for name, each in benchmarks.items():
+        for kind, (value, low, high) in each["figures"].items():
+            yield line(name, each["cases"], kind, value, f"{100 * low:.1f} to {100 * high:.1f}")
+    for group, names in MEANS.items():
+        figures = [benchmarks.get(name, {}).get("figures", {}) for name in names]
+        for kind in (kind for kind in figures[0] if all(kind in each for each in figures)):
+            yield line(f"{group} mean", "", kind, fmean(each[kind][0] for each in figures))
+    for name, each in benchmarks.items():
+        if faults := [f"{count} {fault.replace('_', ' ')}" for fault, count in each["counts"].items() if count]:
+            yield f"{name}: {', '.join(faults)}"

@@ -1,0 +1,111 @@
+"""`tango-fast sft`: fine-tunes one role on written solutions, or written verifications."""
+
+import time
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from tango_fast import run_folder, stopping
+from tango_fast.checkpoint.identity import identity
+from tango_fast.config import Config
+from tango_fast.data.examples import load_examples, unpacked
+from tango_fast.data.store import Problems
+from tango_fast.devices import choose_compute
+from tango_fast.errors import InputError
+from tango_fast.keeping import Keeper, launch_kept, restored, take_up
+from tango_fast.metrics import append_rows
+from tango_fast.model.known import find_shape
+from tango_fast.model.source import ModelSource
+from tango_fast.policy import Policy
+from tango_fast.preflight import check_roles, find_roles, fitting_plan, this_hardware
+from tango_fast.prompts import Prompter
+from tango_fast.ranks import World
+from tango_fast.records import Group, Problem
+from tango_fast.schedule import batch_rows, derive_seed
+from tango_fast.supervised import example, imitate, rate_share
+from tango_fast.trackers import check_trackers, tracking
+
+
+@dataclass(frozen=True)
+class _Job:
+    config: Config
+    source: ModelSource
+    prompter: Prompter
+    end: int  # the token that closes a response
+    examples: Problems
+    identity: dict[str, Any]
+    notes: list[str]
+
+
+def sft(config: Config) -> None:
+    launch_kept(config, _fine_tune, _prepare(config))
+
+
+def _prepare(config: Config) -> _Job:
+    role, notes = config.sft.role, list[str]()
+    if config.roles[role].frozen:
+        raise InputError(f"sft.role = {role!r}, but {role}.frozen = true: unfreeze it")
+    run_folder.check_run_folder(config)
+    check_trackers(config.log)
+    check_roles(config, [role])
+    examples = load_examples(config, notes)
+    shape = find_shape(config.roles[role].model, f"{role}.model")
+    hardware = this_hardware(config, choose_compute(config.run), "vllm")
+    plan = fitting_plan(config.training_only(role), {"generator": shape}, hardware)
+    config = config.changed({key.replace("generator.", f"{role}."): value for key, value in plan.settings.items()})
+    config = config.changed({f"{role}.temperature": 1.0})  # it is for sampling, but would scale these logits too
+    sources, prompters = find_roles(config, [role])
+    run_folder.check_same_run(Path(config.run.dir), made_of := identity("sft", config, examples, sources))
+    source, prompter, limit = sources[role], prompters[role], config.roles[role].max_length
+    if (end := source.tokenizer().eos_token_id) is None:
+        raise InputError(f"{role}.model has a tokenizer with no eos_token: add one, so that responses can end")
+
+    def fits(row: Problem) -> bool:  # a token is at least a byte, so most need no tokenizing
+        if len((row.question + row.answer).encode()) * 2 < limit - fixed:  # step tags may be added
+            return True
+        group = _encoded(config, prompter, end, row)
+        return len(group.prompt) + len(group.responses[0]) <= limit
+
+    fixed = len(prompter.ask_to_verify("", ""))
+    if not (kept := examples.select(n for n, row in enumerate(examples) if fits(row))):
+        raise InputError(f"every example is over {role}.max_prompt_tokens + max_response_tokens = {limit}: raise them")
+    notes.append(f"{len(examples) - len(kept)} of {len(examples)} examples exceed {limit} tokens and are left out")
+    return _Job(config, source, prompter, end, kept, made_of, notes)
+
+
+def _encoded(config: Config, prompter: Prompter, end: int, row: Problem) -> Group:
+    solution, response, ended = unpacked(row)
+    solving = config.sft.role == "generator"
+    prompt = prompter.ask_to_solve(row.question) if solving else prompter.ask_to_verify(row.question, solution)
+    return example(prompt, np.array([*prompter.codec.encode(["", response]), *[end] * ended], np.int32))
+
+
+def _fine_tune(world: World, job: _Job) -> int:
+    config, role, folder = job.config, job.config.sft.role, Path(job.config.run.dir)
+    start = take_up(world, config, {role: job.source}, job.identity, str(world.compute), job.notes)
+    world, settings = world.sharded_over(config.memory.shard_ranks), config.roles[role]
+    on_host, seed = config.memory.offload == "optimizer", derive_seed(config.run.seed, role)
+    policy = Policy(job.source, settings, world, with_reference=False, on_host=on_host, seed=seed)
+    steps = range(start.step + 1, config.run.steps + 1)
+    with (
+        closing(Keeper(world, config, {role: restored(policy, role, start, folder)}, start)) as keeper,
+        tracking(config, start.step, world.rank) as track,
+        tqdm(steps, total=config.run.steps, initial=start.step, unit="step", disable=world.rank > 0) as progress,
+    ):
+        for step in progress:
+            if any(world.gather(stopping.requested())):
+                break
+            began, rows = time.perf_counter(), batch_rows(config.run.seed, step, config.sft.batch, len(job.examples))
+            groups = [_encoded(config, job.prompter, job.end, job.examples[row]) for row in rows]
+            figures = imitate(policy, groups, settings.lr * rate_share(step, config.run.steps, config.sft.warmup))
+            if world.rank == 0:
+                row = {"step": step, "role": role, **figures, "seconds": time.perf_counter() - began}
+                append_rows(folder / run_folder.METRICS, [row])
+                track(step, row)
+                progress.set_postfix(loss=figures["loss"], refresh=False)
+            keeper.finished(step)
+        return keeper.end()

@@ -1,0 +1,77 @@
+"""Rows that hold written solutions: SFT's examples, and what `verify` is given."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from tango_fast import letters
+from tango_fast.config import Config, StepStyle
+from tango_fast.data.layouts import Layout
+from tango_fast.data.load import check_text, sources_of
+from tango_fast.data.sources import read_rows
+from tango_fast.data.store import Problems
+from tango_fast.errors import InputError
+from tango_fast.parsing import as_solution
+from tango_fast.records import Problem
+
+_SOLUTIONS = ("response", "solution", "steps", "completion")
+_LESSONS = 24_000
+
+
+def load_examples(config: Config, notes: list[str]) -> Problems:
+    """Each one's `answer` is for `unpacked`."""
+    rows = (row for source in sources_of(config.data) for row in _examples(source, config, notes))
+    return Problems.store(Problem(question, json.dumps(rest, ensure_ascii=False)) for question, *rest in rows)
+
+
+def unpacked(example: Problem) -> tuple[str, str, bool]:
+    """The solution that a verifier is shown, the text to learn, and whether that text came to its end."""
+    solution, response, ended = json.loads(example.answer)
+    return solution, response, ended
+
+
+def _examples(source: str, config: Config, notes: list[str]) -> Iterator[tuple[str, str, str, bool]]:
+    solving = config.sft.role == "generator"
+    if task := letters.TASKS.get(source):
+        for problem, solution, verification, _ in task.lessons("sft", _LESSONS, config.run.seed):
+            yield (
+                (problem.question, "", solution, True) if solving else (problem.question, solution, verification, True)
+            )
+        return
+    kept = empty = 0
+    for where, question, solution, row in written(source, config.data.question, config.generator.step_style, notes):
+        if not solving and "verification" not in row:
+            raise InputError(f"{where} has the columns {list(row)}: a verifier's examples also need verification")
+        target = solution if solving else _text(row["verification"], where)
+        if question and target.strip():
+            kept += 1
+            yield question, "" if solving else solution, target, str(row.get("truncated")).lower() != "true"
+        else:
+            empty += 1
+    if not kept:
+        raise InputError(f"{source} holds no examples: it needs rows with a question and a response")
+    notes.append(f"{source}: {kept} examples; {empty} with an empty question or response are left out")
+
+
+def written(source: str, column: str, style: StepStyle, notes: list[str]) -> Iterator[tuple[str, str, str, Any]]:
+    """(where, question, solution, the whole row). `column` is the user's choice for the question."""
+    blank = 0
+    for number, row in read_rows(source, lambda header: bool(Layout.find(header, column, golds=False))):
+        if row is None:
+            blank += 1
+            continue
+        where, layout = f"{source}, row {number}", Layout.find(row, column, golds=False)
+        if not layout or not (name := next((name for name in _SOLUTIONS if name in row), "")):
+            needs = f"{column or 'question or problem'}, and one of {', '.join(_SOLUTIONS)}"
+            raise InputError(f"{where} has the columns {list(row)}: it needs {needs}")
+        if name == "steps" and isinstance(steps := row[name], list):
+            row[name] = as_solution([_text(step, where) for step in steps], style)
+        yield where, _text(layout.read_question(row), where), _text(row[name], where), row
+    notes.append(f"{source}: {blank} blank or title rows")
+
+
+def _text(value: Any, where: str) -> str:
+    if not isinstance(value or "", str):
+        raise InputError(f"{where} has a {type(value).__name__} where text is needed: give a string")
+    check_text(value or "", where)
+    return value or ""

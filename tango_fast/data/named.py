@@ -1,0 +1,93 @@
+"""The paper's data sets by name: where each is on the Hub, its columns, and how its answers are checked."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tango_fast.config import Check
+from tango_fast.data.layouts import Layout
+from tango_fast.data.sources import Row, read_rows
+from tango_fast.errors import InputError, first_line
+from tango_fast.records import Problem
+
+Recast = Callable[[Problem, dict[str, Any]], Problem]
+
+
+@dataclass(frozen=True)
+class Named:
+    hub: str
+    columns: tuple[str, ...]  # the question's, the gold's, then others that it needs; "a|b" is either
+    check: Check = "math"
+    only: tuple[str, ...] = ()  # a column, then the values that are kept
+    file: str = ""  # within the Hub's repository, where `datasets` cannot tell which is meant
+    recast: Recast = lambda problem, row: problem
+
+    def rows(self, name: str, place: str) -> Iterator[tuple[int, Row]]:
+        """From a local file or folder, or else the Hub."""
+        for number, row in read_rows(place or self._on_the_hub(name), lambda header: not self._lacks(header)):
+            if row and self._lacks(row):
+                expected = ", ".join(filter(None, self.columns)).replace("|", " or ")
+                raise InputError(
+                    f"{place or self.hub}, row {number} has the columns {list(row)}: {name} needs {expected}"
+                )
+            yield number, row
+
+    def layout(self, row: dict[str, Any]) -> Layout:
+        return Layout(*(next((name for name in names.split("|") if name in row), "") for names in self.columns[:2]))
+
+    def _lacks(self, columns: Any) -> bool:
+        return any(names and not set(names.split("|")) & set(columns) for names in self.columns)
+
+    def _on_the_hub(self, name: str) -> str:
+        from huggingface_hub import hf_hub_download
+
+        try:
+            return hf_hub_download(self.hub, self.file, repo_type="dataset") if self.file else self.hub
+        except Exception as error:  # the Hub's client raises many kinds
+            raise InputError(f"{self.hub} did not load ({first_line(error)}): give a copy as {name}:FILE") from None
+
+
+def _boardgame(problem: Problem, row: dict[str, Any]) -> Problem:
+    gold = {"proved": "True", "disproved": "False", "": ""}.get(problem.answer.lower(), "Uncertain")
+    return Problem(f"{problem.question}\n\nAnswer True, False or Uncertain.", gold)
+
+
+def _crux(problem: Problem, row: dict[str, Any]) -> Problem:
+    return Problem(f"{problem.question}\n\nAnswer with a Python literal.", str(row["output"] or ""))
+
+
+def _strategy(problem: Problem, row: dict[str, Any]) -> Problem:
+    facts = "\n".join(map(str, row["facts"])) if isinstance(row["facts"], list) else row["facts"]
+    return Problem(f"{facts}\n\n{problem.question}\n\nAnswer True or False.", problem.answer.capitalize())
+
+
+def _table(problem: Problem, row: dict[str, Any]) -> Problem:
+    return Problem(f"{problem.question}\n\nAnswer with a number or a name; put commas between several.", problem.answer)
+
+
+NAMED = {
+    "eurus2_rl": Named(
+        "PRIME-RL/Eurus-2-RL-Data@train", ("prompt", "reward_model", "ability"), only=("ability", "math")
+    ),
+    "eurus2_sft": Named("PRIME-RL/Eurus-2-SFT-Data@train", ("conversations", "", "task"), only=("task", "Math")),
+    "gsm8k": Named("openai/gsm8k:main@test", ("question", "answer")),
+    "math500": Named("HuggingFaceH4/MATH-500@test", ("problem", "answer")),
+    "aime2024": Named("Maxwell-Jia/AIME_2024@train", ("problem", "answer")),
+    "aime2025": Named("yentinglin/aime_2025@train", ("problem", "answer")),
+    "amc2023": Named("math-ai/amc23@test", ("question", "answer")),
+    "olympiadbench": Named("knoveleng/OlympiadBench@train", ("question", "answer|final_answer")),
+    "boardgameqa": Named("tasksource/Boardgame-QA@test", ("example", "label"), "truth", recast=_boardgame),
+    "cruxeval": Named("cruxeval-org/cruxeval@test", ("code", "output", "input"), "literal", recast=_crux),
+    "strategyqa": Named(
+        "voidful/StrategyQA", ("question", "answer", "facts"), "truth", file="strategyqa_train.json", recast=_strategy
+    ),
+    "tablebench": Named(
+        "Multilingual-Multimodal-NLP/TableBench",
+        ("question", "answer", "table", "qtype"),
+        "table",
+        only=("qtype", "NumericalReasoning", "FactChecking"),
+        file="TableBench.jsonl",
+        recast=_table,
+    ),
+    "processbench": Named("Qwen/ProcessBench@gsm8k+math+olympiadbench+omnimath", ("problem", "", "steps", "label")),
+}

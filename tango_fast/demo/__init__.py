@@ -1,1 +1,0 @@
-"""`tango-fast demo`: Tango on last-letter concatenation, from nothing, on a CPU."""

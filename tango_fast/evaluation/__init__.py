@@ -1,0 +1,1 @@
+"""Benchmarks: their cases, scoring them, and the figures."""

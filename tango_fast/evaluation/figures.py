@@ -1,0 +1,106 @@
+"""From scored rows to figures with 95% intervals, and the folder that holds both."""
+
+import json
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from tango_fast.config import Config
+from tango_fast.evaluation.scoring import Scored
+from tango_fast.model.source import whole_folder
+
+FORMAT, SUMMARY = 1, "summary.json"
+_Z, _RESAMPLES = 1.96, 1000
+
+Figure = list[float]  # the value, and its interval's ends
+Summary = dict[str, Any]
+
+
+def save_evaluation(folder: Path, config: Config, rows: Sequence[Scored]) -> Summary:
+    by_name: dict[str, list[Scored]] = {}
+    for row in rows:
+        by_name.setdefault(row["benchmark"], []).append(row)
+    summary: Summary = {"format": FORMAT, "settings": asdict(config.eval), "benchmarks": {}}
+    with whole_folder(folder) as partial:
+        for name, own in by_name.items():
+            own.sort(key=lambda row: row["index"])
+            (partial / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in own))
+            summary["benchmarks"][name] = summarise(own)
+        (partial / SUMMARY).write_text(json.dumps(summary, indent=2) + "\n")
+    return summary
+
+
+def flat(summary: Summary) -> dict[str, float]:
+    """As {"math500/pass@1": 0.8}."""
+    benchmarks = summary["benchmarks"].items()
+    return {f"{name}/{kind}": figure[0] for name, each in benchmarks for kind, figure in each["figures"].items()}
+
+
+def summarise(rows: Sequence[Scored]) -> Summary:
+    return {"cases": len(rows)} | (_of_verifier(rows) if "review" in rows[0] else _of_generator(rows))
+
+
+def wilson(scores: Sequence[float]) -> Figure:
+    """Over problems, not samples, whose errors are not independent. For shares between 0 and 1 it errs wide."""
+    n, mean = len(scores), fmean(scores)
+    centre, reach = mean + _Z**2 / (2 * n), _Z * math.sqrt(mean * (1 - mean) / n + _Z**2 / (4 * n**2))
+    return [mean, *(min(1.0, max(0.0, end / (1 + _Z**2 / n))) for end in (centre - reach, centre + reach))]
+
+
+def _of_generator(rows: Sequence[Scored]) -> Summary:
+    k, right = len(rows[0]["samples"]), [[sample["correct"] for sample in row["samples"]] for row in rows]
+    scores = {"pass@1": [row["greedy"]["correct"] for row in rows]} if rows[0]["greedy"] else {}
+    scores |= {f"avg@{k}": list(map(fmean, right))} if k else {}
+    scores |= {f"pass@{k}": list(map(any, right))} if k > 1 else {}
+    for name, pick in ((f"majority@{k}", "majority"), (f"verifier@{k}", "chosen")):
+        scores |= {name: [row["samples"][row[pick]]["correct"] for row in rows]} if pick in rows[0] else {}
+    samples = [sample for row in rows for sample in (row["greedy"], *row["samples"]) if sample]
+    counts = {key: sum(sample[key] for sample in samples) for key in ("truncated", "too_long")}
+    counts |= {key: sum(sample["status"] == key for sample in samples) for key in ("no_answer", "timeout", "error")}
+    return {"role": "generator", "figures": {name: wilson(each) for name, each in scores.items()}, "counts": counts}
+
+
+def _of_verifier(rows: Sequence[Scored]) -> Summary:
+    """ProcessBench's F1 is the harmonic mean of the two accuracies. An unreadable verdict is wrong in both."""
+    reviews = [row["review"] for row in rows]
+    sound = np.array([row["first_wrong_step"] is None for row in rows])
+    read = np.array([review["judgements"] is not None for review in reviews])
+    hit = read & [row["first_wrong_step"] == row["review"]["first_wrong_step"] for row in rows]
+    figures = {}
+    if sound.any() and not sound.all():
+        figures["f1"] = _bootstrap(lambda a, b: 2 * a * b / np.maximum(a + b, 1e-12), hit, sound)
+    for name, part in (("accuracy_with_error", hit[~sound]), ("accuracy_without_error", hit[sound])):
+        figures |= {name: wilson(part.tolist())} if len(part) else {}
+    if rows[0]["labels"] and "f1" in figures:
+        agrees = np.array([review["correct"] for review in reviews]) == sound
+        figures |= {"balanced_accuracy": _bootstrap(lambda a, b: (a + b) / 2, agrees, sound), "step_f1": _step_f1(rows)}
+    counts = {"unreadable": int((~read).sum()), "too_long": sum(not review["verifications"] for review in reviews)}
+    return {"role": "verifier", "figures": figures, "counts": counts}
+
+
+def _bootstrap(combine: Callable[[Any, Any], Any], hits: np.ndarray, sound: np.ndarray) -> Figure:
+    """Of a function of the two classes' accuracies, each resampled by itself."""
+    rng, parts = np.random.default_rng(0), (hits[sound], hits[~sound])
+    resampled = combine(*(rng.binomial(len(part), part.mean(), _RESAMPLES) / len(part) for part in parts))
+    return _with_ends(combine(*(part.mean() for part in parts)), resampled)
+
+
+def _step_f1(rows: Sequence[Scored]) -> Figure:
+    """For finding wrong steps. An unreadable verification finds none."""
+    tallies = []
+    for row in rows:
+        wrong = ~np.array(row["labels"])
+        flagged = ~np.array(row["review"]["judgements"] or [True] * len(wrong))
+        tallies.append((2 * (wrong & flagged).sum(), wrong.sum() + flagged.sum()))
+    draws = np.random.default_rng(0).multinomial(len(rows), [1 / len(rows)] * len(rows), _RESAMPLES)
+    (found, total), resampled = np.sum(tallies, 0), draws @ np.array(tallies)
+    return _with_ends(found / total, resampled[:, 0] / np.maximum(resampled[:, 1], 1))
+
+
+def _with_ends(value: float, resampled: np.ndarray) -> Figure:
+    return [float(value), *np.percentile(resampled, [2.5, 97.5]).tolist()]

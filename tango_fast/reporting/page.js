@@ -1,0 +1,13 @@
+const [kind, run, words, count] = ["kind", "run", "words", "count"].map((id) => document.getElementById(id));
+const samples = [...document.querySelectorAll(".sample")];
+function filter() {
+  for (const sample of samples) {
+    sample.hidden =
+      (kind.value && !kind.value.split(" ").includes(sample.dataset.kind)) ||
+      (run.value && run.value !== sample.dataset.run) ||
+      !sample.textContent.toLowerCase().includes(words.value.toLowerCase());
+  }
+  count.textContent = samples.filter((sample) => !sample.hidden).length;
+}
+for (const control of [kind, run, words]) control.addEventListener("input", filter);
+filter();
