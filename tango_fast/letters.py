@@ -50,7 +50,7 @@ class Task:
 
     words: Mapping[Split, tuple[int, int]]  # the least and the most in a problem
     letters: Mapping[Split, tuple[int, int]] = field(default_factory=dict)  # in a word
-    warm_start: tuple[int, int, float] = (700, 32, 3e-3)  # SFT's steps, batch and rate
+    warm_start: tuple[int, int, float] = (700, 24, 3e-3)  # SFT's steps, batch and rate
 
     def problems(self, split: Split, count: int, seed: int = 0) -> list[Problem]:
         """A question's hash decides whether it is for testing, so none of those is ever trained on."""

@@ -15,7 +15,7 @@ from tango_fast.parsing import as_solution
 from tango_fast.records import Problem
 
 _SOLUTIONS = ("response", "solution", "steps", "completion")
-_LESSONS = 24_000
+_LESSONS = 20_000
 
 
 def load_examples(config: Config, notes: list[str]) -> Problems:
