@@ -1,4 +1,4 @@
-"""A run's checkpoints on disk: which are whole, and committing one. docs/runs.md has the format."""
+"""A run's checkpoints on disk: which are whole, and committing one. docs/checkpoints.md has the format."""
 
 import json
 import logging
