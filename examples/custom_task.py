@@ -24,8 +24,8 @@ if __name__ == "__main__":
     task = {"data.train": folder / "animals.jsonl", "generator.template": folder / "template.txt"}
     run = tango_fast.train(tango_fast.load_config("tiny", task | {"run.dir": folder / "run", "run.steps": 3}))
 
-    (choice,) = tango_fast.solve(run, ["duck wolf crab"], samples=16, votes=3)
+    (choice,) = tango_fast.solve(run, ["frog fish crab"], samples=16, votes=3)
     print("answer:", choice.answer)
-    steps = ["duck ends in k", "wolf ends in a", "crab ends in b"]
-    (review,) = tango_fast.verify(run, [("duck wolf crab", steps)], votes=15)
+    steps = ["frog ends in g", "fish ends in a", "crab ends in b"]
+    (review,) = tango_fast.verify(run, [("frog fish crab", steps)], votes=15)
     print("first wrong step:", review.first_wrong_step)

@@ -16,6 +16,7 @@ from tango_fast.config import Config, Role
 from tango_fast.errors import InputError, RunError
 from tango_fast.model.source import ModelSource
 from tango_fast.policy import Policy
+from tango_fast.prompts import read_template
 from tango_fast.ranks import World, has_first_rank, launch
 from tango_fast.selfcheck import require_agreement
 
@@ -34,6 +35,9 @@ def launch_kept(config: Config, steps: Callable[[World, Any], int], job: Any) ->
 
 
 def write_record(config: Config, sources: Mapping[Role, ModelSource], **facts: Any) -> None:
+    for role in sources:  # so that the trained models stay usable, wherever the first file goes
+        text = read_template(role, config.roles[role].template, config.generator.step_style)
+        write_whole(run_folder.template_copy(Path(config.run.dir), role), text)
     models = {role: str(source.folder) for role, source in sources.items()}
     record = {"format": run_folder.FORMAT, **facts, "trades": config.trades, "models": models, "config": asdict(config)}
     write_whole(Path(config.run.dir, run_folder.RECORD), json.dumps(record, indent=2) + "\n")

@@ -27,6 +27,10 @@ RECORD, METRICS, SAMPLES, TRACE = "run.json", "metrics.jsonl", "samples.jsonl", 
 _VISIBLE_SECONDS = 10  # that a network file system may take to show a new file
 
 
+def template_copy(folder: Path, role: str) -> Path:
+    return folder / f"{role}-template.txt"
+
+
 def check_folder(folder: Path, key: str, *outputs: str) -> None:
     """Refuse a folder that cannot be written, or in which results would be overwritten."""
     existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.exists(path))

@@ -8,7 +8,7 @@ from typing import Any
 from tango_fast.config import Config, Role
 from tango_fast.config_file import Overrides, build_config, load_config, parse_overrides
 from tango_fast.errors import InputError
-from tango_fast.run_folder import RECORD, read_record
+from tango_fast.run_folder import RECORD, read_record, template_copy
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +34,8 @@ def _of_run(folder: Path, asked: dict[str, Any]) -> dict[str, Any]:
     values |= {"run.seed": stored["run"]["seed"], "verifier.enabled": stored["verifier"]["enabled"]}
     for role in roles:
         values |= {f"{role}.{key}": value for key, value in stored[role].items() if key in _INHERITED}
+        if role in record["models"]:
+            values[f"{role}.template"] = str(template_copy(folder, role))
         trains = role in record["models"] and not stored[role]["frozen"]
         if trains and not (folder / role).is_dir() and f"{role}.model" not in asked:
             raise InputError(

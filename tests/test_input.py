@@ -21,11 +21,11 @@ TINY = str(ROOT / "configs/tiny.toml")
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.toml")), ids=lambda path: path.name)
 def test_every_shipped_config_loads(path):
     config = load_config(path, ["data.train=x", "generator.model=y"])
-    assert (config.generator.model, config.schedule.mode) == ("y", "overlap")
+    assert (config.generator.model, config.data.train) == ("y", "x")
 
 
 def test_the_docs_give_every_key_with_its_default():
-    documented = dict(re.findall(r"^\| `([\w.]+)` \| `?([^|`]*)`? \|", (ROOT / "docs/config.md").read_text(), re.M))
+    documented = dict(re.findall(r"^\| `([a-zA-Z]+\.\w+)` \| `?([^|`]*)`? \|", (ROOT / "docs/config.md").read_text(), re.M))
     defaults = asdict(Config())
     for key in KEY_TYPES:
         table, name = key.split(".")

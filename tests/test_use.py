@@ -13,6 +13,8 @@ from support import ROOT, read_jsonl
 
 import tango_fast
 from tango_fast.cli import main
+from tango_fast.prompts import read_template
+from tango_fast.trained import config_for
 
 HOSTILE = "</td></details><script>document.title='ran'</script><img src=x onerror=\"document.title='ran'\">{{7*7}}"
 
@@ -80,11 +82,11 @@ def test_the_report_in_chromium(run, tmp_path):
 
 
 def test_verify_names_the_first_wrong_step(run, tmp_path, capfd):
-    right = ["stone ends in e", "bread ends in d", "duck ends in k"]
-    wrong = [right[0], "bread ends in a", right[2]]
+    right = ["stone ends in e", "cloud ends in d", "lamp ends in p"]
+    wrong = [right[0], "cloud ends in a", right[2]]
     rows = [
-        {"problem": "stone bread duck", "steps": right},
-        {"question": "stone bread duck", "solution": "\n".join(wrong)},
+        {"problem": "stone cloud lamp", "steps": right},
+        {"question": "stone cloud lamp", "solution": "\n".join(wrong)},
     ]
     (tmp_path / "rows.json").write_text(json.dumps([*rows, {"question": "x" * 500, "response": "y"}]))
     main(["verify", str(run), "--file", str(tmp_path / "rows.json"), "--votes", "25", "--json"])
@@ -130,7 +132,7 @@ def test_bad_input_gets_one_line(run, capfd, words, message):
 
 
 @pytest.mark.parametrize(
-    ("name", "said"), [("custom_reward", "trained in"), ("custom_task", "answer: kfb\nfirst wrong step: 2")]
+    ("name", "said"), [("custom_reward", "trained in"), ("custom_task", "answer: ghb\nfirst wrong step: 2")]
 )
 def test_the_examples(tmp_path, name, said):
     done = subprocess.run(
@@ -139,6 +141,8 @@ def test_the_examples(tmp_path, name, said):
     assert done.returncode == 0 and said in done.stdout
     (metrics,) = tmp_path.rglob("metrics.jsonl")
     assert all(0 < row["accuracy"] < 1 and not row["grader_errors"] for row in read_jsonl(metrics))
+    template = config_for(metrics.parent).generator.template  # from another working directory
+    assert read_template("generator", template, "tags") == "Last letters of: {problem} ?"
 
 
 def test_the_wheel_holds_its_configs_and_help_imports_nothing_heavy(tmp_path):
