@@ -53,7 +53,9 @@ def test_paper_toml_is_the_recipe():
 
 
 @pytest.mark.parametrize("estimator", ["grpo", "rloo", "reinforce_pp"])
-def test_each_row_of_the_table_has_its_overlay(estimator):
+def test_each_row_of_the_table_has_its_overlay(estimator, capsys):
+    main(["plan", estimator, "--gpus", "8"])
+    assert "It fits" in capsys.readouterr().out
     plain, tango = load_config(estimator), load_config(f"{estimator}_tango")
     assert updates(plain) == (200, 0) and updates(tango)[0] == 200
     assert plain.algorithm == tango.algorithm and tango.algorithm.estimator == estimator
