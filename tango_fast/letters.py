@@ -88,7 +88,7 @@ class Task:
 
 TASKS = {
     NAME: Task({"sft": (3, 5), "train": (3, 5), "test": (3, 5)}),
-    NAME + "_long": Task({"sft": (3, 9), "train": (6, 9), "test": (6, 9)}),
+    NAME + "_long": Task({"sft": (3, 7), "train": (6, 7), "test": (6, 7)}, warm_start=(1100, 24, 3e-3)),
     NAME + "_paper": Task(
         words={"sft": (2, 4), "train": (2, 10), "test": (2, 12)},
         letters={"sft": (3, 6), "train": (3, 10), "test": (3, 12)},
