@@ -26,6 +26,7 @@ if __name__ == "__main__":
 
     (choice,) = tango_fast.solve(run, ["frog fish crab"], samples=16, votes=3)
     print("answer:", choice.answer)
-    steps = ["frog ends in g", "fish ends in a", "crab ends in b"]
-    (review,) = tango_fast.verify(run, [("frog fish crab", steps)], votes=15)
+    steps = "".join(f"<step>{step}</step>\n" for step in ("frog ends in g", "fish ends in a", "crab ends in b"))
+    solution = f"<think>\n{steps}</think>\n<answer>\\boxed{{gab}}</answer>"  # so tiny a model knows this form alone
+    (review,) = tango_fast.verify(run, [("frog fish crab", solution)], votes=45)
     print("first wrong step:", review.first_wrong_step)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tango_fast.config import Config
 from tango_fast.config_file import build_config
+from tango_fast.errors import InputError
 from tango_fast.records import Choice, Review
 
 Models = Config | str | Path  # a config, or the path of a run's folder, a model's or a config
@@ -15,6 +16,8 @@ def train(config: Config) -> Path:
     """Train, or resume what `run.dir` holds. Returns that folder."""
     from tango_fast.commands import train
 
+    if not isinstance(config, Config):
+        raise InputError(f"train needs a Config, not {config!r}: pass it through load_config")
     train.train(build_config(asdict(config)))  # `dataclasses.replace` checks nothing
     return Path(config.run.dir)
 

@@ -6,7 +6,7 @@ import logging
 from pathlib import Path
 
 from tango_fast import letters
-from tango_fast.config import Config, Role, RunConfig
+from tango_fast.config import ROLES, Config, Role, RunConfig
 from tango_fast.data.store import cache_folder
 from tango_fast.jobs import side_by_side
 from tango_fast.model import synthetic
@@ -14,14 +14,13 @@ from tango_fast.schedule import derive_seed
 
 log = logging.getLogger(__name__)
 
-_ROLES: tuple[Role, ...] = ("generator", "verifier")
 TINY = Config(RunConfig(device="cpu", threads=1)).changed(
-    {"data.train": letters.NAME} | {f"{role}.{key}": letters.NAME for role in _ROLES for key in ("model", "template")}
+    {"data.train": letters.NAME} | {f"{role}.{key}": letters.NAME for role in ROLES for key in ("model", "template")}
 )
 
 
 def warmed(folder: Path) -> dict[Role, Path]:
-    return {role: folder / f"sft-{role}" / role for role in _ROLES}
+    return {role: folder / f"sft-{role}" / role for role in ROLES}
 
 
 def warm_start(config: Config, folder: Path, at_once: int = 2) -> None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, ClassVar, Literal
 
 Role = Literal["generator", "verifier"]
+ROLES: tuple[Role, ...] = ("generator", "verifier")
 Estimator = Literal["grpo", "rloo", "reinforce_pp"]
 StepStyle = Literal["tags", "paragraphs"]
 AlphaSchedule = Literal["exp", "linear", "cosine", "constant"]

@@ -59,12 +59,14 @@ def build_config(values: Mapping[str, Any]) -> Config:
     """Validate dotted keys and their values."""
     from pydantic import TypeAdapter, ValidationError
 
-    tables: dict[str, dict[str, Any]] = {}
+    values, tables = dict(_flatten(values)), dict[str, dict[str, Any]]()
     if values.get("algorithm.estimator") == "reinforce_pp":
         tables["algorithm"] = dict(REINFORCE_PP_DEFAULTS)
-    for key, value in _flatten(values):
+    for key, value in values.items():
         if key not in KEY_TYPES and not key.startswith("engine.vllm."):
             raise InputError(f"unknown key {key!r}: {_suggestion(key)}")
+        if key.endswith(("run.dir", ".template")) and isinstance(value, str | Path):
+            value = os.path.expanduser(value)  # a shell leaves the tilde of key=~/x alone
         *path, name = key.split(".")
         table: Any = tables
         for part in path:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from tango_fast.config import StepStyle
 from tango_fast.records import Verdict
 
+WELL_FORMED = 0.6  # the least format score of a solution whose steps can be trusted
 VERIFICATION_END = "</final_verification>"
 _JUDGEMENT = re.compile(r"\\box(?:ed)?\{(in)?correct\}\s*+\.?\s*+\Z", re.IGNORECASE)
 _BOX_OR_BRACE = re.compile(r"\\boxed\s*+\{|\\.|[{}]", re.DOTALL)
@@ -92,7 +93,7 @@ def read_verdict(text: str, solution_steps: int, solution_format: float) -> Verd
 
     score = 0.0
     if checks and closing and final is not None and _only(text, [checks, closing]):
-        miscounted = len(judged) != solution_steps and solution_format >= 0.6
+        miscounted = len(judged) != solution_steps and solution_format >= WELL_FORMED
         score = _score(0.8 * (not steps or miscounted) + 0.4 * (not _only(checks.body, steps)))
     return Verdict(judged if judged and len(judged) == solution_steps else None, final, score)
 

@@ -41,6 +41,10 @@ def check_folder(folder: Path, key: str, *outputs: str) -> None:
             raise InputError(f"{key} = {str(folder)!r} already holds {name}: choose another folder, or remove it")
 
 
+def check_empty(out: Path) -> None:
+    check_folder(out, "--out", *(path.name for path in out.glob("*")))
+
+
 def check_run_folder(config: Config) -> None:
     """It must be a run's, or hold nothing that a run writes."""
     folder = Path(config.run.dir)

@@ -5,10 +5,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-from tango_fast.config import Config, Role
+from tango_fast.config import ROLES, Config
 from tango_fast.config_file import Overrides, build_config, load_config, parse_overrides
 from tango_fast.errors import InputError
-from tango_fast.run_folder import RECORD, read_record, template_copy
+from tango_fast.run_folder import METRICS, RECORD, read_log, read_record, template_copy
 
 log = logging.getLogger(__name__)
 
@@ -29,20 +29,26 @@ def config_for(target: str | Path, overrides: Overrides = ()) -> Config:
 
 def _of_run(folder: Path, asked: dict[str, Any]) -> dict[str, Any]:
     record = read_record(folder)
-    stored, roles = record["config"], list[Role](["generator", "verifier"])
+    stored, chosen = record["config"], any(f"{role}.model" in asked for role in ROLES)
+    distilled = record["identity"].get("the command") == "distill"
+    finished = any(row["step"] == stored["run"]["steps"] for row in read_log(folder / METRICS))
     values = {f"eval.{key}": value for key, value in stored["eval"].items()}
     values |= {"run.seed": stored["run"]["seed"], "verifier.enabled": stored["verifier"]["enabled"]}
-    for role in roles:
+    for role in ROLES:
         values |= {f"{role}.{key}": value for key, value in stored[role].items() if key in _INHERITED}
         if role in record["models"]:
             values[f"{role}.template"] = str(template_copy(folder, role))
-        trains = role in record["models"] and not stored[role]["frozen"]
-        if trains and not (folder / role).is_dir() and f"{role}.model" not in asked:
+        if distilled or role not in record["models"] or stored[role]["frozen"]:
+            values[f"{role}.model"] = record["models"].get(role, stored[role]["model"])
+        elif (folder / role).is_dir():
+            values[f"{role}.model"] = str(folder / role)
+            if not finished and f"{role}.model" not in asked:
+                log.warning("the run was extended and has not finished, so %s is from its earlier end", folder / role)
+        elif not chosen:  # else the command may need only the role that was given
             raise InputError(
                 f"the run in {folder} has not finished: use `tango-fast export --role {role}`, and give what it "
                 f"writes as {role}.model=FOLDER"
             )
-        values[f"{role}.model"] = str(folder / role) if trains else record["models"].get(role, stored[role]["model"])
     if stored["grading"]["reward"] and "grading.reward" not in asked:
         log.warning("the run's own reward is used only if you add grading.reward=%s", stored["grading"]["reward"])
     return values

@@ -11,6 +11,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from importlib import import_module
 from multiprocessing.connection import Connection
@@ -46,7 +47,15 @@ class Worker:
     The kernel kills it when the thread that made it ends, so make it on a thread that outlives it.
     """
 
-    def __init__(self, target: str, *args: Any, env: Mapping[str, str] | None = None, fds: Sequence[int] = ()) -> None:
+    def __init__(
+        self,
+        target: str,
+        *args: Any,
+        env: Mapping[str, str] | None = None,
+        fds: Sequence[int] = (),
+        has_workers: bool = False,  # processes of its own, which do not die with it
+    ) -> None:
+        self._leads = has_workers
         ours, theirs = socket.socketpair()
         with theirs, _blocked(_STOPS):  # until it has begun to ignore them
             self.process = subprocess.Popen(
@@ -54,6 +63,7 @@ class Worker:
                 env={**(os.environ if env is None else env), "PYTHONPATH": os.pathsep.join(sys.path)},
                 stdin=subprocess.DEVNULL,
                 pass_fds=(theirs.fileno(), *fds),
+                process_group=0 if has_workers else None,
             )
         self.connection = Connection(ours.detach())
         self.connection.send((target, pickle.dumps(args)))
@@ -70,6 +80,13 @@ class Worker:
     def kill(self) -> None:
         self.process.kill()
         self.process.wait()
+        if self._leads:
+            self._leads = False
+            with contextlib.suppress(ProcessLookupError):
+                for _ in range(50):  # sound workers leave by themselves, and remove their shared memory
+                    os.killpg(self.process.pid, 0)
+                    time.sleep(0.1)
+                os.killpg(self.process.pid, signal.SIGKILL)
 
 
 @contextlib.contextmanager

@@ -97,6 +97,8 @@ def test_own_golds_score_and_shifted_ones_do_not(graders, name, file, count, cha
         ("literal", "{'a': (1, 2)}", ['{"a":(1,2)}', r"\{'a': (1, 2)\}"], ["{'a': [1, 2]}", "dict(a=(1, 2))"]),
         ("literal", "'Ab '", [r'\text{"Ab "}'], ["'ab '", "'Ab'", "'A' + 'b '", "(" * 5000]),
         ("literal", "2", ["2"], ["1 + 1", "'2'", "__import__('sys').exit(3)"]),
+        ("literal", "'a_b'", [r"'a\_b'"], ["'ab'"]),
+        ("table", "120, 130", ["120,130"], ["120130", "130,120"]),
         ("table", "69.75%", ["69.75", r"69.753\%"], ["69.7", "70"]),
         ("table", "6303623", ["6,303,623", "6{,}303{,}623.0"], ["6303623.4"]),
         ("table", "spain, France", [r"\text{Spain}, \text{France}"], ["France, Spain", "Spain"]),

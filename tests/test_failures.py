@@ -12,6 +12,7 @@ from support import ROOT, alive, descendants, read_jsonl
 
 from tango_fast.config import Config
 from tango_fast.health import Health
+from tango_fast.workers import Worker
 
 
 def running(folder, *overrides):
@@ -60,6 +61,17 @@ def test_fault_23_every_process_ends_with_the_cause(tmp_path, victim, number, ra
         finally:
             process.kill()
     assert all_end(family) and cause in (tmp_path / "said").read_text()
+
+
+def start_a_stuck_worker(parent):
+    parent.send(subprocess.Popen(["sleep", "100"]).pid)
+
+
+def test_an_engines_own_workers_end_with_it():
+    engine = Worker(f"{__name__}:start_a_stuck_worker", has_workers=True)
+    assert alive(stuck := engine.connection.recv())
+    engine.kill()
+    assert all_end([stuck])
 
 
 def resident_mib(pid):

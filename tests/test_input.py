@@ -25,7 +25,9 @@ def test_every_shipped_config_loads(path):
 
 
 def test_the_docs_give_every_key_with_its_default():
-    documented = dict(re.findall(r"^\| `([a-zA-Z]+\.\w+)` \| `?([^|`]*)`? \|", (ROOT / "docs/config.md").read_text(), re.M))
+    documented = dict(
+        re.findall(r"^\| `([a-zA-Z]+\.\w+)` \| `?([^|`]*)`? \|", (ROOT / "docs/config.md").read_text(), re.M)
+    )
     defaults = asdict(Config())
     for key in KEY_TYPES:
         table, name = key.split(".")

@@ -14,11 +14,13 @@ from tango_fast.checkpoint.shelf import Shelf
 from tango_fast.cli import main
 from tango_fast.commands.experiment import arms_of
 from tango_fast.config_file import load_config
+from tango_fast.data.examples import load_examples, unpacked
 from tango_fast.errors import InputError
 from tango_fast.evaluation.published import published
 from tango_fast.letters import NAME, TASKS
 from tango_fast.model.known import find_shape
 from tango_fast.planning.footprint import GIB, Hardware
+from tango_fast.planning.search import make_plan
 from tango_fast.schedule import version_at
 from tango_fast.serving import cache_sizes
 from tango_fast.supervised import rate_share
@@ -84,6 +86,12 @@ def test_a_70b_teacher_needs_tensor_parallel():
         cache_sizes(load_config("distill", ["engine.tensor_parallel=1"]), {"generator": source}, node)
 
 
+def test_sft_is_planned_without_an_engine():
+    config = load_config("sft", ["generator.lora_rank=32"]).training_only("generator")
+    shapes, node = {"generator": find_shape("meta-llama/Llama-3.1-70B-Instruct")}, Hardware(8, 8, 80 * GIB, 2048 * GIB)
+    assert make_plan(config, shapes, replace(node, engines=False)).fits and not make_plan(config, shapes, node).fits
+
+
 @pytest.fixture
 def problems(tmp_path):
     (path := tmp_path / "problems.jsonl").write_text(
@@ -122,6 +130,8 @@ def test_distill_resumes_and_keeps_what_is_asked(tmp_path, problems, capfd):
     )
     assert "generator.temperature was 1.0" in refused(capfd, *command, "generator.temperature=0.5")
     assert "the command was 'distill'" in refused(capfd, "train", *command[1:])
+    answers.write_text(edited := whole.replace('"index": 3,', '"index":3,'))
+    assert "row 4 was edited" in refused(capfd, *command) and answers.read_text() == edited
 
 
 @pytest.mark.vllm
@@ -160,6 +170,15 @@ def test_sft_learns_resumes_and_exports(tmp_path, models, role, caplog):
     assert "resuming after step 6" in caplog.text
     main(["export", str(tmp_path / "b"), "--role", role, "--out", str(tmp_path / "out")])
     assert distance(*(plain_model(tmp_path / name).state_dict() for name in ("out", f"a/{role}"))) == 0
+
+
+def test_examples_are_filtered_and_a_verifier_is_shown_steps(tmp_path):
+    row = {"question": "q", "solution": "a\nb", "verification": "v", "part": "x"}
+    (path := tmp_path / "rows.json").write_text(json.dumps([row, row | {"part": "y"}]))
+    (example,) = load_examples(
+        load_config("tiny", [f"data.train={path}", "data.where=part=x", "sft.role=verifier"]), []
+    )
+    assert unpacked(example) == ("<think>\n<step>a</step>\n<step>b</step>\n</think>", "v", True)
 
 
 def test_sft_warms_up_then_decays_and_refuses_rows_without_responses(tmp_path, problems, capfd):

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from dataclasses import asdict
 from itertools import chain
 
 import pytest
@@ -13,6 +14,8 @@ from support import ROOT, read_jsonl
 
 import tango_fast
 from tango_fast.cli import main
+from tango_fast.config_file import build_config
+from tango_fast.letters import NAME, TASKS
 from tango_fast.prompts import read_template
 from tango_fast.trained import config_for
 
@@ -81,20 +84,18 @@ def test_the_report_in_chromium(run, tmp_path):
         assert page.title().startswith("Tango") and not faults
 
 
-def test_verify_names_the_first_wrong_step(run, tmp_path, capfd):
-    right = ["stone ends in e", "cloud ends in d", "lamp ends in p"]
-    wrong = [right[0], "cloud ends in a", right[2]]
-    rows = [
-        {"problem": "stone cloud lamp", "steps": right},
-        {"question": "stone cloud lamp", "solution": "\n".join(wrong)},
-    ]
-    (tmp_path / "rows.json").write_text(json.dumps([*rows, {"question": "x" * 500, "response": "y"}]))
-    main(["verify", str(run), "--file", str(tmp_path / "rows.json"), "--votes", "25", "--json"])
-    found = [json.loads(line) for line in capfd.readouterr().out.splitlines()]
-    assert [(row["first_wrong_step"], row["judgements"]) for row in found] == [
-        (None, [True] * 3), (2, [True, False, True]), (None, None),
-    ]  # fmt: skip
-    assert found[2]["verifications"] == [] and found[1]["steps"] == wrong
+def test_verify_names_the_first_wrong_step(run, tmp_path, capfd, caplog):
+    lessons = list(TASKS[NAME].lessons("test", 40))
+    rows = [{"problem": lesson.problem.question, "solution": lesson.solution} for lesson in lessons]
+    rows += [{"question": "x" * 500, "response": "y\nz"}, {"question": "x" * 500, "steps": ["y", "z"]}]
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    main(["verify", str(run), "--file", str(tmp_path / "rows.json"), "--votes", "9", "--json"])
+    *found, lines, listed = map(json.loads, capfd.readouterr().out.splitlines())
+    firsts = [None if all(lesson.labels) else lesson.labels.index(False) + 1 for lesson in lessons]
+    hits = sum(row["first_wrong_step"] == first for row, first in zip(found, firsts, strict=True))
+    assert hits > 1.3 * max(map(firsts.count, firsts))  # the best constant guess
+    assert lines == listed and (lines["steps"], lines["verifications"], lines["correct"]) == (["y", "z"], [], None)
+    assert "2 of the solutions have no" in caplog.text
 
 
 def test_eval_of_a_finished_run_repeats_its_last_live_one(run, tmp_path, capfd):
@@ -161,6 +162,26 @@ def test_the_wheel_holds_its_configs_and_help_imports_nothing_heavy(tmp_path):
     assert said.splitlines()[-2:] == ["[]", f"200 {site}/tango_fast/configs"]
     wanted = (path.relative_to(ROOT) for path in ROOT.glob("tango_fast/**/*.*") if path.suffix != ".pyc")
     assert all((site / path).exists() for path in (*wanted, "tango_kernels/__init__.py"))
+
+
+def test_an_unfinished_run_needs_only_the_role_in_use_and_an_extended_one_says_so(run, tmp_path, caplog):
+    record = json.loads((run / "run.json").read_text())
+    (tmp_path / "run.json").write_text(json.dumps(record))
+    with pytest.raises(tango_fast.InputError, match="export --role generator"):
+        config_for(tmp_path)
+    assert config_for(tmp_path, ["verifier.model=exported"]).verifier.model == "exported"
+    (tmp_path / "generator").mkdir()
+    config_for(tmp_path, ["verifier.model=exported"])
+    assert "is from its earlier end" in caplog.text
+
+
+def test_the_api_keeps_a_config_as_it_is_and_refuses_what_is_not_text():
+    config = tango_fast.load_config("tiny", ["schedule.mode=async", "algorithm.importance_cap=5", "run.dir=~/x"])
+    assert build_config(asdict(config)) == config and config.run.dir == os.path.expanduser("~/x")
+    with pytest.raises(tango_fast.InputError, match="not text"):
+        tango_fast.verify(config, [("q", float("nan"))])
+    with pytest.raises(tango_fast.InputError, match="load_config"):
+        tango_fast.train("tiny")
 
 
 def test_the_docs_name_the_whole_api():

@@ -11,7 +11,7 @@ from tango_fast.config import Config, Role
 from tango_fast.data.examples import written
 from tango_fast.data.load import check_text, read_problems
 from tango_fast.errors import InputError
-from tango_fast.parsing import as_solution, blocks, split_steps
+from tango_fast.parsing import answer_boxes, as_solution, blocks, split_steps
 from tango_fast.records import Choice, Review
 from tango_fast.serving import Service
 
@@ -25,11 +25,15 @@ def verify(config: Config, pairs: Iterable[tuple[str, str | Sequence[str]]], vot
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise InputError(f"item {n} is not a pair: give a list of (question, solution)")
         question, solution = pair
-        _check_texts(n, question, *([solution] if isinstance(solution, str) else solution or [""]))
+        steps = list(solution) if isinstance(solution, Iterable) and not isinstance(solution, str) else [solution]
+        _check_texts(n, question, *(steps or [""]))
         if not (isinstance(solution, str) and style == "tags" and any(blocks(solution, "step"))):
             solution = as_solution(split_steps(solution) if isinstance(solution, str) else solution, style)
         cases.append((question.strip(), solution))
-    with Service(config, ["verifier"]).started() as (panel, _):
+    service = Service(config, ["verifier"])
+    if bare := sum(not answer_boxes(solution) for _, solution in cases):
+        log.warning("%d of the solutions have no \\boxed{} answer; a verifier that expects one may misjudge them", bare)
+    with service.started() as (panel, _):
         return panel.verify(cases, votes)
 
 
@@ -52,7 +56,7 @@ def _check_count(name: str, value: int, least: int) -> None:
         raise InputError(f"{name} = {value!r}: use a whole number from {least} up")
 
 
-def _check_texts(n: int, *texts: str) -> str:
+def _check_texts(n: int, *texts: Any) -> str:
     if not all(isinstance(text, str) and text.strip() for text in texts):
         raise InputError(f"item {n} has a question, solution or step that is empty or not text: fill it in")
     check_text("".join(texts), f"item {n}")
@@ -62,7 +66,9 @@ def _check_texts(n: int, *texts: str) -> str:
 def print_reviews(config: Config, one: tuple[str, str], file: str | None, votes: int, as_json: bool) -> None:
     pairs, notes = [one], list[str]()
     if file:
-        pairs = [(q, text) for _, q, text, _ in written(file, config.data.question, config.generator.step_style, notes)]
+        pairs = [(q, text) for _, q, text, _ in written(file, config, notes)]
+        if not pairs:
+            raise InputError(f"{file} holds no solutions: it needs rows with a question and a response")
         log.info("%s", *notes)
     for (question, _), review in zip(pairs, verify(config, pairs, votes), strict=True):
         _print({"question": question, **asdict(review)}, [question, *_review_lines(review)], as_json)

@@ -18,9 +18,10 @@ from tango_fast.checkpoint.identity import identity
 from tango_fast.config import Config
 from tango_fast.data.load import load_problems
 from tango_fast.data.store import Problems
+from tango_fast.errors import InputError
 from tango_fast.keeping import write_record
 from tango_fast.panel import Panel, request
-from tango_fast.parsing import solution_format
+from tango_fast.parsing import WELL_FORMED, solution_format
 from tango_fast.records import Completion
 from tango_fast.serving import Fleet, Service
 
@@ -33,7 +34,9 @@ _AHEAD = 4  # engine-loads of requests in flight, so that one long answer leaves
 def distill(config: Config) -> None:
     folder = Path(config.run.dir)
     run_folder.check_folder(folder, "run.dir", *(() if (folder / run_folder.RECORD).exists() else (ANSWERS, KEPT)))
-    problems, notes = load_problems(config.data, golds=config.distill.keep == "right")
+    problems, notes = load_problems(config.data, golds=False)
+    if config.distill.keep == "right" and not any(problem.answer for problem in problems):
+        raise InputError("distill.keep = 'right', but no problem has a gold answer: set data.answer, or keep others")
     service = Service(config, ["generator"])
     run_folder.check_same_run(folder, made_of := identity("distill", config, problems, service.sources))
     log.info("%s", "\n".join(notes))
@@ -55,13 +58,15 @@ def distill(config: Config) -> None:
 
 
 def _whole_lines(path: Path) -> int:
-    """How many answers there are. Whatever follows the last whole one is cut off."""
+    """How many answers there are. A line that a crash left unfinished is cut off."""
     count = size = 0
     with path.open("ab+") as file:
         file.seek(0)
         for line in file:
-            if not (line.startswith(b'{"index": %d, ' % count) and line.endswith(b"}\n")) or b"\0" in line:
+            if not line.endswith(b"\n") or b"\0" in line:
                 break
+            if not (line.startswith(b'{"index": %d, ' % count) and line.endswith(b"}\n")):
+                raise InputError(f"{path}, row {count + 1} was edited: restore the file, and edit {KEPT} instead")
             count, size = count + 1, size + len(line)
         file.truncate(size)
     return count
@@ -85,7 +90,7 @@ def _answers(panel: Panel, fleet: Fleet, problems: Problems, start: int) -> Iter
             **asdict(problem),
             "response": text,
             "truncated": truncated,
-            "well_formed": not truncated and solution_format(text, config.generator.step_style) >= 0.6,
+            "well_formed": not truncated and solution_format(text, config.generator.step_style) >= WELL_FORMED,
             "right": grade and grade.correct and not truncated,
         }
 

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
 
-from tango_fast.config import Config, PaperRow, Role
+from tango_fast.config import Config, DataConfig, PaperRow, Role
 from tango_fast.errors import InputError
 from tango_fast.evaluation.cases import load_cases
 from tango_fast.evaluation.figures import Summary, save_evaluation
 from tango_fast.evaluation.published import MEANS, published
 from tango_fast.evaluation.scoring import score
-from tango_fast.run_folder import check_folder, new_folder
+from tango_fast.run_folder import check_empty, new_folder
 from tango_fast.serving import Service
 
 log = logging.getLogger(__name__)
@@ -23,11 +23,12 @@ _PUBLISHED = ("pass@1", "f1")  # the kinds of figure that the paper gives
 def evaluate(config: Config, out: Path | None, as_json: bool) -> None:
     if not config.eval.benchmarks:
         raise InputError("no benchmark is named: add some, as in `math out_of_domain processbench` or math500:FILE")
-    out, notes = out or new_folder("eval"), list[str]()
-    check_folder(out, "--out", *(path.name for path in out.glob("*")))
-    cases = load_cases(config, notes)
+    check_empty(out or new_folder("eval"))
+    notes: list[str] = []
+    cases = load_cases(config, notes, DataConfig(question=config.data.question, answer=config.data.answer))
     roles: set[Role] = {"generator" if case.solution is None else "verifier" for case in cases}
     service = Service(config, sorted(roles | {"verifier"} if config.eval.votes else roles))
+    (out := out or new_folder("eval")).mkdir(parents=True, exist_ok=True)  # so that another eval takes the next name
     for note in notes:
         log.info("%s", note)
     with service.started() as (panel, _):

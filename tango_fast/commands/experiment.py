@@ -1,6 +1,7 @@
 """`tango-fast experiment`: the paper's ablations on last letters, where a rule labels every step."""
 
 import json
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -11,7 +12,7 @@ from matplotlib.figure import Figure
 
 from tango_fast import letters
 from tango_fast.builtin import warm_start, warmed
-from tango_fast.config import BUILTIN, Config, Role
+from tango_fast.config import BUILTIN, ROLES, Config, Role
 from tango_fast.devices import choose_compute
 from tango_fast.errors import InputError
 from tango_fast.jobs import side_by_side
@@ -35,7 +36,8 @@ def arms_of(config: Config) -> dict[str, dict[str, Any]]:
     """Each arm gives a role that it trains as many updates as Tango does."""
     generator, verifier = (version_at(config, role, config.run.steps + 1) for role in config.roles)
     cycle = config.schedule.generator_steps + config.schedule.verifier_steps
-    alone = {"run.steps": generator, "eval.every": config.eval.every * config.schedule.generator_steps // cycle}
+    every = math.ceil(config.eval.every * config.schedule.generator_steps / cycle)
+    alone = {"run.steps": generator, "eval.every": every}
     return {
         "tango": {},
         "grpo": alone | {"verifier.enabled": False},
@@ -50,7 +52,7 @@ def experiment(config: Config, seeds: Sequence[int], names: Sequence[str]) -> No
     folder, task, seeds = Path(config.run.dir), config.data.train, list(dict.fromkeys(seeds))
     if task not in letters.TASKS:
         raise InputError(f"data.train = {task!r}: the experiment needs one of {', '.join(letters.TASKS)}")
-    check_roles(config, ["generator", "verifier"])
+    check_roles(config, ROLES)
     check_folder(folder, "run.dir")
     arms = arms_of(config)
     if unknown := set(names) - arms.keys():
@@ -59,15 +61,14 @@ def experiment(config: Config, seeds: Sequence[int], names: Sequence[str]) -> No
         raise InputError(
             "the experiment needs seeds from 0 up, and steps for both roles: raise run.steps, and freeze none"
         )
-    config = config.changed({"eval.benchmarks": task, "eval.samples": 1, "eval.greedy": False})
+    config = config.changed({"eval.benchmarks": task, "eval.samples": 1, "eval.votes": 0, "eval.greedy": False})
     on_cpu = choose_compute(config.run).device.type == "cpu" and config.run.threads
     at_once = max(1, len(os.sched_getaffinity(0)) // config.run.threads) if on_cpu else 1
 
     runs: dict[str, list[Config]] = {name: [] for name in arms if name in (names or arms)}
     for seed in seeds:
         home = folder / f"seed-{seed}"
-        if not all(model.exists() for model in warmed(home).values()):
-            warm_start(config.changed({"run.seed": seed}), home, at_once)
+        warm_start(config.changed({"run.seed": seed}), home, at_once)  # resumes, and refuses other models
         start = {f"{role}.model": str(model) for role, model in warmed(home).items()} | {"run.seed": seed}
         for name, configs in runs.items():
             configs.append(config.changed(arms[name] | start | {"run.dir": str(home / name)}))

@@ -14,7 +14,7 @@ from tango_fast.errors import InputError
 from tango_fast.model import lora
 from tango_fast.model.decoder import Shape
 from tango_fast.model.source import find_model, whole_folder
-from tango_fast.run_folder import check_folder, read_record
+from tango_fast.run_folder import check_empty, read_record
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ def export(run: Path, role: Role, out: Path, step: int | None, merge: bool, mode
         raise InputError(f"the run in {run} does not train a {role}: choose the other --role")
     if not merge and not rank:
         raise InputError(f"--no-merge, but the {role} has no LoRA adapters: leave it out")
-    check_folder(out, "--out", *(path.name for path in out.glob("*")))
+    check_empty(out)
     if not shelf.steps() or step not in (None, *shelf.steps()):
         raise InputError(f"{run} has checkpoints of steps {shelf.steps()[::-1]}: choose one, or wait for one")
     if step is not None and (fault := shelf.fault(step)):

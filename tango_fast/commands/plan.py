@@ -15,7 +15,10 @@ _GPU_GIB, _HOST_GIB_PER_GPU = 80, 128
 def plan(config: Config, gpus: int, per_node: int, as_json: bool) -> None:
     if min(gpus, per_node) < 1 or gpus % min(gpus, per_node):
         raise InputError(f"--gpus {gpus} does not fill nodes of --gpus-per-node {per_node}: change one of them")
-    both = {"generator": config.generator.model, "verifier": config.verifier.model}  # a disabled one lends its shape too
+    both = {
+        "generator": config.generator.model,
+        "verifier": config.verifier.model,
+    }  # a disabled one lends its shape too
     named = {role: model for role, model in both.items() if model}
     if not named:
         raise InputError("generator.model is not set: give a model's folder or its Hugging Face name")

@@ -2,7 +2,7 @@
 
 import time
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +54,7 @@ def _prepare(config: Config) -> _Job:
     check_roles(config, [role])
     examples = load_examples(config, notes)
     shape = find_shape(config.roles[role].model, f"{role}.model")
-    hardware = this_hardware(config, choose_compute(config.run), "vllm")
+    hardware = replace(this_hardware(config, choose_compute(config.run), "vllm"), engines=False)
     plan = fitting_plan(config.training_only(role), {"generator": shape}, hardware)
     config = config.changed({key.replace("generator.", f"{role}."): value for key, value in plan.settings.items()})
     config = config.changed({f"{role}.temperature": 1.0})  # it is for sampling, but would scale these logits too

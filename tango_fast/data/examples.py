@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from tango_fast import letters
-from tango_fast.config import Config, StepStyle
+from tango_fast.config import Config
 from tango_fast.data.layouts import Layout
-from tango_fast.data.load import check_text, sources_of
+from tango_fast.data.load import check_text, is_wanted, sources_of
 from tango_fast.data.sources import read_rows
 from tango_fast.data.store import Problems
 from tango_fast.errors import InputError
-from tango_fast.parsing import as_solution
+from tango_fast.parsing import as_solution, solution_steps, split_steps
 from tango_fast.records import Problem
 
 _SOLUTIONS = ("response", "solution", "steps", "completion")
@@ -38,13 +38,15 @@ def _examples(source: str, config: Config, notes: list[str]) -> Iterator[tuple[s
                 (problem.question, "", solution, True) if solving else (problem.question, solution, verification, True)
             )
         return
-    kept = empty = 0
-    for where, question, solution, row in written(source, config.data.question, config.generator.step_style, notes):
+    kept, empty, style = 0, 0, config.generator.step_style
+    for where, question, solution, row in written(source, config, notes):
         if not solving and "verification" not in row:
             raise InputError(f"{where} has the columns {list(row)}: a verifier's examples also need verification")
         target = solution if solving else _text(row["verification"], where)
         if question and target.strip():
             kept += 1
+            if not solving and solution.strip() and not solution_steps(solution, style):  # as `verify` would show it
+                solution = as_solution(split_steps(solution), style)
             yield question, "" if solving else solution, target, str(row.get("truncated")).lower() != "true"
         else:
             empty += 1
@@ -53,21 +55,26 @@ def _examples(source: str, config: Config, notes: list[str]) -> Iterator[tuple[s
     notes.append(f"{source}: {kept} examples; {empty} with an empty question or response are left out")
 
 
-def written(source: str, column: str, style: StepStyle, notes: list[str]) -> Iterator[tuple[str, str, str, Any]]:
-    """(where, question, solution, the whole row). `column` is the user's choice for the question."""
-    blank = 0
+def written(source: str, config: Config, notes: list[str]) -> Iterator[tuple[str, str, str, Any]]:
+    """(where, question, solution, the whole row)."""
+    blank, unwanted, column, condition = 0, 0, config.data.question, config.data.where
     for number, row in read_rows(source, lambda header: bool(Layout.find(header, column, golds=False))):
         if row is None:
             blank += 1
             continue
         where, layout = f"{source}, row {number}", Layout.find(row, column, golds=False)
+        if condition and not is_wanted(row, condition, where):
+            unwanted += 1
+            continue
         if not layout or not (name := next((name for name in _SOLUTIONS if name in row), "")):
             needs = f"{column or 'question or problem'}, and one of {', '.join(_SOLUTIONS)}"
             raise InputError(f"{where} has the columns {list(row)}: it needs {needs}")
         if name == "steps" and isinstance(steps := row[name], list):
-            row[name] = as_solution([_text(step, where) for step in steps], style)
+            row[name] = (
+                as_solution([_text(step, where) for step in steps], config.generator.step_style) if steps else ""
+            )
         yield where, _text(layout.read_question(row), where), _text(row[name], where), row
-    notes.append(f"{source}: {blank} blank or title rows")
+    notes.append(f"{source}: {blank} blank or title rows" + f", and {unwanted} without {condition}" * bool(condition))
 
 
 def _text(value: Any, where: str) -> str:

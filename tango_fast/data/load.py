@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Any
 
 from tango_fast import letters
 from tango_fast.config import DataConfig, listed
@@ -43,17 +44,15 @@ def read_problems(source: str, data: DataConfig, notes: list[str], golds: bool =
     if task := letters.TASKS.get(source):
         yield from task.problems("train", 20_000)
         return
-    (name, _, place), (column, _, wanted) = source.partition(":"), data.where.partition("=")
-    named, column, layout, kept = NAMED.get(name), fold(column), None, 0
+    name, _, place = source.partition(":")
+    named, layout, kept = NAMED.get(name), None, 0
     find = partial(Layout.find, question=data.question, answer=data.answer, golds=golds)
     left_out: dict[str, list[int]] = {}
     for number, row in named.rows(name, place) if named else read_rows(source, lambda header: bool(find(header))):
         if row is None:
             left_out.setdefault("blank or a title", []).append(number)
             continue
-        if column and column not in row:
-            raise InputError(f"{source}, row {number} has the columns {list(row)}, but data.where needs {column!r}")
-        if column and str(row[column]).strip() != wanted.strip():
+        if data.where and not is_wanted(row, data.where, f"{source}, row {number}"):
             left_out.setdefault(f"without {data.where}", []).append(number)
             continue
         if named and named.only and row[named.only[0]] not in named.only[1:]:
@@ -82,6 +81,13 @@ def read_problems(source: str, data: DataConfig, notes: list[str], golds: bool =
     notes.append(
         f"{source}: {kept} problems from the columns {layout.question} and {layout.answer or 'no gold'}; {omitted}"
     )
+
+
+def is_wanted(row: dict[str, Any], condition: str, where: str) -> bool:
+    column, _, value = condition.partition("=")
+    if (column := fold(column)) not in row:
+        raise InputError(f"{where} has the columns {list(row)}, but data.where needs {column!r}")
+    return str(row[column]).strip() == value.strip()
 
 
 def check_text(text: str, where: str) -> None:

@@ -12,6 +12,8 @@ from tango_fast.records import Problem
 
 Recast = Callable[[Problem, dict[str, Any]], Problem]
 
+_VERDICTS = {"proved": "True", "disproved": "False", "unknown": "Uncertain", "": ""}
+
 
 @dataclass(frozen=True)
 class Named:
@@ -48,7 +50,8 @@ class Named:
 
 
 def _boardgame(problem: Problem, row: dict[str, Any]) -> Problem:
-    gold = {"proved": "True", "disproved": "False", "": ""}.get(problem.answer.lower(), "Uncertain")
+    if (gold := _VERDICTS.get(problem.answer.lower())) is None:
+        raise InputError(f"boardgameqa has the label {problem.answer!r}: it needs proved, disproved or unknown")
     return Problem(f"{problem.question}\n\nAnswer True, False or Uncertain.", gold)
 
 

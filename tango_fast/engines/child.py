@@ -42,7 +42,8 @@ class _Server:
         self._running = False
 
     def resume(self, threads: int) -> None:
-        torch.set_num_threads(threads)
+        if self._device.type == "cpu":
+            torch.set_num_threads(threads)
         self._running = True
 
     def sleep(self) -> None:

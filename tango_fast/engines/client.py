@@ -26,6 +26,7 @@ from tango_fast.workers import Worker, outside_torchrun
 _NOT_INHERITED = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "TRITON_INTERPRET")
 _CHILD_SETTINGS = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # a forked worker would keep the child's socket open
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -53,13 +54,15 @@ class Engine:
         self._name, self._spec, self._bucket, self._log, self._trace = name, spec, bucket, log, trace
         self._shapes = Shape(spec.source.config).parameters
         handle = bucket.handle() if bucket else None
+        threads = {"OMP_NUM_THREADS": str(spec.threads)} if spec.device.type == "cpu" else {}  # on a GPU, vLLM chooses
         self._worker = Worker(
             "tango_fast.engines.child:serve",
             replace(spec, device=torch.device(spec.device.type)),
             handle,
             log,
-            env=child_environment(spec.device, spec.devices) | {"OMP_NUM_THREADS": str(spec.threads)},
+            env=child_environment(spec.device, spec.devices) | threads,
             fds=(handle.descriptor,) if handle and handle.descriptor is not None else (),
+            has_workers=spec.devices > 1,
         )
         self._keys = itertools.count()
         self._futures: dict[int, Future[Completion]] = {}

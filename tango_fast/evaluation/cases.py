@@ -17,7 +17,7 @@ from tango_fast.parsing import as_solution
 from tango_fast.records import Problem
 
 _NAMES = [name for name in NAMED if not name.startswith("eurus")]
-_LETTERS_CASES = 1000
+_LETTERS_CASES, _USUAL = 1000, DataConfig()
 
 
 @dataclass(frozen=True)
@@ -33,12 +33,13 @@ class Case:
     labels: tuple[bool, ...] = ()  # of every step, where they are known
 
 
-def load_cases(config: Config, notes: list[str]) -> list[Case]:
+def load_cases(config: Config, notes: list[str], layout: DataConfig = _USUAL) -> list[Case]:
+    """`layout` names the columns of files that are no named source."""
     given, found = config.eval.benchmarks, dict[str, list[Case]]()
     words = given.split(",") if isinstance(given, str) and given and not os.path.exists(given) else listed(given)
     for source in (name for word in words for name in GROUPS.get(word, [word])):
         fresh = dict[str, list[Case]]()
-        for case in _cases(source, config, notes):
+        for case in _cases(os.path.expanduser(source), config, notes, layout):
             fresh.setdefault(case.benchmark, []).append(case)
         if twice := fresh.keys() & found.keys():
             raise InputError(f"the benchmark {min(twice)} is named twice: leave one out, or rename its file")
@@ -48,7 +49,7 @@ def load_cases(config: Config, notes: list[str]) -> list[Case]:
     return [cases[n * len(cases) // sizes[name]] for name, cases in found.items() for n in range(sizes[name])]
 
 
-def _cases(source: str, config: Config, notes: list[str]) -> Iterator[Case]:
+def _cases(source: str, config: Config, notes: list[str], layout: DataConfig) -> Iterator[Case]:
     name, _, place = source.partition(":")
     if task := letters.TASKS.get(source):
         name = source.removeprefix(BUILTIN)
@@ -60,11 +61,13 @@ def _cases(source: str, config: Config, notes: list[str]) -> Iterator[Case]:
     elif name == "processbench":
         if not config.verifier.enabled:
             raise InputError("processbench needs the verifier, but verifier.enabled = false: leave it out")
-        for file in (place and sorted(map(str, Path(place).glob("*.json*")))) or [place]:
+        files = sorted(Path(place).expanduser().glob("*.json*")) if place else []
+        saved = {"state.json", "dataset_dict.json"} & {file.name for file in files}  # by `datasets`, which reads it
+        for file in map(str, files) if files and not saved else [place]:
             yield from _processbench(file, config)
     elif name in _NAMES or os.path.exists(source):
         name, check = (name, NAMED[name].check) if name in _NAMES else (Path(source).resolve().stem, "")
-        problems = read_problems(source, DataConfig(), notes)
+        problems = read_problems(source, _USUAL if check else layout, notes)
         yield from (Case(name, n, problem, check) for n, problem in enumerate(problems))
     else:
         close = difflib.get_close_matches(name.lower(), _NAMES, 1)

@@ -24,14 +24,16 @@ def same_literal(gold: str, boxes: list[str]) -> bool:
     """As Python literals, which are parsed and never run."""
     for answer in (boxes[-1], _plain(boxes[-1])):
         with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-            return bool(ast.literal_eval(answer) == ast.literal_eval(gold))
+            if ast.literal_eval(answer) == ast.literal_eval(gold):
+                return True
     return False
 
 
 def same_cells(gold: str, boxes: list[str]) -> bool:
     """The same names and numbers in the same order. A decimal counts if it rounds to the gold's."""
-    expected, found = (re.split(r",(?!\d{3}\b)", _plain(text).replace("{,}", ",")) for text in (gold, boxes[-1]))
-    return len(expected) == len(found) and all(map(_same_cell, expected, found))
+    texts = [_plain(text).replace("{,}", ",") for text in (gold, boxes[-1])]
+    readings = ([re.split(comma, text) for text in texts] for comma in (r",(?!\d{3}\b)", ","))  # 120,130 is either
+    return any(len(expected) == len(found) and all(map(_same_cell, expected, found)) for expected, found in readings)
 
 
 def _same_cell(gold: str, answer: str) -> bool:

@@ -25,6 +25,7 @@ class Hardware:
     value_bytes: int = 2  # in the compute type
     paged_cache: bool = True  # vLLM's. The torch engine's rows are all of full length, and are copied as it grows.
     repeats_keys: bool = False  # for every query head, where the attention kernel has no grouped form
+    engines: bool = True  # SFT starts none
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ class Footprint:
         """Awake. While it loads, the largest tensor is gathered and copied, but the cache is not there yet."""
         size = self.hardware.value_bytes
         decoding = cache * (1 if self.hardware.paged_cache else 2) + self.decoding_buffers
-        return self.weights * size + max(decoding, 3 * self.largest * size)
+        return (self.weights * size + max(decoding, 3 * self.largest * size)) * self.hardware.engines
 
     def micro_batch(self, budget: int, recompute: int) -> float:
         """The peak of forward and backward, beyond the state and the gradients."""

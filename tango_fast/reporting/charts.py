@@ -8,12 +8,12 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from tango_fast.config import ROLES
 from tango_fast.reporting.history import Curve, History
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#444444")  # apart for the colour-blind
 Chart = tuple[str, str]  # its title, and its image's address
 
-_ROLES = ("generator", "verifier")
 _CURVES = {  # section: (title, key, the role whose steps count)
     "Generator": (
         ("Accuracy on the training batch", "accuracy", None),
@@ -46,7 +46,7 @@ def learning_charts(runs: Mapping[str, History]) -> Iterator[tuple[str, list[Cha
             for name in names
         }
     }
-    for role, (section, curves) in zip(_ROLES, _CURVES.items(), strict=True):
+    for role, (section, curves) in zip(ROLES, _CURVES.items(), strict=True):
         wanted = [*curves, *((title, key, role) for title, key in _OF_EACH_ROLE.items())]
         sections[section] = {title: [run.curve(key, of) for run in runs.values()] for title, key, of in wanted}
     for section, charts in sections.items():
@@ -64,7 +64,7 @@ def time_chart(run: History) -> str | None:
     axes.stackplot(
         edges, *stacked, labels=[f"trainer: {name}" for name in _TRAINER], colors=COLOURS, step="post", alpha=0.7
     )
-    for role, style in zip(_ROLES, ("-", ":"), strict=True):
+    for role, style in zip(ROLES, ("-", ":"), strict=True):
         axes.plot(
             *zip(*run.curve(f"seconds_{role}_engine"), strict=True), style, color="k", lw=1, label=f"{role} engine"
         )
