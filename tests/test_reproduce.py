@@ -137,7 +137,8 @@ def test_distill_resumes_and_keeps_what_is_asked(tmp_path, problems, capfd):
 @pytest.mark.vllm
 def test_a_teacher_split_over_two_devices_answers_as_transformers_does(tmp_path, problems):
     split = "engine.kind=vllm", "engine.tensor_parallel=2", "generator.temperature=0.01", "generator.top_p=0.01"
-    main(["distill", "tiny", f"data.train={problems}", f"run.dir={tmp_path}/run", *split])
+    kernels = "engine.vllm.worker_extension_cls=vllm_worker.Extension"
+    main(["distill", "tiny", f"data.train={problems}", f"run.dir={tmp_path}/run", *split, kernels])
     model, tokenizer = plain_model(cached_model("generator")), AutoTokenizer.from_pretrained(cached_model("generator"))
     for row in read_jsonl(tmp_path / "run/distilled.jsonl")[:8]:
         prompt = torch.tensor([tokenizer.encode(f"Last letters of: {row['question']} ?")])

@@ -96,8 +96,8 @@ def test_vllm_knows_the_fp8_method_and_every_option_that_is_reserved():
     from vllm import EngineArgs
     from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
 
-    from tango_fast.config import RESERVED_VLLM_OPTIONS
-    from tango_fast.engines.spec import FP8
+    from tango_fast.config import RESERVED_VLLM_OPTIONS, EngineConfig
+    from tango_fast.engines.spec import vllm_options
 
-    assert FP8["quantization"] in QUANTIZATION_METHODS
+    assert vllm_options(EngineConfig(fp8=True))["quantization"] in QUANTIZATION_METHODS
     assert EngineArgs.__dataclass_fields__.keys() >= RESERVED_VLLM_OPTIONS

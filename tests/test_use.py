@@ -28,9 +28,9 @@ def run(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("WANDB_MODE", "offline")
         patch.setenv("WANDB_ERROR_REPORTING", "false")
-        return tango_fast.train(tango_fast.load_config("demo", settings | {
-            "schedule.verifier_warmup": 1, "log.tensorboard": True, "log.wandb": "tango-test",
-        }))  # fmt: skip
+        trackers = {"log.tensorboard": True, "log.wandb": "tango-test"}
+        yield tango_fast.train(tango_fast.load_config("demo", settings | trackers | {"schedule.verifier_warmup": 1}))
+    sys.modules["wandb"].teardown()  # its own exit hook fails in a pytest-xdist worker
 
 
 def test_both_trackers_get_the_metrics(run):
