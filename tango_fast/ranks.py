@@ -133,7 +133,7 @@ def _joined(run: RunConfig, address: str, rank: int, size: int, local_rank: int,
         # Ranks meet after every micro-batch. This is longer than an engine is given, so that its cause comes first.
         patience = timedelta(seconds=2 * run.timeout)
         host_group = dist.new_group(backend="gloo", timeout=patience)
-        dist.distributed_c10d._set_pg_timeout(patience)
+        (getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout)(patience)  # public from 2.14
         mesh = init_device_mesh(compute.device.type, (size,))
         yield World(rank, size, cores, compute, mesh, host_group)
     except BaseException as error:
