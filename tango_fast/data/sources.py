@@ -191,7 +191,8 @@ def _data_set(source: str, folder: Path) -> Rows:
             found = found["train"] if "train" in found else next(iter(found.values()))
     except Exception as error:  # the Hub's client raises many kinds, some from its HTTP library
         raise InputError(
-            f"{source!r} is not a file, and not a data set that loads ({first_line(error)}): check it, or give a local copy"
+            f"{source!r} is not a file, and not a data set that loads ({first_line(error)}): "
+            "check it, or give a local copy"
         ) from None
     return _numbered(chain.from_iterable(batch.to_pylist() for batch in found.with_format("arrow").iter(1024)), source)
 
