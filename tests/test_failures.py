@@ -47,7 +47,9 @@ def all_end(family):
         ("engine", signal.SIGKILL, 1, "error: the generator engine was killed by signal 9"),
         ("engine", signal.SIGSTOP, 1, "error: the generator engine hung"),
         ("rank", signal.SIGKILL, 2, "error: rank 0 was killed by signal 9"),
-        ("rank", signal.SIGSTOP, 2, "error: rank 1 was waiting for a rank that hung"),
+        pytest.param(
+            "rank", signal.SIGSTOP, 2, "error: rank 1 was waiting for a rank that hung", marks=pytest.mark.slow
+        ),
     ],
 )
 def test_fault_23_every_process_ends_with_the_cause(tmp_path, victim, number, ranks, cause):

@@ -17,7 +17,7 @@ from tango_fast.builtin import cached_model, warmed
 from tango_fast.cli import main
 
 TINY = str(ROOT / "configs/tiny.toml")
-ENGINES = ["torch", pytest.param("vllm", marks=pytest.mark.vllm)]
+ENGINES = [pytest.param("torch", marks=pytest.mark.slow), pytest.param("vllm", marks=pytest.mark.vllm)]
 
 
 def train(folder, *overrides, config=TINY):
@@ -127,7 +127,7 @@ def test_two_torchrun_agents_with_hybrid_sharding_equal_one_process(tmp_path):
     assert [row["grad_norm"] for row in read_jsonl(tmp_path / "two/metrics.jsonl")] == pytest.approx(norms, rel=1e-3)
 
 
-@pytest.mark.parametrize("engine", [pytest.param("torch", marks=pytest.mark.slow), ENGINES[1]])
+@pytest.mark.parametrize("engine", ENGINES)
 def test_the_smoke_config_cut_short(tmp_path, engine):
     data = f"data.train={shared_file('gsm8k/train_sample.jsonl')}"
     (tmp_path / "short.txt").write_text("{problem}\n{solution}\nIs that right?")
@@ -140,7 +140,9 @@ def test_the_smoke_config_cut_short(tmp_path, engine):
 
 
 @pytest.mark.parametrize(
-    "trade", [(), ("schedule.mode=async",), pytest.param(LORA, marks=pytest.mark.slow)], ids=["exact", "async", "lora"]
+    "trade",
+    [(), *(pytest.param(trade, marks=pytest.mark.slow) for trade in (("schedule.mode=async",), LORA))],
+    ids=["exact", "async", "lora"],
 )
 def test_the_demo_learns(tmp_path, capfd, monkeypatch, trade):
     def warm_start(config, home):  # the real one made these, for seed 0
