@@ -71,6 +71,10 @@ def has_first_rank() -> bool:
     return not under_torchrun() or os.environ["RANK"] == "0"
 
 
+def threads_each(run: RunConfig, processes: int) -> int:
+    return run.threads or max(1, len(os.sched_getaffinity(0)) // processes)
+
+
 def process_count(run: RunConfig) -> int:
     """The ranks on this machine."""
     gpus = torch.cuda.device_count() if choose_compute(run).device.type == "cuda" else 0
@@ -126,7 +130,7 @@ def _joined(run: RunConfig, address: str, rank: int, size: int, local_rank: int,
         torch.cuda.set_device(compute.device)
         avoid_cudnn_attention()
         avoid_fragmentation()
-    cores, threads = run.threads or max(1, len(os.sched_getaffinity(0)) // local_size), torch.get_num_threads()
+    cores, threads = threads_each(run, local_size), torch.get_num_threads()
     torch.set_num_threads(cores)
     dist.init_process_group("nccl" if gpu else "gloo", address, timedelta(minutes=30), world_size=size, rank=rank)
     try:

@@ -1,7 +1,6 @@
 """Engines that read their weights from files, for the commands that only sample."""
 
 import logging
-import os
 import shutil
 import tempfile
 import zlib
@@ -24,7 +23,7 @@ from tango_fast.model.source import ModelSource
 from tango_fast.panel import Panel
 from tango_fast.planning.footprint import GIB, Footprint, Hardware
 from tango_fast.preflight import check_roles, choose_engine, find_roles, this_hardware
-from tango_fast.ranks import process_count, under_torchrun
+from tango_fast.ranks import process_count, threads_each, under_torchrun
 from tango_fast.records import Completion, Request
 from tango_fast.trace import Trace
 
@@ -70,7 +69,7 @@ class Service:
     @contextmanager
     def started(self) -> Iterator[tuple[Panel, Fleet]]:
         config, split = self._config, self._config.engine.tensor_parallel
-        threads = config.run.threads or max(1, len(os.sched_getaffinity(0)) // self._devices)
+        threads = threads_each(config.run, self._devices)
         logs = Path(tempfile.mkdtemp(prefix="tango-logs-"))  # kept if an engine fails
         log.info("%s: %s", self.paths, ", ".join(f"{role} {config.roles[role].model}" for role in self.sources))
         with ExitStack() as stack:

@@ -11,7 +11,8 @@ from tango_fast.commands.report import report
 from tango_fast.commands.train import train
 from tango_fast.config_file import SHIPPED, load_config, parse_overrides
 from tango_fast.errors import InputError
-from tango_fast.evaluation.figures import SUMMARY, flat
+from tango_fast.evaluation.figures import SUMMARY
+from tango_fast.reporting.history import History
 from tango_fast.run_folder import METRICS, check_folder, evaluation_folder, new_folder
 
 log = logging.getLogger(__name__)
@@ -36,9 +37,8 @@ def demo(out: Path | None, seed: int, overrides: Sequence[str]) -> None:
     warm_start(TINY.changed({"run.seed": seed}), out / "start")
     train(config)
 
-    first, last = (evaluation_folder(out, step) for step in (0, config.run.steps))
-    figures = [flat(json.loads((folder / SUMMARY).read_text())) for folder in (first, last)]
-    before, after = ({name: each[key] for name, key in _SCORES.items()} for each in figures)
+    scores, last = History.read(out).scores, evaluation_folder(out, config.run.steps)
+    before, after = ({name: scores[step][key] for name, key in _SCORES.items()} for step in (0, config.run.steps))
     (out / SUMMARY).write_text(json.dumps({"seed": seed, "before": before, "after": after}, indent=2) + "\n")
     solved, judged = (_rows(last / f"{name}.jsonl") for name in ("letters", "letters_steps"))
     print(f"\n{len(solved):,} held-out problems, temperature 1".ljust(41) + "before   after")
