@@ -17,6 +17,7 @@ MODES = {
     "overlap": {"memory.sharing": "engines"},
     "staleness 0": {"schedule.mode": "async", "schedule.max_staleness": 0, "memory.sharing": "verifier"},
     "async": {"schedule.mode": "async", "memory.sharing": "all"},
+    "weighted async": {"schedule.mode": "async", "algorithm.importance_cap": 2.0, "memory.sharing": "all"},
 }
 
 
@@ -37,7 +38,6 @@ def take_steps(world, job):
 
         for mode, changes in MODES.items():
             take(mode, [1, 2], changes)
-        take("weighted", [1, 2], MODES["async"] | {"algorithm.importance_cap": 2.0})
         take("shuffled", [1], {"algorithm.shuffle_labels": True})
         voices = built.crew.voices  # when it is hot, equal samples are rare
         voices["generator"] = replace(voices["generator"], settings=replace(job.config.generator, temperature=2.0))
@@ -68,18 +68,11 @@ def tokens(step):
 def test_every_mode_gives_serials_update_while_the_weights_stand_still(run, mode, role):
     serial, other = run.steps[f"serial {role}"], run.steps[f"{mode} {role}"]
     assert tokens(serial) == tokens(other)
-    assert distance(other.grads, serial.grads) < 1e-5
+    # Importance weights carry the sampler's rounding into the gradient, about 1e-5 of it.
+    assert distance(other.grads, serial.grads) < (1e-4 if "algorithm.importance_cap" in MODES[mode] else 1e-5)
     assert other.stats.loss == pytest.approx(serial.stats.loss, abs=1e-6)
     assert other.stats.advantage_abs > 0.05 and other.stats.logprob_gap < 1e-4
-    assert other.staleness == {"generator": 0, "verifier": (mode, role) == ("async", "generator")}
-
-
-@pytest.mark.parametrize("role", ["generator", "verifier"])
-def test_importance_weights_are_all_but_one_while_the_weights_stand_still(run, role):
-    """They carry the sampler's rounding into the gradient, about 1e-5 of it, so the modes are compared without them."""
-    serial, weighted = run.steps[f"serial {role}"], run.steps[f"weighted {role}"]
-    assert tokens(serial) == tokens(weighted)
-    assert distance(weighted.grads, serial.grads) < 1e-3
+    assert other.staleness == {"generator": 0, "verifier": "async" in mode and role == "generator"}
 
 
 def at_once(step, engine):
