@@ -1,4 +1,4 @@
-"""Doctor, the device tests and the benchmarks, into one results file. It needs no network, vLLM or model files.
+"""Doctor, the device tests and the benchmarks, into one results file. It needs no network or model files.
 
 Each part is stopped after 8 minutes. Parts may be run one at a time; the file keeps the others' results.
 """
@@ -24,6 +24,8 @@ PARTS = {  # name: (the package that it needs beyond the trainer's, its argument
     "update": (None, ["-m", "benchmarks.update", "--json"]),
     "peers": ("trl", ["-m", "benchmarks.peers", "--json"]),
     "overlap": (None, ["-m", "benchmarks.overlap", "--json"]),
+    "cycle": (None, ["-m", "benchmarks.cycle", "--json"]),
+    "plan": ("vllm", ["-m", "tango_fast", "plan", "paper", "--gpus=8", "--measure", "--candidates=1", "--json"]),
 }
 
 

@@ -1,11 +1,13 @@
 """A whole outcome-only GRPO step (sample, reward, reference pass, update), ours against TRL's GRPOTrainer.
 
-Both get the same model, prompts, ragged response lengths and β, and neither uses vLLM or recomputes
-activations. Each runs at the micro-batch size that is fastest for it. TRL's first step is replayed through
+Both get the same model, prompts, ragged response lengths and β, and neither recomputes activations.
+Both sample with vLLM where it is installed, TRL in its colocated mode, and otherwise with torch.
+Each runs at the micro-batch size that is fastest for it. TRL's first step is replayed through
 our update, and the gradients must agree.
 """
 
-import gc
+import pickle
+import socket
 import tempfile
 import time
 from collections.abc import Sequence
@@ -13,6 +15,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
 from itertools import count, cycle
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -21,16 +24,24 @@ import torch
 from torch import Tensor
 
 from benchmarks import harness
-from benchmarks.scripted import ScriptedVoice, planned_job
 from benchmarks.update import STILL, drift, gradient_of, our_update
-from benchmarks.workload import GROUP_SIZE, PROBLEM, SOLUTION, TEMPLATE_TOKENS, Workload, workload_for
+from benchmarks.workload import GROUP_SIZE, PROBLEM, SOLUTION, Workload, workload_for
 from tango_fast.assemble import assembled
-from tango_fast.config import AlgorithmConfig, Config, GeneratorConfig, RunConfig, VerifierConfig
-from tango_fast.devices import Compute, synchronize
+from tango_fast.config import AlgorithmConfig, Config, EngineConfig, GeneratorConfig, RunConfig, VerifierConfig
+from tango_fast.data.store import Problems
+from tango_fast.devices import Compute, choose_compute, synchronize
+from tango_fast.engines.client import child_environment
+from tango_fast.engines.spec import EngineKind
+from tango_fast.errors import InputError
+from tango_fast.model.decoder import Shape
 from tango_fast.model.source import ModelSource
+from tango_fast.planning.lengths import TEMPLATE_TOKENS
+from tango_fast.preflight import Job, choose_engine, fitting_plan, this_hardware
 from tango_fast.prompts import Prompter
 from tango_fast.ranks import World, alone
 from tango_fast.records import Completion, Group, Problem, Response
+from tango_fast.scripted import ScriptedVoice
+from tango_fast.workers import Worker, write_output_to
 
 BETA = 0.001
 TIMED_STEPS = 2  # after one that warms up
@@ -60,7 +71,9 @@ class TrlRun:
     gradient: list[Tensor]
 
 
-def run_trl(source: ModelSource, script: Script, compute: Compute, micro_batch: int, folder: Path) -> TrlRun:
+def run_trl(
+    source: ModelSource, script: Script, compute: Compute, engine: EngineKind, micro_batch: int, folder: Path
+) -> TrlRun:
     from datasets import Dataset
     from transformers import AutoModelForCausalLM, LogitsProcessorList, PrinterCallback, TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
@@ -99,6 +112,10 @@ def run_trl(source: ModelSource, script: Script, compute: Compute, micro_batch: 
         max_steps=1 + TIMED_STEPS,
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=len(script.lengths) // micro_batch,
+        use_vllm=engine == "vllm",
+        vllm_mode="colocate",
+        vllm_max_model_length=max(map(len, script.prompts)) + max(script.lengths),
+        vllm_importance_sampling_correction=False,  # it would cost TRL a pass that ours does not make
         num_generations=GROUP_SIZE,
         max_completion_length=max(script.lengths),
         beta=BETA,
@@ -124,13 +141,72 @@ def run_trl(source: ModelSource, script: Script, compute: Compute, micro_batch: 
     trainer = GRPOTrainer(
         model, reward_funcs=reward, args=settings, train_dataset=data, processing_class=tokenizer, callbacks=[Watch()]
     )
+    if engine == "vllm":
+        _script_vllm(trainer.vllm_generation.llm, script)
     trainer.remove_callback(PrinterCallback)
     trainer.train()
     return TrlRun(float(np.diff(marks).min()), groups, gradient)
 
 
+def _script_vllm(llm: Any, script: Script) -> None:
+    generate = llm.generate
+
+    def scripted(prompts: list[Any], sampling_params: Any, **more: Any) -> Any:
+        each = [sampling_params.clone() for _ in prompts]
+        for parameters, length in zip(each, script.lengths, strict=True):
+            parameters.max_tokens, parameters.ignore_eos = length, True
+        return generate(prompts, sampling_params=each, **more)
+
+    llm.generate = scripted
+
+
+def serve_trl(
+    parent: Connection,
+    source: ModelSource,
+    script: Script,
+    compute: Compute,
+    engine: EngineKind,
+    size: int,
+    folder: Path,
+) -> None:
+    """In a process of its own, since TRL's vLLM takes the default process group and never gives its memory back."""
+    write_output_to(folder / "trl.log")
+    if engine == "vllm" and compute.device.type == "cpu":  # TRL has no settings for what vLLM's CPU build needs
+        import vllm
+
+        from tango_fast.engines.vllm_engine import load_cpu_kernels
+
+        load_cpu_kernels()
+        vllm.LLM = partial(vllm.LLM, dtype="float32", enforce_eager=True, kv_cache_memory_bytes=2**28)
+    parent.send_bytes(pickle.dumps(run_trl(source, script, compute, engine, size, folder)))
+
+
+def time_trl(
+    source: ModelSource, script: Script, compute: Compute, engine: EngineKind, size: int, folder: Path
+) -> TrlRun:
+    from benchmarks import peers  # by its module's name, which the child can import
+
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+    arguments = source, peers.Script(script.prompts, script.lengths), compute, engine, size, folder
+    worker = Worker("benchmarks.peers:serve_trl", *arguments, env=child_environment(compute.device) | meeting)
+    try:
+        return worker.connection.recv()
+    except EOFError:
+        raise SystemExit(f"TRL failed:\n{(folder / 'trl.log').read_text()[-3000:]}") from None
+    finally:
+        worker.kill()
+
+
 def run_ours(
-    world: World, source: ModelSource, script: Script, budgets: Sequence[int], trl: TrlRun, folder: Path
+    world: World,
+    source: ModelSource,
+    script: Script,
+    engine: EngineKind,
+    budgets: Sequence[int],
+    trl: TrlRun,
+    folder: Path,
 ) -> Any:
     """Returns ({budget: seconds a step}, the gradient's error against TRL's)."""
     (template := folder / "template.txt").write_text("{problem}")
@@ -144,7 +220,17 @@ def run_ours(
     config = Config(run, generator=generator, verifier=VerifierConfig(enabled=False), algorithm=algorithm)
     problems = [Problem(prompt, "0") for prompt in script.prompts]
     prompter = Prompter(config, "generator", source.tokenizer(), ())
-    with assembled(world, planned_job(config, source, problems, {"generator": prompter}, "torch")) as scheduler:
+    plan = fitting_plan(config, {"generator": Shape(source.config)}, this_hardware(config, world.compute, engine))
+    endless = replace(source, stop_ids=())
+    job = Job(
+        config.changed(plan.settings),
+        Problems.store(problems),
+        {"generator": endless},
+        {"generator": prompter},
+        engine,
+        plan,
+    )
+    with assembled(world, job) as scheduler:
         policy, voices = scheduler.colocator.policies["generator"], scheduler.crew.voices
         voices["generator"] = ScriptedVoice(**vars(voices["generator"]), length=lambda seed: next(lengths))
         drift(policy.model)
@@ -165,30 +251,32 @@ def run_ours(
 
 
 def main() -> None:
-    arguments = harness.argument_parser(__doc__).parse_args()
+    parser = harness.argument_parser(__doc__)
+    parser.add_argument("--engine", choices=["auto", "torch", "vllm"], default="auto")
+    arguments, compute = parser.parse_args(), choose_compute(RunConfig())
     if not find_spec("trl"):
         raise SystemExit("TRL is not installed, so there is nothing to compare with: pip install '.[bench]'")
-    with alone(RunConfig()) as world, tempfile.TemporaryDirectory() as scratch:
-        compute, folder = world.compute, Path(scratch)
-        workload = workload_for(compute, arguments.quick)
-        sizes, budgets = [2, 5, 10, 20], workload.budgets
-        if compute.device.type == "cuda":  # neither side could hold more without recomputation, and time is short
-            workload, sizes, budgets = replace(workload, problems=8, scale=0.5), [5, 10], budgets[:2]
-        source, script = workload.model(folder / "model", compute), Script.write(workload)
-        runs = {}
-        for size in (size for size in sizes if len(script.lengths) % size == 0):
-            runs[size] = run_trl(source, script, compute, size, folder)
-            gc.collect()
-            torch.cuda.empty_cache()
+    try:
+        engine = choose_engine(EngineConfig(arguments.engine), compute)
+    except InputError as fault:
+        raise SystemExit(f"error: {fault}") from None
+    workload = workload_for(compute, arguments.quick)
+    sizes, budgets = [5] if arguments.quick else [2, 5, 10, 20], workload.budgets
+    if compute.device.type == "cuda":  # neither side could hold more without recomputation, and time is short
+        workload, sizes, budgets = replace(workload, problems=8, scale=0.5), [5, 10], budgets[:2]
+    with tempfile.TemporaryDirectory() as scratch:
+        source, script = workload.model(Path(scratch, "model"), compute), Script.write(workload)
+        runs = {size: time_trl(source, script, compute, engine, size, Path(scratch)) for size in sizes}
         best = min(runs.values(), key=lambda run: run.seconds)
-        times, error = run_ours(world, source, script, budgets, best, folder)
+        with alone(RunConfig()) as world:
+            times, error = run_ours(world, source, script, engine, budgets, best, Path(scratch))
     rows = [{"trainer": "TRL", "micro_batch": f"{n} sequences", "seconds": run.seconds} for n, run in runs.items()]
     rows += [{"trainer": "ours", "micro_batch": f"{n} tokens", "seconds": taken} for n, taken in times.items()]
     ratio = best.seconds / min(times.values())
     title = f"A GRPO step: {workload.name}, {workload.problems} problems x {GROUP_SIZE}, lengths x {workload.scale:.3g}"
-    harness.print_table(title, rows)
+    harness.print_table(f"{title}; both sample with {engine}", rows)
     print(f"\nTRL's best over ours: {ratio:.2f}. The gradients differ by {error:.1e}.")
-    figures = {"model": workload.name, "rows": rows, "trl_ratio": ratio, "gradient_error": error}
+    figures = {"model": workload.name, "engine": engine, "rows": rows, "trl_ratio": ratio, "gradient_error": error}
     harness.finish(arguments, compute, figures | {"response_tokens": sum(script.lengths)})
 
 

@@ -99,8 +99,8 @@ def plain_update(
     *,
     old_pass: bool = True,
     fused_head: bool = False,
-) -> None:
-    """One optimizer step at temperature 1. The two flags switch on our first two savings."""
+) -> float:
+    """One optimizer step at temperature 1; returns the gradient's norm. The flags switch on our first two savings."""
     compute, credit = policy.world.compute, assign_credit(groups, algorithm.estimator)
     batches = [_MicroBatch(samples, compute) for samples in _micro_batches(groups, policy.settings.micro_batch_tokens)]
 
@@ -111,6 +111,8 @@ def plain_update(
 
     def loss(batch: _MicroBatch, hidden: Tensor, weight: Tensor) -> Tensor:
         advantages = token_advantages(batch.responses, credit, alpha, compute.device, compute.kernels)
+        weights = np.repeat([each.weight for each in batch.responses], list(map(len, batch.responses)))
+        advantages = advantages * upload(weights.astype(np.float32), compute.device)  # the class weight, w > 0
         if fused_head:
             return policy_loss(
                 hidden[batch.rows], weight, batch.following[batch.rows], advantages, old_logprobs=batch.old,
@@ -130,4 +132,4 @@ def plain_update(
             batch.ref = run(policy.reference, batch, logprobs)
     for batch in batches:
         run(policy.model, batch, loss).backward()
-    policy.step(sum(map(len, credit)))
+    return policy.step(sum(map(len, credit)))

@@ -40,7 +40,7 @@ def our_update(policy: Policy, groups: Sequence[Group], algorithm: AlgorithmConf
 @dataclass(frozen=True)
 class Variant:
     name: str
-    update: Callable[[Policy, Sequence[Group], AlgorithmConfig, float], None]
+    update: Callable[[Policy, Sequence[Group], AlgorithmConfig, float], object]
     recompute: int
     attention_passes: int  # in units of one forward; backward counts as 2
 

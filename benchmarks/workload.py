@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from tango_fast.config import Role
+from tango_fast.config import Config, Role
 from tango_fast.devices import Compute
 from tango_fast.model.known import QWEN_1_5B, dimensions
 from tango_fast.model.source import ModelSource, find_model
 from tango_fast.model.synthetic import write_random_model
+from tango_fast.planning.lengths import TEMPLATE_TOKENS
 from tango_fast.records import Completion, Group, Response
 
 GROUP_SIZE = 5
-TEMPLATE_TOKENS = {"generator": 370, "verifier": 810}
 # Log-normal (μ, σ), fitted to the token counts of ProcessBench's 1,790 solutions by 7B and 8B models.
 PROBLEM, SOLUTION = (4.20, 0.66), (6.40, 0.57)
 VERIFICATION = 6.23, 0.57  # an assumption: a solution's spread around a mean of 600
@@ -35,6 +35,14 @@ class Workload:
         with torch.device(compute.device):
             write_random_model(folder, "qwen2", 0, initializer_range=0.02, **self.shape)
         return find_model(str(folder))
+
+    def config(self, ranks: int = 1) -> Config:
+        """The recipe, with this workload's batch on each rank and its lengths."""
+        values: dict[str, Any] = {"algorithm.problems": self.problems * ranks}
+        for role, settings in Config().roles.items():
+            limits = {key: getattr(settings, key) for key in ("max_prompt_tokens", "max_response_tokens")}
+            values |= {f"{role}.{key}": round(limit * self.scale) for key, limit in limits.items()}
+        return Config().changed(values)
 
     def lengths(self, fit: tuple[float, float], count: int, rng: np.random.Generator) -> list[int]:
         """Evenly spaced quantiles, shuffled, so that even a small batch has the right mean and tail."""

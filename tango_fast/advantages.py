@@ -31,7 +31,7 @@ def needs_whole_batch(estimator: Estimator) -> bool:
 
 def assign_credit(groups: Sequence[Group], estimator: Estimator) -> dict[Response, Credit]:
     if estimator == "reinforce_pp":
-        return _whitened([response for group in groups for response in group.responses])
+        return _whitened(groups)
     credit = {}
     for group in groups:
         mean, scale = _group_normaliser([response.reward for response in group.responses], estimator)
@@ -95,8 +95,8 @@ def _group_normaliser(rewards: Sequence[float], estimator: Estimator) -> tuple[f
     return float(np.mean(rewards)), scale
 
 
-def _whitened(responses: Sequence[Response]) -> dict[Response, Credit]:
-    if not responses:
+def _whitened(groups: Sequence[Group]) -> dict[Response, Credit]:
+    if not (responses := [response for group in groups for response in group.responses]):
         return {}
     mean, scale = _token_normaliser([r.reward for r in responses], [len(r) for r in responses])
     # The return is constant between step ends, and 0 after the last.
@@ -106,6 +106,7 @@ def _whitened(responses: Sequence[Response]) -> dict[Response, Credit]:
         returns += [*_step_rewards(response).mean(1)[::-1].cumsum()[::-1], 0.0]
         run_lengths += np.diff([-1, *response.step_ends, len(response) - 1]).tolist()
     step_mean, step_scale = _token_normaliser(returns, run_lengths)
+    step_scale *= groups[0].step_weight  # this estimator verifies all of a step's groups, or none
     return {r: Credit((r.reward - mean) * scale, 0.0, step_scale, -step_mean * step_scale) for r in responses}
 
 

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
-from tango_fast.checkpoint.shelf import RunState
+from tango_fast.checkpoint.samples import read_samples
+from tango_fast.checkpoint.shelf import RunState, Shelf
 from tango_fast.colocate import Colocator
 from tango_fast.config import Role
 from tango_fast.devices import memory_limit
@@ -53,7 +54,6 @@ def assembled(world: World, job: Job, start: RunState = _FRESH) -> Iterator[Sche
         return [job.problems[row] for row in rows]
 
     with ExitStack() as stack:
-        stack.enter_context(memory_limit(compute.device, job.plan.trainer_limit))
         graders = stack.enter_context(closing(Graders(config.grading, trace)))
         shapes = [Shape(source.config) for source in job.sources.values()]
         bucket = stack.enter_context(closing(Bucket(shapes, compute.dtype, compute.device)))
@@ -67,9 +67,11 @@ def assembled(world: World, job: Job, start: RunState = _FRESH) -> Iterator[Sche
         colocator = Colocator(config.memory, world, engines, load, trace)
         for engine in engines.values():
             engine.wait_until_started()
+        stack.enter_context(memory_limit(compute.device, job.plan.hardware.device_bytes, job.plan.engines_beside))
         voices = {role: Voice(config.roles[role], job.prompters[role], engine) for role, engine in engines.items()}
         crew = Crew(voices, graders, stack.enter_context(closing(Feeder())))
-        yield Scheduler(config, world, colocator, crew, batch_at, trace, ClassAverages(*start.class_averages))
+        ahead = read_samples(Shelf(logs.parent).path(start.step))
+        yield Scheduler(config, world, colocator, crew, batch_at, trace, ClassAverages(*start.class_averages), ahead)
 
 
 def _engine_spec(world: World, job: Job, role: Role) -> EngineSpec:

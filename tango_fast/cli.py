@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from tango_fast import __version__
 from tango_fast.config import Config, EngineConfig
-from tango_fast.config_file import build_config, load_config, parse_overrides
+from tango_fast.config_file import build_config, load_config, parse_overrides, read_values
 from tango_fast.errors import InputError, RunError, show_log
 from tango_fast.stopping import Stopped
 from tango_fast.workers import find_function, importing
@@ -52,6 +52,23 @@ def _verify(a: Namespace) -> None:
     if (a.question is None) != (a.solution is None):
         raise InputError("give --question with --solution, or --file alone")
     _call("ask:print_reviews", _models(a), (a.question, a.solution), a.file, a.votes, a.json)
+
+
+def _plan(a: Namespace) -> None:
+    config = build_config(values := read_values(a.config, a.words))
+    if other := next((key for key in values if key.startswith(("sft.", "distill."))), None):
+        command = other.split(".")[0]
+        raise InputError(f"{other} is set, so this config is for `{command}`, which checks its own memory: run that")
+    if config.engine.tensor_parallel > 1:
+        raise InputError(
+            "engine.tensor_parallel is for commands that only sample, and `plan` for training: set it to 1"
+        )
+    if a.measure:
+        _call("plan:measure_plans", config, a.gpus, a.gpus_per_node, a.candidates, a.json)
+    elif a.gpus is None:
+        raise InputError("give --gpus, or --measure to try this machine")
+    else:
+        _call("plan:plan", config, a.gpus, a.gpus_per_node, a.mps, a.json)
 
 
 def _parser() -> ArgumentParser:
@@ -135,12 +152,15 @@ def _parser() -> ArgumentParser:
 
     plan = command(
         "plan",
-        "predict a config's memory and time on some GPUs; needs none",
-        lambda a: _call("plan:plan", _config(a), a.gpus, a.gpus_per_node, a.json),
+        "predict a config's memory and time on some GPUs, or measure them here",
+        _plan,
         "config",
     )
-    plan.add_argument("--gpus", type=int, required=True, help="on all the nodes together")
+    plan.add_argument("--gpus", type=int, help="on all the nodes together")
     plan.add_argument("--gpus-per-node", type=int, default=8)
+    plan.add_argument("--mps", action="store_true", help="predict for GPUs on which CUDA MPS runs")
+    plan.add_argument("--measure", action="store_true", help="time the best plans on this machine, with random weights")
+    plan.add_argument("--candidates", type=int, default=4, help="how many plans to time (default: 4)")
 
     doctor = command(
         "doctor",

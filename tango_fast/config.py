@@ -96,6 +96,7 @@ class RoleConfig(_Table):
     grad_clip: float = _ranged(1.0, gt=0)
     lora_rank: int = _ranged(0, ge=0)
     lora_alpha: float = _ranged(32.0, gt=0)
+    mean_response_tokens: int = _ranged(0, ge=0)  # for predicting time
     # The planner replaces these three defaults.
     micro_batch_tokens: int = _ranged(0, ge=0)
     recompute_layers: int = _ranged(-1, ge=-1)
@@ -141,6 +142,7 @@ class AlgorithmConfig(_Table):
     verify_share: float = _ranged(1.0, gt=0, le=1)
     zero_advantage_share: float = _ranged(1.0, gt=0, le=1)
     shuffle_labels: bool = False
+    verify_by_alpha: bool = False
 
 
 REINFORCE_PP_DEFAULTS = {"alpha": 0.5, "kl_kind": "mse", "entropy_coef": 0.0}
@@ -155,11 +157,17 @@ class ScheduleConfig(_Table):
     verifier_warmup: int = _ranged(40, ge=0)
     generator_steps: int = _ranged(3, ge=1)
     verifier_steps: int = _ranged(1, ge=1)
+    steps_per_wake: int = _ranged(1, ge=1, le=64)
+
+    @property
+    def async_staleness(self) -> int:
+        """Above 0, engines sample for later steps during an update."""
+        return self.max_staleness if self.mode == "async" else 0
 
     @property
     def staleness(self) -> int:
         """How many updates old a sample's weights may be."""
-        return self.max_staleness if self.mode == "async" else 0
+        return self.async_staleness or self.steps_per_wake - 1
 
 
 @dataclass(frozen=True)
@@ -169,15 +177,17 @@ class MemoryConfig(_Table):
     sharing: Sharing = "auto"
     offload: Offload = "auto"
     shard_ranks: int = _ranged(0, ge=0)
+    network_gbit: float = _ranged(25.0, gt=0)
 
 
 @dataclass(frozen=True)
 class EngineConfig(_Table):
     kind: Literal["auto", "vllm", "torch"] = "auto"
-    max_sequences: int = _ranged(256, ge=1)
+    max_sequences: int = _ranged(256, ge=0)
     tensor_parallel: int = _ranged(1, ge=1)
     fp8: bool = False
     vllm: dict[str, Any] = field(default_factory=dict)
+    speculation: bool = False
 
 
 # Arguments of vLLM's that the trainer depends on, or has a key for.
@@ -255,8 +265,11 @@ class Config(_Table):
     def trades(self) -> list[str]:
         """The settings that give up the paper's exact update for speed or memory."""
         verified, kept = self.algorithm.verify_share, self.algorithm.zero_advantage_share
+        steps = self.schedule.steps_per_wake
         named = {
-            f"staleness up to {self.schedule.staleness}": self.schedule.staleness,
+            f"staleness up to {self.schedule.async_staleness}": self.schedule.async_staleness,
+            f"{steps} steps a wake, so staleness up to {steps - 1}": steps > 1,
+            "verifying fewer steps as α fades": self.algorithm.verify_by_alpha,
             f"verifying {verified:g} of groups": verified < 1,
             f"keeping {kept:g} of zero-advantage groups": kept < 1,
             "FP8 rollouts": self.engine.fp8,

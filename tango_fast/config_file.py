@@ -27,7 +27,12 @@ SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 
 def load_config(path: str | Path, overrides: Overrides = ()) -> Config:
     """`path` is a TOML file or a shipped config's name. Overrides are {"run.steps": 4}, or ["run.steps=4"]."""
-    return build_config(_read(_find(str(path), Path())) | parse_overrides(overrides))
+    return build_config(read_values(path, overrides))
+
+
+def read_values(path: str | Path, overrides: Overrides) -> dict[str, Any]:
+    """The dotted keys that the file, its bases and the overrides set."""
+    return _read(_find(str(path), Path())) | parse_overrides(overrides)
 
 
 def _find(name: str, folder: Path) -> Path:
@@ -81,6 +86,8 @@ def build_config(values: Mapping[str, Any]) -> Config:
         raise InputError(f"{key} = {fault['input']!r}: {fault['msg'].replace('Input', 'it')}") from None
     if (config.schedule.staleness or config.engine.fp8) and "algorithm.importance_cap" not in values:
         config = config.changed({"algorithm.importance_cap": OFF_POLICY_CAP})
+    if config.schedule.steps_per_wake > 1 and "engine.max_sequences" not in values:
+        config = config.changed({"engine.max_sequences": 0})
     if clash := next(chain(_clashes(config), _trade_clashes(config)), None):
         raise InputError(clash)
     return config
@@ -130,6 +137,8 @@ def _clashes(config: Config) -> Iterator[str]:
     for role, settings in config.roles.items():
         if settings.frozen and settings.lora_rank:
             yield f"{role}.lora_rank = {settings.lora_rank}, but the {role} is frozen: set it to 0"
+        if settings.mean_response_tokens > settings.max_response_tokens:
+            yield f"{role}.mean_response_tokens exceeds max_response_tokens = {settings.max_response_tokens}: lower it"
         if settings.top_p < 1 and algorithm.importance_cap:
             yield (
                 f"{role}.top_p = {settings.top_p} renormalises the sampler's log-probs, which biases "
@@ -159,8 +168,10 @@ def _clashes(config: Config) -> Iterator[str]:
 def _trade_clashes(config: Config) -> Iterator[str]:
     algorithm, sharing, options = config.algorithm, config.memory.sharing, config.engine.vllm
     if (config.schedule.staleness or config.engine.fp8) and not algorithm.importance_cap:
-        yield "algorithm.importance_cap = 0, but async and FP8 samples need importance weights: use 1 or more"
-    if config.schedule.staleness and sharing not in ("auto", "all"):
+        yield "algorithm.importance_cap = 0, but stale and FP8 samples need importance weights: use 1 or more"
+    if config.schedule.async_staleness and config.schedule.steps_per_wake > 1:
+        yield "schedule.steps_per_wake and async mode are two ways to sample ahead: use one, or overlap mode"
+    if config.schedule.async_staleness and sharing not in ("auto", "all"):
         yield f"memory.sharing = {sharing!r}, but async mode samples while it trains: use 'all', or overlap mode"
     if config.schedule.mode == "serial" and sharing not in ("auto", "none"):
         yield f"memory.sharing = {sharing!r}, but serial mode runs one thing at a time: use 'none', or overlap mode"
@@ -171,3 +182,8 @@ def _trade_clashes(config: Config) -> Iterator[str]:
         yield f"engine.vllm.{min(reserved)} is set by the trainer: remove it, and see docs/config.md"
     if isinstance(speculation := options.get("speculative_config"), dict) and "model" in speculation:
         yield "engine.vllm.speculative_config.model would lose its weights when the engine sleeps: use method ngram"
+    if isinstance(speculation, dict) and speculation.get("rejection_sample_method") == "synthetic":
+        yield (
+            "engine.vllm.speculative_config.rejection_sample_method = 'synthetic' accepts drafts that the model "
+            "would not have sampled: remove it; `tango-fast plan --measure` times speculation on random weights"
+        )

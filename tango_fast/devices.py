@@ -21,6 +21,7 @@ from tango_fast.config import RunConfig
 from tango_fast.errors import InputError
 
 AttentionKind = Literal["flash", "varlen", "sdpa"]
+_MARGIN = 2**30  # for what no allocator counts: kernels that load late, cuBLAS workspaces, NCCL's buffers
 
 
 @dataclass(frozen=True)
@@ -113,11 +114,26 @@ def avoid_fragmentation() -> None:
         torch._C._accelerator_setAllocatorSettings(allocator_settings())
 
 
+def mps_is_running() -> bool:
+    """Only under CUDA MPS do two processes' kernels run at the same instant. The trainer never starts it."""
+    return Path(os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"), "control").exists()
+
+
+def trainer_cap(free: float, reserved: float, withheld: float, engines: float) -> float:
+    """What is ours now or free while the engines sleep, less what the user withholds and the engines will take."""
+    return free + reserved - withheld - engines - _MARGIN
+
+
 @contextmanager
-def memory_limit(device: torch.device, limit: float) -> Iterator[None]:
-    """torch frees its cache only when its own allocation fails, so without a limit it would starve the engines."""
+def memory_limit(device: torch.device, offered: float, engines: float) -> Iterator[None]:
+    """torch frees its cache only when its own allocation fails, so without a limit it would starve the engines.
+
+    Enter it while they sleep. `offered` is the device's memory as planned, and `engines` their bytes beside an update.
+    """
     if device.type == "cuda":
-        torch.cuda.set_per_process_memory_fraction(min(1.0, limit / torch.cuda.mem_get_info(device)[1]), device)
+        free, total = torch.cuda.mem_get_info(device)
+        cap = trainer_cap(free, torch.cuda.memory_reserved(device), max(0, total - offered), engines)
+        torch.cuda.set_per_process_memory_fraction(max(0.0, cap / total), device)
     try:
         yield
     finally:

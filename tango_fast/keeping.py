@@ -18,6 +18,7 @@ from tango_fast.model.source import ModelSource
 from tango_fast.policy import Policy
 from tango_fast.prompts import read_template
 from tango_fast.ranks import World, has_first_rank, launch
+from tango_fast.records import Completion
 from tango_fast.selfcheck import require_agreement
 
 log = logging.getLogger(__name__)
@@ -82,11 +83,16 @@ class Keeper:
     """Saves every `checkpoint.every` steps, and at the end. Its calls are collectives."""
 
     def __init__(self, world: World, config: Config, policies: Mapping[Role, Policy], start: RunState) -> None:
-        self._config, self._saved, self.state = config, start.step, start
+        self._config, self._world, self._saved, self.state = config, world, start.step, start
+        self._ahead: Mapping[int, Completion] = {}
         self._policies = {role: policy for role, policy in policies.items() if not policy.settings.frozen}
         self._saver = tensors.Saver(Shelf(Path(config.run.dir)), world, config.checkpoint.keep)
 
-    def finished(self, step: int, class_averages: tuple[float, float] = (0.0, 0.0)) -> None:
+    def finished(
+        self, step: int, class_averages: tuple[float, float] = (0.0, 0.0), ahead: Mapping[int, Completion] | None = None
+    ) -> None:
+        """`ahead` is what this rank has sampled for later steps."""
+        self._ahead = ahead or {}
         skipped = {role: policy.skipped_in_a_row for role, policy in self._policies.items()}
         for role, count in skipped.items():
             if count >= self._config.run.max_skipped_steps:
@@ -111,5 +117,6 @@ class Keeper:
     def _save(self) -> None:
         self._saver.wait()  # first, so that the host never holds two copies
         copies = {f"{role}/{n}": copy for role, p in self._policies.items() for n, copy in p.snapshot().items()}
-        self._saver.start(self.state, copies)
+        samples = {key: sample for part in self._world.gather(self._ahead) for key, sample in part.items()}
+        self._saver.start(self.state, copies, samples)
         self._saved = self.state.step

@@ -10,7 +10,7 @@ from statistics import fmean
 from typing import Any
 
 from tango_fast.balance import forward_flops
-from tango_fast.config import Role
+from tango_fast.config import ROLES, Role
 from tango_fast.model.decoder import Shape
 from tango_fast.records import Group, Problem, Response, StepResult
 from tango_fast.trace import Spent
@@ -87,6 +87,7 @@ def speed_figures(
     return {
         "seconds": seconds,
         **{f"seconds_{name}": fmean(rank.seconds.get(key, 0.0) for rank in spent) for name, key in _SPANS.items()},
+        **{f"{role}_passes": result.passes.get(role, 0) for role in ROLES},
         "tokens_per_second_per_gpu": tokens / seconds / len(spent),
         "sampling_flops": sampling,
         "share_of_ceiling": (result.stats.flops + sampling) / seconds / len(spent) / ceiling,

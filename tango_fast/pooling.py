@@ -29,7 +29,10 @@ class Pool:
         self.episodes += episodes
         plan, format_weight = self._plan, self._config.roles[self._plan.role].format_weight
         if plan.role == "generator":
-            self._grouped, step_weight = len(self.episodes), 1 / self._config.algorithm.verify_share
+            self._grouped, step_weight = (
+                len(self.episodes),
+                1 / self._config.algorithm.verify_share / plan.verify_chance,
+            )
             return [generator_group(episode, format_weight, plan.verifications, step_weight) for episode in episodes]
         if self._labels is None:
             if None in labels:

@@ -16,7 +16,7 @@ from tango_fast.checkpoint.identity import identity
 from tango_fast.config import BUILTIN, Config, EngineConfig, Role
 from tango_fast.data.load import load_problems
 from tango_fast.data.store import Problems
-from tango_fast.devices import Compute, choose_compute, host_memory
+from tango_fast.devices import Compute, choose_compute, host_memory, mps_is_running
 from tango_fast.engines.spec import EngineKind
 from tango_fast.errors import InputError
 from tango_fast.evaluation.cases import Case, load_cases
@@ -103,7 +103,7 @@ def this_hardware(config: Config, compute: Compute, engine: EngineKind) -> Hardw
     host = config.memory.host_gib * GIB or host_memory()
     device = (config.memory.gpu_gib * GIB or torch.cuda.get_device_properties(0).total_memory) if gpu else host / here
     forms = compute.dtype.itemsize, engine == "vllm", repeats_keys(compute.attention)
-    return Hardware(rank_count(config.run), here, device, host, gpu, *forms)
+    return Hardware(rank_count(config.run), here, device, host, gpu, *forms, concurrent=not gpu or mps_is_running())
 
 
 def fitting_plan(config: Config, shapes: Mapping[Role, Shape], hardware: Hardware) -> Plan:
@@ -125,6 +125,8 @@ def choose_engine(settings: EngineConfig, compute: Compute) -> EngineKind:
         raise InputError(f"engine.vllm.{min(settings.vllm)} is set, but the engine is torch: remove it, or use vLLM")
     if settings.fp8 and not (gpu and kind == "vllm"):
         raise InputError("engine.fp8 = true needs vLLM on a GPU: set it to false")
+    if settings.speculation and not (gpu and kind == "vllm"):
+        raise InputError("engine.speculation = true needs vLLM on a GPU: set it to false")
     return kind
 
 

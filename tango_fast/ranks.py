@@ -123,13 +123,34 @@ def alone(run: RunConfig) -> Iterator[World]:
 
 
 @contextmanager
-def _joined(run: RunConfig, address: str, rank: int, size: int, local_rank: int, local_size: int) -> Iterator[World]:
+def one_rank_of(run: RunConfig, ranks: int) -> Iterator[World]:
+    """For timing: real shards, memory and work, but collectives are local copies, so communication costs nothing."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    compute = _take_device(run, 0)
+    dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
+    if not hasattr(dist, "reduce_scatter_single"):  # before torch 2.13 the fake one writes nothing
+        vars(dist)["reduce_scatter_tensor"] = lambda output, input, **_: output.copy_(input[: len(output)])
+    try:
+        mesh = init_device_mesh(compute.device.type, (ranks,))
+        yield World(0, 1, threads_each(run, 1), compute, mesh, mesh.get_group())
+    finally:
+        dist.destroy_process_group()
+
+
+def _take_device(run: RunConfig, local_rank: int) -> Compute:
     compute = choose_compute(run, local_rank)
-    gpu = compute.device.type == "cuda"
-    if gpu:
+    if compute.device.type == "cuda":
         torch.cuda.set_device(compute.device)
         avoid_cudnn_attention()
         avoid_fragmentation()
+    return compute
+
+
+@contextmanager
+def _joined(run: RunConfig, address: str, rank: int, size: int, local_rank: int, local_size: int) -> Iterator[World]:
+    compute = _take_device(run, local_rank)
+    gpu = compute.device.type == "cuda"
     cores, threads = threads_each(run, local_size), torch.get_num_threads()
     torch.set_num_threads(cores)
     dist.init_process_group("nccl" if gpu else "gloo", address, timedelta(minutes=30), world_size=size, rank=rank)

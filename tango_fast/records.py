@@ -123,6 +123,7 @@ class StepPlan:
     solutions: int  # for each problem
     verifications: int  # for each solution
     alpha: float
+    verify_chance: float = 1.0  # that this generator step had of being verified at all
 
 
 @dataclass(frozen=True)
@@ -149,6 +150,7 @@ class StepResult:
     episodes: Sequence[Episode]  # every rank's, by index
     stats: UpdateStats
     staleness: Mapping[Role, int]  # of each role's oldest sample
+    passes: Mapping[Role, int]  # that each role's busiest engine made during the step
 
 
 @dataclass(frozen=True)

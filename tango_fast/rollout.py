@@ -4,6 +4,7 @@ Each solution goes its own way, on the feeder's thread, as soon as it is finishe
 start, and whether its engine is awake, is the scheduler's business.
 """
 
+import zlib
 from collections import deque
 from collections.abc import Mapping
 from concurrent.futures import Future
@@ -40,9 +41,17 @@ class Crew:
 
 
 class Rollout:
-    """`problems` are keyed by their place in the step's batch."""
+    """`problems` are keyed by their place in the step's batch. `stored` is what a checkpoint had sampled ahead."""
 
-    def __init__(self, config: Config, plan: StepPlan, problems: Mapping[int, Problem], crew: Crew) -> None:
+    def __init__(
+        self,
+        config: Config,
+        plan: StepPlan,
+        problems: Mapping[int, Problem],
+        crew: Crew,
+        stored: Mapping[int, Completion],
+    ) -> None:
+        self._stored, self.requested = stored, dict[int, Future[Completion]]()
         self._config, self._plan, self._problems, self._crew = config, plan, problems, crew
         self._prompts = {i: crew.voices["generator"].prompter.ask_to_solve(p.question) for i, p in problems.items()}
         self._may_start: dict[Role, Future[None]] = {role: Future() for role in crew.voices}
@@ -80,7 +89,7 @@ class Rollout:
         plan, problem, generator = self._plan, self._problems[index], self._crew.voices["generator"]
         place = self._config.run.seed, plan.step, index, member
         yield self._may_start["generator"]
-        completion = yield generator.sample(self._prompts[index], derive_seed(*place), plan.step)
+        completion = yield self._sample("generator", self._prompts[index], derive_seed(*place))
         solution = generator.prompter.read_solution(completion)
         self._grades.append(grade := self._crew.graders.submit(problem.answer, solution.text, problem.question))
 
@@ -95,16 +104,25 @@ class Rollout:
             # A generator step reads only the judgements, which nothing after the two blocks can change.
             stop = VERIFICATION_END if plan.role == "generator" else ""
             seeds = [derive_seed(*place, repeat) for repeat in range(plan.verifications)]
-            for seed, future in [(seed, verifier.sample(prompt, seed, plan.step, stop)) for seed in seeds]:
+            for seed, future in [(seed, self._sample("verifier", prompt, seed, stop)) for seed in seeds]:
                 completion = yield future
                 if stop and verifier.prompter.cut_too_soon(completion):
-                    completion = yield verifier.sample(prompt, seed, plan.step)
+                    completion = yield self._sample("verifier", prompt, seed)
                 verifications.append(verifier.prompter.read_verification(completion, solution))
         else:
             self._sampled("generator")
         if verifier:
             self._sampled("verifier")
         self._finish(index, member, Attempt(solution, (yield grade), prompt, tuple(verifications)))
+
+    def _sample(self, role: Role, prompt: Tokens, seed: int, stop: str = "") -> Future[Completion]:
+        key, future = derive_seed(role, seed, stop, zlib.crc32(prompt.tobytes())), Future[Completion]()
+        if key in self._stored:
+            future.set_result(self._stored[key])
+        else:
+            future = self._crew.voices[role].sample(prompt, seed, self._plan.step, stop)
+        self.requested[key] = future
+        return future
 
     def _worth_verifying(self, index: int, solution: Solution) -> bool:
         plan, config = self._plan, self._config

@@ -2,12 +2,16 @@
 
 import hashlib
 import math
+from bisect import bisect_left, bisect_right
 from functools import lru_cache
 
 import numpy as np
 
 from tango_fast.config import AlphaSchedule, Config, Role
 from tango_fast.records import StepPlan
+
+# Samples wait in host memory until their step, so a wake that could serve the whole run serves this many.
+_MOST_STEPS_A_WAKE = 64
 
 
 def alpha_at(schedule: AlphaSchedule, start: float, floor: float, update: int, total: int) -> float:
@@ -48,7 +52,34 @@ def plan_step(config: Config, step: int) -> StepPlan:
     if config.verifier.enabled and earlier >= warmup:
         total = _generator_updates(config, config.run.steps) - warmup
         alpha = alpha_at(algorithm.alpha_schedule, algorithm.alpha, algorithm.alpha_min, earlier - warmup, total)
-    return StepPlan(step, "generator", algorithm.group_size, algorithm.verifications if alpha else 0, alpha)
+    share = alpha / algorithm.alpha if alpha and algorithm.verify_by_alpha else 1.0
+    verified = bool(alpha) and chance(share, config.run.seed, "verify", step)
+    return StepPlan(step, "generator", algorithm.group_size, algorithm.verifications if verified else 0, alpha, share)
+
+
+def block_of(config: Config, step: int) -> range:
+    """The `schedule.steps_per_wake` steps that are all sampled before the first of them changes a weight."""
+    first = step - (step - 1) % config.schedule.steps_per_wake
+    return range(first, min(first + config.schedule.steps_per_wake, config.run.steps + 1))
+
+
+def oldest_version(config: Config, role: Role, step: int) -> int:
+    """Of the role's weights that may sample for this step."""
+    return max(0, version_at(config, role, block_of(config, step).start) - config.schedule.async_staleness)
+
+
+def steps_served(config: Config, role: Role, version: int, first: int) -> range:
+    """The steps from `first` on that one wake with this version of the role's weights samples for.
+
+    Outside async mode its end does not depend on `first`, so a resumed run groups its steps as the unbroken one.
+    """
+    steps, block = range(1, config.run.steps + 1), config.schedule.steps_per_wake
+
+    def oldest(step: int) -> int:
+        return oldest_version(config, role, step)
+
+    since, most = 1 + bisect_left(steps, oldest(first), key=oldest), _MOST_STEPS_A_WAKE // block * block
+    return range(first, min(1 + bisect_right(steps, version, key=oldest), first + most - (first - since) % most))
 
 
 def derive_seed(*parts: int | str) -> int:

@@ -15,7 +15,7 @@ Only this thread issues collectives.
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from tango_fast import stopping
 from tango_fast.colocate import Colocator
@@ -26,7 +26,7 @@ from tango_fast.ranks import World
 from tango_fast.records import Completion, Problem, Request, StepResult
 from tango_fast.rewards import ClassAverages
 from tango_fast.rollout import Crew, Rollout
-from tango_fast.schedule import derive_seed, plan_step, version_at
+from tango_fast.schedule import block_of, derive_seed, plan_step, steps_served, version_at
 from tango_fast.trace import Trace
 from tango_fast.update import Update
 
@@ -44,6 +44,7 @@ class Scheduler:
         batch_at: Callable[[int], Sequence[Problem]],
         trace: Trace,
         averages: ClassAverages | None = None,
+        stored: Mapping[int, Completion] | None = None,
     ) -> None:
         self._config, self._world, self.batch_at = config, world, batch_at
         self.colocator, self.crew, self.trace = colocator, crew, trace
@@ -51,8 +52,9 @@ class Scheduler:
         self._rollouts: dict[int, Rollout] = {}
         self._handed = dict.fromkeys(config.roles, 0)  # the last step that each engine was given
         self._streams = config.schedule.mode != "serial"
-        self._lead = min(1, config.schedule.staleness)  # steps ahead that an engine must be given
-        self._reach = max(self._streams, config.schedule.staleness)  # and may be given, while it is awake anyway
+        self._lead = min(1, config.schedule.async_staleness)  # steps ahead that an engine must be given
+        self._stored, self._block_busy = stored or {}, False
+        self._counted = {role: voice.engine.passes for role, voice in crew.voices.items()}
 
     def step(self, number: int) -> StepResult | None:
         """None if a rank was asked to stop. No weight has then changed, so the last step's state can be saved."""
@@ -65,7 +67,7 @@ class Scheduler:
             handed = [role for role in config.roles if self._hand_out(role, number, busy)]
             colocator.prefetch(plan.role)
             owed = any(self._unhanded(role, number, self._lead) for role in config.roles)
-            if pool.complete and not owed and colocator.admit_trainer(busy):
+            if pool.complete and not owed and not self._block_busy and colocator.admit_trainer(busy):
                 colocator.run(busy, with_trainer=True)
                 break
             trains = self._streams and update.has_round() and colocator.admit_trainer(busy)
@@ -82,7 +84,23 @@ class Scheduler:
         colocator.dismiss_trainer()
         self.averages = pool.averages
         del self._rollouts[number]
-        return StepResult(plan, sorted(pool.episodes, key=lambda episode: episode.index), stats, pool.staleness)
+        episodes = sorted(pool.episodes, key=lambda episode: episode.index)
+        return StepResult(plan, episodes, stats, pool.staleness, self._passes())
+
+    def sampled_ahead(self) -> dict[int, Completion]:
+        """What this rank has finished for later steps."""
+        requested = (item for rollout in self._rollouts.values() for item in rollout.requested.copy().items())
+        return {key: future.result() for key, future in requested if future.done()}
+
+    def drain(self) -> None:
+        """Between steps, wait until no rank's engines have work. A collective."""
+        self._until_idle(lambda: {each for rollout in self._rollouts.values() for each in rollout.busy()})
+
+    def _passes(self) -> dict[Role, int]:
+        """The most that any rank's engine has made since the last call."""
+        before, self._counted = self._counted, {role: voice.engine.passes for role, voice in self.crew.voices.items()}
+        made = self._world.gather({role: self._counted[role] - before[role] for role in before})
+        return {role: max(each[role] for each in made) for role in before}
 
     def lend(self, done: int, role: Role, requests: Sequence[Request]) -> list[Completion]:
         """Between steps, sample something else from the weights after step `done`. A collective.
@@ -91,11 +109,13 @@ class Scheduler:
         """
         if not any(self._world.gather(bool(requests))):
             return []
-        self._until_idle(lambda: {each for rollout in self._rollouts.values() for each in rollout.busy()})
+        self.drain()
         self.colocator.wake(role, version_at(self._config, role, done + 1), busy=())
-        futures = [self.crew.voices[role].engine.submit(request) for request in requests]
+        engine = self.crew.voices[role].engine
+        before, futures = engine.passes, [engine.submit(request) for request in requests]
         self._until_idle(lambda: set() if all(future.done() for future in futures) else {role})
         completions = [future.result() for future in futures]
+        self._counted[role] += engine.passes - before  # these are no step's
         self.colocator.rest(role)
         return completions
 
@@ -117,9 +137,11 @@ class Scheduler:
         finished = rollout.take()  # first: a rank that has given up its last episode must also report its labels
         labels = rollout.labels() if plan_step(self._config, number).role == "verifier" else None
         busy = {role for each in self._rollouts.values() for role in each.busy()}
+        block = any(self._rollouts[step].busy() for step in block_of(self._config, number) if step in self._rollouts)
         with self.trace.span("wait for ranks"):
-            reports = self._world.gather((finished, labels, busy, stopping.requested()))
-        all_finished, all_labels, all_busy, stops = zip(*reports, strict=True)
+            reports = self._world.gather((finished, labels, busy, block, stopping.requested()))
+        all_finished, all_labels, all_busy, blocks, stops = zip(*reports, strict=True)
+        self._block_busy = any(blocks)
         update.add(pool.add([episode for episodes in all_finished for episode in episodes], all_labels))
         return None if any(stops) else set().union(*all_busy)
 
@@ -129,12 +151,11 @@ class Scheduler:
         So one generator wake serves a verifier step and the generator step after it.
         """
         config, version = self._config, version_at(self._config, role, number)
-        if not self._unhanded(role, number, self._lead) or not self.colocator.wake(role, version, busy):
+        if not (owed := self._unhanded(role, number, self._lead)) or not self.colocator.wake(role, version, busy):
             return False
-        for step in self._unhanded(role, number, self._reach):
-            if version_at(config, role, step) - version <= config.schedule.staleness:
-                self._rollout(step).start(role)
-                self._handed[role] = step
+        for step in self._unhanded(role, number, steps_served(config, role, version, owed[0])[-1] - number):
+            self._rollout(step).start(role)
+            self._handed[role] = step
         self.crew.feeder.catch_up()  # the engine starts with the whole batch, so a serial run repeats exactly
         busy.add(role)
         self.colocator.run(busy)
@@ -149,5 +170,5 @@ class Scheduler:
     def _rollout(self, step: int) -> Rollout:
         if step not in self._rollouts:  # a problem's requests all go to one rank, whose prefix cache then hits
             mine = dict(list(enumerate(self.batch_at(step)))[self._world.rank :: self._world.size])
-            self._rollouts[step] = Rollout(self._config, plan_step(self._config, step), mine, self.crew)
+            self._rollouts[step] = Rollout(self._config, plan_step(self._config, step), mine, self.crew, self._stored)
         return self._rollouts[step]

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from tango_fast.config import Config, Role
+from tango_fast.config import Config, EngineConfig, Role
 from tango_fast.devices import choose_compute
 from tango_fast.engines.client import Engine
 from tango_fast.engines.spec import EngineSpec, vllm_options
@@ -51,6 +51,7 @@ class Service:
     """Checks all that it can when it is made. No model loads until `started`."""
 
     def __init__(self, config: Config, roles: Sequence[Role]) -> None:
+        config = config.changed({"engine.max_sequences": config.engine.max_sequences or EngineConfig.max_sequences})
         self._config, self._compute, split = config, choose_compute(config.run), config.engine.tensor_parallel
         self._kind, gpu = choose_engine(config.engine, self._compute), self._compute.device.type == "cuda"
         if under_torchrun():

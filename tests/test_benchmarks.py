@@ -26,9 +26,18 @@ def test_update(monkeypatch, capfd):
     assert found["flops_ratio"] == counts[0] / counts[-1] and found["time_ratio"] > 0
 
 
-def test_peers(monkeypatch, capfd):
-    found = figures("peers", monkeypatch, capfd)
-    assert found["trl_ratio"] > 0 and 0 < found["gradient_error"] < 1e-3
+@pytest.mark.parametrize("engine", ["torch", pytest.param("vllm", marks=pytest.mark.vllm)])
+def test_peers(monkeypatch, capfd, engine):
+    found = figures("peers", monkeypatch, capfd, "--engine", engine)
+    theirs, ours = (min(row["seconds"] for row in found["rows"] if row["trainer"] == who) for who in ("TRL", "ours"))
+    assert (found["engine"], found["trl_ratio"]) == (engine, theirs / ours) and 0 < found["gradient_error"] < 1e-3
+
+
+def test_cycle(monkeypatch, capfd):
+    found = figures("cycle", monkeypatch, capfd)
+    released, ours, trade = found["rows"]
+    assert released["engine_passes"] > 1.5 * trade["engine_passes"]
+    assert found["time_ratio"] == pytest.approx(released["seconds_a_cycle"] / ours["seconds_a_cycle"])
 
 
 def test_overlap(monkeypatch, capfd):

@@ -26,6 +26,7 @@ from tango_fast.config import (
 )
 from tango_fast.model.source import find_model
 from tango_fast.model.synthetic import tiny_tokenizer
+from tango_fast.packing import filler
 from tango_fast.policy import Policy
 from tango_fast.preflight import prepare
 from tango_fast.ranks import alone
@@ -53,6 +54,16 @@ def test_a_bf16_update_is_near_the_naive_one(models, kind):
     pair = plain_model(models[kind]), plain_model(models[kind])
     ((_, _, expected),) = naive_update(*pair, GROUPS, settings, ALGORITHM, 0.3)
     assert distance(gradients[0], expected) < 0.05
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3"])
+def test_the_one_token_filler_batch_adds_no_gradient(models, kind):
+    with alone(RunConfig(dtype="bfloat16")) as world:
+        policy = Policy(find_model(str(models[kind])), RoleConfig(), world, with_reference=True)
+        batch, zero = policy.stage(filler()), torch.zeros(1, device=world.compute.device)
+        terms = {"ref_logprobs": policy.logprobs(batch, of_reference=True), "kl_coef": 1.0, "entropy_coef": 1.0}
+        assert policy.backward(batch, zero, loss_weights=zero, **terms).logprobs.isfinite().all()
+        assert policy.step(1) == 0
 
 
 def whole_run(tmp_path, **changes):

@@ -1,6 +1,9 @@
 """Both engines in their real child processes, against stock transformers."""
 
 import json
+import pickle
+import subprocess
+import sys
 import time
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -142,6 +145,38 @@ def test_a_stop_text_ends_a_sample_at_the_token_that_completes_it(rig):
     assert len(cases) > 5
     for (_, expected), cut in zip(cases, sample(rig.engine, model, [request for request, _ in cases]), strict=True):
         assert cut.tokens.tolist() == expected.tolist() and not cut.truncated
+
+
+SEVERAL_TOKENS_A_STEP = """
+import pickle, sys
+from tango_fast.engines.vllm_engine import VllmSampler
+spec, requests = pickle.load(open(sys.argv[1], "rb"))
+sampler, results = VllmSampler(spec), []
+engine, step = sampler._llm.llm_engine, sampler._llm.llm_engine.step
+for tokens in (1, 4):  # as with drafts, which vLLM's CPU runner lacks
+    engine.step = lambda: list({out.request_id: out for _ in range(tokens) for out in step()}.values())
+    for key, request in enumerate(requests):
+        sampler.add(key, request)
+    results.append({})
+    while len(results[-1]) < len(requests):
+        results[-1].update(sampler.step())
+pickle.dump(results, open(sys.argv[1], "wb"))
+"""
+
+
+@pytest.mark.vllm
+def test_stops_limits_and_log_probs_hold_when_a_step_returns_several_tokens(models, tmp_path):
+    spec = EngineSpec("vllm", find_model(str(models["qwen2"])), CPU, torch.float32, 512, 64, 2**27, from_files=True)
+    requests = [Request(PROMPT[:9], seed, 5 + seed % 40, stop="abcde"[seed % 5]) for seed in range(240)]
+    (tmp_path / "io").write_bytes(pickle.dumps((spec, requests)))
+    subprocess.run(
+        [sys.executable, "-c", SEVERAL_TOKENS_A_STEP, tmp_path / "io"], env=child_environment(CPU), check=True
+    )
+    single, several = pickle.loads((tmp_path / "io").read_bytes())
+    assert len({len(each.tokens) % 4 for each in single.values() if not each.truncated}) == 4
+    for key, expected in single.items():
+        assert (several[key].tokens.tolist(), several[key].truncated) == (expected.tokens.tolist(), expected.truncated)
+        assert several[key].logprobs == pytest.approx(expected.logprobs, abs=1e-4)
 
 
 def test_a_paused_engine_holds_its_requests_and_takes_new_ones_mid_flight(rig):

@@ -15,6 +15,7 @@ from transformers import AutoConfig
 from benchmarks.update import STILL, our_update
 from tango_fast import selfcheck
 from tango_fast.cli import main
+from tango_fast.commands.doctor import speculation_checks
 from tango_fast.config import AlgorithmConfig
 from tango_fast.devices import choose_compute
 from tango_fast.engines.client import Engine
@@ -150,8 +151,14 @@ def stale_engines(monkeypatch):
 def test_doctor_catches_an_engine_that_wakes_with_old_weights(stale_engines, small_vocabulary, capfd):
     with pytest.raises(SystemExit, match="1"):
         main(["doctor", "--engine", "torch"])
-    (failed,) = (line for line in capfd.readouterr().out.splitlines() if line.endswith("FAILED"))
-    assert failed.startswith("sleep, update and wake")
+    failed = [line[:40].strip() for line in capfd.readouterr().out.splitlines() if line.endswith("FAILED")]
+    assert failed == ["sleep, update and wake", "sampling distribution"]
+
+
+@pytest.mark.vllm
+def test_the_speculation_checks_do_not_pass_an_engine_that_drafts_nothing(world):
+    checks = list(speculation_checks(world, {}))
+    assert [check.passed for check in checks] == [True] * 4 + [False] and checks[-1].error == 1
 
 
 def test_a_run_stops_when_its_engine_has_other_weights(stale_engines, models, tmp_path, capfd):

@@ -20,7 +20,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from tango_fast.cli import main
 from tango_fast.config import Config
 from tango_fast.config_file import load_config
-from tango_fast.devices import choose_compute
+from tango_fast.devices import choose_compute, trainer_cap
 from tango_fast.model.attention import repeats_keys
 from tango_fast.model.known import find_shape
 from tango_fast.model.source import find_model
@@ -29,6 +29,7 @@ from tango_fast.planning.footprint import GIB, Footprint, Hardware
 from tango_fast.policy import Policy
 from tango_fast.preflight import prepare
 from tango_fast.ranks import World
+from tango_fast.workers import Worker
 from tango_kernels import _head, _policy_loss
 
 
@@ -141,7 +142,60 @@ def test_shapes_come_from_a_config_alone_and_the_known_ones_have_their_published
         assert round(Footprint(config, "generator", find_shape(name), hardware, 1).weights / 1e9, 2) == billions
 
 
-@pytest.mark.parametrize("arguments", ["--gpus=0", "--gpus=12", "--gpus=8 verifier.model=", "--gpus=8 --jsno"])
+def test_without_mps_the_paper_recomputes_little_and_with_it_engines_share_the_gpu(capfd):
+    alone, mps = (plan(capfd, "paper.toml", "--gpus=8", *flag) for flag in ([], ["--mps"]))
+    assert max(alone["settings"][f"{role}.recompute_layers"] for role in ("generator", "verifier")) <= 10
+    assert alone["settings"]["memory.sharing"] == "none" != mps["settings"]["memory.sharing"]
+
+
+def test_nodes_share_a_model_only_over_a_network_that_is_said_to_be_fast(capfd):
+    slow, fast = (plan(capfd, "paper.toml", "--gpus=32", *key) for key in ([], ["memory.network_gbit=3200"]))
+    assert (slow["settings"]["memory.shard_ranks"], fast["settings"]["memory.shard_ranks"]) == (8, 32)
+
+
+def test_time_follows_the_lengths_and_live_sequences_the_steps_a_wake(capfd):
+    keys = "run.seed=0", "generator.mean_response_tokens=1400", "generator.max_response_tokens=8192"
+    usual, *longer = (plan(capfd, "grpo.toml", "--gpus=8", key)["step_seconds"]["generator"] for key in keys)
+    assert min(longer) > 1.5 * usual
+    four = plan(capfd, "grpo.toml", "--gpus=8", "schedule.steps_per_wake=4")
+    assert four["settings"]["engine.max_sequences"] == 4 * 32 * 5 and four["step_seconds"]["generator"] < 0.75 * usual
+
+
+@pytest.mark.parametrize("name", ["sft", "distill"])
+def test_another_commands_config_is_refused(capfd, name):
+    with pytest.raises(SystemExit) as ending:
+        main(["plan", name, "--gpus=8"])
+    assert ending.value.code == 2 and f"is for `{name}`" in capfd.readouterr().err
+
+
+def test_the_trainers_cap_leaves_the_engines_their_room_and_a_margin():
+    assert trainer_cap(free=50 * GIB, reserved=20 * GIB, withheld=4 * GIB, engines=25 * GIB) == 40 * GIB
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [[], ["--gpus=8"]], ids=["here", "one rank of eight"])
+def test_measuring_survives_a_candidate_that_is_killed_for_its_memory(capfd, monkeypatch, ranks):
+    started = []
+
+    def worker(*arguments):
+        started.append(Worker(*arguments))
+        if len(started) == 1:
+            started[0].process.kill()  # as the kernel does
+        return started[-1]
+
+    monkeypatch.setattr("tango_fast.measure.Worker", worker)
+    found = plan(capfd, "tiny.toml", "--measure", "--candidates=2", "engine.kind=torch", *ranks)
+    killed, timed = found["candidates"]
+    assert killed["measured_seconds"] is None and "signal 9" in killed["error"]
+    assert timed["measured_seconds"] > 0.01 and 0.3 < timed["measured_peak_gib"] / timed["predicted_peak_gib"] < 3
+    assert found["settings"] == timed["settings"] != killed["settings"]
+    assert load_config("tiny", found["overrides"]).memory.shard_ranks == (8 if ranks else 1)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    ["--mps", "--measure --candidates=0", "--gpus=0", "--gpus=12", "--gpus=8 verifier.model=", "--gpus=8 --jsno"],
+)
 def test_bad_arguments_get_one_line(capfd, arguments):
     with pytest.raises(SystemExit, match="2"):
         main(["plan", str(ROOT / "configs/paper.toml"), *arguments.split()])

@@ -135,6 +135,26 @@ def test_signals_save_and_fault_19_it_resumes_on_any_number_of_ranks(unbroken, t
     assert distance(weights(folder), weights(unbroken)) < 1e-4
 
 
+@pytest.mark.slow
+def test_several_steps_a_wake_resume_exactly_between_the_updates_of_one_wake(tmp_path):
+    settings = "schedule.steps_per_wake=4", "run.steps=7", "checkpoint.keep=7"
+    main(arguments(whole := tmp_path / "whole", *settings))
+    rows = read_jsonl(whole / "metrics.jsonl")
+    assert [row["staleness"] for row in rows] == [0, 1, 1, 2, 0, 1, 1] and "4 steps a wake" in (
+        whole / "run.json"
+    ).read_text()
+    assert [bool(row["generator_passes"]) for row in rows] == [row["step"] in (1, 5) for row in rows]
+    for ranks, limit in ((1, 0), (2, 1e-4)):
+        folder = shutil.copytree(whole, tmp_path / str(ranks), ignore=shutil.ignore_patterns("step-00000[4-7]", *ROLES))
+        main(
+            arguments(
+                folder, *settings, f"run.processes={ranks}", f"eval.benchmarks={NAME}", "eval.every=2", "eval.limit=4"
+            )
+        )
+        assert distance(weights(folder), weights(whole)) <= limit
+        assert [row["staleness"] for row in read_jsonl(folder / "metrics.jsonl")] == [row["staleness"] for row in rows]
+
+
 def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(unbroken, copy, caplog):
     shelf = Shelf(folder := copy(STEPS))
     shard = shelf.path(STEPS) / "__0_0.distcp"
@@ -257,10 +277,10 @@ def test_lora_resumes_and_exports_merged_or_for_peft(exports):
 
 IN_VLLM = """
 import json, sys
-from tango_fast.engines.vllm_engine import LLM, SamplingParams, _load_cpu_kernels
+from tango_fast.engines.vllm_engine import LLM, SamplingParams, load_cpu_kernels
 from vllm.lora.peft_helper import PEFTHelper
 from vllm.lora.lora_model import LoRAModel
-_load_cpu_kernels()
+load_cpu_kernels()
 llm = LLM(sys.argv[1] + "/merged", dtype="float32", max_model_len=256, kv_cache_memory_bytes=2**26, enforce_eager=True,
           gpu_memory_utilization=0.05, distributed_executor_backend="uni")
 (output,) = llm.generate(["Last letters of: cat fish"], SamplingParams(temperature=0, max_tokens=40))

@@ -18,14 +18,17 @@ from tango_fast.planning.footprint import GIB, Hardware
 from tango_fast.planning.search import make_plan, overhead
 from tango_fast.records import Grade
 from tango_fast.rollout import Rollout
-from tango_fast.schedule import version_at
+from tango_fast.schedule import oldest_version, version_at
 
 SMALL, LARGE = (find_shape(f"Qwen/Qwen2.5-{size}") for size in ("1.5B", "7B"))
 
 
-def cluster_for(values, ranks, shapes=(SMALL, SMALL), gib=80):
+def cluster_for(values, ranks, shapes=(SMALL, SMALL), gib=80, mps=False):
     config = build_config({"algorithm.problems": 6, "run.steps": 9, "schedule.verifier_warmup": 1} | values)
-    shapes, hardware = dict(zip(config.roles, shapes, strict=False)), Hardware(ranks, ranks, gib * GIB, 2**41)
+    shapes, hardware = (
+        dict(zip(config.roles, shapes, strict=False)),
+        Hardware(ranks, ranks, gib * GIB, 2**41, concurrent=mps),
+    )
     plan = make_plan(config, shapes, hardware)
     return Cluster(config.changed(plan.settings), shapes, hardware, scale=0.05), plan
 
@@ -56,6 +59,8 @@ def random_values(rng):
         "engine.max_sequences": rng.choice([1, 4, 256]),
         "memory.sharing": rng.choice(list(PHASES)) if mode == "overlap" else "auto",
         "memory.offload": rng.choice(["none", "idle_role"]),
+        "schedule.steps_per_wake": 1 if mode == "async" else rng.choice([1, 1, 2, 4]),
+        "algorithm.verify_by_alpha": rng.random() < 0.3,
     }
     return values | rng.choice(
         [{}] * 5 + [{"verifier.enabled": False}, {"verifier.frozen": True}, {"generator.frozen": True}]
@@ -86,6 +91,8 @@ def test_no_deadlock_and_no_sample_lost_used_twice_or_too_stale(seed):
         for result in results:
             ages = [version_at(config, role, result.plan.step) - sample.version for sample in samples(result, role)]
             assert all(0 <= age <= config.schedule.staleness for age in ages)
+            if not config.schedule.async_staleness:  # so it does not depend on the mode, or on who finishes first
+                assert {s.version for s in samples(result, role)} <= {oldest_version(config, role, result.plan.step)}
             assert result.staleness[role] == max(ages, default=0)
 
 
@@ -98,18 +105,29 @@ def test_a_lost_episode_would_show_as_a_deadlock(monkeypatch):
 
 def test_staleness_0_is_overlap_and_more_is_used():
     runs = [
-        cluster_for(values, ranks=3)[0].run()[0]
+        cluster_for(values, ranks=3, mps=True)[0].run()[0]
         for values in ({}, *({"schedule.mode": "async", "schedule.max_staleness": n} for n in (0, 1, 2)))
     ]
     assert runs[0].seconds == runs[1].seconds > runs[2].seconds
     assert [max(max(result.staleness.values()) for result in run.results) for run in runs] == [0, 0, 1, 2]
 
 
-@pytest.mark.parametrize("sharing", PHASES)
-def test_one_generator_wake_serves_a_verifier_step_and_the_next(sharing):
-    (rank,) = cluster_for({"memory.sharing": sharing, "run.steps": 8}, ranks=1)[0].run()
-    assert "".join(result.plan.role[0] for result in rank.results) == "vgggvggg"
-    assert rank.engines["generator"].wakes == 6
+@pytest.mark.parametrize("mode", [*({"memory.sharing": each} for each in PHASES), {"schedule.mode": "serial"}], ids=str)
+@pytest.mark.parametrize(
+    ("values", "sampling"),
+    [
+        ({}, "v.ggv.gg"),
+        ({"schedule.verifier_warmup": 5}, "v.....gg"),
+        ({"generator.frozen": True}, "v......."),
+        ({"schedule.steps_per_wake": 4}, "v...v..."),
+    ],
+)
+def test_steps_that_may_sample_from_the_same_weights_share_a_wake(mode, values, sampling):
+    (rank,) = cluster_for(mode | values | {"run.steps": 8}, ranks=1)[0].run()
+    assert rank.engines["generator"].wakes == len(sampling.replace(".", ""))
+    if mode.get("memory.sharing") != "all":  # where the engine may go on during the update
+        assert "".join(r.plan.role[0] if r.passes["generator"] else "." for r in rank.results) == sampling
+    assert sum(result.passes["generator"] for result in rank.results) == rank.engines["generator"].passes
 
 
 def test_a_problems_requests_all_go_to_one_rank():
@@ -148,10 +166,15 @@ def test_the_ledger_reaches_the_plan_and_catches_a_broken_rule(monkeypatch):
         planned()[0].run()
 
 
-@pytest.mark.parametrize(("ranks", "steps"), [(8, 4), (32, 2)])
-def test_overlap_stays_within_a_tenth_of_the_critical_path(ranks, steps):
-    assert 1 <= simulate(ranks, "overlap", steps)["over_the_bound"] < 1.1
+@pytest.mark.slow
+def test_with_mps_overlap_comes_near_the_critical_path_and_without_it_sharing_wins_nothing():
+    assert 1 <= simulate(8, "overlap", 2, mps=True)["over_the_bound"] < 1.15
+    serial, shared = simulate(8, "serial", 2), simulate(8, "overlap", 2, sharing="engines")
+    assert shared["simulated_seconds"] > 0.93 * serial["simulated_seconds"]
+    assert serial["planned_seconds"] == pytest.approx(serial["simulated_seconds"], rel=0.1)
 
 
-def test_serial_does_not():
-    assert simulate(8, "serial", steps=2)["over_the_bound"] > 1.1
+@pytest.mark.slow
+def test_four_steps_a_wake_take_under_two_fifths_of_the_passes_on_the_recipes_lengths():
+    one, four = (simulate(8, "serial", 4, per_wake=n)["engine_passes"] for n in (1, 4))
+    assert one > 2.5 * four

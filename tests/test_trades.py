@@ -84,6 +84,26 @@ def test_training_on_a_share_of_zero_advantage_groups(gradient, monkeypatch, los
     assert_unbiased(given, 3, gradient(groups, algorithm))
 
 
+@pytest.mark.parametrize("estimator", ["grpo", "reinforce_pp"])
+def test_verifying_whole_steps_by_alpha(gradient, monkeypatch, estimator):
+    def groups(fades):
+        values = {"algorithm.problems": 3, "algorithm.verify_by_alpha": fades, "verifier.frozen": True, "run.steps": 2}
+        config = build_config(values | {"algorithm.alpha_min": 0.1 * SHARE**2, "algorithm.alpha": 0.1})
+        shapes, hardware = dict.fromkeys(config.roles, find_shape("builtin:letters")), Hardware(1, 1, 80 * GIB, 2**40)
+        config = config.changed(make_plan(config, shapes, hardware).settings)
+        result = Cluster(config, shapes, hardware, scale=0.02).run()[0].results[1]
+        assert result.plan.verify_chance == pytest.approx(SHARE if fades else 1)
+        assert bool(result.passes["verifier"]) == bool(result.plan.verifications)
+        return Pool(config, result.plan, ClassAverages()).add(result.episodes, [])
+
+    def given(outcome):
+        monkeypatch.setattr("tango_fast.schedule.chance", lambda *_: outcome[0])
+        return gradient(groups(True), algorithm)
+
+    algorithm = AlgorithmConfig(estimator, problems=3)
+    assert_unbiased(given, 1, gradient(groups(False), algorithm))
+
+
 def test_the_coin_has_its_share():
     assert sum(chance(SHARE, 0, "verify", step, index) for step in range(100) for index in range(100)) == pytest.approx(
         3000, abs=150
@@ -101,3 +121,18 @@ def test_vllm_knows_the_fp8_method_and_every_option_that_is_reserved():
 
     assert vllm_options(EngineConfig(fp8=True))["quantization"] in QUANTIZATION_METHODS
     assert EngineArgs.__dataclass_fields__.keys() >= RESERVED_VLLM_OPTIONS
+
+
+@pytest.mark.vllm
+def test_vllm_takes_our_speculation_and_drafts_less_as_more_are_live():
+    from vllm.config import SpeculativeConfig
+    from vllm.v1.spec_decode.dynamic.utils import build_dynamic_sd_schedule_lookup
+
+    from tango_fast.config import EngineConfig
+    from tango_fast.engines.spec import vllm_options
+    from tango_fast.measure import _SYNTHETIC
+
+    options = vllm_options(EngineConfig(speculation=True))["speculative_config"]
+    assert SpeculativeConfig.__dataclass_fields__.keys() >= options.keys() | _SYNTHETIC.keys()
+    drafts = build_dynamic_sd_schedule_lookup(options["num_speculative_tokens_per_batch_size"], 1024, 3)
+    assert [drafts[live] for live in (1, 64, 65, 128, 129, 1024)] == [3, 3, 1, 1, 0, 0]

@@ -1,8 +1,8 @@
 """vLLM's own worker processes import this, and so find a CPU build's kernels as our engine's process does."""
 
-from tango_fast.engines.vllm_engine import _load_cpu_kernels
+from tango_fast.engines.vllm_engine import load_cpu_kernels
 
-_load_cpu_kernels()
+load_cpu_kernels()
 
 
 class Extension:

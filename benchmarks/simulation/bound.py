@@ -13,12 +13,12 @@ from functools import partial
 from benchmarks.simulation.clock import Clock
 from benchmarks.simulation.cluster import Cluster
 from benchmarks.simulation.parts import OPTIMIZER, Ledger, VirtualEngine, VirtualFeeder
-from benchmarks.workload import TEMPLATE_TOKENS
 from tango_fast.config import Role
 from tango_fast.feeder import Task
 from tango_fast.planning import timing
+from tango_fast.planning.lengths import TEMPLATE_TOKENS
 from tango_fast.records import Attempt, Episode, Request, StepResult
-from tango_fast.schedule import version_at
+from tango_fast.schedule import oldest_version, version_at
 
 
 def critical_path(cluster: Cluster, results: Sequence[StepResult]) -> float:
@@ -30,6 +30,9 @@ def critical_path(cluster: Cluster, results: Sequence[StepResult]) -> float:
 
     solved: dict[int, float] = {}  # when each step's last solution ended
 
+    def version_of(role: Role, step: int) -> int:
+        return oldest_version(config, role, step)
+
     def wake(role: Role, version: int) -> None:
         engines = [VirtualEngine(clock, roles[role], Ledger(), version) for _ in range(cluster.size)]
         for engine in engines:
@@ -37,12 +40,12 @@ def critical_path(cluster: Cluster, results: Sequence[StepResult]) -> float:
         clock.after(timing.waking(roles[role]), partial(awake[role, version].set_result, engines))
 
     def sample(step: int, episode: Episode, attempt: Attempt, done: Future[float]) -> Task:
-        engines = yield awake["generator", version_at(config, "generator", step)]
+        engines = yield awake["generator", version_of("generator", step)]
         rank, length = episode.index % cluster.size, len(attempt.solution.completion.tokens)
         yield engines[rank].submit(Request(episode.prompt, 0, length, priority=step))
         solved[step] = clock.now
         if (prompt := attempt.verifier_prompt) is not None:
-            engines = yield awake["verifier", version_at(config, "verifier", step)]
+            engines = yield awake["verifier", version_of("verifier", step)]
             requests = [Request(prompt, 0, len(v.completion.tokens), priority=step) for v in attempt.verifications]
             for future in list(map(engines[rank].submit, requests)):  # noqa: UP028 - a list cannot be sent a result
                 yield future

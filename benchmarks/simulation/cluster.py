@@ -1,5 +1,6 @@
 """The real Scheduler, Colocator, Rollout and Update of every rank, wired to the cost models."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -8,7 +9,6 @@ from typing import Any
 
 import torch
 
-from benchmarks.scripted import PROBLEMS, ScriptedPrompter, ScriptedVoice, response_length
 from benchmarks.simulation.clock import Clock
 from benchmarks.simulation.parts import Ledger, Network, VirtualEngine, VirtualFeeder, VirtualPolicy
 from tango_fast.colocate import Colocator
@@ -16,11 +16,13 @@ from tango_fast.config import Config, Role, RunConfig
 from tango_fast.devices import choose_compute
 from tango_fast.model.decoder import Shape
 from tango_fast.planning.footprint import Footprint, Hardware
+from tango_fast.planning.lengths import Lengths
 from tango_fast.ranks import World
 from tango_fast.records import Grade, StepResult
 from tango_fast.rollout import Crew, Voice
 from tango_fast.schedule import batch_rows
 from tango_fast.scheduler import Scheduler
+from tango_fast.scripted import PROBLEMS, ScriptedPrompter, ScriptedVoice
 from tango_fast.trace import Trace
 
 GRADING = 0.02  # seconds
@@ -54,14 +56,16 @@ class Cluster:
             torch.set_num_threads(threads)
 
     def _rank(self, number: int) -> Rank:
-        config, clock, rank, trace = self.config, self.clock, Rank(), Trace()
+        config, clock, trace = self.config, self.clock, Trace()
+        rank = Rank(Ledger(self.roles["generator"].hardware.concurrent))
+        lengths = {r: Lengths._make(math.ceil(n * self._scale) for n in each.lengths) for r, each in self.roles.items()}
         collective = partial(self._network.collective, number)
         world: Any = SimpleNamespace(rank=number, size=self.size, cores=1, gather=partial(collective, "gather"))
         world.compute, world.sum = choose_compute(RunConfig(device="cpu")), partial(World.sum, world)
         voices: dict[Role, Voice] = {}
         for role, footprint in self.roles.items():
             rank.engines[role] = VirtualEngine(clock, footprint, rank.ledger)
-            prompter, length = ScriptedPrompter(role, self._scale), partial(response_length, role, self._scale)
+            prompter, length = ScriptedPrompter(lengths[role], lengths["generator"].own), lengths[role].drawn
             voices[role] = ScriptedVoice(footprint.settings, prompter, rank.engines[role], length)
 
         def load(role: Role) -> Any:

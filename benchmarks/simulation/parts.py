@@ -1,6 +1,7 @@
 """Cost models in the place of engines, policies and the network. They assert the rules that real ones live by.
 
-Times are planning/timing.py's and bytes planning/footprint.py's. Tenants of one device do not slow each other.
+Times are planning/timing.py's and bytes planning/footprint.py's. Without MPS, those that are computing on a
+device share it equally; with it they do not slow each other, which is the best case.
 """
 
 import heapq
@@ -16,11 +17,11 @@ import torch
 from torch import Tensor
 
 from benchmarks.simulation.clock import Clock
-from benchmarks.workload import TEMPLATE_TOKENS
 from tango_fast.feeder import Feeder
 from tango_fast.packing import PackedBatch
 from tango_fast.planning import timing
 from tango_fast.planning.footprint import Footprint
+from tango_fast.planning.lengths import TEMPLATE_TOKENS
 from tango_fast.records import Completion, Request
 from tango_kernels import PolicyLoss
 
@@ -31,9 +32,28 @@ SLEEP, OPTIMIZER, GATHER = 0.2, 0.1, 0.005  # seconds
 class Ledger:
     """What one device holds, and who is computing on it."""
 
+    concurrent: bool = True
     held: dict[str, float] = field(default_factory=dict)
     working: set[str] = field(default_factory=set)
     peak: float = 0.0
+    work: float = 0.0  # the seconds that all its passes and micro-batches would take, each alone
+    computing: dict[str, Callable[[], None]] = field(default_factory=dict)  # with how to tell each of a change
+
+    @property
+    def slowdown(self) -> int:
+        return 1 if self.concurrent else max(1, len(self.computing))
+
+    def compute(self, name: str, on_change: Callable[[], None] | None) -> None:
+        """Start computing, or with None stop."""
+        if (name in self.computing) == bool(on_change):
+            return
+        others = [tell for other, tell in self.computing.items() if other != name]
+        if on_change:
+            self.computing[name] = on_change
+        else:
+            del self.computing[name]
+        for tell in others:
+            tell()
 
     def hold(self, name: str, size: float) -> None:
         self.held[name] = size
@@ -88,8 +108,12 @@ class VirtualEngine:
         self._passes = self._since = self._prefill = 0.0
         self._pace: float | None = None
         self._version = version  # None while asleep
-        self._running, self._forecast = False, 0
+        self._running, self._forecast, self._slowdown = False, 0, 1
         self.wakes, self.sampled = 0, list[Completion]()
+
+    @property
+    def passes(self) -> int:
+        return round(self._passes)
 
     def submit(self, request: Request) -> Future[Completion]:
         future: Future[Completion] = Future()
@@ -128,7 +152,8 @@ class VirtualEngine:
         if forecast not in (None, self._forecast):
             return
         if self._pace:
-            elapsed = self._clock.now - self._since
+            elapsed = (self._clock.now - self._since) / self._slowdown
+            self._ledger.work += elapsed
             self._passes += max(0, elapsed - self._prefill) / self._pace
             self._prefill = max(0, self._prefill - elapsed)
         self._since, self._pace, self._forecast, finished = self._clock.now, None, self._forecast + 1, []
@@ -136,16 +161,21 @@ class VirtualEngine:
             finished.append(heapq.heappop(self._live))
         if self._running:
             self._admit()
+        self._ledger.compute(self._name, self._rebook if self._running and self._live else None)
+        self._slowdown = self._ledger.slowdown
         if self._running and self._live:
             context = sum(len(r.prompt) + r.max_tokens - (end - self._passes) for end, _, r, _ in self._live)
             self._pace, booked = timing.decoding_pass(self._role, len(self._live), context), self._forecast
             ahead = self._prefill + (self._live[0][0] - self._passes) * self._pace
-            self._clock.after(ahead, lambda: self._advance(booked))
+            self._clock.after(ahead * self._slowdown, lambda: self._advance(booked))
         for _, _, request, future in finished:
             assert self._version is not None
             zeros = np.zeros(request.max_tokens, np.float32)
             self.sampled.append(Completion(zeros.astype(np.int32), zeros, version=self._version))
             future.set_result(self.sampled[-1])
+
+    def _rebook(self) -> None:
+        self._clock.after(0, self._advance)
 
     def _admit(self) -> None:
         def own(request: Request) -> int:
@@ -211,4 +241,18 @@ class VirtualPolicy:
         assert self._offload == "optimizer" or self._ledger.held[self._name], "computing with parked weights"
         working = self._role.micro_batch(self.settings.micro_batch_tokens, self.settings.recompute_layers)
         self._ledger.hold("trainer", working + self._role.gradients * (self._offload != "optimizer"))
-        self._clock.sleep(max(self._collective(f"{self._name}: {kind}", seconds)))
+        self._ledger.work += seconds
+        changed: Future[None] = Future()
+
+        def tell() -> None:
+            if not changed.done():
+                changed.set_result(None)
+
+        self._ledger.compute("trainer", tell)  # also while it waits for its peers, since NCCL's kernels spin
+        self._collective(f"{self._name}: {kind}", None)
+        while seconds > 1e-9:
+            began, slowdown = self._clock.now, self._ledger.slowdown
+            self._clock.wait(changed := self._clock.timer(seconds * slowdown))
+            seconds -= (self._clock.now - began) / slowdown
+        self._collective(f"{self._name}: {kind} done", None)
+        self._ledger.compute("trainer", None)

@@ -11,7 +11,8 @@ from tango_fast.model.source import ModelSource
 from tango_fast.prompts import read_template
 
 # A model and a template count by their contents, so they may move; the other keys change only memory and speed.
-_FREE = ("model", "template", "trust_remote_code", "micro_batch_tokens", "recompute_layers", "cache_gib")
+_FREE = {"model", "template", "trust_remote_code"}
+_FREE |= {"micro_batch_tokens", "recompute_layers", "cache_gib", "mean_response_tokens"}
 _TABLES = {"train": ("algorithm", "schedule"), "sft": ("sft",), "distill": ()}
 _BLOCK, _BLOCKS = 2**20, 64
 
@@ -24,7 +25,10 @@ def identity(command: str, config: Config, problems: Problems, sources: dict[Rol
     for table in (*_TABLES[command], *sources):
         found |= {f"{table}.{key}": value for key, value in asdict(getattr(config, table)).items() if key not in _FREE}
     if found.pop("schedule.mode", None):  # serial and overlap give the same update
-        found |= {"verifier.enabled": config.verifier.enabled, "schedule.max_staleness": config.schedule.staleness}
+        found |= {
+            "verifier.enabled": config.verifier.enabled,
+            "schedule.max_staleness": config.schedule.async_staleness,
+        }
     for role in sources:
         template = read_template(role, config.roles[role].template, config.generator.step_style)
         found[f"{role}.template"] = f"text with fingerprint {hashlib.sha256(template.encode()).hexdigest()[:16]}"
@@ -46,6 +50,9 @@ def model_fingerprint(source: ModelSource) -> str:
 
 
 def differences(stored: dict[str, Any], current: dict[str, Any]) -> list[str]:
+    """A setting that is newer than the stored run had its default in it."""
+    defaults = {f"{table}.{key}": value for table, keys in asdict(Config()).items() for key, value in keys.items()}
+    stored = stored | {key: defaults[key] for key in current if key not in stored and key in defaults}
     changed = [key for key, was in stored.items() if current.get(key, was) != was]
     shown = changed[:1] if "the command" in changed else changed
     return [f"{key} was {stored[key]!r} and is now {current[key]!r}" for key in shown]

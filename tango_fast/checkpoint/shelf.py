@@ -72,7 +72,9 @@ class Shelf:
         """Make the `.partial` folder a checkpoint. Only then are older ones deleted."""
         partial = self.path(state.step, ".partial")
         write_whole(partial / _STATE, json.dumps({"format": FORMAT, **asdict(state)}, indent=2) + "\n")
-        checksums = checksums | {name: checksum(partial / name) for name in (_STATE, ".metadata")}
+        for path in (path for path in partial.iterdir() if path.name not in checksums):
+            _flush(path)
+            checksums = checksums | {path.name: checksum(path)}
         write_whole(partial / _MANIFEST, json.dumps(checksums, indent=2) + "\n")
         partial.rename(self.path(state.step))
         _flush(self.folder)

@@ -14,9 +14,11 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
+from tango_fast.checkpoint.samples import write_samples
 from tango_fast.checkpoint.shelf import RunState, Shelf, checksum
 from tango_fast.errors import InputError, RunError, first_line
 from tango_fast.ranks import World
+from tango_fast.records import Completion
 
 _PARTING_SECONDS = 30  # that a failing run still gives a save in progress
 _METADATA = ("Metadata", "MetadataIndex", "StorageMeta", "TensorStorageMetadata", "ChunkStorageMetadata")
@@ -74,10 +76,11 @@ class Saver:
         self._group = dist.new_group(backend="gloo")
         self._saving: Future[None] | None = None
 
-    def start(self, state: RunState, tensors: dict[str, Tensor]) -> None:
+    def start(self, state: RunState, tensors: dict[str, Tensor], samples: Mapping[int, Completion]) -> None:
         """The tensors must be copies on the host, and the last save must have been waited for."""
         self._saving = Future()
-        threading.Thread(target=self._save, args=(state, tensors, self._saving), name="saver", daemon=True).start()
+        arguments = state, tensors, samples, self._saving
+        threading.Thread(target=self._save, args=arguments, name="saver", daemon=True).start()
 
     def check(self) -> None:
         if self._saving and self._saving.done():
@@ -90,7 +93,9 @@ class Saver:
     def close(self) -> None:
         wait([self._saving] if self._saving else [], _PARTING_SECONDS)
 
-    def _save(self, state: RunState, tensors: dict[str, Tensor], outcome: Future[None]) -> None:
+    def _save(
+        self, state: RunState, tensors: dict[str, Tensor], samples: Mapping[int, Completion], outcome: Future[None]
+    ) -> None:
         folder, rank = self._shelf.path(state.step, ".partial"), self._world.rank
         try:
             # One writer thread and no copying ahead, so that nothing here touches the GPU.
@@ -100,6 +105,8 @@ class Saver:
             everyones: list[Any] = [None] * self._world.size
             dist.all_gather_object(everyones, {f.name: checksum(f) for f in folder.glob(f"__{rank}_*")}, self._group)
             if rank == 0:
+                if samples:
+                    write_samples(folder, samples)
                 self._shelf.commit(state, {name: sums for each in everyones for name, sums in each.items()}, self._keep)
             dist.all_reduce(torch.zeros(1), group=self._group)  # no rank leaves before the commit
             outcome.set_result(None)

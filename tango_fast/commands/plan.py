@@ -1,30 +1,47 @@
-"""`tango-fast plan`: what a config would need on some GPUs, from its models' shapes alone."""
+"""`tango-fast plan`: what a config would need on some GPUs, from its models' shapes alone, or as measured here."""
 
 import json
+import logging
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
-from tango_fast.config import Config
-from tango_fast.errors import InputError
+from tango_fast.config import Config, Role
+from tango_fast.devices import choose_compute, describe_machine
+from tango_fast.errors import InputError, RunError
+from tango_fast.measure import candidates, measure, timed_steps
 from tango_fast.model.attention import repeats_keys
+from tango_fast.model.decoder import Shape
 from tango_fast.model.known import find_shape
 from tango_fast.planning.footprint import GIB, Hardware
+from tango_fast.planning.lengths import lengths_of
 from tango_fast.planning.search import make_plan, remedies, shortfall
+from tango_fast.preflight import choose_engine, fitting_plan, this_hardware
+from tango_fast.ranks import under_torchrun
+
+log = logging.getLogger(__name__)
 
 _GPU_GIB, _HOST_GIB_PER_GPU = 80, 128
 
 
-def plan(config: Config, gpus: int, per_node: int, as_json: bool) -> None:
+def _models(config: Config, gpus: int, per_node: int) -> dict[Role, str]:
     if min(gpus, per_node) < 1 or gpus % min(gpus, per_node):
         raise InputError(f"--gpus {gpus} does not fill nodes of --gpus-per-node {per_node}: change one of them")
-    both = {
-        "generator": config.generator.model,
-        "verifier": config.verifier.model,
-    }  # a disabled one lends its shape too
-    named = {role: model for role, model in both.items() if model}
-    if not named:
+    if not (named := config.generator.model or config.verifier.model):  # a disabled verifier lends its shape too
         raise InputError("generator.model is not set: give a model's folder or its Hugging Face name")
-    models = {role: named.get(role) or next(iter(named.values())) for role in config.roles}
-    shapes = {role: find_shape(name, f"{role}.model") for role, name in models.items()}
-    memory, per_node = config.memory, min(gpus, per_node)
+    return {role: settings.model or named for role, settings in config.roles.items()}
+
+
+def _shapes(models: Mapping[Role, str]) -> dict[Role, Shape]:
+    return {role: find_shape(name, f"{role}.model") for role, name in models.items()}
+
+
+def plan(config: Config, gpus: int, per_node: int, mps: bool, as_json: bool) -> None:
+    models = _models(config, gpus, per_node)
+    shapes, memory, per_node = _shapes(models), config.memory, min(gpus, per_node)
     hardware = Hardware(
         gpus,
         per_node,
@@ -33,6 +50,7 @@ def plan(config: Config, gpus: int, per_node: int, as_json: bool) -> None:
         value_bytes=4 if config.run.dtype == "float32" else 2,
         paged_cache=config.engine.kind != "torch",
         repeats_keys=repeats_keys("varlen" if config.run.attention == "auto" else config.run.attention),
+        concurrent=mps,
     )
     found = make_plan(config, shapes, hardware)
     advice = [] if found.fits else remedies(config, shapes, hardware)
@@ -51,7 +69,9 @@ def plan(config: Config, gpus: int, per_node: int, as_json: bool) -> None:
         print(json.dumps(figures))
         return
     for role, name in models.items():
-        print(f"{role}: {name}" if role in named else f"{role}: not set, so taken to have the shape of {name}")
+        print(
+            f"{role}: {name}" if config.roles[role].model else f"{role}: not set, so taken to have the shape of {name}"
+        )
     print(f"GPUs: {gpus} of {hardware.device_bytes / GIB:g} GiB, {per_node} to a node\n\nPredicted GiB")
     for name, size in found.phases.items():
         print(f"  {'GPU: ' + name:40}{size / GIB:7.1f}")
@@ -59,6 +79,70 @@ def plan(config: Config, gpus: int, per_node: int, as_json: bool) -> None:
     if not found.fits:
         print(f"It does not fit: {shortfall(found)}.", *(f"It would fit with {each}." for each in advice), sep="\n")
         return
-    print("It fits, with", *(f"  {key}={value}" for key, value in found.settings.items()), sep="\n")
+    print("It fits, with", *(f"  {each}" for each in found.overrides), sep="\n")
     steps = " and ".join(f"{seconds:.0f} s a {role} step" for role, seconds in found.seconds.items())
-    print(f"\nA rough prediction for H100s at the paper's lengths: {steps}; {figures['gpu_hours']} GPU-hours in all.")
+    print(f"\nA rough prediction for H100s: {steps}; {figures['gpu_hours']} GPU-hours in all.")
+    print(_lengths(config))
+
+
+def _lengths(config: Config) -> str:
+    means = (f"{role}.mean_response_tokens={lengths_of(config, role).response}" for role in config.roles)
+    return f"Responses are taken to have {' '.join(means)}; give your own if they differ."
+
+
+def measure_plans(config: Config, gpus: int | None, per_node: int, count: int, as_json: bool) -> None:
+    if count < 1 or under_torchrun():
+        raise InputError("--measure needs --candidates of 1 or more, and starts its own ranks: run it without torchrun")
+    compute = choose_compute(config.run)
+    engine = choose_engine(config.engine, compute)
+    hardware = here = this_hardware(config, compute, engine)
+    gpus = here.ranks if gpus is None else gpus
+    shapes = _shapes(_models(config, gpus, per_node if gpus > here.ranks else gpus))
+    if gpus < here.ranks:
+        config = config.changed({"run.processes": gpus})
+        hardware = this_hardware(config, compute, engine)
+    elif gpus > here.ranks:  # each rank is taken to have a host like this one's
+        node = min(gpus, per_node)
+        hardware = replace(here, ranks=gpus, node_ranks=node, host_bytes=here.host_bytes / here.node_ranks * node)
+    fitting_plan(config, shapes, hardware)
+    played = f"one rank of {gpus}, with no communication" if gpus > here.ranks else f"ranks: {gpus}"
+    log.info("%s engine, %s; %s. %s", engine, compute, played, _lengths(config))
+    plans, rows, logs = candidates(config, shapes, hardware, count), [], Path(tempfile.mkdtemp(prefix="tango-logs-"))
+    for number, candidate in enumerate(plans, 1):
+        log.info("measuring %d of %d: %s", number, len(plans), " ".join(candidate.overrides))
+        rows.append(measure(config, shapes, engine, candidate, logs / str(number)))
+    if not (ran := [n for n, row in enumerate(rows) if not row["error"]]):
+        raise RunError(f"no candidate ran ({rows[0]['error']}): lower memory.gpu_gib, or see the logs in {logs}")
+    if len(ran) == len(rows):
+        shutil.rmtree(logs)
+    fastest, steps = plans[min(ran, key=lambda n: rows[n]["measured_seconds"])], len(timed_steps(config))
+    if as_json:
+        about = {"machine": describe_machine(compute.device), "paths": f"{engine} engine, {compute}", "played": played}
+        print(
+            json.dumps(
+                about
+                | {"steps": steps, "candidates": rows, "settings": fastest.settings, "overrides": fastest.overrides}
+            )
+        )
+    else:
+        print(
+            f"Seconds for a cycle of {steps} steps, and peak GiB. Predicted seconds are for H100s.",
+            *_table(rows),
+            sep="\n",
+        )
+        print("\nThe fastest has", " ".join(fastest.overrides), sep="\n")
+
+
+def _table(rows: list[dict[str, Any]]) -> Iterator[str]:
+    yield f"{'seconds':>9}{'predicted':>11}{'GiB':>7}{'predicted':>11}  settings that differ"
+    differing = [
+        key
+        for key in dict.fromkeys(k for row in rows for k in row["settings"])
+        if len({row["settings"].get(key) for row in rows}) > 1
+    ]
+    for row in rows:
+        settings = " ".join(f"{key}={row['settings'][key]}" for key in differing if key in row["settings"])
+        seconds, peak = (row[key] or "failed" for key in ("measured_seconds", "measured_peak_gib"))
+        yield f"{seconds:>9}{row['predicted_seconds']:>11}{peak:>7}{row['predicted_peak_gib']:>11}  {settings}"
+        if row["error"]:
+            yield f"    {row['error']}"

@@ -61,7 +61,7 @@ def _train(world: World, job: Job) -> int:
             if row := journal.add(result, time.perf_counter() - began):
                 progress.set_postfix({key: row[key] for key in ("role", "accuracy", "loss")}, refresh=False)
             _stop_if_unsound(config, result)
-            keeper.finished(step, astuple(scheduler.averages))
+            keeper.finished(step, astuple(scheduler.averages), scheduler.sampled_ahead())
             journal.evaluate(step)
         return keeper.end()
 

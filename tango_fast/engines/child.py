@@ -23,6 +23,7 @@ class Decoded(NamedTuple):
     completions: list[tuple[int, Completion]]
     start: float
     end: float
+    passes: int
 
 
 class _Server:
@@ -63,7 +64,7 @@ class _Server:
         self._version = version
 
     def _serve(self, parent: Connection) -> None:
-        start = None
+        start, passes = None, 0
         while True:
             while not (self._running and self._unfinished) or parent.poll():
                 command, *arguments = parent.recv()
@@ -75,12 +76,12 @@ class _Server:
             for key, request in sorted(self._held, key=lambda held: _order(held[1])):
                 self._sampler.add(key, request)
             self._held.clear()
-            start = start or time.time()
+            start, passes = start or time.time(), passes + 1
             if (finished := self._sampler.step()) or time.time() > start + 0.5:  # so that silence means a hang
                 self._unfinished -= len(finished)
                 stamped = [(key, replace(completion, version=self._version)) for key, completion in finished]
-                parent.send(Decoded(stamped, start, time.time()))
-                start = None
+                parent.send(Decoded(stamped, start, time.time(), passes))
+                start, passes = None, 0
 
 
 def _order(request: Request) -> tuple[int, bytes, int]:

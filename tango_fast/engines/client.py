@@ -64,6 +64,7 @@ class Engine:
             fds=(handle.descriptor,) if handle and handle.descriptor is not None else (),
             has_workers=spec.devices > 1,
         )
+        self.passes = 0  # through the model, since it started
         self._keys = itertools.count()
         self._futures: dict[int, Future[Completion]] = {}
         self._replies: SimpleQueue[None] = SimpleQueue()
@@ -149,6 +150,7 @@ class Engine:
             while not isinstance(message := self._receive(), str):
                 if isinstance(message, Decoded):
                     self._trace.record(self._name, "decode", message.start, message.end)
+                    self.passes += message.passes
                     for key, completion in message.completions:
                         self._futures.pop(key).set_result(completion)
                 else:

@@ -15,8 +15,23 @@ EngineKind = Literal["vllm", "torch"]
 PREFILL_TOKENS = 8192  # in one step of an engine; it bounds the step's memory and time
 
 
+# Drafts are nearly free while a pass has under about 250 tokens, and cost time above that.
+DRAFTS = ((1, 64, 3), (65, 128, 1), (129, 2**16, 0))  # from this many live sequences to that many: tokens drafted
+# How often the first, second and third draft is accepted, from replaying suffix drafting on ProcessBench's solutions.
+ACCEPTANCE = (0.37, 0.17, 0.09)
+
+
 def vllm_options(settings: EngineConfig) -> dict[str, Any]:
-    return settings.vllm | ({"quantization": "fp8_per_tensor"} if settings.fp8 else {})  # quantised as it loads
+    options = dict(settings.vllm)
+    if settings.fp8:
+        options["quantization"] = "fp8_per_tensor"  # quantised as it loads
+    if settings.speculation:
+        options["speculative_config"] = {
+            "method": "suffix",
+            "num_speculative_tokens": len(ACCEPTANCE),
+            "num_speculative_tokens_per_batch_size": list(DRAFTS),
+        } | options.get("speculative_config", {})
+    return options
 
 
 @dataclass(frozen=True)

@@ -15,11 +15,14 @@ class StopTexts:
         self._source = source
         self._pieces: dict[int, str] = {}
 
-    def reached(self, stop: str, tokens: Sequence[int], fresh: int) -> bool:
-        """Whether the last `fresh` tokens complete the text. Most are ruled out without decoding."""
-        if not stop or not any(stop[-1] in self._piece(token) for token in tokens[len(tokens) - fresh :]):
-            return False
-        return stop in self._tokenizer.decode(list(tokens[-fresh - len(stop) :]), skip_special_tokens=False)
+    def cut(self, stop: str, tokens: Sequence[int], seen: int) -> int | None:
+        """The length at which a token after the first `seen` completes the text. Most need no decoding."""
+        for length in range(seen + 1, len(tokens) + 1) if stop else ():
+            if stop[-1] in self._piece(tokens[length - 1]):
+                tail = list(tokens[max(0, length - 1 - len(stop)) : length])
+                if stop in self._tokenizer.decode(tail, skip_special_tokens=False):
+                    return length
+        return None
 
     @cached_property
     def _tokenizer(self) -> Any:

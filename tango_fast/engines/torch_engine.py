@@ -156,8 +156,8 @@ class TorchSampler:
     def _retire(self) -> list[tuple[int, Completion]]:
         finished = []
         for row, sequence in reversed(list(enumerate(self._live))):
-            stopped = sequence.tokens[-1] in self._spec.source.stop_ids
-            stopped = stopped or self._stops.reached(sequence.request.stop, sequence.tokens, fresh=1)
+            cut = self._stops.cut(sequence.request.stop, sequence.tokens, seen=len(sequence.tokens) - 1)
+            stopped = cut is not None or sequence.tokens[-1] in self._spec.source.stop_ids
             if stopped or len(sequence.tokens) == sequence.request.max_tokens:
                 tokens, logprobs = np.array(sequence.tokens, np.int32), np.array(sequence.logprobs, np.float32)
                 finished.append((sequence.key, Completion(tokens, logprobs, truncated=not stopped)))

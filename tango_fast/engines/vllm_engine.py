@@ -58,7 +58,7 @@ class VllmSampler:
     def __init__(self, spec: EngineSpec) -> None:
         gpu = spec.device.type == "cuda"
         if not gpu:
-            _load_cpu_kernels()
+            load_cpu_kernels()
         self._stop_ids = list(spec.source.stop_ids)
         self._stops = StopTexts(spec.source)
         self._watched: dict[str, tuple[str, int]] = {}  # a request's stop text, and its tokens seen so far
@@ -127,16 +127,18 @@ class VllmSampler:
         for output in self._llm.llm_engine.step():
             name, sample = output.request_id, output.outputs[0]
             stop, seen = self._watched.pop(name, ("", 0))
+            # With speculation a step returns several tokens, and the stop text may end at any of them.
+            cut = self._stops.cut(stop, sample.token_ids, seen)
+            if cut is None and not output.finished:
+                self._watched[name] = stop, len(sample.token_ids)
+                continue
             if not output.finished:
-                if not self._stops.reached(stop, sample.token_ids, fresh=len(sample.token_ids) - seen):
-                    self._watched[name] = stop, len(sample.token_ids)
-                    continue
                 self._llm.llm_engine.abort_request([name])
-            finished.append((int(name), _completion(sample)))
+            finished.append((int(name), _completion(sample, cut)))
         return finished
 
 
-def _load_cpu_kernels() -> None:
+def load_cpu_kernels() -> None:
     """On an AVX-512 processor vLLM overlooks a build that has only AVX2 kernels, though they run there."""
     current_platform.import_kernels()
     if not hasattr(torch.ops._C, "init_cpu_memory_env") and (avx2 := find_spec("vllm._C_AVX2")):
@@ -144,9 +146,9 @@ def _load_cpu_kernels() -> None:
         torch.ops.load_library(avx2.origin)
 
 
-def _completion(output: Any) -> Completion:
+def _completion(output: Any, cut: int | None) -> Completion:
     if output.finish_reason not in ("stop", "length", None):  # None where its stop text ended it
         raise RuntimeError(f"vLLM ended a request with {output.finish_reason!r}")
     logprobs = [step[token].logprob for step, token in zip(output.logprobs, output.token_ids, strict=True)]
-    truncated = output.finish_reason == "length"
-    return Completion(np.array(output.token_ids, np.int32), np.array(logprobs, np.float32), truncated)
+    truncated = cut is None and output.finish_reason == "length"
+    return Completion(np.array(output.token_ids[:cut], np.int32), np.array(logprobs[:cut], np.float32), truncated)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers import AttentionInterface, AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AttentionInterface, AutoModelForCausalLM
 
 T = TypeVar("T")
 
@@ -72,6 +72,11 @@ class Shape:
     def parameters(self) -> dict[str, tuple[int, ...]]:
         """A tied head appears once, under the embedding's name."""
         return {name: tuple(p.shape) for name, p in Decoder(self.config, torch.float32).named_parameters()}
+
+    @property
+    def architecture(self) -> str:
+        """transformers' class, by which vLLM knows the model."""
+        return MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)].__name__
 
     @property
     def head_dim(self) -> int:

@@ -9,6 +9,7 @@ from tango_fast.config import Config, Role, RoleConfig
 from tango_fast.engines.spec import PREFILL_TOKENS
 from tango_fast.model.decoder import Shape
 from tango_fast.model.lora import adapter_weights
+from tango_fast.planning.lengths import Lengths, lengths_of
 
 GIB = 2**30
 _LOGIT_ROWS = 4096  # the fused head's chunk on a GPU
@@ -26,6 +27,7 @@ class Hardware:
     paged_cache: bool = True  # vLLM's. The torch engine's rows are all of full length, and are copied as it grows.
     repeats_keys: bool = False  # for every query head, where the attention kernel has no grouped form
     engines: bool = True  # SFT starts none
+    concurrent: bool = False  # whether two processes compute at once: under CUDA MPS, or on a CPU's cores
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,10 @@ class Footprint:
     @cached_property
     def settings(self) -> RoleConfig:
         return self.config.roles[self.role]
+
+    @cached_property
+    def lengths(self) -> Lengths:
+        return lengths_of(self.config, self.role)
 
     @cached_property
     def weights(self) -> int:

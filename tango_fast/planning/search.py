@@ -12,10 +12,10 @@ from tango_fast.errors import InputError
 from tango_fast.model.decoder import Shape
 from tango_fast.planning import timing
 from tango_fast.planning.footprint import GIB, Footprint, Hardware
-from tango_fast.schedule import version_at
 
 USABLE = 0.95  # of the memory; the rest is for fragmentation
 _BUDGETS = (32768, 24576, 16384, 12288, 8192, 4096, 2048)
+_MOST_SEQUENCES = 1024  # vLLM's own default on an H100
 _CPU_BUDGET = 4096  # more is slower there, since it leaves the caches
 # What a process holds besides its tensors: on the device a CUDA context, graphs and NCCL's buffers.
 _DEVICE_PROCESS, _HOST_PROCESS, _CPU_PROCESS = 1.5 * GIB, 4 * GIB, 0.3 * GIB
@@ -27,14 +27,17 @@ class Plan:
     hardware: Hardware
     settings: Mapping[str, Any]  # dotted keys, with the config's own where it has set them
     phases: Mapping[str, float]  # bytes on one device
-    trainer_limit: float  # what the engines and the processes themselves leave for the rank's own tensors
+    engines_beside: float  # bytes of the engines that may be awake during an update
     host: float  # bytes on one node
     seconds: Mapping[Role, float]  # of each role's step
     total_seconds: float
 
     def __str__(self) -> str:
-        chosen = " ".join(f"{key}={value}" for key, value in self.settings.items())
-        return f"planned for {self.peak / GIB:.1f} GiB a rank: {chosen}"
+        return f"planned for {self.peak / GIB:.1f} GiB a rank: {' '.join(self.overrides)}"
+
+    @property
+    def overrides(self) -> list[str]:
+        return [f"{key}={str(value).lower()}" for key, value in self.settings.items()]
 
     @property
     def peak(self) -> float:
@@ -52,8 +55,13 @@ class Plan:
 
 
 def make_plan(config: Config, shapes: Mapping[Role, Shape], hardware: Hardware) -> Plan:
-    """Where nothing fits, the plan that comes nearest. An optimizer on the host is the last resort."""
-    return min(
+    """Where nothing fits, the plan that comes nearest."""
+    return ranked_plans(config, shapes, hardware)[0]
+
+
+def ranked_plans(config: Config, shapes: Mapping[Role, Shape], hardware: Hardware) -> list[Plan]:
+    """Best first. An optimizer on the host is the last resort."""
+    return sorted(
         _candidates(config, shapes, hardware),
         key=lambda plan: (plan.excess, plan.settings["memory.offload"] == "optimizer", plan.total_seconds),
     )
@@ -80,7 +88,7 @@ def remedies(config: Config, shapes: Mapping[Role, Shape], hardware: Hardware) -
         unset |= {f"{role}.micro_batch_tokens": 0, f"{role}.recompute_layers": -1, f"{role}.cache_gib": 0.0}
     options = {
         "leaving the memory settings to the planner": unset,
-        "schedule.mode=overlap": {"schedule.mode": "overlap"} if config.schedule.staleness else {},
+        "schedule.mode=overlap": {"schedule.mode": "overlap"} if config.schedule.async_staleness else {},
         " ".join(f"{role}.lora_rank=32" for role in trained): {f"{role}.lora_rank": 32 for role in trained},
     }
     found = [name for name, changes in options.items() if changes and fits(changes)]
@@ -107,37 +115,52 @@ def _candidates(config: Config, shapes: Mapping[Role, Shape], hardware: Hardware
     if memory.shard_ranks and hardware.ranks % memory.shard_ranks:
         raise InputError(f"memory.shard_ranks = {memory.shard_ranks} does not divide {hardware.ranks} ranks: change it")
     sharings: Sequence[Sharing] = list(PHASES) if memory.sharing == "auto" else [memory.sharing]
-    if config.schedule.staleness or config.schedule.mode == "serial":
-        sharings = ["all" if config.schedule.staleness else "none"]
+    if config.schedule.async_staleness or config.schedule.mode == "serial":
+        sharings = ["all" if config.schedule.async_staleness else "none"]
+    work = timing.workload(config, hardware.ranks)
+    fullest = max(wake.requests for wakes in work.wakes.values() for wake in wakes)
+    config = config.changed({"engine.max_sequences": config.engine.max_sequences or min(fullest, _MOST_SEQUENCES)})
     offloads: Sequence[Offload] = ["none", "idle_role", "optimizer"] if hardware.gpu else ["none"]
     offloads = offloads if memory.offload == "auto" else [memory.offload]
     layouts = [n for n in {hardware.node_ranks, hardware.ranks} if hardware.ranks % n == 0]
     for shards in [memory.shard_ranks] if memory.shard_ranks else sorted(layouts):
         roles = {role: Footprint(config, role, shapes[role], hardware, shards) for role in config.roles}
-        for offload, sharing, caches in product(offloads, sharings, product(*map(_caches, roles.values()))):
-            yield _complete(roles, offload, sharing, dict(zip(roles, caches, strict=True)))
+        sizes, chosen = [_caches(role, fullest) for role in roles.values()], dict[Any, tuple[int, int]]()
+        for offload, sharing, caches in product(offloads, sharings, product(*sizes)):
+            yield _complete(roles, work, offload, sharing, dict(zip(roles, caches, strict=True)), chosen)
 
 
-def _caches(role: Footprint) -> list[float]:
-    """From room for every request at its full length, by halves, down to one."""
+def _caches(role: Footprint, requests: int) -> list[float]:
+    """From room for every live request at its full length, a third less each time, down to room for one."""
     config, chosen = role.config, role.settings.cache_gib
     if 0 < chosen * GIB < (needed := role.settings.max_length * role.token_cache):
         raise InputError(f"{role.role}.cache_gib = {chosen} cannot hold one sequence: it needs {needed / GIB:.3g}")
-    requests = math.ceil(config.algorithm.problems / role.hardware.ranks) * config.algorithm.group_size
-    most = min(config.engine.max_sequences, 2 * requests * config.algorithm.verifications)
-    sizes = [math.ceil(100 * (most >> n) * role.sequence_cache / GIB) / 100 for n in range(most.bit_length())]
+    counts = [max(1, int(min(config.engine.max_sequences, requests, role.hardware.device_bytes / role.sequence_cache)))]
+    while counts[-1] > 1:
+        counts.append(counts[-1] * 2 // 3)
+    sizes = [math.ceil(100 * count * role.sequence_cache / GIB) / 100 for count in counts]
     return [size * GIB for size in ([chosen] if chosen else sizes)]
 
 
-def _complete(roles: Mapping[Role, Footprint], offload: Offload, sharing: Sharing, caches: dict[Role, float]) -> Plan:
-    """Each role's update gets the room that these choices leave."""
+def _complete(
+    roles: Mapping[Role, Footprint],
+    work: timing.Workload,
+    offload: Offload,
+    sharing: Sharing,
+    caches: dict[Role, float],
+    chosen: dict[Any, tuple[int, int]],
+) -> Plan:
+    """Each role's update gets the room that these choices leave. `chosen` remembers what was best for a room."""
     first = roles["generator"]
     config, hardware = first.config, first.hardware
     settings: dict[str, Any] = {
         "memory.sharing": sharing,
         "memory.offload": offload,
         "memory.shard_ranks": first.shards,
+        "engine.max_sequences": config.engine.max_sequences,
     }
+    if config.engine.speculation:
+        settings["engine.speculation"] = True
     engines: dict[Tenant, float] = {role: roles[role].engine(cache) for role, cache in caches.items()}
     fixed = overhead(roles)
     together = PHASES[sharing if hardware.gpu else "all"]  # on a CPU, a sleeping vLLM frees nothing
@@ -150,20 +173,20 @@ def _complete(roles: Mapping[Role, Footprint], offload: Offload, sharing: Sharin
             resident = {"none": sum(each.state for each in roles.values()), "idle_role": role.state}.get(offload, 0)
             gradients = role.gradients * (offload != "optimizer")
             room = USABLE * hardware.device_bytes - fixed - resident - beside - gradients
-            budget, recompute = _micro_batches(role, room, offload)
+            if (name, room, offload) not in chosen:
+                chosen[name, room, offload] = _micro_batches(role, room, offload)
+            budget, recompute = chosen[name, room, offload]
             sizes = engines | {"trainer": gradients + role.micro_batch(budget, recompute)}
             for phase in together:
                 if present := [tenant for tenant in _TENANTS if tenant in phase and tenant in sizes]:
                     label, size = " + ".join(present), fixed + resident + sum(sizes[tenant] for tenant in present)
                     phases[label] = max(phases.get(label, 0), size)
-            parts = _sampling(roles, name, caches)
-            parts["trainer"] = timing.update(role, budget, recompute, offload)
-            seconds[name] = timing.step(parts, sharing, bool(config.schedule.staleness))
+            updating = timing.update(role, budget, recompute, offload)
+            seconds[name] = timing.step(roles, work, name, caches, sharing, updating)
             settings |= {f"{name}.micro_batch_tokens": budget, f"{name}.recompute_layers": recompute}
         settings[f"{name}.cache_gib"] = caches[name] / GIB
-    total = sum(each * version_at(config, name, config.run.steps + 1) for name, each in seconds.items())
-    limit = hardware.device_bytes - beside - (1 + len(roles)) * _DEVICE_PROCESS
-    return Plan(hardware, settings, phases, limit, _host(roles, offload, max(phases.values())), seconds, total)
+    total = sum(each * work.steps[name] for name, each in seconds.items())
+    return Plan(hardware, settings, phases, beside, _host(roles, offload, max(phases.values())), seconds, total)
 
 
 def overhead(roles: Mapping[Role, Footprint]) -> float:
@@ -188,18 +211,6 @@ def _micro_batches(role: Footprint, room: float, offload: Offload) -> tuple[int,
         key=lambda choice: timing.update(role, choice[0], choice[1], offload),
         default=(budgets[-1], counts[-1]),
     )
-
-
-def _sampling(roles: Mapping[Role, Footprint], trains: Role, caches: Mapping[Role, float]) -> dict[Tenant, float]:
-    generator = roles["generator"]
-    algorithm = generator.config.algorithm
-    problems, group = math.ceil(algorithm.problems / generator.hardware.ranks), algorithm.group_size
-    solving = timing.sampling(generator, caches["generator"], problems, group if trains == "generator" else 1)
-    if "verifier" not in roles:
-        return {"generator": solving}
-    verified = math.ceil(problems * group * algorithm.verify_share)
-    prompts, repeats = (verified, algorithm.verifications) if trains == "generator" else (problems, group)
-    return {"generator": solving, "verifier": timing.sampling(roles["verifier"], caches["verifier"], prompts, repeats)}
 
 
 def _host(roles: Mapping[Role, Footprint], offload: Offload, peak: float) -> float:
