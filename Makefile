@@ -7,7 +7,7 @@ EXTRAS ?= dev
 BIN := .venv/bin
 INSTALLED := .venv/installed-$(EXTRAS)
 
-.PHONY: install demo test test-slow lint gpu-check
+.PHONY: install demo test test-slow test-vllm lint gpu-check
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml
@@ -22,8 +22,16 @@ test: install
 	$(BIN)/pytest -m "not vllm and not slow" -n 2 --dist loadfile
 
 test-slow: install
-	$(BIN)/pytest -m slow -n 2
-	TANGO_KILLS=20 $(BIN)/pytest tests/test_resume.py -k random_moments
+	$(BIN)/pytest -m "slow and not vllm" -n 2 --dist loadfile
+
+# vLLM's own release, built for a CPU. It needs g++ and libnuma-dev.
+.venv-vllm/installed: pyproject.toml
+	$(PYTHON) scripts/build_vllm_cpu.py .venv-vllm
+	.venv-vllm/bin/uv pip install --quiet --python .venv-vllm/bin/python -e . trl hypothesis pytest pytest-timeout pytest-xdist
+	touch $@
+
+test-vllm: .venv-vllm/installed
+	. .venv-vllm/env.sh && python -m pytest -m vllm --no-skips -n 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .

@@ -16,17 +16,15 @@ import torch
 
 from benchmarks import cycles, harness
 from benchmarks.plain import plain_update
-from tango_fast.assemble import assembled
+from tango_fast.algorithm.schedule import plan_step, version_at
 from tango_fast.config import RunConfig
-from tango_fast.measure import Cycle, timed_cycle, timed_steps
-from tango_fast.pooling import Pool
-from tango_fast.preflight import Job
-from tango_fast.ranks import World, alone
+from tango_fast.launch.measure import Cycle, timed_cycle, timed_steps
+from tango_fast.launch.preflight import Job
+from tango_fast.launch.scripted import script
+from tango_fast.launch.training import build_trainer
+from tango_fast.orchestrator.rollout import Rollout
 from tango_fast.records import StepResult, UpdateStats
-from tango_fast.rewards import ClassAverages
-from tango_fast.rollout import Rollout
-from tango_fast.schedule import plan_step, version_at
-from tango_fast.scripted import script
+from tango_fast.runtime.distributed import World, alone
 
 RELEASED, OURS, TRADE = "released recipe", "ours", "ours, four steps a wake (a trade)"
 VARIANTS: dict[str, dict[str, Any]] = {
@@ -37,30 +35,27 @@ VARIANTS: dict[str, dict[str, Any]] = {
 
 
 def released_cycle(budgets: tuple[int, ...], world: World, job: Job) -> Cycle:
-    config, averages, results, seconds = job.config, ClassAverages(), [], 0.0
-    with assembled(world, job) as built:
-        script(built.crew.voices, config)
-        colocator, voices = built.colocator, built.crew.voices
+    config, results, seconds = job.config, [], 0.0
+    with build_trainer(world, job) as built:
+        colocator, workers = built.colocator, built.rollouts.workers
+        script(workers.samplers, config)
         for step in range(1, timed_steps(config).stop):
-            began, plan, passes = time.perf_counter(), plan_step(config, step), {}
-            rollout, pool = (
-                Rollout(config, plan, dict(enumerate(built.batch_at(step))), built.crew, {}),
-                Pool(config, plan, averages),
-            )
+            began, plan, problems = time.perf_counter(), plan_step(config, step), built.rollouts.batch_at(step)
+            rollout = workers.loop.call(partial(Rollout, config, plan, dict(enumerate(problems)), workers))
             colocator.prefetch(plan.role)
-            for role, voice in voices.items():
-                before = voice.engine.passes
+            for role in workers.samplers:
                 colocator.wake(role, version_at(config, role, step), busy=())
-                rollout.start(role)
-                built.crew.feeder.catch_up()
+                workers.loop.call(partial(rollout.start, role))
                 colocator.run([role])
-                while rollout.in_flight():
-                    built.crew.feeder.wait(0.01)
-                colocator.rest(role)
-                passes[role] = voice.engine.passes - before
-            built.crew.feeder.catch_up()
-            groups, policy = pool.add(rollout.take(), [rollout.labels()]), colocator.policies[plan.role]
-            colocator.admit_trainer(())
+                while workers.loop.call(rollout.busy) or (role == "verifier" and rollout.unfinished):
+                    workers.loop.wait(0.01)
+                colocator.sleep(role)
+            arrived, passes = workers.loop.call(rollout.take), built.rollouts.passes()
+            groups, policy = (
+                built.scorer.score(plan, arrived) + built.scorer.finish(plan),
+                colocator.policies[plan.role],
+            )
+            colocator.reserve_for_update(())
             colocator.run((), with_trainer=True)
             if step not in timed_steps(config):  # the steps that warm up also choose the role's micro-batch size
                 times = {}
@@ -74,10 +69,9 @@ def released_cycle(budgets: tuple[int, ...], world: World, job: Job) -> Cycle:
                 stats = UpdateStats(
                     0, plain_update(policy, groups, config.algorithm, plan.alpha), 0, 0, 0, 0, 0, 0, 0, 1, 0, 0
                 )
-                results.append(StepResult(plan, pool.episodes, stats, pool.staleness, passes))
+                results.append(StepResult(plan, arrived.episodes, stats, {}, passes))
                 seconds += time.perf_counter() - began
-            colocator.dismiss_trainer()
-            averages = pool.averages
+            colocator.release_update()
     return Cycle(seconds, 0, results)
 
 

@@ -12,13 +12,13 @@ import torch
 from benchmarks import harness
 from benchmarks.workload import Workload, workload_for
 from tango_fast.config import OFF_POLICY_CAP, EngineConfig, RunConfig
-from tango_fast.devices import choose_compute
 from tango_fast.errors import InputError
-from tango_fast.measure import Cycle, cycling
+from tango_fast.launch.measure import Cycle, cycling
+from tango_fast.launch.preflight import Job, choose_engine, fitting_plan, this_hardware
+from tango_fast.launch.scripted import scripted_job
 from tango_fast.model.decoder import Shape
-from tango_fast.preflight import Job, choose_engine, fitting_plan, this_hardware
-from tango_fast.ranks import World
-from tango_fast.scripted import scripted_job
+from tango_fast.runtime.devices import choose_compute
+from tango_fast.runtime.distributed import World
 
 ASYNC = {"schedule.mode": "async", "algorithm.importance_cap": OFF_POLICY_CAP}
 FOUR_STEPS = {"schedule.steps_per_wake": 4, "algorithm.importance_cap": OFF_POLICY_CAP, "engine.max_sequences": 0}

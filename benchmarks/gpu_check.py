@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 LIMIT_SECONDS = 480
-_TESTS = ["tests/test_golden.py", "tests/test_kernels.py", "tests/test_device.py"]
+_TESTS = ["tests/test_golden.py", "tests/kernels/test_kernels.py", "tests/trainer/test_device.py"]
 PARTS = {  # name: (the package that it needs beyond the trainer's, its arguments to Python)
     "doctor": (None, ["-m", "tango_fast", "doctor", "--json"]),
     "tests": ("pytest", ["-m", "pytest", "-q", *_TESTS]),

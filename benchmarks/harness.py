@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tango_fast.devices import Compute, describe_machine, matmul_rate, synchronize
+from tango_fast.runtime.devices import Compute, describe_machine, matmul_rate, synchronize
 
 MIB = 2**20
 

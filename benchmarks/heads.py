@@ -9,7 +9,7 @@ from torch import Tensor
 
 from benchmarks.plain import softmax_statistics, token_losses
 from tango_fast.config import AlgorithmConfig
-from tango_fast.devices import Compute
+from tango_fast.runtime.devices import Compute
 from tango_kernels import policy_loss, token_logprobs
 
 # The entropy term is large enough that a rival without its gradient would fail the comparison.

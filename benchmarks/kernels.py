@@ -12,10 +12,10 @@ from torch import Tensor
 
 from benchmarks import harness, heads
 from benchmarks.workload import GPU
-from tango_fast.advantages import assign_credit, scatter_arguments
+from tango_fast.algorithm.advantages import assign_credit, scatter_arguments
 from tango_fast.config import RunConfig
-from tango_fast.devices import Compute, choose_compute
 from tango_fast.errors import first_line
+from tango_fast.runtime.devices import Compute, choose_compute
 from tango_kernels import step_advantages, token_logprobs
 
 FULL_SIZE = 16384, 3584, 152064  # tokens, and Qwen2.5-7B's head

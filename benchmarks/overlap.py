@@ -14,9 +14,9 @@ import torch
 
 from benchmarks import cycles, harness
 from tango_fast.config import RunConfig
-from tango_fast.devices import choose_compute
-from tango_fast.measure import timed_cycle
-from tango_fast.ranks import launch, rank_count
+from tango_fast.launch.measure import timed_cycle
+from tango_fast.runtime.devices import choose_compute
+from tango_fast.runtime.distributed import launch, rank_count
 
 MODES: dict[str, Any] = {
     "serial": {"schedule.mode": "serial"},

@@ -26,22 +26,22 @@ from torch import Tensor
 from benchmarks import harness
 from benchmarks.update import STILL, drift, gradient_of, our_update
 from benchmarks.workload import GROUP_SIZE, PROBLEM, SOLUTION, Workload, workload_for
-from tango_fast.assemble import assembled
 from tango_fast.config import AlgorithmConfig, Config, EngineConfig, GeneratorConfig, RunConfig, VerifierConfig
 from tango_fast.data.store import Problems
-from tango_fast.devices import Compute, choose_compute, synchronize
 from tango_fast.engines.client import child_environment
 from tango_fast.engines.spec import EngineKind
 from tango_fast.errors import InputError
+from tango_fast.launch.preflight import Job, choose_engine, fitting_plan, this_hardware
+from tango_fast.launch.scripted import ScriptedSampler
+from tango_fast.launch.training import build_trainer
 from tango_fast.model.decoder import Shape
 from tango_fast.model.source import ModelSource
 from tango_fast.planning.lengths import TEMPLATE_TOKENS
-from tango_fast.preflight import Job, choose_engine, fitting_plan, this_hardware
-from tango_fast.prompts import Prompter
-from tango_fast.ranks import World, alone
 from tango_fast.records import Completion, Group, Problem, Response
-from tango_fast.scripted import ScriptedVoice
-from tango_fast.workers import Worker, write_output_to
+from tango_fast.runtime.devices import Compute, choose_compute, synchronize
+from tango_fast.runtime.distributed import World, alone
+from tango_fast.runtime.processes import Worker, write_output_to
+from tango_fast.text.prompts import Prompter
 
 BETA = 0.001
 TIMED_STEPS = 2  # after one that warms up
@@ -154,7 +154,7 @@ def _script_vllm(llm: Any, script: Script) -> None:
     def scripted(prompts: list[Any], sampling_params: Any, **more: Any) -> Any:
         each = [sampling_params.clone() for _ in prompts]
         for parameters, length in zip(each, script.lengths, strict=True):
-            parameters.max_tokens, parameters.ignore_eos = length, True
+            parameters.max_tokens, parameters.ignore_eos, parameters.stop_token_ids = length, True, []
         return generate(prompts, sampling_params=each, **more)
 
     llm.generate = scripted
@@ -230,9 +230,9 @@ def run_ours(
         engine,
         plan,
     )
-    with assembled(world, job) as scheduler:
-        policy, voices = scheduler.colocator.policies["generator"], scheduler.crew.voices
-        voices["generator"] = ScriptedVoice(**vars(voices["generator"]), length=lambda seed: next(lengths))
+    with build_trainer(world, job) as scheduler:
+        policy, samplers = scheduler.colocator.policies["generator"], scheduler.rollouts.workers.samplers
+        samplers["generator"] = ScriptedSampler(**vars(samplers["generator"]), length=lambda seed: next(lengths))
         drift(policy.model)
         policy.settings = replace(generator, micro_batch_tokens=budgets[0])
         found = gradient_of(policy, partial(our_update, policy, trl.groups, algorithm, 0.0))
@@ -241,7 +241,7 @@ def run_ours(
 
         def step(budget: int) -> None:
             policy.settings = replace(generator, micro_batch_tokens=budget)
-            if not (result := scheduler.step(next(numbers))) or result.stats.tokens != sum(script.lengths):
+            if scheduler.step(next(numbers)).stats.tokens != sum(script.lengths):
                 raise SystemExit("our engine did not sample the scripted lengths")
 
         step(budgets[0])

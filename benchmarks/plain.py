@@ -15,12 +15,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from tango_fast.advantages import assign_credit, token_advantages
+from tango_fast.algorithm.advantages import assign_credit, token_advantages
 from tango_fast.config import AlgorithmConfig
-from tango_fast.devices import Compute, upload
 from tango_fast.model.attention import varlen_kernel
-from tango_fast.policy import Policy
 from tango_fast.records import Group, Response, Tokens
+from tango_fast.runtime.devices import Compute, upload
+from tango_fast.trainer.policy import Policy
 from tango_kernels import policy_loss, token_logprobs
 
 Sample = tuple[Tokens, Response]

@@ -17,14 +17,14 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks import harness
 from benchmarks.plain import plain_update
 from benchmarks.workload import Workload, workload_for
-from tango_fast.balance import deal
 from tango_fast.config import AlgorithmConfig, RoleConfig, RunConfig
-from tango_fast.packing import pack
-from tango_fast.policy import Policy
-from tango_fast.ranks import World, alone
+from tango_fast.model.packing import pack
 from tango_fast.records import Group
-from tango_fast.trace import Trace
-from tango_fast.update import Update
+from tango_fast.runtime.distributed import World, alone
+from tango_fast.runtime.trace import Trace
+from tango_fast.trainer.micro_batches import balance
+from tango_fast.trainer.policy import Policy
+from tango_fast.trainer.update import Update
 
 ALPHA = 0.1
 # A full AdamW step that leaves every run the same weights.
@@ -92,7 +92,7 @@ def flops(variant: Variant, policy: Policy, budget: int, cycle: Sequence[Sequenc
         variant.run(policy, budget, *cycle)
     matmuls = sum(n for op, n in counter.get_flop_counts()["Global"].items() if "mm" in op.__name__)
     if variant.update is our_update:
-        batches = [pack(batch) for groups in cycle for (batch,) in deal(groups, 1, budget, policy.shape.pair_cost)]
+        batches = [pack(batch) for groups in cycle for (batch,) in balance(groups, 1, budget, policy.shape.pair_cost)]
         pairs = sum(int((batch.positions + 1).sum()) for batch in batches)
     else:
         lengths = [len(g.prompt) + len(response) for groups in cycle for g in groups for response in g.responses]

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 
 from tango_fast.config import Config, Role
-from tango_fast.devices import Compute
 from tango_fast.model.known import QWEN_1_5B, dimensions
 from tango_fast.model.source import ModelSource, find_model
 from tango_fast.model.synthetic import write_random_model
 from tango_fast.planning.lengths import TEMPLATE_TOKENS
 from tango_fast.records import Completion, Group, Response
+from tango_fast.runtime.devices import Compute
 
 GROUP_SIZE = 5
 # Log-normal (μ, σ), fitted to the token counts of ProcessBench's 1,790 solutions by 7B and 8B models.

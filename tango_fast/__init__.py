@@ -3,9 +3,8 @@
 from tango_fast.api import solve, train, verify
 from tango_fast.config import Config
 from tango_fast.config_file import load_config
-from tango_fast.errors import InputError, RunError
+from tango_fast.errors import InputError, RunError, Stopped
 from tango_fast.records import Candidate, Choice, Review
-from tango_fast.stopping import Stopped
 
 __version__ = "0.1.0"
 __all__ = ["Candidate", "Choice", "Config", "InputError", "Review", "RunError", "Stopped"]

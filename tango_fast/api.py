@@ -37,6 +37,6 @@ def solve(models: Models, questions: Iterable[str], *, samples: int = 8, votes: 
 
 
 def _config(models: Models) -> Config:
-    from tango_fast.trained import config_for
+    from tango_fast.launch.trained import config_for
 
     return build_config(asdict(models)) if isinstance(models, Config) else config_for(models)

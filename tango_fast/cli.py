@@ -11,9 +11,8 @@ from typing import Any, NoReturn
 from tango_fast import __version__
 from tango_fast.config import Config, EngineConfig
 from tango_fast.config_file import build_config, load_config, parse_overrides, read_values
-from tango_fast.errors import InputError, RunError, show_log
-from tango_fast.stopping import Stopped
-from tango_fast.workers import find_function, importing
+from tango_fast.errors import InputError, RunError, Stopped, show_log
+from tango_fast.runtime.processes import find_function, importing
 
 
 class _Parser(ArgumentParser):
@@ -31,7 +30,7 @@ def _config(a: Namespace) -> Config:
 
 def _models(a: Namespace) -> Config:
     with importing():
-        from tango_fast.trained import config_for
+        from tango_fast.launch.trained import config_for
 
     return config_for(a.models, a.words)
 

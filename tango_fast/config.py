@@ -20,10 +20,10 @@ Check = Literal["", "math", "truth", "literal", "table"]  # how an answer is gra
 PaperRow = Literal[
     "sft", "grpo", "grpo_tango", "rloo", "rloo_tango", "reinforce_pp", "reinforce_pp_tango", "grpo_tango_300", "none"
 ]
-Tenant = Literal["generator", "verifier", "trainer"]  # the two engines, and an update's working memory
+Component = Literal["generator", "verifier", "trainer"]  # the two engines, and an update's working memory
 
-# For each memory.sharing, the sets of tenants that may hold a device together.
-PHASES: dict[Sharing, tuple[set[Tenant], ...]] = {
+# For each memory.sharing, the sets of components that may hold a device together.
+PHASES: dict[Sharing, tuple[set[Component], ...]] = {
     "none": ({"generator"}, {"verifier"}, {"trainer"}),
     "verifier": ({"generator"}, {"verifier", "trainer"}),
     "engines": ({"generator", "verifier"}, {"verifier", "trainer"}),
@@ -34,7 +34,7 @@ BUILTIN = "builtin:"  # prefix of the models, data and templates that need no do
 
 
 def listed(sources: str | tuple[str, ...]) -> tuple[str, ...]:
-    return (sources,) * bool(sources) if isinstance(sources, str) else sources
+    return tuple(filter(None, [sources])) if isinstance(sources, str) else sources
 
 
 def _ranged(default: Any, **limits: float) -> Any:

@@ -12,7 +12,7 @@ from typing import Any, get_args
 
 from tango_fast.config import OFF_POLICY_CAP, REINFORCE_PP_DEFAULTS, RESERVED_VLLM_OPTIONS, Config
 from tango_fast.errors import InputError
-from tango_fast.textfile import open_text
+from tango_fast.runtime.files import open_text
 
 KEY_TYPES = {
     f"{table.name}.{key.name}": key.type for table in fields(Config) for key in fields(getattr(Config, table.name))

@@ -11,6 +11,10 @@ class RunError(Exception):
     """A run that started cannot go on. The message gives the cause."""
 
 
+class Stopped(Exception):
+    """The run ended because it was asked to. The arguments are the signal and a message."""
+
+
 def first_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0]
 

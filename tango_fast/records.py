@@ -92,6 +92,20 @@ class Episode:
     attempts: tuple[Attempt, ...]
 
 
+@dataclass(frozen=True)
+class Arrivals:
+    """The episodes of a step that have finished since the last round."""
+
+    episodes: Sequence[Episode]
+    labels: dict[int, bool] | None  # a verifier step's grades by index, once all are known; they precede the episodes
+
+    @staticmethod
+    def pooled(ranks: Sequence["Arrivals"]) -> "Arrivals":
+        labels = dict(sorted(item for rank in ranks for item in (rank.labels or {}).items()))
+        known = all(rank.labels is not None for rank in ranks)
+        return Arrivals([episode for rank in ranks for episode in rank.episodes], labels if known else None)
+
+
 @dataclass(frozen=True, eq=False)
 class Response:
     """A completion to train on, with its rewards."""

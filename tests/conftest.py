@@ -49,7 +49,7 @@ def models(tmp_path_factory):
 def world():
     from support import CPU
 
-    from tango_fast.ranks import alone
+    from tango_fast.runtime.distributed import alone
 
     with alone(CPU) as world:
         yield world

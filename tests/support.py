@@ -1,6 +1,7 @@
 """Small models, made-up batches, and a naive trainer to compare with."""
 
 import json
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +25,13 @@ def shared_file(name):
     if not path.exists():
         pytest.skip(f"the public data file {name} is not beside this checkout")
     return path
+
+
+@contextmanager
+def exits_with(code):
+    with pytest.raises(SystemExit) as ending:
+        yield
+    assert ending.value.code == code
 
 
 def read_jsonl(path):

@@ -8,11 +8,11 @@ import pytest
 import torch
 from support import DEVICE, completion, read_jsonl
 
-from tango_fast.advantages import assign_credit, token_advantages
-from tango_fast.parsing import read_verdict, solution_format, solution_steps
+from tango_fast.algorithm.advantages import assign_credit, token_advantages
+from tango_fast.algorithm.rewards import ClassAverages
+from tango_fast.algorithm.schedule import alpha_at
 from tango_fast.records import Group, Response
-from tango_fast.rewards import ClassAverages
-from tango_fast.schedule import alpha_at
+from tango_fast.text.parsing import read_verdict, solution_format, solution_steps
 from tango_kernels import policy_loss, token_logprobs
 
 GOLDEN = Path(os.environ.get("TANGO_GOLDEN") or Path(__file__).parent / "golden")

@@ -13,9 +13,9 @@ from benchmarks import harness
 from benchmarks.simulation.bound import critical_path
 from benchmarks.simulation.cluster import Cluster
 from tango_fast.config_file import build_config
+from tango_fast.launch.preflight import fitting_plan
 from tango_fast.model.known import find_shape
 from tango_fast.planning.footprint import GIB, Hardware
-from tango_fast.preflight import fitting_plan
 
 
 def simulate(

@@ -6,32 +6,29 @@ planned size, each group from the instant that it is whole; a verifier's also ne
 weights. Nothing waits for memory, for a round or for another rank.
 """
 
+import asyncio
 from collections.abc import Sequence
 from concurrent.futures import Future
 from functools import partial
 
 from benchmarks.simulation.clock import Clock
 from benchmarks.simulation.cluster import Cluster
-from benchmarks.simulation.parts import OPTIMIZER, Ledger, VirtualEngine, VirtualFeeder
+from benchmarks.simulation.parts import OPTIMIZER, Ledger, VirtualEngine, VirtualLoop
+from tango_fast.algorithm.schedule import oldest_version, version_at
 from tango_fast.config import Role
-from tango_fast.feeder import Task
 from tango_fast.planning import timing
 from tango_fast.planning.lengths import TEMPLATE_TOKENS
-from tango_fast.records import Attempt, Episode, Request, StepResult
-from tango_fast.schedule import oldest_version, version_at
+from tango_fast.records import Attempt, Completion, Episode, Request, StepResult, Tokens
 
 
 def critical_path(cluster: Cluster, results: Sequence[StepResult]) -> float:
     clock, config, roles = Clock(), cluster.config, cluster.roles
-    feeder = VirtualFeeder(clock)
+    loop = VirtualLoop(clock)
     awake: dict[tuple[Role, int], Future[list[VirtualEngine]]] = {
         (role, version): Future() for role in roles for version in range(len(results) + 1)
     }
 
     solved: dict[int, float] = {}  # when each step's last solution ended
-
-    def version_of(role: Role, step: int) -> int:
-        return oldest_version(config, role, step)
 
     def wake(role: Role, version: int) -> None:
         engines = [VirtualEngine(clock, roles[role], Ledger(), version) for _ in range(cluster.size)]
@@ -39,16 +36,18 @@ def critical_path(cluster: Cluster, results: Sequence[StepResult]) -> float:
             engine.resume(1)
         clock.after(timing.waking(roles[role]), partial(awake[role, version].set_result, engines))
 
-    def sample(step: int, episode: Episode, attempt: Attempt, done: Future[float]) -> Task:
-        engines = yield awake["generator", version_of("generator", step)]
-        rank, length = episode.index % cluster.size, len(attempt.solution.completion.tokens)
-        yield engines[rank].submit(Request(episode.prompt, 0, length, priority=step))
+    async def decode(role: Role, step: int, rank: int, prompt: Tokens, lengths: list[int]) -> None:
+        engines = await asyncio.wrap_future(awake[role, oldest_version(config, role, step)])
+        futures = {Request(prompt, 0, length, priority=step): Future[Completion]() for length in lengths}
+        engines[rank].submit_all(futures)
+        await asyncio.gather(*map(asyncio.wrap_future, futures.values()))
+
+    async def sample(step: int, episode: Episode, attempt: Attempt, done: Future[float]) -> None:
+        rank = episode.index % cluster.size
+        await decode("generator", step, rank, episode.prompt, [len(attempt.solution.completion.tokens)])
         solved[step] = clock.now
         if (prompt := attempt.verifier_prompt) is not None:
-            engines = yield awake["verifier", version_of("verifier", step)]
-            requests = [Request(prompt, 0, len(v.completion.tokens), priority=step) for v in attempt.verifications]
-            for future in list(map(engines[rank].submit, requests)):  # noqa: UP028 - a list cannot be sent a result
-                yield future
+            await decode("verifier", step, rank, prompt, [len(v.completion.tokens) for v in attempt.verifications])
         done.set_result(clock.now)
 
     def take_steps() -> float:
@@ -56,7 +55,7 @@ def critical_path(cluster: Cluster, results: Sequence[StepResult]) -> float:
         for result in results:
             for episode in result.episodes:
                 for attempt in episode.attempts:
-                    feeder.start(sample(result.plan.step, episode, attempt, ends.setdefault(attempt, Future())))
+                    loop.spawn(sample(result.plan.step, episode, attempt, ends.setdefault(attempt, Future())))
         for role in roles:
             wake(role, 0)
         for result in results:
@@ -72,7 +71,6 @@ def critical_path(cluster: Cluster, results: Sequence[StepResult]) -> float:
         return clock.now
 
     (seconds,) = clock.run([take_steps])
-    feeder.check()
     return seconds
 
 

@@ -10,20 +10,23 @@ from typing import Any
 import torch
 
 from benchmarks.simulation.clock import Clock
-from benchmarks.simulation.parts import Ledger, Network, VirtualEngine, VirtualFeeder, VirtualPolicy
-from tango_fast.colocate import Colocator
+from benchmarks.simulation.parts import Ledger, Network, VirtualEngine, VirtualLoop, VirtualPolicy
+from tango_fast.algorithm.rewards import ClassAverages
+from tango_fast.algorithm.schedule import batch_rows
+from tango_fast.algorithm.scorers import Scorer, VerifierScorer
 from tango_fast.config import Config, Role, RunConfig
-from tango_fast.devices import choose_compute
+from tango_fast.launch.scripted import PROBLEMS, ScriptedPrompter, ScriptedSampler
 from tango_fast.model.decoder import Shape
+from tango_fast.orchestrator.colocate import Colocator
+from tango_fast.orchestrator.rollout import RolloutWorkers, Sampler
+from tango_fast.orchestrator.rollout_manager import RolloutManager
+from tango_fast.orchestrator.scheduler import Scheduler
 from tango_fast.planning.footprint import Footprint, Hardware
 from tango_fast.planning.lengths import Lengths
-from tango_fast.ranks import World
 from tango_fast.records import Grade, StepResult
-from tango_fast.rollout import Crew, Voice
-from tango_fast.schedule import batch_rows
-from tango_fast.scheduler import Scheduler
-from tango_fast.scripted import PROBLEMS, ScriptedPrompter, ScriptedVoice
-from tango_fast.trace import Trace
+from tango_fast.runtime.devices import choose_compute
+from tango_fast.runtime.distributed import World
+from tango_fast.runtime.trace import Trace
 
 GRADING = 0.02  # seconds
 
@@ -62,11 +65,11 @@ class Cluster:
         collective = partial(self._network.collective, number)
         world: Any = SimpleNamespace(rank=number, size=self.size, cores=1, gather=partial(collective, "gather"))
         world.compute, world.sum = choose_compute(RunConfig(device="cpu")), partial(World.sum, world)
-        voices: dict[Role, Voice] = {}
+        samplers: dict[Role, Sampler] = {}
         for role, footprint in self.roles.items():
             rank.engines[role] = VirtualEngine(clock, footprint, rank.ledger)
             prompter, length = ScriptedPrompter(lengths[role], lengths["generator"].own), lengths[role].drawn
-            voices[role] = ScriptedVoice(footprint.settings, prompter, rank.engines[role], length)
+            samplers[role] = ScriptedSampler(footprint.settings, prompter, rank.engines[role], length)
 
         def load(role: Role) -> Any:
             rank.policies[role] = VirtualPolicy(clock, self.roles[role], rank.ledger, world, collective)
@@ -79,11 +82,13 @@ class Cluster:
 
         graders: Any = SimpleNamespace(submit=self.grade)
         colocator = Colocator(config.memory, world, rank.engines, load, trace)
-        scheduler = Scheduler(config, world, colocator, Crew(voices, graders, VirtualFeeder(clock)), batch_at, trace)
+        workers = RolloutWorkers(samplers, graders, VirtualLoop(clock), {})
+        rollouts = RolloutManager(config, world, colocator, workers, batch_at, trace)
+        scorer = (VerifierScorer if config.verifier.enabled else Scorer)(config, ClassAverages())
+        scheduler = Scheduler(config, colocator, rollouts, scorer, trace)
         began = clock.now
         for step in range(1, config.run.steps + 1):
             result = scheduler.step(step)
-            assert result
             rank.results.append(result)
             rank.policies[result.plan.role].version += 1
             rank.policies[result.plan.role].release()

@@ -4,9 +4,10 @@ Times are planning/timing.py's and bytes planning/footprint.py's. Without MPS, t
 device share it equally; with it they do not slow each other, which is the best case.
 """
 
+import asyncio
 import heapq
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -17,8 +18,8 @@ import torch
 from torch import Tensor
 
 from benchmarks.simulation.clock import Clock
-from tango_fast.feeder import Feeder
-from tango_fast.packing import PackedBatch
+from tango_fast.model.packing import PackedBatch
+from tango_fast.orchestrator.event_loop import EventLoop
 from tango_fast.planning import timing
 from tango_fast.planning.footprint import Footprint
 from tango_fast.planning.lengths import TEMPLATE_TOKENS
@@ -76,14 +77,39 @@ class Network:
         return self._clock.wait(done)
 
 
-class VirtualFeeder(Feeder):
-    def __init__(self, clock: Clock) -> None:
-        thread: Any = SimpleNamespace(submit=lambda work, *arguments: clock.after(0, lambda: work(*arguments)))
-        super().__init__(thread)
-        self._clock, self._alarm = clock, Future[None]()
+class _ClockLoop(asyncio.BaseEventLoop):
+    """asyncio's callbacks, as the clock's events."""
 
-    def catch_up(self) -> None:
-        self._clock.sleep(1e-6)
+    def __init__(self, clock: Clock) -> None:
+        super().__init__()
+        self._clock = clock
+
+    def call_soon(self, callback: Any, *arguments: Any, context: Any = None) -> Any:  # type: ignore[override]
+        def run() -> None:
+            asyncio._set_running_loop(self)
+            try:
+                callback(*arguments)
+            finally:
+                asyncio._set_running_loop(None)
+
+        self._clock.after(0, run)
+
+    call_soon_threadsafe = call_soon  # type: ignore[assignment]
+
+    def __del__(self) -> None:
+        """It holds nothing to close."""
+
+
+class VirtualLoop(EventLoop):
+    def __init__(self, clock: Clock) -> None:
+        self._clock, self._alarm = clock, Future[None]()
+        super().__init__()
+
+    def _new_loop(self) -> asyncio.AbstractEventLoop:
+        return _ClockLoop(self._clock)
+
+    def _result(self, future: Future[Any]) -> Any:
+        return self._clock.wait(future)
 
     def notify(self) -> None:
         if not self._alarm.done():
@@ -115,11 +141,10 @@ class VirtualEngine:
     def passes(self) -> int:
         return round(self._passes)
 
-    def submit(self, request: Request) -> Future[Completion]:
-        future: Future[Completion] = Future()
-        heapq.heappush(self._waiting, (request.priority, next(self._keys), request, future))
+    def submit_all(self, futures: Mapping[Request, Future[Completion]]) -> None:
+        for request, future in futures.items():
+            heapq.heappush(self._waiting, (request.priority, next(self._keys), request, future))
         self._advance()
-        return future
 
     def wake(self, weights: Iterable[int], version: int) -> None:
         assert self._version is None, "woken while awake"
@@ -200,7 +225,7 @@ class VirtualPolicy:
     ) -> None:
         self._clock, self._role, self._ledger, self._collective = clock, role, ledger, collective
         self.world, self.settings, self.shape, self.has_reference = world, role.settings, role.shape, True
-        self.parking = SimpleNamespace(fetch=self._fetch, wait=lambda: None)
+        self.offloader = SimpleNamespace(fetch=self._fetch, wait=lambda: None)
         self._offload, self._name = role.config.memory.offload, f"{role.role} state"
         self.version, self.trained = 0, list[Completion]()  # whoever drives the steps counts the version
         self._fetch()
@@ -212,7 +237,10 @@ class VirtualPolicy:
         self._compute("forward", 0.0)  # its time is part of backward's
         return torch.zeros(len(batch.targets))
 
-    def backward(self, batch: PackedBatch, advantages: Tensor, loss_weights: Tensor, **_: Any) -> PolicyLoss:
+    def clipped_loss(self, advantages: Tensor, loss_weights: Tensor, **_: Any) -> Tensor:
+        return loss_weights
+
+    def backward(self, batch: PackedBatch, loss_weights: Tensor) -> PolicyLoss:
         seconds = timing.micro_batch(self._role, len(batch.tokens), self.settings.recompute_layers, self._offload)
         self._compute("backward", seconds)
         self.trained += [response.completion for response in batch.responses if loss_weights.any()]
@@ -230,7 +258,7 @@ class VirtualPolicy:
         self._collective(f"{self._name}: weights", None)
         return [self.version]
 
-    def park(self) -> None:
+    def offload(self) -> None:
         self._clock.sleep(timing.swapping(self._role))
         self._ledger.hold(self._name, 0)
 
@@ -238,7 +266,7 @@ class VirtualPolicy:
         self._ledger.hold(self._name, self._role.state * (self._offload != "optimizer"))
 
     def _compute(self, kind: str, seconds: float) -> None:
-        assert self._offload == "optimizer" or self._ledger.held[self._name], "computing with parked weights"
+        assert self._offload == "optimizer" or self._ledger.held[self._name], "computing with offloaded weights"
         working = self._role.micro_batch(self.settings.micro_batch_tokens, self.settings.recompute_layers)
         self._ledger.hold("trainer", working + self._role.gradients * (self._offload != "optimizer"))
         self._ledger.work += seconds

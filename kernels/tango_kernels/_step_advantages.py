@@ -31,27 +31,24 @@ def _torch_form(
     *,
     tokens: int,
 ) -> Tensor:
+    """The formula, with each sequence's steps padded to the most that any has."""
     counts = step_starts.diff()
-    of_step = torch.repeat_interleave(counts, output_size=len(step_ends))
-
-    def each_step(per_sequence: Tensor) -> Tensor:
-        return per_sequence.index_select(0, of_step)
-
-    def bits(advantages: Tensor) -> Tensor:
-        return advantages.float().view(torch.int32)
-
-    rewards = judgements.double() / each_step(counts)[:, None] - each_step(centre)[:, None]
-    values = (rewards * (judgements != 0)).sum(1) * each_step(scale)
-    before = torch.cat([values.new_zeros(1), values.cumsum(0)])  # before[i]: the sum over steps below i
-    total = before[step_starts[1:]]
-    # The advantage changes only at a sequence's start and after a step. Summing the changes of its bit
-    # pattern, as wrapping integers, rebuilds every token's value exactly, in one pass and in place.
-    first, last = bits(base + (total - before[step_starts[:-1]])), bits(base)
-    up_to, after = bits(each_step(base) + (each_step(total) - torch.stack([before[:-1], before[1:]])))
-    changes = torch.zeros(tokens + 1, dtype=torch.int32, device=base.device)
-    changes.index_add_(0, token_starts[:-1], first).index_add_(0, token_starts[1:], -last)
-    changes.index_add_(0, each_step(token_starts) + step_ends + 1, after - up_to)
-    return changes[:-1].cumsum_(0, dtype=torch.int32).view(torch.float32)
+    step = torch.arange(int(counts.max()) if len(counts) else 0, device=base.device)
+    real = step < counts[:, None]  # [S, K]
+    rows = (step_starts[:-1, None] + step) * real
+    signs = judgements[rows] * real[:, :, None]  # [S, K, R]
+    rewards = torch.where(signs != 0, signs.double() / counts[:, None, None] - centre[:, None, None], 0).sum(2)
+    returns = torch.cat([rewards.flip(1).cumsum(1).flip(1), torch.zeros_like(base)[:, None]], 1)  # from each step on
+    # All the tokens of a step have its return, and those after the last step have none.
+    lengths = token_starts.diff()[:, None]
+    ends = torch.cat([torch.where(real, step_ends[rows] + 1, lengths), lengths], 1)
+    spans = ends.diff(dim=1, prepend=torch.zeros_like(lengths))
+    return (
+        (base[:, None] + scale[:, None] * returns)
+        .float()
+        .flatten()
+        .repeat_interleave(spans.flatten(), output_size=tokens)
+    )
 
 
 @triton.jit

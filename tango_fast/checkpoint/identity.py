@@ -8,7 +8,7 @@ from typing import Any
 from tango_fast.config import Config, Role
 from tango_fast.data.store import Problems
 from tango_fast.model.source import ModelSource
-from tango_fast.prompts import read_template
+from tango_fast.text.prompts import read_template
 
 # A model and a template count by their contents, so they may move; the other keys change only memory and speed.
 _FREE = {"model", "template", "trust_remote_code"}

@@ -15,10 +15,10 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from tango_fast.checkpoint.samples import write_samples
-from tango_fast.checkpoint.shelf import RunState, Shelf, checksum
+from tango_fast.checkpoint.store import CheckpointStore, RunState, checksum
 from tango_fast.errors import InputError, RunError, first_line
-from tango_fast.ranks import World
 from tango_fast.records import Completion
+from tango_fast.runtime.distributed import World
 
 _PARTING_SECONDS = 30  # that a failing run still gives a save in progress
 _METADATA = ("Metadata", "MetadataIndex", "StorageMeta", "TensorStorageMetadata", "ChunkStorageMetadata")
@@ -71,10 +71,11 @@ def _cause(error: BaseException) -> str:
 class Saver:
     """Writes one checkpoint at a time in the background, with collectives on a group of its own."""
 
-    def __init__(self, shelf: Shelf, world: World, keep: int) -> None:
-        self._shelf, self._world, self._keep = shelf, world, keep
+    def __init__(self, store: CheckpointStore, world: World, keep: int) -> None:
+        self._store, self._world, self._keep = store, world, keep
         self._group = dist.new_group(backend="gloo")
-        self._saving: Future[None] | None = None
+        self._saving = Future[None]()
+        self._saving.set_result(None)
 
     def start(self, state: RunState, tensors: dict[str, Tensor], samples: Mapping[int, Completion]) -> None:
         """The tensors must be copies on the host, and the last save must have been waited for."""
@@ -83,20 +84,19 @@ class Saver:
         threading.Thread(target=self._save, args=arguments, name="saver", daemon=True).start()
 
     def check(self) -> None:
-        if self._saving and self._saving.done():
-            self._saving.result()
+        if self._saving.done():
+            self.wait()
 
     def wait(self) -> None:
-        if self._saving:
-            self._saving.result()
+        self._saving.result()
 
     def close(self) -> None:
-        wait([self._saving] if self._saving else [], _PARTING_SECONDS)
+        wait([self._saving], _PARTING_SECONDS)
 
     def _save(
         self, state: RunState, tensors: dict[str, Tensor], samples: Mapping[int, Completion], outcome: Future[None]
     ) -> None:
-        folder, rank = self._shelf.path(state.step, ".partial"), self._world.rank
+        folder, rank = self._store.path(state.step, ".partial"), self._world.rank
         try:
             # One writer thread and no copying ahead, so that nothing here touches the GPU.
             writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
@@ -107,7 +107,7 @@ class Saver:
             if rank == 0:
                 if samples:
                     write_samples(folder, samples)
-                self._shelf.commit(state, {name: sums for each in everyones for name, sums in each.items()}, self._keep)
+                self._store.commit(state, {name: sums for each in everyones for name, sums in each.items()}, self._keep)
             dist.all_reduce(torch.zeros(1), group=self._group)  # no rank leaves before the commit
             outcome.set_result(None)
         except (Exception, dcp.CheckpointException) as error:

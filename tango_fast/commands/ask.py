@@ -11,9 +11,9 @@ from tango_fast.config import Config, Role
 from tango_fast.data.examples import written
 from tango_fast.data.load import check_text, read_problems
 from tango_fast.errors import InputError
-from tango_fast.parsing import answer_boxes, as_solution, blocks, split_steps
+from tango_fast.launch.inference import InferenceService
 from tango_fast.records import Choice, Review
-from tango_fast.serving import Service
+from tango_fast.text.parsing import answer_boxes, as_solution, blocks, split_steps
 
 log = logging.getLogger(__name__)
 
@@ -30,11 +30,11 @@ def verify(config: Config, pairs: Iterable[tuple[str, str | Sequence[str]]], vot
         if not (isinstance(solution, str) and style == "tags" and any(blocks(solution, "step"))):
             solution = as_solution(split_steps(solution) if isinstance(solution, str) else solution, style)
         cases.append((question.strip(), solution))
-    service = Service(config, ["verifier"])
+    service = InferenceService(config, ["verifier"])
     if bare := sum(not answer_boxes(solution) for _, solution in cases):
         log.warning("%d of the solutions have no \\boxed{} answer; a verifier that expects one may misjudge them", bare)
-    with service.started() as (panel, _):
-        return panel.verify(cases, votes)
+    with service.started() as (best_of_n, _):
+        return best_of_n.verify(cases, votes)
 
 
 def solve(config: Config, questions: Iterable[str], samples: int, votes: int) -> list[Choice]:
@@ -44,11 +44,13 @@ def solve(config: Config, questions: Iterable[str], samples: int, votes: int) ->
     _check_count("votes", votes, 0)
     asked = [_check_texts(n, question).strip() for n, question in enumerate(questions, 1)]
     roles: list[Role] = ["generator", "verifier"] if votes else ["generator"]
-    with Service(config, roles).started() as (panel, _):
-        solutions = [[each.text for each in row] for row in panel.solve(asked, range(samples))]
+    with InferenceService(config, roles).started() as (best_of_n, _):
+        solutions = [[each.text for each in row] for row in best_of_n.solve(asked, range(samples))]
         pairs = [(question, text) for question, row in zip(asked, solutions, strict=True) for text in row]
-        reviews = panel.verify(pairs, votes) if votes else []
-        return [panel.choose(q, solutions[n], reviews[n * samples : (n + 1) * samples]) for n, q in enumerate(asked)]
+        reviews = best_of_n.verify(pairs, votes) if votes else []
+        return [
+            best_of_n.choose(q, solutions[n], reviews[n * samples : (n + 1) * samples]) for n, q in enumerate(asked)
+        ]
 
 
 def _check_count(name: str, value: int, least: int) -> None:

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tango_fast.builtin import TINY, warm_start, warmed
+from tango_fast.checkpoint.run_folder import METRICS, check_folder, evaluation_folder, new_folder
 from tango_fast.commands.report import report
 from tango_fast.commands.train import train
 from tango_fast.config_file import SHIPPED, load_config, parse_overrides
 from tango_fast.errors import InputError
 from tango_fast.evaluation.figures import SUMMARY
-from tango_fast.reporting.history import History
-from tango_fast.run_folder import METRICS, check_folder, evaluation_folder, new_folder
+from tango_fast.launch.builtin import TINY, warm_start, warmed
+from tango_fast.monitor.history import History
 
 log = logging.getLogger(__name__)
 

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import signal
 from collections import Counter, deque
 from collections.abc import Iterator
@@ -13,17 +12,19 @@ from typing import Any
 
 from tqdm import tqdm
 
-from tango_fast import run_folder, stopping
+from tango_fast.checkpoint import run_folder
 from tango_fast.checkpoint.identity import identity
+from tango_fast.checkpoint.manager import write_record
 from tango_fast.config import Config
 from tango_fast.data.load import load_problems
 from tango_fast.data.store import Problems
-from tango_fast.errors import InputError
-from tango_fast.keeping import write_record
-from tango_fast.panel import Panel, request
-from tango_fast.parsing import WELL_FORMED, solution_format
+from tango_fast.errors import InputError, Stopped
+from tango_fast.evaluation.best_of_n import BestOfN, request
+from tango_fast.launch.inference import EnginePool, InferenceService
 from tango_fast.records import Completion
-from tango_fast.serving import Fleet, Service
+from tango_fast.runtime import signals
+from tango_fast.runtime.files import atomic
+from tango_fast.text.parsing import WELL_FORMED, solution_format
 
 log = logging.getLogger(__name__)
 
@@ -37,23 +38,23 @@ def distill(config: Config) -> None:
     problems, notes = load_problems(config.data, golds=False)
     if config.distill.keep == "right" and not any(problem.answer for problem in problems):
         raise InputError("distill.keep = 'right', but no problem has a gold answer: set data.answer, or keep others")
-    service = Service(config, ["generator"])
+    service = InferenceService(config, ["generator"])
     run_folder.check_same_run(folder, made_of := identity("distill", config, problems, service.sources))
     log.info("%s", "\n".join(notes))
     with run_folder.held(folder):
         write_record(config, service.sources, paths=service.paths, identity=made_of)
         if (done := _whole_lines(folder / ANSWERS)) < len(problems):
             with (
-                service.started() as (panel, fleet),
-                stopping.listening(signal.SIGTERM, signal.SIGINT),
+                service.started() as (best_of_n, pool),
+                signals.listening(signal.SIGTERM, signal.SIGINT),
                 (folder / ANSWERS).open("a", buffering=1) as file,
             ):
                 for row in tqdm(
-                    _answers(panel, fleet, problems, done), total=len(problems), initial=done, unit="answer"
+                    _answers(best_of_n, pool, problems, done), total=len(problems), initial=done, unit="answer"
                 ):
                     file.write(json.dumps(row) + "\n")
-                    if number := stopping.requested():
-                        raise stopping.Stopped(number, "stopped: run the same command to go on")
+                    if number := signals.requested():
+                        raise Stopped(number, "stopped: run the same command to go on")
         _select(folder, config.distill.keep)
 
 
@@ -72,19 +73,19 @@ def _whole_lines(path: Path) -> int:
     return count
 
 
-def _answers(panel: Panel, fleet: Fleet, problems: Problems, start: int) -> Iterator[dict[str, Any]]:
+def _answers(best_of_n: BestOfN, pool: EnginePool, problems: Problems, start: int) -> Iterator[dict[str, Any]]:
     """In the problems' order, so that the file's length says where to go on."""
-    config, prompter = panel.config, panel.prompters["generator"]
-    window = _AHEAD * config.engine.max_sequences * len(fleet.engines["generator"])
+    config, prompter = best_of_n.config, best_of_n.prompters["generator"]
+    window = _AHEAD * config.engine.max_sequences * len(pool.engines["generator"])
     flying: deque[Future[Completion] | None] = deque()
     for index in range(start, len(problems)):
         for ahead in range(index + len(flying), min(index + window, len(problems))):
             asked = request(config, "generator", prompter.ask_to_solve(problems[ahead].question), ahead)
-            flying.append(fleet.submit("generator", asked) if asked else None)
+            flying.append(pool.submit("generator", asked) if asked else None)
         problem, future = problems[index], flying.popleft()
-        text = prompter.codec.decode(future.result().tokens) if future else ""
+        text = prompter.tokenizer.decode(future.result().tokens) if future else ""
         truncated = future.result().truncated if future else True
-        grade = panel.graders.submit(problem.answer, text, problem.question).result() if problem.answer else None
+        grade = best_of_n.graders.submit(problem.answer, text, problem.question).result() if problem.answer else None
         yield {
             "index": index,
             **asdict(problem),
@@ -96,12 +97,12 @@ def _answers(panel: Panel, fleet: Fleet, problems: Problems, start: int) -> Iter
 
 
 def _select(folder: Path, keep: str) -> None:
-    counts, partial = Counter[str](), folder / f"{KEPT}.partial"
-    with (folder / ANSWERS).open() as answers, partial.open("w") as kept:
+    counts = Counter[str]()
+    with atomic(folder / KEPT) as partial, (folder / ANSWERS).open() as answers, partial.open("w") as kept:
         for line in answers:
             row = json.loads(line) | {"all": True}
             counts.update(key for key in ("all", "well_formed", "right", "truncated") if row[key])
-            kept.write(line * bool(row[keep]))
-    os.replace(partial, folder / KEPT)
+            if row[keep]:
+                kept.write(line)
     tally = ", ".join(f"{counts[key]} {key.replace('_', '-')}" for key in ("well_formed", "right", "truncated"))
     log.info("%d answers: %s; kept %d in %s", counts["all"], tally, counts[keep], folder / KEPT)

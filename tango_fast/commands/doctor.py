@@ -16,22 +16,22 @@ import torch
 from transformers import AutoConfig
 
 from tango_fast.config import EngineConfig, RoleConfig, RunConfig
-from tango_fast.devices import describe_machine
-from tango_fast.engines.bucket import Bucket
 from tango_fast.engines.client import Engine
 from tango_fast.engines.spec import EngineKind, EngineSpec, vllm_options
+from tango_fast.engines.weight_sync import Bucket
 from tango_fast.errors import RunError
+from tango_fast.launch.preflight import choose_engine
+from tango_fast.model.architectures import ARCHITECTURES
+from tango_fast.model.packing import pack
 from tango_fast.model.source import find_model
 from tango_fast.model.synthetic import write_random_model
-from tango_fast.packing import pack
-from tango_fast.policy import Policy
-from tango_fast.preflight import choose_engine
-from tango_fast.ranks import World, alone
 from tango_fast.records import Group, Request, Response
-from tango_fast.selfcheck import Check, numerical_checks
-from tango_fast.trace import Trace
+from tango_fast.runtime.devices import describe_machine
+from tango_fast.runtime.distributed import World, alone
+from tango_fast.runtime.trace import Trace
+from tango_fast.trainer.policy import Policy
+from tango_fast.trainer.selfcheck import Check, numerical_checks
 
-_HEADS = {"qwen2": (28, 4), "qwen3": (16, 8), "llama": (32, 8)}  # of Qwen2.5-7B, Qwen3-1.7B and Llama-3.1-8B
 _CACHE_BYTES = 2**28
 _SAMPLES, _LENGTH, _DEVIATIONS = 32, 48, 4.5
 
@@ -39,7 +39,7 @@ _SAMPLES, _LENGTH, _DEVIATIONS = 32, 48, 4.5
 def doctor(engine: EngineConfig, as_json: bool) -> None:
     configs = [
         AutoConfig.for_model(kind, num_attention_heads=heads, num_key_value_heads=kv, hidden_size=128 * heads)
-        for kind, (heads, kv) in _HEADS.items()
+        for kind, ((heads, kv), *_) in ARCHITECTURES.items()
     ]
     with alone(RunConfig()) as world:
         kind, machine = choose_engine(engine, world.compute), describe_machine(world.compute.device)
@@ -132,7 +132,7 @@ def _rounds(world: World, kind: EngineKind, temperature: float, options: Mapping
                 freed = torch.cuda.mem_get_info()[0] - awake if gpu else 0
                 batch = policy.stage(pack([Group(0, prompt, responses)]))
                 sampled = np.concatenate([response.completion.logprobs for response in responses])
-                result = policy.backward(batch, torch.ones(len(sampled), device=compute.device))
+                result = policy.backward(batch, policy.clipped_loss(torch.ones(len(sampled), device=compute.device)))
                 policy.step(len(sampled))
                 gap = float(np.abs(result.logprobs.cpu().numpy() - sampled).mean())
                 # Drawn from the trainer's distribution, each token's log-prob has the mean -entropy.

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
 
+from tango_fast.checkpoint.run_folder import check_empty, new_folder
 from tango_fast.config import Config, DataConfig, PaperRow, Role
 from tango_fast.errors import InputError
 from tango_fast.evaluation.cases import load_cases
 from tango_fast.evaluation.figures import Summary, save_evaluation
 from tango_fast.evaluation.published import MEANS, published
 from tango_fast.evaluation.scoring import score
-from tango_fast.run_folder import check_empty, new_folder
-from tango_fast.serving import Service
+from tango_fast.launch.inference import InferenceService
 
 log = logging.getLogger(__name__)
 
@@ -27,12 +27,12 @@ def evaluate(config: Config, out: Path | None, as_json: bool) -> None:
     notes: list[str] = []
     cases = load_cases(config, notes, DataConfig(question=config.data.question, answer=config.data.answer))
     roles: set[Role] = {"generator" if case.solution is None else "verifier" for case in cases}
-    service = Service(config, sorted(roles | {"verifier"} if config.eval.votes else roles))
+    service = InferenceService(config, sorted(roles | {"verifier"} if config.eval.votes else roles))
     (out := out or new_folder("eval")).mkdir(parents=True, exist_ok=True)  # so that another eval takes the next name
     for note in notes:
         log.info("%s", note)
-    with service.started() as (panel, _):
-        summary = save_evaluation(out, config, score(panel, cases))
+    with service.started() as (best_of_n, _):
+        summary = save_evaluation(out, config, score(best_of_n, cases))
     print(json.dumps(summary) if as_json else "\n".join(table(summary, config.eval.paper_row)))
     log.info("every sample is in %s", out)
 
@@ -44,7 +44,8 @@ def table(summary: Summary, row: PaperRow) -> Iterator[str]:
         theirs = paper.get(name, "") if kind in _PUBLISHED else ""
         return f"{name:28}{cases:>6}  {kind:23}{100 * value:6.1f}  {interval:14}{theirs:>6}".rstrip()
 
-    yield f"{'benchmark':28}{'cases':>6}  {'figure':23}{'%':>6}  {'95% interval':14}" + f"paper ({row})" * bool(paper)
+    last = f"paper ({row})" if paper else ""
+    yield f"{'benchmark':28}{'cases':>6}  {'figure':23}{'%':>6}  {'95% interval':14}{last}"
     for name, each in benchmarks.items():
         for kind, (value, low, high) in each["figures"].items():
             yield line(name, each["cases"], kind, value, f"{100 * low:.1f} to {100 * high:.1f}")

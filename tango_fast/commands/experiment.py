@@ -10,17 +10,17 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from tango_fast import letters
-from tango_fast.builtin import warm_start, warmed
+from tango_fast.algorithm.schedule import version_at
+from tango_fast.checkpoint.run_folder import check_folder, evaluations
 from tango_fast.config import BUILTIN, ROLES, Config, Role
-from tango_fast.devices import choose_compute
+from tango_fast.data import letters
 from tango_fast.errors import InputError
-from tango_fast.jobs import side_by_side
-from tango_fast.preflight import check_roles
-from tango_fast.reporting.charts import COLOURS, plain_axes
-from tango_fast.reporting.history import History
-from tango_fast.run_folder import check_folder, evaluations
-from tango_fast.schedule import version_at
+from tango_fast.launch.builtin import warm_start, warmed
+from tango_fast.launch.jobs import run_in_parallel
+from tango_fast.launch.preflight import check_roles
+from tango_fast.monitor.charts import COLOURS, plain_axes
+from tango_fast.monitor.history import History
+from tango_fast.runtime.devices import choose_compute
 
 # Each figure's role, and its key after the task's name.
 _FIGURES: dict[str, tuple[Role, str]] = {
@@ -72,7 +72,7 @@ def experiment(config: Config, seeds: Sequence[int], names: Sequence[str]) -> No
         start = {f"{role}.model": str(model) for role, model in warmed(home).items()} | {"run.seed": seed}
         for name, configs in runs.items():
             configs.append(config.changed(arms[name] | start | {"run.dir": str(home / name)}))
-    side_by_side("train", (run for row in zip(*runs.values(), strict=True) for run in row), at_once)
+    run_in_parallel("train", (run for row in zip(*runs.values(), strict=True) for run in row), at_once)
 
     curves = {name: _curves(configs) for name, configs in runs.items()}
     text = "\n".join(_table(curves)) + f"\n\nMean ± standard deviation over seeds {', '.join(map(str, seeds))}.\n"

@@ -8,19 +8,20 @@ from safetensors.torch import save_file
 
 from tango_fast.checkpoint import tensors
 from tango_fast.checkpoint.identity import model_fingerprint
-from tango_fast.checkpoint.shelf import Shelf
+from tango_fast.checkpoint.run_folder import check_empty, read_record
+from tango_fast.checkpoint.store import CheckpointStore
 from tango_fast.config import Role
 from tango_fast.errors import InputError
 from tango_fast.model import lora
 from tango_fast.model.decoder import Shape
-from tango_fast.model.source import find_model, whole_folder
-from tango_fast.run_folder import check_empty, read_record
+from tango_fast.model.source import find_model
+from tango_fast.runtime.files import atomic_folder
 
 log = logging.getLogger(__name__)
 
 
 def export(run: Path, role: Role, out: Path, step: int | None, merge: bool, model: str | None) -> None:
-    record, shelf = read_record(run), Shelf(run)
+    record, store = read_record(run), CheckpointStore(run)
     settings = record["config"][role]
     rank, alpha = settings["lora_rank"], settings["lora_alpha"]
     if role not in record["models"] or settings["frozen"]:
@@ -28,11 +29,11 @@ def export(run: Path, role: Role, out: Path, step: int | None, merge: bool, mode
     if not merge and not rank:
         raise InputError(f"--no-merge, but the {role} has no LoRA adapters: leave it out")
     check_empty(out)
-    if not shelf.steps() or step not in (None, *shelf.steps()):
-        raise InputError(f"{run} has checkpoints of steps {shelf.steps()[::-1]}: choose one, or wait for one")
-    if step is not None and (fault := shelf.fault(step)):
+    if not store.steps() or step not in (None, *store.steps()):
+        raise InputError(f"{run} has checkpoints of steps {store.steps()[::-1]}: choose one, or wait for one")
+    if step is not None and (fault := store.fault(step)):
         raise InputError(f"{fault}: choose another --step")
-    step = (shelf.newest_whole() if step is None else shelf.state(step)).step
+    step = (store.newest_whole() if step is None else store.state(step)).step
     name = model or (folder if Path(folder := record["models"][role]).is_dir() else settings["model"])
     source = find_model(name, "--model")
     if model_fingerprint(source) != record["identity"][f"{role}.model"]:
@@ -41,9 +42,9 @@ def export(run: Path, role: Role, out: Path, step: int | None, merge: bool, mode
     shape = Shape(source.config)
     sizes = lora.adapter_shapes(shape, rank) if rank else shape.parameters
     weights = {name: torch.empty(size) for name, size in sizes.items()}
-    tensors.load(shelf.path(step), {f"{role}/weights/{name}": weight for name, weight in weights.items()})
+    tensors.load(store.path(step), {f"{role}/weights/{name}": weight for name, weight in weights.items()})
     if not merge:
-        with whole_folder(out) as partial:
+        with atomic_folder(out) as partial:
             lora.peft_config(rank, alpha, task_type="CAUSAL_LM", base_model_name_or_path=name).save_pretrained(partial)
             named = {"base_model.model." + key.replace(".default", ""): weight for key, weight in weights.items()}
             save_file(named, partial / "adapter_model.safetensors", {"format": "pt"})

@@ -11,7 +11,7 @@ from tango_fast.data.load import load_problems
 from tango_fast.data.sources import read_rows
 from tango_fast.errors import InputError
 from tango_fast.grading.pool import Graders, check_reward
-from tango_fast.trace import Trace
+from tango_fast.runtime.trace import Trace
 
 
 def show(data: DataConfig) -> None:

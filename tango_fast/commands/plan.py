@@ -10,17 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from tango_fast.config import Config, Role
-from tango_fast.devices import choose_compute, describe_machine
 from tango_fast.errors import InputError, RunError
-from tango_fast.measure import candidates, measure, timed_steps
+from tango_fast.launch.measure import candidates, measure, timed_steps
+from tango_fast.launch.preflight import choose_engine, fitting_plan, this_hardware
 from tango_fast.model.attention import repeats_keys
 from tango_fast.model.decoder import Shape
 from tango_fast.model.known import find_shape
 from tango_fast.planning.footprint import GIB, Hardware
 from tango_fast.planning.lengths import lengths_of
 from tango_fast.planning.search import make_plan, remedies, shortfall
-from tango_fast.preflight import choose_engine, fitting_plan, this_hardware
-from tango_fast.ranks import under_torchrun
+from tango_fast.runtime.devices import choose_compute, describe_machine
+from tango_fast.runtime.distributed import under_torchrun
 
 log = logging.getLogger(__name__)
 

@@ -11,13 +11,13 @@ from typing import Any
 
 from jinja2 import Environment
 
-from tango_fast.checkpoint.shelf import write_whole
+from tango_fast.checkpoint.run_folder import SAMPLES, check_folder, read_log
 from tango_fast.errors import InputError
-from tango_fast.metrics import CONFUSION
-from tango_fast.parsing import blocks, solution_steps
-from tango_fast.reporting.charts import COLOURS, learning_charts, time_chart
-from tango_fast.reporting.history import History
-from tango_fast.run_folder import SAMPLES, check_folder, read_log
+from tango_fast.monitor.charts import COLOURS, learning_charts, time_chart
+from tango_fast.monitor.history import History
+from tango_fast.monitor.metrics import CONFUSION
+from tango_fast.runtime.files import write_text
+from tango_fast.text.parsing import blocks, solution_steps
 
 _SHOWN = 600  # samples in a page, which is then a few megabytes
 _WINDOW = 10  # steps in a confusion table
@@ -29,10 +29,8 @@ def report(folders: Sequence[Path], out: Path | None) -> Path:
     if out.suffix.lower() not in (".html", ".htm") or os.path.isdir(out):
         raise InputError(f"--out {out}: name a file that ends in .html")
     check_folder(out.parent, "--out")
-    script = (files("tango_fast.reporting") / "page.js").read_text()
-    template = Environment(autoescape=True).from_string(
-        (files("tango_fast.reporting") / "page.html").read_text("utf-8")
-    )
+    script = (files("tango_fast.monitor") / "page.js").read_text()
+    template = Environment(autoescape=True).from_string((files("tango_fast.monitor") / "page.html").read_text("utf-8"))
     page = template.render(
         runs=[
             _about(name, run, COLOURS[n % len(COLOURS)], _SHOWN // len(runs))
@@ -42,8 +40,7 @@ def report(folders: Sequence[Path], out: Path | None) -> Path:
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
-    out.parent.mkdir(parents=True, exist_ok=True)
-    write_whole(out, page.encode(errors="replace").decode())
+    write_text(out, page.encode(errors="replace").decode())
     return out
 
 

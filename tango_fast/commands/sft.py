@@ -9,25 +9,26 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from tango_fast import run_folder, stopping
+from tango_fast.algorithm.schedule import batch_rows, derive_seed
+from tango_fast.checkpoint import run_folder
 from tango_fast.checkpoint.identity import identity
+from tango_fast.checkpoint.manager import CheckpointManager, launch_resumable, restored, resume
 from tango_fast.config import Config
 from tango_fast.data.examples import load_examples, unpacked
 from tango_fast.data.store import Problems
-from tango_fast.devices import choose_compute
 from tango_fast.errors import InputError
-from tango_fast.keeping import Keeper, launch_kept, restored, take_up
-from tango_fast.metrics import append_rows
+from tango_fast.launch.preflight import check_roles, find_roles, fitting_plan, this_hardware
 from tango_fast.model.known import find_shape
 from tango_fast.model.source import ModelSource
-from tango_fast.policy import Policy
-from tango_fast.preflight import check_roles, find_roles, fitting_plan, this_hardware
-from tango_fast.prompts import Prompter
-from tango_fast.ranks import World
+from tango_fast.monitor.metrics import append_rows
+from tango_fast.monitor.trackers import check_trackers, tracking
 from tango_fast.records import Group, Problem
-from tango_fast.schedule import batch_rows, derive_seed
-from tango_fast.supervised import example, imitate, rate_share
-from tango_fast.trackers import check_trackers, tracking
+from tango_fast.runtime import signals
+from tango_fast.runtime.devices import choose_compute
+from tango_fast.runtime.distributed import World
+from tango_fast.text.prompts import Prompter
+from tango_fast.trainer.policy import Policy
+from tango_fast.trainer.sft import example, rate_share, sft_step
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class _Job:
 
 
 def sft(config: Config) -> None:
-    launch_kept(config, _fine_tune, _prepare(config))
+    launch_resumable(config, _fine_tune, _prepare(config))
 
 
 def _prepare(config: Config) -> _Job:
@@ -81,31 +82,31 @@ def _encoded(config: Config, prompter: Prompter, end: int, row: Problem) -> Grou
     solution, response, ended = unpacked(row)
     solving = config.sft.role == "generator"
     prompt = prompter.ask_to_solve(row.question) if solving else prompter.ask_to_verify(row.question, solution)
-    return example(prompt, np.array([*prompter.codec.encode(["", response]), *[end] * ended], np.int32))
+    return example(prompt, np.array([*prompter.tokenizer.encode(["", response]), *([end] if ended else [])], np.int32))
 
 
 def _fine_tune(world: World, job: _Job) -> int:
     config, role, folder = job.config, job.config.sft.role, Path(job.config.run.dir)
-    start = take_up(world, config, {role: job.source}, job.identity, str(world.compute), job.notes)
+    start = resume(world, config, {role: job.source}, job.identity, str(world.compute), job.notes)
     world, settings = world.sharded_over(config.memory.shard_ranks), config.roles[role]
     on_host, seed = config.memory.offload == "optimizer", derive_seed(config.run.seed, role)
     policy = Policy(job.source, settings, world, with_reference=False, on_host=on_host, seed=seed)
     steps = range(start.step + 1, config.run.steps + 1)
     with (
-        closing(Keeper(world, config, {role: restored(policy, role, start, folder)}, start)) as keeper,
+        closing(CheckpointManager(world, config, {role: restored(policy, role, start, folder)}, start)) as checkpoints,
         tracking(config, start.step, world.rank) as track,
         tqdm(steps, total=config.run.steps, initial=start.step, unit="step", disable=world.rank > 0) as progress,
     ):
         for step in progress:
-            if any(world.gather(stopping.requested())):
+            if any(world.gather(signals.requested())):
                 break
             began, rows = time.perf_counter(), batch_rows(config.run.seed, step, config.sft.batch, len(job.examples))
             groups = [_encoded(config, job.prompter, job.end, job.examples[row]) for row in rows]
-            figures = imitate(policy, groups, settings.lr * rate_share(step, config.run.steps, config.sft.warmup))
+            figures = sft_step(policy, groups, settings.lr * rate_share(step, config.run.steps, config.sft.warmup))
             if world.rank == 0:
                 row = {"step": step, "role": role, **figures, "seconds": time.perf_counter() - began}
                 append_rows(folder / run_folder.METRICS, [row])
                 track(step, row)
                 progress.set_postfix(loss=figures["loss"], refresh=False)
-            keeper.finished(step)
-        return keeper.end()
+            checkpoints.finished(step)
+        return checkpoints.end()

@@ -4,15 +4,15 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from tango_fast import letters
 from tango_fast.config import Config
+from tango_fast.data import letters
 from tango_fast.data.layouts import Layout
 from tango_fast.data.load import check_text, is_wanted, sources_of
 from tango_fast.data.sources import read_rows
 from tango_fast.data.store import Problems
 from tango_fast.errors import InputError
-from tango_fast.parsing import as_solution, solution_steps, split_steps
 from tango_fast.records import Problem
+from tango_fast.text.parsing import as_solution, solution_steps, split_steps
 
 _SOLUTIONS = ("response", "solution", "steps", "completion")
 _LESSONS = 20_000
@@ -74,7 +74,9 @@ def written(source: str, config: Config, notes: list[str]) -> Iterator[tuple[str
                 as_solution([_text(step, where) for step in steps], config.generator.step_style) if steps else ""
             )
         yield where, _text(layout.read_question(row), where), _text(row[name], where), row
-    notes.append(f"{source}: {blank} blank or title rows" + f", and {unwanted} without {condition}" * bool(condition))
+    notes.append(
+        f"{source}: {blank} blank or title rows" + (f", and {unwanted} without {condition}" if condition else "")
+    )
 
 
 def _text(value: Any, where: str) -> str:

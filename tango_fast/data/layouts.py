@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tango_fast.data.sources import fold
-from tango_fast.parsing import boxes
+from tango_fast.text.parsing import boxes
 
 QUESTIONS = ("question", "problem", "prompt", "messages", "conversations", "query")
 ANSWERS = ("answer", "final_answer", "ground_truth", "reward_model", "expected_answer", "gold", "target", "solution")

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from tango_fast import letters
 from tango_fast.config import DataConfig, listed
+from tango_fast.data import letters
 from tango_fast.data.layouts import ANSWERS, QUESTIONS, Layout
 from tango_fast.data.named import NAMED
 from tango_fast.data.sources import MAX_ROW_CHARACTERS, fold, read_rows

@@ -4,12 +4,13 @@ import csv
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
 from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any
 
 from tango_fast.errors import InputError, first_line
-from tango_fast.textfile import open_text
+from tango_fast.runtime.files import open_text
 
 MAX_ROW_CHARACTERS, MAX_DEPTH = 2**24, 64
 _TITLE_ROWS = 50  # that may stand above a table's header
@@ -19,6 +20,7 @@ Row = dict[str, Any] | None  # by folded column name; None if it is blank
 Rows = Iterator[tuple[int, Row]]  # with its number: in a text file, its line
 
 
+@lru_cache(maxsize=4096)
 def fold(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().casefold())
 
@@ -45,13 +47,10 @@ def _row(value: Any, where: str) -> Row:
             break
     else:
         raise InputError(f"{where} is nested more than {MAX_DEPTH} deep: flatten it")
-    row = {_FOLDED.get(name) or _FOLDED.setdefault(name, fold(name)): cell for name, cell in value.items()}
+    row = {fold(name): cell for name, cell in value.items()}
     if len(row) < len(value):
         raise InputError(f"{where} has columns that differ only in case or spacing, {list(value)}: rename one")
     return row or None
-
-
-_FOLDED: dict[str, str] = {}
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""Samplers. Each runs in a child process on its rank's device: client.py talks to child.py."""
+"""Inference engines. Each runs in a child process on its rank's device: client.py talks to server.py."""

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import os
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
@@ -13,14 +13,14 @@ from queue import SimpleQueue
 import torch
 from torch import Tensor
 
-from tango_fast.engines.bucket import Bucket
-from tango_fast.engines.child import Decoded
+from tango_fast.engines.server import Decoded
 from tango_fast.engines.spec import EngineSpec
+from tango_fast.engines.weight_sync import Bucket
 from tango_fast.errors import RunError
 from tango_fast.model.decoder import Shape
 from tango_fast.records import Completion, Request
-from tango_fast.trace import Trace
-from tango_fast.workers import Worker, outside_torchrun
+from tango_fast.runtime.processes import Worker, outside_torchrun
+from tango_fast.runtime.trace import Trace
 
 # vLLM's sleep allocator refuses expandable segments, and the kernels' test interpreter is not for it.
 _NOT_INHERITED = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "TRITON_INTERPRET")
@@ -56,7 +56,7 @@ class Engine:
         handle = bucket.handle() if bucket else None
         threads = {"OMP_NUM_THREADS": str(spec.threads)} if spec.device.type == "cpu" else {}  # on a GPU, vLLM chooses
         self._worker = Worker(
-            "tango_fast.engines.child:serve",
+            "tango_fast.engines.server:serve",
             replace(spec, device=torch.device(spec.device.type)),
             handle,
             log,
@@ -80,10 +80,14 @@ class Engine:
             self._started = True
 
     def submit(self, request: Request) -> Future[Completion]:
-        key, future = next(self._keys), Future[Completion]()
-        self._futures[key] = future
-        self._send("submit", key, request)
+        self.submit_all({request: (future := Future[Completion]())})
         return future
+
+    def submit_all(self, futures: Mapping[Request, Future[Completion]]) -> None:
+        """They reach the engine together."""
+        requests = [(next(self._keys), request) for request in futures]
+        self._futures.update((key, futures[request]) for key, request in requests)
+        self._send("submit", requests)
 
     def wake(self, weights: Iterable[tuple[str, Tensor]], version: int = 0) -> None:
         """Load all the weights, with empty caches. It then stays paused until `resume`."""

@@ -7,9 +7,10 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor
 
-from tango_fast.config import EngineConfig
+from tango_fast.config import Config, EngineConfig, Role
 from tango_fast.model.source import ModelSource
 from tango_fast.records import Completion, Request
+from tango_fast.runtime.devices import Compute
 
 EngineKind = Literal["vllm", "torch"]
 PREFILL_TOKENS = 8192  # in one step of an engine; it bounds the step's memory and time
@@ -49,8 +50,16 @@ class EngineSpec:
     from_files: bool = False  # it reads the model's own weights and never sleeps
     devices: int = 1  # such an engine may be split over this many, from `device` on
 
+    @staticmethod
+    def of(
+        config: Config, role: Role, kind: EngineKind, source: ModelSource, compute: Compute, **own: Any
+    ) -> "EngineSpec":
+        sizes = config.roles[role].max_length, config.engine.max_sequences
+        own |= {"timeout": config.run.timeout, "vllm_options": vllm_options(config.engine)}
+        return EngineSpec(kind, source, compute.device, compute.dtype, *sizes, **own)
 
-class Sampler(Protocol):
+
+class EngineBackend(Protocol):
     """Starts asleep, unless `from_files`. Waking is `start_load`, `load` for every weight, then `finish_load`."""
 
     def add(self, key: int, request: Request) -> None: ...

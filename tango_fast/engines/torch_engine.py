@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, scaled_dot_product_attention
 
-from tango_fast.devices import avoid_cudnn_attention, upload
 from tango_fast.engines.spec import PREFILL_TOKENS, EngineSpec
 from tango_fast.engines.stops import StopTexts
 from tango_fast.model.decoder import Decoder, Shape
-from tango_fast.packing import common_length
+from tango_fast.model.packing import common_length
 from tango_fast.records import Completion, Request, Tokens
+from tango_fast.runtime.devices import avoid_cudnn_attention, upload
 
 
 @dataclass
@@ -31,7 +31,7 @@ class _Sequence:
     logprobs: list[float] = field(default_factory=list)
 
 
-class TorchSampler:
+class TorchEngine:
     def __init__(self, spec: EngineSpec) -> None:
         avoid_cudnn_attention()
         self._spec, self._shape = spec, Shape(spec.source.config)

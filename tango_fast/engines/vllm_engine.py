@@ -54,7 +54,7 @@ class _InProcessTransfer(WeightTransferEngine):
         pass
 
 
-class VllmSampler:
+class VllmEngine:
     def __init__(self, spec: EngineSpec) -> None:
         gpu = spec.device.type == "cuda"
         if not gpu:

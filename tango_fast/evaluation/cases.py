@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from tango_fast import letters
 from tango_fast.config import BUILTIN, Check, Config, DataConfig, listed
+from tango_fast.data import letters
 from tango_fast.data.load import check_text, read_problems
 from tango_fast.data.named import NAMED
 from tango_fast.errors import InputError
 from tango_fast.evaluation.published import GROUPS
-from tango_fast.parsing import as_solution
 from tango_fast.records import Problem
+from tango_fast.text.parsing import as_solution
 
 _NAMES = [name for name in NAMED if not name.startswith("eurus")]
 _LETTERS_CASES, _USUAL = 1000, DataConfig()

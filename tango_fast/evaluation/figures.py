@@ -12,7 +12,7 @@ import numpy as np
 
 from tango_fast.config import Config
 from tango_fast.evaluation.scoring import Scored
-from tango_fast.model.source import whole_folder
+from tango_fast.runtime.files import atomic_folder
 
 FORMAT, SUMMARY = 1, "summary.json"
 _Z, _RESAMPLES = 1.96, 1000
@@ -26,7 +26,7 @@ def save_evaluation(folder: Path, config: Config, rows: Sequence[Scored]) -> Sum
     for row in rows:
         by_name.setdefault(row["benchmark"], []).append(row)
     summary: Summary = {"format": FORMAT, "settings": asdict(config.eval), "benchmarks": {}}
-    with whole_folder(folder) as partial:
+    with atomic_folder(folder) as partial:
         for name, own in by_name.items():
             own.sort(key=lambda row: row["index"])
             (partial / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in own))

@@ -7,10 +7,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from tango_fast.config import Check, GradingConfig
 from tango_fast.errors import InputError, RunError
-from tango_fast.parsing import answer_boxes
 from tango_fast.records import Grade
-from tango_fast.trace import Trace
-from tango_fast.workers import Worker
+from tango_fast.runtime.processes import Worker
+from tango_fast.runtime.trace import Trace
+from tango_fast.text.parsing import answer_boxes
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from tango_fast.config import GradingConfig
 from tango_fast.errors import first_line
 from tango_fast.grading.answers import is_correct
 from tango_fast.grading.beyond_math import same_cells, same_literal, same_truth
-from tango_fast.parsing import answer_boxes
+from tango_fast.text.parsing import answer_boxes
 
 Reward = Callable[[str, str, str], Any]  # of the question, the gold answer and the response
 

@@ -16,9 +16,9 @@ from torch import Tensor
 from torch.nn.attention import varlen
 from torch.nn.functional import scaled_dot_product_attention
 
-from tango_fast.devices import AttentionKind, Compute, upload
 from tango_fast.model.decoder import Attend
-from tango_fast.packing import Segment
+from tango_fast.model.packing import Segment
+from tango_fast.runtime.devices import AttentionKind, Compute, upload
 
 # Padding a bucket by this many query-key pairs costs about as much as one more SDPA call.
 _CALL_COST = 20_000

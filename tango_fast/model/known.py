@@ -5,8 +5,8 @@ from typing import Any
 
 from transformers import AutoConfig
 
-from tango_fast import letters
 from tango_fast.config import BUILTIN
+from tango_fast.data import letters
 from tango_fast.errors import InputError
 from tango_fast.model.decoder import Shape
 from tango_fast.model.source import find_config
@@ -14,15 +14,8 @@ from tango_fast.model.synthetic import TINY, tiny_tokenizer
 
 
 def dimensions(layers: int, hidden: int, mlp: int, heads: int, kv_heads: int, vocabulary: int) -> dict[str, Any]:
-    return {
-        "num_hidden_layers": layers,
-        "hidden_size": hidden,
-        "intermediate_size": mlp,
-        "num_attention_heads": heads,
-        "num_key_value_heads": kv_heads,
-        "head_dim": hidden // heads,
-        "vocab_size": vocabulary,
-    }
+    sizes = {"num_hidden_layers": layers, "hidden_size": hidden, "intermediate_size": mlp, "vocab_size": vocabulary}
+    return sizes | {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": hidden // heads}
 
 
 QWEN_1_5B = dimensions(28, 1536, 8960, 12, 2, 151936) | {"tie_word_embeddings": True}

@@ -1,9 +1,8 @@
 """A model's files: finding and checking them without loading weights, reading slices, and writing."""
 
 import json
-import shutil
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,10 +14,11 @@ from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
 
 from tango_fast.errors import InputError, first_line
+from tango_fast.model.architectures import ARCHITECTURES
+from tango_fast.runtime.files import atomic_folder
 
 T = TypeVar("T")
 
-ARCHITECTURES = ("llama", "qwen2", "qwen3")
 _HUB_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "model*.safetensors"]
 
 
@@ -43,32 +43,21 @@ class ModelSource:
         settings = _json(self.folder / "config.json") | {"dtype": "float32"}
         settings.pop("torch_dtype", None)
         generation = _json(self.folder / "generation_config.json") | {"eos_token_id": self.stop_ids}
-        with whole_folder(folder) as partial:
+        with atomic_folder(folder) as partial:
             save_torch_state_dict(weights, partial, metadata={"format": "pt"})
             (partial / "config.json").write_text(json.dumps(settings, indent=2))
             (partial / "generation_config.json").write_text(json.dumps(generation, indent=2))
             self.tokenizer().save_pretrained(partial)
 
 
-@contextmanager
-def whole_folder(folder: Path) -> Iterator[Path]:
-    """Yields a place to write, which then replaces the folder."""
-    partial, old = (
-        folder.resolve().with_name(folder.resolve().name + suffix) for suffix in (".partial", ".old.partial")
-    )
-    shutil.rmtree(partial, ignore_errors=True)
-    shutil.rmtree(old, ignore_errors=True)
-    partial.mkdir(parents=True)
-    yield partial
-    if (folder := folder.resolve()).exists():
-        folder.rename(old)
-    partial.rename(folder)
-    shutil.rmtree(old, ignore_errors=True)
-
-
 def find_model(name: str, key: str = "model", trusted: bool = False) -> ModelSource:
     """`name` is a folder or a Hugging Face name; `key` is the config key that errors blame."""
-    return _read(name, key, _HUB_FILES + ["*.py"] * trusted, lambda folder, where: _inspect(folder, where, trusted))
+    return _read(
+        name,
+        key,
+        [*_HUB_FILES, "*.py"] if trusted else _HUB_FILES,
+        lambda folder, where: _inspect(folder, where, trusted),
+    )
 
 
 def find_config(name: str, key: str = "model") -> Any:

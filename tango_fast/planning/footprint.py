@@ -1,15 +1,16 @@
-"""The bytes that one rank needs. tests/test_planner.py holds the trainer's part to FSDP2's memory tracker."""
+"""The bytes that one rank needs. A test holds the trainer's part to FSDP2's memory tracker."""
 
 import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from tango_fast.balance import KEYS_PER_TOKEN
 from tango_fast.config import Config, Role, RoleConfig
 from tango_fast.engines.spec import PREFILL_TOKENS
+from tango_fast.model.architectures import ARCHITECTURES
 from tango_fast.model.decoder import Shape
 from tango_fast.model.lora import adapter_weights
 from tango_fast.planning.lengths import Lengths, lengths_of
+from tango_fast.trainer.micro_batches import KEYS_PER_TOKEN
 
 GIB = 2**30
 _LOGIT_ROWS = 4096  # the fused head's chunk on a GPU
@@ -113,7 +114,7 @@ class Footprint:
         """For each token, with transformers' own layers. Liger's save less."""
         model, size = self.shape.config, self.hardware.value_bytes
         queries, keys = (n * self.shape.head_dim for n in (model.num_attention_heads, model.num_key_value_heads))
-        normed = 2 * model.hidden_size + (queries + keys) * (model.model_type == "qwen3")
-        norms = normed * (4 + size * (not self.settings.lora_rank)) + 2 * model.hidden_size * size
+        normed = 2 * model.hidden_size + (queries + keys if ARCHITECTURES[model.model_type].qk_norm else 0)
+        norms = normed * (4 if self.settings.lora_rank else 4 + size) + 2 * model.hidden_size * size
         attention = 2 * queries + 2 * KEYS_PER_TOKEN * (queries if self.hardware.repeats_keys else keys)
         return norms + (attention + 4 * model.intermediate_size) * size

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
-from tango_fast.config import PHASES, Config, MemoryConfig, Offload, Role, Sharing, Tenant
+from tango_fast.config import PHASES, Component, Config, MemoryConfig, Offload, Role, Sharing
 from tango_fast.errors import InputError
 from tango_fast.model.decoder import Shape
 from tango_fast.planning import timing
@@ -19,7 +19,7 @@ _MOST_SEQUENCES = 1024  # vLLM's own default on an H100
 _CPU_BUDGET = 4096  # more is slower there, since it leaves the caches
 # What a process holds besides its tensors: on the device a CUDA context, graphs and NCCL's buffers.
 _DEVICE_PROCESS, _HOST_PROCESS, _CPU_PROCESS = 1.5 * GIB, 4 * GIB, 0.3 * GIB
-_TENANTS: tuple[Tenant, ...] = ("generator", "verifier", "trainer")
+_COMPONENTS: tuple[Component, ...] = ("generator", "verifier", "trainer")
 
 
 @dataclass(frozen=True)
@@ -161,10 +161,10 @@ def _complete(
     }
     if config.engine.speculation:
         settings["engine.speculation"] = True
-    engines: dict[Tenant, float] = {role: roles[role].engine(cache) for role, cache in caches.items()}
+    engines: dict[Component, float] = {role: roles[role].engine(cache) for role, cache in caches.items()}
     fixed = overhead(roles)
     together = PHASES[sharing if hardware.gpu else "all"]  # on a CPU, a sleeping vLLM frees nothing
-    beside = max(sum(engines.get(tenant, 0) for tenant in phase) for phase in together if "trainer" in phase)
+    beside = max(sum(engines.get(component, 0) for component in phase) for phase in together if "trainer" in phase)
     phases: dict[str, float] = {}
     seconds: dict[Role, float] = {}
     for name, role in roles.items():
@@ -178,8 +178,8 @@ def _complete(
             budget, recompute = chosen[name, room, offload]
             sizes = engines | {"trainer": gradients + role.micro_batch(budget, recompute)}
             for phase in together:
-                if present := [tenant for tenant in _TENANTS if tenant in phase and tenant in sizes]:
-                    label, size = " + ".join(present), fixed + resident + sum(sizes[tenant] for tenant in present)
+                if present := [component for component in _COMPONENTS if component in phase and component in sizes]:
+                    label, size = " + ".join(present), fixed + resident + sum(sizes[component] for component in present)
                     phases[label] = max(phases.get(label, 0), size)
             updating = timing.update(role, budget, recompute, offload)
             seconds[name] = timing.step(roles, work, name, caches, sharing, updating)
@@ -214,13 +214,13 @@ def _micro_batches(role: Footprint, room: float, offload: Offload) -> tuple[int,
 
 
 def _host(roles: Mapping[Role, Footprint], offload: Offload, peak: float) -> float:
-    hardware, parked = roles["generator"].hardware, sum(role.state for role in roles.values())
+    hardware, offloaded = roles["generator"].hardware, sum(role.state for role in roles.values())
     if offload == "optimizer":  # torch pins all but Adam's moments, rounding each size up to a power of two
         gradients = [role.gradients for role in roles.values()]
-        parked = 2 * (parked + max(gradients)) - 2 * sum(gradients)
+        offloaded = 2 * (offloaded + max(gradients)) - 2 * sum(gradients)
     processes = (1 + len(roles)) * _HOST_PROCESS if hardware.gpu else peak
     snapshots = hardware.node_ranks * sum(
         3 * role.gradients for role in roles.values()
     )  # while a checkpoint is written
     saving = max(snapshots, 4 * max(role.weights for role in roles.values()))  # at the end, a whole model in fp32
-    return hardware.node_ranks * (processes + parked * (offload != "none")) + saving
+    return hardware.node_ranks * (processes + offloaded * (offload != "none")) + saving

@@ -9,10 +9,10 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from tango_fast.config import PHASES, Config, Offload, Role, Sharing, Tenant
+from tango_fast.algorithm.schedule import plan_step, steps_served, version_at
+from tango_fast.config import PHASES, Component, Config, Offload, Role, Sharing
 from tango_fast.engines.spec import ACCEPTANCE
 from tango_fast.planning.footprint import Footprint
-from tango_fast.schedule import plan_step, steps_served, version_at
 
 FLOPS = 0.5 * 798e12  # half of the card's measured bf16 ceiling
 BANDWIDTH = 0.8 * 3.0e12
@@ -133,8 +133,8 @@ def update(role: Footprint, budget: int, recompute: int, offload: Offload) -> fl
     link = _network(role) / hardware.node_ranks if hardware.ranks > hardware.node_ranks else _NVLINK
     stepping = 2 * role.gradients * (1 - role.shards / hardware.ranks) / link  # summed between the model's copies
     stepping += (offload == "optimizer") * role.trained / role.shards / _HOST_ADAM
-    steps, parking = algorithm.epochs * algorithm.mini_batches, (offload == "idle_role") * swapping(role)
-    return rounds(role, tokens, budget, recompute, offload) + steps * stepping + parking
+    steps, offloader = algorithm.epochs * algorithm.mini_batches, (offload == "idle_role") * swapping(role)
+    return rounds(role, tokens, budget, recompute, offload) + steps * stepping + offloader
 
 
 def step(
@@ -147,7 +147,7 @@ def step(
 ) -> float:
     """The mean over the run of one role's steps."""
     config, hardware, phases = roles["generator"].config, roles["generator"].hardware, PHASES[sharing]
-    parts: dict[Tenant, float] = {"trainer": updating}
+    parts: dict[Component, float] = {"trainer": updating}
     seconds = _GRADING if sharing == "none" else 0.0  # otherwise the update has begun by then
     for name, role in roles.items() if hardware.engines else ():
         stays_awake = all(name in phase for phase in phases)
@@ -159,5 +159,7 @@ def step(
         for pair in (("generator", "verifier"), ("verifier", "trainer"), ("generator", "trainer")):
             if set(pair) <= parts.keys() and any(set(pair) <= phase for phase in phases):
                 only_the_tail = pair == ("generator", "trainer") and not config.schedule.async_staleness
-                seconds -= min(time for tenant, time in parts.items() if tenant in pair) / (6 if only_the_tail else 3)
+                seconds -= min(time for component, time in parts.items() if component in pair) / (
+                    6 if only_the_tail else 3
+                )
     return seconds

@@ -1,0 +1,1 @@
+"""The method itself: the step plan, rewards and advantages."""

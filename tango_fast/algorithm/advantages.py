@@ -1,0 +1,117 @@
+"""The three estimators. Each turns rewards into a Credit; a kernel spreads that over the tokens."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tango_fast.config import Estimator
+from tango_fast.records import Group, Response
+from tango_fast.runtime.devices import upload
+from tango_kernels import Backend, step_advantages
+
+RLOO_STEP_GAIN = 10
+
+
+class Credit(NamedTuple):
+    """A response's A_out, and the normalisation of its step rewards (see `step_advantages`)."""
+
+    outcome: float
+    centre: float
+    scale: float
+    offset: float = 0.0
+
+
+def needs_whole_batch(estimator: Estimator) -> bool:
+    return estimator == "reinforce_pp"
+
+
+def assign_credit(groups: Sequence[Group], estimator: Estimator) -> dict[Response, Credit]:
+    if estimator == "reinforce_pp":
+        return _whitened(groups)
+    credit = {}
+    for group in groups:
+        mean, scale = _group_normaliser([response.reward for response in group.responses], estimator)
+        step_rewards = [reward for response in group.responses for reward in _step_rewards(response).flat if reward]
+        centre, step_scale = _group_normaliser(step_rewards, estimator)
+        step_scale *= group.step_weight * (RLOO_STEP_GAIN if estimator == "rloo" else 1)
+        for response in group.responses:
+            credit[response] = Credit((response.reward - mean) * scale, centre, step_scale)
+    return credit
+
+
+def token_advantages(
+    responses: Sequence[Response],
+    credit: Mapping[Response, Credit],
+    alpha: float,
+    device: torch.device,
+    backend: Backend,
+) -> Tensor:
+    """A = (1 - α) A_out + α A_step for the responses' tokens, laid end to end."""
+    return step_advantages(**scatter_arguments(responses, credit, device), alpha=alpha, backend=backend)
+
+
+def scatter_arguments(
+    responses: Sequence[Response], credit: Mapping[Response, Credit], device: torch.device
+) -> dict[str, Any]:
+    def put(values: object, dtype: type) -> Tensor:
+        return upload(np.asarray(values, dtype), device)
+
+    token_starts = np.cumsum([0, *map(len, responses)])
+    columns = put([credit[response] for response in responses], np.float64).T
+    return dict(zip(Credit._fields, columns, strict=True)) | {
+        "token_starts": put(token_starts, np.int64),
+        "step_starts": put(np.cumsum([0, *(len(response.step_ends) for response in responses)]), np.int64),
+        "step_ends": put([end for response in responses for end in response.step_ends], np.int64),
+        "judgements": put(np.concatenate([_signs(response) for response in responses]), np.int8),
+        "total_tokens": int(token_starts[-1]),
+    }
+
+
+def _signs(response: Response) -> np.ndarray:
+    """[K, R]: +1 or -1, and 0 throughout an unusable verification."""
+    signs = np.zeros((len(response.step_ends), len(response.judgements)), np.int8)
+    for column, judgements in enumerate(response.judgements):
+        if judgements is not None:
+            signs[:, column] = np.where(judgements, 1, -1)
+    return signs
+
+
+def _step_rewards(response: Response) -> np.ndarray:
+    return _signs(response) / max(1, len(response.step_ends))
+
+
+def _group_normaliser(rewards: Sequence[float], estimator: Estimator) -> tuple[float, float]:
+    """(centre, scale). Equal rewards get scale 0, so that rounding in the mean is not blown up."""
+    n = len(rewards)
+    if n == 1 and estimator == "grpo":
+        return 0.0, 1 / (1 + 1e-6)
+    if n < 2 or min(rewards) == max(rewards):
+        return 0.0, 0.0
+    scale = 1 / (float(np.std(rewards, ddof=1)) + 1e-6) if estimator == "grpo" else n / (n - 1)
+    return float(np.mean(rewards)), scale
+
+
+def _whitened(groups: Sequence[Group]) -> dict[Response, Credit]:
+    if not (responses := [response for group in groups for response in group.responses]):
+        return {}
+    mean, scale = _token_normaliser([r.reward for r in responses], [len(r) for r in responses])
+    # The return is constant between step ends, and 0 after the last.
+    returns: list[float] = []
+    run_lengths: list[int] = []
+    for response in responses:
+        returns += [*_step_rewards(response).mean(1)[::-1].cumsum()[::-1], 0.0]
+        run_lengths += np.diff([-1, *response.step_ends, len(response) - 1]).tolist()
+    step_mean, step_scale = _token_normaliser(returns, run_lengths)
+    step_scale *= groups[0].step_weight  # this estimator verifies all of a step's groups, or none
+    return {r: Credit((r.reward - mean) * scale, 0.0, step_scale, -step_mean * step_scale) for r in responses}
+
+
+def _token_normaliser(values: Sequence[float], repeats: Sequence[int]) -> tuple[float, float]:
+    tokens = np.repeat(np.asarray(values, np.float64), repeats)
+    if tokens.min() == tokens.max():
+        return 0.0, 0.0
+    return float(tokens.mean()), 1 / math.sqrt(tokens.var(ddof=1) + 1e-8)

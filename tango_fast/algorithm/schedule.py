@@ -1,0 +1,118 @@
+"""What each step does. Everything here is a pure function of the config and the step's number."""
+
+import hashlib
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from tango_fast.config import AlphaSchedule, Config, Role
+from tango_fast.errors import RunError
+from tango_fast.records import Episode, StepPlan
+
+# Samples wait in host memory until their step, so a wake that could serve the whole run serves this many.
+_MOST_STEPS_A_WAKE = 64
+
+
+def alpha_at(schedule: AlphaSchedule, start: float, floor: float, update: int, total: int) -> float:
+    if schedule == "constant" or start == 0:
+        return start
+    progress = min(update / total, 1.0)
+    if schedule == "exp":
+        return max(floor, start * (floor / start) ** progress)
+    remaining = 1 - progress if schedule == "linear" else (1 + math.cos(math.pi * progress)) / 2
+    return floor + (start - floor) * remaining
+
+
+def _generator_updates(config: Config, steps: int) -> int:
+    """How many of the first `steps` steps train the generator."""
+    schedule = config.schedule
+    if config.generator.frozen:
+        return 0
+    if config.verifier.frozen or not config.verifier.enabled:
+        return steps
+    cycling = max(0, steps - schedule.generator_warmup - schedule.verifier_warmup)
+    cycles, rest = divmod(cycling, schedule.generator_steps + schedule.verifier_steps)
+    in_cycles = cycles * schedule.generator_steps + min(rest, schedule.generator_steps)
+    return min(steps, schedule.generator_warmup) + in_cycles
+
+
+def version_at(config: Config, role: Role, step: int) -> int:
+    """How many updates the role has had when the step starts."""
+    generator = _generator_updates(config, step - 1)
+    return generator if role == "generator" else step - 1 - generator
+
+
+def plan_step(config: Config, step: int) -> StepPlan:
+    algorithm, warmup = config.algorithm, config.schedule.generator_warmup
+    earlier = _generator_updates(config, step - 1)
+    if _generator_updates(config, step) == earlier:
+        return StepPlan(step, "verifier", solutions=1, verifications=algorithm.group_size, alpha=0.0)
+    alpha = 0.0
+    if config.verifier.enabled and earlier >= warmup:
+        total = _generator_updates(config, config.run.steps) - warmup
+        alpha = alpha_at(algorithm.alpha_schedule, algorithm.alpha, algorithm.alpha_min, earlier - warmup, total)
+    share = alpha / algorithm.alpha if alpha and algorithm.verify_by_alpha else 1.0
+    verified = bool(alpha) and chance(share, config.run.seed, "verify", step)
+    return StepPlan(step, "generator", algorithm.group_size, algorithm.verifications if verified else 0, alpha, share)
+
+
+def block_of(config: Config, step: int) -> range:
+    """The `schedule.steps_per_wake` steps that are all sampled before the first of them changes a weight."""
+    first = step - (step - 1) % config.schedule.steps_per_wake
+    return range(first, min(first + config.schedule.steps_per_wake, config.run.steps + 1))
+
+
+def oldest_version(config: Config, role: Role, step: int) -> int:
+    """Of the role's weights that may sample for this step."""
+    return max(0, version_at(config, role, block_of(config, step).start) - config.schedule.async_staleness)
+
+
+def steps_served(config: Config, role: Role, version: int, first: int) -> range:
+    """The steps from `first` on that one wake with this version of the role's weights samples for.
+
+    Outside async mode its end does not depend on `first`, so a resumed run groups its steps as the unbroken one.
+    """
+    steps, block = range(1, config.run.steps + 1), config.schedule.steps_per_wake
+
+    def oldest(step: int) -> int:
+        return oldest_version(config, role, step)
+
+    since, most = 1 + bisect_left(steps, oldest(first), key=oldest), _MOST_STEPS_A_WAKE // block * block
+    return range(first, min(1 + bisect_right(steps, version, key=oldest), first + most - (first - since) % most))
+
+
+def staleness_of(config: Config, step: int, episodes: Sequence[Episode]) -> dict[Role, int]:
+    """How many updates old each role's oldest sample is."""
+    attempts = [attempt for episode in episodes for attempt in episode.attempts]
+    versions: dict[Role, list[int]] = {
+        "generator": [attempt.solution.completion.version for attempt in attempts],
+        "verifier": [sample.completion.version for attempt in attempts for sample in attempt.verifications],
+    }
+    ages = {role: max((version_at(config, role, step) - v for v in versions[role]), default=0) for role in config.roles}
+    if max(ages.values()) > config.schedule.staleness:
+        raise RunError(f"samples of step {step} are {ages} updates old, which is a scheduler bug")
+    return ages
+
+
+def derive_seed(*parts: int | str) -> int:
+    """An independent 63-bit seed for each combination of parts."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
+
+
+def chance(share: float, *parts: int | str) -> bool:
+    """True for this share of all the combinations of parts."""
+    return derive_seed(*parts) < share * 2**63
+
+
+@lru_cache(maxsize=2)
+def _epoch_order(seed: int, epoch: int, rows: int) -> np.ndarray:
+    return np.random.default_rng(derive_seed(seed, "order", epoch)).permutation(rows)
+
+
+def batch_rows(seed: int, step: int, batch: int, rows: int) -> list[int]:
+    """The step's rows, from an endless stream of shuffled epochs."""
+    places = range((step - 1) * batch, step * batch)
+    return [int(_epoch_order(seed, place // rows, rows)[place % rows]) for place in places]

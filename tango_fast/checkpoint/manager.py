@@ -1,0 +1,123 @@
+"""What `train` and `sft` do alike so that no run is lost: hold the folder, take it up, and save into it."""
+
+import json
+import logging
+import signal
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from tango_fast.checkpoint import run_folder, tensors
+from tango_fast.checkpoint.store import CheckpointStore, RunState
+from tango_fast.config import Config, Role
+from tango_fast.errors import InputError, RunError, Stopped
+from tango_fast.model.source import ModelSource
+from tango_fast.records import Completion
+from tango_fast.runtime import signals
+from tango_fast.runtime.distributed import World, has_first_rank, launch
+from tango_fast.runtime.files import write_text
+from tango_fast.text.prompts import read_template
+from tango_fast.trainer.policy import Policy
+from tango_fast.trainer.selfcheck import require_agreement
+
+log = logging.getLogger(__name__)
+
+
+def launch_resumable(config: Config, steps: Callable[[World, Any], int], job: Any) -> None:
+    """`steps` runs on every rank, and returns the last step that it finished."""
+    with (
+        run_folder.held(Path(config.run.dir)) if has_first_rank() else nullcontext(),
+        signals.listening(signal.SIGTERM, signal.SIGINT),
+    ):
+        if (step := launch(config.run, steps, job)) < config.run.steps:
+            number = signals.requested() or signal.SIGTERM  # if only another node was told
+            raise Stopped(number, f"stopped and saved after step {step}: run the same command to go on")
+
+
+def write_record(config: Config, sources: Mapping[Role, ModelSource], **facts: Any) -> None:
+    for role in sources:  # so that the trained models stay usable, wherever the first file goes
+        text = read_template(role, config.roles[role].template, config.generator.step_style)
+        write_text(run_folder.template_copy(Path(config.run.dir), role), text)
+    models = {role: str(source.folder) for role, source in sources.items()}
+    record = {"format": run_folder.FORMAT, **facts, "trades": config.trades, "models": models, "config": asdict(config)}
+    write_text(Path(config.run.dir, run_folder.RECORD), json.dumps(record, indent=2) + "\n")
+
+
+def resume(
+    world: World,
+    config: Config,
+    sources: Mapping[Role, ModelSource],
+    identity: Mapping[str, Any],
+    paths: str,
+    notes: Sequence[str],
+) -> RunState:
+    """Nothing in the folder changes until the run is known to be able to go on."""
+    folder = Path(config.run.dir)
+    run_folder.check_shared(folder, world)
+    start = CheckpointStore(folder).newest_whole(world.gather, world.rank)
+    if start.step > config.run.steps:
+        raise InputError(f"run.steps = {config.run.steps}, but {folder} is already at step {start.step}: raise it")
+    if world.compute.device.type == "cuda":
+        require_agreement(world.compute, (source.config for source in sources.values()))
+    if world.rank == 0:
+        run_folder.rewind(folder, start.step)
+        write_record(config, sources, paths=paths, ranks=world.size, identity=identity)
+        log.info("%s", "\n".join([*notes, f"{paths}; ranks: {world.size}; writing to {folder}"]))
+        if config.trades:
+            log.info("trades, which depart from the paper's exact update: %s", "; ".join(config.trades))
+        if start.step:
+            log.info("resuming after step %d of %d", start.step, config.run.steps)
+    world.gather(None)
+    return start
+
+
+def restored(policy: Policy, role: Role, start: RunState, folder: Path) -> Policy:
+    if role in start.optimizer_steps:
+        state = policy.to_restore(start.optimizer_steps[role], start.skipped_in_a_row[role])
+        tensors.load(CheckpointStore(folder).path(start.step), {f"{role}/{name}": each for name, each in state.items()})
+    return policy
+
+
+class CheckpointManager:
+    """Saves every `checkpoint.every` steps, and at the end. Its calls are collectives."""
+
+    def __init__(self, world: World, config: Config, policies: Mapping[Role, Policy], start: RunState) -> None:
+        self._config, self._world, self._saved, self.state = config, world, start.step, start
+        self._ahead: Mapping[int, Completion] = {}
+        self._policies = {role: policy for role, policy in policies.items() if not policy.settings.frozen}
+        self._saver = tensors.Saver(CheckpointStore(Path(config.run.dir)), world, config.checkpoint.keep)
+
+    def finished(
+        self, step: int, class_averages: tuple[float, float] = (0.0, 0.0), ahead: Mapping[int, Completion] | None = None
+    ) -> None:
+        """`ahead` is what this rank has sampled for later steps."""
+        self._ahead = ahead or {}
+        skipped = {role: policy.skipped_in_a_row for role, policy in self._policies.items()}
+        for role, count in skipped.items():
+            if count >= self._config.run.max_skipped_steps:
+                raise RunError(f"{count} {role} gradients in a row were not finite: lower {role}.lr")
+        self._saver.check()
+        self.state = RunState(step, class_averages, {role: p.steps for role, p in self._policies.items()}, skipped)
+        if self._config.checkpoint.every and step % self._config.checkpoint.every == 0:
+            self._save()
+
+    def end(self) -> int:
+        """Returns the last step that was finished. After the run's last, it also writes the models."""
+        if self._saved < self.state.step:
+            self._save()
+        self._saver.wait()
+        for role, policy in self._policies.items() if self.state.step == self._config.run.steps else ():
+            policy.save(Path(self._config.run.dir, role))
+        return self.state.step
+
+    def close(self) -> None:
+        self._saver.close()
+
+    def _save(self) -> None:
+        self._saver.wait()  # first, so that the host never holds two copies
+        copies = {f"{role}/{n}": copy for role, p in self._policies.items() for n, copy in p.snapshot().items()}
+        samples = {key: sample for part in self._world.gather(self._ahead) for key, sample in part.items()}
+        self._saver.start(self.state, copies, samples)
+        self._saved = self.state.step

@@ -1,0 +1,142 @@
+"""A run's folder: who holds it, what it says of itself, and taking it up again."""
+
+import errno
+import fcntl
+import itertools
+import json
+import logging
+import os
+import secrets
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from tango_fast.checkpoint.identity import differences
+from tango_fast.checkpoint.store import CheckpointStore
+from tango_fast.config import Config
+from tango_fast.errors import InputError, first_line
+from tango_fast.runtime.distributed import World
+from tango_fast.runtime.files import write_text
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+RECORD, METRICS, SAMPLES, TRACE = "run.json", "metrics.jsonl", "samples.jsonl", "trace.json"
+_VISIBLE_SECONDS = 10  # that a network file system may take to show a new file
+
+
+def template_copy(folder: Path, role: str) -> Path:
+    return folder / f"{role}-template.txt"
+
+
+def check_folder(folder: Path, key: str, *outputs: str) -> None:
+    """Refuse a folder that cannot be written, or in which results would be overwritten."""
+    existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.exists(path))
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise InputError(f"{key} = {str(folder)!r}: {existing} is not a writable folder; choose another")
+    for name in outputs:
+        if (folder / name).exists():
+            raise InputError(f"{key} = {str(folder)!r} already holds {name}: choose another folder, or remove it")
+
+
+def check_empty(out: Path) -> None:
+    check_folder(out, "--out", *(path.name for path in out.glob("*")))
+
+
+def check_run_folder(config: Config) -> None:
+    """It must be a run's, or hold nothing that a run writes."""
+    folder = Path(config.run.dir)
+    foreign = () if (folder / RECORD).exists() else (METRICS, SAMPLES, TRACE, "checkpoints", "eval", *config.roles)
+    check_folder(folder, "run.dir", *foreign)
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    try:
+        record = json.loads((folder / RECORD).read_bytes())
+        written, _ = record["format"], (record["config"].items(), record["identity"].items(), record["models"].items())
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise InputError(
+            f"{folder / RECORD} cannot be read ({first_line(error)}): give a run's folder, or restore it"
+        ) from None
+    if written != FORMAT:
+        raise InputError(f"{folder / RECORD} has format {written}, newer than {FORMAT}: upgrade tango-fast")
+    return record
+
+
+def check_same_run(folder: Path, identity: dict[str, Any]) -> None:
+    """A run that stopped before it had finished a step has nothing to keep."""
+    if not (folder / RECORD).exists() or not (any(folder.glob("*.jsonl")) or CheckpointStore(folder).steps()):
+        return
+    if changes := differences(read_record(folder)["identity"], identity):
+        raise InputError(
+            f"{folder} holds a run in which {'; '.join(changes)}: put that back, or choose another run.dir"
+        )
+
+
+@contextmanager
+def held(folder: Path) -> Iterator[None]:
+    """The kernel lets go when the process ends, however it ends."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "lock").open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in (errno.EAGAIN, errno.EACCES):
+                raise InputError(f"another run is using {folder}: stop it, or choose another run.dir") from None
+            log.warning("%s cannot be locked (%s), so see to it that no other run uses it", folder, error.strerror)
+        yield
+
+
+def check_shared(folder: Path, world: World) -> None:
+    """Shards on the nodes' own disks would never make a whole checkpoint."""
+    mark = folder / f"shared-{world.gather(secrets.token_hex(8))[0]}"
+    if world.rank == 0:
+        mark.touch()
+    world.gather(None)
+    deadline = time.monotonic() + _VISIBLE_SECONDS
+    while not mark.exists() and time.monotonic() < deadline:
+        time.sleep(0.2)
+    seen = world.gather(mark.exists())
+    if world.rank == 0:
+        mark.unlink()
+    if not all(seen):
+        raise InputError(
+            f"rank {seen.index(False)} does not see rank 0's {folder}: put run.dir on a shared file system"
+        )
+
+
+def read_log(path: Path) -> Iterator[dict[str, Any]]:
+    """The whole rows of a file that may be absent, cut short, or still growing."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        for line in file:
+            with suppress(ValueError, LookupError, TypeError):
+                if isinstance((row := json.loads(line))["step"], int):
+                    yield row
+
+
+def evaluation_folder(folder: Path, step: int) -> Path:
+    return folder / "eval" / f"step-{step:06d}"
+
+
+def evaluations(folder: Path) -> dict[int, Path]:
+    """The finished ones, by step."""
+    return {int(path.name[5:]): path for path in sorted(folder.glob("eval/step-*")) if path.name[5:].isdecimal()}
+
+
+def new_folder(kind: str) -> Path:
+    return next(path for n in itertools.count(1) if not (path := Path(f"runs/{kind}-{n}")).exists())
+
+
+def rewind(folder: Path, step: int) -> None:
+    """Forget what was logged after this step, a line cut short included."""
+    CheckpointStore(folder).tidy(step)
+    for log_file in (path for name in (METRICS, SAMPLES) if (path := folder / name).exists()):
+        write_text(log_file, "".join(json.dumps(row) + "\n" for row in read_log(log_file) if row["step"] <= step))
+    for later in (path for at, path in evaluations(folder).items() if at > step):
+        shutil.rmtree(later)
+    if (trace := folder / TRACE).exists() and not (text := trace.read_text(encoding="utf-8")).endswith("\n]\n"):
+        whole = text.rpartition(",\n")[0]
+        write_text(trace, whole and whole + "\n]\n")

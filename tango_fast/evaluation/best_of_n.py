@@ -1,0 +1,97 @@
+"""Puts questions to a generator and a verifier, outside any training step: solve, verify, choose."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import NamedTuple
+
+from tango_fast.algorithm.schedule import derive_seed
+from tango_fast.config import Check, Config, Role
+from tango_fast.grading.pool import Graders
+from tango_fast.records import Candidate, Choice, Completion, Request, Review, Tokens
+from tango_fast.text.parsing import VERIFICATION_END, answer_boxes, read_verdict, solution_steps
+from tango_fast.text.prompts import Prompter
+
+Ask = Callable[[Role, Sequence[Request]], list[Completion]]
+
+
+class Written(NamedTuple):
+    text: str = ""
+    truncated: bool = False
+    too_long: bool = False  # the prompt left no room, so nothing was sampled
+
+
+def request(config: Config, role: Role, prompt: Tokens, draw: int | None) -> Request | None:
+    """Draw None is greedy. The seed follows from the prompt, so no sample depends on its rank or its place."""
+    settings, stop = config.roles[role], VERIFICATION_END if role == "verifier" else ""
+    if (room := min(settings.max_response_tokens, settings.max_length - len(prompt))) < 1:
+        return None
+    if draw is None:
+        return Request(prompt, 0, room, 0.0, stop=stop)
+    seed = derive_seed(config.run.seed, "panel", prompt.tobytes().hex(), draw)
+    return Request(prompt, seed, room, settings.temperature, settings.top_p, stop)
+
+
+@dataclass(frozen=True)
+class BestOfN:
+    config: Config
+    prompters: Mapping[Role, Prompter]
+    graders: Graders
+    ask: Ask  # during training a collective, so it is called even with no requests
+
+    def solve(self, questions: Sequence[str], draws: Sequence[int | None]) -> list[list[Written]]:
+        return self._sample("generator", [self.prompters["generator"].ask_to_solve(q) for q in questions], draws)
+
+    def verify(self, pairs: Sequence[tuple[str, str]], votes: int, greedy: bool = True) -> list[Review]:
+        """Of (question, solution). Several votes are always sampled."""
+        prompts = [self.prompters["verifier"].ask_to_verify(*pair) for pair in pairs]
+        samples = self._sample("verifier", prompts, [None] if greedy and votes == 1 else range(votes))
+        return [self._review(solution, written) for (_, solution), written in zip(pairs, samples, strict=True)]
+
+    def choose(
+        self, question: str, solutions: Sequence[str], reviews: Sequence[Review], check: Check = "math"
+    ) -> Choice:
+        """By the verifier's votes, where there are reviews; ties go to the answer that most solutions share."""
+        answers = self._pooled([next(reversed(answer_boxes(text)), "") for text in solutions], check)
+        counts, places = Counter(filter(None, answers)), range(len(solutions))
+        majority = max(places, key=lambda n: counts[answers[n]])
+        best = (
+            max(places, key=lambda n: (bool(answers[n]), reviews[n].approval, counts[answers[n]])) if reviews else None
+        )
+        candidates = (Candidate(solutions[n], answers[n] or None, reviews[n] if reviews else None) for n in places)
+        return Choice(question, tuple(candidates), majority if best is None else best, majority)
+
+    def _pooled(self, answers: Sequence[str], check: Check) -> list[str]:
+        """Each answer as the first that equals it was spelt, so that 0.5 votes with 1/2. No gold is used."""
+        spelling: dict[str, str] = {}
+        for answer in dict.fromkeys(filter(None, answers)):
+            known = dict.fromkeys(spelling.values())
+            grades = {other: self.graders.submit(other, f"\\boxed{{{answer}}}", check=check) for other in known}
+            spelling[answer] = next((other for other, grade in grades.items() if grade.result().correct), answer)
+        return [spelling.get(answer, "") for answer in answers]
+
+    def _sample(self, role: Role, prompts: Sequence[Tokens], draws: Sequence[int | None]) -> list[list[Written]]:
+        requests = [[request(self.config, role, prompt, draw) for draw in draws] for prompt in prompts]
+        completions = iter(self.ask(role, [each for row in requests for each in row if each]))
+
+        def read(completion: Completion) -> Written:
+            return Written(self.prompters[role].tokenizer.decode(completion.tokens), completion.truncated)
+
+        return [[read(next(completions)) if each else Written(too_long=True) for each in row] for row in requests]
+
+    def _review(self, solution: str, written: Sequence[Written]) -> Review:
+        """A step, or the whole, is right if more than half of the readable votes say so."""
+        steps = tuple(step.body.strip() for step in solution_steps(solution, self.config.generator.step_style))
+        verdicts = [read_verdict(each.text, len(steps), 1.0) for each in written]
+        rows = [verdict.judgements for verdict in verdicts if verdict.judgements]
+        finals = [verdict.final for verdict in verdicts if verdict.final is not None]
+        judgements = tuple(fmean(column) > 0.5 for column in zip(*rows, strict=True))
+        return Review(
+            steps,
+            judgements or None,
+            first_wrong_step=judgements.index(False) + 1 if False in judgements else None,
+            correct=fmean(finals) > 0.5 if finals else None,
+            approval=sum(finals) / len(written),
+            verifications=tuple(each.text for each in written if not each.too_long),
+        )

@@ -1,0 +1,153 @@
+"""Times whole cycles of scripted steps on this machine's devices, one plan at a time."""
+
+import math
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from tango_fast.algorithm.schedule import plan_step
+from tango_fast.config import Config, Role
+from tango_fast.engines.spec import ACCEPTANCE, EngineKind
+from tango_fast.errors import first_line
+from tango_fast.launch.preflight import Job
+from tango_fast.launch.scripted import RandomSource, script, scripted_job
+from tango_fast.launch.training import build_trainer
+from tango_fast.model.decoder import Shape
+from tango_fast.planning.footprint import GIB, Hardware
+from tango_fast.planning.search import Plan, make_plan, ranked_plans
+from tango_fast.records import StepResult
+from tango_fast.runtime.distributed import World, launch, one_rank_of, process_count
+from tango_fast.runtime.processes import Worker, write_output_to
+
+# Random weights repeat nothing, so drafts are accepted at the rates of real solutions. Nothing is learned here.
+_SYNTHETIC = {"rejection_sample_method": "synthetic", "synthetic_acceptance_rates": list(ACCEPTANCE)}
+
+
+@dataclass(frozen=True)
+class Cycle:
+    seconds: float
+    peak_bytes: int  # on the fullest device, of all processes
+    results: Sequence[StepResult]
+
+
+def cycling(config: Config) -> Config:
+    """A run that is in its cycle from the start, and whose end is far off."""
+    warmups = {"schedule.generator_warmup": 0, "schedule.verifier_warmup": config.schedule.verifier_steps}
+    return config.changed(warmups | {"run.steps": max(config.run.steps, 400, 3 * timed_steps(config).stop)})
+
+
+def timed_steps(config: Config) -> range:
+    """One period of the schedule, after each role has taken a step."""
+    schedule, block = config.schedule, config.schedule.steps_per_wake
+    first = 1 + math.ceil((schedule.verifier_steps + 1) / block) * block
+    return range(first, first + math.lcm(schedule.generator_steps + schedule.verifier_steps, block))
+
+
+def timed_cycle(world: World, job: Job) -> Cycle:
+    """The engines are idle at both ends, so no mode starts ahead of the clock or leaves work behind it."""
+    steps = timed_steps(job.config)
+    with build_trainer(world, job) as scheduler:
+        script(scheduler.rollouts.workers.samplers, job.config)
+        with _watching_memory(world.compute.device) as peak:
+            for step in range(1, steps.start):
+                scheduler.step(step)
+            scheduler.rollouts.drain()
+            began = time.perf_counter()
+            results = [scheduler.step(step) for step in steps]
+            scheduler.rollouts.drain()
+            seconds = time.perf_counter() - began
+    return Cycle(seconds, max(world.gather(peak[0])), results)
+
+
+@contextmanager
+def _watching_memory(device: torch.device) -> Iterator[list[int]]:
+    peak, ended = [0], threading.Event()
+
+    def used() -> int:
+        if device.type == "cuda":
+            free, total = torch.cuda.mem_get_info(device)
+            return total - free
+        return sum(each.memory_info().rss for each in (psutil.Process(), *psutil.Process().children(recursive=True)))
+
+    def watch() -> None:
+        while not ended.wait(0.05):
+            with suppress(psutil.NoSuchProcess):
+                peak[0] = max(peak[0], used())
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield peak
+    finally:
+        ended.set()
+
+
+def candidates(config: Config, shapes: Mapping[Role, Shape], hardware: Hardware, count: int) -> list[Plan]:
+    """The best plan, and the best that differ from it in speculation, sharing, micro-batch or recomputation."""
+    ranked = [plan for plan in ranked_plans(config, shapes, hardware) if plan.fits]
+    best, sharings = ranked[0], {plan.settings["memory.sharing"]: plan for plan in reversed(ranked)}
+    others = sorted(sharings.values(), key=ranked.index)[1:]
+    trained = {role: settings for role, settings in config.roles.items() if not settings.frozen}
+    budgets = {f"{role}.micro_batch_tokens" for role, settings in trained.items() if not settings.micro_batch_tokens}
+    changes: list[dict[str, Any]] = [
+        {"engine.speculation": True} if hardware.gpu and hardware.paged_cache else {},
+        *({key: int(best.settings[key] * factor) for key in budgets} for factor in (2, 0.5)),
+        {f"{role}.recompute_layers": 0 for role, settings in trained.items() if settings.recompute_layers < 0},
+    ]
+    fixed = {"memory.sharing": best.settings["memory.sharing"]}
+    speculating, larger, *smaller = (make_plan(config.changed(fixed | change), shapes, hardware) for change in changes)
+    plans = [best, speculating, *others[:1], larger, *others[1:], *smaller]
+    return list({str(plan.settings): plan for plan in plans if plan.fits}.values())[:count]
+
+
+def measure(
+    config: Config, shapes: Mapping[Role, Shape], engine: EngineKind, plan: Plan, folder: Path
+) -> dict[str, Any]:
+    """In a process of its own, so that running out of memory ends only this candidate."""
+    config = cycling(config).changed({**plan.settings, "run.dir": str(folder), "run.trace": False})
+    predicted = make_plan(config, shapes, plan.hardware).seconds
+    figures: dict[str, Any] = {
+        "settings": plan.settings,
+        "predicted_seconds": round(sum(predicted[plan_step(config, step).role] for step in timed_steps(config)), 2),
+        "predicted_peak_gib": round(plan.peak / GIB, 2),
+    }
+    if config.engine.speculation:
+        config = config.changed({"engine.vllm": config.engine.vllm | {"speculative_config": _SYNTHETIC}})
+    sources = {role: RandomSource.of(shape, folder / role) for role, shape in shapes.items()}
+    worker = Worker(f"{__name__}:_serve", scripted_job(config, sources, engine, plan))
+    try:
+        outcome = worker.connection.recv()
+    except (EOFError, OSError):
+        outcome = f"its process {worker.ending()}"
+    finally:
+        worker.kill()
+    if isinstance(outcome, str):
+        return figures | {"measured_seconds": None, "measured_peak_gib": None, "error": outcome}
+    return figures | {
+        "measured_seconds": round(outcome[0], 3),
+        "measured_peak_gib": round(outcome[1] / GIB, 2),
+        "error": None,
+    }
+
+
+def _serve(parent: Connection, job: Job) -> None:
+    config, ranks = job.config, job.plan.hardware.ranks
+    write_output_to(Path(config.run.dir, "logs/output.log"))
+    try:
+        if ranks == process_count(config.run):
+            cycle = launch(config.run, timed_cycle, job)
+        else:
+            own = {"memory.shard_ranks": 1, "algorithm.problems": math.ceil(config.algorithm.problems / ranks)}
+            with one_rank_of(config.run, config.memory.shard_ranks) as world:
+                cycle = timed_cycle(world, replace(job, config=config.changed(own)))
+        parent.send((cycle.seconds, cycle.peak_bytes))
+    except Exception as error:
+        parent.send(f"{type(error).__name__}: {first_line(error)}")
+        raise

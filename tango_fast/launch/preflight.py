@@ -1,0 +1,162 @@
+"""Everything that can be found wrong before a model loads, and the job that is left when nothing is."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tango_fast.checkpoint.identity import identity
+from tango_fast.checkpoint.run_folder import check_run_folder, check_same_run
+from tango_fast.config import BUILTIN, Config, EngineConfig, Role
+from tango_fast.data import letters
+from tango_fast.data.load import load_problems
+from tango_fast.data.store import Problems
+from tango_fast.engines.spec import EngineKind
+from tango_fast.errors import InputError
+from tango_fast.evaluation.cases import Case, load_cases
+from tango_fast.grading.pool import check_reward
+from tango_fast.launch.builtin import cached_model
+from tango_fast.model.attention import repeats_keys
+from tango_fast.model.decoder import Shape
+from tango_fast.model.known import find_shape
+from tango_fast.model.source import ModelSource, find_model
+from tango_fast.monitor.trackers import check_trackers
+from tango_fast.planning.footprint import GIB, Hardware
+from tango_fast.planning.search import Plan, make_plan, remedies, shortfall
+from tango_fast.runtime.devices import Compute, choose_compute, host_memory, mps_is_running
+from tango_fast.runtime.distributed import process_count, rank_count
+from tango_fast.text.prompts import Prompter, read_template
+
+_LONGEST_TOKEN = 256  # bytes
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config  # with the planner's choices made
+    problems: Problems
+    sources: Mapping[Role, ModelSource]
+    prompters: Mapping[Role, Prompter]
+    engine: EngineKind
+    plan: Plan
+    identity: Mapping[str, Any] = field(default_factory=dict)
+    notes: Sequence[str] = ()  # on what was read
+    cases: Sequence[Case] = ()  # of the benchmarks
+
+
+def prepare(config: Config) -> Job:
+    """The cheap checks come first, and downloads last."""
+    if config.engine.tensor_parallel > 1:
+        raise InputError("engine.tensor_parallel is for commands that only sample: set it to 1 for training")
+    compute = choose_compute(config.run)
+    engine = choose_engine(config.engine, compute)
+    hardware = this_hardware(config, compute, engine)
+    check_run_folder(config)
+    check_trackers(config.log)
+    problems, notes = load_problems(config.data)
+    check_roles(config, config.roles)
+    check_reward(config.grading)
+    cases = load_cases(config, notes)
+
+    names = {role: settings.model for role, settings in config.roles.items()}
+    plan = fitting_plan(config, {role: find_shape(name, f"{role}.model") for role, name in names.items()}, hardware)
+    config = config.changed(plan.settings)
+    sources, prompters = find_roles(config, config.roles)
+    check_same_run(Path(config.run.dir), made_of := identity("train", config, problems, sources))
+    kept = _short_enough(config, problems, prompters["generator"])
+    notes.append(
+        f"{len(problems) - len(kept)} of {len(problems)} problems exceed generator.max_prompt_tokens and are left out"
+    )
+    return Job(config, kept, sources, prompters, engine, plan, made_of, notes, cases)
+
+
+def check_roles(config: Config, roles: Iterable[Role]) -> None:
+    """What can be told without any model's files."""
+    for role in roles:
+        if role not in config.roles:
+            raise InputError("verifier.enabled = false, but this needs the verifier: enable it, and set verifier.model")
+        settings = config.roles[role]
+        if not settings.model:
+            raise InputError(f"{role}.model is not set: give a model's folder or its Hugging Face name")
+        if settings.lora_rank and not find_spec("peft"):
+            raise InputError(f"{role}.lora_rank = {settings.lora_rank} needs peft: pip install peft")
+        read_template(role, settings.template, config.generator.step_style)
+
+
+def find_roles(config: Config, roles: Iterable[Role]) -> tuple[dict[Role, ModelSource], dict[Role, Prompter]]:
+    """Downloads or warm-starts the models if need be, and checks their files."""
+    sources: dict[Role, ModelSource] = {}
+    for role in sorted(roles, key=lambda role: config.roles[role].model.startswith(BUILTIN)):
+        settings = config.roles[role]
+        name = str(cached_model(role)) if settings.model == letters.NAME else settings.model
+        sources[role] = find_model(name, f"{role}.model", settings.trust_remote_code)
+        _check_model(config, role, sources[role])
+    return sources, {role: Prompter(config, role, s.tokenizer(), s.stop_ids) for role, s in sources.items()}
+
+
+def this_hardware(config: Config, compute: Compute, engine: EngineKind) -> Hardware:
+    gpu, here = compute.device.type == "cuda", process_count(config.run)
+    host = config.memory.host_gib * GIB or host_memory()
+    device = (config.memory.gpu_gib * GIB or torch.cuda.get_device_properties(0).total_memory) if gpu else host / here
+    forms = compute.dtype.itemsize, engine == "vllm", repeats_keys(compute.attention)
+    return Hardware(rank_count(config.run), here, device, host, gpu, *forms, concurrent=not gpu or mps_is_running())
+
+
+def fitting_plan(config: Config, shapes: Mapping[Role, Shape], hardware: Hardware) -> Plan:
+    plan = make_plan(config, shapes, hardware)
+    if not plan.fits:
+        advice = ", or with ".join(remedies(config, shapes, hardware)) or "smaller models or shorter sequences"
+        raise InputError(f"the run does not fit: {shortfall(plan)}. It would fit with {advice}")
+    return plan
+
+
+def choose_engine(settings: EngineConfig, compute: Compute) -> EngineKind:
+    installed = find_spec("vllm") is not None
+    if settings.kind == "vllm" and not installed:
+        raise InputError("engine.kind = 'vllm', but vLLM is not installed: install the vllm extra, or use 'torch'")
+    gpu, kind = compute.device.type == "cuda", settings.kind
+    if kind == "auto":  # vLLM's usual build runs only on a GPU
+        kind = "vllm" if installed and (gpu or _vllm_is_for_cpus()) else "torch"
+    if settings.vllm and kind != "vllm":
+        raise InputError(f"engine.vllm.{min(settings.vllm)} is set, but the engine is torch: remove it, or use vLLM")
+    if settings.fp8 and not (gpu and kind == "vllm"):
+        raise InputError("engine.fp8 = true needs vLLM on a GPU: set it to false")
+    if settings.speculation and not (gpu and kind == "vllm"):
+        raise InputError("engine.speculation = true needs vLLM on a GPU: set it to false")
+    return kind
+
+
+def _vllm_is_for_cpus() -> bool:
+    return os.environ.get("VLLM_TARGET_DEVICE") == "cpu" or version("vllm").endswith("+cpu")
+
+
+def _check_model(config: Config, role: Role, source: ModelSource) -> None:
+    settings, shape = config.roles[role], Shape(source.config)
+    for name, size in shape.parameters.items():
+        if source.shapes.get(name) != size:
+            raise InputError(f"{role}.model = {settings.model!r} has no {name} of shape {size}: save it again, whole")
+    length, limit = settings.max_length, source.config.max_position_embeddings
+    if length > limit:
+        raise InputError(
+            f"{role}.max_prompt_tokens + max_response_tokens = {length}, but the model has {limit} positions: "
+            "lower them"
+        )
+
+
+def _short_enough(config: Config, problems: Problems, prompter: Prompter) -> Problems:
+    limit = config.generator.max_prompt_tokens
+    # A token is at least a byte, so most questions need no tokenizing. The slack covers the seams.
+    safe_bytes, sizes = limit - len(prompter.ask_to_solve("")) - 16, problems.bounds[:, 1] - problems.bounds[:, 0]
+    kept = problems.select(
+        row
+        for row, size in enumerate(sizes.tolist())
+        if size <= safe_bytes
+        or (size < _LONGEST_TOKEN * limit and len(prompter.ask_to_solve(problems[row].question)) <= limit)
+    )
+    if not kept:
+        raise InputError(f"generator.max_prompt_tokens = {limit} is too few for every problem's prompt: raise it")
+    return kept

@@ -1,0 +1,95 @@
+"""Whole steps on models that say nothing sensible: weights are random, and lengths and verdicts are drawn."""
+
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tango_fast.config import Config, Role
+from tango_fast.data.store import Problems
+from tango_fast.engines.spec import EngineKind
+from tango_fast.launch.preflight import Job
+from tango_fast.model.decoder import Shape
+from tango_fast.model.source import ModelSource
+from tango_fast.model.synthetic import tiny_tokenizer
+from tango_fast.orchestrator.rollout import Sampler
+from tango_fast.planning.lengths import Lengths, lengths_of
+from tango_fast.planning.search import Plan
+from tango_fast.records import Completion, Problem, Request, Solution, Tokens, Verdict, Verification
+from tango_fast.text.prompts import Prompter
+
+PROBLEMS = [Problem(str(number), "0") for number in range(10_000)]
+
+
+class RandomSource(ModelSource):
+    """A model with no weight files, and no stop tokens."""
+
+    @staticmethod
+    def of(shape: Shape, folder: Path) -> "RandomSource":
+        shape.config.architectures = [shape.architecture]
+        shape.config.save_pretrained(folder)
+        tiny_tokenizer().save_pretrained(folder)
+        return RandomSource(folder, shape.config, (), {}, shape.parameters)
+
+    def read(self, name: str, rows: slice = slice(None)) -> Tensor:
+        first, *rest = self.shapes[name]
+        size, device = (len(range(first)[rows]), *rest), "cuda" if torch.cuda.is_initialized() else "cpu"
+        if "norm" in name:
+            return torch.ones(size)
+        generator = torch.Generator(device).manual_seed(zlib.crc32(f"{name} {rows.start or 0}".encode()))
+        return 0.02 * torch.randn(size, device=device, generator=generator)
+
+
+@dataclass(frozen=True)
+class ScriptedSampler(Sampler):
+    """Random weights never stop by themselves, so each request is given its length."""
+
+    length: Callable[[int], int]  # from the request's seed
+
+    def request(self, prompt: Tokens, seed: int, step: int, stop: str) -> Request:
+        return Request(prompt, seed, self.length(seed), self.settings.temperature, priority=step)
+
+
+class ScriptedPrompter(Prompter):
+    """Prompts of the given lengths. Every solution has one step, and its length decides all rewards."""
+
+    def __init__(self, lengths: Lengths, problem_tokens: int) -> None:
+        self._template, self._problem_tokens = np.zeros(lengths.template, np.int32), problem_tokens
+
+    def ask_to_solve(self, question: str) -> Tokens:
+        return self.ask_to_verify(question, "")
+
+    def ask_to_verify(self, question: str, solution: str) -> Tokens:
+        parts = (question, self._problem_tokens), (question + solution, len(solution))
+        ids = [np.random.default_rng(zlib.crc32(text.encode())).integers(1, 256, n, np.int32) for text, n in parts]
+        return np.concatenate([self._template, *ids])
+
+    def read_solution(self, completion: Completion) -> Solution:
+        length = len(completion.tokens)
+        return Solution(completion, "x" * length, (length - 1,), length % 2)
+
+    def cut_too_soon(self, completion: Completion) -> bool:
+        return False
+
+    def read_verification(self, completion: Completion, solution: Solution) -> Verification:
+        judgement = len(completion.tokens) % 2 == 0
+        return Verification(completion, "", Verdict((judgement,), judgement, 1.0))
+
+
+def scripted_job(config: Config, sources: Mapping[Role, ModelSource], engine: EngineKind, plan: Plan) -> Job:
+    """The rates leave the weights as they are, and the format score gives every group advantages."""
+    still = {f"{role}.lr": 1e-30 for role in config.roles} | {"generator.format_weight": 1.0, "grading.reward": ""}
+    problem_tokens = lengths_of(config, "generator").own
+    prompters = {role: ScriptedPrompter(lengths_of(config, role), problem_tokens) for role in sources}
+    return Job(config.changed({**plan.settings, **still}), Problems.store(PROBLEMS), sources, prompters, engine, plan)
+
+
+def script(samplers: dict[Role, Sampler], config: Config) -> None:
+    for role, sampler in samplers.items():
+        samplers[role] = ScriptedSampler(
+            sampler.settings, sampler.prompter, sampler.engine, lengths_of(config, role).drawn
+        )

@@ -1,0 +1,54 @@
+"""The config with which `eval`, `verify` and `solve` use a run's models, a model, or a config's."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+from tango_fast.checkpoint.run_folder import METRICS, RECORD, read_log, read_record, template_copy
+from tango_fast.config import ROLES, Config
+from tango_fast.config_file import Overrides, build_config, load_config, parse_overrides
+from tango_fast.errors import InputError
+
+log = logging.getLogger(__name__)
+
+# Not a reward function or trust_remote_code: a folder must not be able to ask for code to be run.
+_INHERITED = ("template", "chat", "step_style", "max_prompt_tokens", "max_response_tokens", "temperature", "top_p")
+
+
+def config_for(target: str | Path, overrides: Overrides = ()) -> Config:
+    folder, asked = Path(target).expanduser(), parse_overrides(overrides)
+    if os.path.exists(folder / RECORD):
+        return build_config(_of_run(folder, asked) | asked)
+    if os.path.exists(folder / "config.json"):
+        return build_config({"generator.model": str(folder), "verifier.model": str(folder)} | asked)
+    if os.path.isdir(folder):
+        raise InputError(f"{folder} has neither {RECORD} nor config.json: give a run's folder, a model's, or a config")
+    return load_config(target, asked)
+
+
+def _of_run(folder: Path, asked: dict[str, Any]) -> dict[str, Any]:
+    record = read_record(folder)
+    stored, chosen = record["config"], any(f"{role}.model" in asked for role in ROLES)
+    distilled = record["identity"].get("the command") == "distill"
+    finished = any(row["step"] == stored["run"]["steps"] for row in read_log(folder / METRICS))
+    values = {f"eval.{key}": value for key, value in stored["eval"].items()}
+    values |= {"run.seed": stored["run"]["seed"], "verifier.enabled": stored["verifier"]["enabled"]}
+    for role in ROLES:
+        values |= {f"{role}.{key}": value for key, value in stored[role].items() if key in _INHERITED}
+        if role in record["models"]:
+            values[f"{role}.template"] = str(template_copy(folder, role))
+        if distilled or role not in record["models"] or stored[role]["frozen"]:
+            values[f"{role}.model"] = record["models"].get(role, stored[role]["model"])
+        elif (folder / role).is_dir():
+            values[f"{role}.model"] = str(folder / role)
+            if not finished and f"{role}.model" not in asked:
+                log.warning("the run was extended and has not finished, so %s is from its earlier end", folder / role)
+        elif not chosen:  # else the command may need only the role that was given
+            raise InputError(
+                f"the run in {folder} has not finished: use `tango-fast export --role {role}`, and give what it "
+                f"writes as {role}.model=FOLDER"
+            )
+    if stored["grading"]["reward"] and "grading.reward" not in asked:
+        log.warning("the run's own reward is used only if you add grading.reward=%s", stored["grading"]["reward"])
+    return values

@@ -1,0 +1,83 @@
+"""Builds one rank's engines, graders, policies and scheduler."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+
+from tango_fast.algorithm.rewards import ClassAverages
+from tango_fast.algorithm.schedule import batch_rows, derive_seed
+from tango_fast.algorithm.scorers import Scorer, VerifierScorer
+from tango_fast.checkpoint.manager import restored
+from tango_fast.checkpoint.samples import read_samples
+from tango_fast.checkpoint.store import CheckpointStore, RunState
+from tango_fast.config import Role
+from tango_fast.engines.client import Engine
+from tango_fast.engines.spec import EngineSpec
+from tango_fast.engines.weight_sync import Bucket
+from tango_fast.errors import RunError
+from tango_fast.grading.pool import Graders
+from tango_fast.launch.preflight import Job
+from tango_fast.model.decoder import Shape
+from tango_fast.orchestrator.colocate import Colocator
+from tango_fast.orchestrator.event_loop import EventLoop
+from tango_fast.orchestrator.rollout import RolloutWorkers, Sampler
+from tango_fast.orchestrator.rollout_manager import RolloutManager
+from tango_fast.orchestrator.scheduler import Scheduler
+from tango_fast.records import Problem
+from tango_fast.runtime.devices import memory_limit
+from tango_fast.runtime.distributed import World
+from tango_fast.runtime.trace import Trace
+from tango_fast.trainer.policy import Policy
+
+_FRESH = RunState()
+
+
+@contextmanager
+def build_trainer(world: World, job: Job, start: RunState = _FRESH) -> Iterator[Scheduler]:
+    """The child processes end on leaving."""
+    config, compute, logs = job.config, world.compute, Path(job.config.run.dir) / "logs"
+    if any(settings != job.plan.settings for settings in world.gather(job.plan.settings)):
+        raise RunError("the nodes differ, and planned differently: set memory.gpu_gib and memory.host_gib to the least")
+    world, trace = world.sharded_over(config.memory.shard_ranks), Trace(world.rank, config.run.trace)
+
+    def load(role: Role) -> Policy:
+        policy = Policy(
+            job.sources[role],
+            config.roles[role],
+            world,
+            with_reference=config.algorithm.kl_coef > 0,
+            on_host=config.memory.offload == "optimizer",
+            seed=derive_seed(config.run.seed, role),
+        )
+        return restored(policy, role, start, logs.parent)
+
+    def batch_at(step: int) -> list[Problem]:
+        rows = batch_rows(config.run.seed, step, config.algorithm.problems, len(job.problems))
+        return [job.problems[row] for row in rows]
+
+    with ExitStack() as stack:
+        graders = stack.enter_context(closing(Graders(config.grading, trace)))
+        shapes = [Shape(source.config) for source in job.sources.values()]
+        bucket = stack.enter_context(closing(Bucket(shapes, compute.dtype, compute.device)))
+        engines = {}
+        threads = max(1, world.cores // (1 if config.memory.sharing == "none" else 2))
+        for role, settings in config.roles.items():
+            cache = int(settings.cache_gib * 2**30)
+            spec = EngineSpec.of(
+                config, role, job.engine, job.sources[role], compute, cache_bytes=cache, threads=threads
+            )
+            engine = Engine(f"{role} engine", spec, bucket, logs / f"{role}-engine-{world.rank}.log", trace)
+            engines[role] = stack.enter_context(closing(engine))
+            if compute.device.type == "cuda":
+                engine.wait_until_started()  # vLLM measures free memory as it starts and falls asleep
+        colocator = Colocator(config.memory, world, engines, load, trace)
+        for engine in engines.values():
+            engine.wait_until_started()
+        stack.enter_context(memory_limit(compute.device, job.plan.hardware.device_bytes, job.plan.engines_beside))
+        samplers = {role: Sampler(config.roles[role], job.prompters[role], engine) for role, engine in engines.items()}
+        stored = read_samples(CheckpointStore(logs.parent).path(start.step))
+        workers = RolloutWorkers(samplers, graders, stack.enter_context(closing(EventLoop())), stored)
+        scorer = (VerifierScorer if config.verifier.enabled else Scorer)(config, ClassAverages(*start.class_averages))
+        yield Scheduler(
+            config, colocator, RolloutManager(config, world, colocator, workers, batch_at, trace), scorer, trace
+        )

@@ -1,0 +1,1 @@
+"""Metrics, warnings, trackers and the report."""

@@ -1,0 +1,94 @@
+"""The report's charts, as SVG images that need no script."""
+
+import base64
+import io
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from tango_fast.config import ROLES
+from tango_fast.monitor.history import Curve, History
+
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#444444")  # apart for the colour-blind
+Chart = tuple[str, str]  # its title, and its image's address
+
+_CURVES = {  # section: (title, key, the role whose steps count)
+    "Generator": (
+        ("Accuracy on the training batch", "accuracy", None),
+        ("Tokens in a solution", "solution_tokens", None),
+        ("α, the weight of the step rewards", "alpha", "generator"),
+    ),
+    "Verifier": (
+        ("Balanced accuracy on the training batch", "verifier_balanced_accuracy", None),
+        ("Share of solutions that it passes", "verifier_says_correct", None),
+        ("Share of verifications that can be read", "verification_usable", None),
+    ),
+}
+_OF_EACH_ROLE = {"Loss": "loss", "Entropy": "entropy", "KL": "kl", "Gradient norm": "grad_norm"}
+_OF_EACH_ROLE |= {"Log-prob gap, engine to trainer": "logprob_gap"}
+_TRAINER = ("update", "waiting", "wake", "sleep", "offload")
+
+
+def plain_axes(axes: Any, xlabel: str) -> None:
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+    axes.set_xlabel(xlabel)
+
+
+def learning_charts(runs: Mapping[str, History]) -> Iterator[tuple[str, list[Chart]]]:
+    """By section. A run has the same colour in all, and a curve that no run has is left out."""
+    names = dict.fromkeys(name for run in runs.values() for scores in run.scores.values() for name in scores)
+    sections: dict[str, dict[str, list[Curve]]] = {
+        "Held-out scores": {
+            name: [[(step, s[name]) for step, s in run.scores.items() if name in s] for run in runs.values()]
+            for name in names
+        }
+    }
+    for role, (section, curves) in zip(ROLES, _CURVES.items(), strict=True):
+        wanted = [*curves, *((title, key, role) for title, key in _OF_EACH_ROLE.items())]
+        sections[section] = {title: [run.curve(key, of) for run in runs.values()] for title, key, of in wanted}
+    for section, charts in sections.items():
+        if drawn := [(title, _lines(curves)) for title, curves in charts.items() if any(curves)]:
+            yield section, drawn
+
+
+def time_chart(run: History) -> str | None:
+    if not (whole := run.curve("seconds_update")):
+        return None
+    figure, axes = _new((7.2, 2.7))
+    parts = [[value for _, value in run.curve(f"seconds_{name}")] for name in _TRAINER]
+    edges = [whole[0][0] - 0.5, *(step + 0.5 for step, _ in whole)]
+    stacked = ([*part, part[-1]] for part in parts)
+    axes.stackplot(
+        edges, *stacked, labels=[f"trainer: {name}" for name in _TRAINER], colors=COLOURS, step="post", alpha=0.7
+    )
+    for role, style in zip(ROLES, ("-", ":"), strict=True):
+        axes.plot(
+            *zip(*run.curve(f"seconds_{role}_engine"), strict=True), style, color="k", lw=1, label=f"{role} engine"
+        )
+    axes.set_ylabel("seconds")
+    figure.legend(loc="outside right upper", frameon=False)
+    return _address(figure)
+
+
+def _lines(curves: list[Curve]) -> str:
+    figure, axes = _new((3.6, 2.3))
+    for n, curve in enumerate(curves):
+        if curve:
+            style = {"color": COLOURS[n % len(COLOURS)], "marker": "o" if len(curve) < 15 else "", "ms": 3, "lw": 1.3}
+            axes.plot(*zip(*curve, strict=True), **style)
+    return _address(figure)
+
+
+def _new(size: tuple[float, float]) -> tuple[Figure, Any]:
+    figure = Figure(size, layout="constrained")
+    plain_axes(axes := figure.subplots(), "step")
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    return figure, axes
+
+
+def _address(figure: Figure) -> str:
+    figure.savefig(image := io.BytesIO(), format="svg", metadata={"Date": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()

@@ -1,0 +1,136 @@
+"""What a step leaves in metrics.jsonl and samples.jsonl."""
+
+import json
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from tango_fast.config import ROLES, Role
+from tango_fast.model.decoder import Shape
+from tango_fast.records import Group, Problem, Response, StepResult
+from tango_fast.runtime.trace import Spent
+from tango_fast.trainer.micro_batches import forward_flops
+
+Row = dict[str, str | float | None]
+
+# The first five divide the trainer's time. The engines decode beside them.
+_SPANS = {
+    "waiting": "wait",
+    "update": "update",
+    "wake": "wake",
+    "sleep": "sleep",
+    "offload": "offload",
+    "generator_engine": "generator engine",
+    "verifier_engine": "verifier engine",
+}
+
+
+# Counts of verifications, by (grade, final judgement).
+CONFUSION = {
+    f"{grade}_{final}": (label, judgement)
+    for grade, label in (("right", True), ("wrong", False))
+    for final, judgement in (("passed", True), ("failed", False), ("unread", None))
+}
+
+
+def _mean(values: Iterable[float]) -> float | None:
+    values = list(values)
+    return fmean(values) if values else None
+
+
+def balanced_accuracy(cases: Sequence[tuple[bool, bool | None]]) -> float | None:
+    """From (grade, final judgement) pairs: the mean of both classes' recalls; None if one is absent."""
+    right, wrong = (_mean(final == label for grade, final in cases if grade == label) for label in (True, False))
+    return None if right is None or wrong is None else (right + wrong) / 2
+
+
+def learning_figures(result: StepResult) -> Row:
+    plan, attempts = result.plan, [attempt for episode in result.episodes for attempt in episode.attempts]
+    checks = [(attempt, sample) for attempt in attempts for sample in attempt.verifications]
+    finals = [(attempt.grade.correct, sample.verdict.final) for attempt, sample in checks]
+    return {
+        "step": plan.step,
+        "role": plan.role,
+        **asdict(result.stats),
+        "staleness": max(result.staleness.values()),
+        "alpha": plan.alpha,
+        "accuracy": _mean(attempt.grade.correct for attempt in attempts),
+        "solution_tokens": _mean(len(attempt.solution.completion.tokens) for attempt in attempts),
+        "solution_format": _mean(attempt.solution.format_score for attempt in attempts),
+        "solution_truncated": _mean(attempt.solution.completion.truncated for attempt in attempts),
+        "verifier_accuracy": _mean(grade == final for grade, final in finals),
+        "verifier_balanced_accuracy": balanced_accuracy(finals),
+        "verifier_says_correct": _mean(final for _, final in finals if final is not None),
+        **{name: finals.count(pair) for name, pair in CONFUSION.items()},
+        "verification_tokens": _mean(len(sample.completion.tokens) for _, sample in checks),
+        "verification_format": _mean(sample.verdict.format_score for _, sample in checks),
+        "verification_truncated": _mean(sample.completion.truncated for _, sample in checks),
+        "verification_usable": _mean(sample.verdict.judgements is not None for _, sample in checks),
+        "too_long_to_verify": sum(a.verifier_prompt is not None and not a.verifications for a in attempts),
+        "no_answer": sum(attempt.grade.status == "no_answer" for attempt in attempts),
+        "grader_timeouts": sum(attempt.grade.status == "timeout" for attempt in attempts),
+        "grader_errors": sum(attempt.grade.status == "error" for attempt in attempts),
+    }
+
+
+def speed_figures(
+    result: StepResult, shapes: Mapping[Role, Shape], seconds: float, spent: Sequence[Spent], ceiling: float
+) -> Row:
+    """`spent` is each rank's, and `ceiling` one rank's FLOPs a second."""
+    sampled = _sampled(result)
+    tokens = sum(len(response) for groups in sampled.values() for group in groups for response in group.responses)
+    sampling = sum(forward_flops(sampled[role], shape) for role, shape in shapes.items())
+    return {
+        "seconds": seconds,
+        **{f"seconds_{name}": fmean(rank.seconds.get(key, 0.0) for rank in spent) for name, key in _SPANS.items()},
+        **{f"{role}_passes": result.passes.get(role, 0) for role in ROLES},
+        "tokens_per_second_per_gpu": tokens / seconds / len(spent),
+        "sampling_flops": sampling,
+        "share_of_ceiling": (result.stats.flops + sampling) / seconds / len(spent) / ceiling,
+    }
+
+
+def _sampled(result: StepResult) -> dict[Role, list[Group]]:
+    """Each engine's work, as groups whose prompt it computes once."""
+    groups: dict[Role, list[Group]] = {"generator": [], "verifier": []}
+    for episode in result.episodes:
+        solutions = tuple(Response(attempt.solution.completion) for attempt in episode.attempts)
+        groups["generator"].append(Group(episode.index, episode.prompt, solutions))
+        for attempt in episode.attempts:
+            if attempt.verifier_prompt is not None and attempt.verifications:
+                verifications = tuple(Response(sample.completion) for sample in attempt.verifications)
+                groups["verifier"].append(Group(episode.index, attempt.verifier_prompt, verifications))
+    return groups
+
+
+def sample_rows(result: StepResult, problems: Sequence[Problem], count: int) -> Iterator[dict[str, Any]]:
+    """The first solution of `count` problems, and as many more on which verifier and grader disagree."""
+    spare = count
+    for episode in result.episodes:
+        for member, attempt in enumerate(episode.attempts):
+            check, problem = next(iter(attempt.verifications), None), problems[episode.index]
+            routine = episode.index < count and not member
+            if routine or (spare and check and check.verdict.final == (not attempt.grade.correct)):
+                spare -= not routine
+                yield {
+                    "step": result.plan.step,
+                    **asdict(problem),
+                    "solution": attempt.solution.text,
+                    "correct": attempt.grade.correct,
+                    "verification": check and check.text,
+                    "judgements": check and check.verdict.judgements,
+                    "final": check and check.verdict.final,
+                }
+
+
+def append_rows(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    with path.open("a") as file:
+        for row in rows:
+            finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
+            file.write(json.dumps(finite) + "\n")
+        file.flush()
+        os.fsync(file.fileno())  # or a checkpoint could outlast the rows of its steps

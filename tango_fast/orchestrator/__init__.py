@@ -1,0 +1,1 @@
+"""What runs when, and what holds the device."""

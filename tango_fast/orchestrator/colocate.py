@@ -1,0 +1,106 @@
+"""The one owner of a rank's device: which engines are awake, and whose training state is resident.
+
+The planner has checked that every set of components in `PHASES[memory.sharing]` fits. This class lets
+no other set happen. Every rank calls it with the same arguments, since waking gathers weights.
+"""
+
+from collections.abc import Callable, Collection, Mapping
+
+import torch
+
+from tango_fast.config import PHASES, Component, MemoryConfig, Role
+from tango_fast.engines.client import Engine
+from tango_fast.runtime.devices import synchronize
+from tango_fast.runtime.distributed import World
+from tango_fast.runtime.trace import Trace
+from tango_fast.trainer.policy import Policy
+
+
+class Colocator:
+    """`busy` is always the roles whose engines have requests on any rank, and so cannot sleep."""
+
+    def __init__(
+        self,
+        memory: MemoryConfig,
+        world: World,
+        engines: Mapping[Role, Engine],  # asleep
+        load: Callable[[Role], Policy],
+        trace: Trace,
+    ) -> None:
+        self.memory, self._world, self._engines, self._trace = memory, world, engines, trace
+        self._awake: dict[Role, int] = {}  # the version of the weights that each holds
+        self._threads: dict[Role, int] = {}  # of the engines that are not paused
+        self._resident: Role | None = None
+        self._training = False
+        self.policies: dict[Role, Policy] = {}
+        for role in engines:
+            self.policies[role] = load(role)
+            if memory.offload == "idle_role":  # before the next one loads
+                self.policies[role].offload()
+
+    def release_update(self) -> None:
+        self._training = False
+
+    def prefetch(self, role: Role) -> None:
+        """The next update is this role's. Its state arrives while the engines decode."""
+        if self.memory.offload == "idle_role" and role != self._resident:
+            with self._trace.span("offload"):
+                if self._resident:
+                    self.policies[self._resident].offload()
+                torch.cuda.empty_cache()
+                self.policies[role].offloader.fetch()
+        self._resident = role
+
+    def wake(self, role: Role, version: int, busy: Collection[Role]) -> bool:
+        """Have the engine hold the current weights, if it can now. If they are new it waits for `run`."""
+        if self._awake.get(role) == version:
+            return True
+        if role in busy or not self._make_room(role, busy):
+            return False
+        if role in self._awake:
+            self.sleep(role)
+        with self._trace.span(f"wake {role}"):
+            torch.cuda.empty_cache()  # an engine is another process, and cannot use what we cache
+            self._engines[role].wake(self.policies[role].weights(self._world.compute.dtype), version)
+            torch.cuda.empty_cache()
+        self._awake[role] = version
+        return True
+
+    def sleep(self, role: Role) -> None:
+        """Put an idle engine to sleep, which also empties its prefix cache."""
+        with self._trace.span(f"sleep {role}"):
+            self._threads.pop(role, None)
+            for other in self._threads:  # vLLM asserts that free memory rose, so all else must stand still
+                self._engines[other].pause()
+            synchronize(self._world.compute.device)
+            self._engines[role].sleep()
+            del self._awake[role]
+            for other, threads in self._threads.items():
+                self._engines[other].resume(threads)
+
+    def reserve_for_update(self, busy: Collection[Role]) -> bool:
+        """Make room for the update, if there can be room now. It keeps that room until `release_update`."""
+        if not self._training and self._make_room("trainer", busy):
+            assert self._resident
+            self.policies[self._resident].offloader.wait()
+            self._training = True
+        return self._training
+
+    def run(self, busy: Collection[Role], with_trainer: bool = False) -> None:
+        """Let the busy engines decode. On a CPU, those that are working share the cores."""
+        threads = max(1, self._world.cores // max(1, len(busy) + with_trainer))
+        torch.set_num_threads(threads if with_trainer else self._world.cores)
+        for role in busy:
+            if self._threads.get(role) != threads:
+                self._engines[role].resume(threads)
+                self._threads[role] = threads
+
+    def _make_room(self, component: Component, busy: Collection[Role]) -> bool:
+        staying = {component, *busy, *(["trainer"] if self._training else [])}
+        phases = [phase for phase in PHASES[self.memory.sharing] if staying <= phase]
+        if not phases:
+            return False
+        kept = max(phases, key=lambda phase: len(phase & self._awake.keys()))
+        for role in [role for role in self._awake if role not in kept]:
+            self.sleep(role)
+        return True

@@ -1,0 +1,50 @@
+"""One step of the method, for both roles, every scorer and all three modes.
+
+    serial    | solve | verify | update |
+    overlap   | solve    |
+                  | verify    |            as each solution finishes
+                        | update  |        as each group finishes
+    async     | solve n+1    |
+                  | verify n+1    |
+              | update n     |
+
+The modes differ only in how far ahead engines sample, and in whether the update starts early. That, and who holds
+the device, lies one level down, in rollout_manager.py and colocate.py.
+"""
+
+from dataclasses import dataclass
+
+from tango_fast.algorithm.schedule import derive_seed, plan_step, staleness_of
+from tango_fast.algorithm.scorers import Scorer
+from tango_fast.config import Config
+from tango_fast.orchestrator.colocate import Colocator
+from tango_fast.orchestrator.rollout_manager import RolloutManager
+from tango_fast.records import Episode, StepResult
+from tango_fast.runtime.trace import Trace
+from tango_fast.trainer.update import Update
+
+
+@dataclass(frozen=True)
+class Scheduler:
+    config: Config
+    colocator: Colocator
+    rollouts: RolloutManager
+    scorer: Scorer
+    trace: Trace
+
+    def step(self, number: int) -> StepResult:
+        """Raises `Interrupted` if a rank is asked to stop. No weight has then changed."""
+        plan, seed = plan_step(self.config, number), derive_seed(self.config.run.seed, "keep", number)
+        update = Update(self.colocator.policies[plan.role], self.config.algorithm, plan.alpha, self.trace, seed)
+        episodes: list[Episode] = []
+
+        for arrived in self.rollouts.collect(plan, meanwhile=update):  # solve, grade and verify
+            episodes += arrived.episodes
+            groups = self.scorer.score(plan, arrived)  # rewards
+            update.add(groups)  # advantages
+        update.add(self.scorer.finish(plan))  # any rewards that needed the whole batch
+        stats = update.finish()  # the loss and the optimizer
+
+        self.colocator.release_update()
+        episodes.sort(key=lambda episode: episode.index)
+        return StepResult(plan, episodes, stats, staleness_of(self.config, number, episodes), self.rollouts.passes())

@@ -1,1 +1,0 @@
-"""What runs have logged, read back and drawn."""

@@ -1,0 +1,207 @@
+"""One process a device: starting the ranks, and how they agree."""
+
+import os
+import pickle
+import re
+import signal
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from multiprocessing.connection import Connection, wait
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from tango_fast.config import RunConfig
+from tango_fast.errors import InputError, RunError, show_log
+from tango_fast.runtime import signals
+from tango_fast.runtime.devices import Compute, avoid_cudnn_attention, avoid_fragmentation, choose_compute
+from tango_fast.runtime.processes import Worker
+
+T = TypeVar("T")
+
+# What gloo says when a peer is gone or silent.
+_LOST = re.compile("Timed out waiting|Connection (closed|reset) by peer|Broken pipe")
+_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int
+    size: int
+    cores: int  # this rank's share of the machine
+    compute: Compute
+    mesh: DeviceMesh  # the ranks over which a model is sharded
+    host_group: dist.ProcessGroup
+    replicas: dist.ProcessGroup | None = None  # under hybrid sharding, the ranks that hold this one's shard
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in rank order, over the CPU. Only the main thread may call this."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self.host_group)
+        return values
+
+    def sum(self, values: Tensor) -> Tensor:
+        """Of a few numbers over all ranks; the result is on the CPU."""
+        return torch.tensor(self.gather(values.tolist()), dtype=torch.float64).sum(0)
+
+    def sharded_over(self, ranks: int) -> "World":
+        """Each run of this many ranks then holds a whole model. A collective."""
+        if ranks == self.size:
+            return self
+        mesh = init_device_mesh(self.mesh.device_type, (self.size // ranks, ranks), mesh_dim_names=("copy", "shard"))
+        replicas = mesh.get_group("copy")
+        dist.all_reduce(torch.zeros(1, device=self.compute.device), group=replicas)  # NCCL allocates at first use
+        return replace(self, mesh=mesh["shard"], replicas=replicas)
+
+
+def under_torchrun() -> bool:
+    return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR"))
+
+
+def has_first_rank() -> bool:
+    """Whether this process is rank 0, or will start it."""
+    return not under_torchrun() or os.environ["RANK"] == "0"
+
+
+def threads_each(run: RunConfig, processes: int) -> int:
+    return run.threads or max(1, len(os.sched_getaffinity(0)) // processes)
+
+
+def process_count(run: RunConfig) -> int:
+    """The ranks on this machine."""
+    gpus = torch.cuda.device_count() if choose_compute(run).device.type == "cuda" else 0
+    if under_torchrun():
+        count = int(os.environ.get("LOCAL_WORLD_SIZE", os.environ["WORLD_SIZE"]))
+    else:
+        count = run.processes or gpus or 1
+    if 0 < gpus < count:
+        raise InputError(f"{count} processes on {gpus} GPUs: lower run.processes, or torchrun's --nproc-per-node")
+    return count
+
+
+def rank_count(run: RunConfig) -> int:
+    """The ranks on all machines."""
+    return int(os.environ["WORLD_SIZE"]) if under_torchrun() else process_count(run)
+
+
+def launch(run: RunConfig, function: Callable[..., T], *args: Any) -> T:
+    """Call `function(world, *args)` on every rank, and return the first local rank's result."""
+    count = process_count(run)
+    if under_torchrun():
+        rank, size, local = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
+        with _joined(run, "env://", rank, size, local, count) as world:
+            return function(world, *args)
+    if count == 1:
+        with alone(run) as world:
+            return function(world, *args)
+    with tempfile.TemporaryDirectory() as folder:  # meeting through a file opens no port
+        setups = [(run, f"file://{folder}/store", rank, count, rank, count) for rank in range(count)]
+        target, env = f"{__name__}:_rank_main", _LOOPBACK | os.environ
+        workers = [Worker(target, setup, function, args, env=env) for setup in setups]
+        try:
+            return _results(workers)[0]
+        finally:
+            for worker in workers:
+                worker.kill()
+
+
+@contextmanager
+def alone(run: RunConfig) -> Iterator[World]:
+    """A world of this process only."""
+    for name, value in _LOOPBACK.items():
+        os.environ.setdefault(name, value)
+    with tempfile.TemporaryDirectory() as folder, _joined(run, f"file://{folder}/store", 0, 1, 0, 1) as world:
+        yield world
+
+
+@contextmanager
+def one_rank_of(run: RunConfig, ranks: int) -> Iterator[World]:
+    """For timing: real shards, memory and work, but collectives are local copies, so communication costs nothing."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    compute = _take_device(run, 0)
+    dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
+    if not hasattr(dist, "reduce_scatter_single"):  # before torch 2.13 the fake one writes nothing
+        vars(dist)["reduce_scatter_tensor"] = lambda output, input, **_: output.copy_(input[: len(output)])
+    try:
+        mesh = init_device_mesh(compute.device.type, (ranks,))
+        yield World(0, 1, threads_each(run, 1), compute, mesh, mesh.get_group())
+    finally:
+        dist.destroy_process_group()
+
+
+def _take_device(run: RunConfig, local_rank: int) -> Compute:
+    compute = choose_compute(run, local_rank)
+    if compute.device.type == "cuda":
+        torch.cuda.set_device(compute.device)
+        avoid_cudnn_attention()
+        avoid_fragmentation()
+    return compute
+
+
+@contextmanager
+def _joined(run: RunConfig, address: str, rank: int, size: int, local_rank: int, local_size: int) -> Iterator[World]:
+    compute = _take_device(run, local_rank)
+    gpu = compute.device.type == "cuda"
+    cores, threads = threads_each(run, local_size), torch.get_num_threads()
+    torch.set_num_threads(cores)
+    dist.init_process_group("nccl" if gpu else "gloo", address, timedelta(minutes=30), world_size=size, rank=rank)
+    try:
+        # Ranks meet after every micro-batch. This is longer than an engine is given, so that its cause comes first.
+        patience = timedelta(seconds=2 * run.timeout)
+        host_group = dist.new_group(backend="gloo", timeout=patience)
+        (getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout)(patience)  # public from 2.14
+        mesh = init_device_mesh(compute.device.type, (size,))
+        yield World(rank, size, cores, compute, mesh, host_group)
+    except BaseException as error:
+        if isinstance(error, RuntimeError) and (lost := _LOST.search(str(error))):
+            cause = (
+                f"hung for {patience.seconds} s (if it is only slow, raise run.timeout)"
+                if "Timed" in lost[0]
+                else "died"
+            )
+            raise RunError(f"rank {rank} was waiting for a rank that {cause}") from None
+        if size == 1:  # with peers, a clean shutdown could wait for a collective that never ends
+            dist.destroy_process_group()
+        raise
+    else:
+        dist.destroy_process_group()
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _rank_main(parent: Connection, setup: tuple[Any, ...], function: Callable[..., Any], args: tuple[Any, ...]) -> None:
+    show_log()
+    try:
+        with signals.listening(signal.SIGTERM), _joined(*setup) as world:
+            result = function(world, *args)
+    except (InputError, RunError) as error:
+        result = error
+    parent.send_bytes(pickle.dumps(result))  # by value: `send` would try to share any tensors
+    parent.recv()  # stay until killed, so that the peers report no broken connection
+
+
+def _results(workers: list[Worker]) -> list[Any]:
+    results: dict[int, Any] = {}
+    while running := {worker.connection: rank for rank, worker in enumerate(workers) if rank not in results}:
+        for worker in workers if signals.requested() else ():
+            worker.process.terminate()  # again and again, since a rank that is still starting ignores it
+        for connection in wait(running, timeout=0.5):
+            assert isinstance(connection, Connection)
+            rank = running[connection]
+            try:
+                results[rank] = connection.recv()
+            except (EOFError, OSError):
+                raise RunError(f"rank {rank} {workers[rank].ending()}; its output is above") from None
+            if isinstance(results[rank], InputError | RunError):
+                dead = [n for n, worker in enumerate(workers) if worker.process.poll() is not None]
+                raise RunError(f"rank {dead[0]} {workers[dead[0]].ending()}") if dead else results[rank]
+    return [results[rank] for rank in range(len(workers))]

@@ -1,0 +1,130 @@
+"""Child processes that run one function, talk over a private socket, and die with their parent."""
+
+import atexit
+import contextlib
+import ctypes
+import faulthandler
+import gc
+import os
+import pickle
+import pkgutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+_PR_SET_PDEATHSIG = 1
+_TORCHRUN = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_")
+_STOPS = {signal.SIGINT, signal.SIGTERM}  # they may reach a whole job, but the parent needs its children while it saves
+
+
+def outside_torchrun() -> dict[str, str]:
+    """The environment for a child that must not join the ranks' process group."""
+    return {name: value for name, value in os.environ.items() if not name.startswith(_TORCHRUN)}
+
+
+def find_function(target: str) -> Any:
+    with importing():
+        return pkgutil.resolve_name(target)
+
+
+def write_output_to(log: Path) -> None:
+    log.parent.mkdir(parents=True, exist_ok=True)
+    with log.open("a") as file:
+        for stream in (1, 2):
+            os.dup2(file.fileno(), stream)
+
+
+class Worker:
+    """Runs `target(connection, *args)`, named as "module:function", in a fresh interpreter.
+
+    The kernel kills it when the thread that made it ends, so make it on a thread that outlives it.
+    """
+
+    def __init__(
+        self,
+        target: str,
+        *args: Any,
+        env: Mapping[str, str] | None = None,
+        fds: Sequence[int] = (),
+        has_workers: bool = False,  # processes of its own, which do not die with it
+    ) -> None:
+        self._leads = has_workers
+        ours, theirs = socket.socketpair()
+        with theirs, _blocked(_STOPS):  # until it has begun to ignore them
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), str(os.getpid())],
+                env={**(os.environ if env is None else env), "PYTHONPATH": os.pathsep.join(sys.path)},
+                stdin=subprocess.DEVNULL,
+                pass_fds=(theirs.fileno(), *fds),
+                process_group=0 if has_workers else None,
+            )
+        self.connection = Connection(ours.detach())
+        self.connection.send((target, pickle.dumps(args)))
+
+    def ending(self) -> str:
+        """How the process ended, for an error message."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(10)
+        code = self.process.returncode
+        if code is None:
+            return "stopped answering"
+        return f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        if self._leads:
+            self._leads = False
+            with contextlib.suppress(ProcessLookupError):
+                for _ in range(50):  # sound workers leave by themselves, and remove their shared memory
+                    os.killpg(self.process.pid, 0)
+                    time.sleep(0.1)
+                os.killpg(self.process.pid, signal.SIGKILL)
+
+
+@contextlib.contextmanager
+def _blocked(signals: set[signal.Signals]) -> Iterator[None]:
+    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
+
+
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """torch and transformers make a million lasting objects, and collecting among them is a third of their import."""
+    first = "torch" not in sys.modules
+    gc.disable()
+    try:
+        yield
+    finally:
+        if first and "torch" in sys.modules:
+            gc.freeze()
+            atexit.register(gc.unfreeze)  # or Triton reports its objects as leaked
+        gc.enable()
+
+
+def _main() -> None:
+    faulthandler.enable()
+    descriptor, parent = map(int, sys.argv[1:])
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:  # it died before the line above
+        return
+    for number in _STOPS:
+        signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOPS)
+    os.set_inheritable(descriptor, False)  # a grandchild must not keep the socket open
+    connection = Connection(descriptor)
+    target, args = connection.recv()
+    find_function(target)(connection, *pickle.loads(args))
+
+
+if __name__ == "__main__":
+    _main()

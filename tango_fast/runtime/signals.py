@@ -1,0 +1,35 @@
+"""SIGTERM and Ctrl-C ask a run to save and end. A second Ctrl-C ends it at once."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_received: list[int] = []
+
+
+class Interrupted(Exception):
+    """A step or an evaluation was given up, on every rank alike, because one was asked to stop."""
+
+
+def requested() -> int:
+    """The signal, or 0."""
+    return _received[0] if _received else 0
+
+
+@contextmanager
+def listening(*signals: signal.Signals) -> Iterator[None]:
+    def note(number: int, frame: object) -> None:
+        if number == signal.SIGINT and number in _received:
+            raise KeyboardInterrupt
+        if number not in _received:
+            _received.append(number)
+
+    main = threading.current_thread() is threading.main_thread()
+    earlier = {number: signal.signal(number, note) for number in signals if main}
+    try:
+        yield
+    finally:
+        _received.clear()
+        for number, handler in earlier.items():
+            signal.signal(number, handler)

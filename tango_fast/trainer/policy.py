@@ -1,0 +1,228 @@
+"""One role's model under FSDP2: fp32 master weights or adapters, its optimizer, and its frozen reference."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from tango_fast.config import RoleConfig
+from tango_fast.model import lora
+from tango_fast.model.attention import packed_attention
+from tango_fast.model.decoder import Attend, Decoder, Shape
+from tango_fast.model.packing import PackedBatch
+from tango_fast.model.source import ModelSource
+from tango_fast.runtime.devices import upload
+from tango_fast.runtime.distributed import World
+from tango_fast.trainer.offload import Offloader
+from tango_kernels import PolicyLoss, policy_loss, token_logprobs
+
+T = TypeVar("T")
+Head = Callable[
+    [Tensor, Tensor, Tensor], T
+]  # of the responses' hidden states [N, H], the head's weight, and tokens [N]
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+@dataclass(frozen=True, eq=False)
+class Staged:
+    """A packed batch on the device."""
+
+    tokens: Tensor
+    positions: Tensor
+    targets: Tensor
+    attend: Attend
+
+
+class Policy:
+    """Computing and gathering weights are collectives: all ranks must call them, in the same order.
+
+    With `on_host`, weights, gradients and optimizer live on the CPU, and each layer visits the device to compute.
+    """
+
+    def __init__(
+        self,
+        source: ModelSource,
+        settings: RoleConfig,
+        world: World,
+        *,
+        with_reference: bool,
+        on_host: bool = False,
+        seed: int = 0,
+    ) -> None:
+        self.source, self.settings, self.world, self._on_host, self._seed = source, settings, world, on_host, seed
+        self.offloader = Offloader(world.compute.device)
+        self.shape = Shape(source.config)
+        self.steps = self.skipped_in_a_row = 0  # of the optimizer
+        trains = not settings.frozen
+        self.model = self._load(trains)
+        self.model.recompute(settings.recompute_layers)
+        self.has_reference = with_reference and trains  # under LoRA it is the model with its adapters off
+        self.reference = self._load(trains=False) if self.has_reference and not settings.lora_rank else None
+        self.optimizer = torch.optim.AdamW(  # it holds no state until its first step
+            self.model.parameters(),
+            lr=settings.lr,
+            betas=(settings.beta1, settings.beta2),
+            weight_decay=settings.weight_decay,
+            fused=True,
+        )
+
+    def _load(self, trains: bool) -> Any:
+        compute, mesh, rank = self.world.compute, self.world.mesh, self.settings.lora_rank
+        # An update of 1e-6 vanishes in bf16, so what trains is stored in fp32.
+        stored = torch.float32 if trains and not rank else compute.dtype
+        model: Any = Decoder(self.source.config, stored, liger=compute.layers == "liger").requires_grad_(trains)
+        if rank:
+            lora.add_adapters(model, rank, self.settings.lora_alpha)
+        offload = CPUOffloadPolicy(pin_memory=compute.device.type == "cuda") if self._on_host else OffloadPolicy()
+        precision = MixedPrecisionPolicy(compute.dtype, torch.float32, cast_forward_inputs=False)
+        layers = list(model.model.layers)
+        for unit in (*layers, model):
+            fully_shard(unit, mesh=mesh, mp_policy=precision, offload_policy=offload)
+        # Backward prefetches by itself; forward would only while the host runs ahead of the device.
+        for unit, following in zip([model, *layers], layers, strict=False):
+            unit.set_modules_to_forward_prefetch([following])
+        model.materialise(compute.device, torch.device("cpu") if self._on_host else None)
+        with torch.no_grad():
+            for name, parameter in lora.named_parameters(model).items():  # each rank reads only its own rows
+                shard = _local(parameter)
+                start = math.ceil(len(parameter) / mesh.size()) * mesh.get_local_rank()
+                rows = slice(start, start + len(shard))
+                if name not in self.shape.parameters:
+                    shard.copy_(lora.initial(name, parameter.shape, self._seed)[rows])
+                elif len(shard):
+                    shard.copy_(self.source.read(name, rows))
+        return model
+
+    def stage(self, batch: PackedBatch) -> Staged:
+        compute = self.world.compute
+        ids = (batch.tokens, batch.positions, batch.targets)
+        tokens, positions, targets = (upload(array.astype(np.int64), compute.device) for array in ids)
+        return Staged(tokens, positions, targets, packed_attention(batch.segments, compute))
+
+    def _forward(self, model: Any, batch: Staged, head: Head[T]) -> T:
+        def on_responses(hidden: Tensor, weight: Tensor) -> T:
+            return head(hidden[-len(batch.targets) :], weight, batch.targets)
+
+        return model(batch.tokens, batch.positions, batch.attend, on_responses)
+
+    def kernel(self, function: Callable[..., T], **arguments: Any) -> Head[T]:
+        """One of `tango_kernels`' heads, at this role's temperature."""
+        return partial(function, temperature=self.settings.temperature, backend=self.world.compute.kernels, **arguments)
+
+    def clipped_loss(self, advantages: Tensor, **terms: Any) -> Head[PolicyLoss]:
+        return self.kernel(policy_loss, advantages=advantages, **terms)
+
+    @torch.no_grad()
+    def forward(self, batch: Staged, head: Head[T], *, of_reference: bool = False) -> T:
+        model: Any = self.reference if of_reference and self.reference else self.model
+        with lora.adapters_off(model) if of_reference and not self.reference else nullcontext():
+            result = self._forward(model, batch, head)
+            model.reshard()  # without a backward pass the root stays gathered, and would miss the next update
+        return result
+
+    def logprobs(self, batch: Staged, *, of_reference: bool = False) -> Tensor:
+        return self.forward(batch, self.kernel(token_logprobs), of_reference=of_reference)[0]
+
+    def backward(self, batch: Staged, loss: Head[Any]) -> Any:
+        """Add the gradient of a summed loss. `loss` returns a named tuple that has it as the field `loss`."""
+        result = self._forward(self.model, batch, loss)
+        result.loss.backward()
+        return result._replace(loss=result.loss.detach())
+
+    @torch.no_grad()
+    def step(self, count: float) -> float:
+        """Divide the summed gradient by `count`, clip it and apply it. Returns its norm before clipping.
+
+        A non-finite gradient is dropped, on every rank alike, since the norm is global.
+        """
+        world = self.world
+        shards = [_local(parameter.grad) for parameter in self.model.parameters() if parameter.requires_grad]
+        if world.replicas:  # once a step, where FSDP2's own hybrid mode would cross nodes in every round
+            for shard in shards:
+                total = shard.to(world.compute.device)
+                dist.all_reduce(total, group=world.replicas)
+                shard.copy_(total)
+        scale = world.mesh.size() / count  # FSDP2 has averaged over the mesh
+        squares = world.sum(torch.nn.utils.get_total_norm(shards).double() ** 2).item()
+        norm = math.sqrt(squares * world.mesh.size() / world.size) * scale
+        if math.isfinite(norm):
+            torch._foreach_mul_(shards, scale * min(1.0, self.settings.grad_clip / (norm + 1e-6)))
+            self.optimizer.step()
+            self.steps += 1
+        self.skipped_in_a_row = 0 if math.isfinite(norm) else self.skipped_in_a_row + 1
+        self.optimizer.zero_grad()
+        return norm
+
+    def weights(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+        """The checkpoint's tensors, whole and with any adapters merged in, gathered one at a time."""
+        parameters, settings = lora.named_parameters(self.model), self.settings
+
+        def whole(name: str, dtype: torch.dtype) -> Tensor:
+            sharded = parameters[name]
+            local = self.offloader.read(f"weights/{name}", _local(sharded)).to(self.world.compute.device).to(dtype)
+            layout = {"shape": sharded.shape, "stride": sharded.stride()}
+            return DTensor.from_local(local, self.world.mesh, sharded.placements, **layout).full_tensor()
+
+        for name in self.shape.parameters:
+            weight = whole(name, dtype)
+            if (pair := lora.adapter_names(name))[0] in parameters:
+                down, up = (whole(part, torch.float32) for part in pair)
+                weight = lora.merged(weight, down, up, settings.lora_alpha)
+            yield name, weight.to(dtype)
+
+    def offload(self) -> None:
+        """Move weights, optimizer state and reference to the host, until fetched. `weights` still works."""
+        changing = {name: _local(tensor) for name, tensor in self._training_state().items()}
+        constant = {
+            f"weights/{n}": _local(p) for n, p in lora.named_parameters(self.model).items() if not p.requires_grad
+        }
+        if self.reference:
+            constant |= {f"reference/{name}": _local(weight) for name, weight in self.reference.named_parameters()}
+        self.offloader.offload(changing, constant)
+
+    def snapshot(self) -> dict[str, Tensor]:
+        """Copies on the host of this rank's shards of all that training changes, offloaded or not."""
+        return {
+            name: DTensor(
+                self.offloader.read(name, _local(tensor)).to("cpu", copy=True), tensor._spec, requires_grad=False
+            )
+            for name, tensor in self._training_state().items()
+        }
+
+    def to_restore(self, steps: int, skipped_in_a_row: int) -> dict[str, Tensor]:
+        """The tensors that a snapshot taken after this many optimizer steps is to be read into."""
+        self.steps, self.skipped_in_a_row = steps, skipped_in_a_row
+        for weight in self.model.parameters():
+            if weight.requires_grad and steps:
+                moments = {key: torch.zeros_like(weight) for key in _MOMENTS}
+                self.optimizer.state[weight] = moments | {"step": torch.tensor(float(steps), device=weight.device)}
+        return {name: tensor.detach() for name, tensor in self._training_state().items()}
+
+    def _training_state(self) -> dict[str, Any]:
+        trained = {name: weight for name, weight in lora.named_parameters(self.model).items() if weight.requires_grad}
+        state = {f"weights/{name}": weight for name, weight in trained.items()}
+        for key in _MOMENTS if self.steps else ():
+            state |= {f"{key}/{name}": self.optimizer.state[weight][key] for name, weight in trained.items()}
+        return state
+
+    def save(self, folder: Path) -> None:
+        first = self.world.rank == 0
+        weights = {name: tensor.to("cpu", copy=True) for name, tensor in self.weights(torch.float32) if first}
+        if first:
+            self.source.save_like(weights, folder)
+        self.world.gather(None)
+
+
+def _local(sharded: Any) -> Tensor:
+    return sharded._local_tensor  # `to_local` makes a view, which a offloaded tensor has no storage for

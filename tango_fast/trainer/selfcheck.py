@@ -1,0 +1,172 @@
+"""Quick numerical checks of the paths that this machine would use, against plain references.
+
+The inputs are large enough to cross the GPU kernels' block sizes, where their faults would hide.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tango_fast.algorithm.advantages import assign_credit, token_advantages
+from tango_fast.errors import RunError, first_line
+from tango_fast.model.attention import packed_attention
+from tango_fast.model.decoder import Decoder, Shape
+from tango_fast.model.packing import pack
+from tango_fast.model.synthetic import random_model, tiny_tokenizer
+from tango_fast.records import Completion, Group, Response
+from tango_fast.runtime.devices import Compute, upload
+from tango_kernels import policy_loss, token_logprobs
+
+_VOCABULARY = 152064  # Qwen2.5's
+Pairs = Iterable[tuple[Tensor, Tensor]]  # (found, expected)
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    path: str
+    error: float
+    limit: float
+    remedy: str
+    crash: str = ""
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.limit  # False for NaN
+
+    def __str__(self) -> str:
+        fault = self.crash or f"error {self.error:.2g}, limit {self.limit:.2g}"
+        return f"{self.name} ({self.path}) failed its check ({fault}): {self.remedy}"
+
+
+def require_agreement(compute: Compute, configs: Iterable[Any]) -> None:
+    """Stop before training on a path that computes something else."""
+    for check in numerical_checks(compute, list(configs)):
+        if not check.passed:
+            raise RunError(str(check))
+
+
+def numerical_checks(compute: Compute, configs: Sequence[Any]) -> Iterator[Check]:
+    """`configs` are the transformers configs whose architecture and head shapes are to be tried."""
+    limit = 0.05 if compute.dtype == torch.bfloat16 else 1e-4
+    kernels = compute.kernels, "set run.kernels=torch"
+    yield _run("log-probs and entropy", *kernels, limit, lambda: _head(compute, fused_loss=False))
+    yield _run("policy loss", *kernels, limit, lambda: _head(compute, fused_loss=True))
+    yield _run("step advantages", *kernels, 1e-5, lambda: _scattering(compute))
+    shapes = ((c.model_type, c.num_attention_heads, c.num_key_value_heads, Shape(c).head_dim) for c in configs)
+    for kind, heads, kv_heads, width in dict.fromkeys(shapes):
+        name, attention = f"attention, {heads}/{kv_heads} heads of {width}", partial(_attention, heads, kv_heads, width)
+        yield _run(name, compute.attention, "set run.attention=sdpa", limit, partial(attention, compute))
+        layers = partial(_decoder, kind, width, compute)
+        yield _run(f"{kind} decoder", compute.layers, "set run.liger=false or run.attention=sdpa", limit, layers)
+
+
+def _run(name: str, path: str, remedy: str, limit: float, compare: Callable[[], Pairs]) -> Check:
+    try:
+        errors = [(found.double() - expected).norm() / expected.norm() for found, expected in compare()]
+    except Exception as error:  # a kernel that cannot run here is a finding too
+        return Check(name, path, float("nan"), limit, remedy, f"{type(error).__name__}: {first_line(error)}")
+    return Check(name, path, torch.stack(errors).max().item(), limit, remedy)
+
+
+def _random(compute: Compute, *sizes: tuple[int, ...]) -> list[Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(size, generator=generator).to(compute.device, compute.dtype).requires_grad_() for size in sizes]
+
+
+def _groups() -> list[Group]:
+    rng, groups = np.random.default_rng(0), []
+    template = rng.integers(0, 256, 150, np.int32)
+    for index, lengths in enumerate([(1, 260, 67), (130, 3)]):
+        responses = []
+        for length in lengths:
+            ends = tuple(range(0, length, 50))
+            judgements = tuple((rng.random(len(ends)) < 0.5).tolist()), None
+            completion = Completion(rng.integers(0, 256, length, np.int32), np.zeros(length, np.float32))
+            responses.append(Response(completion, rng.random(), 1.0, ends, judgements))
+        groups.append(
+            Group(index, np.append(template, rng.integers(0, 256, 9 + 70 * index, np.int32)), tuple(responses))
+        )
+    return groups
+
+
+def _head(compute: Compute, fused_loss: bool) -> Pairs:
+    rows, temperature = 70, 4.0  # hidden · weight has a spread of 8
+    hidden, weight, noise = _random(compute, (rows, 64), (_VOCABULARY, 64), (3, rows))
+    advantages, old_shift, ref_shift = noise.detach().float()
+    tokens = torch.linspace(0, _VOCABULARY - 1, rows, device=compute.device).long()
+    log_p = (hidden.double() @ weight.double().T / temperature).log_softmax(-1)
+    logp, entropy = log_p.gather(1, tokens[:, None])[:, 0], -(log_p.exp() * log_p).sum(-1)
+    head: dict[str, Any] = {"temperature": temperature, "chunk_rows": 32, "backend": compute.kernels}
+    if fused_loss:
+        # Ratios of 1, 0.6 and 1.6: far enough from the clip's edges that rounding cannot cross one.
+        old, ref = logp.detach() + 0.5 * old_shift.round().clamp(-1, 1), logp.detach() + 0.5 * ref_shift
+        ratio, d = (logp - old).exp(), ref - logp
+        surrogate = torch.maximum(-advantages * ratio, -advantages * ratio.clamp(0.8, 1.2))
+        expected = (surrogate + 0.5 * (d.exp() - d - 1) - 2 * entropy).sum()
+        terms: dict[str, Any] = {"old_logprobs": old, "ref_logprobs": ref, "kl_coef": 0.5, "entropy_coef": 2.0}
+        loss, found_logp, found_entropy, *_ = policy_loss(hidden, weight, tokens, advantages, **head, **terms)
+    else:
+        found_logp, found_entropy = token_logprobs(hidden, weight, tokens, **head)
+        loss, expected = (advantages * found_logp + 2 * found_entropy).sum(), (advantages * logp + 2 * entropy).sum()
+    yield from ((found_logp, logp), (found_entropy, entropy), (loss, expected))
+    yield from zip(*(torch.autograd.grad(total, (hidden, weight)) for total in (loss, expected)), strict=True)
+
+
+def _scattering(compute: Compute) -> Pairs:
+    credit, expected = assign_credit(_groups(), "grpo"), []
+    for response, (outcome, centre, scale, _) in credit.items():
+        advantages = torch.full((len(response),), 0.5 * outcome, dtype=torch.float64)
+        for end, correct in zip(response.step_ends, response.judgements[0] or (), strict=True):
+            advantages[: end + 1] += 0.5 * scale * ((2 * correct - 1) / len(response.step_ends) - centre) / 2
+        expected.append(advantages)
+    yield token_advantages(list(credit), credit, 0.5, compute.device, compute.kernels).cpu(), torch.cat(expected)
+
+
+def _attention(heads: int, kv_heads: int, width: int, compute: Compute) -> Pairs:
+    batch = pack(_groups())
+    length = len(batch.tokens)
+    *inputs, upstream = _random(compute, *((length, n, width) for n in (heads, kv_heads, kv_heads, heads)))
+    visible = torch.zeros(length, length, dtype=torch.bool, device=compute.device)
+    for segment in batch.segments:
+        for rows in segment.context:
+            visible[segment.rows.start : segment.rows.stop, rows.start : rows.stop] = True
+    q, k, v = (x.float().repeat_interleave(heads // x.shape[1], dim=1).transpose(0, 1) for x in inputs)
+    expected = ((q @ k.mT * width**-0.5).masked_fill(~visible.tril(), -torch.inf).softmax(-1) @ v).transpose(0, 1)
+    found = packed_attention(batch.segments, compute)(0, inputs[0], inputs[1], inputs[2], width**-0.5)
+    yield found, expected
+    yield from zip(
+        *(torch.autograd.grad(out, inputs, upstream.to(out.dtype)) for out in (found, expected)), strict=True
+    )
+
+
+def _decoder(kind: str, width: int, compute: Compute) -> Pairs:
+    """The packed decoder against stock transformers in fp32, one whole sequence at a time."""
+    stock = random_model(kind, 0, tiny_tokenizer(), head_dim=width).to(compute.device)
+    ours = Decoder(stock.config, compute.dtype, liger=compute.layers == "liger")
+    ours.materialise(compute.device)
+    ours.load_state_dict(stock.state_dict())
+    groups = _groups()
+    batch, parts = pack(groups), []
+    for group in groups:
+        for response in group.responses:
+            ids = upload(np.append(group.prompt, response.completion.tokens[:-1]).astype(np.int64), compute.device)
+            parts.append(stock(ids[None], use_cache=False).logits[0, -len(response) :])
+    expected = torch.cat(parts)
+    tokens, positions = (upload(ids.astype(np.int64), compute.device) for ids in (batch.tokens, batch.positions))
+    found = ours(tokens, positions, packed_attention(batch.segments, compute), torch.nn.functional.linear)
+    found = found[-len(expected) :]
+    yield found, expected
+    (upstream,) = _random(compute, expected.shape)
+    gradients = (
+        torch.cat(
+            [grad.flatten() for grad in torch.autograd.grad(out, list(model.parameters()), upstream.to(out.dtype))]
+        )
+        for out, model in ((found, ours), (expected, stock))
+    )
+    yield next(gradients), next(gradients)

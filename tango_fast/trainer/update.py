@@ -1,0 +1,211 @@
+"""One batch's optimizer steps, fed with groups in whatever order they arrive.
+
+Every rank is given the same groups and balances them alike, so all run the same rounds of collectives.
+The result does not depend on arrival or packing, up to rounding, because
+  - gradients are sums over tokens, divided by the mini-batch's count only at the optimizer step;
+  - a group's mini-batch follows from its index;
+  - no weight changes until every group has arrived and has its old log-probs.
+"""
+
+import logging
+import math
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from statistics import fmean
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tango_fast.algorithm.advantages import Credit, assign_credit, needs_whole_batch, token_advantages
+from tango_fast.algorithm.schedule import chance
+from tango_fast.config import AlgorithmConfig
+from tango_fast.model.packing import PackedBatch, filler, pack
+from tango_fast.records import Group, Response, UpdateStats
+from tango_fast.runtime.devices import synchronize, upload
+from tango_fast.runtime.trace import Trace
+from tango_fast.trainer.micro_batches import Round, balance, forward_flops
+from tango_fast.trainer.policy import Policy, Staged
+
+log = logging.getLogger(__name__)
+
+# A round starts early once this share of a mini-batch waits; smaller ones would be mostly communication.
+_STREAM_SHARE = 0.25
+_BALANCED_ROUNDS = 8  # such a round is picked from this many rounds' worth, since the device idles while we balance
+
+
+def _tokens(group: Group) -> int:
+    return len(group.prompt) + sum(map(len, group.responses))
+
+
+@dataclass(eq=False)
+class _MicroBatch:
+    packed: PackedBatch
+    real: bool  # False for a filler
+    ref: Tensor | None = None
+    old: Tensor | None = None
+
+
+class Update:
+    def __init__(self, policy: Policy, algorithm: AlgorithmConfig, alpha: float, trace: Trace, seed: int = 0) -> None:
+        self._policy, self._algorithm, self._alpha, self._trace, self._seed = policy, algorithm, alpha, trace, seed
+        self._streams = not needs_whole_batch(algorithm.estimator)
+        parts = range(algorithm.mini_batches)
+        self._groups: list[list[Group]] = [[] for _ in parts]
+        self._waiting: list[list[Group]] = [[] for _ in parts]
+        self._batches: list[list[_MicroBatch]] = [[] for _ in parts]
+        self._credit: dict[Response, Credit] = {}
+        self._loss_weights: dict[Response, float] = {}  # of the responses that are trained on
+        self._flops = 0.0
+        self._loss = torch.zeros((), dtype=torch.float64, device=policy.world.compute.device)
+        self._sums = self._loss.new_zeros(6)
+
+    def add(self, groups: Sequence[Group]) -> None:
+        if self._streams:
+            self._credit |= assign_credit(groups, self._algorithm.estimator)
+        for group in groups:
+            part = group.index * self._algorithm.mini_batches // self._algorithm.problems
+            self._groups[part].append(group)  # a group that is left out still counts in the mean
+            share = self._share_trained(group)
+            if chance(share, self._seed, group.index):
+                self._waiting[part].append(group)
+                self._loss_weights |= dict.fromkeys(group.responses, 1 / share)
+
+    def has_round(self) -> bool:
+        """Whether enough groups wait for `work_ahead` to do something."""
+        return self._ready_part() is not None
+
+    def work_ahead(self) -> None:
+        if (part := self._ready_part()) is not None:
+            waiting = self._waiting[part]
+            count = 1 + bisect_left(list(accumulate(map(_tokens, waiting))), _BALANCED_ROUNDS * self._round_tokens)
+            first, *later = self._balance(waiting[:count])
+            waiting[:count] = [group for round_ in later for batch in round_ for group in batch]
+            with self._trace.span("update"):
+                self._first_pass(part, first)
+                synchronize(self._policy.world.compute.device)
+
+    def _share_trained(self, group: Group) -> float:
+        if (share := self._algorithm.zero_advantage_share) == 1:
+            return 1.0
+        credits = (self._credit[response] for response in group.responses)
+        return 1.0 if any((1 - self._alpha) * c.outcome or self._alpha * c.scale for c in credits) else share
+
+    @property
+    def _round_tokens(self) -> int:
+        return self._policy.world.size * self._policy.settings.micro_batch_tokens
+
+    def _ready_part(self) -> int | None:
+        enough = max(self._policy.world.size, _STREAM_SHARE * self._algorithm.problems / self._algorithm.mini_batches)
+        for part, groups in enumerate(self._waiting):
+            if len(groups) >= enough or sum(map(_tokens, groups)) >= self._round_tokens:
+                return part
+        return None
+
+    def finish(self) -> UpdateStats:
+        """Call when every group has been added."""
+        with self._trace.span("update"):
+            return self._summary(self._optimizer_steps())
+
+    def _optimizer_steps(self) -> list[tuple[float, float]]:
+        if not self._streams:
+            groups = sorted((group for part in self._groups for group in part), key=lambda group: group.index)
+            self._credit = assign_credit(groups, self._algorithm.estimator)
+            self._streams = True  # the remaining rounds need not be visited twice
+            for batch in self._batches[0]:
+                self._backward(batch, self._policy.stage(batch.packed))
+        for part, groups in enumerate(self._waiting):
+            for round_ in self._balance(groups):
+                self._first_pass(part, round_)
+            if self._groups[part] and not self._batches[part]:  # all were left out, so the gradient is 0
+                self._first_pass(part, [[]] * self._policy.world.size)
+        steps = []
+        for epoch in range(self._algorithm.epochs):
+            for part, batches in enumerate(self._batches):
+                if epoch or part:
+                    for batch in batches:
+                        self._backward(batch, self._policy.stage(batch.packed))
+                if batches:
+                    steps.append(self._step(part))
+        return steps
+
+    def _balance(self, groups: Sequence[Group]) -> list[Round]:
+        policy, groups = self._policy, sorted(groups, key=lambda group: group.index)
+        return balance(groups, policy.world.size, policy.settings.micro_batch_tokens, policy.shape.pair_cost)
+
+    def _first_pass(self, part: int, round_: Round) -> None:
+        """All that can be done with the weights that sampled."""
+        policy, mine = self._policy, round_[self._policy.world.rank]
+        batch = _MicroBatch(pack(mine) if mine else filler(), real=bool(mine))
+        self._batches[part].append(batch)
+        staged = policy.stage(batch.packed)
+        # Without a gradient for the weights, a backward pass costs one forward pass and not two.
+        passes = sum([policy.has_reference, part > 0]) + self._algorithm.epochs * (
+            2 if policy.settings.lora_rank else 3
+        )
+        self._flops += passes * forward_flops(mine, policy.shape)
+        if policy.has_reference:
+            with self._trace.span("reference"):
+                batch.ref = policy.logprobs(staged, of_reference=True)
+        if part:
+            with self._trace.span("old log-probs"):
+                batch.old = policy.logprobs(staged)
+        elif self._streams:  # the first optimizer step's own forward pass gives its old log-probs
+            self._backward(batch, staged)
+
+    def _backward(self, batch: _MicroBatch, staged: Staged) -> None:
+        algorithm, compute, responses = self._algorithm, self._policy.world.compute, batch.packed.responses
+
+        def per_token(values: Sequence[float]) -> Tensor:
+            return upload(batch.packed.per_token(values), compute.device)
+
+        with self._trace.span("forward and backward"):
+            credit = self._credit if batch.real else dict.fromkeys(responses, Credit(0, 0, 0))
+            advantages = token_advantages(responses, credit, self._alpha, compute.device, compute.kernels)
+            sampler = upload(np.concatenate([r.completion.logprobs for r in responses]), compute.device)
+            by_sequence = algorithm.loss_mean == "sequence"
+            weights = [self._loss_weights[r] / (len(r) if by_sequence else 1) if batch.real else 0 for r in responses]
+            loss = self._policy.clipped_loss(
+                advantages,
+                policy_weights=per_token([response.weight for response in responses]),
+                loss_weights=per_token(weights),
+                old_logprobs=batch.old,
+                ref_logprobs=batch.ref,
+                sampler_logprobs=sampler if algorithm.importance_cap else None,
+                importance_cap=algorithm.importance_cap,
+                clip=algorithm.clip,
+                kl_kind=algorithm.kl_kind,
+                kl_coef=algorithm.kl_coef,
+                entropy_coef=algorithm.entropy_coef,
+            )
+            result = self._policy.backward(staged, loss)
+        if batch.old is None:
+            batch.old = result.logprobs
+        if batch.real:
+            self._loss += result.loss
+            gap = batch.old - sampler
+            truncated = (gap > math.log(algorithm.importance_cap or math.inf)).float()
+            figures = (gap.abs(), result.entropy, result.kl, result.clipped, advantages.abs(), truncated)
+            self._sums += torch.stack(figures).sum(1)
+
+    def _step(self, part: int) -> tuple[float, float]:
+        responses = [response for group in self._groups[part] for response in group.responses]
+        count = len(responses) if self._algorithm.loss_mean == "sequence" else sum(map(len, responses))
+        with self._trace.span("optimizer"):
+            norm = self._policy.step(count)
+        if not math.isfinite(norm) and self._policy.world.rank == 0:
+            log.warning("the gradient is not finite, so this optimizer step is skipped")
+        loss = self._policy.world.sum(self._loss).item() / count
+        self._loss.zero_()
+        return loss, norm
+
+    def _summary(self, steps: list[tuple[float, float]]) -> UpdateStats:
+        world, tokens = self._policy.world, sum(map(len, self._loss_weights))
+        means = world.sum(self._sums) / max(1, tokens * self._algorithm.epochs)
+        gap, entropy, kl, clipped, advantage, truncated = means.tolist()
+        loss, norm = (fmean(column) for column in zip(*steps or [(0.0, 0.0)], strict=True))
+        skipped = sum(not math.isfinite(norm) for _, norm in steps)
+        taken, flops = len(steps) - skipped, sum(world.gather(self._flops))
+        return UpdateStats(loss, norm, gap, entropy, kl, clipped, advantage, truncated, tokens, taken, skipped, flops)

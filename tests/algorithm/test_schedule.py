@@ -1,0 +1,69 @@
+import random
+from collections import Counter
+
+import pytest
+from support import random_groups
+
+from tango_fast.algorithm.schedule import batch_rows, plan_step
+from tango_fast.config_file import build_config
+from tango_fast.model.packing import pack
+from tango_fast.trainer.micro_batches import balance, cost
+
+
+def plans(**values):
+    required = {"data.train": "x", "generator.model": "x", "verifier.model": "x"}
+    config = build_config(required | {key.replace("__", "."): value for key, value in values.items()})
+    return [plan_step(config, step) for step in range(1, config.run.steps + 1)]
+
+
+def roles(steps):
+    return "".join(plan.role[0] for plan in steps)
+
+
+def test_the_recipe_has_300_generator_and_140_verifier_updates():
+    steps = plans()
+    assert roles(steps) == "v" * 40 + "gggv" * 100
+    alphas = [plan.alpha for plan in steps if plan.role == "generator"]
+    assert alphas == pytest.approx([0.1 * 0.01 ** (t / 300) for t in range(300)])
+    assert {(p.role, p.solutions, p.verifications) for p in steps} == {("generator", 5, 1), ("verifier", 1, 5)}
+
+
+def test_alpha_counts_from_the_end_of_the_generators_warm_up():
+    steps = plans(
+        run__steps=9, schedule__generator_warmup=2, schedule__verifier_warmup=1, schedule__generator_steps=2,
+        schedule__verifier_steps=2, algorithm__alpha_schedule="linear", algorithm__alpha_min=0.02,
+    )  # fmt: skip
+    assert roles(steps) == "ggvggvvgg"
+    assert [plan.alpha for plan in steps] == pytest.approx([0, 0, 0, 0.1, 0.08, 0, 0, 0.06, 0.04])
+    assert [plan.verifications for plan in steps[:2]] == [0, 0]
+
+
+def test_the_three_switches():
+    assert {(p.role, p.alpha, p.verifications) for p in plans(verifier__enabled=False)} == {("generator", 0, 0)}
+    assert {(p.role, p.alpha > 0) for p in plans(verifier__frozen=True)} == {("generator", True)}
+    assert roles(plans(generator__frozen=True)) == "v" * 440
+
+
+def test_every_epoch_uses_each_problem_once_in_a_new_order():
+    rows = [row for step in range(1, 8) for row in batch_rows(0, step, 6, 21)]
+    assert sorted(rows[:21]) == sorted(rows[21:]) == list(range(21))
+    assert rows[:21] != rows[21:] and rows[:6] != batch_rows(1, 1, 6, 21)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_dealing_keeps_every_response_and_the_budget(seed):
+    rng = random.Random(seed)
+    groups = random_groups([[rng.randint(1, 90) for _ in range(4)] for _ in range(rng.randint(1, 30))], seed)
+    ranks, budget = rng.randint(1, 5), rng.choice([40, 150, 1000])
+    rounds = balance(groups, ranks, budget, 0.01)
+    assert all(len(round_) == ranks and round_[0] for round_ in rounds)
+    batches = [pack(batch) for round_ in rounds for batch in round_ if batch]
+    assert all(len(batch.tokens) <= budget or len(batch.responses) == 1 for batch in batches)
+    assert Counter(r for batch in batches for r in batch.responses) == Counter(r for g in groups for r in g.responses)
+
+
+def test_ranks_get_equal_costs_on_long_tailed_lengths():
+    rng = random.Random(0)
+    groups = random_groups([[min(2048, int(rng.lognormvariate(6.3, 0.6))) for _ in range(5)] for _ in range(256)])
+    costs = [[sum(cost(g, 7, 3e-5) for g in batch) for batch in round_] for round_ in balance(groups, 8, 16384, 3e-5)]
+    assert sum(map(max, costs)) < 1.03 * sum(map(sum, costs)) / 8

@@ -1,0 +1,92 @@
+"""The benchmarks run, and report what they promise. Speed is for them to measure, not for tests."""
+
+import json
+import sys
+from importlib import import_module
+
+import pytest
+import torch
+from support import exits_with
+
+from benchmarks import gpu_check, harness
+from benchmarks.workload import GPU
+
+pytestmark = pytest.mark.slow
+
+
+def figures(name, monkeypatch, capfd, *arguments):
+    monkeypatch.setattr(sys, "argv", [name, "--quick", "--json", *arguments])
+    import_module(f"benchmarks.{name}").main()
+    found = json.loads(capfd.readouterr().out.splitlines()[-1])
+    assert found["quick"] and found["machine"]["torch"] == torch.__version__
+    return found
+
+
+def test_update(monkeypatch, capfd):
+    found = figures("update", monkeypatch, capfd)
+    counts = [row["tflop"] for row in found["rows"]]
+    assert counts == sorted(set(counts), reverse=True)  # each saving removes work
+    assert found["flops_ratio"] == counts[0] / counts[-1]
+    assert found["time_ratio"] == found["rows"][0]["seconds"] / found["rows"][-1]["seconds"]
+    assert max(row["gradient_error"] for row in found["rows"]) < 2e-6
+
+
+@pytest.mark.parametrize("engine", ["torch", pytest.param("vllm", marks=pytest.mark.vllm)])
+def test_peers(monkeypatch, capfd, engine):
+    found = figures("peers", monkeypatch, capfd, "--engine", engine)
+    theirs, ours = (min(row["seconds"] for row in found["rows"] if row["trainer"] == who) for who in ("TRL", "ours"))
+    assert (found["engine"], found["trl_ratio"]) == (engine, theirs / ours) and 0 < found["gradient_error"] < 1e-3
+
+
+def test_cycle(monkeypatch, capfd):
+    found = figures("cycle", monkeypatch, capfd)
+    released, ours, trade = found["rows"]
+    assert released["engine_passes"] > 1.5 * trade["engine_passes"]
+    assert found["time_ratio"] == pytest.approx(released["seconds_a_cycle"] / ours["seconds_a_cycle"])
+
+
+def test_overlap(monkeypatch, capfd):
+    found = figures("overlap", monkeypatch, capfd)
+    serial, overlap, _ = found["rows"]
+    assert [row["mode"] for row in found["rows"]] == ["serial", "overlap", "async"]
+    assert found["time_ratio"] == pytest.approx(overlap["tokens_per_second"] / serial["tokens_per_second"])
+
+
+def test_kernels(monkeypatch, capfd, tmp_path):
+    with torch.compiler.set_stance("force_eager"):  # compiling for every size would take minutes
+        found = figures("kernels", monkeypatch, capfd, "--plot", str(tmp_path / "plot.png"))
+    assert {"eager", "torch.compile", "Liger scaled cross-entropy"} < {row["name"] for row in found["loss"]}
+    tokens, _, vocabulary = found["size"]
+    peaks = {row["name"]: row["peak_mib"] * harness.MIB / (4 * tokens * vocabulary) for row in found["loss"]}
+    assert peaks["eager"] > 4 and 1 <= peaks["ours: policy_loss"] < peaks["eager"]  # in copies of the logits
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_rival_that_computes_something_else_is_not_raced():
+    with pytest.raises(SystemExit, match="rival computes something else"):
+        harness.require_same("rival", [torch.ones(3)], [torch.tensor([1, 1, 1.01])], 1e-3)
+
+
+def test_the_workload_has_the_recipes_lengths():
+    for role, prompt, response in (("generator", 460, 700), ("verifier", 1600, 600)):
+        groups = GPU.batch(role, 0, 256)
+        assert sum(len(group.prompt) for group in groups) / 256 == pytest.approx(prompt, rel=0.02)
+        assert sum(len(r) for group in groups for r in group.responses) / 1280 == pytest.approx(response, rel=0.02)
+
+
+def test_gpu_check_keeps_every_part_in_one_file_and_fails_if_one_does(monkeypatch, tmp_path):
+    parts = {
+        "good": (None, ["-c", "print('a table'); print('{\"ratio\": 2}')"]),
+        "bad": (None, ["-c", "raise SystemExit(3)"]),
+        "slow": (None, ["-c", "import time; time.sleep(60)"]),
+        "absent": ("no_such_package", []),
+    }
+    monkeypatch.setattr(gpu_check, "PARTS", parts)
+    monkeypatch.setattr(gpu_check, "LIMIT_SECONDS", 2)
+    for names, failed in ((["good", "absent"], False), (["bad"], True), (["slow"], True)):
+        monkeypatch.setattr(sys, "argv", ["gpu_check", *names, "--out", str(tmp_path / "results.json")])
+        with exits_with(failed):
+            gpu_check.main()
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert [part["status"].split(":")[0] for part in results.values()] == ["passed", "skipped", "failed", "timed out"]
+    assert results["good"]["figures"] == {"ratio": 2}

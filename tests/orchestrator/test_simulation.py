@@ -1,0 +1,185 @@
+"""The real scheduler on a virtual clock. The cost models assert the rules of sleeping and of collectives."""
+
+import random
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from benchmarks.simulation.__main__ import simulate
+from benchmarks.simulation.clock import Deadlock
+from benchmarks.simulation.cluster import Cluster
+from benchmarks.simulation.parts import VirtualEngine
+from tango_fast.algorithm.schedule import oldest_version, version_at
+from tango_fast.config import PHASES
+from tango_fast.config_file import build_config
+from tango_fast.model.known import find_shape
+from tango_fast.orchestrator import colocate
+from tango_fast.orchestrator.rollout import Rollout
+from tango_fast.planning.footprint import GIB, Hardware
+from tango_fast.planning.search import make_plan, overhead
+from tango_fast.records import Grade
+
+SMALL, LARGE = (find_shape(f"Qwen/Qwen2.5-{size}") for size in ("1.5B", "7B"))
+
+
+def cluster_for(values, ranks, shapes=(SMALL, SMALL), gib=80, mps=False):
+    config = build_config({"algorithm.problems": 6, "run.steps": 9, "schedule.verifier_warmup": 1} | values)
+    shapes, hardware = (
+        dict(zip(config.roles, shapes, strict=False)),
+        Hardware(ranks, ranks, gib * GIB, 2**41, concurrent=mps),
+    )
+    plan = make_plan(config, shapes, hardware)
+    return Cluster(config.changed(plan.settings), shapes, hardware, scale=0.05), plan
+
+
+def random_values(rng):
+    mode, estimator = (
+        rng.choice(["serial", "overlap", "overlap", "async", "async"]),
+        rng.choice(["grpo", "reinforce_pp"]),
+    )
+    problems = rng.randint(1, 9)
+    values = {
+        "run.seed": rng.randrange(1000),
+        "run.steps": rng.randint(1, 10),
+        "schedule.mode": mode,
+        "schedule.max_staleness": rng.randint(0, 3),
+        "schedule.generator_warmup": rng.randint(0, 2),
+        "schedule.verifier_warmup": rng.randint(0, 3),
+        "schedule.generator_steps": rng.randint(1, 3),
+        "schedule.verifier_steps": rng.randint(1, 2),
+        "algorithm.estimator": estimator,
+        "algorithm.problems": problems,
+        "algorithm.group_size": rng.randint(2, 3),
+        "algorithm.verifications": rng.randint(1, 2),
+        "algorithm.mini_batches": rng.randint(1, min(2, problems)),
+        "algorithm.verify_share": rng.choice([1, 0.5]) if estimator == "grpo" else 1,
+        "verifier.max_prompt_tokens": rng.choice([4096, 4096, 70, 1]),  # some solutions are too long, or all
+        "generator.micro_batch_tokens": rng.choice([64, 4096]),
+        "engine.max_sequences": rng.choice([1, 4, 256]),
+        "memory.sharing": rng.choice(list(PHASES)) if mode == "overlap" else "auto",
+        "memory.offload": rng.choice(["none", "idle_role"]),
+        "schedule.steps_per_wake": 1 if mode == "async" else rng.choice([1, 1, 2, 4]),
+        "algorithm.verify_by_alpha": rng.random() < 0.3,
+    }
+    return values | rng.choice(
+        [{}] * 5 + [{"verifier.enabled": False}, {"verifier.frozen": True}, {"generator.frozen": True}]
+    )
+
+
+def samples(result, role):
+    attempts = [attempt for episode in result.episodes for attempt in episode.attempts]
+    found = [a.solution for a in attempts] if role == "generator" else [v for a in attempts for v in a.verifications]
+    return [sample.completion for sample in found]
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_no_deadlock_and_no_sample_lost_used_twice_or_too_stale(seed):
+    rng = random.Random(seed)
+    cluster, _ = cluster_for(random_values(rng), ranks=rng.choice([1, 2, 3, 5, 8]))  # often more ranks than problems
+    cluster.grade = lambda *case: cluster.clock.timer(rng.expovariate(rng.choice([1, 100])), Grade(rng.random() < 0.5))
+    config, ranks = cluster.config, cluster.run(limit=2000)
+    results = ranks[0].results
+    for result in results:
+        assert [episode.index for episode in result.episodes] == list(range(config.algorithm.problems))
+        assert {len(episode.attempts) for episode in result.episodes} == {result.plan.solutions}
+    for role in config.roles:
+        sampled = Counter(sample for rank in ranks for sample in rank.engines[role].sampled)
+        assert sampled == Counter(sample for result in results for sample in samples(result, role))
+        trained = Counter(sample for rank in ranks for sample in rank.policies[role].trained)
+        assert trained == Counter(s for result in results if result.plan.role == role for s in samples(result, role))
+        for result in results:
+            ages = [version_at(config, role, result.plan.step) - sample.version for sample in samples(result, role)]
+            assert all(0 <= age <= config.schedule.staleness for age in ages)
+            if not config.schedule.async_staleness:  # so it does not depend on the mode, or on who finishes first
+                assert {s.version for s in samples(result, role)} <= {oldest_version(config, role, result.plan.step)}
+            assert result.staleness[role] == max(ages, default=0)
+
+
+def test_a_lost_episode_would_show_as_a_deadlock(monkeypatch):
+    take = Rollout.take
+
+    def losing(rollout):
+        arrived = take(rollout)
+        return replace(arrived, episodes=[episode for episode in arrived.episodes if episode.index != 3])
+
+    monkeypatch.setattr(Rollout, "take", losing)
+    with pytest.raises(Deadlock):
+        cluster_for({}, ranks=2)[0].run(limit=30)
+
+
+def test_staleness_0_is_overlap_and_more_is_used():
+    runs = [
+        cluster_for(values, ranks=3, mps=True)[0].run()[0]
+        for values in ({}, *({"schedule.mode": "async", "schedule.max_staleness": n} for n in (0, 1, 2)))
+    ]
+    assert runs[0].seconds == runs[1].seconds > runs[2].seconds
+    assert [max(max(result.staleness.values()) for result in run.results) for run in runs] == [0, 0, 1, 2]
+
+
+@pytest.mark.parametrize("mode", [*({"memory.sharing": each} for each in PHASES), {"schedule.mode": "serial"}], ids=str)
+@pytest.mark.parametrize(
+    ("values", "sampling"),
+    [
+        ({}, "v.ggv.gg"),
+        ({"schedule.verifier_warmup": 5}, "v.....gg"),
+        ({"generator.frozen": True}, "v......."),
+        ({"schedule.steps_per_wake": 4}, "v...v..."),
+    ],
+)
+def test_steps_that_may_sample_from_the_same_weights_share_a_wake(mode, values, sampling):
+    (rank,) = cluster_for(mode | values | {"run.steps": 8}, ranks=1)[0].run()
+    assert rank.engines["generator"].wakes == len(sampling.replace(".", ""))
+    if mode.get("memory.sharing") != "all":  # where the engine may go on during the update
+        assert "".join(r.plan.role[0] if r.passes["generator"] else "." for r in rank.results) == sampling
+    assert sum(result.passes["generator"] for result in rank.results) == rank.engines["generator"].passes
+
+
+def test_a_problems_requests_all_go_to_one_rank():
+    ranks = cluster_for({"run.steps": 2}, ranks=4)[0].run()
+    for result in ranks[0].results:
+        for episode in result.episodes:
+            for role, engine in ranks[episode.index % 4].engines.items():
+                assert set(samples(replace(result, episodes=[episode]), role)) <= set(engine.sampled)
+
+
+def ledger_peak(cluster):
+    return overhead(cluster.roles) + max(rank.ledger.peak for rank in cluster.run())
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_no_phase_order_exceeds_the_budget(seed):
+    rng = random.Random(seed)
+    values = random_values(rng) | {"generator.micro_batch_tokens": 0, "engine.max_sequences": 256}
+    values["memory.offload"] = rng.choice(["none", "idle_role", "optimizer"])
+    shapes = rng.choice([(LARGE, LARGE), (LARGE, SMALL), (SMALL, LARGE)])
+    cluster, plan = next(pair for gib in range(30, 130, 5) if (pair := cluster_for(values, 8, shapes, gib))[1].fits)
+    assert ledger_peak(cluster) <= plan.peak * (1 + 1e-9) < plan.hardware.device_bytes
+
+
+def test_the_ledger_reaches_the_plan_and_catches_a_broken_rule(monkeypatch):
+    def planned():
+        return cluster_for({"memory.sharing": "engines", "memory.offload": "idle_role"}, 8, (LARGE, LARGE))
+
+    cluster, plan = planned()
+    assert ledger_peak(cluster) == pytest.approx(plan.peak)
+    with monkeypatch.context() as patch:
+        patch.setattr(colocate, "PHASES", {"engines": PHASES["all"]})
+        assert ledger_peak(planned()[0]) > plan.hardware.device_bytes
+    monkeypatch.setattr(VirtualEngine, "pause", lambda engine: None)
+    with pytest.raises(AssertionError, match="may allocate while the generator engine falls asleep"):
+        planned()[0].run()
+
+
+@pytest.mark.slow
+def test_with_mps_overlap_comes_near_the_critical_path_and_without_it_sharing_wins_nothing():
+    assert 1 <= simulate(8, "overlap", 2, mps=True)["over_the_bound"] < 1.15
+    serial, shared = simulate(8, "serial", 2), simulate(8, "overlap", 2, sharing="engines")
+    assert shared["simulated_seconds"] > 0.93 * serial["simulated_seconds"]
+    assert serial["planned_seconds"] == pytest.approx(serial["simulated_seconds"], rel=0.1)
+
+
+@pytest.mark.slow
+def test_four_steps_a_wake_take_under_two_fifths_of_the_passes_on_the_recipes_lengths():
+    one, four = (simulate(8, "serial", 4, per_wake=n)["engine_passes"] for n in (1, 4))
+    assert one > 2.5 * four

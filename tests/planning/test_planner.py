@@ -1,0 +1,212 @@
+"""The planner against FSDP2's memory tracker, and `tango-fast plan` as it is used."""
+
+import json
+import os
+import pkgutil
+import subprocess
+import sys
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import CPU, ROOT, exits_with, random_groups, tiny_config
+from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
+from torch.distributed._tools.fsdp2_mem_tracker import FSDPMemTracker
+from torch.distributed.device_mesh import init_device_mesh
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from tango_fast.cli import main
+from tango_fast.config import Config
+from tango_fast.config_file import load_config
+from tango_fast.launch.preflight import prepare
+from tango_fast.model.attention import repeats_keys
+from tango_fast.model.known import find_shape
+from tango_fast.model.packing import pack
+from tango_fast.model.source import find_model
+from tango_fast.planning.footprint import GIB, Footprint, Hardware
+from tango_fast.runtime.devices import choose_compute, trainer_cap
+from tango_fast.runtime.distributed import World
+from tango_fast.runtime.processes import Worker
+from tango_fast.trainer.policy import Policy
+from tango_kernels import _head, _policy_loss
+
+
+def tracked_bytes(footprint, tokens):
+    """(the state, the peak) of the real Policy on fake tensors, on the paths that a GPU takes."""
+    ranks, shape = footprint.shards, footprint.shape
+    batch = pack(random_groups([[tokens // 20 - 20] * 5] * 4, template=370))
+    dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
+    try:
+        compute = replace(choose_compute(CPU), dtype=torch.bfloat16, attention="varlen")
+        world = World(0, ranks, 1, compute, init_device_mesh("cpu", (ranks,)), None)
+        source = SimpleNamespace(config=shape.config, read=lambda name, rows: torch.zeros(()))
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            policy = Policy(source, footprint.settings, world, with_reference=True)
+            staged, advantages = policy.stage(batch), torch.ones(len(batch.targets))
+            for weight in policy.model.parameters():  # as between micro-batches
+                weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
+            policy.optimizer.step()
+            tracker = FSDPMemTracker(policy.model, policy.optimizer)
+            with tracker:
+                resting = tracker.get_tracker_snapshot()[compute.device]["Total"]
+                policy.backward(staged, policy.clipped_loss(advantages))
+            frozen = policy.reference.parameters() if policy.reference else []
+            reference = sum(weight.to_local().untyped_storage().nbytes() for weight in frozen)
+            return reference + resting, reference + tracker.get_tracker_snapshot("peak")[compute.device]["Total"]
+    finally:
+        dist.destroy_process_group()
+
+
+@pytest.mark.parametrize(
+    ("size", "ranks", "tokens", "recompute", "lora"),
+    [
+        ("1.5B", 1, 16384, 0, 0),
+        ("1.5B", 8, 16384, 28, 0),
+        ("1.5B", 32, 8192, 14, 0),
+        ("7B", 1, 8192, 28, 0),
+        ("7B", 8, 8192, 19, 0),
+        ("7B", 32, 32768, 28, 0),
+        ("7B", 1, 8192, 20, 32),
+    ],
+)
+@pytest.mark.slow
+def test_the_footprint_is_within_4_percent_of_the_tracker(monkeypatch, size, ranks, tokens, recompute, lora):
+    def add(gradients, rows, grad_logits):  # as on a GPU, where nothing here allocates
+        pass
+
+    for name in (
+        "tango_fast.trainer.policy.Decoder",
+        "tango_fast.model.lora.add_adapters",
+    ):  # peft cannot move fake tensors
+        monkeypatch.setattr(name, unset_fake_temporarily()(pkgutil.resolve_name(name)))
+    monkeypatch.setattr(_head, "CPU_CHUNK_LOGITS", _head.GPU_CHUNK_ROWS * 152064)
+    monkeypatch.setattr(_head.HeadGradients, "add", add)
+    monkeypatch.setattr(_policy_loss, "_torch_rows", lambda *_: None)  # the Triton kernel works in place
+    config = Config().changed({"generator.recompute_layers": recompute, "generator.lora_rank": lora})
+    hardware = Hardware(ranks, min(ranks, 8), 80 * GIB, 2**40, repeats_keys=repeats_keys("varlen"))
+    footprint = Footprint(config, "generator", find_shape(f"Qwen/Qwen2.5-{size}"), hardware, ranks)
+    resting, peak = tracked_bytes(footprint, tokens)
+    state, working = footprint.state + footprint.gradients, footprint.micro_batch(tokens, recompute)
+    print(f"tracked {peak / GIB:.1f} GiB, predicted {(state + working) / GIB:.1f}")
+    assert state == pytest.approx(resting, rel=0.01)
+    assert working == pytest.approx(peak - resting, rel=0.1)
+    assert state + working == pytest.approx(peak, rel=0.04)
+
+
+def plan(capfd, name, *arguments):
+    main(["plan", str(ROOT / "configs" / name), "--json", *arguments])
+    return json.loads(capfd.readouterr().out)
+
+
+@pytest.mark.parametrize(("name", "gpus"), [("paper", 8), ("paper", 32), ("one_gpu", 1), ("one_gpu_1.5b", 1)])
+def test_the_shipped_configs_fit_in_80_gib(capfd, name, gpus):
+    found = plan(capfd, f"{name}.toml", f"--gpus={gpus}")
+    assert found["fits"] and 40 < found["peak_gib"] == max(found["phases_gib"].values()) <= 76
+    seconds = 300 * found["step_seconds"]["generator"] + 140 * found["step_seconds"]["verifier"]
+    assert found["gpu_hours"] == pytest.approx(gpus * seconds / 3600, rel=0.01)
+    assert found["settings"]["memory.offload"] != "optimizer"
+    chosen = [f"{key}={value}" for key, value in found["settings"].items()]  # they are valid overrides
+    assert plan(capfd, f"{name}.toml", f"--gpus={gpus}", *chosen) == found
+
+
+@pytest.mark.slow
+def test_it_needs_no_network(tmp_path):
+    command = [sys.executable, "-m", "tango_fast", "plan", ROOT / "configs/one_gpu.toml", "--gpus", "1"]
+    env = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}
+    assert "It fits, with" in subprocess.run(command, env=env, capture_output=True, text=True, check=True).stdout
+
+
+@pytest.mark.slow
+def test_every_remedy_for_a_run_that_does_not_fit_works(capfd):
+    found = plan(capfd, "paper.toml", "--gpus=1")
+    lora, gpus, host = found["would_fit_with"]
+    assert not found["fits"]
+    for remedy in (lora.split(), [f"--gpus={gpus.split()[0]}"], [f"memory.host_gib={host.split()[0]}"]):
+        found = plan(capfd, "paper.toml", "--gpus=1", *remedy)
+        assert found["fits"]
+    assert found["settings"]["memory.offload"] == "optimizer"
+
+
+@pytest.mark.slow
+def test_a_setting_in_the_config_is_kept_even_if_it_does_not_fit(capfd):
+    found = plan(capfd, "paper.toml", "--gpus=8", "generator.recompute_layers=0", "generator.micro_batch_tokens=32768")
+    assert not found["fits"] and found["settings"]["generator.recompute_layers"] == 0
+    assert found["would_fit_with"][0] == "leaving the memory settings to the planner"
+
+
+def test_train_takes_the_planners_choices_unless_overridden(models, tmp_path):
+    folders = [f"{role}.model={models['llama']}" for role in ("generator", "verifier")]
+    config = prepare(tiny_config(tmp_path, *folders, "verifier.micro_batch_tokens=77")).config
+    assert (config.generator.micro_batch_tokens, config.verifier.micro_batch_tokens) == (4096, 77)
+    assert config.generator.recompute_layers == 0 < config.generator.cache_gib
+
+
+def test_shapes_come_from_a_config_alone_and_the_known_ones_have_their_published_sizes(models, tmp_path):
+    (tmp_path / "config.json").write_text((models["qwen3"] / "config.json").read_text())
+    assert find_shape(str(tmp_path)).parameters == dict(find_model(str(models["qwen3"])).shapes)
+    config, hardware = load_config(ROOT / "configs/paper.toml"), Hardware(1, 1, GIB, GIB)
+    sizes = {"Qwen/Qwen2.5-1.5B": 1.54, "Qwen/Qwen2.5-Math-7B": 7.62, "meta-llama/Llama-3.1-8B-Instruct": 8.03}
+    for name, billions in sizes.items():
+        assert round(Footprint(config, "generator", find_shape(name), hardware, 1).weights / 1e9, 2) == billions
+
+
+def test_without_mps_the_paper_recomputes_little_and_with_it_engines_share_the_gpu(capfd):
+    alone, mps = (plan(capfd, "paper.toml", "--gpus=8", *flag) for flag in ([], ["--mps"]))
+    assert max(alone["settings"][f"{role}.recompute_layers"] for role in ("generator", "verifier")) <= 10
+    assert alone["settings"]["memory.sharing"] == "none" != mps["settings"]["memory.sharing"]
+
+
+def test_nodes_share_a_model_only_over_a_network_that_is_said_to_be_fast(capfd):
+    slow, fast = (plan(capfd, "paper.toml", "--gpus=32", *key) for key in ([], ["memory.network_gbit=3200"]))
+    assert (slow["settings"]["memory.shard_ranks"], fast["settings"]["memory.shard_ranks"]) == (8, 32)
+
+
+def test_time_follows_the_lengths_and_live_sequences_the_steps_a_wake(capfd):
+    keys = "run.seed=0", "generator.mean_response_tokens=1400", "generator.max_response_tokens=8192"
+    usual, *longer = (plan(capfd, "grpo.toml", "--gpus=8", key)["step_seconds"]["generator"] for key in keys)
+    assert min(longer) > 1.5 * usual
+    four = plan(capfd, "grpo.toml", "--gpus=8", "schedule.steps_per_wake=4")
+    assert four["settings"]["engine.max_sequences"] == 4 * 32 * 5 and four["step_seconds"]["generator"] < 0.75 * usual
+
+
+@pytest.mark.parametrize("name", ["sft", "distill"])
+def test_another_commands_config_is_refused(capfd, name):
+    with pytest.raises(SystemExit) as ending:
+        main(["plan", name, "--gpus=8"])
+    assert ending.value.code == 2 and f"is for `{name}`" in capfd.readouterr().err
+
+
+def test_the_trainers_cap_leaves_the_engines_their_room_and_a_margin():
+    assert trainer_cap(free=50 * GIB, reserved=20 * GIB, withheld=4 * GIB, engines=25 * GIB) == 40 * GIB
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [[], ["--gpus=8"]], ids=["here", "one rank of eight"])
+def test_measuring_survives_a_candidate_that_is_killed_for_its_memory(capfd, monkeypatch, ranks):
+    started = []
+
+    def worker(*arguments):
+        started.append(Worker(*arguments))
+        if len(started) == 1:
+            started[0].process.kill()  # as the kernel does
+        return started[-1]
+
+    monkeypatch.setattr("tango_fast.launch.measure.Worker", worker)
+    found = plan(capfd, "tiny.toml", "--measure", "--candidates=2", "engine.kind=torch", *ranks)
+    killed, timed = found["candidates"]
+    assert killed["measured_seconds"] is None and "signal 9" in killed["error"]
+    assert timed["measured_seconds"] > 0.01 and 0.3 < timed["measured_peak_gib"] / timed["predicted_peak_gib"] < 3
+    assert found["settings"] == timed["settings"] != killed["settings"]
+    assert load_config("tiny", found["overrides"]).memory.shard_ranks == (8 if ranks else 1)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    ["--mps", "--measure --candidates=0", "--gpus=0", "--gpus=12", "--gpus=8 verifier.model=", "--gpus=8 --jsno"],
+)
+def test_bad_arguments_get_one_line(capfd, arguments):
+    with exits_with(2):
+        main(["plan", str(ROOT / "configs/paper.toml"), *arguments.split()])
+    assert len(capfd.readouterr().err.splitlines()) == 1
