@@ -40,8 +40,8 @@ def released_cycle(budgets: tuple[int, ...], world: World, job: Job) -> Cycle:
         colocator, workers = built.colocator, built.rollouts.workers
         script(workers.samplers, config)
         for step in range(1, timed_steps(config).stop):
-            began, plan, problems = time.perf_counter(), plan_step(config, step), built.rollouts.batch_at(step)
-            rollout = workers.loop.call(partial(Rollout, config, plan, dict(enumerate(problems)), workers))
+            began, plan = time.perf_counter(), plan_step(config, step)
+            rollout = workers.loop.call(partial(Rollout, config, plan, built.rollouts.batch_at, world, workers))
             colocator.prefetch(plan.role)
             for role in workers.samplers:
                 colocator.wake(role, version_at(config, role, step), busy=())

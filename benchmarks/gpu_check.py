@@ -24,6 +24,7 @@ PARTS = {  # name: (the package that it needs beyond the trainer's, its argument
     "update": (None, ["-m", "benchmarks.update", "--json"]),
     "peers": ("trl", ["-m", "benchmarks.peers", "--json"]),
     "overlap": (None, ["-m", "benchmarks.overlap", "--json"]),
+    "prime": (None, ["-m", "benchmarks.prime", "--json"]),
     "cycle": (None, ["-m", "benchmarks.cycle", "--json"]),
     "plan": ("vllm", ["-m", "tango_fast", "plan", "paper", "--gpus=8", "--measure", "--candidates=1", "--json"]),
 }

@@ -16,7 +16,7 @@ from tango_fast.algorithm.advantages import assign_credit, scatter_arguments
 from tango_fast.config import RunConfig
 from tango_fast.errors import first_line
 from tango_fast.runtime.devices import Compute, choose_compute
-from tango_kernels import step_advantages, token_logprobs
+from tango_kernels import step_advantages, token_logprobs, token_returns
 
 FULL_SIZE = 16384, 3584, 152064  # tokens, and Qwen2.5-7B's head
 FUSED, UNFUSED = "ours: policy_loss", "ours: token_logprobs"
@@ -97,6 +97,16 @@ class Bench:
         entrants |= {"torch.compile of our torch form": lambda: [compiled()], "per-sample loop": loop}
         return self.compare(entrants, lambda: 4 * starts[-1] / self.byte_rate, 1e-5, rounds=10)
 
+    def returns(self, problems: int) -> list[Row]:
+        lengths = [len(response) for group in GPU.batch("generator", 0, problems) for response in group.responses]
+        rewards = torch.randn(sum(lengths), device=self.compute.device)
+        starts = torch.tensor([0, *lengths], device=self.compute.device).cumsum(0)
+        entrants: dict[str, Work] = {
+            "ours: token_returns": lambda: [token_returns(starts, rewards)],
+            "per-sample loop": lambda: [torch.cat([each.flip(0).cumsum(0).flip(0) for each in rewards.split(lengths)])],
+        }
+        return self.compare(entrants, lambda: 8 * len(rewards) / self.byte_rate, 1e-5, rounds=10)
+
 
 def plot(sweeps: Mapping[str, Mapping[int, list[Row]]], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
@@ -132,6 +142,8 @@ def main() -> None:
     harness.print_table("Log-probs and entropy, forward only; the roofline is 1 matmul", logprobs)
     scattering = bench.scattering(problems)
     harness.print_table(f"Step advantages of {5 * problems:,} solutions; the roofline is writing them", scattering)
+    returns = bench.returns(problems)
+    harness.print_table("Returns of their dense token rewards; the roofline is one read and one write", returns)
     rivals = [name for name in heads.RIVALS if name not in bench.absent]
     parts = (4, 2)
     sweeps = {
@@ -161,7 +173,7 @@ def main() -> None:
         "ceiling_tflops": bench.flop_rate / 1e12,
     }
     tables = {"loss": loss, "logprobs": logprobs, "scattering": scattering, "sweeps": sweeps, "absent": bench.absent}
-    harness.finish(arguments, compute, figures | tables)
+    harness.finish(arguments, compute, figures | tables | {"returns": returns})
 
 
 if __name__ == "__main__":

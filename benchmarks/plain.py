@@ -26,7 +26,7 @@ from tango_kernels import policy_loss, token_logprobs
 Sample = tuple[Tokens, Response]
 
 
-class _MicroBatch:
+class MicroBatch:
     def __init__(self, samples: Sequence[Sample], compute: Compute) -> None:
         def put(parts: Sequence[np.ndarray]) -> Tensor:
             return upload(np.concatenate(parts).astype(np.int64), compute.device)
@@ -53,7 +53,7 @@ class _MicroBatch:
         return torch.cat([out.squeeze(0).transpose(0, 1) for out in outputs])
 
 
-def _micro_batches(groups: Sequence[Group], budget: int) -> list[list[Sample]]:
+def micro_batches(groups: Sequence[Group], budget: int) -> list[list[Sample]]:
     """First fit, longest first."""
     samples = [(group.prompt, response) for group in groups for response in group.responses]
     batches: list[list[Sample]] = []
@@ -73,12 +73,12 @@ def softmax_statistics(logits: Tensor, tokens: Tensor, temperature: float = 1.0)
     return log_p.gather(1, tokens[:, None])[:, 0], -(log_p.exp() * log_p).sum(-1)
 
 
-def _only_logprobs(logits: Tensor, tokens: Tensor) -> Tensor:
+def only_logprobs(logits: Tensor, tokens: Tensor) -> Tensor:
     return -torch.nn.functional.cross_entropy(logits.float(), tokens, reduction="none")
 
 
 @cache
-def _tuned(function: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
+def tuned(function: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
     """On a GPU the released code fuses its softmax work, so this does too."""
     return torch.compile(function, dynamic=True) if device.type == "cuda" else function
 
@@ -102,14 +102,14 @@ def plain_update(
 ) -> float:
     """One optimizer step at temperature 1; returns the gradient's norm. The flags switch on our first two savings."""
     compute, credit = policy.world.compute, assign_credit(groups, algorithm.estimator)
-    batches = [_MicroBatch(samples, compute) for samples in _micro_batches(groups, policy.settings.micro_batch_tokens)]
+    batches = [MicroBatch(samples, compute) for samples in micro_batches(groups, policy.settings.micro_batch_tokens)]
 
-    def logprobs(batch: _MicroBatch, hidden: Tensor, weight: Tensor) -> Tensor:
+    def logprobs(batch: MicroBatch, hidden: Tensor, weight: Tensor) -> Tensor:
         if fused_head:
             return token_logprobs(hidden[batch.rows], weight, batch.following[batch.rows])[0]
-        return _tuned(_only_logprobs, compute.device)(hidden @ weight.T, batch.following)[batch.rows]
+        return tuned(only_logprobs, compute.device)(hidden @ weight.T, batch.following)[batch.rows]
 
-    def loss(batch: _MicroBatch, hidden: Tensor, weight: Tensor) -> Tensor:
+    def loss(batch: MicroBatch, hidden: Tensor, weight: Tensor) -> Tensor:
         advantages = token_advantages(batch.responses, credit, alpha, compute.device, compute.kernels)
         weights = np.repeat([each.weight for each in batch.responses], list(map(len, batch.responses)))
         advantages = advantages * upload(weights.astype(np.float32), compute.device)  # the class weight, w > 0
@@ -118,12 +118,12 @@ def plain_update(
                 hidden[batch.rows], weight, batch.following[batch.rows], advantages, old_logprobs=batch.old,
                 ref_logprobs=batch.ref, kl_coef=algorithm.kl_coef, entropy_coef=algorithm.entropy_coef,
             ).loss  # fmt: skip
-        logp, entropy = _tuned(softmax_statistics, compute.device)(hidden @ weight.T, batch.following)
+        logp, entropy = tuned(softmax_statistics, compute.device)(hidden @ weight.T, batch.following)
         logp, entropy = logp[batch.rows], entropy[batch.rows]
         old = logp.detach() if batch.old is None else batch.old
         return token_losses(logp, entropy, old, batch.ref, advantages, algorithm).sum()
 
-    def run(model: Any, batch: _MicroBatch, head: Callable[..., Tensor]) -> Tensor:
+    def run(model: Any, batch: MicroBatch, head: Callable[..., Tensor]) -> Tensor:
         return model(batch.tokens, batch.positions, batch.attend, partial(head, batch))
 
     with torch.no_grad():

@@ -97,7 +97,7 @@ def _parser() -> ArgumentParser:
         lambda a: _call("demo:demo", a.out, a.seed, a.words),
         words="key=value",
     )
-    demo.add_argument("--out", type=Path, help="the run's folder (default: a new one under runs/)")
+    demo.add_argument("--out", type=Path, help="the run's folder (default: one under runs/); a stopped demo resumes")
     demo.add_argument("--seed", type=int, default=0)
 
     command("train", "train both roles, or resume", lambda a: _call("train:train", _config(a)), "config")
@@ -147,7 +147,7 @@ def _parser() -> ArgumentParser:
         "config",
     )
     experiment.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3], help="default: 1 2 3")
-    experiment.add_argument("--arms", nargs="+", default=[], help="default: all six")
+    experiment.add_argument("--arms", nargs="+", default=[], help="default: all eight")
 
     plan = command(
         "plan",

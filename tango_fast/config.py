@@ -18,7 +18,16 @@ Sharing = Literal["auto", "none", "verifier", "engines", "all"]
 Offload = Literal["auto", "none", "idle_role", "optimizer"]
 Check = Literal["", "math", "truth", "literal", "table"]  # how an answer is graded; "" is as `grading` says
 PaperRow = Literal[
-    "sft", "grpo", "grpo_tango", "rloo", "rloo_tango", "reinforce_pp", "reinforce_pp_tango", "grpo_tango_300", "none"
+    "sft",
+    "grpo",
+    "grpo_tango",
+    "rloo",
+    "rloo_tango",
+    "reinforce_pp",
+    "reinforce_pp_tango",
+    "grpo_tango_300",
+    "prime",
+    "none",
 ]
 Component = Literal["generator", "verifier", "trainer"]  # the two engines, and an update's working memory
 
@@ -118,6 +127,9 @@ class VerifierConfig(RoleConfig):
     max_prompt_tokens: int = _ranged(4096, ge=1)
     max_response_tokens: int = _ranged(4096, ge=1)
     format_weight: float = _ranged(0.8, ge=0)
+    kind: Literal["generative", "orm", "prime"] = "generative"
+    beta: float = _ranged(0.05, gt=0)  # PRIME's
+    reference: str = ""  # of a PRIME model that has been trained
 
 
 @dataclass(frozen=True)
@@ -143,9 +155,16 @@ class AlgorithmConfig(_Table):
     zero_advantage_share: float = _ranged(1.0, gt=0, le=1)
     shuffle_labels: bool = False
     verify_by_alpha: bool = False
+    keep_accuracy: tuple[float, float] = (0.0, 1.0)
+    max_batches: int = _ranged(10, ge=1)  # that a step may sample to fill one
+
+    @property
+    def filters_groups(self) -> bool:
+        return tuple(self.keep_accuracy) != (0.0, 1.0)
 
 
 REINFORCE_PP_DEFAULTS = {"alpha": 0.5, "kl_kind": "mse", "entropy_coef": 0.0}
+PRIME_DEFAULTS = {"weight_decay": 0.0, "grad_clip": 10.0}  # of its reward model
 OFF_POLICY_CAP = 2.0  # the default importance_cap where the sampler is stale or quantised
 
 
@@ -237,6 +256,9 @@ class LogConfig(_Table):
     wandb: str = ""
 
 
+_SHARED_WITH_PRIME = ("trust_remote_code", "template", "chat", "max_prompt_tokens", "max_response_tokens")
+
+
 @dataclass(frozen=True)
 class Config(_Table):
     run: RunConfig = RunConfig()
@@ -257,9 +279,34 @@ class Config(_Table):
     @property
     def roles(self) -> dict[Role, RoleConfig]:
         """The roles that take part in the run."""
-        if self.verifier.enabled:
+        if not self.verifier.enabled:
+            return {"generator": self.generator}
+        if self.reward_model != "prime":
             return {"generator": self.generator, "verifier": self.verifier}
-        return {"generator": self.generator}
+        # PRIME reads the generator's own tokens, and starts from its model.
+        shared = {key: getattr(self.generator, key) for key in _SHARED_WITH_PRIME}
+        shared["model"] = self.verifier.model if self.verifier.reference else self.generator.model
+        return {"generator": self.generator, "verifier": replace(self.verifier, **shared)}
+
+    @property
+    def reward_model(self) -> Literal["", "orm", "prime"]:
+        """The verifier's kind, if it scores in a forward pass and is never sampled from."""
+        return self.verifier.kind if self.verifier.enabled and self.verifier.kind != "generative" else ""
+
+    @property
+    def generative_verifier(self) -> bool:
+        return self.verifier.enabled and not self.reward_model
+
+    @property
+    def sampled_roles(self) -> tuple[Role, ...]:
+        """Those that have an engine."""
+        return ROLES if self.generative_verifier else ("generator",)
+
+    def holds_reference(self, role: Role) -> bool:
+        """PRIME's reward model has the generator's first weights as its reference, and scores for both."""
+        if self.reward_model == "prime":
+            return role == "verifier"
+        return self.algorithm.kl_coef > 0 and role in self.sampled_roles
 
     @property
     def trades(self) -> list[str]:

@@ -10,7 +10,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, get_args
 
-from tango_fast.config import OFF_POLICY_CAP, REINFORCE_PP_DEFAULTS, RESERVED_VLLM_OPTIONS, Config
+from tango_fast.config import OFF_POLICY_CAP, PRIME_DEFAULTS, REINFORCE_PP_DEFAULTS, RESERVED_VLLM_OPTIONS, Config
 from tango_fast.errors import InputError
 from tango_fast.runtime.files import open_text
 
@@ -67,6 +67,8 @@ def build_config(values: Mapping[str, Any]) -> Config:
     values, tables = dict(_flatten(values)), dict[str, dict[str, Any]]()
     if values.get("algorithm.estimator") == "reinforce_pp":
         tables["algorithm"] = dict(REINFORCE_PP_DEFAULTS)
+    if values.get("verifier.kind") == "prime":
+        tables["verifier"] = dict(PRIME_DEFAULTS)
     for key, value in values.items():
         if key not in KEY_TYPES and not key.startswith("engine.vllm."):
             raise InputError(f"unknown key {key!r}: {_suggestion(key)}")
@@ -88,7 +90,7 @@ def build_config(values: Mapping[str, Any]) -> Config:
         config = config.changed({"algorithm.importance_cap": OFF_POLICY_CAP})
     if config.schedule.steps_per_wake > 1 and "engine.max_sequences" not in values:
         config = config.changed({"engine.max_sequences": 0})
-    if clash := next(chain(_clashes(config), _trade_clashes(config)), None):
+    if clash := next(chain(_clashes(config), _scorer_clashes(config), _trade_clashes(config)), None):
         raise InputError(clash)
     return config
 
@@ -163,6 +165,21 @@ def _clashes(config: Config) -> Iterator[str]:
         yield "verifier.enabled = false, but eval.votes or sft.role needs the verifier: enable it"
     if 0 < algorithm.importance_cap < 1:
         yield f"algorithm.importance_cap = {algorithm.importance_cap}: use 1 or more, or 0 for no importance weights"
+
+
+def _scorer_clashes(config: Config) -> Iterator[str]:
+    algorithm, kind = config.algorithm, config.reward_model
+    (low, high), size = algorithm.keep_accuracy, algorithm.group_size
+    if not (0 <= low <= high <= 1 and any(low <= right / size <= high for right in range(size + 1))):
+        yield f"algorithm.keep_accuracy = [{low}, {high}] would keep no group of {size}: widen it, within [0, 1]"
+    if kind and (config.generator.frozen or config.sft.role == "verifier"):
+        yield f"verifier.kind = {kind!r} learns only in generator steps: unfreeze the generator, and use `train`"
+    if kind and (algorithm.verify_share < 1 or algorithm.verify_by_alpha or algorithm.shuffle_labels):
+        yield f"verifier.kind = {kind!r} verifies nothing: remove verify_share, verify_by_alpha and shuffle_labels"
+    if kind == "prime" and config.verifier.frozen:
+        yield "verifier.frozen = true leaves PRIME's model equal to its reference, so every reward 0: unfreeze it"
+    if kind == "prime" and (size < 2 or algorithm.zero_advantage_share < 1):
+        yield "PRIME leaves one out and whitens over the batch: use group_size 2 or more, and zero_advantage_share 1"
 
 
 def _trade_clashes(config: Config) -> Iterator[str]:

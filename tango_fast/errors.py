@@ -11,6 +11,10 @@ class RunError(Exception):
     """A run that started cannot go on. The message gives the cause."""
 
 
+class StepFailed(RunError):
+    """On every rank alike, and before the step changed a weight. So the steps before it can still be saved."""
+
+
 class Stopped(Exception):
     """The run ended because it was asked to. The arguments are the signal and a message."""
 

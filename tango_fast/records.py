@@ -1,7 +1,7 @@
 """The frozen records that stages pass to each other."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -88,6 +88,7 @@ class Episode:
     """All that a step sampled for one problem."""
 
     index: int  # the problem's place in the step's batch
+    problem: Problem
     prompt: Tokens
     attempts: tuple[Attempt, ...]
 
@@ -98,12 +99,17 @@ class Arrivals:
 
     episodes: Sequence[Episode]
     labels: dict[int, bool] | None  # a verifier step's grades by index, once all are known; they precede the episodes
+    dropped: Sequence[Episode] = ()  # sampled and graded, but not kept for the batch
 
     @staticmethod
     def pooled(ranks: Sequence["Arrivals"]) -> "Arrivals":
         labels = dict(sorted(item for rank in ranks for item in (rank.labels or {}).items()))
         known = all(rank.labels is not None for rank in ranks)
-        return Arrivals([episode for rank in ranks for episode in rank.episodes], labels if known else None)
+        return Arrivals(
+            [episode for rank in ranks for episode in rank.episodes],
+            labels if known else None,
+            [episode for rank in ranks for episode in rank.dropped],
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,6 +121,9 @@ class Response:
     weight: float = 1.0  # the class weight
     step_ends: tuple[int, ...] = ()
     judgements: tuple[tuple[bool, ...] | None, ...] = (None,)  # one entry for each of the R verifications
+    token_rewards: NDArray[np.floating] | None = None  # a reward model's, in place of judgements
+    advantages: NDArray[np.floating] | None = None  # of every token, where the scorer has its own estimator
+    ref_logprobs: NDArray[np.floating] | None = None  # where the scorer has computed them already
 
     def __len__(self) -> int:
         return len(self.completion.tokens)
@@ -165,6 +174,8 @@ class StepResult:
     stats: UpdateStats
     staleness: Mapping[Role, int]  # of each role's oldest sample
     passes: Mapping[Role, int]  # that each role's busiest engine made during the step
+    dropped: Sequence[Episode] = ()
+    scorer_figures: Mapping[str, float | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -177,6 +188,7 @@ class Review:
     correct: bool | None  # None if no final judgement was readable
     approval: float  # the share of all the votes that say "correct"
     verifications: tuple[str, ...]  # empty if the solution was too long to verify
+    score: float | None = None  # a reward model's probability that the solution is right
 
 
 @dataclass(frozen=True)

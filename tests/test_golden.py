@@ -9,6 +9,7 @@ import torch
 from support import DEVICE, completion, read_jsonl
 
 from tango_fast.algorithm.advantages import assign_credit, token_advantages
+from tango_fast.algorithm.prime import prime_advantages, reward_model_losses
 from tango_fast.algorithm.rewards import ClassAverages
 from tango_fast.algorithm.schedule import alpha_at
 from tango_fast.records import Group, Response
@@ -66,6 +67,26 @@ def test_policy_loss(case, backend):
     for logprobs, entropy in (alone, (result.logprobs, result.entropy)):
         close(logprobs, expected["logprobs"])
         close(entropy, expected["entropy"])
+
+
+@cases("prime")
+def test_prime(case, backend):
+    samples = sorted(case["samples"], key=lambda sample: sample["group"])
+    logprobs, reference, gradient, advantages = (
+        torch.tensor([value for sample in samples for value in sample[key]], dtype=torch.float64, device=DEVICE)
+        for key in ("logprobs", "ref_logprobs", "loss_gradient", "advantages")
+    )
+    q, lengths = logprobs.requires_grad_() - reference, [len(sample["logprobs"]) for sample in samples]
+    loss = reward_model_losses(q, lengths, q.new_tensor([s["outcome"] for s in samples]), case["beta"]).mean()
+    close(loss, case["loss"], 1e-6)
+    close(torch.autograd.grad(loss, logprobs)[0], gradient.tolist(), 1e-6)
+    rewards, groups = iter(q.detach().cpu().split(lengths)), []
+    for index, members in groupby(samples, lambda sample: sample["group"]):
+        responses = (
+            Response(completion(s["logprobs"]), s["outcome"], token_rewards=next(rewards).numpy()) for s in members
+        )
+        groups.append(Group(index, completion([0]).tokens, tuple(responses)))
+    close(torch.cat(list(map(torch.tensor, prime_advantages(groups, DEVICE, backend)))), advantages.tolist(), 1e-6)
 
 
 @cases("alpha")

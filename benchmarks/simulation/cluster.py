@@ -75,13 +75,14 @@ class Cluster:
             rank.policies[role] = VirtualPolicy(clock, self.roles[role], rank.ledger, world, collective)
             return rank.policies[role]
 
-        def batch_at(step: int) -> list[Any]:
+        def batch_at(step: int, refill: int) -> list[Any]:
             return [
-                PROBLEMS[row] for row in batch_rows(config.run.seed, step, config.algorithm.problems, len(PROBLEMS))
+                PROBLEMS[row]
+                for row in batch_rows(config.run.seed + refill, step, config.algorithm.problems, len(PROBLEMS))
             ]
 
         graders: Any = SimpleNamespace(submit=self.grade)
-        colocator = Colocator(config.memory, world, rank.engines, load, trace)
+        colocator = Colocator(config, world, rank.engines, load, trace)
         workers = RolloutWorkers(samplers, graders, VirtualLoop(clock), {})
         rollouts = RolloutManager(config, world, colocator, workers, batch_at, trace)
         scorer = (VerifierScorer if config.verifier.enabled else Scorer)(config, ClassAverages())

@@ -31,24 +31,15 @@ def _torch_form(
     *,
     tokens: int,
 ) -> Tensor:
-    """The formula, with each sequence's steps padded to the most that any has."""
     counts = step_starts.diff()
-    step = torch.arange(int(counts.max()) if len(counts) else 0, device=base.device)
-    real = step < counts[:, None]  # [S, K]
-    rows = (step_starts[:-1, None] + step) * real
-    signs = judgements[rows] * real[:, :, None]  # [S, K, R]
-    rewards = torch.where(signs != 0, signs.double() / counts[:, None, None] - centre[:, None, None], 0).sum(2)
-    returns = torch.cat([rewards.flip(1).cumsum(1).flip(1), torch.zeros_like(base)[:, None]], 1)  # from each step on
-    # All the tokens of a step have its return, and those after the last step have none.
-    lengths = token_starts.diff()[:, None]
-    ends = torch.cat([torch.where(real, step_ends[rows] + 1, lengths), lengths], 1)
-    spans = ends.diff(dim=1, prepend=torch.zeros_like(lengths))
-    return (
-        (base[:, None] + scale[:, None] * returns)
-        .float()
-        .flatten()
-        .repeat_interleave(spans.flatten(), output_size=tokens)
-    )
+    of_step = torch.repeat_interleave(counts, output_size=len(step_ends))  # each step's sequence
+    of_token = torch.repeat_interleave(token_starts.diff(), output_size=tokens)
+    rewards = judgements.double() / counts[of_step, None] - centre[of_step, None]
+    values = torch.where(judgements != 0, rewards, 0).sum(1)
+    below = torch.cat([values.new_zeros(1), values.cumsum(0)])  # below[i]: the sum over the steps before step i
+    # A token's steps run from the first that ends at or after it to its sequence's last.
+    first = torch.searchsorted(token_starts[of_step] + step_ends, torch.arange(tokens, device=base.device))
+    return (base[of_token] + scale[of_token] * (below[step_starts[of_token + 1]] - below[first])).float()
 
 
 @triton.jit

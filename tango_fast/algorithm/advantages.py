@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,6 +31,17 @@ def needs_whole_batch(estimator: Estimator) -> bool:
 
 
 def assign_credit(groups: Sequence[Group], estimator: Estimator) -> dict[Response, Credit]:
+    """A reward model's token rewards are summed into a second outcome, which is normalised apart and is A_step."""
+    credit = _of_outcomes_and_steps(groups, estimator)
+    if groups and groups[0].responses[0].token_rewards is not None:
+        sums = {r: replace(r, reward=float(np.asarray(r.token_rewards).sum())) for r in credit}
+        scored = [replace(group, responses=tuple(sums[r] for r in group.responses)) for group in groups]
+        second = _of_outcomes_and_steps(scored, estimator)
+        return {r: Credit(first.outcome, 0.0, 0.0, second[sums[r]].outcome) for r, first in credit.items()}
+    return credit
+
+
+def _of_outcomes_and_steps(groups: Sequence[Group], estimator: Estimator) -> dict[Response, Credit]:
     if estimator == "reinforce_pp":
         return _whitened(groups)
     credit = {}
@@ -51,6 +63,8 @@ def token_advantages(
     backend: Backend,
 ) -> Tensor:
     """A = (1 - α) A_out + α A_step for the responses' tokens, laid end to end."""
+    if responses[0].advantages is not None:
+        return upload(np.concatenate([np.asarray(r.advantages, np.float32) for r in responses]), device)
     return step_advantages(**scatter_arguments(responses, credit, device), alpha=alpha, backend=backend)
 
 

@@ -31,7 +31,7 @@ def _generator_updates(config: Config, steps: int) -> int:
     schedule = config.schedule
     if config.generator.frozen:
         return 0
-    if config.verifier.frozen or not config.verifier.enabled:
+    if config.verifier.frozen or not config.generative_verifier:
         return steps
     cycling = max(0, steps - schedule.generator_warmup - schedule.verifier_warmup)
     cycles, rest = divmod(cycling, schedule.generator_steps + schedule.verifier_steps)
@@ -51,11 +51,11 @@ def plan_step(config: Config, step: int) -> StepPlan:
     if _generator_updates(config, step) == earlier:
         return StepPlan(step, "verifier", solutions=1, verifications=algorithm.group_size, alpha=0.0)
     alpha = 0.0
-    if config.verifier.enabled and earlier >= warmup:
+    if config.verifier.enabled and config.reward_model != "prime" and earlier >= warmup:
         total = _generator_updates(config, config.run.steps) - warmup
         alpha = alpha_at(algorithm.alpha_schedule, algorithm.alpha, algorithm.alpha_min, earlier - warmup, total)
     share = alpha / algorithm.alpha if alpha and algorithm.verify_by_alpha else 1.0
-    verified = bool(alpha) and chance(share, config.run.seed, "verify", step)
+    verified = bool(alpha) and config.generative_verifier and chance(share, config.run.seed, "verify", step)
     return StepPlan(step, "generator", algorithm.group_size, algorithm.verifications if verified else 0, alpha, share)
 
 
@@ -107,7 +107,7 @@ def chance(share: float, *parts: int | str) -> bool:
     return derive_seed(*parts) < share * 2**63
 
 
-@lru_cache(maxsize=2)
+@lru_cache(maxsize=16)
 def _epoch_order(seed: int, epoch: int, rows: int) -> np.ndarray:
     return np.random.default_rng(derive_seed(seed, "order", epoch)).permutation(rows)
 

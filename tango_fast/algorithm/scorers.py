@@ -4,15 +4,18 @@ import random
 
 from tango_fast.algorithm.rewards import ClassAverages, generator_group, verifier_group
 from tango_fast.algorithm.schedule import derive_seed
-from tango_fast.config import Config
+from tango_fast.config import Config, Role
 from tango_fast.records import Arrivals, Episode, Group, StepPlan
 
 
 class Scorer:
     """The grade alone: plain RL. The others add to it."""
 
+    computes_as: Role | None = None  # the role whose training state `finish` needs on the device
+
     def __init__(self, config: Config, averages: ClassAverages) -> None:
         self.config, self.averages = config, averages  # checkpoints keep the averages
+        self.figures: dict[str, float | None] = {}  # of the last step, for the metrics
 
     def score(self, plan: StepPlan, arrived: Arrivals) -> list[Group]:
         """The groups that are ready, now that these episodes have arrived."""

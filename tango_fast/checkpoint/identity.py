@@ -8,11 +8,11 @@ from typing import Any
 from tango_fast.config import Config, Role
 from tango_fast.data.store import Problems
 from tango_fast.model.source import ModelSource
-from tango_fast.text.prompts import read_template
+from tango_fast.text.prompts import template_of
 
 # A model and a template count by their contents, so they may move; the other keys change only memory and speed.
 _FREE = {"model", "template", "trust_remote_code"}
-_FREE |= {"micro_batch_tokens", "recompute_layers", "cache_gib", "mean_response_tokens"}
+_FREE |= {"micro_batch_tokens", "recompute_layers", "cache_gib", "mean_response_tokens", "max_batches"}
 _TABLES = {"train": ("algorithm", "schedule"), "sft": ("sft",), "distill": ()}
 _BLOCK, _BLOCKS = 2**20, 64
 
@@ -30,7 +30,7 @@ def identity(command: str, config: Config, problems: Problems, sources: dict[Rol
             "schedule.max_staleness": config.schedule.async_staleness,
         }
     for role in sources:
-        template = read_template(role, config.roles[role].template, config.generator.step_style)
+        template = template_of(config, role)
         found[f"{role}.template"] = f"text with fingerprint {hashlib.sha256(template.encode()).hexdigest()[:16]}"
         found[f"{role}.model"] = model_fingerprint(sources[role])
     return found
@@ -53,6 +53,7 @@ def differences(stored: dict[str, Any], current: dict[str, Any]) -> list[str]:
     """A setting that is newer than the stored run had its default in it."""
     defaults = {f"{table}.{key}": value for table, keys in asdict(Config()).items() for key, value in keys.items()}
     stored = stored | {key: defaults[key] for key in current if key not in stored and key in defaults}
+    stored, current = json.loads(json.dumps([stored, current]))  # tuples are stored as lists
     changed = [key for key, was in stored.items() if current.get(key, was) != was]
     shown = changed[:1] if "the command" in changed else changed
     return [f"{key} was {stored[key]!r} and is now {current[key]!r}" for key in shown]

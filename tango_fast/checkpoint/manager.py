@@ -18,7 +18,7 @@ from tango_fast.records import Completion
 from tango_fast.runtime import signals
 from tango_fast.runtime.distributed import World, has_first_rank, launch
 from tango_fast.runtime.files import write_text
-from tango_fast.text.prompts import read_template
+from tango_fast.text.prompts import template_of
 from tango_fast.trainer.policy import Policy
 from tango_fast.trainer.selfcheck import require_agreement
 
@@ -38,7 +38,7 @@ def launch_resumable(config: Config, steps: Callable[[World, Any], int], job: An
 
 def write_record(config: Config, sources: Mapping[Role, ModelSource], **facts: Any) -> None:
     for role in sources:  # so that the trained models stay usable, wherever the first file goes
-        text = read_template(role, config.roles[role].template, config.generator.step_style)
+        text = template_of(config, role)
         write_text(run_folder.template_copy(Path(config.run.dir), role), text)
     models = {role: str(source.folder) for role, source in sources.items()}
     record = {"format": run_folder.FORMAT, **facts, "trades": config.trades, "models": models, "config": asdict(config)}

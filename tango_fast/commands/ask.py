@@ -85,12 +85,17 @@ def print_choices(config: Config, one: str, file: str | None, samples: int, vote
         best, common = choice.candidates[choice.chosen], choice.candidates[choice.majority].answer
         sharing = sum(each.answer == best.answer for each in choice.candidates)
         approval = f", and {best.review.approval:.0%} of the verifier's votes pass it" if best.review else ""
+        if best.review and best.review.score is not None:
+            approval = f", and the reward model scores it {best.review.score:.3f}"
         verdict = f"Answer: {best.answer} ({sharing} of {samples} solutions give it{approval}); majority vote: {common}"
         lines = [choice.question, best.solution, verdict if best.answer else "No solution has a \\boxed{} answer."]
         _print({"answer": choice.answer, "solution": choice.solution, **asdict(choice)}, lines, as_json)
 
 
 def _review_lines(review: Review) -> Iterator[str]:
+    if review.score is not None:
+        yield f"Score: {review.score:.3f}, the reward model's probability that the solution is right"
+        return
     for n, step in enumerate(review.steps):
         mark = "?" if review.judgements is None else "right" if review.judgements[n] else "WRONG"
         yield f"{n + 1:3} {mark:5}  {step}"

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tango_fast.checkpoint.run_folder import METRICS, check_folder, evaluation_folder, new_folder
+from tango_fast.checkpoint.run_folder import METRICS, RECORD, check_folder, evaluation_folder, new_folder
 from tango_fast.commands.report import report
 from tango_fast.commands.train import train
 from tango_fast.config_file import SHIPPED, load_config, parse_overrides
+from tango_fast.data import letters
 from tango_fast.errors import InputError
 from tango_fast.evaluation.figures import SUMMARY
 from tango_fast.launch.builtin import TINY, warm_start, warmed
@@ -18,38 +19,47 @@ from tango_fast.monitor.history import History
 log = logging.getLogger(__name__)
 
 _SCORES = {
+    "generator_greedy_accuracy": "letters/pass@1",
     "generator_accuracy": "letters/avg@1",
     "verifier_balanced_accuracy": "letters_steps/balanced_accuracy",
     "verifier_step_f1": "letters_steps/step_f1",
 }
-_FIXED = ("data.train", "verifier.enabled", "eval.benchmarks", "eval.samples", "eval.limit")
+_FIXED = ("data.train", "verifier.enabled", "eval.benchmarks", "verifier.kind", "eval.samples", "eval.limit")
 
 
 def demo(out: Path | None, seed: int, overrides: Sequence[str]) -> None:
-    out, asked = out or new_folder("demo"), parse_overrides(overrides)
+    out, asked = out or _folder(seed), parse_overrides(overrides)
     own = {"run.dir": str(out), "run.seed": seed} | {f"{r}.model": str(m) for r, m in warmed(out / "start").items()}
     if fixed := asked.keys() & {*own, *_FIXED}:
         raise InputError(f"the demo sets {min(fixed)} itself: use --out and --seed, or `tango-fast train`")
     config = load_config(SHIPPED / "demo.toml", own | asked)
-    check_folder(out, "--out", METRICS, SUMMARY)
+    config = config.changed({"eval.greedy": True})
+    check_folder(out, "--out", SUMMARY, *(() if (out / "start").exists() else (METRICS,)))
 
-    log.info("warm-starting two tiny models on a noisy teacher, with no step labels; it takes about a minute")
-    warm_start(TINY.changed({"run.seed": seed}), out / "start")
+    if not (out / RECORD).exists():
+        log.info("warm-starting two tiny models on a teacher with wrong habits; it takes about a minute")
+        warm_start(TINY.changed({"run.seed": seed, "data.train": f"{letters.NAME}_biased"}), out / "start")
     train(config)
 
     scores, last = History.read(out).scores, evaluation_folder(out, config.run.steps)
     before, after = ({name: scores[step][key] for name, key in _SCORES.items()} for step in (0, config.run.steps))
     (out / SUMMARY).write_text(json.dumps({"seed": seed, "before": before, "after": after}, indent=2) + "\n")
     solved, judged = (_rows(last / f"{name}.jsonl") for name in ("letters", "letters_steps"))
-    print(f"\n{len(solved):,} held-out problems, temperature 1".ljust(41) + "before   after")
+    print(f"\n{len(solved):,} held-out problems".ljust(41) + "before   after")
     for name in _SCORES:
         print(f"{name.replace('_', ' '):40}{before[name]:6.2f}{after[name]:8.2f}")
     n = next(n for n, row in enumerate(judged) if row["first_wrong_step"])
     print(f"\nThe last letters of {solved[n]['question']} spell {solved[n]['answer']}.")
     print(f"\nThe noisy teacher's solution:\n{judged[n]['solution']}")
     print("\nThe trained verifier on it:", *judged[n]["review"]["verifications"], sep="\n")
-    print(f"\nThe trained generator's solution:\n{solved[n]['samples'][0]['text']}")
+    print(f"\nThe trained generator's solution:\n{solved[n]['greedy']['text']}")
     print(f"\nThe run is in {out}, and its report in {report([out], None)}")
+
+
+def _folder(seed: int) -> Path:
+    """That of a demo of this seed that was stopped, or a new one."""
+    begun = (path.parents[1] for path in sorted(Path("runs").glob(f"demo-*/start/random-{seed}-generator")))
+    return next((folder for folder in begun if not (folder / SUMMARY).exists()), new_folder("demo"))
 
 
 def _rows(path: Path) -> list[dict[str, Any]]:

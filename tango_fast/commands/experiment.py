@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from tango_fast.algorithm.schedule import version_at
 from tango_fast.checkpoint.run_folder import check_folder, evaluations
-from tango_fast.config import BUILTIN, ROLES, Config, Role
+from tango_fast.config import BUILTIN, PRIME_DEFAULTS, ROLES, Config, Role
 from tango_fast.data import letters
 from tango_fast.errors import InputError
 from tango_fast.launch.builtin import warm_start, warmed
@@ -24,12 +24,15 @@ from tango_fast.runtime.devices import choose_compute
 
 # Each figure's role, and its key after the task's name.
 _FIGURES: dict[str, tuple[Role, str]] = {
+    "Generator greedy accuracy": ("generator", "/pass@1"),
     "Generator accuracy": ("generator", "/avg@1"),
     "Verifier balanced accuracy": ("verifier", "_steps/balanced_accuracy"),
     "Verifier step F1": ("verifier", "_steps/step_f1"),
 }
 
-Curves = Mapping[str, Mapping[str, np.ndarray]]  # by arm and figure: [seed, evaluation, (updates, TFLOP, score)]
+Curves = Mapping[
+    str, Mapping[str, np.ndarray]
+]  # by arm and figure: [seed, evaluation, (updates, TFLOP, score, sampled tokens)]
 
 
 def arms_of(config: Config) -> dict[str, dict[str, Any]]:
@@ -41,6 +44,8 @@ def arms_of(config: Config) -> dict[str, dict[str, Any]]:
     return {
         "tango": {},
         "grpo": alone | {"verifier.enabled": False},
+        "orm": alone | {"verifier.kind": "orm"},
+        "prime": alone | {"verifier.kind": "prime"} | {f"verifier.{key}": each for key, each in PRIME_DEFAULTS.items()},
         "frozen_verifier": alone | {"verifier.frozen": True, "verifier.lora_rank": 0},
         "frozen_generator": {"run.steps": verifier, "generator.frozen": True, "generator.lora_rank": 0},
         "no_class_weights": {"algorithm.class_weights": "none"},
@@ -61,7 +66,7 @@ def experiment(config: Config, seeds: Sequence[int], names: Sequence[str]) -> No
         raise InputError(
             "the experiment needs seeds from 0 up, and steps for both roles: raise run.steps, and freeze none"
         )
-    config = config.changed({"eval.benchmarks": task, "eval.samples": 1, "eval.votes": 0, "eval.greedy": False})
+    config = config.changed({"eval.benchmarks": task, "eval.samples": 1, "eval.votes": 0, "eval.greedy": True})
     on_cpu = choose_compute(config.run).device.type == "cpu" and config.run.threads
     at_once = max(1, len(os.sched_getaffinity(0)) // config.run.threads) if on_cpu else 1
 
@@ -87,10 +92,19 @@ def _curves(configs: Sequence[Config]) -> dict[str, np.ndarray]:
     steps = sorted(set.intersection(*(set(evaluations(Path(config.run.dir))) for config in configs)))
     for config in configs:
         run, task = History.read(Path(config.run.dir)), str(config.data.train).removeprefix(BUILTIN)
-        spent = {step: (run.total("flops", 1, step) + run.total("sampling_flops", 1, step)) / 1e12 for step in steps}
+        kinds = "flops", "sampling_flops", "reward_model_flops"
+        spent = {step: sum(run.total(kind, 1, step) for kind in kinds) / 1e12 for step in steps}
         for title, (role, key) in _FIGURES.items():
             if task + key in run.scores[0]:
-                points = [(version_at(config, role, s + 1), spent[s], run.scores[s][task + key]) for s in steps]
+                points = [
+                    (
+                        version_at(config, role, s + 1),
+                        spent[s],
+                        run.scores[s][task + key],
+                        run.total("sampled_tokens", 1, s),
+                    )
+                    for s in steps
+                ]
                 found.setdefault(title, []).append(points)
     return {title: np.array(points) for title, points in found.items()}
 
@@ -100,31 +114,33 @@ def _spread(values: np.ndarray) -> str:
 
 
 def _table(curves: Curves) -> Iterator[str]:
-    yield f"| Arm | {' | '.join(_FIGURES)} | Generator accuracy, mean over its updates | TFLOP |"
-    yield "|---" * (len(_FIGURES) + 3) + "|"
+    """Arms are also compared at the FLOPs of the cheapest, between the evaluations on either side of that."""
+    greedy = {name: figures["Generator greedy accuracy"] for name, figures in curves.items()}
+    budget = min(points[:, -1, 1].min() for points in greedy.values())
+    yield f"| Arm | {' | '.join(_FIGURES)} | Greedy accuracy at {budget:.3g} TFLOP | Sampled tokens | TFLOP |"
+    yield "|---" * (len(_FIGURES) + 4) + "|"
 
     def scores(figures: Mapping[str, np.ndarray], place: int) -> str:
         return " | ".join(_spread(figures[title][:, place, 2]) if title in figures else "" for title in _FIGURES)
 
-    yield f"| warm start | {scores(max(curves.values(), key=len), 0)} | | |"
+    yield f"| warm start | {scores(max(curves.values(), key=len), 0)} | | | |"
     for name, figures in curves.items():
-        updates, flops, accuracy = figures["Generator accuracy"].transpose(2, 0, 1)
-        areas = (np.diff(updates) * (accuracy[:, 1:] + accuracy[:, :-1]) / 2).sum(1)
-        mean = _spread(areas / updates[:, -1]) if updates.any() else ""
-        yield f"| {name} | {scores(figures, -1)} | {mean} | {flops[:, -1].mean():.3g} |"
+        level = _spread(np.array([np.interp(budget, seed[:, 1], seed[:, 2]) for seed in greedy[name]]))
+        _, flops, _, tokens = greedy[name][:, -1].mean(0)
+        yield f"| {name} | {scores(figures, -1)} | {level} | {tokens:,.0f} | {flops:.3g} |"
 
 
 def _plot(curves: Curves) -> Figure:
     """Lines are means over seeds, and bands run from the lowest seed to the highest."""
-    figure = Figure((12, 7), layout="constrained")
-    grid = figure.subplots(2, len(_FIGURES), sharey="col")
+    figure = Figure((14, 9), layout="constrained")
+    grid = figure.subplots(3, len(_FIGURES), sharey="col")
     for column, (title, (role, _)) in enumerate(_FIGURES.items()):
         grid[0, column].set_title(title)
-        for row, label in enumerate((f"{role} updates", "TFLOP of both roles, sampling included")):
+        for row, (label, place) in enumerate({f"{role} updates": 0, "sampled tokens": 3, "TFLOP in all": 1}.items()):
             plain_axes(axes := grid[row, column], label)
             for colour, (name, figures) in zip(COLOURS, curves.items(), strict=False):
                 if title in figures:
-                    x, y = figures[title][..., row].mean(0), figures[title][..., 2]
+                    x, y = figures[title][..., place].mean(0), figures[title][..., 2]
                     axes.plot(x, y.mean(0), "o-", ms=3, color=colour, label=name)
                     axes.fill_between(x, y.min(0), y.max(0), color=colour, alpha=0.13, lw=0)
     figure.legend(*grid[1, 0].get_legend_handles_labels(), loc="outside lower center", ncols=len(curves), frameon=False)

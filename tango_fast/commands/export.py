@@ -39,17 +39,18 @@ def export(run: Path, role: Role, out: Path, step: int | None, merge: bool, mode
     if model_fingerprint(source) != record["identity"][f"{role}.model"]:
         raise InputError(f"{name} is not the model that the {role} started from: give that one as --model")
 
-    shape = Shape(source.config)
+    source = source.with_score_head() if settings.get("kind") == "orm" else source
+    shape, task = Shape(source.config), "SEQ_CLS" if settings.get("kind") == "orm" else "CAUSAL_LM"
     sizes = lora.adapter_shapes(shape, rank) if rank else shape.parameters
     weights = {name: torch.empty(size) for name, size in sizes.items()}
     tensors.load(store.path(step), {f"{role}/weights/{name}": weight for name, weight in weights.items()})
     if not merge:
         with atomic_folder(out) as partial:
-            lora.peft_config(rank, alpha, task_type="CAUSAL_LM", base_model_name_or_path=name).save_pretrained(partial)
+            lora.peft_config(rank, alpha, task_type=task, base_model_name_or_path=name).save_pretrained(partial)
             named = {"base_model.model." + key.replace(".default", ""): weight for key, weight in weights.items()}
             save_file(named, partial / "adapter_model.safetensors", {"format": "pt"})
     else:
-        for key in shape.parameters if rank else ():
+        for key in shape.parameters.keys() - weights.keys():
             base, pair = source.read(key).float(), [weights.pop(part, None) for part in lora.adapter_names(key)]
             weights[key] = base if pair[0] is None or pair[1] is None else lora.merged(base, pair[0], pair[1], alpha)
         source.save_like(weights, out)

@@ -4,7 +4,7 @@ import json
 import logging
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,10 +12,8 @@ from typing import Any
 from tango_fast.config import Config, Role
 from tango_fast.errors import InputError, RunError
 from tango_fast.launch.measure import candidates, measure, timed_steps
-from tango_fast.launch.preflight import choose_engine, fitting_plan, this_hardware
+from tango_fast.launch.preflight import choose_engine, find_shapes, fitting_plan, this_hardware
 from tango_fast.model.attention import repeats_keys
-from tango_fast.model.decoder import Shape
-from tango_fast.model.known import find_shape
 from tango_fast.planning.footprint import GIB, Hardware
 from tango_fast.planning.lengths import lengths_of
 from tango_fast.planning.search import make_plan, remedies, shortfall
@@ -35,13 +33,9 @@ def _models(config: Config, gpus: int, per_node: int) -> dict[Role, str]:
     return {role: settings.model or named for role, settings in config.roles.items()}
 
 
-def _shapes(models: Mapping[Role, str]) -> dict[Role, Shape]:
-    return {role: find_shape(name, f"{role}.model") for role, name in models.items()}
-
-
 def plan(config: Config, gpus: int, per_node: int, mps: bool, as_json: bool) -> None:
     models = _models(config, gpus, per_node)
-    shapes, memory, per_node = _shapes(models), config.memory, min(gpus, per_node)
+    shapes, memory, per_node = find_shapes(config, models), config.memory, min(gpus, per_node)
     hardware = Hardware(
         gpus,
         per_node,
@@ -86,7 +80,7 @@ def plan(config: Config, gpus: int, per_node: int, mps: bool, as_json: bool) -> 
 
 
 def _lengths(config: Config) -> str:
-    means = (f"{role}.mean_response_tokens={lengths_of(config, role).response}" for role in config.roles)
+    means = (f"{role}.mean_response_tokens={lengths_of(config, role).response}" for role in config.sampled_roles)
     return f"Responses are taken to have {' '.join(means)}; give your own if they differ."
 
 
@@ -97,7 +91,7 @@ def measure_plans(config: Config, gpus: int | None, per_node: int, count: int, a
     engine = choose_engine(config.engine, compute)
     hardware = here = this_hardware(config, compute, engine)
     gpus = here.ranks if gpus is None else gpus
-    shapes = _shapes(_models(config, gpus, per_node if gpus > here.ranks else gpus))
+    shapes = find_shapes(config, _models(config, gpus, per_node if gpus > here.ranks else gpus))
     if gpus < here.ranks:
         config = config.changed({"run.processes": gpus})
         hardware = this_hardware(config, compute, engine)

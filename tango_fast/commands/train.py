@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import astuple
 from functools import partial
@@ -15,7 +16,7 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 from tango_fast.checkpoint import run_folder
 from tango_fast.checkpoint.manager import CheckpointManager, launch_resumable, resume
 from tango_fast.config import Config
-from tango_fast.errors import RunError
+from tango_fast.errors import RunError, StepFailed
 from tango_fast.evaluation.best_of_n import BestOfN
 from tango_fast.evaluation.figures import flat, save_evaluation
 from tango_fast.evaluation.scoring import score
@@ -30,6 +31,7 @@ from tango_fast.runtime import signals
 from tango_fast.runtime.devices import matmul_rate
 from tango_fast.runtime.distributed import World
 from tango_fast.runtime.trace import Spent, append_events
+from tango_fast.trainer.reward_models import RewardModel
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +63,9 @@ def _train(world: World, job: Job) -> int:
                 result = scheduler.step(step)
             except signals.Interrupted:
                 break
+            except StepFailed:
+                checkpoints.end()
+                raise
             if row := logger.add(result, time.perf_counter() - began):
                 progress.set_postfix({key: row[key] for key in ("role", "accuracy", "loss")}, refresh=False)
             _stop_if_unsound(config, result)
@@ -92,7 +97,7 @@ class _Logger:
             return None
         shapes = {role: policy.shape for role, policy in self._scheduler.colocator.policies.items()}
         row = learning_figures(result) | speed_figures(result, shapes, seconds, spent, self._ceiling)
-        samples = sample_rows(result, self._scheduler.rollouts.batch_at(step), self._config.log.samples)
+        samples = sample_rows(result, self._config.log.samples)
         append_rows(self._folder / run_folder.SAMPLES, samples)
         append_rows(self._folder / run_folder.METRICS, [row])
         self._track(step, row)
@@ -107,7 +112,9 @@ class _Logger:
         due = step == config.run.steps or step % (config.eval.every or config.run.steps) == 0
         if not (self._job.cases and due) or world.gather(out.exists())[0]:
             return
-        best_of_n = BestOfN(config, self._job.prompters, rollouts.workers.graders, partial(rollouts.generate, step))
+        best_of_n = BestOfN(
+            config, self._job.prompters, rollouts.workers.graders, partial(rollouts.generate, step), self._rate
+        )
         with suppress(signals.Interrupted):
             parts = world.gather(score(best_of_n, self._job.cases[world.rank :: world.size]))
             if world.rank == 0:
@@ -115,6 +122,17 @@ class _Logger:
                 log.info("step %d: %s", step, ", ".join(f"{name} {value:.3f}" for name, value in figures.items()))
                 self._track(step, {f"eval/{name}": value for name, value in figures.items()})
         self._spent()  # this time is no part of the next step's
+
+    def _rate(self, pairs: Sequence[tuple[str, str]]) -> list[float | None]:
+        """A reward model is sharded, so all ranks score all ranks' solutions together."""
+        scheduler, everyones = self._scheduler, self._world.gather(pairs)
+        assert isinstance(scheduler.scorer, RewardModel)
+        scheduler.rollouts.drain()
+        scheduler.colocator.reserve_for_update(busy=())
+        scheduler.colocator.make_resident("verifier")
+        found = scheduler.scorer.probabilities([pair for each in everyones for pair in each])
+        scheduler.colocator.release_update()
+        return found[sum(map(len, everyones[: self._world.rank])) :][: len(pairs)]
 
     def _spent(self) -> list[Spent]:
         spent = self._world.gather(self._scheduler.trace.take())

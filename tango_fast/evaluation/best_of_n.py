@@ -14,6 +14,7 @@ from tango_fast.text.parsing import VERIFICATION_END, answer_boxes, read_verdict
 from tango_fast.text.prompts import Prompter
 
 Ask = Callable[[Role, Sequence[Request]], list[Completion]]
+Rate = Callable[[Sequence[tuple[str, str]]], list[float | None]]
 
 
 class Written(NamedTuple):
@@ -39,12 +40,19 @@ class BestOfN:
     prompters: Mapping[Role, Prompter]
     graders: Graders
     ask: Ask  # during training a collective, so it is called even with no requests
+    rate: Rate | None = None  # likewise, where the verifier is a reward model
 
     def solve(self, questions: Sequence[str], draws: Sequence[int | None]) -> list[list[Written]]:
         return self._sample("generator", [self.prompters["generator"].ask_to_solve(q) for q in questions], draws)
 
     def verify(self, pairs: Sequence[tuple[str, str]], votes: int, greedy: bool = True) -> list[Review]:
         """Of (question, solution). Several votes are always sampled."""
+        if self.config.reward_model and self.rate:
+            scored = zip(pairs, self.rate(pairs), strict=True)
+            return [
+                Review(self._steps(text), None, None, None if p is None else p > 0.5, p or 0.0, (), p)
+                for (_, text), p in scored
+            ]
         prompts = [self.prompters["verifier"].ask_to_verify(*pair) for pair in pairs]
         samples = self._sample("verifier", prompts, [None] if greedy and votes == 1 else range(votes))
         return [self._review(solution, written) for (_, solution), written in zip(pairs, samples, strict=True)]
@@ -80,9 +88,12 @@ class BestOfN:
 
         return [[read(next(completions)) if each else Written(too_long=True) for each in row] for row in requests]
 
+    def _steps(self, solution: str) -> tuple[str, ...]:
+        return tuple(step.body.strip() for step in solution_steps(solution, self.config.generator.step_style))
+
     def _review(self, solution: str, written: Sequence[Written]) -> Review:
         """A step, or the whole, is right if more than half of the readable votes say so."""
-        steps = tuple(step.body.strip() for step in solution_steps(solution, self.config.generator.step_style))
+        steps = self._steps(solution)
         verdicts = [read_verdict(each.text, len(steps), 1.0) for each in written]
         rows = [verdict.judgements for verdict in verdicts if verdict.judgements]
         finals = [verdict.final for verdict in verdicts if verdict.final is not None]

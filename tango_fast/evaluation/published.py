@@ -17,6 +17,7 @@ _GENERATOR = {  # the five math benchmarks, their mean, and the out-of-domain me
     "reinforce_pp": (73.2, 13.3, 10.0, 52.5, 36.7, 37.1, 57.0),
     "reinforce_pp_tango": (81.6, 20.0, 23.3, 65.0, 44.6, 46.9, 61.6),
     "grpo_tango_300": (82.4, 26.7, 23.3, 70.0, 45.3, 49.5, 62.8),
+    "prime": (80.4, 26.7, 13.3, 60.0, 43.7, 44.8),
 }
 _VERIFIER = (53.1, 48.2, 37.8, 36.3, 43.9)
 
@@ -26,4 +27,6 @@ def published(row: PaperRow) -> dict[str, float]:
     if row == "none":
         return {}
     names = [*GROUPS["math"], "math mean", "out_of_domain mean", *MEANS["processbench"], "processbench mean"]
+    if row == "prime":  # it has only the math columns
+        return dict(zip(names, _GENERATOR[row], strict=False))
     return dict(zip(names, (*_GENERATOR[row], *_VERIFIER), strict=True))

@@ -7,25 +7,28 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tqdm import tqdm
 
+from tango_fast.algorithm.rewards import ClassAverages
 from tango_fast.config import Config, EngineConfig, Role
 from tango_fast.engines.client import Engine
 from tango_fast.engines.spec import EngineSpec
 from tango_fast.errors import InputError
-from tango_fast.evaluation.best_of_n import BestOfN
+from tango_fast.evaluation.best_of_n import BestOfN, Rate
 from tango_fast.grading.pool import Graders, check_reward
 from tango_fast.launch.preflight import check_roles, choose_engine, find_roles, this_hardware
 from tango_fast.model.decoder import Shape
-from tango_fast.model.source import ModelSource
+from tango_fast.model.source import ModelSource, find_model
 from tango_fast.planning.footprint import GIB, Footprint, Hardware
 from tango_fast.records import Completion, Request
 from tango_fast.runtime.devices import choose_compute
-from tango_fast.runtime.distributed import process_count, threads_each, under_torchrun
+from tango_fast.runtime.distributed import alone, process_count, threads_each, under_torchrun
 from tango_fast.runtime.trace import Trace
+from tango_fast.trainer.policy import Policy
+from tango_fast.trainer.reward_models import REWARD_MODELS
 
 log = logging.getLogger(__name__)
 
@@ -63,6 +66,13 @@ class InferenceService:
             raise InputError(f"engine.tensor_parallel = {split} does not divide {self._devices} devices: change it")
         check_roles(config, roles)
         check_reward(config.grading)
+        self._reference = None
+        if config.reward_model == "prime" and "verifier" in roles:
+            if not config.verifier.reference:
+                raise InputError(
+                    "an untrained PRIME model scores nothing: give its run's folder, or verifier.reference"
+                )
+            self._reference = find_model(config.verifier.reference, "verifier.reference")
         self.sources, self.prompters = find_roles(config, roles)
         self._caches = cache_sizes(config, self.sources, this_hardware(config, self._compute, self._kind))
         self.paths = f"{self._kind} engine, device {self._compute.device.type}, {self._devices // split} of each"
@@ -74,9 +84,9 @@ class InferenceService:
         logs = Path(tempfile.mkdtemp(prefix="tango-logs-"))  # kept if an engine fails
         log.info("%s: %s", self.paths, ", ".join(f"{role} {config.roles[role].model}" for role in self.sources))
         with ExitStack() as stack:
-            pool = EnginePool({role: [] for role in self.sources})
-            for role, source in self.sources.items():
-                engines = pool.engines[role]
+            pool = EnginePool({role: [] for role in self.sources if role in config.sampled_roles})
+            for role, engines in pool.engines.items():
+                source = self.sources[role]
                 for first in range(0, self._devices, split):
                     own = {"cache_bytes": self._caches[role], "threads": threads, "from_files": True, "devices": split}
                     spec = EngineSpec.of(config, role, self._kind, source, choose_compute(config.run, first), **own)
@@ -86,8 +96,21 @@ class InferenceService:
                 for engine in engines if self._compute.device.type == "cuda" else ():
                     engine.wait_until_started()  # vLLM measures free memory as it starts
             graders = stack.enter_context(closing(Graders(config.grading, Trace())))
-            yield BestOfN(config, self.prompters, graders, pool.ask), pool
+            rate = self._reward_model(stack) if config.reward_model and "verifier" in self.sources else None
+            yield BestOfN(config, self.prompters, graders, pool.ask, rate), pool
         shutil.rmtree(logs)
+
+    def _reward_model(self, stack: ExitStack) -> Rate:
+        """It needs no engine, and runs in this process."""
+        config, own = self._config, self._config.roles["verifier"]
+        settings = replace(
+            own, frozen=True, lora_rank=0, recompute_layers=0, micro_batch_tokens=own.micro_batch_tokens or 4096
+        )
+        world, prime = stack.enter_context(alone(config.run)), config.reward_model == "prime"
+        policy = Policy(self.sources["verifier"], settings, world, with_reference=prime, reference=self._reference)
+        return REWARD_MODELS[config.reward_model](
+            config, ClassAverages(), policy, self.prompters["verifier"]
+        ).probabilities
 
 
 def cache_sizes(config: Config, sources: Mapping[Role, ModelSource], hardware: Hardware) -> dict[Role, int]:
@@ -95,7 +118,10 @@ def cache_sizes(config: Config, sources: Mapping[Role, ModelSource], hardware: H
     split = config.engine.tensor_parallel
     roles = [Footprint(config, role, Shape(source.config), hardware, 1) for role, source in sources.items()]
     held = sum(role.weights * hardware.value_bytes / split + role.decoding_buffers for role in roles)
-    share = (_USABLE * hardware.device_bytes - held) / len(roles) / (1 if hardware.paged_cache else 2)
+    if config.reward_model and "verifier" in sources:  # it has no cache, but PRIME has its reference
+        scorer = roles.pop(list(sources).index("verifier"))
+        held += scorer.weights * hardware.value_bytes if config.reward_model == "prime" else 0
+    share = (_USABLE * hardware.device_bytes - held) / max(1, len(roles)) / (1 if hardware.paged_cache else 2)
     sizes = {}
     for role in roles:
         if role.shape.config.num_attention_heads % split:

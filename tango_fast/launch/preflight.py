@@ -22,7 +22,7 @@ from tango_fast.evaluation.cases import Case, load_cases
 from tango_fast.grading.pool import check_reward
 from tango_fast.launch.builtin import cached_model
 from tango_fast.model.attention import repeats_keys
-from tango_fast.model.decoder import Shape
+from tango_fast.model.decoder import Shape, as_classifier, is_classifier
 from tango_fast.model.known import find_shape
 from tango_fast.model.source import ModelSource, find_model
 from tango_fast.monitor.trackers import check_trackers
@@ -30,7 +30,7 @@ from tango_fast.planning.footprint import GIB, Hardware
 from tango_fast.planning.search import Plan, make_plan, remedies, shortfall
 from tango_fast.runtime.devices import Compute, choose_compute, host_memory, mps_is_running
 from tango_fast.runtime.distributed import process_count, rank_count
-from tango_fast.text.prompts import Prompter, read_template
+from tango_fast.text.prompts import Prompter, template_of
 
 _LONGEST_TOKEN = 256  # bytes
 
@@ -55,6 +55,8 @@ def prepare(config: Config) -> Job:
     compute = choose_compute(config.run)
     engine = choose_engine(config.engine, compute)
     hardware = this_hardware(config, compute, engine)
+    if config.verifier.reference:
+        raise InputError("verifier.reference is for using a trained PRIME model: remove it for training")
     check_run_folder(config)
     check_trackers(config.log)
     problems, notes = load_problems(config.data)
@@ -62,8 +64,9 @@ def prepare(config: Config) -> Job:
     check_reward(config.grading)
     cases = load_cases(config, notes)
 
-    names = {role: settings.model for role, settings in config.roles.items()}
-    plan = fitting_plan(config, {role: find_shape(name, f"{role}.model") for role, name in names.items()}, hardware)
+    if config.reward_model == "prime":
+        notes.append("PRIME's reward model starts from generator.model, so verifier.model is not used")
+    plan = fitting_plan(config, find_shapes(config, {role: s.model for role, s in config.roles.items()}), hardware)
     config = config.changed(plan.settings)
     sources, prompters = find_roles(config, config.roles)
     check_same_run(Path(config.run.dir), made_of := identity("train", config, problems, sources))
@@ -84,7 +87,14 @@ def check_roles(config: Config, roles: Iterable[Role]) -> None:
             raise InputError(f"{role}.model is not set: give a model's folder or its Hugging Face name")
         if settings.lora_rank and not find_spec("peft"):
             raise InputError(f"{role}.lora_rank = {settings.lora_rank} needs peft: pip install peft")
-        read_template(role, settings.template, config.generator.step_style)
+        template_of(config, role)
+
+
+def find_shapes(config: Config, models: Mapping[Role, str]) -> dict[Role, Shape]:
+    shapes = {role: find_shape(name, f"{role}.model") for role, name in models.items()}
+    if config.reward_model == "orm":
+        shapes["verifier"] = Shape(as_classifier(shapes["verifier"].config))
+    return shapes
 
 
 def find_roles(config: Config, roles: Iterable[Role]) -> tuple[dict[Role, ModelSource], dict[Role, Prompter]]:
@@ -92,8 +102,17 @@ def find_roles(config: Config, roles: Iterable[Role]) -> tuple[dict[Role, ModelS
     sources: dict[Role, ModelSource] = {}
     for role in sorted(roles, key=lambda role: config.roles[role].model.startswith(BUILTIN)):
         settings = config.roles[role]
-        name = str(cached_model(role)) if settings.model == letters.NAME else settings.model
+        builtin: Role = "generator" if config.reward_model == "prime" else role
+        name = str(cached_model(builtin)) if settings.model == letters.NAME else settings.model
         sources[role] = find_model(name, f"{role}.model", settings.trust_remote_code)
+        if role == "verifier" and config.reward_model == "orm":
+            if settings.frozen and not is_classifier(sources[role].config):
+                raise InputError(
+                    f"verifier.frozen = true, but {name} has no trained head: give a …ForSequenceClassification folder"
+                )
+            sources[role] = sources[role].with_score_head()
+        elif is_classifier(sources[role].config):
+            raise InputError(f"{role}.model = {name!r} is a classifier: use it as the verifier, with verifier.kind=orm")
         _check_model(config, role, sources[role])
     return sources, {role: Prompter(config, role, s.tokenizer(), s.stop_ids) for role, s in sources.items()}
 

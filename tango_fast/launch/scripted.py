@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,7 +31,7 @@ class RandomSource(ModelSource):
 
     @staticmethod
     def of(shape: Shape, folder: Path) -> "RandomSource":
-        shape.config.architectures = [shape.architecture]
+        shape.config.architectures = shape.config.architectures or [shape.architecture]
         shape.config.save_pretrained(folder)
         tiny_tokenizer().save_pretrained(folder)
         return RandomSource(folder, shape.config, (), {}, shape.parameters)
@@ -68,6 +69,9 @@ class ScriptedPrompter(Prompter):
         ids = [np.random.default_rng(zlib.crc32(text.encode())).integers(1, 256, n, np.int32) for text, n in parts]
         return np.concatenate([self._template, *ids])
 
+    def ask_to_score(self, question: str, solution: str) -> Tokens:
+        return self.ask_to_verify(question, solution)
+
     def read_solution(self, completion: Completion) -> Solution:
         length = len(completion.tokens)
         return Solution(completion, "x" * length, (length - 1,), length % 2)
@@ -82,7 +86,11 @@ class ScriptedPrompter(Prompter):
 
 def scripted_job(config: Config, sources: Mapping[Role, ModelSource], engine: EngineKind, plan: Plan) -> Job:
     """The rates leave the weights as they are, and the format score gives every group advantages."""
-    still = {f"{role}.lr": 1e-30 for role in config.roles} | {"generator.format_weight": 1.0, "grading.reward": ""}
+    still: dict[str, Any] = {f"{role}.lr": 1e-30 for role in config.roles} | {
+        "generator.format_weight": 1.0,
+        "grading.reward": "",
+    }
+    still["algorithm.keep_accuracy"] = (0.0, 1.0)
     problem_tokens = lengths_of(config, "generator").own
     prompters = {role: ScriptedPrompter(lengths_of(config, role), problem_tokens) for role in sources}
     return Job(config.changed({**plan.settings, **still}), Problems.store(PROBLEMS), sources, prompters, engine, plan)

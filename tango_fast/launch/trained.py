@@ -13,7 +13,8 @@ from tango_fast.errors import InputError
 log = logging.getLogger(__name__)
 
 # Not a reward function or trust_remote_code: a folder must not be able to ask for code to be run.
-_INHERITED = ("template", "chat", "step_style", "max_prompt_tokens", "max_response_tokens", "temperature", "top_p")
+_INHERITED = {"template", "chat", "step_style", "max_prompt_tokens", "max_response_tokens", "temperature", "top_p"}
+_INHERITED |= {"kind", "beta"}
 
 
 def config_for(target: str | Path, overrides: Overrides = ()) -> Config:
@@ -49,6 +50,8 @@ def _of_run(folder: Path, asked: dict[str, Any]) -> dict[str, Any]:
                 f"the run in {folder} has not finished: use `tango-fast export --role {role}`, and give what it "
                 f"writes as {role}.model=FOLDER"
             )
+    if stored["verifier"].get("kind") == "prime" and "verifier" in record["models"]:
+        values["verifier.reference"] = record["models"]["verifier"]
     if stored["grading"]["reward"] and "grading.reward" not in asked:
         log.warning("the run's own reward is used only if you add grading.reward=%s", stored["grading"]["reward"])
     return values

@@ -28,6 +28,7 @@ from tango_fast.runtime.devices import memory_limit
 from tango_fast.runtime.distributed import World
 from tango_fast.runtime.trace import Trace
 from tango_fast.trainer.policy import Policy
+from tango_fast.trainer.reward_models import REWARD_MODELS
 
 _FRESH = RunState()
 
@@ -45,24 +46,25 @@ def build_trainer(world: World, job: Job, start: RunState = _FRESH) -> Iterator[
             job.sources[role],
             config.roles[role],
             world,
-            with_reference=config.algorithm.kl_coef > 0,
+            with_reference=config.holds_reference(role),
             on_host=config.memory.offload == "optimizer",
             seed=derive_seed(config.run.seed, role),
         )
         return restored(policy, role, start, logs.parent)
 
-    def batch_at(step: int) -> list[Problem]:
-        rows = batch_rows(config.run.seed, step, config.algorithm.problems, len(job.problems))
+    def batch_at(step: int, refill: int) -> list[Problem]:
+        seed = derive_seed(config.run.seed, "refill", refill) if refill else config.run.seed
+        rows = batch_rows(seed, step, config.algorithm.problems, len(job.problems))
         return [job.problems[row] for row in rows]
 
     with ExitStack() as stack:
         graders = stack.enter_context(closing(Graders(config.grading, trace)))
-        shapes = [Shape(source.config) for source in job.sources.values()]
+        shapes = [Shape(job.sources[role].config) for role in config.sampled_roles]
         bucket = stack.enter_context(closing(Bucket(shapes, compute.dtype, compute.device)))
         engines = {}
         threads = max(1, world.cores // (1 if config.memory.sharing == "none" else 2))
-        for role, settings in config.roles.items():
-            cache = int(settings.cache_gib * 2**30)
+        for role in config.sampled_roles:
+            cache = int(config.roles[role].cache_gib * 2**30)
             spec = EngineSpec.of(
                 config, role, job.engine, job.sources[role], compute, cache_bytes=cache, threads=threads
             )
@@ -70,14 +72,20 @@ def build_trainer(world: World, job: Job, start: RunState = _FRESH) -> Iterator[
             engines[role] = stack.enter_context(closing(engine))
             if compute.device.type == "cuda":
                 engine.wait_until_started()  # vLLM measures free memory as it starts and falls asleep
-        colocator = Colocator(config.memory, world, engines, load, trace)
+        colocator = Colocator(config, world, engines, load, trace)
         for engine in engines.values():
             engine.wait_until_started()
         stack.enter_context(memory_limit(compute.device, job.plan.hardware.device_bytes, job.plan.engines_beside))
         samplers = {role: Sampler(config.roles[role], job.prompters[role], engine) for role, engine in engines.items()}
         stored = read_samples(CheckpointStore(logs.parent).path(start.step))
         workers = RolloutWorkers(samplers, graders, stack.enter_context(closing(EventLoop())), stored)
-        scorer = (VerifierScorer if config.verifier.enabled else Scorer)(config, ClassAverages(*start.class_averages))
+        scorer = _scorer(job, colocator, ClassAverages(*start.class_averages))
         yield Scheduler(
             config, colocator, RolloutManager(config, world, colocator, workers, batch_at, trace), scorer, trace
         )
+
+
+def _scorer(job: Job, colocator: Colocator, averages: ClassAverages) -> Scorer:
+    if kind := job.config.reward_model:
+        return REWARD_MODELS[kind](job.config, averages, colocator.policies["verifier"], job.prompters["verifier"])
+    return (VerifierScorer if job.config.verifier.enabled else Scorer)(job.config, averages)

@@ -10,9 +10,16 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AttentionInterface, AutoModelForCausalLM
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    AttentionInterface,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+)
 
 T = TypeVar("T")
+SCORE_HEAD = "score.weight"
 
 # (layer, queries [T, heads, d], keys and values [T, kv_heads, d], scale) -> [T, heads, d]
 Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
@@ -25,6 +32,18 @@ def _attention(
     return attend(module.layer_idx, q, k, v, scaling)[None], None
 
 
+def is_classifier(config: Any) -> bool:
+    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+
+
+def as_classifier(config: Any) -> Any:
+    """The same decoder with one scalar head."""
+    config = copy.deepcopy(config)
+    config.architectures = [MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)].__name__]
+    config.num_labels = 1
+    return config
+
+
 class Decoder(nn.Module):
     """Starts on the meta device, with the checkpoint's parameter names. Dropout is always off."""
 
@@ -33,9 +52,11 @@ class Decoder(nn.Module):
         # transformers builds no mask for an implementation that has no mask function registered.
         AttentionInterface.register("tango", _attention)
         with torch.device("meta"):
-            whole = AutoModelForCausalLM.from_config(copy.deepcopy(config), attn_implementation="tango", dtype=dtype)
+            auto = AutoModelForSequenceClassification if is_classifier(config) else AutoModelForCausalLM
+            whole = auto.from_config(copy.deepcopy(config), attn_implementation="tango", dtype=dtype)
         self.model: Any = whole.model
-        self.lm_head: Any = whole.lm_head
+        self.lm_head: Any = getattr(whole, "lm_head", None)
+        self.score: Any = getattr(whole, "score", None)
         self.eval()
         if liger:
             from tango_fast.model.liger import use_liger
@@ -53,13 +74,13 @@ class Decoder(nn.Module):
         """Give the parameters uninitialised storage, by default on the device that computes."""
         self.to_empty(device=stored_on or device)
         self.model.rotary_emb = type(self.model.rotary_emb)(self.model.config).to(device)
-        if self.model.config.tie_word_embeddings:
+        if self.model.config.tie_word_embeddings and self.lm_head:
             self.lm_head.weight = self.model.embed_tokens.weight
 
     def forward(self, tokens: Tensor, positions: Tensor, attend: Attend, head: Callable[[Tensor, Tensor], T]) -> T:
         """`head(hidden [T, H], weight [V, H])` runs in here, where FSDP2 has gathered the weight."""
         output = self.model(input_ids=tokens[None], position_ids=positions[None], use_cache=False, attend=attend)
-        return head(output.last_hidden_state.squeeze(0), self.lm_head.weight)
+        return head(output.last_hidden_state.squeeze(0), (self.lm_head or self.score).weight)
 
 
 @dataclass(frozen=True)
@@ -94,7 +115,7 @@ class Shape:
 
     @property
     def head_weights(self) -> int:
-        return self.config.vocab_size * self.config.hidden_size
+        return (1 if is_classifier(self.config) else self.config.vocab_size) * self.config.hidden_size
 
     @cached_property
     def pair_cost(self) -> float:

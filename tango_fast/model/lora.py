@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tango_fast.model.decoder import Shape
+from tango_fast.model.decoder import SCORE_HEAD, Shape
 
 _TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
@@ -21,13 +21,13 @@ def peft_config(rank: int, alpha: float, **more: str) -> Any:
 
 
 def add_adapters(decoder: Any, rank: int, alpha: float) -> None:
-    """Only the adapters then train. They are stored in fp32, whatever the rest is."""
+    """Only the adapters and any scalar head then train. They are stored in fp32, whatever the rest is."""
     from peft import inject_adapter_in_model
 
     inject_adapter_in_model(peft_config(rank, alpha), decoder.model)
     decoder.requires_grad_(False)
     for name, module in decoder.named_modules():
-        if name.endswith(("lora_A", "lora_B")):
+        if name.endswith(("lora_A", "lora_B", "score")):
             module.float().requires_grad_(True)
 
 
@@ -36,6 +36,8 @@ def adapter_shapes(shape: Shape, rank: int) -> dict[str, tuple[int, ...]]:
     for name, size in shape.parameters.items():
         if name.split(".")[-2] in _TARGETS and len(size) == 2:
             shapes |= zip(adapter_names(name), [(rank, size[1]), (size[0], rank)], strict=True)
+        elif name == SCORE_HEAD:
+            shapes[name] = size
     return shapes
 
 

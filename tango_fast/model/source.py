@@ -3,10 +3,11 @@
 import json
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
 from huggingface_hub import save_torch_state_dict, snapshot_download, try_to_load_from_cache
 from huggingface_hub.utils import disable_progress_bars
 from safetensors import safe_open
@@ -15,6 +16,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 from tango_fast.errors import InputError, first_line
 from tango_fast.model.architectures import ARCHITECTURES
+from tango_fast.model.decoder import SCORE_HEAD, as_classifier, is_classifier
 from tango_fast.runtime.files import atomic_folder
 
 T = TypeVar("T")
@@ -35,13 +37,22 @@ class ModelSource:
         return _tokenizer(self.folder, self.trusted)
 
     def read(self, name: str, rows: slice = slice(None)) -> Tensor:
+        if name == SCORE_HEAD and name not in self.files:
+            return torch.zeros(self.shapes[name])[rows]
         with safe_open(self.files[name], "pt") as file:
             return file.get_slice(name)[rows]
+
+    def with_score_head(self) -> "ModelSource":
+        """As an outcome reward model. A language model's new head starts at 0."""
+        shapes = {SCORE_HEAD: (1, self.config.hidden_size), **self.shapes}
+        return replace(self, config=as_classifier(self.config), shapes=shapes)
 
     def save_like(self, weights: dict[str, Tensor], folder: Path) -> None:
         """Write fp32 weights beside this model's settings. The folder appears only when it is whole."""
         settings = _json(self.folder / "config.json") | {"dtype": "float32"}
         settings.pop("torch_dtype", None)
+        if is_classifier(self.config):
+            settings |= {key: getattr(self.config, key) for key in ("architectures", "id2label", "label2id")}
         generation = _json(self.folder / "generation_config.json") | {"eos_token_id": self.stop_ids}
         with atomic_folder(folder) as partial:
             save_torch_state_dict(weights, partial, metadata={"format": "pt"})

@@ -11,7 +11,16 @@ from matplotlib.ticker import MaxNLocator
 from tango_fast.config import ROLES
 from tango_fast.monitor.history import Curve, History
 
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#444444")  # apart for the colour-blind
+COLOURS = (
+    "#0072b2",
+    "#d55e00",
+    "#009e73",
+    "#cc79a7",
+    "#e69f00",
+    "#56b4e9",
+    "#444444",
+    "#999900",
+)  # apart for the colour-blind
 Chart = tuple[str, str]  # its title, and its image's address
 
 _CURVES = {  # section: (title, key, the role whose steps count)
@@ -24,6 +33,8 @@ _CURVES = {  # section: (title, key, the role whose steps count)
         ("Balanced accuracy on the training batch", "verifier_balanced_accuracy", None),
         ("Share of solutions that it passes", "verifier_says_correct", None),
         ("Share of verifications that can be read", "verification_usable", None),
+        ("Reward model's loss", "reward_model_loss", None),
+        ("Right solutions that it ranks over wrong ones", "reward_model_accuracy", None),
     ),
 }
 _OF_EACH_ROLE = {"Loss": "loss", "Entropy": "entropy", "KL": "kl", "Gradient norm": "grad_norm"}

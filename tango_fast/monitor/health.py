@@ -36,7 +36,9 @@ class Health:
 
     def _shares(self, row: dict[str, Any]) -> Iterator[tuple[str, str]]:
         algorithm, usable = self._config.algorithm, row["verification_usable"]
-        solutions = algorithm.problems * (algorithm.group_size if row["role"] == "generator" else 1)
+        solutions = row.get("groups_sampled", algorithm.problems) * (
+            algorithm.group_size if row["role"] == "generator" else 1
+        )
         shares = row | {key: row[key] / solutions for key in _COUNTS} | {"unparsed": usable is not None and 1 - usable}
         for key, (limit, message) in _SHARES.items():
             if (shares[key] or 0) > limit:

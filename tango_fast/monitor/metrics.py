@@ -11,7 +11,7 @@ from typing import Any
 
 from tango_fast.config import ROLES, Role
 from tango_fast.model.decoder import Shape
-from tango_fast.records import Group, Problem, Response, StepResult
+from tango_fast.records import Group, Response, StepResult
 from tango_fast.runtime.trace import Spent
 from tango_fast.trainer.micro_batches import forward_flops
 
@@ -49,13 +49,17 @@ def balanced_accuracy(cases: Sequence[tuple[bool, bool | None]]) -> float | None
 
 
 def learning_figures(result: StepResult) -> Row:
-    plan, attempts = result.plan, [attempt for episode in result.episodes for attempt in episode.attempts]
+    """Solutions count whether or not their group was kept."""
+    episodes = [*result.episodes, *result.dropped]
+    plan, attempts = result.plan, [attempt for episode in episodes for attempt in episode.attempts]
     checks = [(attempt, sample) for attempt in attempts for sample in attempt.verifications]
     finals = [(attempt.grade.correct, sample.verdict.final) for attempt, sample in checks]
     return {
         "step": plan.step,
         "role": plan.role,
         **asdict(result.stats),
+        **result.scorer_figures,
+        "groups_sampled": len(episodes),
         "staleness": max(result.staleness.values()),
         "alpha": plan.alpha,
         "accuracy": _mean(attempt.grade.correct for attempt in attempts),
@@ -84,20 +88,22 @@ def speed_figures(
     sampled = _sampled(result)
     tokens = sum(len(response) for groups in sampled.values() for group in groups for response in group.responses)
     sampling = sum(forward_flops(sampled[role], shape) for role, shape in shapes.items())
+    scoring = result.scorer_figures.get("reward_model_flops") or 0.0
     return {
         "seconds": seconds,
         **{f"seconds_{name}": fmean(rank.seconds.get(key, 0.0) for rank in spent) for name, key in _SPANS.items()},
         **{f"{role}_passes": result.passes.get(role, 0) for role in ROLES},
         "tokens_per_second_per_gpu": tokens / seconds / len(spent),
+        "sampled_tokens": tokens,
         "sampling_flops": sampling,
-        "share_of_ceiling": (result.stats.flops + sampling) / seconds / len(spent) / ceiling,
+        "share_of_ceiling": (result.stats.flops + scoring + sampling) / seconds / len(spent) / ceiling,
     }
 
 
 def _sampled(result: StepResult) -> dict[Role, list[Group]]:
     """Each engine's work, as groups whose prompt it computes once."""
     groups: dict[Role, list[Group]] = {"generator": [], "verifier": []}
-    for episode in result.episodes:
+    for episode in (*result.episodes, *result.dropped):
         solutions = tuple(Response(attempt.solution.completion) for attempt in episode.attempts)
         groups["generator"].append(Group(episode.index, episode.prompt, solutions))
         for attempt in episode.attempts:
@@ -107,12 +113,12 @@ def _sampled(result: StepResult) -> dict[Role, list[Group]]:
     return groups
 
 
-def sample_rows(result: StepResult, problems: Sequence[Problem], count: int) -> Iterator[dict[str, Any]]:
+def sample_rows(result: StepResult, count: int) -> Iterator[dict[str, Any]]:
     """The first solution of `count` problems, and as many more on which verifier and grader disagree."""
     spare = count
     for episode in result.episodes:
         for member, attempt in enumerate(episode.attempts):
-            check, problem = next(iter(attempt.verifications), None), problems[episode.index]
+            check, problem = next(iter(attempt.verifications), None), episode.problem
             routine = episode.index < count and not member
             if routine or (spare and check and check.verdict.final == (not attempt.grade.correct)):
                 spare -= not routine

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping
 
 import torch
 
-from tango_fast.config import PHASES, Component, MemoryConfig, Role
+from tango_fast.config import PHASES, Component, Config, Role
 from tango_fast.engines.client import Engine
 from tango_fast.runtime.devices import synchronize
 from tango_fast.runtime.distributed import World
@@ -21,21 +21,21 @@ class Colocator:
 
     def __init__(
         self,
-        memory: MemoryConfig,
+        config: Config,
         world: World,
         engines: Mapping[Role, Engine],  # asleep
         load: Callable[[Role], Policy],
         trace: Trace,
     ) -> None:
-        self.memory, self._world, self._engines, self._trace = memory, world, engines, trace
+        self.memory, self._world, self._engines, self._trace = config.memory, world, engines, trace
         self._awake: dict[Role, int] = {}  # the version of the weights that each holds
         self._threads: dict[Role, int] = {}  # of the engines that are not paused
         self._resident: Role | None = None
         self._training = False
         self.policies: dict[Role, Policy] = {}
-        for role in engines:
+        for role in config.roles:
             self.policies[role] = load(role)
-            if memory.offload == "idle_role":  # before the next one loads
+            if self.memory.offload == "idle_role":  # before the next one loads
                 self.policies[role].offload()
 
     def release_update(self) -> None:
@@ -50,6 +50,11 @@ class Colocator:
                 torch.cuda.empty_cache()
                 self.policies[role].offloader.fetch()
         self._resident = role
+
+    def make_resident(self, role: Role) -> None:
+        """The role computes next."""
+        self.prefetch(role)
+        self.policies[role].offloader.wait()
 
     def wake(self, role: Role, version: int, busy: Collection[Role]) -> bool:
         """Have the engine hold the current weights, if it can now. If they are new it waits for `run`."""
@@ -81,8 +86,8 @@ class Colocator:
     def reserve_for_update(self, busy: Collection[Role]) -> bool:
         """Make room for the update, if there can be room now. It keeps that room until `release_update`."""
         if not self._training and self._make_room("trainer", busy):
-            assert self._resident
-            self.policies[self._resident].offloader.wait()
+            if self._resident:
+                self.policies[self._resident].offloader.wait()
             self._training = True
         return self._training
 

@@ -13,9 +13,10 @@ class EventLoop:
     """Its tasks take turns, so they need no locks. They must issue no collectives."""
 
     def __init__(self) -> None:
-        self._news, self._ended, self._loop = threading.Event(), Future[None](), self._new_loop()
+        self._news, self._ended = threading.Event(), Future[None]()
+        self._loop = self._new_loop()
         self._loop.set_exception_handler(lambda *_: None)  # an engine's death fails every task; `call` raises it once
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[Any]] = set()
         self._failure: BaseException | None = None
 
     def call(self, function: Callable[[], T]) -> T:
@@ -28,16 +29,17 @@ class EventLoop:
 
         return self._result(asyncio.run_coroutine_threadsafe(on_the_loop(), self._loop))
 
-    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """For code on the loop."""
         self._tasks.add(task := self._loop.create_task(work))
         task.add_done_callback(self._task_ended)
+        return task
 
     def notify(self) -> None:
         self._news.set()
 
     def wait(self, timeout: float) -> None:
-        """Until a task ends or has news."""
+        """Until a task has news, or fails."""
         self._news.wait(timeout)
         self._news.clear()
 
@@ -57,7 +59,8 @@ class EventLoop:
     def _result(self, future: Future[T]) -> T:
         return future.result()
 
-    def _task_ended(self, task: asyncio.Task[None]) -> None:
+    def _task_ended(self, task: asyncio.Task[Any]) -> None:
         self._tasks.remove(task)
-        self._failure = self._failure or (None if task.cancelled() else task.exception())
-        self.notify()
+        if not task.cancelled() and task.exception():
+            self._failure = self._failure or task.exception()
+            self.notify()

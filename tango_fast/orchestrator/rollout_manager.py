@@ -6,15 +6,15 @@ collectives, and every public method but `sampled_ahead` is one.
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple, TypeVar
 
 from tango_fast.algorithm.schedule import block_of, plan_step, steps_served, version_at
 from tango_fast.config import Config, Role
 from tango_fast.orchestrator.colocate import Colocator
-from tango_fast.orchestrator.rollout import Rollout, RolloutWorkers
-from tango_fast.records import Arrivals, Completion, Problem, Request, StepPlan
+from tango_fast.orchestrator.rollout import Batches, Rollout, RolloutWorkers
+from tango_fast.records import Arrivals, Completion, Request, StepPlan
 from tango_fast.runtime import signals
 from tango_fast.runtime.distributed import World
 from tango_fast.runtime.trace import Trace
@@ -39,7 +39,7 @@ class RolloutManager:
         world: World,
         colocator: Colocator,
         workers: RolloutWorkers,
-        batch_at: Callable[[int], Sequence[Problem]],
+        batch_at: Batches,
         trace: Trace,
     ) -> None:
         self._config, self._world, self._colocator, self._trace = config, world, colocator, trace
@@ -48,7 +48,7 @@ class RolloutManager:
         self._last_started = dict.fromkeys(workers.samplers, 0)  # the last step that each engine has begun
         self._passes_counted = {role: sampler.engine.passes for role, sampler in workers.samplers.items()}
 
-    def collect(self, plan: StepPlan, meanwhile: Update) -> Iterator[Arrivals]:
+    def collect(self, plan: StepPlan, meanwhile: Update, computes_next: Role) -> Iterator[Arrivals]:
         """Every rank's episodes as they finish. At the end, the update has the device."""
         config, colocator, missing = self._config, self._colocator, self._config.algorithm.problems
         due = plan.step + 1 if config.schedule.async_staleness else plan.step  # engines must have begun up to this
@@ -57,7 +57,7 @@ class RolloutManager:
             missing -= len(arrived.episodes)
             yield arrived
             started = [role for role in self.workers.samplers if self._start_engine(role, plan.step, due, busy)]
-            colocator.prefetch(plan.role)
+            colocator.prefetch(computes_next)
             waits_for_engine = any(self._unstarted(role, plan.step, due) for role in self.workers.samplers)
             if not (missing or block_busy or waits_for_engine) and colocator.reserve_for_update(busy):
                 colocator.run(busy, with_trainer=True)
@@ -111,14 +111,21 @@ class RolloutManager:
         return {role: max(each[role] for each in made) for role in before}
 
     def _pool_progress(self, step: int | None) -> _Progress:
-        def mine() -> _Progress:
+        def mine() -> tuple[_Progress, dict[int, dict[int, float] | None]]:
             arrived = self._rollout(step).take() if step else Arrivals([], None)
             busy = {at: rollout.busy() for at, rollout in self._rollouts.items()}
             block = block_of(self._config, step) if step else ()
-            return _Progress(arrived, set().union(*busy.values()), any(busy.get(at) for at in block))
+            accuracies = {at: rollout.accuracies() for at, rollout in self._rollouts.items()}
+            return _Progress(arrived, set().union(*busy.values()), any(busy.get(at) for at in block)), accuracies
 
         with self._trace.span("wait for ranks"):
-            arrived, busy, block_busy = zip(*self._gather(self.workers.loop.call(mine)), strict=True)
+            progress, accuracies = zip(*self._gather(self.workers.loop.call(mine)), strict=True)
+        for at, rollout in self._rollouts.items():  # where every rank has graded a round of candidates
+            if all(rank[at] is not None for rank in accuracies):
+                self.workers.loop.call(
+                    partial(rollout.filter, {c: a for rank in accuracies for c, a in rank[at].items()})
+                )
+        arrived, busy, block_busy = zip(*progress, strict=True)
         return _Progress(Arrivals.pooled(arrived), set().union(*busy), any(block_busy))
 
     def _gather(self, value: T) -> Sequence[T]:
@@ -150,7 +157,7 @@ class RolloutManager:
         return [step for step in steps if role == "generator" or plan_step(self._config, step).verifications]
 
     def _rollout(self, step: int) -> Rollout:
-        if step not in self._rollouts:  # a problem's requests all go to one rank, whose prefix cache then hits
-            mine = dict(list(enumerate(self.batch_at(step)))[self._world.rank :: self._world.size])
-            self._rollouts[step] = Rollout(self._config, plan_step(self._config, step), mine, self.workers)
+        if step not in self._rollouts:
+            plan = plan_step(self._config, step)
+            self._rollouts[step] = Rollout(self._config, plan, self.batch_at, self._world, self.workers)
         return self._rollouts[step]

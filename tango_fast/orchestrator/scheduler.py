@@ -19,7 +19,7 @@ from tango_fast.algorithm.scorers import Scorer
 from tango_fast.config import Config
 from tango_fast.orchestrator.colocate import Colocator
 from tango_fast.orchestrator.rollout_manager import RolloutManager
-from tango_fast.records import Episode, StepResult
+from tango_fast.records import Arrivals, StepResult
 from tango_fast.runtime.trace import Trace
 from tango_fast.trainer.update import Update
 
@@ -36,15 +36,21 @@ class Scheduler:
         """Raises `Interrupted` if a rank is asked to stop. No weight has then changed."""
         plan, seed = plan_step(self.config, number), derive_seed(self.config.run.seed, "keep", number)
         update = Update(self.colocator.policies[plan.role], self.config.algorithm, plan.alpha, self.trace, seed)
-        episodes: list[Episode] = []
+        arrivals = []
 
-        for arrived in self.rollouts.collect(plan, meanwhile=update):  # solve, grade and verify
-            episodes += arrived.episodes
+        for arrived in self.rollouts.collect(
+            plan, update, self.scorer.computes_as or plan.role
+        ):  # solve, grade, verify
+            arrivals.append(arrived)
             groups = self.scorer.score(plan, arrived)  # rewards
             update.add(groups)  # advantages
-        update.add(self.scorer.finish(plan))  # any rewards that needed the whole batch
+        with self.trace.span("update of the scorer"):
+            update.add(self.scorer.finish(plan))  # any rewards that needed the whole batch
+        self.colocator.make_resident(plan.role)
         stats = update.finish()  # the loss and the optimizer
 
         self.colocator.release_update()
-        episodes.sort(key=lambda episode: episode.index)
-        return StepResult(plan, episodes, stats, staleness_of(self.config, number, episodes), self.rollouts.passes())
+        sampled = Arrivals.pooled(arrivals)
+        episodes = sorted(sampled.episodes, key=lambda episode: episode.index)
+        staleness, passes = staleness_of(self.config, number, episodes), self.rollouts.passes()
+        return StepResult(plan, episodes, stats, staleness, passes, sampled.dropped, self.scorer.figures)

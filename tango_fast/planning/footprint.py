@@ -70,7 +70,7 @@ class Footprint:
     @property
     def state(self) -> float:
         """Between steps: fp32 weights with Adam's two moments, and the frozen weights or the reference."""
-        constant = self.trained != self.weights or self.config.algorithm.kl_coef > 0
+        constant = self.trained != self.weights or self.config.holds_reference(self.role)
         return 3 * self.gradients + constant * self.weights * self.hardware.value_bytes / self.shards
 
     @property

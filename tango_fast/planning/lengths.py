@@ -39,6 +39,7 @@ class Lengths(NamedTuple):
 
 def lengths_of(config: Config, role: Role) -> Lengths:
     """Unless the config gives a mean, responses fill the same share of their limit as in the recipe."""
+    role = role if role in config.sampled_roles else "generator"  # a reward model reads the solutions
     settings, recipe = config.roles[role], Config().roles[role]
     share = _RESPONSE_TOKENS[role] / recipe.max_response_tokens
     response = settings.mean_response_tokens or math.ceil(share * settings.max_response_tokens)

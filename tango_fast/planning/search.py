@@ -125,9 +125,9 @@ def _candidates(config: Config, shapes: Mapping[Role, Shape], hardware: Hardware
     layouts = [n for n in {hardware.node_ranks, hardware.ranks} if hardware.ranks % n == 0]
     for shards in [memory.shard_ranks] if memory.shard_ranks else sorted(layouts):
         roles = {role: Footprint(config, role, shapes[role], hardware, shards) for role in config.roles}
-        sizes, chosen = [_caches(role, fullest) for role in roles.values()], dict[Any, tuple[int, int]]()
+        sizes, chosen = [_caches(roles[role], fullest) for role in config.sampled_roles], dict[Any, tuple[int, int]]()
         for offload, sharing, caches in product(offloads, sharings, product(*sizes)):
-            yield _complete(roles, work, offload, sharing, dict(zip(roles, caches, strict=True)), chosen)
+            yield _complete(roles, work, offload, sharing, dict(zip(config.sampled_roles, caches, strict=True)), chosen)
 
 
 def _caches(role: Footprint, requests: int) -> list[float]:
@@ -166,10 +166,10 @@ def _complete(
     together = PHASES[sharing if hardware.gpu else "all"]  # on a CPU, a sleeping vLLM frees nothing
     beside = max(sum(engines.get(component, 0) for component in phase) for phase in together if "trainer" in phase)
     phases: dict[str, float] = {}
-    seconds: dict[Role, float] = {}
+    updating: dict[Role, float] = {}
     for name, role in roles.items():
         budget, recompute = role.settings.micro_batch_tokens, role.settings.recompute_layers
-        if not role.settings.frozen:
+        if not role.settings.frozen or name not in caches:  # a frozen reward model still computes
             resident = {"none": sum(each.state for each in roles.values()), "idle_role": role.state}.get(offload, 0)
             gradients = role.gradients * (offload != "optimizer")
             room = USABLE * hardware.device_bytes - fixed - resident - beside - gradients
@@ -181,19 +181,22 @@ def _complete(
                 if present := [component for component in _COMPONENTS if component in phase and component in sizes]:
                     label, size = " + ".join(present), fixed + resident + sum(sizes[component] for component in present)
                     phases[label] = max(phases.get(label, 0), size)
-            updating = timing.update(role, budget, recompute, offload)
-            seconds[name] = timing.step(roles, work, name, caches, sharing, updating)
+            updating[name] = timing.update(role, budget, recompute, offload)
             settings |= {f"{name}.micro_batch_tokens": budget, f"{name}.recompute_layers": recompute}
-        settings[f"{name}.cache_gib"] = caches[name] / GIB
+        if name in caches:
+            settings[f"{name}.cache_gib"] = caches[name] / GIB
+    if config.reward_model:  # it learns within the generator's step
+        updating = {"generator": sum(updating.values())}
+    seconds = {name: timing.step(roles, work, name, caches, sharing, each) for name, each in updating.items()}
     total = sum(each * work.steps[name] for name, each in seconds.items())
     return Plan(hardware, settings, phases, beside, _host(roles, offload, max(phases.values())), seconds, total)
 
 
 def overhead(roles: Mapping[Role, Footprint]) -> float:
     """In every phase: the processes themselves, and the bucket that carries weights between them."""
-    hardware = roles["generator"].hardware
+    hardware, engines = roles["generator"].hardware, roles["generator"].config.sampled_roles
     bucket = max(role.largest for role in roles.values()) * hardware.value_bytes
-    return bucket + (1 + len(roles)) * (_DEVICE_PROCESS if hardware.gpu else _CPU_PROCESS)
+    return bucket + (1 + len(engines)) * (_DEVICE_PROCESS if hardware.gpu else _CPU_PROCESS)
 
 
 def _micro_batches(role: Footprint, room: float, offload: Offload) -> tuple[int, int]:

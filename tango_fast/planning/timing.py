@@ -55,7 +55,7 @@ def workload(config: Config, ranks: int) -> Workload:
         return prompts, prompts * plan.verifications
 
     for step in plans:
-        for engine in config.roles:
+        for engine in config.sampled_roles:
             if handed[engine] >= step or not asked(engine, step)[1]:
                 continue
             version = version_at(config, engine, step)
@@ -114,7 +114,7 @@ def micro_batch(role: Footprint, tokens: float, recompute: int, offload: Offload
     algorithm, hardware = role.config.algorithm, role.hardware
     count = (2 if role.settings.lora_rank else 3) + recompute / role.shape.config.num_hidden_layers
     weights = role.shape.layer_weights * (1 + role.lengths.prompt * role.shape.pair_cost) + role.shape.head_weights
-    computing = (algorithm.epochs * count + (algorithm.kl_coef > 0)) * 2 * weights * tokens / FLOPS
+    computing = (algorithm.epochs * count + role.config.holds_reference(role.role)) * 2 * weights * tokens / FLOPS
     moved = algorithm.epochs * (3 * role.weights * hardware.value_bytes + 4 * role.trained)
     moving = moved * (1 - 1 / role.shards) / (_NVLINK if role.shards <= hardware.node_ranks else _network(role))
     moving += (offload == "optimizer") * moved / role.shards / _PCIE
@@ -149,7 +149,8 @@ def step(
     config, hardware, phases = roles["generator"].config, roles["generator"].hardware, PHASES[sharing]
     parts: dict[Component, float] = {"trainer": updating}
     seconds = _GRADING if sharing == "none" else 0.0  # otherwise the update has begun by then
-    for name, role in roles.items() if hardware.engines else ():
+    for name in config.sampled_roles if hardware.engines else ():
+        role = roles[name]
         stays_awake = all(name in phase for phase in phases)
         wakes = work.wakes.get((name, trains), {})
         parts[name] = sum(share * decoding(role, caches[name], wake) for wake, share in wakes.items())

@@ -28,6 +28,13 @@ def read_template(role: Role, source: str, style: StepStyle) -> str:
     return text
 
 
+def template_of(config: Config, role: Role) -> str:
+    """PRIME reads the generator's prompts, and an ORM by default the bare problem and solution."""
+    kind, source = config.reward_model if role == "verifier" else "", config.roles[role].template
+    source = source or (BUILTIN + "outcome" if kind == "orm" else "")
+    return read_template("generator" if kind == "prime" else role, source, config.generator.step_style)
+
+
 class Prompter:
     """One role's template and tokenizer."""
 
@@ -35,13 +42,18 @@ class Prompter:
         settings = config.roles[role]
         self.tokenizer = Tokenizer(tokenizer, stop_ids)
         self._style, self._chat = config.generator.step_style, settings.chat
-        text = read_template(role, settings.template, self._style)
+        text, scores = template_of(config, role), role == "verifier" and config.reward_model == "orm"
+        if scores:  # it is read at the solution's last token, so nothing follows that
+            text = text[: text.rindex("{solution}")]
         if settings.chat:
             if not tokenizer.chat_template:
                 raise InputError(f"{role}.chat = true, but {settings.model} has no chat template: set it to false")
             # The slots are filled afterwards, so no question or solution ever passes through Jinja.
-            message = {"role": "user", "content": text}
-            text = tokenizer.apply_chat_template([message], tokenize=False, add_generation_prompt=True)
+            messages = [{"role": "user", "content": text.rstrip() if scores else text}]
+            messages += [{"role": "assistant", "content": "{solution}"}] if scores else []
+            text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=not scores)
+        elif scores:
+            text += "{solution}"
         self._pieces = _SLOT.split(text)  # fixed text and slot names, in turn
 
     def _fill(self, **values: str) -> Tokens:
@@ -56,6 +68,11 @@ class Prompter:
         if self._style == "paragraphs":  # show the verifier where we cut
             solution = "\n".join(f"<step>{step.body}</step>" for step in steps)
         return self._fill(problem=question, solution=solution, step_count=str(len(steps)))
+
+    def ask_to_score(self, question: str, solution: str) -> Tokens:
+        return self._fill(
+            problem=question, solution=solution, step_count=str(len(solution_steps(solution, self._style)))
+        )
 
     def read_solution(self, completion: Completion) -> Solution:
         text = self.tokenizer.decode(completion.tokens)

@@ -59,16 +59,21 @@ class Policy:
         with_reference: bool,
         on_host: bool = False,
         seed: int = 0,
+        reference: ModelSource | None = None,  # where the model is not at its start
     ) -> None:
         self.source, self.settings, self.world, self._on_host, self._seed = source, settings, world, on_host, seed
         self.offloader = Offloader(world.compute.device)
         self.shape = Shape(source.config)
         self.steps = self.skipped_in_a_row = 0  # of the optimizer
         trains = not settings.frozen
-        self.model = self._load(trains)
+        self.model = self._load(source, trains)
         self.model.recompute(settings.recompute_layers)
-        self.has_reference = with_reference and trains  # under LoRA it is the model with its adapters off
-        self.reference = self._load(trains=False) if self.has_reference and not settings.lora_rank else None
+        self.has_reference = with_reference and (
+            trains or bool(reference)
+        )  # under LoRA it is the model with its adapters off
+        self.reference = (
+            self._load(reference or source, trains=False) if self.has_reference and not settings.lora_rank else None
+        )
         self.optimizer = torch.optim.AdamW(  # it holds no state until its first step
             self.model.parameters(),
             lr=settings.lr,
@@ -77,11 +82,11 @@ class Policy:
             fused=True,
         )
 
-    def _load(self, trains: bool) -> Any:
+    def _load(self, source: ModelSource, trains: bool) -> Any:
         compute, mesh, rank = self.world.compute, self.world.mesh, self.settings.lora_rank
         # An update of 1e-6 vanishes in bf16, so what trains is stored in fp32.
         stored = torch.float32 if trains and not rank else compute.dtype
-        model: Any = Decoder(self.source.config, stored, liger=compute.layers == "liger").requires_grad_(trains)
+        model: Any = Decoder(source.config, stored, liger=compute.layers == "liger").requires_grad_(trains)
         if rank:
             lora.add_adapters(model, rank, self.settings.lora_alpha)
         offload = CPUOffloadPolicy(pin_memory=compute.device.type == "cuda") if self._on_host else OffloadPolicy()
@@ -101,7 +106,7 @@ class Policy:
                 if name not in self.shape.parameters:
                     shard.copy_(lora.initial(name, parameter.shape, self._seed)[rows])
                 elif len(shard):
-                    shard.copy_(self.source.read(name, rows))
+                    shard.copy_(source.read(name, rows))
         return model
 
     def stage(self, batch: PackedBatch) -> Staged:

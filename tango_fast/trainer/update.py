@@ -91,7 +91,9 @@ class Update:
         if (share := self._algorithm.zero_advantage_share) == 1:
             return 1.0
         credits = (self._credit[response] for response in group.responses)
-        return 1.0 if any((1 - self._alpha) * c.outcome or self._alpha * c.scale for c in credits) else share
+        return (
+            1.0 if any((1 - self._alpha) * c.outcome or self._alpha * (c.scale or c.offset) for c in credits) else share
+        )
 
     @property
     def _round_tokens(self) -> int:
@@ -149,6 +151,11 @@ class Update:
         if policy.has_reference:
             with self._trace.span("reference"):
                 batch.ref = policy.logprobs(staged, of_reference=True)
+        elif self._algorithm.kl_coef:  # the scorer holds the reference
+            given = [
+                r.completion.logprobs if r.ref_logprobs is None else r.ref_logprobs for r in batch.packed.responses
+            ]
+            batch.ref = upload(np.concatenate(given), policy.world.compute.device)
         if part:
             with self._trace.span("old log-probs"):
                 batch.old = policy.logprobs(staged)

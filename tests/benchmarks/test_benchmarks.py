@@ -38,6 +38,10 @@ def test_peers(monkeypatch, capfd, engine):
     assert (found["engine"], found["trl_ratio"]) == (engine, theirs / ours) and 0 < found["gradient_error"] < 1e-3
 
 
+def test_prime(monkeypatch, capfd):
+    assert 0 < figures("prime", monkeypatch, capfd)["gradient_error"] < 1e-3
+
+
 def test_cycle(monkeypatch, capfd):
     found = figures("cycle", monkeypatch, capfd)
     released, ours, trade = found["rows"]

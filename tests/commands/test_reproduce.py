@@ -218,7 +218,7 @@ def test_the_arms_get_equal_updates_and_the_steps_true_labels(name):
     config = load_config(name)
     counts = {arm: updates(config.changed(changes)) for arm, changes in arms_of(config).items()}
     generator, verifier = counts.pop("tango")
-    assert list(counts.values()) == [(generator, 0), (generator, 0), (0, verifier), *[(generator, verifier)] * 2]
+    assert list(counts.values()) == [*[(generator, 0)] * 4, (0, verifier), *[(generator, verifier)] * 2]
     task = TASKS[config.data.train]
     lessons = list(task.lessons("test", 200))
     assert not {lesson.problem for lesson in lessons} & set(task.problems("train", 5000))

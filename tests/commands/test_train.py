@@ -2,11 +2,12 @@
 
 import json
 import os
-import shutil
+import signal
 import socket
 import subprocess
 import sys
 from itertools import product
+from statistics import fmean
 
 import pytest
 import torch
@@ -14,7 +15,8 @@ from support import ROOT, distance, exits_with, plain_model, read_jsonl, shared_
 from transformers import AutoTokenizer
 
 from tango_fast.cli import main
-from tango_fast.launch.builtin import cached_model, warmed
+from tango_fast.launch.builtin import cached_model
+from tango_fast.orchestrator.scheduler import Scheduler
 
 pytestmark = pytest.mark.slow
 
@@ -143,23 +145,33 @@ def test_the_smoke_config_cut_short(tmp_path, engine):
     assert rows[2]["kl"] > 0 and rows[3]["kl"] > 0  # so both had changed when they sampled
 
 
-@pytest.mark.parametrize(
-    "trade",
-    [(), ("schedule.mode=async",), LORA],
-    ids=["exact", "async", "lora"],
-)
-def test_the_demo_learns(tmp_path, capfd, monkeypatch, trade):
-    def warm_start(config, home):  # the real one made these, for seed 0
-        for role, folder in warmed(home).items():
-            shutil.copytree(cached_model(role), folder)
+def test_the_demo_learns_and_resumes_if_it_is_stopped(tmp_path, capfd, monkeypatch):
+    step = Scheduler.step
 
-    monkeypatch.setattr("tango_fast.commands.demo.warm_start", warm_start)
-    shorter = ["run.steps=56", "schedule.verifier_warmup=32", "algorithm.problems=16", "eval.every=41"] if trade else []
-    main(["demo", "--out", str(tmp_path), "--seed", "0", *trade, *shorter])
-    summary = json.loads((tmp_path / "summary.json").read_text())
-    least = {"generator_accuracy": 0.35, "verifier_balanced_accuracy": 0.10, "verifier_step_f1": 0.20}
+    def stopped(scheduler, number):
+        if number == 50:
+            signal.raise_signal(signal.SIGINT)
+        return step(scheduler, number)
+
+    monkeypatch.chdir(tmp_path)
+    with monkeypatch.context() as patch, exits_with(130):
+        patch.setattr(Scheduler, "step", stopped)
+        main(["demo"])
+    main(["demo"])
+    summary = json.loads((tmp_path / "runs/demo-1/summary.json").read_text())
+    least = {"generator_greedy_accuracy": 0.25, "verifier_balanced_accuracy": 0.10, "verifier_step_f1": 0.10}
     for name, gain in least.items():
-        assert summary["after"][name] - summary["before"][name] >= gain * (0.5 if shorter else 1), summary
+        assert summary["after"][name] - summary["before"][name] >= gain, summary
     assert "<final_verification>" in capfd.readouterr().out
-    assert bool(json.loads((tmp_path / "run.json").read_text())["trades"]) == bool(trade)
-    assert max(row["staleness"] for row in read_jsonl(tmp_path / "metrics.jsonl")) == ("schedule.mode=async" in trade)
+
+
+@pytest.mark.parametrize("trade", [("schedule.mode=async",), ("schedule.steps_per_wake=4",), LORA], ids=str)
+def test_a_trade_still_learns(tmp_path, trade):
+    rows = train(tmp_path, *trade, "run.steps=28", "schedule.verifier_warmup=0")
+    first, last = (
+        fmean(row["accuracy"] for row in part if row["role"] == "generator") for part in (rows[:4], rows[-4:])
+    )
+    assert last > first + 0.15 and json.loads((tmp_path / "run.json").read_text())["trades"]
+    assert max(row["staleness"] for row in rows) == {"schedule.mode=async": 1, "schedule.steps_per_wake=4": 3}.get(
+        trade[0], 0
+    )

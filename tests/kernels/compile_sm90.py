@@ -9,7 +9,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from tango_kernels import _head, _logprobs, _policy_loss, _step_advantages
+from tango_kernels import _head, _logprobs, _policy_loss, _step_advantages, _token_returns
 
 SCALARS = {"inv_temperature", "clip", "kl_coef", "entropy_coef", "cap"}
 POINTERS = {
@@ -57,6 +57,7 @@ def variants():
     for kind in ("mse", "kl", "abs"):
         yield _policy_loss.policy_loss_kernel, real | lean | {"KL_KIND": kind}
     yield _policy_loss.policy_loss_kernel, real | lean | {"KL_KIND": "kl", "ref_logprobs": None}
+    yield _token_returns.token_returns_kernel, _token_returns.LAUNCH
     for repeats in (1, 3):
         yield _step_advantages.step_advantages_kernel, _step_advantages.LAUNCH | {"R": repeats}
 

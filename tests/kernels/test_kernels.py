@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tango_fast.algorithm.advantages import assign_credit, token_advantages
 from tango_fast.records import Group, Response
-from tango_kernels import policy_loss, step_advantages, token_logprobs
+from tango_kernels import policy_loss, step_advantages, token_logprobs, token_returns
 
 # rows, hidden, vocabulary, chunk: empty, single, ragged around a block, and Qwen2.5-7B's vocabulary
 SIZES = [(0, 8, 11, 4), (1, 1, 1, 4), (7, 5, 37, 3), (5, 16, 4097, 2), (3, 8, 152064, 2)]
@@ -125,6 +125,23 @@ def test_step_advantages_on_ragged_sequences(estimator, backend):
     expected = naive_advantages(groups, estimator, 0.3)
     found = token_advantages(list(expected), assign_credit(groups, estimator), 0.3, DEVICE, backend)
     close([found.cpu()], [torch.cat(list(expected.values()))], 1e-5)
+
+
+@pytest.mark.parametrize("lengths", [[], [1], [1023, 1024, 0, 1025, 2500, 2]])
+def test_token_returns_on_ragged_sequences(lengths, backend):
+    torch.manual_seed(0)
+    rewards, (offset, centre, scale) = (
+        torch.randn(sum(lengths), device=DEVICE),
+        torch.randn(3, len(lengths), device=DEVICE),
+    )
+    starts = torch.tensor([0, *lengths], device=DEVICE).cumsum(0)
+    found = token_returns(starts, rewards, offset=offset, centre=centre, scale=scale, backend=backend)
+    expected = [
+        offset[s] + scale[s] * (own[t:].double() - centre[s]).sum()
+        for s, own in enumerate(rewards.split(lengths) if lengths else [])
+        for t in range(len(own))
+    ]
+    close([found], [torch.tensor(expected, dtype=torch.float64, device=DEVICE)], 1e-6)
 
 
 def test_step_advantages_of_nothing(backend):

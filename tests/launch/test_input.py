@@ -32,7 +32,7 @@ def test_the_docs_give_every_key_with_its_default():
     for key in KEY_TYPES:
         table, name = key.split(".")
         stated = documented[key if key in documented else f"ROLE.{name}"]
-        assert json.loads(stated) == defaults[table][name], key
+        assert json.loads(stated) == json.loads(json.dumps(defaults[table][name])), key
     assert {key.replace("ROLE", "generator") for key in documented} <= KEY_TYPES.keys()
 
 

@@ -36,7 +36,7 @@ def take_steps(world, job):
             """Step 1 is the verifier's, and the next three the generator's."""
             config = job.config.changed({"run.steps": numbers[-1], "algorithm.problems": len(problems)} | changes)
             built.colocator.memory = config.memory
-            rollouts = RolloutManager(config, world, built.colocator, workers, lambda step: problems, built.trace)
+            rollouts = RolloutManager(config, world, built.colocator, workers, lambda *_: problems, built.trace)
             scheduler = Scheduler(
                 config, built.colocator, rollouts, VerifierScorer(config, ClassAverages()), built.trace
             )

@@ -13,6 +13,7 @@ from benchmarks.simulation.parts import VirtualEngine
 from tango_fast.algorithm.schedule import oldest_version, version_at
 from tango_fast.config import PHASES
 from tango_fast.config_file import build_config
+from tango_fast.errors import StepFailed
 from tango_fast.model.known import find_shape
 from tango_fast.orchestrator import colocate
 from tango_fast.orchestrator.rollout import Rollout
@@ -133,6 +134,31 @@ def test_steps_that_may_sample_from_the_same_weights_share_a_wake(mode, values, 
     if mode.get("memory.sharing") != "all":  # where the engine may go on during the update
         assert "".join(r.plan.role[0] if r.passes["generator"] else "." for r in rank.results) == sampling
     assert sum(result.passes["generator"] for result in rank.results) == rank.engines["generator"].passes
+
+
+@pytest.mark.parametrize(
+    "mode", [{}, {"schedule.mode": "serial"}, {"schedule.mode": "async"}, {"schedule.steps_per_wake": 3}], ids=str
+)
+def test_the_groups_kept_by_accuracy_are_the_same_on_any_ranks_and_only_they_are_verified(mode):
+    batches = []
+    for count in (1, 4):
+        ranks = cluster_for(mode | {"algorithm.keep_accuracy": [0.3, 0.5], "run.steps": 5}, count)[0].run()
+        results = ranks[0].results
+        batches.append([[episode.problem for episode in result.episodes] for result in results])
+        assert {len(batch) for batch in batches[-1]} == {6} and len(set(batches[-1][1])) == 6
+        for result in results[1:4]:
+            assert {sum(a.grade.correct for a in episode.attempts) for episode in result.episodes} == {2}
+        sampled = {role: sum(len(rank.engines[role].sampled) for rank in ranks) for role in ("generator", "verifier")}
+        assert sampled["verifier"] == 5 * 6 * 5
+        assert sampled["generator"] == 2 * 6 + 3 * 6 * 5 + 5 * sum(len(result.dropped) for result in results) > 200
+    assert batches[0] == batches[1]
+
+
+def test_data_that_cannot_fill_a_batch_stops_with_advice():
+    cluster, _ = cluster_for({"algorithm.keep_accuracy": [0.2, 0.8], "algorithm.max_batches": 3}, ranks=2)
+    cluster.grade = lambda *case: cluster.clock.timer(0.1, Grade(1.0))
+    with pytest.raises(StepFailed, match=r"step 2 kept 0 of the 6 groups .* from 18 problems.* 18 above .* harder"):
+        cluster.run()
 
 
 def test_a_problems_requests_all_go_to_one_rank():

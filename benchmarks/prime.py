@@ -1,0 +1,119 @@
+"""A PRIME step's updates, ours against a plain form of PRIME's released recipe, both with full recomputation.
+
+The rival repeats every prompt and holds whole logits, but has no padding. It makes the released recipe's passes:
+the generator's old log-probs; the reward model and its reference for the rewards; both again for the reward model's
+update; then the generator's update.
+"""
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from benchmarks import harness
+from benchmarks.plain import MicroBatch, micro_batches, only_logprobs, tuned
+from benchmarks.update import STILL, drift, gradient_of, our_update
+from benchmarks.workload import workload_for
+from tango_fast.algorithm.rewards import ClassAverages
+from tango_fast.config import Config, RunConfig
+from tango_fast.records import Arrivals, Attempt, Episode, Grade, Group, Problem, Response, Solution, StepPlan
+from tango_fast.runtime.distributed import alone
+from tango_fast.trainer.policy import Policy
+from tango_fast.trainer.reward_models import Prime
+
+CONFIG = Config().changed({"verifier.kind": "prime", "algorithm.kl_coef": 0, "algorithm.entropy_coef": 0})
+
+
+def ours(generator: Policy, reward_model: Policy, groups: Sequence[Group]) -> None:
+    episodes, plan = [], StepPlan(1, "generator", 0, 0, 0.0)
+    for group in groups:
+        attempts = tuple(Attempt(Solution(r.completion, "", (), 0), Grade(r.reward), None, ()) for r in group.responses)
+        episodes.append(Episode(group.index, Problem("", ""), group.prompt, attempts))
+    scorer = Prime(CONFIG, ClassAverages(), reward_model, prompter=None)  # type: ignore[arg-type]  # no text is read
+    scorer.score(plan, Arrivals(episodes, None))
+    our_update(generator, scorer.finish(plan), replace(CONFIG.algorithm, problems=len(groups)), 0.0)
+
+
+def plain(generator: Policy, reward_model: Policy, groups: Sequence[Group]) -> None:
+    compute = generator.world.compute
+    batches = [MicroBatch(samples, compute) for samples in micro_batches(groups, generator.settings.micro_batch_tokens)]
+
+    def logprobs(model: Any, batch: MicroBatch) -> Tensor:
+        def head(hidden: Tensor, weight: Tensor) -> Tensor:
+            return tuned(only_logprobs, compute.device)(hidden @ weight.T, batch.following)[batch.rows]
+
+        return model(batch.tokens, batch.positions, batch.attend, head)
+
+    def log_ratios(batch: MicroBatch) -> Sequence[Tensor]:
+        with torch.no_grad():
+            reference = logprobs(reward_model.reference, batch)
+        return (logprobs(reward_model.model, batch) - reference).split(list(map(len, batch.responses)))
+
+    with torch.no_grad():
+        olds = [logprobs(generator.model, batch) for batch in batches]
+        q = {r: each for batch in batches for r, each in zip(batch.responses, log_ratios(batch), strict=True)}
+    for batch in batches:
+        sums = torch.stack([each.sum() for each in log_ratios(batch)])
+        labels = sums.new_tensor([response.reward for response in batch.responses])
+        binary_cross_entropy_with_logits(CONFIG.verifier.beta * sums, labels, reduction="sum").backward()
+    reward_model.step(len(q))
+    advantages = _advantages(groups, q)
+    for batch, old in zip(batches, olds, strict=True):
+        own, ratio = torch.cat([advantages[r] for r in batch.responses]), (logprobs(generator.model, batch) - old).exp()
+        torch.maximum(-own * ratio, -own * ratio.clamp(0.8, 1.2)).sum().backward()
+    generator.step(sum(map(len, q)))
+
+
+def _advantages(groups: Sequence[Group], q: dict[Response, Tensor]) -> dict[Response, Tensor]:
+    def later_sums(rewards: Tensor) -> Tensor:
+        return rewards.flip(0).cumsum(0).flip(0)
+
+    largest, returns = torch.stack([later_sums(each).abs().max() for each in q.values()]).max() + 1e-6, {}
+    for group in groups:
+        n, outcomes = len(group.responses), sum(response.reward for response in group.responses)
+        means = sum(q[response].mean() / largest for response in group.responses)
+        for r in group.responses:
+            returns[r] = (n * r.reward - outcomes + later_sums(n * q[r] / largest - means)) / (n - 1)
+    tokens = torch.cat(list(returns.values()))
+    return {response: (each - tokens.mean()) / (tokens.var() + 1e-8).sqrt() for response, each in returns.items()}
+
+
+def main() -> None:
+    arguments = harness.argument_parser(__doc__).parse_args()
+    with alone(RunConfig()) as world, tempfile.TemporaryDirectory() as folder:
+        workload, compute = workload_for(world.compute, arguments.quick), world.compute
+        source = workload.model(Path(folder), compute)
+        policies = [Policy(source, STILL, world, with_reference=reference) for reference in (False, True)]
+        drift(policies[1].model)
+        groups = [replace(group, responses=group.responses[:4]) for group in workload.batch("generator", 0)]
+
+        def run(step: Any, budget: int) -> None:
+            for policy in policies:
+                policy.settings = replace(STILL, micro_batch_tokens=budget)
+            step(*policies, groups)
+
+        error, limit = 0.0, 1e-3 if compute.dtype == torch.float32 else 0.1
+        for policy in policies:
+            found, expected = (gradient_of(policy, partial(run, step, workload.budgets[0])) for step in (ours, plain))
+            error = max(error, harness.require_same("the plain form", found, expected, limit))
+        sizes = workload.budgets[:2] if compute.device.type == "cuda" else workload.budgets
+        times = harness.race(
+            {f"{s.__name__} {n}": partial(run, s, n) for s in (plain, ours) for n in sizes}, compute.device, 2
+        )
+    rival, own = (min(times[f"{name} {size}"] for size in sizes) for name in ("plain", "ours"))
+    rows = [{"form_and_micro_batch": name, "seconds": seconds} for name, seconds in times.items()]
+    harness.print_table(f"PRIME's two updates: {workload.name}, {workload.problems} problems x 4", rows)
+    print(f"\nThe plain form's best over ours: {rival / own:.2f}. The gradients differ by {error:.1e}.")
+    harness.finish(
+        arguments, compute, {"model": workload.name, "rows": rows, "time_ratio": rival / own, "gradient_error": error}
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,79 @@
+"""Returns from dense token rewards, on packed sequences. At token t of sequence s:
+
+    return = offset[s] + scale[s] · sum over tokens u ≥ t of (reward[u] - centre[s])
+
+The sums run in float64, and start again in each sequence, so a long batch loses no precision.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from tango_kernels._backend import Backend, check_vectors, uses_triton
+
+LAUNCH = {"BLOCK": 1024, "num_warps": 4}
+
+
+def _torch_form(token_starts: Tensor, rewards: Tensor, offset: Tensor, centre: Tensor, scale: Tensor) -> Tensor:
+    lengths = token_starts.diff()
+    padded = pad_sequence(list(rewards.double().split(lengths.tolist())), batch_first=True)
+    real = torch.arange(padded.shape[1], device=rewards.device) < lengths[:, None]
+    sums = ((padded - centre[:, None]) * real).flip(1).cumsum(1).flip(1)
+    return (offset[:, None] + scale[:, None] * sums)[real].to(rewards.dtype)
+
+
+@triton.jit
+def token_returns_kernel(
+    token_starts: tl.tensor,
+    rewards: tl.tensor,
+    base: tl.tensor,
+    centre: tl.tensor,
+    scale: tl.tensor,
+    out: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    s = tl.program_id(0).to(tl.int64)
+    first, end = tl.load(token_starts + s), tl.load(token_starts + s + 1)
+    middle, factor, constant = tl.load(centre + s), tl.load(scale + s), tl.load(base + s)
+    later = tl.zeros([], tl.float64)
+    while end > first:  # a block at a time, from the sequence's end
+        t = end - 1 - tl.arange(0, BLOCK)
+        values = tl.where(t >= first, tl.load(rewards + t, mask=t >= first, other=0.0).to(tl.float64) - middle, 0.0)
+        returns = constant + factor * (later + tl.cumsum(values, 0))
+        tl.store(out + t, returns.to(out.dtype.element_ty), mask=t >= first)
+        later += tl.sum(values, 0)
+        end -= BLOCK
+
+
+def token_returns(
+    token_starts: Tensor,
+    rewards: Tensor,
+    *,
+    offset: Tensor | None = None,
+    centre: Tensor | None = None,
+    scale: Tensor | None = None,
+    backend: Backend | None = None,
+) -> Tensor:
+    """Return [N] in the type of rewards [N], which is fp32 or float64.
+
+    token_starts [S + 1]: the running sum of the sequences' lengths, from 0 to N.
+    offset, centre, scale [S]: by default 0, 0 and 1, which gives the plain sums.
+    """
+    if rewards.ndim != 1 or rewards.dtype not in (torch.float32, torch.float64):
+        raise ValueError(f"rewards is {rewards.dtype} of shape {tuple(rewards.shape)}: expected [N] in fp32 or float64")
+    count = len(token_starts) - 1
+    check_vectors(count + 1, rewards, token_starts=token_starts)
+    check_vectors(count, rewards, offset=offset, centre=centre, scale=scale)
+    terms = (
+        rewards.new_full((count,), default, dtype=torch.float64) if given is None else given.double().contiguous()
+        for given, default in ((offset, 0), (centre, 0), (scale, 1))
+    )
+    arguments = token_starts.long().contiguous(), rewards.contiguous(), *terms
+    if len(rewards) and not uses_triton(backend, rewards):
+        return _torch_form(*arguments)
+    out = rewards.new_empty(len(rewards))
+    if len(rewards):
+        token_returns_kernel[(count,)](*arguments, out, **LAUNCH)
+    return out

@@ -1,0 +1,123 @@
+"""The ORM and PRIME, packed and sharded, against stock transformers on one sequence at a time."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from support import CPU, completion, distance, plain_logprobs, plain_model, record_gradients
+from torch.nn.functional import binary_cross_entropy_with_logits
+from transformers import AutoModelForSequenceClassification
+
+from benchmarks.update import drift
+from tango_fast.algorithm.advantages import assign_credit, token_advantages
+from tango_fast.algorithm.rewards import ClassAverages
+from tango_fast.config_file import build_config
+from tango_fast.launch.preflight import find_roles
+from tango_fast.records import Arrivals, Attempt, Episode, Grade, Problem, Solution, StepPlan
+from tango_fast.runtime.distributed import launch
+from tango_fast.trainer.policy import Policy
+from tango_fast.trainer.reward_models import REWARD_MODELS
+
+PLAN = StepPlan(1, "generator", 3, 0, 0.5)
+TEXTS = {"1 + 1?": ["It is 2.", "It is 3, I think.", "It is 2"], "2 + 5?": ["no", "7", "It may be 8"]}
+GRADES = [True, False, True, False, True, False]
+
+
+def scorer_of(world, kind, folder, **values):
+    lengths = {"model": str(folder), "max_prompt_tokens": 1000, "max_response_tokens": 30}
+    own = {"kind": kind, "micro_batch_tokens": 30, "grad_clip": 1e9, "lr": 1e-2}
+    config = build_config({"generator": lengths | {"template": "builtin:letters"}, "verifier": lengths | own} | values)
+    sources, prompters = find_roles(config, config.roles)
+    policy = Policy(
+        sources["verifier"], config.roles["verifier"], world, with_reference=config.holds_reference("verifier")
+    )
+    asker, grades, episodes = prompters["generator"], iter(GRADES), []
+    for index, (question, texts) in enumerate(TEXTS.items()):
+        solutions = (Solution(completion(asker.tokenizer.encode([text])), text, (), 0) for text in texts)
+        attempts = tuple(Attempt(each, Grade(next(grades)), None, ()) for each in solutions)
+        episodes.append(Episode(index, Problem(question, ""), asker.ask_to_solve(question), attempts))
+    return REWARD_MODELS[kind](config, ClassAverages(), policy, prompters["verifier"]), episodes
+
+
+def step(scorer, episodes):
+    assert scorer.score(PLAN, Arrivals(episodes[::-1], None)) == []
+    return scorer.finish(PLAN)
+
+
+def rewards(groups):
+    return [response.token_rewards for group in groups for response in group.responses]
+
+
+def test_primes_rewards_and_gradient_come_from_one_forward_pass(world, models):
+    scorer, episodes = scorer_of(world, "prime", models["qwen2"], **{"generator.temperature": 0.7})
+    model, reference, passes = plain_model(models["qwen2"]), plain_model(models["qwen2"]), []
+    drift(scorer.policy.model)
+    drift(model)
+    scorer.policy.model.register_forward_pre_hook(lambda _, inputs: passes.append(len(inputs[0])))
+    gradients, groups = record_gradients(scorer.policy), step(scorer, episodes)
+    pairs = [(group.prompt, r.completion.tokens) for group in groups for r in group.responses]
+    q = [plain_logprobs(model, *pair)[0] - plain_logprobs(reference, *pair)[0].detach() for pair in pairs]
+    loss = binary_cross_entropy_with_logits(
+        0.05 * torch.stack([each.sum() for each in q]), torch.tensor(GRADES).float()
+    )
+    loss.backward()
+    assert np.concatenate(rewards(groups)) == pytest.approx(torch.cat(q).detach().numpy(), abs=1e-5)
+    assert scorer.figures["reward_model_loss"] == pytest.approx(loss.item(), abs=1e-6)
+    assert distance(gradients[0], {name: p.grad for name, p in model.named_parameters()}) < 1e-4
+    assert sum(passes) <= sum(len(prompt) - 1 + len(tokens) for prompt, tokens in pairs)
+    cooled = plain_logprobs(reference, *pairs[0], temperature=0.7)[0].detach().numpy()
+    assert groups[0].responses[0].ref_logprobs == pytest.approx(cooled, abs=1e-5)
+    assert not scorer.config.holds_reference("generator")
+
+
+@pytest.mark.parametrize("lora", [0, 2])
+def test_primes_first_rewards_are_exactly_0_and_it_learns_to_rank(world, models, lora):
+    scorer, episodes = scorer_of(world, "prime", models["llama"], **{"verifier.lora_rank": lora})
+    assert not np.concatenate(rewards(step(scorer, episodes))).any() and scorer.figures["reward_model_accuracy"] == 0.5
+    for _ in range(6):
+        step(scorer, episodes)
+    assert scorer.figures["reward_model_accuracy"] == 1
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3"])
+def test_the_orm_is_transformers_classifier(world, models, tmp_path, kind):
+    scorer, episodes = scorer_of(world, "orm", models[kind])
+    assert [each[-1] for each in rewards(step(scorer, episodes))] == [0.5] * 6
+    scorer.policy.save(tmp_path / "orm")
+    model, tokenizer = (
+        AutoModelForSequenceClassification.from_pretrained(tmp_path / "orm"),
+        scorer.policy.source.tokenizer(),
+    )
+    pairs = [(question, text) for question, texts in TEXTS.items() for text in texts]
+    logits = torch.cat([model(**tokenizer("\n\n".join(pair), return_tensors="pt")).logits[0] for pair in pairs])
+    binary_cross_entropy_with_logits(logits, torch.tensor(GRADES).float()).backward()
+    gradients, groups, expected = record_gradients(scorer.policy), step(scorer, episodes), logits.detach().sigmoid()
+    assert [each.sum() for each in rewards(groups)] == pytest.approx(expected.tolist(), abs=1e-5)
+    assert distance(gradients[0], {name: p.grad for name, p in model.named_parameters()}) < 1e-4
+
+    frozen, _ = scorer_of(
+        world, "orm", tmp_path / "orm", **{"verifier.frozen": True, "generator.model": str(models[kind])}
+    )
+    assert frozen.probabilities([*pairs, ("q", "x" * 2000)]) == pytest.approx([*expected.tolist(), None], abs=1e-5)
+    found = token_advantages(groups[0].responses, assign_credit(groups, "grpo"), 0.25, torch.device("cpu"), "torch")
+    outcome, score = ((x - x.mean()) / (x.std() + 1e-6) for x in (torch.tensor(GRADES[:3]).float(), expected[:3]))
+    blend = (0.75 * outcome + 0.25 * score).repeat_interleave(torch.tensor(list(map(len, groups[0].responses))))
+    torch.testing.assert_close(found, blend, atol=1e-3, rtol=0)
+
+
+def two_steps(world, folder):
+    found = []
+    for kind, lora in (("orm", 0), ("orm", 2), ("prime", 0)):
+        scorer, episodes = scorer_of(world, kind, folder, **{"verifier.lora_rank": lora, "verifier.lr": 1e-3})
+        step(scorer, episodes)
+        found.append(np.concatenate(rewards(step(scorer, episodes))))
+    return found
+
+
+@pytest.mark.slow
+def test_the_rewards_are_the_same_on_three_ranks(world, models):
+    for one, three in zip(
+        two_steps(world, models["qwen2"]), launch(replace(CPU, processes=3), two_steps, models["qwen2"]), strict=True
+    ):
+        assert three == pytest.approx(one, abs=2e-3) and np.ptp(one[one != 0]) > 1e-3
