@@ -131,13 +131,14 @@ def _parser() -> ArgumentParser:
     export = command(
         "export",
         "write one role of a checkpoint as a Hugging Face folder",
-        lambda a: _call("export:export", a.folder, a.role, a.out, a.step, a.merge, a.model),
+        lambda a: _call("export:export", a.folder, a.role, a.out, a.step, a.merge, a.model, a.dtype),
     )
     export.add_argument("folder", type=Path, metavar="RUN", help="the run's folder")
     export.add_argument("--role", choices=["generator", "verifier"], default="generator")
     export.add_argument("--out", type=Path, required=True, help="a new folder")
     export.add_argument("--step", type=int, help="default: the newest whole checkpoint")
     export.add_argument("--no-merge", dest="merge", action="store_false", help="write only the LoRA adapters, for peft")
+    export.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     export.add_argument("--model", help="the model that the role started from, if it has moved")
 
     experiment = command(

@@ -39,6 +39,7 @@ PHASES: dict[Sharing, tuple[set[Component], ...]] = {
     "all": ({"generator", "verifier", "trainer"},),
 }
 
+VERSION = "0.2.0"
 BUILTIN = "builtin:"  # prefix of the models, data and templates that need no download
 
 
@@ -69,6 +70,7 @@ class RunConfig(_Table):
     max_skipped_steps: int = _ranged(3, ge=1)
     trace: bool = False
     timeout: float = _ranged(300.0, ge=1, le=86400)
+    date: str = ""  # that chat templates are told; a run takes the day on which it began
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,7 @@ class DataConfig(_Table):
     question: str = ""
     answer: str = ""
     where: str = ""
+    keep_context: bool = False
 
 
 @dataclass(frozen=True)
@@ -105,11 +108,13 @@ class RoleConfig(_Table):
     grad_clip: float = _ranged(1.0, gt=0)
     lora_rank: int = _ranged(0, ge=0)
     lora_alpha: float = _ranged(32.0, gt=0)
-    mean_response_tokens: int = _ranged(0, ge=0)  # for predicting time
     # The planner replaces these three defaults.
     micro_batch_tokens: int = _ranged(0, ge=0)
     recompute_layers: int = _ranged(-1, ge=-1)
     cache_gib: float = _ranged(0.0, ge=0)
+    mean_response_tokens: int = _ranged(0, ge=0)  # for predicting time
+    system_prompt: str = ""
+    chat_arguments: dict[str, Any] = field(default_factory=dict, hash=False)
 
     @property
     def max_length(self) -> int:
@@ -256,7 +261,8 @@ class LogConfig(_Table):
     wandb: str = ""
 
 
-_SHARED_WITH_PRIME = ("trust_remote_code", "template", "chat", "max_prompt_tokens", "max_response_tokens")
+SHARED_WITH_PRIME: tuple[str, ...] = ("trust_remote_code", "template", "chat", "system_prompt", "chat_arguments")
+SHARED_WITH_PRIME += ("max_prompt_tokens", "max_response_tokens")
 
 
 @dataclass(frozen=True)
@@ -284,7 +290,7 @@ class Config(_Table):
         if self.reward_model != "prime":
             return {"generator": self.generator, "verifier": self.verifier}
         # PRIME reads the generator's own tokens, and starts from its model.
-        shared = {key: getattr(self.generator, key) for key in _SHARED_WITH_PRIME}
+        shared = {key: getattr(self.generator, key) for key in SHARED_WITH_PRIME}
         shared["model"] = self.verifier.model if self.verifier.reference else self.generator.model
         return {"generator": self.generator, "verifier": replace(self.verifier, **shared)}
 

@@ -6,6 +6,7 @@ import os
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields
+from datetime import date
 from itertools import chain
 from pathlib import Path
 from typing import Any, get_args
@@ -18,6 +19,7 @@ KEY_TYPES = {
     f"{table.name}.{key.name}": key.type for table in fields(Config) for key in fields(getattr(Config, table.name))
 }
 
+_OPEN_TABLES = ("engine.vllm.", "generator.chat_arguments.", "verifier.chat_arguments.")
 
 Overrides = Mapping[str, Any] | Sequence[str]
 
@@ -70,7 +72,7 @@ def build_config(values: Mapping[str, Any]) -> Config:
     if values.get("verifier.kind") == "prime":
         tables["verifier"] = dict(PRIME_DEFAULTS)
     for key, value in values.items():
-        if key not in KEY_TYPES and not key.startswith("engine.vllm."):
+        if key not in KEY_TYPES and not key.startswith(_OPEN_TABLES):
             raise InputError(f"unknown key {key!r}: {_suggestion(key)}")
         if key.endswith(("run.dir", ".template")) and isinstance(value, str | Path):
             value = os.path.expanduser(value)  # a shell leaves the tilde of key=~/x alone
@@ -132,11 +134,17 @@ def _clashes(config: Config) -> Iterator[str]:
     algorithm = config.algorithm
     if not config.run.dir:
         yield "run.dir is empty: name a folder for the run"
+    try:
+        date.fromisoformat(config.run.date or "2000-01-01")
+    except ValueError:
+        yield f"run.date = {config.run.date!r}: write it as 2026-01-31"
     if config.data.where and not all(config.data.where.partition("=")[:2]):
         yield f"data.where = {config.data.where!r}: write column=value, as in ability=math"
     if config.grading.reward and not all(config.grading.reward.rpartition(":")):
         yield f"grading.reward = {config.grading.reward!r}: write FILE.py:function or module:function"
     for role, settings in config.roles.items():
+        if (settings.system_prompt or settings.chat_arguments) and not settings.chat:
+            yield f"{role}.system_prompt and chat_arguments are for a chat template: set {role}.chat = true"
         if settings.frozen and settings.lora_rank:
             yield f"{role}.lora_rank = {settings.lora_rank}, but the {role} is frozen: set it to 0"
         if settings.mean_response_tokens > settings.max_response_tokens:

@@ -48,6 +48,11 @@ class Grade:
     def correct(self) -> bool:
         return self.reward > 0.5
 
+    @property
+    def known(self) -> bool:
+        """A grader's failure says nothing of the solution, so no verifier may learn from it."""
+        return self.status not in ("timeout", "error")
+
 
 @dataclass(frozen=True, eq=False)
 class Solution:

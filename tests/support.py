@@ -2,6 +2,7 @@
 
 import json
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -9,14 +10,17 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from tango_fast.config import RunConfig
+from tango_fast.config import Config, RunConfig
 from tango_fast.config_file import load_config
+from tango_fast.model.origin import Origin
 from tango_fast.model.synthetic import random_model, tiny_tokenizer
 from tango_fast.records import Completion, Group, Response
 
 ROOT = Path(__file__).parent.parent
 CPU = RunConfig(device="cpu")
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+CASES = ROOT / "tests/cases"
+ORIGIN = Origin("generator", "{problem}", asdict(Config()))
 VOCABULARY = 384  # more than the tokenizer has, as in Qwen's models
 
 

@@ -2,13 +2,14 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
 from tango_fast.config import Config, Role
 from tango_fast.data.store import Problems
 from tango_fast.model.source import ModelSource
-from tango_fast.text.prompts import template_of
+from tango_fast.text.prompts import Prompter, template_of
 
 # A model and a template count by their contents, so they may move; the other keys change only memory and speed.
 _FREE = {"model", "template", "trust_remote_code"}
@@ -17,11 +18,17 @@ _TABLES = {"train": ("algorithm", "schedule"), "sft": ("sft",), "distill": ()}
 _BLOCK, _BLOCKS = 2**20, 64
 
 
-def identity(command: str, config: Config, problems: Problems, sources: dict[Role, ModelSource]) -> dict[str, Any]:
+def identity(
+    command: str,
+    config: Config,
+    problems: Problems,
+    sources: Mapping[Role, ModelSource],
+    prompters: Mapping[Role, Prompter],
+) -> dict[str, Any]:
     found: dict[str, Any] = {"the command": command, "run.seed": config.run.seed}
     found |= {"grading.reward": config.grading.reward, "engine.fp8": config.engine.fp8}
     found["generator.step_style"] = config.generator.step_style
-    found["data.train"] = f"{len(problems)} problems with fingerprint {problems.fingerprint}"
+    found["data.train"] = data_fingerprint(problems)
     for table in (*_TABLES[command], *sources):
         found |= {f"{table}.{key}": value for key, value in asdict(getattr(config, table)).items() if key not in _FREE}
     if found.pop("schedule.mode", None):  # serial and overlap give the same update
@@ -31,9 +38,20 @@ def identity(command: str, config: Config, problems: Problems, sources: dict[Rol
         }
     for role in sources:
         template = template_of(config, role)
-        found[f"{role}.template"] = f"text with fingerprint {hashlib.sha256(template.encode()).hexdigest()[:16]}"
+        found[f"{role}.template"] = _text_fingerprint(template)
+        found[f"the {role}'s chat prompt"] = _text_fingerprint(
+            prompters[role].rendered if config.roles[role].chat else ""
+        )
         found[f"{role}.model"] = model_fingerprint(sources[role])
     return found
+
+
+def data_fingerprint(problems: Problems) -> str:
+    return f"{len(problems)} problems with fingerprint {problems.fingerprint}"
+
+
+def _text_fingerprint(text: str) -> str:
+    return f"text with fingerprint {hashlib.sha256(text.encode()).hexdigest()[:16]}"
 
 
 def model_fingerprint(source: ModelSource) -> str:

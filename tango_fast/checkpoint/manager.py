@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from tango_fast.checkpoint import run_folder, tensors
+from tango_fast.checkpoint.released import models_as_released
 from tango_fast.checkpoint.store import CheckpointStore, RunState
-from tango_fast.config import Config, Role
+from tango_fast.config import VERSION, Config, Role
 from tango_fast.errors import InputError, RunError, Stopped
+from tango_fast.model.origin import Origin
 from tango_fast.model.source import ModelSource
 from tango_fast.records import Completion
 from tango_fast.runtime import signals
@@ -40,8 +42,16 @@ def write_record(config: Config, sources: Mapping[Role, ModelSource], **facts: A
     for role in sources:  # so that the trained models stay usable, wherever the first file goes
         text = template_of(config, role)
         write_text(run_folder.template_copy(Path(config.run.dir), role), text)
+    facts["models_as_released"] = models_as_released(config)
     models = {role: str(source.folder) for role, source in sources.items()}
-    record = {"format": run_folder.FORMAT, **facts, "trades": config.trades, "models": models, "config": asdict(config)}
+    record = {
+        "format": run_folder.FORMAT,
+        "version": VERSION,
+        **facts,
+        "trades": config.trades,
+        "models": models,
+        "config": asdict(config),
+    }
     write_text(Path(config.run.dir, run_folder.RECORD), json.dumps(record, indent=2) + "\n")
 
 
@@ -109,7 +119,9 @@ class CheckpointManager:
             self._save()
         self._saver.wait()
         for role, policy in self._policies.items() if self.state.step == self._config.run.steps else ():
-            policy.save(Path(self._config.run.dir, role))
+            policy.save(
+                Path(self._config.run.dir, role), Origin(role, template_of(self._config, role), asdict(self._config))
+            )
         return self.state.step
 
     def close(self) -> None:

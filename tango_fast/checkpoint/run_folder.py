@@ -66,11 +66,14 @@ def read_record(folder: Path) -> dict[str, Any]:
     return record
 
 
+def earlier_record(folder: Path) -> dict[str, Any] | None:
+    """Of the run that the folder holds. One that stopped before it had finished a step has nothing to keep."""
+    logged = any(path.stat().st_size for path in folder.glob("*.jsonl"))
+    return read_record(folder) if (folder / RECORD).exists() and (logged or CheckpointStore(folder).steps()) else None
+
+
 def check_same_run(folder: Path, identity: dict[str, Any]) -> None:
-    """A run that stopped before it had finished a step has nothing to keep."""
-    if not (folder / RECORD).exists() or not (any(folder.glob("*.jsonl")) or CheckpointStore(folder).steps()):
-        return
-    if changes := differences(read_record(folder)["identity"], identity):
+    if (record := earlier_record(folder)) and (changes := differences(record["identity"], identity)):
         raise InputError(
             f"{folder} holds a run in which {'; '.join(changes)}: put that back, or choose another run.dir"
         )

@@ -15,6 +15,7 @@ from tqdm import tqdm
 from tango_fast.checkpoint import run_folder
 from tango_fast.checkpoint.identity import identity
 from tango_fast.checkpoint.manager import write_record
+from tango_fast.checkpoint.released import dated, models_as_released
 from tango_fast.config import Config
 from tango_fast.data.load import load_problems
 from tango_fast.data.store import Problems
@@ -35,11 +36,14 @@ _AHEAD = 4  # engine-loads of requests in flight, so that one long answer leaves
 def distill(config: Config) -> None:
     folder = Path(config.run.dir)
     run_folder.check_folder(folder, "run.dir", *(() if (folder / run_folder.RECORD).exists() else (ANSWERS, KEPT)))
-    problems, notes = load_problems(config.data, golds=False)
+    config, released = dated(config), models_as_released(config)  # its answers are in the order of that reading
+    problems, notes = load_problems(config.data, golds=False, as_released=released)
     if config.distill.keep == "right" and not any(problem.answer for problem in problems):
         raise InputError("distill.keep = 'right', but no problem has a gold answer: set data.answer, or keep others")
-    service = InferenceService(config, ["generator"])
-    run_folder.check_same_run(folder, made_of := identity("distill", config, problems, service.sources))
+    service = InferenceService(config, ["generator"], released)
+    run_folder.check_same_run(
+        folder, made_of := identity("distill", config, problems, service.sources, service.prompters)
+    )
     log.info("%s", "\n".join(notes))
     with run_folder.held(folder):
         write_record(config, service.sources, paths=service.paths, identity=made_of)
@@ -83,7 +87,7 @@ def _answers(best_of_n: BestOfN, pool: EnginePool, problems: Problems, start: in
             asked = request(config, "generator", prompter.ask_to_solve(problems[ahead].question), ahead)
             flying.append(pool.submit("generator", asked) if asked else None)
         problem, future = problems[index], flying.popleft()
-        text = prompter.tokenizer.decode(future.result().tokens) if future else ""
+        text = prompter.read(future.result()) if future else ""
         truncated = future.result().truncated if future else True
         grade = best_of_n.graders.submit(problem.answer, text, problem.question).result() if problem.answer else None
         yield {

@@ -8,19 +8,20 @@ from safetensors.torch import save_file
 
 from tango_fast.checkpoint import tensors
 from tango_fast.checkpoint.identity import model_fingerprint
-from tango_fast.checkpoint.run_folder import check_empty, read_record
+from tango_fast.checkpoint.run_folder import check_empty, read_record, template_copy
 from tango_fast.checkpoint.store import CheckpointStore
-from tango_fast.config import Role
+from tango_fast.config import BUILTIN, Role
 from tango_fast.errors import InputError
 from tango_fast.model import lora
 from tango_fast.model.decoder import Shape
+from tango_fast.model.origin import Origin
 from tango_fast.model.source import find_model
-from tango_fast.runtime.files import atomic_folder
+from tango_fast.runtime.files import atomic_folder, open_text
 
 log = logging.getLogger(__name__)
 
 
-def export(run: Path, role: Role, out: Path, step: int | None, merge: bool, model: str | None) -> None:
+def export(run: Path, role: Role, out: Path, step: int | None, merge: bool, model: str | None, dtype: str) -> None:
     record, store = read_record(run), CheckpointStore(run)
     settings = record["config"][role]
     rank, alpha = settings["lora_rank"], settings["lora_alpha"]
@@ -35,7 +36,7 @@ def export(run: Path, role: Role, out: Path, step: int | None, merge: bool, mode
         raise InputError(f"{fault}: choose another --step")
     step = (store.newest_whole() if step is None else store.state(step)).step
     name = model or (folder if Path(folder := record["models"][role]).is_dir() else settings["model"])
-    source = find_model(name, "--model")
+    source = find_model(name, "--model", as_released=record.get("models_as_released", "version" not in record))
     if model_fingerprint(source) != record["identity"][f"{role}.model"]:
         raise InputError(f"{name} is not the model that the {role} started from: give that one as --model")
 
@@ -44,14 +45,21 @@ def export(run: Path, role: Role, out: Path, step: int | None, merge: bool, mode
     sizes = lora.adapter_shapes(shape, rank) if rank else shape.parameters
     weights = {name: torch.empty(size) for name, size in sizes.items()}
     tensors.load(store.path(step), {f"{role}/weights/{name}": weight for name, weight in weights.items()})
+    with open_text(template_copy(run, role)) as file:
+        origin = Origin(role, file.read(), record["config"])
     if not merge:
+        base = model or (name if origin.base_model.startswith(BUILTIN) else origin.base_model)
         with atomic_folder(out) as partial:
-            lora.peft_config(rank, alpha, task_type=task, base_model_name_or_path=name).save_pretrained(partial)
-            named = {"base_model.model." + key.replace(".default", ""): weight for key, weight in weights.items()}
+            lora.peft_config(rank, alpha, task_type=task, base_model_name_or_path=base).save_pretrained(partial)
+            named = {
+                "base_model.model." + key.replace(".default", ""): weight.to(getattr(torch, dtype))
+                for key, weight in weights.items()
+            }
             save_file(named, partial / "adapter_model.safetensors", {"format": "pt"})
+            source.finish_export(partial, origin)
     else:
         for key in shape.parameters.keys() - weights.keys():
             base, pair = source.read(key).float(), [weights.pop(part, None) for part in lora.adapter_names(key)]
             weights[key] = base if pair[0] is None or pair[1] is None else lora.merged(base, pair[0], pair[1], alpha)
-        source.save_like(weights, out)
+        source.save_like(weights, out, origin, getattr(torch, dtype))
     log.info("wrote the %s of step %d to %s", role, step, out)

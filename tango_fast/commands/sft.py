@@ -13,6 +13,7 @@ from tango_fast.algorithm.schedule import batch_rows, derive_seed
 from tango_fast.checkpoint import run_folder
 from tango_fast.checkpoint.identity import identity
 from tango_fast.checkpoint.manager import CheckpointManager, launch_resumable, restored, resume
+from tango_fast.checkpoint.released import dated, models_as_released
 from tango_fast.config import Config
 from tango_fast.data.examples import load_examples, unpacked
 from tango_fast.data.store import Problems
@@ -53,14 +54,15 @@ def _prepare(config: Config) -> _Job:
     run_folder.check_run_folder(config)
     check_trackers(config.log)
     check_roles(config, [role])
-    examples = load_examples(config, notes)
+    config = dated(config)
+    examples = load_examples(config, notes, released := models_as_released(config))
     shape = find_shape(config.roles[role].model, f"{role}.model")
     hardware = replace(this_hardware(config, choose_compute(config.run), "vllm"), engines=False)
     plan = fitting_plan(config.training_only(role), {"generator": shape}, hardware)
     config = config.changed({key.replace("generator.", f"{role}."): value for key, value in plan.settings.items()})
     config = config.changed({f"{role}.temperature": 1.0})  # it is for sampling, but would scale these logits too
-    sources, prompters = find_roles(config, [role])
-    run_folder.check_same_run(Path(config.run.dir), made_of := identity("sft", config, examples, sources))
+    sources, prompters = find_roles(config, [role], released)
+    run_folder.check_same_run(Path(config.run.dir), made_of := identity("sft", config, examples, sources, prompters))
     source, prompter, limit = sources[role], prompters[role], config.roles[role].max_length
     if (end := source.tokenizer().eos_token_id) is None:
         raise InputError(f"{role}.model has a tokenizer with no eos_token: add one, so that responses can end")
@@ -82,7 +84,7 @@ def _encoded(config: Config, prompter: Prompter, end: int, row: Problem) -> Grou
     solution, response, ended = unpacked(row)
     solving = config.sft.role == "generator"
     prompt = prompter.ask_to_solve(row.question) if solving else prompter.ask_to_verify(row.question, solution)
-    return example(prompt, np.array([*prompter.tokenizer.encode(["", response]), *([end] if ended else [])], np.int32))
+    return example(prompt, np.array([*prompter.as_response(response), *([end] if ended else [])], np.int32))
 
 
 def _fine_tune(world: World, job: _Job) -> int:

@@ -18,9 +18,9 @@ _SOLUTIONS = ("response", "solution", "steps", "completion")
 _LESSONS = 20_000
 
 
-def load_examples(config: Config, notes: list[str]) -> Problems:
+def load_examples(config: Config, notes: list[str], as_released: bool = False) -> Problems:
     """Each one's `answer` is for `unpacked`."""
-    rows = (row for source in sources_of(config.data) for row in _examples(source, config, notes))
+    rows = (row for source in sources_of(config.data) for row in _examples(source, config, notes, as_released))
     return Problems.store(Problem(question, json.dumps(rest, ensure_ascii=False)) for question, *rest in rows)
 
 
@@ -30,7 +30,7 @@ def unpacked(example: Problem) -> tuple[str, str, bool]:
     return solution, response, ended
 
 
-def _examples(source: str, config: Config, notes: list[str]) -> Iterator[tuple[str, str, str, bool]]:
+def _examples(source: str, config: Config, notes: list[str], as_released: bool) -> Iterator[tuple[str, str, str, bool]]:
     solving = config.sft.role == "generator"
     if task := letters.TASKS.get(source):
         for problem, solution, verification, _ in task.lessons("sft", _LESSONS, config.run.seed):
@@ -39,7 +39,7 @@ def _examples(source: str, config: Config, notes: list[str]) -> Iterator[tuple[s
             )
         return
     kept, empty, style = 0, 0, config.generator.step_style
-    for where, question, solution, row in written(source, config, notes):
+    for where, question, solution, row in written(source, config, notes, as_released):
         if not solving and "verification" not in row:
             raise InputError(f"{where} has the columns {list(row)}: a verifier's examples also need verification")
         target = solution if solving else _text(row["verification"], where)
@@ -55,14 +55,16 @@ def _examples(source: str, config: Config, notes: list[str]) -> Iterator[tuple[s
     notes.append(f"{source}: {kept} examples; {empty} with an empty question or response are left out")
 
 
-def written(source: str, config: Config, notes: list[str]) -> Iterator[tuple[str, str, str, Any]]:
+def written(
+    source: str, config: Config, notes: list[str], as_released: bool = False
+) -> Iterator[tuple[str, str, str, Any]]:
     """(where, question, solution, the whole row)."""
     blank, unwanted, column, condition = 0, 0, config.data.question, config.data.where
-    for number, row in read_rows(source, lambda header: bool(Layout.find(header, column, golds=False))):
+    for number, row in read_rows(source, lambda header: bool(Layout.find(header, column, golds=False)), as_released):
         if row is None:
             blank += 1
             continue
-        where, layout = f"{source}, row {number}", Layout.find(row, column, golds=False)
+        where, layout = f"{source}, row {number}", Layout.find(row, column, golds=False, as_released=as_released)
         if condition and not is_wanted(row, condition, where):
             unwanted += 1
             continue

@@ -1,14 +1,17 @@
 """Finds the question and the gold answer in a row. docs/data.md lists the layouts."""
 
+import ast
 import json
 import re
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 
-from tango_fast.data.sources import fold
-from tango_fast.text.parsing import boxes
+from tango_fast.data.rows import fold
+from tango_fast.data.sources import Number
+from tango_fast.text.parsing import boxes, listed_gold
 
 QUESTIONS = ("question", "problem", "prompt", "messages", "conversations", "query")
 ANSWERS = ("answer", "final_answer", "ground_truth", "reward_model", "expected_answer", "gold", "target", "solution")
@@ -18,6 +21,14 @@ _CLOSING = re.compile(
     r"\s+(Present the answer in LaTex format: \\boxed\{Your answer\}"
     r"|Let's think step by step and output the final answer (within \\boxed\{\}|after \"####\")\.)\Z"
 )
+_REQUEST = re.compile(  # DAPO's, before and after the question
+    r"\ASolve the following math problem step by step\. The last line of your response should be of the form .{1,120}\n"
+    r'|Remember to put your answer on its own line after "Answer:"\.\Z'
+)
+_BEFORE, _OPTIONS = ("context", "passage", "story", "body"), ("options", "choices")  # parts of a question
+# What data sets and spreadsheets put where there is no gold.
+_NO_GOLD = re.compile(r"proof|notfound|#+|#(?:N/A|[A-Z/0_]+[!?])|Err:\d{3}|<NA>|NaN|nan")
+_STRUCTURE = re.compile(r"""\s*+\[?\s*+\{\s*+(["'])(?:role|content|from|ground_truth|style|question|text|label)\1""")
 # (how a rendered prompt ends, what stands before its question)
 _RENDERINGS = (("\nAssistant:", "\nUser: "), ("<|im_end|>\n<|im_start|>assistant", "<|im_start|>user\n"))
 
@@ -28,25 +39,53 @@ class Layout:
 
     question: str
     answer: str
+    joins: bool = False  # other columns that the question needs are added to it
+    as_released: bool = False  # see `read_rows`
 
     @staticmethod
-    def find(columns: Collection[str], question: str = "", answer: str = "", golds: bool = True) -> "Layout | None":
+    def find(
+        columns: Collection[str], question: str = "", answer: str = "", golds: bool = True, as_released: bool = False
+    ) -> "Layout | None":
         """`question` and `answer` are the user's choices, if any. Without `golds`, a question alone will do."""
 
         def first(chosen: str, usual: tuple[str, ...]) -> str:
             names = [fold(chosen)] if chosen else usual
             return next((name for name in names if name in columns or name.split(".")[0] in columns), "")
 
+        joins = not question and not as_released
         for questions, answers in ((QUESTIONS, ANSWERS), *(((asked,), (gold,)) for asked, gold in _PAIRS)):
-            found = Layout(first(question, questions), first(answer, answers))
+            found = Layout(first(question, questions), first(answer, answers), joins, as_released)
             if found.question and found.answer:
                 return found
-        return Layout(asked, "") if not golds and not answer and (asked := first(question, QUESTIONS)) else None
+        return (
+            Layout(asked, "", joins, as_released)
+            if not golds and not answer and (asked := first(question, QUESTIONS))
+            else None
+        )
 
     def read_question(self, row: dict[str, Any]) -> str:
-        value = _at(row, self.question)
+        question = self._own_question(row)
+        if self.as_released or not question:
+            return question
+        question = _REQUEST.sub("", question).strip()
+        if not self.joins or row.keys().isdisjoint((*_BEFORE, *_OPTIONS, "a")):
+            return question
+        before = (row[name].strip() for name in _BEFORE if isinstance(row.get(name), str))
+        options = [] if all(text in question for _, text in _options(row)) else [line for line, _ in _options(row)]
+        return "\n".join([" ".join([*(part for part in before if part not in question), question]), *options])
+
+    def read_context(self, row: dict[str, Any]) -> list[str]:
+        """The system message and the turns before the question, if its column is a chat."""
+        turns = self._structured(self._at(row, self.question))
+        turns = [_turn(each) for each in turns if isinstance(each, dict)] if isinstance(turns, list) else []
+        asked = max((n for n, (role, _) in enumerate(turns) if role in ("user", "human")), default=0)
+        turns = [("system", row["system"]), *turns[:asked]] if isinstance(row.get("system"), str) else turns[:asked]
+        return [text.strip() if role == "system" else f"{role}: {text.strip()}" for role, text in turns if text.strip()]
+
+    def _own_question(self, row: dict[str, Any]) -> str:
+        value = self._at(row, self.question)
         if self.question in ("prompt", "messages", "conversations"):
-            return _unprompted(value, _at(row, "extra_info.question"))
+            return _unprompted(self._structured(value), self._at(row, "extra_info.question"))
         if not isinstance(value, str):
             return _unprompted(value, None)
         if self.question == "code" and "input" in row:
@@ -56,45 +95,92 @@ class Layout:
         return value.strip()
 
     def read_answer(self, row: dict[str, Any]) -> str:
-        gold = _gold(_at(row, self.answer))
-        if marked := re.search(r"(?:\A|\s)####(.*)\Z", gold):  # on the last line, as in GSM8K
+        value = self._at(row, self.answer)
+        if self.joins and type(value) in (int, Number) and (options := _options(row)):  # the right option's place
+            labels = {str(n): line[0] for n, (line, text) in enumerate(options) if line[1:3] == ") "}
+            if str(value) in labels and not any(type(each) in (int, Number) for each in _listed(row)):
+                return labels[str(value)]
+        gold = self._gold(value)
+        if not self.as_released and _NO_GOLD.fullmatch(gold):
+            return ""
+        if marked := re.search(r"(?:\A|\s)####(.*+)", gold[gold.rfind("\n") + 1 :]):  # on the last line, as in GSM8K
             return marked[1].strip()
         if self.answer == "solution" and (found := boxes(gold)):
             return found[-1]
         return "" if self.answer == "solution" and (len(gold) > 100 or "\n" in gold) else gold
 
+    def _at(self, row: dict[str, Any], path: str) -> Any:
+        if path in row:
+            return row[path]
+        value: Any = row
+        for part in path.split("."):
+            fields = value.items() if isinstance(value := self._structured(value), dict) else ()
+            value = next((inner for name, inner in fields if str(name).casefold() == part), None)
+        return value
 
-def _at(row: dict[str, Any], path: str) -> Any:
-    if path in row:
-        return row[path]
-    value: Any = row
-    for part in path.split("."):
-        value = _structured(value)
-        value = (
-            next((v for name, v in value.items() if name.casefold() == part), None) if isinstance(value, dict) else None
-        )
+    def _structured(self, value: Any) -> Any:
+        return value if self.as_released and isinstance(value, str) and "{'" in value[:20] else structured(value)
+
+    def _gold(self, value: Any) -> str:
+        if isinstance(value := self._structured(value), dict):
+            fields = {str(name).casefold(): inner for name, inner in value.items()}
+            names = (*ANSWERS, "value", "text")
+            return self._gold(next((fields[name] for name in names if fields.get(name) is not None), None))
+        if isinstance(value, list):
+            return ", ".join(filter(None, map(self._gold, value)))
+        if value is None or value != value:  # NaN is how pandas writes a missing number
+            return ""
+        if isinstance(value, bool) or self.as_released:
+            return str(value).lower() if isinstance(value, bool) else str(value).strip()
+        return format(Decimal(repr(value)), "f") if isinstance(value, float) else listed_gold(str(value).strip())
+
+
+def structured(value: Any) -> Any:
+    """A table's cell can hold a struct or a chat only as JSON, or as Python spells it. Neither is run."""
+    if not (isinstance(value, str) and (found := _STRUCTURE.match(value))):
+        return value
+    with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
+        if found[1] == '"':
+            return json.loads(value, parse_int=Number, parse_float=Number)
+        return ast.literal_eval(value.strip().replace("}\n {", "}, {"))  # numpy leaves the commas out
+    if found[1] == "'":
+        raise ValueError("a cell holds Python's spelling of a list or struct, which cannot be read: save it as Parquet")
     return value
 
 
-def _structured(value: Any) -> Any:
-    """A table's cell can hold a struct or a chat only as JSON."""
-    if isinstance(value, str) and re.match(r'\s*\[?\s*\{\s*"(role|content|from|ground_truth|style|question)"', value):
-        with suppress(ValueError, RecursionError):
-            return json.loads(value, parse_int=str, parse_float=str)
-    return value
+def _listed(row: dict[str, Any]) -> Any:
+    """The options of a multiple-choice question, as the row holds them."""
+    value = structured(next((row[name] for name in _OPTIONS if row.get(name)), None))
+    if isinstance(value, str) and value.startswith("["):
+        with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
+            value = ast.literal_eval(value)
+    return value or ({name.upper(): row[name] for name in "abcde" if row.get(name)} if row.keys() >= set("abc") else [])
+
+
+def _options(row: dict[str, Any]) -> list[tuple[str, str]]:
+    """Each one's line, and its text."""
+    if isinstance(value := _listed(row), dict):
+        pairs = zip(value["label"], value["text"], strict=False) if value.keys() >= {"label", "text"} else value.items()
+        return [(f"{label}) {text}", str(text)) for label, text in pairs if text is not None]
+    if not isinstance(value, list):
+        return [(str(value), str(value))]
+    texts = [str(each.get("text", each) if isinstance(each, dict) else each) for each in value]
+    labelled = all(re.match(rf"\(?{chr(65 + n)} ?[).:]", text, re.IGNORECASE) for n, text in enumerate(texts[:26]))
+    return [(text if labelled else f"{chr(65 + n)}) {text}", text) for n, text in enumerate(texts)]
+
+
+def _turn(turn: dict[str, Any]) -> tuple[str, str]:
+    text = turn.get("content", turn.get("value"))
+    if isinstance(text, list):  # a message in parts
+        text = "\n".join(str(part.get("text") or "") for part in text if isinstance(part, dict))
+    return str(turn.get("role", turn.get("from"))), text if isinstance(text, str) else ""
 
 
 def _unprompted(prompt: Any, bare: Any) -> str:
     """The question within chat messages or a rendered template. `bare` is the question, if the row says."""
-    if isinstance(prompt := _structured(prompt), list):
-        turns = [
-            turn
-            for turn in prompt
-            if isinstance(turn, dict) and turn.get("role", turn.get("from")) in ("user", "human")
-        ]
-        prompt = turns[-1].get("content", turns[-1].get("value")) if turns else None
-    if isinstance(prompt, list):  # a message in parts
-        prompt = "\n".join(str(part.get("text") or "") for part in prompt if isinstance(part, dict))
+    if isinstance(prompt, list):
+        turns = (_turn(turn) for turn in reversed(prompt) if isinstance(turn, dict))
+        prompt = next((text for role, text in turns if role in ("user", "human")), None)
     if not isinstance(prompt, str):
         return ""
     prompt = prompt.strip()
@@ -105,14 +191,3 @@ def _unprompted(prompt: Any, bare: Any) -> str:
             prompt = ("\n" + prompt).removesuffix(ending).rpartition(opening)[2].strip()
     closing = _CLOSING.search(prompt, max(0, len(prompt) - 120))
     return prompt[: closing.start()].rstrip() if closing else prompt
-
-
-def _gold(value: Any) -> str:
-    if isinstance(value := _structured(value), dict):
-        fields = {name.casefold(): inner for name, inner in value.items()}
-        return _gold(next((fields[name] for name in (*ANSWERS, "value", "text") if fields.get(name) is not None), None))
-    if isinstance(value, list):
-        return ", ".join(filter(None, map(_gold, value)))
-    if value is None or value != value:  # NaN is how pandas writes a missing number
-        return ""
-    return str(value).lower() if isinstance(value, bool) else str(value).strip()

@@ -1,7 +1,9 @@
 """Reads the configured sources, and accounts for every row."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,16 +11,25 @@ from tango_fast.config import DataConfig, listed
 from tango_fast.data import letters
 from tango_fast.data.layouts import ANSWERS, QUESTIONS, Layout
 from tango_fast.data.named import NAMED
-from tango_fast.data.sources import MAX_ROW_CHARACTERS, fold, read_rows
+from tango_fast.data.rows import MAX_ROW_CHARACTERS, fold
+from tango_fast.data.sources import read_rows
 from tango_fast.data.store import Problems
 from tango_fast.errors import InputError
 from tango_fast.records import Problem
 
+# What JSON makes of \frac, \boxed, \times or \right when their backslash is not doubled.
+_MANGLED = re.compile(
+    r"\f(?:rac|orall)|\x08(?:oxed|egin|inom|eta|ar|ig|mod)|\t(?:imes|ext[{b]|heta|frac|riangle)|\r(?:ight|angle|floor)"
+    r"|\n(?:eq[ \d]|abla)"
+)
 
-def load_problems(data: DataConfig, golds: bool = True) -> tuple[Problems, list[str]]:
+
+def load_problems(data: DataConfig, golds: bool = True, as_released: bool = False) -> tuple[Problems, list[str]]:
     """With lines that say what was read. They are for the caller to show, once nothing else is wrong."""
     notes: list[str] = []
-    problems = Problems.store(each for source in sources_of(data) for each in read_problems(source, data, notes, golds))
+    problems = Problems.store(
+        each for source in sources_of(data) for each in read_problems(source, data, notes, golds, as_released)
+    )
     questions = Counter(_likeness(problem) for problem in problems)
     notes.append(
         f"{len(problems)} problems in all, of which {len(problems) - len(questions)} repeat an earlier question"
@@ -39,16 +50,20 @@ def _likeness(problem: Problem) -> int:
     return hash(" ".join(problem.question.casefold().split()))
 
 
-def read_problems(source: str, data: DataConfig, notes: list[str], golds: bool = True) -> Iterator[Problem]:
+def read_problems(
+    source: str, data: DataConfig, notes: list[str], golds: bool = True, as_released: bool = False
+) -> Iterator[Problem]:
     """Without `golds`, a problem's answer may be empty."""
     if task := letters.TASKS.get(source):
         yield from task.problems("train", 20_000)
         return
     name, _, place = source.partition(":")
     named, layout, kept = NAMED.get(name), None, 0
-    find = partial(Layout.find, question=data.question, answer=data.answer, golds=golds)
+    find = partial(Layout.find, question=data.question, answer=data.answer, golds=golds, as_released=as_released)
     left_out: dict[str, list[int]] = {}
-    for number, row in named.rows(name, place) if named else read_rows(source, lambda header: bool(find(header))):
+    contexts = mangled_rows = 0
+    rows = named.rows(name, place) if named else read_rows(source, lambda header: bool(find(header)), as_released)
+    for number, row in rows:
         if row is None:
             left_out.setdefault("blank or a title", []).append(number)
             continue
@@ -58,7 +73,9 @@ def read_problems(source: str, data: DataConfig, notes: list[str], golds: bool =
         if named and named.only and row[named.only[0]] not in named.only[1:]:
             left_out.setdefault(f"of another {named.only[0]}", []).append(number)
             continue
-        found = named.layout(row) if named else find(row)  # files that were joined may mix layouts
+        found = (
+            replace(named.layout(row), as_released=as_released) if named else find(row)
+        )  # files that were joined may mix layouts
         if not found and not layout:
             needs = data.question or " or ".join(QUESTIONS[:3]), data.answer or " or ".join(ANSWERS[:3])
             raise InputError(
@@ -66,9 +83,28 @@ def read_problems(source: str, data: DataConfig, notes: list[str], golds: bool =
                 "data.question and data.answer name others"
             )
         layout = layout or found
-        problem = Problem(found.read_question(row), found.read_answer(row)) if found else Problem("", "")
-        if problem.question and (problem.answer or not golds):
+        try:
+            problem = Problem(found.read_question(row), found.read_answer(row)) if found else Problem("", "")
+        except ValueError as error:
+            raise InputError(f"{source}, row {number}: {error}") from None
+        if not as_released and (
+            mangled := _MANGLED.search(f"{problem.question} {problem.answer}") or _lost_start(row, found)
+        ):
+            if source.lower().endswith((".json", ".jsonl", ".ndjson")):
+                raise InputError(
+                    f"{source}, row {number} holds {mangled[0]!r}: JSON has read a LaTeX command's backslash as a "
+                    "control character; write each backslash twice"
+                )
+            mangled_rows += 1
+        if found and problem.question and (problem.answer or not golds):
             problem = named.recast(problem, row) if named else problem
+            if context := [] if as_released else found.read_context(row):
+                contexts += 1
+                problem = (
+                    replace(problem, question="\n\n".join([*context, problem.question]))
+                    if data.keep_context
+                    else problem
+                )
             check_text(problem.question + problem.answer, f"{source}, row {number}")
             kept += 1
             yield problem
@@ -81,13 +117,27 @@ def read_problems(source: str, data: DataConfig, notes: list[str], golds: bool =
     notes.append(
         f"{source}: {kept} problems from the columns {layout.question} and {layout.answer or 'no gold'}; {omitted}"
     )
+    if mangled_rows:
+        notes.append(f"warning: in {mangled_rows} rows of {source}, a LaTeX backslash has become a control character")
+    if contexts and not data.keep_context:
+        notes.append(
+            f"warning: {contexts} rows of {source} have a system message or earlier turns, which are left out; "
+            "data.keep_context=true puts them before the question"
+        )
+
+
+def _lost_start(row: dict[str, Any], layout: Layout | None) -> re.Match[str] | None:
+    """Stripping a cell also strips the form feed that a leading \\frac has become."""
+    cells = (row.get(layout.question), row.get(layout.answer)) if layout else ()
+    return next(filter(None, (_MANGLED.match(cell) for cell in cells if isinstance(cell, str))), None)
 
 
 def is_wanted(row: dict[str, Any], condition: str, where: str) -> bool:
     column, _, value = condition.partition("=")
     if (column := fold(column)) not in row:
         raise InputError(f"{where} has the columns {list(row)}, but data.where needs {column!r}")
-    return str(row[column]).strip() == value.strip()
+    cell, value = str(row[column]).strip(), value.strip()
+    return cell == value or (value.lower() in ("true", "false") and cell.lower() == value.lower())
 
 
 def check_text(text: str, where: str) -> None:

@@ -6,7 +6,8 @@ from typing import Any
 
 from tango_fast.config import Check
 from tango_fast.data.layouts import Layout
-from tango_fast.data.sources import Row, read_rows
+from tango_fast.data.rows import Row
+from tango_fast.data.sources import read_rows
 from tango_fast.errors import InputError, first_line
 from tango_fast.records import Problem
 
@@ -35,7 +36,8 @@ class Named:
             yield number, row
 
     def layout(self, row: dict[str, Any]) -> Layout:
-        return Layout(*(next((name for name in names.split("|") if name in row), "") for names in self.columns[:2]))
+        question, gold = (next((name for name in names.split("|") if name in row), "") for names in self.columns[:2])
+        return Layout(question, gold)
 
     def _lacks(self, columns: Any) -> bool:
         return any(names and not set(names.split("|")) & set(columns) for names in self.columns)

@@ -17,12 +17,9 @@ import numpy as np
 
 from tango_fast.errors import InputError
 from tango_fast.records import Problem
+from tango_fast.runtime.files import cache_folder
 
 _SMALL = 2**22  # bytes that are not worth a file
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tango_fast"
 
 
 @dataclass(frozen=True, eq=False)

@@ -67,6 +67,7 @@ class VllmEngine:
             "max_num_batched_tokens": max(PREFILL_TOKENS, spec.max_sequences),
             "gpu_memory_utilization": 0.05,  # sizes nothing, but start-up checks that this share is free
             "enforce_eager": not gpu,
+            "hf_overrides": {"tie_word_embeddings": spec.source.config.tie_word_embeddings},  # as its weights have it
         }
         weights: dict[str, Any] = {"tensor_parallel_size": spec.devices}
         if not spec.from_files:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from tango_fast.algorithm.schedule import derive_seed
 from tango_fast.config import Check, Config, Role
 from tango_fast.grading.pool import Graders
 from tango_fast.records import Candidate, Choice, Completion, Request, Review, Tokens
-from tango_fast.text.parsing import VERIFICATION_END, answer_boxes, read_verdict, solution_steps
+from tango_fast.text.parsing import VERIFICATION_END, answer_boxes, read_verdict, solution_steps, thinking_end
 from tango_fast.text.prompts import Prompter
 
 Ask = Callable[[Role, Sequence[Request]], list[Completion]]
@@ -32,6 +32,10 @@ def request(config: Config, role: Role, prompt: Tokens, draw: int | None) -> Req
         return Request(prompt, 0, room, 0.0, stop=stop)
     seed = derive_seed(config.run.seed, "panel", prompt.tobytes().hex(), draw)
     return Request(prompt, seed, room, settings.temperature, settings.top_p, stop)
+
+
+def _stopped_while_thinking(prompter: Prompter, completion: Completion) -> bool:
+    return thinking_end(text := prompter.read(completion)) == len(text) > 0 and prompter.cut_too_soon(completion)
 
 
 @dataclass(frozen=True)
@@ -81,12 +85,16 @@ class BestOfN:
 
     def _sample(self, role: Role, prompts: Sequence[Tokens], draws: Sequence[int | None]) -> list[list[Written]]:
         requests = [[request(self.config, role, prompt, draw) for draw in draws] for prompt in prompts]
-        completions = iter(self.ask(role, [each for row in requests for each in row if each]))
+        asked, prompter = [each for row in requests for each in row if each], self.prompters[role]
+        sampled = dict(zip(asked, self.ask(role, asked), strict=True))
+        if role == "verifier":  # one that drafted its verdict while thinking goes on, from the same seed
+            again = [each for each in asked if _stopped_while_thinking(prompter, sampled[each])]
+            sampled |= zip(again, self.ask(role, [replace(each, stop="") for each in again]), strict=True)
 
         def read(completion: Completion) -> Written:
-            return Written(self.prompters[role].tokenizer.decode(completion.tokens), completion.truncated)
+            return Written(prompter.read(completion), completion.truncated)
 
-        return [[read(next(completions)) if each else Written(too_long=True) for each in row] for row in requests]
+        return [[read(sampled[each]) if each else Written(too_long=True) for each in row] for row in requests]
 
     def _steps(self, solution: str) -> tuple[str, ...]:
         return tuple(step.body.strip() for step in solution_steps(solution, self.config.generator.step_style))

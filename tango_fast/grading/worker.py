@@ -33,7 +33,6 @@ def _users(name: str) -> Reward:
 
 def serve(parent: Connection, settings: GradingConfig) -> None:
     """Answers first with None and then with rewards, or at any point with the text of an error."""
-    is_correct("1/2", ["0.5"])  # builds the parser, off the first answer's clock
     checks = {"math": is_correct, "truth": same_truth, "literal": same_literal, "table": same_cells}
     rewards = {name: _on_boxes(check) for name, check in checks.items()}
     try:

@@ -8,9 +8,9 @@ from filelock import FileLock
 from tango_fast.algorithm.schedule import derive_seed
 from tango_fast.config import ROLES, Config, Role, RunConfig
 from tango_fast.data import letters
-from tango_fast.data.store import cache_folder
 from tango_fast.launch.jobs import run_in_parallel
 from tango_fast.model import synthetic
+from tango_fast.runtime.files import cache_folder
 
 log = logging.getLogger(__name__)
 

@@ -11,14 +11,15 @@ from typing import Any
 import torch
 
 from tango_fast.checkpoint.identity import identity
+from tango_fast.checkpoint.released import dated, models_as_released, read_data
 from tango_fast.checkpoint.run_folder import check_run_folder, check_same_run
 from tango_fast.config import BUILTIN, Config, EngineConfig, Role
 from tango_fast.data import letters
-from tango_fast.data.load import load_problems
 from tango_fast.data.store import Problems
 from tango_fast.engines.spec import EngineKind
 from tango_fast.errors import InputError
 from tango_fast.evaluation.cases import Case, load_cases
+from tango_fast.grading.answers import accepts_itself
 from tango_fast.grading.pool import check_reward
 from tango_fast.launch.builtin import cached_model
 from tango_fast.model.attention import repeats_keys
@@ -59,7 +60,8 @@ def prepare(config: Config) -> Job:
         raise InputError("verifier.reference is for using a trained PRIME model: remove it for training")
     check_run_folder(config)
     check_trackers(config.log)
-    problems, notes = load_problems(config.data)
+    config = dated(config)
+    problems, notes, known_as = read_data(config)
     check_roles(config, config.roles)
     check_reward(config.grading)
     cases = load_cases(config, notes)
@@ -68,8 +70,18 @@ def prepare(config: Config) -> Job:
         notes.append("PRIME's reward model starts from generator.model, so verifier.model is not used")
     plan = fitting_plan(config, find_shapes(config, {role: s.model for role, s in config.roles.items()}), hardware)
     config = config.changed(plan.settings)
-    sources, prompters = find_roles(config, config.roles)
-    check_same_run(Path(config.run.dir), made_of := identity("train", config, problems, sources))
+    sources, prompters = find_roles(config, config.roles, models_as_released(config))
+    made_of = identity("train", config, problems, sources, prompters)
+    check_same_run(Path(config.run.dir), made_of | {"data.train": known_as})
+    if not config.grading.reward:
+        unmatched = sum(not accepts_itself(problem.answer) for problem in problems)
+        notes.append(f"{unmatched} of {len(problems)} golds do not accept themselves, so no solution to them can score")
+    for role, source in sources.items() if models_as_released(config) and not config.reward_model else ():
+        now = find_roles(config, [role])[0][role]
+        if (now.files, now.config.tie_word_embeddings) != (source.files, source.config.tie_word_embeddings):
+            notes.append(
+                f"warning: version 0.1 left out the adapter or head of {role}.model, so this run goes on without"
+            )
     kept = _short_enough(config, problems, prompters["generator"])
     notes.append(
         f"{len(problems) - len(kept)} of {len(problems)} problems exceed generator.max_prompt_tokens and are left out"
@@ -97,14 +109,16 @@ def find_shapes(config: Config, models: Mapping[Role, str]) -> dict[Role, Shape]
     return shapes
 
 
-def find_roles(config: Config, roles: Iterable[Role]) -> tuple[dict[Role, ModelSource], dict[Role, Prompter]]:
+def find_roles(
+    config: Config, roles: Iterable[Role], as_released: bool = False
+) -> tuple[dict[Role, ModelSource], dict[Role, Prompter]]:
     """Downloads or warm-starts the models if need be, and checks their files."""
     sources: dict[Role, ModelSource] = {}
     for role in sorted(roles, key=lambda role: config.roles[role].model.startswith(BUILTIN)):
         settings = config.roles[role]
         builtin: Role = "generator" if config.reward_model == "prime" else role
         name = str(cached_model(builtin)) if settings.model == letters.NAME else settings.model
-        sources[role] = find_model(name, f"{role}.model", settings.trust_remote_code)
+        sources[role] = find_model(name, f"{role}.model", settings.trust_remote_code, as_released)
         if role == "verifier" and config.reward_model == "orm":
             if settings.frozen and not is_classifier(sources[role].config):
                 raise InputError(
@@ -158,7 +172,7 @@ def _check_model(config: Config, role: Role, source: ModelSource) -> None:
     for name, size in shape.parameters.items():
         if source.shapes.get(name) != size:
             raise InputError(f"{role}.model = {settings.model!r} has no {name} of shape {size}: save it again, whole")
-    length, limit = settings.max_length, source.config.max_position_embeddings
+    length, limit = settings.max_length, shape.positions
     if length > limit:
         raise InputError(
             f"{role}.max_prompt_tokens + max_response_tokens = {length}, but the model has {limit} positions: "

@@ -9,20 +9,19 @@ from tango_fast.checkpoint.run_folder import METRICS, RECORD, read_log, read_rec
 from tango_fast.config import ROLES, Config
 from tango_fast.config_file import Overrides, build_config, load_config, parse_overrides
 from tango_fast.errors import InputError
+from tango_fast.model.origin import PROMPT_KEYS, settings_of
 
 log = logging.getLogger(__name__)
-
-# Not a reward function or trust_remote_code: a folder must not be able to ask for code to be run.
-_INHERITED = {"template", "chat", "step_style", "max_prompt_tokens", "max_response_tokens", "temperature", "top_p"}
-_INHERITED |= {"kind", "beta"}
 
 
 def config_for(target: str | Path, overrides: Overrides = ()) -> Config:
     folder, asked = Path(target).expanduser(), parse_overrides(overrides)
     if os.path.exists(folder / RECORD):
         return build_config(_of_run(folder, asked) | asked)
-    if os.path.exists(folder / "config.json"):
-        return build_config({"generator.model": str(folder), "verifier.model": str(folder)} | asked)
+    if os.path.exists(folder / "config.json") or os.path.exists(folder / "adapter_config.json"):
+        return build_config(
+            {"generator.model": str(folder), "verifier.model": str(folder)} | settings_of(folder) | asked
+        )
     if os.path.isdir(folder):
         raise InputError(f"{folder} has neither {RECORD} nor config.json: give a run's folder, a model's, or a config")
     return load_config(target, asked)
@@ -35,8 +34,11 @@ def _of_run(folder: Path, asked: dict[str, Any]) -> dict[str, Any]:
     finished = any(row["step"] == stored["run"]["steps"] for row in read_log(folder / METRICS))
     values = {f"eval.{key}": value for key, value in stored["eval"].items()}
     values |= {"run.seed": stored["run"]["seed"], "verifier.enabled": stored["verifier"]["enabled"]}
+    values["run.date"] = stored["run"].get("date", "")
     for role in ROLES:
-        values |= {f"{role}.{key}": value for key, value in stored[role].items() if key in _INHERITED}
+        values |= {
+            f"{role}.{key}": value for key, value in stored[role].items() if key in PROMPT_KEYS or key == "template"
+        }
         if role in record["models"]:
             values[f"{role}.template"] = str(template_copy(folder, role))
         if distilled or role not in record["models"] or stored[role]["frozen"]:

@@ -95,6 +95,14 @@ class Shape:
         return {name: tuple(p.shape) for name, p in Decoder(self.config, torch.float32).named_parameters()}
 
     @property
+    def positions(self) -> int:
+        """The longest sequence. YaRN and linear scaling stretch the length that the model was trained at."""
+        rope, stated = self.config.rope_parameters or {}, self.config.max_position_embeddings
+        if rope.get("rope_type") not in ("yarn", "linear"):
+            return stated
+        return max(stated, int((rope.get("factor") or 1) * rope.get("original_max_position_embeddings", stated)))
+
+    @property
     def architecture(self) -> str:
         """transformers' class, by which vLLM knows the model."""
         return MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)].__name__

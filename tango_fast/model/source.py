@@ -1,6 +1,9 @@
 """A model's files: finding and checking them without loading weights, reading slices, and writing."""
 
+import hashlib
 import json
+import shutil
+import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -8,20 +11,31 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+from filelock import FileLock
 from huggingface_hub import save_torch_state_dict, snapshot_download, try_to_load_from_cache
 from huggingface_hub.utils import disable_progress_bars
 from safetensors import safe_open
 from torch import Tensor
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from tango_fast.errors import InputError, first_line
 from tango_fast.model.architectures import ARCHITECTURES
 from tango_fast.model.decoder import SCORE_HEAD, as_classifier, is_classifier
-from tango_fast.runtime.files import atomic_folder
+from tango_fast.model.origin import ORIGIN, Origin
+from tango_fast.runtime.files import atomic_folder, cache_folder
 
 T = TypeVar("T")
 
-_HUB_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "model*.safetensors"]
+_HUB_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "model*.safetensors", "adapter_model.safetensors"]
+_TOKENIZER_FILES = (
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.*",
+)
+_ADAPTER = "adapter_config.json"
 
 
 @dataclass(frozen=True)
@@ -47,33 +61,91 @@ class ModelSource:
         shapes = {SCORE_HEAD: (1, self.config.hidden_size), **self.shapes}
         return replace(self, config=as_classifier(self.config), shapes=shapes)
 
-    def save_like(self, weights: dict[str, Tensor], folder: Path) -> None:
-        """Write fp32 weights beside this model's settings. The folder appears only when it is whole."""
-        settings = _json(self.folder / "config.json") | {"dtype": "float32"}
+    def save_like(
+        self, weights: dict[str, Tensor], folder: Path, origin: Origin, dtype: torch.dtype = torch.float32
+    ) -> None:
+        """Write the weights beside this model's settings. The folder appears only when it is whole."""
+        settings = _json(self.folder / "config.json") | {"dtype": str(dtype).removeprefix("torch.")}
         settings.pop("torch_dtype", None)
         if is_classifier(self.config):
             settings |= {key: getattr(self.config, key) for key in ("architectures", "id2label", "label2id")}
+        if settings.get("tie_word_embeddings"):
+            settings["tie_word_embeddings"] = self.config.tie_word_embeddings
         generation = _json(self.folder / "generation_config.json") | {"eos_token_id": self.stop_ids}
         with atomic_folder(folder) as partial:
-            save_torch_state_dict(weights, partial, metadata={"format": "pt"})
+            save_torch_state_dict(
+                {name: each.to(dtype) for name, each in weights.items()}, partial, metadata={"format": "pt"}
+            )
             (partial / "config.json").write_text(json.dumps(settings, indent=2))
             (partial / "generation_config.json").write_text(json.dumps(generation, indent=2))
-            self.tokenizer().save_pretrained(partial)
+            self.finish_export(partial, origin)
+
+    def finish_export(self, folder: Path, origin: Origin) -> None:
+        copy_tokenizer(self.folder, folder, self.trusted)
+        origin.write(folder)
+        for path in folder.glob("*.safetensors"):  # the library makes them private to their owner
+            shutil.copymode(folder / ORIGIN, path)
 
 
-def find_model(name: str, key: str = "model", trusted: bool = False) -> ModelSource:
-    """`name` is a folder or a Hugging Face name; `key` is the config key that errors blame."""
-    return _read(
-        name,
-        key,
-        [*_HUB_FILES, "*.py"] if trusted else _HUB_FILES,
-        lambda folder, where: _inspect(folder, where, trusted),
+def copy_tokenizer(source: Path, target: Path, with_code: bool = False) -> None:
+    """As they are: saved afresh, they might no longer load in the older transformers that these load in."""
+    for pattern in (*_TOKENIZER_FILES, "*.py") if with_code else _TOKENIZER_FILES:
+        for path in source.glob(pattern):
+            shutil.copyfile(path, target / path.name)
+
+
+def find_model(name: str, key: str = "model", trusted: bool = False, as_released: bool = False) -> ModelSource:
+    """`name` is a folder or a Hugging Face name; `key` is the config key that errors blame.
+
+    `as_released` takes the weights that version 0.1 took, for a run that it began.
+    """
+
+    def inspect(folder: Path, where: str) -> ModelSource:
+        if (folder / _ADAPTER).exists() and not as_released:
+            own = any(folder.glob("model*.safetensors")) and (folder / "config.json").exists()
+            base = (
+                _inspect(folder, where, trusted) if own else find_model(_base_of(folder), f"the base of {key}", trusted)
+            )
+            folder = _merged(folder, base)
+        return _inspect(folder, where, trusted, as_released)
+
+    return _read(name, key, [*_HUB_FILES, "*.py"] if trusted else _HUB_FILES, inspect)
+
+
+def _base_of(adapter: Path) -> str:
+    return str(_json(adapter / _ADAPTER)["base_model_name_or_path"])
+
+
+def _merged(adapter: Path, base: ModelSource) -> Path:
+    """peft merges it once, into a folder that is kept, so that the engines can read it too."""
+    from peft import PeftModel
+
+    files = sorted(
+        {*adapter.glob("adapter_*"), *base.files.values(), *adapter.glob("tok*"), *base.folder.glob("*.json")}
     )
+    stamp = repr([(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files])
+    merged = cache_folder() / "merged" / hashlib.sha256(stamp.encode()).hexdigest()[:16]
+    with FileLock(f"{merged}.lock"):
+        if not merged.exists():
+            with atomic_folder(merged) as partial, tempfile.TemporaryDirectory() as bare:
+                for path in (path for path in base.folder.iterdir() if not path.name.startswith("adapter_")):
+                    Path(bare, path.name).symlink_to(path)
+                auto = AutoModelForSequenceClassification if is_classifier(base.config) else AutoModelForCausalLM
+                PeftModel.from_pretrained(
+                    auto.from_pretrained(bare, dtype=torch.float32), adapter
+                ).merge_and_unload().save_pretrained(partial)
+                copy_tokenizer(adapter if (adapter / "tokenizer.json").exists() else base.folder, partial, base.trusted)
+    return merged
 
 
 def find_config(name: str, key: str = "model") -> Any:
     """Only its config.json, which is all that is downloaded."""
-    return _read(name, key, ["config.json"], _config)
+
+    def own_or_its_bases(folder: Path, where: str) -> Any:
+        own = (folder / "config.json").exists()
+        return _config(folder, where) if own else find_config(_base_of(folder), f"the base of {key}")
+
+    return _read(name, key, ["config.json", _ADAPTER], own_or_its_bases)
 
 
 def _read(name: str, key: str, files: list[str], reader: Callable[[Path, str], T]) -> T:
@@ -88,7 +160,7 @@ def _read(name: str, key: str, files: list[str], reader: Callable[[Path, str], T
             raise InputError(
                 f"{where} is not a folder, and Hugging Face did not serve it ({first_line(error)}): check the name"
             ) from None
-    if not (folder / "config.json").is_file():
+    if not any((folder / name).is_file() for name in ("config.json", _ADAPTER)):
         raise InputError(f"{where} has no config.json: give a folder written by save_pretrained")
     try:
         return reader(folder.resolve(), where)
@@ -99,7 +171,7 @@ def _read(name: str, key: str, files: list[str], reader: Callable[[Path, str], T
 
 
 def _download(name: str, files: list[str]) -> Path:
-    quiet = len(files) == 1 or isinstance(try_to_load_from_cache(name, "tokenizer_config.json"), str)
+    quiet = len(files) <= 2 or isinstance(try_to_load_from_cache(name, "tokenizer_config.json"), str)
     with disable_progress_bars() if quiet else nullcontext():
         return Path(snapshot_download(name, allow_patterns=files))
 
@@ -116,9 +188,11 @@ def _config(folder: Path, where: str) -> Any:
     return config
 
 
-def _inspect(folder: Path, where: str, trusted: bool) -> ModelSource:
+def _inspect(folder: Path, where: str, trusted: bool, as_released: bool = False) -> ModelSource:
     config = _config(folder, where)
     shards = set(_json(folder / "model.safetensors.index.json").get("weight_map", {}).values())
+    if (folder / "model.safetensors").exists() and not as_released:  # as transformers chooses
+        shards = set()
     files, shapes = {}, {}
     for path in (folder / shard for shard in shards or ["model.safetensors"]):
         if not path.is_file():
@@ -133,7 +207,13 @@ def _inspect(folder: Path, where: str, trusted: bool) -> ModelSource:
     generation = _json(folder / "generation_config.json")
     named = (config.eos_token_id, generation.get("eos_token_id"), _tokenizer(folder, trusted).eos_token_id)
     stops = {i for ids in named for i in (ids if isinstance(ids, list) else [ids]) if i is not None}
-    return ModelSource(folder, config, tuple(sorted(stops)), files, shapes, trusted)
+    source, heads = (
+        ModelSource(folder, config, tuple(sorted(stops)), files, shapes, trusted),
+        ("lm_head.weight", "model.embed_tokens.weight"),
+    )
+    if config.tie_word_embeddings and files.keys() >= set(heads) and not as_released:
+        config.tie_word_embeddings = torch.equal(*map(source.read, heads))  # transformers keeps a head of its own too
+    return source
 
 
 def _tokenizer(folder: Path, trusted: bool) -> Any:

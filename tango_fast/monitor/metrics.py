@@ -53,7 +53,7 @@ def learning_figures(result: StepResult) -> Row:
     episodes = [*result.episodes, *result.dropped]
     plan, attempts = result.plan, [attempt for episode in episodes for attempt in episode.attempts]
     checks = [(attempt, sample) for attempt in attempts for sample in attempt.verifications]
-    finals = [(attempt.grade.correct, sample.verdict.final) for attempt, sample in checks]
+    finals = [(attempt.grade.correct, sample.verdict.final) for attempt, sample in checks if attempt.grade.known]
     return {
         "step": plan.step,
         "role": plan.role,

@@ -97,7 +97,7 @@ class Rollout:
     def take(self) -> Arrivals:
         labels = None
         if not self._unsampled["generator"] and all(grade.done() for grade in self._labels.values()):
-            labels = {index: grade.result().correct for index, grade in self._labels.items()}
+            labels = {index: grade.result().correct for index, grade in self._labels.items() if grade.result().known}
         arrived, self._finished, self._dropped = Arrivals(self._finished, labels, self._dropped), [], []
         return arrived
 

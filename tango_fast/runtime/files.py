@@ -11,6 +11,10 @@ from typing import TextIO
 from tango_fast.errors import InputError
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tango_fast"
+
+
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
     """For data, configs and templates: UTF-8, UTF-16 or UTF-32, with any line ends."""

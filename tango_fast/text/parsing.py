@@ -1,7 +1,9 @@
 """Reads steps, answers and judgements from model text, in time linear in its length."""
 
+import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from tango_fast.config import StepStyle
@@ -9,6 +11,8 @@ from tango_fast.records import Verdict
 
 WELL_FORMED = 0.6  # the least format score of a solution whose steps can be trusted
 VERIFICATION_END = "</final_verification>"
+THINK = "<think>"
+_PAPERS_THINKING = re.compile(r"\s*+(?:<think>\s*+)?<step>")
 _JUDGEMENT = re.compile(r"\\box(?:ed)?\{(in)?correct\}\s*+\.?\s*+\Z", re.IGNORECASE)
 _BOX_OR_BRACE = re.compile(r"\\boxed\s*+\{|\\.|[{}]", re.DOTALL)
 _PARAGRAPH = re.compile(r"\S[^\n]*+(?:\n[^\S\n]*+\S[^\n]*+)*+")
@@ -20,9 +24,9 @@ class Block(NamedTuple):
     body: str
 
 
-def blocks(text: str, tag: str) -> Iterator[Block]:
-    """Each `<tag>` with the first `</tag>` after it."""
-    opening, closing, end = f"<{tag}>", f"</{tag}>", 0
+def blocks(text: str, tag: str, end: int = 0) -> Iterator[Block]:
+    """Each `<tag>` with the first `</tag>` after it, from `end` on."""
+    opening, closing = f"<{tag}>", f"</{tag}>"
     while (start := text.find(opening, end)) >= 0 and (close := text.find(closing, start)) >= 0:
         end = close + len(closing)
         yield Block(start, end, text[start + len(opening) : close])
@@ -42,16 +46,41 @@ def boxes(text: str) -> list[str]:
     return [text[start:end].strip() for start, end in found]
 
 
+def thinking_end(text: str) -> int:
+    """Where the text after the thinking starts: 0 without any, and the text's end if it never closes."""
+    if (close := text.rfind("</think>")) >= 0:
+        return close + len("</think>")
+    return len(text) if text.lstrip().startswith(THINK) else 0
+
+
+def _final_part(text: str, holds_it: Callable[[str], object]) -> int:
+    """The paper's format writes the solution itself inside the think tags, so there they may be looked into."""
+    start = thinking_end(text)
+    return 0 if start and _PAPERS_THINKING.match(text) and not holds_it(text[start:]) else start
+
+
 def answer_boxes(text: str) -> list[str]:
-    """The boxes of the answer block, else those of the whole text. The last is the answer."""
+    """After the thinking: the boxes of the answer block, else all. The last is the answer."""
+    text = text[_final_part(text, boxes) :]
     answer = next(blocks(text, "answer"), None)
     return (boxes(answer.body) if answer else []) or boxes(text)
 
 
+def listed_gold(gold: str) -> str:
+    """Some data sets store a gold as the JSON of a list of texts."""
+    with suppress(ValueError, RecursionError):
+        if re.match(r'\[\s*"', gold) and all(isinstance(each, str) for each in json.loads(gold)):
+            return ", ".join(json.loads(gold))
+    return gold
+
+
 def solution_steps(text: str, style: StepStyle) -> list[Block]:
     if style == "tags":
-        return list(blocks(text, "step"))
-    bodies = ((found.start(), found[0].rstrip()) for found in _PARAGRAPH.finditer(text))
+        after = list(blocks(text, "step", start := thinking_end(text)))
+        return after or (
+            list(blocks(text, "step")) if start and (_PAPERS_THINKING.match(text) or start < len(text)) else []
+        )
+    bodies = ((found.start(), found[0].rstrip()) for found in _PARAGRAPH.finditer(text, thinking_end(text)))
     return [Block(start, start + len(body), body) for start, body in bodies]
 
 
@@ -63,7 +92,7 @@ def split_steps(text: str) -> list[str]:
 
 def as_solution(steps: Sequence[str], style: StepStyle) -> str:
     """A text in which `solution_steps` finds exactly these steps, whatever they hold."""
-    steps = [re.sub(r"<(/?(?:step|answer))>", r"< \1>", step.strip()) for step in steps]
+    steps = [re.sub(r"<(/?(?:step|answer|think))>", r"< \1>", step.strip()) for step in steps]
     if style == "paragraphs":
         return "\n\n".join("\n".join(line for line in step.splitlines() if line.strip()) or "." for step in steps)
     answer = "".join(f"\n<answer>\\boxed{{{box}}}</answer>" for box in boxes("\n".join(steps))[-1:])
@@ -72,10 +101,10 @@ def as_solution(steps: Sequence[str], style: StepStyle) -> str:
 
 def solution_format(text: str, style: StepStyle) -> float:
     if style == "tags":
-        block = next(blocks(text, "answer"), None)
+        block = next(blocks(text, "answer", _final_part(text, lambda rest: any(blocks(rest, "answer")))), None)
         answer = block.body.strip() if block else None
     else:  # no answer block is asked for, so the last box stands in for it
-        answer = next((f"\\boxed{{{box}}}" for box in reversed(boxes(text))), None)
+        answer = next((f"\\boxed{{{box}}}" for box in reversed(boxes(text[thinking_end(text) :]))), None)
     if answer is None:
         return 0.0
     boxed = answer.startswith("\\boxed{") and answer.endswith("}") and answer != "\\boxed{}"
@@ -84,7 +113,7 @@ def solution_format(text: str, style: StepStyle) -> float:
 
 
 def read_verdict(text: str, solution_steps: int, solution_format: float) -> Verdict:
-    text = text.strip()
+    text = text[thinking_end(text) :].strip()
     checks = next(blocks(text, "step_verification"), None)
     closing = next(blocks(text, "final_verification"), None)
     steps = list(blocks(checks.body, "step")) if checks else []

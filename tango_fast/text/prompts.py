@@ -1,17 +1,23 @@
 """Templates: what each role is asked, and how its tokens are read back."""
 
 import re
+from datetime import date
 from pathlib import Path
 from typing import Any
 
+from jinja2 import TemplateError
+
 from tango_fast.config import BUILTIN, Config, Role, StepStyle
-from tango_fast.errors import InputError
+from tango_fast.errors import InputError, first_line
 from tango_fast.records import Completion, Solution, Tokens, Verification
 from tango_fast.runtime.files import open_text
-from tango_fast.text.parsing import blocks, read_verdict, solution_format, solution_steps
+from tango_fast.text.parsing import THINK, blocks, read_verdict, solution_format, solution_steps, thinking_end
 from tango_fast.text.tokenizer import Tokenizer
 
 _SLOT = re.compile(r"\{(problem|solution|step_count)\}")
+# In place of transformers' own, which reads the clock: it marks where the run's date goes.
+_CLOCK = "{% macro strftime_now(format) %}\ue000{{ format }}\ue001{% endmacro %}"
+_SYSTEM = "{\0system}"  # a slot that no template file can hold by chance
 
 
 def read_template(role: Role, source: str, style: StepStyle) -> str:
@@ -49,14 +55,36 @@ class Prompter:
             if not tokenizer.chat_template:
                 raise InputError(f"{role}.chat = true, but {settings.model} has no chat template: set it to false")
             # The slots are filled afterwards, so no question or solution ever passes through Jinja.
-            messages = [{"role": "user", "content": text.rstrip() if scores else text}]
+            messages = [{"role": "system", "content": _SYSTEM}] if settings.system_prompt else []
+            messages.append({"role": "user", "content": text.rstrip() if scores else text})
             messages += [{"role": "assistant", "content": "{solution}"}] if scores else []
-            text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=not scores)
+            day = date.fromisoformat(config.run.date) if config.run.date else date.today()
+            arguments = settings.chat_arguments | {"tokenize": False, "add_generation_prompt": not scores}
+            try:
+                text = tokenizer.apply_chat_template(
+                    messages, chat_template=_CLOCK + tokenizer.get_chat_template(), **arguments
+                )
+            except (TemplateError, TypeError, ValueError) as error:
+                raise InputError(
+                    f"the {role}'s chat template failed ({first_line(error)}): check system_prompt and chat_arguments"
+                ) from None
+            text = re.sub("\ue000(.*?)\ue001", lambda found: day.strftime(found[1]), text)
+            if settings.system_prompt and _SYSTEM not in text:
+                raise InputError(
+                    f"the {role}'s chat template drops system messages: put {role}.system_prompt in its template"
+                )
         elif scores:
             text += "{solution}"
-        self._pieces = _SLOT.split(text)  # fixed text and slot names, in turn
+        self.rendered, self._system = text, settings.system_prompt
+        self._pieces = re.split(r"\{(problem|solution|step_count|\0system)\}", text)  # fixed text and slots, in turn
+        self._opening = THINK if text.rstrip().endswith(THINK) else ""  # the prompt may open the model's thinking
+
+    def read(self, completion: Completion) -> str:
+        """Its text, with any thinking between both its tags."""
+        return self._opening + self.tokenizer.decode(completion.tokens)
 
     def _fill(self, **values: str) -> Tokens:
+        values[_SYSTEM[1:-1]] = self._system
         pieces = [values[piece] if place % 2 else piece for place, piece in enumerate(self._pieces)]
         return self.tokenizer.encode(pieces, add_bos=not self._chat)  # a chat template brings its own
 
@@ -67,7 +95,15 @@ class Prompter:
         steps = solution_steps(solution, self._style)
         if self._style == "paragraphs":  # show the verifier where we cut
             solution = "\n".join(f"<step>{step.body}</step>" for step in steps)
+        elif (
+            steps and steps[0].start >= thinking_end(solution) > 0
+        ):  # the steps follow the thinking, which is not judged
+            solution = solution[thinking_end(solution) :].lstrip()
         return self._fill(problem=question, solution=solution, step_count=str(len(steps)))
+
+    def as_response(self, text: str) -> Tokens:
+        """The tokens that the model would have sampled for this text."""
+        return self.tokenizer.encode(["", text.removeprefix(self._opening)])
 
     def ask_to_score(self, question: str, solution: str) -> Tokens:
         return self._fill(
@@ -75,16 +111,16 @@ class Prompter:
         )
 
     def read_solution(self, completion: Completion) -> Solution:
-        text = self.tokenizer.decode(completion.tokens)
-        ends = [step.end for step in solution_steps(text, self._style)]
-        step_ends = self.tokenizer.locate(completion.tokens, text, ends)
+        text, opened = self.read(completion), len(self._opening)
+        ends = [step.end - opened for step in solution_steps(text, self._style)]
+        step_ends = self.tokenizer.locate(completion.tokens, text[opened:], ends)
         return Solution(completion, text, step_ends, solution_format(text, self._style))
 
     def cut_too_soon(self, completion: Completion) -> bool:
         """Whether a verification was stopped at its final judgement with its steps still to be judged."""
         ended = completion.truncated or completion.tokens[-1] in self.tokenizer.stop_ids
-        return not ended and not any(blocks(self.tokenizer.decode(completion.tokens), "step_verification"))
+        return not ended and not any(blocks(text := self.read(completion), "step_verification", thinking_end(text)))
 
     def read_verification(self, completion: Completion, solution: Solution) -> Verification:
-        text = self.tokenizer.decode(completion.tokens)
+        text = self.read(completion)
         return Verification(completion, text, read_verdict(text, len(solution.step_ends), solution.format_score))

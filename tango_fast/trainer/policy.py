@@ -19,6 +19,7 @@ from tango_fast.config import RoleConfig
 from tango_fast.model import lora
 from tango_fast.model.attention import packed_attention
 from tango_fast.model.decoder import Attend, Decoder, Shape
+from tango_fast.model.origin import Origin
 from tango_fast.model.packing import PackedBatch
 from tango_fast.model.source import ModelSource
 from tango_fast.runtime.devices import upload
@@ -221,11 +222,11 @@ class Policy:
             state |= {f"{key}/{name}": self.optimizer.state[weight][key] for name, weight in trained.items()}
         return state
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, origin: Origin) -> None:
         first = self.world.rank == 0
         weights = {name: tensor.to("cpu", copy=True) for name, tensor in self.weights(torch.float32) if first}
         if first:
-            self.source.save_like(weights, folder)
+            self.source.save_like(weights, folder, origin)
         self.world.gather(None)
 
 

@@ -104,14 +104,20 @@ class OutcomeRewardModel(RewardModel):
         return [row[0] for row in self._read([(q, [(text, False, 1.0)]) for q, text in pairs], learns=False)]
 
     def _rewarded(self, episodes: Sequence[Episode], groups: Sequence[Group]) -> list[Group]:
-        algorithm, grades = self.config.algorithm, [a.grade.correct for episode in episodes for a in episode.attempts]
+        algorithm, grades = (
+            self.config.algorithm,
+            [a.grade.correct for episode in episodes for a in episode.attempts if a.grade.known],
+        )
         counts = grades.count(True), grades.count(False)
         self.averages = self.averages.after(*counts, algorithm.class_decay)
         weights = self.averages.weights(*counts, algorithm.class_weights)
         cases = [
             (
                 each.problem.question,
-                [(a.solution.text, a.grade.correct, weights[a.grade.correct]) for a in each.attempts],
+                [
+                    (a.solution.text, a.grade.correct, weights[a.grade.correct] if a.grade.known else 0)
+                    for a in each.attempts
+                ],
             )
             for each in episodes
         ]
@@ -162,7 +168,7 @@ class Prime(RewardModel):
 
     def probabilities(self, pairs: Sequence[tuple[str, str]]) -> list[float | None]:
         prompter, end = self._prompter, self.policy.source.tokenizer().eos_token_id
-        texts = ((prompter.ask_to_solve(question), prompter.tokenizer.encode(["", text])) for question, text in pairs)
+        texts = ((prompter.ask_to_solve(question), prompter.as_response(text)) for question, text in pairs)
         groups = [Group(0, prompt, (_example(np.append(tokens, np.int32(end))),)) for prompt, tokens in texts]
         fitting = [g for g in groups if len(g.prompt) + len(g.responses[0]) <= self.policy.settings.max_length + 1]
         scored = self._run(fitting, self._micro_batch, learns=False)
@@ -172,7 +178,9 @@ class Prime(RewardModel):
     def _rewarded(self, episodes: Sequence[Episode], groups: Sequence[Group]) -> list[Group]:
         labelled = [
             Group(
-                each.index, each.prompt, tuple(Response(a.solution.completion, a.grade.correct) for a in each.attempts)
+                each.index,
+                each.prompt,
+                tuple(Response(a.solution.completion, a.grade.correct, a.grade.known) for a in each.attempts),
             )
             for each in episodes
         ]

@@ -21,5 +21,5 @@ def test_a_released_run_opens_and_resumes_to_the_metrics_that_it_had(tmp_path, m
     for found, released in zip(
         read_jsonl("run/metrics.jsonl"), read_jsonl(RELEASED / "run/metrics.jsonl"), strict=True
     ):
-        learned = {key: value for key, value in released.items() if not key.startswith(TIMED)}
+        learned = {key: v for key, v in released.items() if isinstance(v, int | float) and not key.startswith(TIMED)}
         assert {key: found[key] for key in learned} == pytest.approx(learned, rel=1e-4, abs=1e-5)

@@ -108,7 +108,7 @@ def test_a_solution_too_long_to_verify_is_counted_not_cut(tmp_path):
 
 
 def test_a_run_of_bad_gradients_stops_and_grader_faults_are_counted(tmp_path, capfd):
-    (tmp_path / "data.jsonl").write_text(json.dumps({"question": "frog fish crab", "answer": "9^{9^{9^{9}}}+1"}))
+    (tmp_path / "data.jsonl").write_text(json.dumps({"question": "frog fish crab", "answer": "1"}))
     overrides = "algorithm.entropy_coef=1e38", "grading.timeout=1e-6", "algorithm.problems=1", "verifier.enabled=false"
     with exits_with(1):
         train(tmp_path / "run", f"data.train={tmp_path}/data.jsonl", "algorithm.group_size=2", *overrides)

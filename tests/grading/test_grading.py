@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
-from support import read_jsonl, shared_file
+from support import CASES, read_jsonl, shared_file
 
 from tango_fast.cli import main
 from tango_fast.config import GradingConfig
@@ -59,6 +59,32 @@ def graders():
         ("(2, 5]", r"\boxed{2 < t < 5}", False),
         ("7", r"\boxed{F(20, 19) = 7}", True),
         ("7", r"\boxed{F(7, 7) = 8}", False),
+        ("2^{2023} - 1", r"\boxed{2^{2023} - 2}", False),
+        ("2^{2023} - 2", r"\boxed{2(2^{2022} - 1)}", True),
+        ("5", r"\boxed{5 \text{ million}}", False),
+        ("5", r"\boxed{\text{at least } 5}", False),
+        ("5", r"\boxed{5, 6}", False),
+        (r"5 \text{ cm}^2", r"\boxed{5 \text{ square centimeters}}", True),
+        (r"5 \text{ cm}^2", r"\boxed{5 \text{ cm}^3}", False),
+        ("5 m", r"\boxed{5\,\mathrm{m}}", True),
+        ("x = 1, y = 2", r"\boxed{(x, y) = (1, 2)}", True),
+        ("x = 1, y = 2", r"\boxed{2, 1}", False),
+        ("h(5) = 0", r"\boxed{h(6) = 0}", False),
+        (r"x > 1 \text{ and } x < 3", r"\boxed{x > 1 \text{ or } x < 3}", False),
+        (r"x \ne 2", r"\boxed{(-\infty, 2) \cup (2, \infty)}", True),
+        ("|x|", r"\boxed{x}", False),
+        ("R + r", r"\boxed{2r}", False),
+        ("1:2:3", r"\boxed{1:3:2}", False),
+        (r"0.\overline{3}", r"\boxed{1/3}", True),
+        (r"\sin^2 x + \cos^2 x", r"\boxed{1}", True),
+        (r"\sqrt[3]{-8}", r"\boxed{-2}", True),
+        (r"\frac{3}{2}", r"\boxed{1½}", True),
+        ("x^2 + 1", r"\boxed{1 + x²}", True),
+        ("B", r"\boxed{\text{(B) } 23}", True),
+        ("B", r"\boxed{\text{(B) or (C)}}", False),
+        ("5", r"<think>It may be \boxed{5}, or", False),
+        ("5", r"<think>It may be \boxed{5}.</think> I give up.", False),
+        ("5", r"<think><step>So \boxed{5}.</step></think>", True),
     ],
 )
 def test_answers(graders, gold, response, correct):
@@ -80,8 +106,13 @@ def test_grading_works_from_a_thread_and_errors_are_told_apart(graders):
     assert graders.submit("1/4", r"\boxed{0.25}").result() == Grade(True)
 
 
-def test_power_towers_do_not_drain_the_pool():
-    with closing(Graders(GradingConfig(workers=2, timeout=2.0, memory_gib=1.0), Trace())) as graders:
+def test_a_power_tower_is_simply_wrong(graders):
+    assert graders.submit("29", TOWER).result() == Grade(False)
+
+
+def test_answers_that_never_return_do_not_drain_the_pool(tmp_path):
+    (tmp_path / "own.py").write_text("def score(q, gold, response):\n    return gold == '1/2' or 7 ** 7 ** 7 ** 2\n")
+    with closing(Graders(GradingConfig(f"{tmp_path}/own.py:score", 2, 0.5, 1.0), Trace())) as graders:
         towers = [graders.submit("29", TOWER) for _ in range(3)]
         assert graders.submit("1/2", r"\boxed{0.5}").result() == Grade(True)
         assert [tower.result() for tower in towers] == [Grade(False, "timeout")] * 3
@@ -94,13 +125,26 @@ def graded(capfd, path, *overrides):
     return [json.loads(line) for line in capfd.readouterr().out.splitlines()]
 
 
-@pytest.mark.parametrize(("name", "misses"), [("reported", 0), ("pairs", 4)])
+@pytest.mark.parametrize(("name", "misses"), [("reported", 0), ("pairs", 2)])
 def test_the_public_cases_with_no_wrong_answer_accepted(capfd, name, misses):
     path = shared_file(f"grading/{name}.jsonl")
-    found = [
-        (row["correct"], truth["correct"]) for row, truth in zip(graded(capfd, path), read_jsonl(path), strict=True)
+    wrong = [
+        truth
+        for row, truth in zip(graded(capfd, path), read_jsonl(path), strict=True)
+        if row["correct"] != truth["correct"]
     ]
-    assert (True, False) not in found and found.count((False, True)) <= misses
+    assert sum(truth["correct"] for truth in wrong) <= misses
+    # The publisher's automatic score calls this one wrong, though the response boxes 4:30 p.m.
+    assert {truth["answer"] for truth in wrong if not truth["correct"]} <= {r"\text{4:30 p.m.}"}
+
+
+@pytest.mark.parametrize("case", read_jsonl(CASES / "grading.jsonl"), ids=lambda case: case["kind"])
+def test_each_kind_of_hole(graders, case):
+    assert graders.submit(case["answer"], case["response"]).result() == Grade(case["correct"])
+
+
+def test_a_float_gold_accepts_its_value(capfd):
+    assert graded(capfd, CASES / "float_grade.parquet")[0]["correct"]
 
 
 def test_a_users_own_reward(tmp_path, capfd):

@@ -154,6 +154,17 @@ def test_the_groups_kept_by_accuracy_are_the_same_on_any_ranks_and_only_they_are
     assert batches[0] == batches[1]
 
 
+def test_a_failed_grading_is_no_verifiers_label():
+    cluster, _ = cluster_for({"run.steps": 1, "algorithm.problems": 12}, ranks=1)
+    cluster.grade = lambda gold, text, *_: cluster.clock.timer(
+        0.1, Grade(0.0, ("graded", "timeout", "error")[len(text) % 3])
+    )
+    (rank,) = cluster.run()
+    known = [episode for episode in rank.results[0].episodes if episode.attempts[0].grade.status == "graded"]
+    assert set(rank.policies["verifier"].trained) == set(samples(replace(rank.results[0], episodes=known), "verifier"))
+    assert 0 < len(known) < 12
+
+
 def test_data_that_cannot_fill_a_batch_stops_with_advice():
     cluster, _ = cluster_for({"algorithm.keep_accuracy": [0.2, 0.8], "algorithm.max_batches": 3}, ranks=2)
     cluster.grade = lambda *case: cluster.clock.timer(0.1, Grade(1.0))

@@ -8,7 +8,16 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import distance, naive_update, plain_model, random_groups, read_jsonl, record_gradients, write_model
+from support import (
+    ORIGIN,
+    distance,
+    naive_update,
+    plain_model,
+    random_groups,
+    read_jsonl,
+    record_gradients,
+    write_model,
+)
 
 from tango_fast.commands.train import train
 from tango_fast.config import (
@@ -112,7 +121,7 @@ def test_memory_is_level_over_20_cycles_with_saves(tmp_path):
         for step in range(1, 42):
             if scheduler.step(step).plan.role == "generator":
                 saved = "verifier" if step % 4 else "generator"  # the first is offloaded
-                scheduler.colocator.policies[saved].save(tmp_path / f"saved-{step}")
+                scheduler.colocator.policies[saved].save(tmp_path / f"saved-{step}", ORIGIN)
                 held.append(held_bytes(world.compute.device))
     # On a GPU the engines' allocators keep a few blocks, and kernels load as new shapes call for them.
     assert len(held) == 20 and max(held[2:]) - held[2] <= (2**26 if torch.cuda.is_available() else 2**12)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from support import CPU, completion, distance, plain_logprobs, plain_model, record_gradients
+from support import CPU, ORIGIN, completion, distance, plain_logprobs, plain_model, record_gradients
 from torch.nn.functional import binary_cross_entropy_with_logits
 from transformers import AutoModelForSequenceClassification
 
@@ -84,7 +84,7 @@ def test_primes_first_rewards_are_exactly_0_and_it_learns_to_rank(world, models,
 def test_the_orm_is_transformers_classifier(world, models, tmp_path, kind):
     scorer, episodes = scorer_of(world, "orm", models[kind])
     assert [each[-1] for each in rewards(step(scorer, episodes))] == [0.5] * 6
-    scorer.policy.save(tmp_path / "orm")
+    scorer.policy.save(tmp_path / "orm", ORIGIN)
     model, tokenizer = (
         AutoModelForSequenceClassification.from_pretrained(tmp_path / "orm"),
         scorer.policy.source.tokenizer(),

@@ -8,6 +8,7 @@ import pytest
 import torch
 from support import (
     CPU,
+    ORIGIN,
     completion,
     distance,
     naive_update,
@@ -168,7 +169,7 @@ def test_log_probs_follow_an_update_that_came_after_a_no_grad_pass(world, models
     policy.backward(batch, policy.clipped_loss(torch.ones(12)))
     before = policy.logprobs(batch)
     policy.step(12)
-    policy.save(tmp_path / "saved")
+    policy.save(tmp_path / "saved", ORIGIN)
     expected, _ = plain_logprobs(plain_model(tmp_path / "saved"), group.prompt, batch.targets.numpy(), 0.8)
     torch.testing.assert_close(policy.logprobs(batch), expected, atol=1e-5, rtol=0)
     assert (expected - before).abs().min() > 1e-3

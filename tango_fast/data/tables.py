@@ -1,0 +1,89 @@
+"""The rows of a CSV or TSV file, also of several that were joined."""
+
+import csv
+from collections import deque
+from collections.abc import Callable, Iterator
+from itertools import chain, islice
+from pathlib import Path
+
+from tango_fast.data.rows import MAX_ROW_CHARACTERS, Rows, fold, read_lines
+from tango_fast.errors import InputError
+from tango_fast.runtime.files import open_text
+
+_TITLE_ROWS = 50  # that may stand above the header
+
+
+def table_rows(path: Path, is_header: Callable[[list[str]], bool], as_released: bool) -> Rows:
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    with open_text(path) as file:
+        lines = read_lines(file, path)
+        top = list(islice(lines, _TITLE_ROWS))
+        above, delimiter, header = _find_header(top, path, is_header)
+        yield from ((number, None) for number in range(1, above + 1))
+        tabs = len(header) - 1 if delimiter == "\t" and not as_released else None
+        for number, cells in _records(chain(top[above + 1 :], lines), above + 2, path, delimiter, tabs):
+            names = (
+                [fold(cell.strip('\ufeff"')) for cell in cells] if sum(map(len, cells)) < 40 * len(cells) + 1000 else []
+            )
+            repeated = sorted(names) == sorted(header)
+            if as_released:
+                repeated = repeated and names == header and cells[0][:40].strip().casefold() == header[0]
+            if repeated or not "".join(cells).strip():
+                header = names if repeated else header  # the next file's columns may be in another order
+                yield number, None
+                continue
+            nameless = [cell for name, cell in zip(header, cells, strict=False) if not name][not header[0] :]
+            if "".join([*cells[len(header) :], *nameless]).strip() or any(header[len(cells) :]):
+                raise InputError(
+                    f"{path}, row {number} has {len(cells)} cells under {len(header)} columns: put a cell that holds "
+                    f"{delimiter!r} or a line break in quotes, and remove any notes"
+                )
+            yield number, {name: cell for name, cell in zip(header, cells, strict=False) if name}
+
+
+def _records(
+    lines: Iterator[str], number: int, path: Path, delimiter: str, tabs: int | None
+) -> Iterator[tuple[int, list[str]]]:
+    """Many tab-separated files know no quoting. So where quotes make no sense, or would swallow whole rows, a line
+    that has this many `tabs` is taken as it stands."""
+    put_back, taken = deque[str](), list[str]()
+
+    def feed() -> Iterator[str]:
+        while line := put_back.popleft() if put_back else next(lines, ""):
+            taken.append(line)
+            yield line
+
+    while True:
+        try:
+            cells = next(csv.reader(feed(), delimiter=delimiter, skipinitialspace=True, strict=True), None)
+            literal = len(taken) > 1 and all(line.count("\t") == tabs for line in taken if line.strip())
+        except csv.Error as error:
+            if not (literal := taken[0].count("\t") == tabs):
+                raise InputError(
+                    f'{path}, row {number}: {error}; put such a cell in quotes, with each " in it doubled'
+                ) from None
+        if literal:
+            while len(taken) > 1:
+                put_back.appendleft(taken.pop())
+            cells = taken[0].rstrip("\n").split("\t")
+        if cells is None:
+            return
+        yield number, cells
+        number += len(taken)
+        taken.clear()
+
+
+def _find_header(top: list[str], path: Path, is_header: Callable[[list[str]], bool]) -> tuple[int, str, list[str]]:
+    for above, line in enumerate(top):
+        for delimiter in ",\t;|":
+            header = [
+                fold(cell) for cell in next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), [])
+            ]
+            if is_header(header):
+                if twice := [name for name in header if name and header.count(name) > 1]:
+                    raise InputError(f"{path}, row {above + 1} has the column {twice[0]!r} twice: rename one")
+                return above, delimiter, header
+    start = next((line.strip()[:80] for line in top if line.strip()), "")
+    raise InputError(
+        f"{path} has no header that names the columns needed, such as question and answer; it starts {start!r}"
+    )

@@ -1,0 +1,131 @@
+"""Files that could be misread in silence, each with its right value."""
+
+import json
+import shutil
+from dataclasses import asdict
+
+import pyarrow as pa
+import pytest
+from pyarrow import parquet
+from support import CASES, read_jsonl, shared_file
+
+from tango_fast.checkpoint.identity import data_fingerprint
+from tango_fast.checkpoint.released import read_data
+from tango_fast.config import Config, DataConfig
+from tango_fast.data import sources
+from tango_fast.data.load import load_problems
+from tango_fast.errors import InputError
+
+SUMS = [("What is 2+2?", "4"), ("What is 3+3?", "6")]
+
+
+def read(path, as_released=False, **settings):
+    problems, read.notes = load_problems(DataConfig(str(path), **settings), as_released=as_released)
+    return [(problem.question, problem.answer) for problem in problems]
+
+
+@pytest.mark.parametrize(
+    "name", ["body_column.jsonl", "options_column.jsonl", "placeholder_gold.jsonl", "json_list_gold.parquet"]
+)
+def test_the_expected_problems(name):
+    expected = read_jsonl((CASES / name).with_suffix(".expected.jsonl"))
+    assert read(CASES / name) == [(row["question"], row["answer"]) for row in expected]
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        *((f"join_{name}.csv", SUMS) for name in ("bom", "spacehdr", "reorder")),
+        ("pyrepr.csv", SUMS[:1]),
+        ("pandas_columns.json", [("2+2?", "4"), ("3+3?", "6")]),
+        ("tsv_quote.tsv", [('"Hello" has how many letters?', "5"), SUMS[0]]),
+        (
+            "tsv_quote_swallow.tsv",
+            [('"A box has 3 apples. How many?', "3"), SUMS[0], ('How many inches is 5"', "5"), SUMS[1]],
+        ),
+        ("spreadsheet_errors.csv", [("What is 4+4?", "8")]),
+        ("float_grade.parquet", [("What is 1/100000?", "0.00001")]),
+    ],
+)
+def test_tables(name, expected):
+    assert read(CASES / name) == expected
+
+
+@pytest.mark.parametrize(
+    ("row", "gold"),
+    [
+        ({"choices": ["x", "y"], "answer": 1}, "B"),
+        ({"choices": {"label": ["A", "B"], "text": ["x", "y"]}, "answer": "B"}, "B"),
+        ({"options": {"A": "x", "B": "y"}, "answer": "y"}, "y"),
+    ],
+)
+def test_options_however_they_are_held(tmp_path, row, gold):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"question": "Q"} | row))
+    assert read(tmp_path / "a.jsonl") == [("Q\nA) x\nB) y", gold)]
+
+
+def test_unescaped_latex_is_refused_and_a_boolean_can_be_asked_for(tmp_path):
+    (tmp_path / "gold.jsonl").write_text('{"question": "Half?", "answer": "\\frac12"}')
+    for path in (CASES / "latex_unescaped.jsonl", tmp_path / "gold.jsonl"):
+        with pytest.raises(InputError, match=r"row 1 holds .* write each backslash twice"):
+            read(path)
+    assert read(CASES / "where_bool.jsonl", where="ok=true") == [("a?", "1")]
+
+
+def test_dapos_request_for_a_format_is_removed():
+    path = shared_file("verl/dapo_aime2024.parquet")
+    bare = [row["extra_info"]["raw_problem"].strip() for row in parquet.read_table(path).to_pylist()]
+    assert [question for question, _ in read(path)] == bare
+
+
+def test_a_system_message_and_earlier_turns_are_counted_or_kept(tmp_path):
+    turns = [("system", "Use base 8."), ("user", "x is 7"), ("assistant", "Noted."), ("user", "x + 1?")]
+    (tmp_path / "a.jsonl").write_text(
+        json.dumps({"messages": [{"role": r, "content": c} for r, c in turns], "answer": 10})
+    )
+    assert read(tmp_path / "a.jsonl") == [("x + 1?", "10")] and "warning: 1 rows" in read.notes[1]
+    assert read(tmp_path / "a.jsonl", keep_context=True) == [
+        ("Use base 8.\n\nuser: x is 7\n\nassistant: Noted.\n\nx + 1?", "10")
+    ]
+
+
+@pytest.mark.slow
+def test_nested_cells_that_pass_2_gib_in_a_thousand_rows(tmp_path):
+    def rows(start):
+        golds = {n: str(2 * n) if n < 2 else "7" * 2_300_000 for n in range(start, start + 100)}
+        return [
+            {"question": str(n), "math": n < 2, "reward_model": {"ground_truth": gold}} for n, gold in golds.items()
+        ]
+
+    table = pa.concat_tables(pa.Table.from_pylist(rows(start)) for start in range(0, 1000, 100))
+    parquet.write_table(table, tmp_path / "a.parquet", compression="zstd", write_statistics=False)
+    assert read(tmp_path / "a.parquet", where="math=true") == [("0", "0"), ("1", "2")]
+
+
+def test_a_large_json_file_is_refused_with_advice(monkeypatch):
+    monkeypatch.setattr(sources, "MAX_JSON_BYTES", 10)
+    with pytest.raises(InputError, match=r"save it as \.parquet, or as \.jsonl"):
+        read(CASES / "pandas_columns.json")
+
+
+@pytest.mark.timeout(30)  # at this size a quadratic reader would take hours
+@pytest.mark.parametrize("piece", ["#", " ####", " ", "[", "\\boxed{"])
+def test_a_million_of_anything_in_a_cell(tmp_path, piece):
+    row = {"prompt": piece * 10**6 + "x", "answer": f"x{piece * 10**6}\n1"}
+    (tmp_path / "a.jsonl").write_text(json.dumps(row))
+    assert read(tmp_path / "a.jsonl")[0][1] == row["answer"]
+
+
+@pytest.mark.parametrize(
+    ("name", "said"), [("body_column.jsonl", "1 read differently"), ("latex_unescaped.jsonl", "as it began")]
+)
+def test_a_released_run_knows_its_data_though_it_is_now_read_otherwise(tmp_path, name, said):
+    data = shutil.copy(CASES / name, tmp_path / "rows.txt.jsonl")
+    config = Config().changed({"run.dir": str(tmp_path), "data.train": str(data)})
+    stored = data_fingerprint(load_problems(config.data, as_released=True)[0])
+    record = {"format": 1, "config": asdict(config), "models": {}, "identity": {"data.train": stored}}
+    (tmp_path / "run.json").write_text(json.dumps(record))
+    _, notes, known_as = read_data(config)
+    assert known_as == stored and said in notes[-1]
+    data.write_text('{"question": "other", "answer": 1}')
+    assert read_data(config)[2] != stored

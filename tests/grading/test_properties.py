@@ -1,0 +1,68 @@
+"""Over real golds and made-up ones: a respelling is accepted, and a changed digit never is."""
+
+import random
+import re
+
+import pytest
+from support import CASES, read_jsonl, shared_file
+
+from tango_fast.config import DataConfig
+from tango_fast.data.load import load_problems
+from tango_fast.grading.answers import accepts_itself, is_correct
+
+FILES = "math500/test.jsonl", "olympiadbench/test_sample.jsonl", "verl/deepscaler_sub.parquet", "gsm8k/test.jsonl"
+FORMS = r"""g(#) = #|\frac{#}{#}x + #t|# \text{ h } # \text{ min}|(-\infty, #] \cup (#, \infty)|#\sqrt{#} - #\pi|#.#e#
+|y = #x + #|x \leq # \text{ or } x > #|S_{#} = \frac{#}{#}|(#, #), (#, #)|#^\circ|# \times 10^{#}|# (apples)
+|2^{#00} + #|\{x \mid # < x\}|\begin{pmatrix} # & # \\ # & # \end{pmatrix}|\lfloor (n + #) / #0 \rfloor|#,###
+|#:#0 \text{ p.m.}|# + #i"""
+RESPELLINGS = [
+    lambda text: (
+        re.sub(r"\s*([-+=<>])\s*(?![^{]*})(?<![eE]. )", r" \1 ", text) if not re.search(r"\d[eE]", text) else text
+    ),
+    lambda text: re.sub(r"\s*([-+=<>(){}^_])\s*", r"\1", text),
+    lambda text: re.sub(r"\\[dt]?frac", r"\\dfrac", text),
+    lambda text: re.sub(
+        r"(?<!left)(?<!right)(?<!\\)([()])", lambda m: (r"\left" if m[1] == "(" else r"\right") + m[1], text
+    ),
+    lambda text: text.replace(r"\left", "").replace(r"\right", "").replace("$", ""),
+    lambda text: re.sub(r"\\(pi|infty|cup|leq?|geq?|times|theta)(?![a-z])", lambda m: UNICODE[m[1]], text).replace(
+        "-", "−"
+    ),
+    lambda text: re.sub(r"\^\{?\\circ\}?(?![^{]*})", "°", re.sub(r"\\sqrt\{(\d+)\}(?!\s*\d)", r"√\1", text)),
+]
+UNICODE = {
+    "pi": "π",
+    "infty": "∞",
+    "cup": "∪",
+    "le": "≤",
+    "leq": "≤",
+    "ge": "≥",
+    "geq": "≥",
+    "times": "×",
+    "theta": "θ",
+}
+
+
+@pytest.fixture(params=["made up", *FILES], scope="module")
+def golds(request):
+    if request.param != "made up":
+        return sorted({problem.answer for problem in load_problems(DataConfig(str(shared_file(request.param))))[0]})
+    rng, forms = random.Random(0), FORMS.replace("\n", "").split("|")
+    drawn = [re.sub("#", lambda _: str(rng.randint(2, 9)), form) for form in forms for _ in range(10)]
+    return [*drawn, *{case["answer"] for case in read_jsonl(CASES / "grading.jsonl") if '"' not in case["answer"]}]
+
+
+def test_a_respelling_is_accepted(golds):
+    pairs = [(gold, respell(gold)) for gold in golds for respell in RESPELLINGS if respell(gold) != gold]
+    refused = [pair for pair in pairs if not is_correct(pair[0], [pair[1]])]
+    assert len(refused) <= len(pairs) / 100, refused
+    assert all(accepts_itself(gold) == (gold.count("{") == gold.count("}")) for gold in golds if r"\{" not in gold)
+
+
+def test_a_changed_digit_is_never_accepted(golds):
+    rng, accepted = random.Random(0), []
+    for gold in golds:
+        for digit in rng.sample(found := list(re.finditer("[0-9]", gold)), min(4, len(found))):
+            changed = gold[: digit.start()] + rng.choice("23456789".replace(digit[0], "")) + gold[digit.end() :]
+            accepted += [(gold, changed)] if is_correct(gold, [changed]) else []
+    assert not accepted

@@ -1,0 +1,121 @@
+"""A model starts from what transformers would load, and is prompted as its template says."""
+
+import json
+import runpy
+import sys
+from dataclasses import asdict
+
+import pytest
+import torch
+from peft import PeftModel
+from support import CASES, completion, plain_logprobs, plain_model, random_groups
+from transformers import AutoModelForCausalLM
+
+from tango_fast.checkpoint.identity import differences, identity
+from tango_fast.checkpoint.released import dated
+from tango_fast.config_file import build_config
+from tango_fast.data.store import Problems
+from tango_fast.errors import InputError
+from tango_fast.launch.preflight import find_roles, find_shapes
+from tango_fast.launch.trained import config_for
+from tango_fast.model.origin import Origin
+from tango_fast.model.packing import pack
+from tango_fast.text.parsing import answer_boxes
+from tango_fast.trainer.policy import Policy
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    root = tmp_path_factory.mktemp("folders")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "argv", ["make_models", str(root)])
+        patch.setenv("XDG_CACHE_HOME", str(root))
+        runpy.run_path(CASES / "make_models.py", run_name="__main__")
+        yield root
+
+
+def found(folder, role="generator", **settings):
+    own = {"model": str(folder), "max_prompt_tokens": 500, "max_response_tokens": 500} | settings
+    config = build_config({"generator.step_style": "paragraphs", role: own, "run.date": "2020-02-03"})
+    sources, prompters = find_roles(config, [role])
+    return config, sources[role], prompters[role]
+
+
+@pytest.mark.parametrize("name", ["tied_flag_two_heads", "base_with_adapter", "adapter_only", "yarn"])
+def test_the_log_probs_are_transformers(world, folders, name):
+    config, source, _ = found(folders / name)
+    stock = (
+        PeftModel.from_pretrained(plain_model(folders / "base"), folders / name)
+        if "adapter" in name
+        else plain_model(folders / name)
+    )
+    (group,) = random_groups([[400]])
+    group.responses[0].completion.tokens[:] %= 300
+    policy, batch = Policy(source, config.generator, world, with_reference=False), pack([group])
+    expected, _ = plain_logprobs(stock, group.prompt, batch.targets)
+    torch.testing.assert_close(policy.logprobs(policy.stage(batch)), expected, atol=1e-3, rtol=0)
+    assert find_shapes(config, {"generator": str(folders / name)})["generator"].positions >= 1024
+
+
+def test_a_prompt_keeps_its_spaces_its_system_message_and_one_date(folders):
+    prompter = found(folders / "bytelevel_llama")[2]
+    assert "Add 3 and 4." in prompter.tokenizer.decode(prompter.ask_to_solve("Add 3 and 4."))
+    prompter = found(folders / "dated", chat=True, system_prompt="Be {problem} <bot>")[2]
+    ids = prompter.ask_to_solve("Q")
+    assert prompter.tokenizer.decode(ids).startswith("<s0>Day: 03 Feb 2020<usr>Be {problem} <bot><usr>Solve")
+    assert ids.tolist().count(3) == 1  # the template's own <bot>
+
+
+def test_a_resumed_run_keeps_its_date(tmp_path):
+    config = build_config({"run.dir": str(tmp_path)})
+    record = {"format": 1, "identity": {}, "models": {}, "config": {"run": {"date": "2020-02-03"}}}
+    (tmp_path / "run.json").write_text(json.dumps(record))
+    assert dated(config).run.date > "2026"
+    (tmp_path / "metrics.jsonl").write_text("{}")
+    assert dated(config).run.date == "2020-02-03"
+
+
+def test_what_follows_the_thinking_is_read_where_the_template_opens_it(folders):
+    def said(prompter, text):
+        return completion(prompter.tokenizer.encode([text]))
+
+    prompter = found(folders / "opens_think", chat=True)[2]
+    sampled = said(prompter, "Maybe \\boxed{3}.\n\nNo.</think>Add.\n\nSo \\boxed{7}")
+    solution = prompter.read_solution(sampled)
+    assert answer_boxes(solution.text) == ["7"] and solution.step_ends[1:] == (len(sampled.tokens) - 1,)
+    assert prompter.tokenizer.decode(sampled.tokens[: solution.step_ends[0] + 1]).endswith("</think>Add.")
+    assert not answer_boxes(prompter.read_solution(said(prompter, "Maybe \\boxed{3}")).text)
+    verifier, step = found(folders / "opens_think", "verifier", chat=True)[2], "<step>\\boxed{CORRECT}</step>"
+    whole = (
+        f"<step_verification>{step * 2}</step_verification><final_verification>\\boxed{{CORRECT}}</final_verification>"
+    )
+    verdict = verifier.read_verification(
+        said(verifier, whole.replace("{C", "{INC") + "</think>" + whole), solution
+    ).verdict
+    assert (verdict.judgements, verdict.final, verdict.format_score) == ((True, True), True, 1)
+    assert verifier.cut_too_soon(said(verifier, whole))
+
+
+def test_chat_arguments_reach_the_template_and_an_edit_of_it_is_a_difference(folders):
+    def made_of(**settings):
+        config, source, prompter = found(folders / "plain", chat=True, **settings)
+        return prompter, identity("train", config, Problems.store([]), {"generator": source}, {"generator": prompter})
+
+    before, path = made_of()[1], folders / "plain/tokenizer_config.json"
+    path.write_text(path.read_text().replace("{% endfor %}", "{% endfor %}{{ enable_thinking }}!"))
+    assert "chat prompt was" in differences(before, made_of()[1])[0]
+    assert made_of(chat_arguments={"enable_thinking": False})[0].rendered.endswith("False!<bot>")
+    with pytest.raises(InputError, match=r"set generator\.chat = true"):
+        found(folders / "plain", system_prompt="x")
+
+
+@pytest.mark.parametrize("name", ["extra_specials", "tied_flag_two_heads"])
+def test_an_export_is_as_people_need_it(folders, tmp_path, name):
+    config, source, _ = found(folders / name, chat=True)
+    weights, out = {key: source.read(key) for key in source.files}, tmp_path / "out"
+    source.save_like(weights, out, Origin("generator", "Do {problem}", asdict(config)), torch.bfloat16)
+    assert (out / "tokenizer_config.json").read_bytes() == (folders / name / "tokenizer_config.json").read_bytes()
+    assert len({path.stat().st_mode for path in out.iterdir()}) == 1
+    assert torch.equal(AutoModelForCausalLM.from_pretrained(out).lm_head.weight, weights["lm_head.weight"].bfloat16())
+    assert json.loads((out / "tango_fast.json").read_text())["base_model"] == str(folders / name)
+    assert find_roles(config_for(out), ["generator"])[1]["generator"].rendered == "<s0><usr>Do {problem}<bot>"
