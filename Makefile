@@ -7,13 +7,18 @@ EXTRAS ?= dev
 BIN := .venv/bin
 INSTALLED := .venv/installed-$(EXTRAS)
 
-.PHONY: install demo test test-slow test-vllm lint gpu-check
+.PHONY: install flash-attn demo test test-slow test-vllm lint gpu-check
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet "$(TORCH)" -e ".[$(EXTRAS)]"
 	touch $@
+
+# It is built against the torch that is installed, so it cannot be an extra. It needs nvcc.
+flash-attn: install
+	$(BIN)/pip install --quiet ninja packaging setuptools wheel
+	$(BIN)/pip install --no-build-isolation "flash-attn>=2.8"
 
 demo: install
 	$(BIN)/tango-fast demo

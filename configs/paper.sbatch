@@ -8,10 +8,12 @@
 #SBATCH --exclusive
 #SBATCH --mem=0
 #SBATCH --time=24:00:00
+#SBATCH --signal=TERM@900
+# That signal comes 15 minutes before the limit, and torchrun waits as long, so the last 170 GiB can be saved.
 set -euo pipefail
 
 first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 srun --kill-on-bad-exit --cpus-per-task="$SLURM_CPUS_ON_NODE" .venv/bin/torchrun \
-  --nnodes="$SLURM_NNODES" --nproc-per-node=gpu \
+  --nnodes="$SLURM_NNODES" --nproc-per-node=gpu --shutdown-timeout=840 \
   --rdzv-backend=c10d --rdzv-endpoint="$first:29400" --rdzv-id="$SLURM_JOB_ID" \
   -m tango_fast train configs/paper.toml "$@"

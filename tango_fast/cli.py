@@ -2,16 +2,18 @@
 
 import os
 import re
+import select
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
 from tango_fast import __version__
 from tango_fast.config import Config, EngineConfig
 from tango_fast.config_file import build_config, load_config, parse_overrides, read_values
-from tango_fast.errors import InputError, RunError, Stopped, show_log
+from tango_fast.errors import InputError, RunError, Stopped, explained, show_log
 from tango_fast.runtime.processes import find_function, importing
 
 
@@ -193,19 +195,30 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     return arguments
 
 
+def _reader_has_left() -> bool:
+    """Of standard output, as with `| head`."""
+    (output := select.poll()).register(1, select.POLLERR)
+    return bool(output.poll(0))
+
+
+def _leave(message: str, status: int) -> NoReturn:
+    with suppress(OSError):  # the terminal may be gone
+        print(message, file=sys.stderr)
+    sys.exit(status)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     show_log()
     try:
         arguments = _parse(argv)
         arguments.run(arguments)
     except (InputError, RunError) as error:
-        print("error:", " ".join(str(error).splitlines()), file=sys.stderr)
-        sys.exit(2 if isinstance(error, InputError) else 1)
+        _leave(f"error: {' '.join(str(error).splitlines())}", 2 if isinstance(error, InputError) else 1)
     except Stopped as stop:
-        print(stop.args[1], file=sys.stderr)
-        sys.exit(128 + stop.args[0])
-    except BrokenPipeError:  # as with `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _leave(stop.args[1], 128 + stop.args[0])
+    except OSError as error:
+        if not (isinstance(error, BrokenPipeError) and _reader_has_left()):
+            _leave(f"error: {explained(error)}", 1)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr)
-        sys.exit(130)
+        _leave("interrupted", 130)

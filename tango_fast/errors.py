@@ -1,5 +1,6 @@
 """How the user is told: the log, and the two failures that are reported as one line, with no traceback."""
 
+import errno
 import logging
 
 
@@ -21,6 +22,13 @@ class Stopped(Exception):
 
 def first_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
+def explained(error: OSError) -> str:
+    """Of a failure that the system reports."""
+    full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    remedy = "free some space" if full else "mend that"
+    return f"{first_line(error)}: {remedy}, and run the same command again"
 
 
 def show_log() -> None:

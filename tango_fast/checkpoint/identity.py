@@ -8,6 +8,7 @@ from typing import Any
 
 from tango_fast.config import Config, Role
 from tango_fast.data.store import Problems
+from tango_fast.grading.reward import NO_REWARD, RewardSource
 from tango_fast.model.source import ModelSource
 from tango_fast.text.prompts import Prompter, template_of
 
@@ -24,9 +25,11 @@ def identity(
     problems: Problems,
     sources: Mapping[Role, ModelSource],
     prompters: Mapping[Role, Prompter],
+    reward: RewardSource = NO_REWARD,
 ) -> dict[str, Any]:
     found: dict[str, Any] = {"the command": command, "run.seed": config.run.seed}
-    found |= {"grading.reward": config.grading.reward, "engine.fp8": config.engine.fp8}
+    found |= {"the reward's name": reward.function, "the reward": _text_fingerprint(reward.text)}
+    found["engine.fp8"] = config.engine.fp8
     found["generator.step_style"] = config.generator.step_style
     found["data.train"] = data_fingerprint(problems)
     for table in (*_TABLES[command], *sources):
@@ -67,8 +70,12 @@ def model_fingerprint(source: ModelSource) -> str:
     return f"files with fingerprint {digest.hexdigest()[:16]}"
 
 
-def differences(stored: dict[str, Any], current: dict[str, Any]) -> list[str]:
+def differences(stored: dict[str, Any], current: Mapping[str, Any]) -> list[str]:
     """A setting that is newer than the stored run had its default in it."""
+    if (
+        "the reward" not in stored and stored.get("the command") != "sft"
+    ):  # version 0.1 knew a reward only by where it was
+        stored = stored | {"the reward's name": stored.get("grading.reward", "").rpartition(":")[2]}
     defaults = {f"{table}.{key}": value for table, keys in asdict(Config()).items() for key, value in keys.items()}
     stored = stored | {key: defaults[key] for key in current if key not in stored and key in defaults}
     stored, current = json.loads(json.dumps([stored, current]))  # tuples are stored as lists

@@ -2,9 +2,10 @@
 
 import json
 import logging
+import math
 import signal
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,8 @@ from tango_fast.checkpoint import run_folder, tensors
 from tango_fast.checkpoint.released import models_as_released
 from tango_fast.checkpoint.store import CheckpointStore, RunState
 from tango_fast.config import VERSION, Config, Role
-from tango_fast.errors import InputError, RunError, Stopped
+from tango_fast.errors import InputError, RunError, Stopped, explained
+from tango_fast.grading.reward import NO_REWARD, RewardSource
 from tango_fast.model.origin import Origin
 from tango_fast.model.source import ModelSource
 from tango_fast.records import Completion
@@ -31,14 +33,16 @@ def launch_resumable(config: Config, steps: Callable[[World, Any], int], job: An
     """`steps` runs on every rank, and returns the last step that it finished."""
     with (
         run_folder.held(Path(config.run.dir)) if has_first_rank() else nullcontext(),
-        signals.listening(signal.SIGTERM, signal.SIGINT),
+        signals.listening(*signals.STOPS),
     ):
         if (step := launch(config.run, steps, job)) < config.run.steps:
             number = signals.requested() or signal.SIGTERM  # if only another node was told
             raise Stopped(number, f"stopped and saved after step {step}: run the same command to go on")
 
 
-def write_record(config: Config, sources: Mapping[Role, ModelSource], **facts: Any) -> None:
+def write_record(config: Config, sources: Mapping[Role, ModelSource], reward: RewardSource, **facts: Any) -> None:
+    if reward.text:
+        write_text(Path(config.run.dir, run_folder.REWARD), reward.text)
     for role in sources:  # so that the trained models stay usable, wherever the first file goes
         text = template_of(config, role)
         write_text(run_folder.template_copy(Path(config.run.dir), role), text)
@@ -62,6 +66,7 @@ def resume(
     identity: Mapping[str, Any],
     paths: str,
     notes: Sequence[str],
+    reward: RewardSource = NO_REWARD,
 ) -> RunState:
     """Nothing in the folder changes until the run is known to be able to go on."""
     folder = Path(config.run.dir)
@@ -72,8 +77,8 @@ def resume(
     if world.compute.device.type == "cuda":
         require_agreement(world.compute, (source.config for source in sources.values()))
     if world.rank == 0:
-        run_folder.rewind(folder, start.step)
-        write_record(config, sources, paths=paths, ranks=world.size, identity=identity)
+        run_folder.rewind(folder, start.step, identity)
+        write_record(config, sources, reward, paths=paths, ranks=world.size, identity=identity)
         log.info("%s", "\n".join([*notes, f"{paths}; ranks: {world.size}; writing to {folder}"]))
         if config.trades:
             log.info("trades, which depart from the paper's exact update: %s", "; ".join(config.trades))
@@ -97,7 +102,8 @@ class CheckpointManager:
         self._config, self._world, self._saved, self.state = config, world, start.step, start
         self._ahead: Mapping[int, Completion] = {}
         self._policies = {role: policy for role, policy in policies.items() if not policy.settings.frozen}
-        self._saver = tensors.Saver(CheckpointStore(Path(config.run.dir)), world, config.checkpoint.keep)
+        self._store = CheckpointStore(Path(config.run.dir))
+        self._saver = tensors.Saver(self._store, world, config.checkpoint.keep)
 
     def finished(
         self, step: int, class_averages: tuple[float, float] = (0.0, 0.0), ahead: Mapping[int, Completion] | None = None
@@ -124,6 +130,33 @@ class CheckpointManager:
             )
         return self.state.step
 
+    def write(self, work: Callable[[], object]) -> str | None:
+        """Rank 0 writes something to the run's folder. On a full disk it makes room and tries again, and says so."""
+        fault = None
+        try:
+            if self._world.rank == 0:
+                work()
+        except OSError as error:
+            fault = explained(error)
+        if fault := self._world.gather(fault)[0]:
+            self.make_room(math.inf)
+            with suppress(OSError):
+                if self._world.rank == 0:
+                    work()
+        return fault
+
+    def stop_if(self, fault: str | None) -> None:
+        """Save the steps so far, and end the run."""
+        if fault:
+            raise RunError(f"the run was saved after step {self.end()}, and stopped: {fault}")
+
+    def make_room(self, size: float) -> None:
+        """Where the disk has not these bytes free, old checkpoints go early. The newest never does."""
+        self._saver.wait()
+        if self._world.rank == 0:
+            self._store.make_room(size)
+        self._world.gather(None)
+
     def close(self) -> None:
         self._saver.close()
 
@@ -131,5 +164,6 @@ class CheckpointManager:
         self._saver.wait()  # first, so that the host never holds two copies
         copies = {f"{role}/{n}": copy for role, p in self._policies.items() for n, copy in p.snapshot().items()}
         samples = {key: sample for part in self._world.gather(self._ahead) for key, sample in part.items()}
+        self.make_room(sum(copy.numel() * copy.element_size() for copy in copies.values()))
         self._saver.start(self.state, copies, samples)
         self._saved = self.state.step

@@ -9,14 +9,14 @@ import os
 import secrets
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from tango_fast.checkpoint.identity import differences
-from tango_fast.checkpoint.store import CheckpointStore
-from tango_fast.config import Config
+from tango_fast.checkpoint.store import SAVED, CheckpointStore
+from tango_fast.config import ROLES, Config
 from tango_fast.errors import InputError, first_line
 from tango_fast.runtime.distributed import World
 from tango_fast.runtime.files import write_text
@@ -25,7 +25,8 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 RECORD, METRICS, SAMPLES, TRACE = "run.json", "metrics.jsonl", "samples.jsonl", "trace.json"
-_VISIBLE_SECONDS = 10  # that a network file system may take to show a new file
+REWARD = "reward-source.py"
+_VISIBLE_SECONDS = 90  # NFS remembers for up to 60 that a file or folder is missing
 
 
 def template_copy(folder: Path, role: str) -> Path:
@@ -51,6 +52,28 @@ def check_run_folder(config: Config) -> None:
     folder = Path(config.run.dir)
     foreign = () if (folder / RECORD).exists() else (METRICS, SAMPLES, TRACE, "checkpoints", "eval", *config.roles)
     check_folder(folder, "run.dir", *foreign)
+    if (record := earlier_record(folder)) and not CheckpointStore(folder).steps():
+        reached = max((row["step"] for row in read_log(folder / METRICS)), default=0)
+        every = record["config"]["checkpoint"]["every"]  # version 0.1 left no mark of having saved
+        if any((folder / name).exists() for name in (SAVED, *ROLES)) or 0 < 2 * every < reached:
+            raise InputError(
+                f"{folder} holds a run that reached step {reached}, but its checkpoints are gone, and starting again "
+                "would overwrite its results: restore them, or choose another run.dir"
+            )
+
+
+def check_room(config: Config, checkpoint: float, models: float) -> None:
+    """For these many bytes. A new checkpoint is whole before the one before it goes, so there may be two."""
+    folder, every = Path(config.run.dir).absolute(), config.checkpoint.every
+    steps = CheckpointStore(folder).steps()
+    if steps and steps[0] >= config.run.steps:
+        return
+    needed = checkpoint * max(0, (2 if steps or 0 < every < config.run.steps else 1) - len(steps)) + models
+    if needed > (free := shutil.disk_usage(next(each for each in (folder, *folder.parents) if each.exists())).free):
+        raise InputError(
+            f"run.dir = {config.run.dir!r} has {free / 2**30:.3g} GiB free, but its checkpoints and models need "
+            f"{needed / 2**30:.3g}: free some space, or choose another run.dir"
+        )
 
 
 def read_record(folder: Path) -> dict[str, Any]:
@@ -68,7 +91,9 @@ def read_record(folder: Path) -> dict[str, Any]:
 
 def earlier_record(folder: Path) -> dict[str, Any] | None:
     """Of the run that the folder holds. One that stopped before it had finished a step has nothing to keep."""
-    logged = any(path.stat().st_size for path in folder.glob("*.jsonl"))
+    logged = any(path.stat().st_size for path in folder.glob("*.jsonl")) or any(
+        (folder / role).is_dir() for role in ROLES
+    )
     return read_record(folder) if (folder / RECORD).exists() and (logged or CheckpointStore(folder).steps()) else None
 
 
@@ -102,6 +127,9 @@ def check_shared(folder: Path, world: World) -> None:
     deadline = time.monotonic() + _VISIBLE_SECONDS
     while not mark.exists() and time.monotonic() < deadline:
         time.sleep(0.2)
+        for each in (folder.parent, folder):  # reading a folder makes NFS look again
+            with suppress(OSError):
+                os.listdir(each)
     seen = world.gather(mark.exists())
     if world.rank == 0:
         mark.unlink()
@@ -133,8 +161,14 @@ def new_folder(kind: str) -> Path:
     return next(path for n in itertools.count(1) if not (path := Path(f"runs/{kind}-{n}")).exists())
 
 
-def rewind(folder: Path, step: int) -> None:
-    """Forget what was logged after this step, a line cut short included."""
+def rewind(folder: Path, step: int, identity: Mapping[str, Any]) -> None:
+    """Forget what was logged after this step, a line cut short included, and what another run scored at its start."""
+    if (
+        (folder / RECORD).exists()
+        and not earlier_record(folder)
+        and differences(read_record(folder)["identity"], identity)
+    ):
+        step = -1
     CheckpointStore(folder).tidy(step)
     for log_file in (path for name in (METRICS, SAMPLES) if (path := folder / name).exists()):
         write_text(log_file, "".join(json.dumps(row) + "\n" for row in read_log(log_file) if row["step"] <= step))

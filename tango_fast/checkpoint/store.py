@@ -6,6 +6,7 @@ import re
 import shutil
 import zlib
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from tango_fast.runtime.files import publish
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT, SAVED = 1, "saved"
 _STATE, _MANIFEST = "state.json", "manifest.json"
 
 
@@ -59,7 +60,18 @@ class CheckpointStore:
         (partial / _MANIFEST).write_text(json.dumps(checksums, indent=2) + "\n")
         publish(partial, self.path(state.step))
         for step in self.steps()[keep:]:
-            shutil.rmtree(self.path(step).rename(self.path(step, ".partial")))
+            self._delete(step)
+        with suppress(OSError):  # it outlives this folder, to tell a run that has lost its checkpoints from a new one
+            self.folder.with_name(SAVED).touch()
+
+    def make_room(self, size: float) -> None:
+        for step in self.steps()[:0:-1]:
+            if shutil.disk_usage(self.folder).free < size:
+                log.warning("warning: the disk is nearly full, so the checkpoint of step %d is deleted early", step)
+                self._delete(step)
+
+    def _delete(self, step: int) -> None:
+        shutil.rmtree(self.path(step).rename(self.path(step, ".partial")))
 
     def newest_whole(self, gather: Callable[[Any], list[Any]] = lambda value: [value], rank: int = 0) -> RunState:
         """The ranks share the reading. Without any checkpoint, this is the state before the first step."""
@@ -71,7 +83,7 @@ class CheckpointStore:
                 return self.state(step)
             faults.append(fault)
         if faults:
-            raise InputError(f"{'; '.join(faults)}. None is whole: restore one, or remove {self.folder} to start again")
+            raise InputError(f"{'; '.join(faults)}. None is whole: restore one, or choose another run.dir")
         return RunState()
 
     def fault(self, step: int, rank: int = 0, ranks: int = 1) -> str | None:

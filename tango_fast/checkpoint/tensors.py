@@ -55,9 +55,14 @@ def load(folder: Path, tensors: Mapping[str, Tensor]) -> None:
             reader = _Reader(folder)
             reader.read_metadata()  # the library would hide the cause
             dcp.load(dict(tensors), storage_reader=reader, no_dist=True)
-    except (pickle.UnpicklingError, dcp.CheckpointException) as error:
+    except pickle.UnpicklingError as error:
         raise InputError(
             f"checkpoint {folder} cannot be loaded ({_cause(error)}): remove it to use the one before"
+        ) from None
+    except (Exception, dcp.CheckpointException) as error:
+        raise RunError(
+            f"checkpoint {folder} was not loaded ({_cause(error)}), though its checksums are right: keep it, mend "
+            "that cause, and run the same command again"
         ) from None
 
 

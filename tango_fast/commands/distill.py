@@ -2,7 +2,6 @@
 
 import json
 import logging
-import signal
 from collections import Counter, deque
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -42,15 +41,15 @@ def distill(config: Config) -> None:
         raise InputError("distill.keep = 'right', but no problem has a gold answer: set data.answer, or keep others")
     service = InferenceService(config, ["generator"], released)
     run_folder.check_same_run(
-        folder, made_of := identity("distill", config, problems, service.sources, service.prompters)
+        folder, made_of := identity("distill", config, problems, service.sources, service.prompters, service.reward)
     )
     log.info("%s", "\n".join(notes))
     with run_folder.held(folder):
-        write_record(config, service.sources, paths=service.paths, identity=made_of)
+        write_record(config, service.sources, service.reward, paths=service.paths, identity=made_of)
         if (done := _whole_lines(folder / ANSWERS)) < len(problems):
             with (
                 service.started() as (best_of_n, pool),
-                signals.listening(signal.SIGTERM, signal.SIGINT),
+                signals.listening(*signals.STOPS),
                 (folder / ANSWERS).open("a", buffering=1) as file,
             ):
                 for row in tqdm(

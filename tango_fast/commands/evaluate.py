@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
@@ -26,6 +27,9 @@ def evaluate(config: Config, out: Path | None, as_json: bool) -> None:
     check_empty(out or new_folder("eval"))
     notes: list[str] = []
     cases = load_cases(config, notes, DataConfig(question=config.data.question, answer=config.data.answer))
+    if config.grading.reward:
+        notes.append(f"answers are graded by {config.grading.reward}, not by the benchmarks' own checks")
+        cases = [replace(case, check="") for case in cases]
     roles: set[Role] = {"generator" if case.solution is None else "verifier" for case in cases}
     service = InferenceService(config, sorted(roles | {"verifier"} if config.eval.votes else roles))
     (out := out or new_folder("eval")).mkdir(parents=True, exist_ok=True)  # so that another eval takes the next name

@@ -3,6 +3,7 @@
 import time
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from tango_fast.config import Config
 from tango_fast.data.examples import load_examples, unpacked
 from tango_fast.data.store import Problems
 from tango_fast.errors import InputError
-from tango_fast.launch.preflight import check_roles, find_roles, fitting_plan, this_hardware
+from tango_fast.launch.preflight import check_disk, check_roles, find_roles, fitting_plan, this_hardware
 from tango_fast.model.known import find_shape
 from tango_fast.model.source import ModelSource
 from tango_fast.monitor.metrics import append_rows
@@ -58,6 +59,7 @@ def _prepare(config: Config) -> _Job:
     examples = load_examples(config, notes, released := models_as_released(config))
     shape = find_shape(config.roles[role].model, f"{role}.model")
     hardware = replace(this_hardware(config, choose_compute(config.run), "vllm"), engines=False)
+    check_disk(config, {role: shape}, hardware)
     plan = fitting_plan(config.training_only(role), {"generator": shape}, hardware)
     config = config.changed({key.replace("generator.", f"{role}."): value for key, value in plan.settings.items()})
     config = config.changed({f"{role}.temperature": 1.0})  # it is for sampling, but would scale these logits too
@@ -105,10 +107,10 @@ def _fine_tune(world: World, job: _Job) -> int:
             began, rows = time.perf_counter(), batch_rows(config.run.seed, step, config.sft.batch, len(job.examples))
             groups = [_encoded(config, job.prompter, job.end, job.examples[row]) for row in rows]
             figures = sft_step(policy, groups, settings.lr * rate_share(step, config.run.steps, config.sft.warmup))
-            if world.rank == 0:
-                row = {"step": step, "role": role, **figures, "seconds": time.perf_counter() - began}
-                append_rows(folder / run_folder.METRICS, [row])
-                track(step, row)
-                progress.set_postfix(loss=figures["loss"], refresh=False)
+            row = {"step": step, "role": role, **figures, "seconds": time.perf_counter() - began}
+            fault = checkpoints.write(partial(append_rows, folder / run_folder.METRICS, [row]))
+            track(step, row)
+            progress.set_postfix(loss=figures["loss"], refresh=False)
             checkpoints.finished(step)
+            checkpoints.stop_if(fault)
         return checkpoints.end()

@@ -44,7 +44,7 @@ def train(config: Config) -> None:
 
 def _train(world: World, job: Job) -> int:
     config, paths = job.config, f"{job.engine} engine, {world.compute}, {job.config.schedule.mode} schedule"
-    start = resume(world, config, job.sources, job.identity, paths, [*job.notes, str(job.plan)])
+    start = resume(world, config, job.sources, job.identity, paths, [*job.notes, str(job.plan)], job.reward)
     steps = range(start.step + 1, config.run.steps + 1)
     ceiling = matmul_rate(world.compute, repeats=4)
     torch.cuda.empty_cache()
@@ -55,22 +55,21 @@ def _train(world: World, job: Job) -> int:
         logging_redirect_tqdm(),
         tqdm(steps, total=config.run.steps, initial=start.step, unit="step", disable=world.rank > 0) as progress,
     ):
-        logger = _Logger(world, job, scheduler, track, ceiling)
-        logger.evaluate(start.step)
+        logger = _Logger(world, job, scheduler, checkpoints, track, ceiling)
+        checkpoints.stop_if(logger.evaluate(start.step))
         for step in progress:
             began = time.perf_counter()
             try:
                 result = scheduler.step(step)
             except signals.Interrupted:
                 break
-            except StepFailed:
-                checkpoints.end()
-                raise
-            if row := logger.add(result, time.perf_counter() - began):
-                progress.set_postfix({key: row[key] for key in ("role", "accuracy", "loss")}, refresh=False)
+            except StepFailed as error:
+                checkpoints.stop_if(str(error))
+            row, fault = logger.add(result, time.perf_counter() - began)
+            progress.set_postfix({key: row[key] for key in ("role", "accuracy", "loss")}, refresh=False)
             _stop_if_unsound(config, result)
             checkpoints.finished(step, astuple(scheduler.scorer.averages), scheduler.rollouts.sampled_ahead())
-            logger.evaluate(step)
+            checkpoints.stop_if(fault or logger.evaluate(step))
         return checkpoints.end()
 
 
@@ -85,43 +84,48 @@ def _stop_if_unsound(config: Config, result: StepResult) -> None:
 
 
 class _Logger:
-    """Every rank calls it, and rank 0 writes."""
+    """Every rank calls it, and rank 0 writes. Each call returns why the run must stop, if it must."""
 
-    def __init__(self, world: World, job: Job, scheduler: Scheduler, track: Track, ceiling: float) -> None:
+    def __init__(
+        self, world: World, job: Job, scheduler: Scheduler, checkpoints: CheckpointManager, track: Track, ceiling: float
+    ) -> None:
         self._world, self._job, self._scheduler, self._track, self._ceiling = world, job, scheduler, track, ceiling
         self._config, self._folder, self._health = job.config, Path(job.config.run.dir), Health(job.config)
+        self._write = checkpoints.write
 
-    def add(self, result: StepResult, seconds: float) -> Row | None:
-        step, spent = result.plan.step, self._spent()
-        if self._world.rank:
-            return None
+    def add(self, result: StepResult, seconds: float) -> tuple[Row, str | None]:
+        spent = self._spent()
         shapes = {role: policy.shape for role, policy in self._scheduler.colocator.policies.items()}
         row = learning_figures(result) | speed_figures(result, shapes, seconds, spent, self._ceiling)
-        samples = sample_rows(result, self._config.log.samples)
-        append_rows(self._folder / run_folder.SAMPLES, samples)
-        append_rows(self._folder / run_folder.METRICS, [row])
-        self._track(step, row)
-        for warning in self._health.warnings(row):
+        self._track(result.plan.step, row)
+        for warning in self._health.warnings(row) if self._world.rank == 0 else ():
             log.warning("%s", warning)
-        return row
+        logs = {run_folder.SAMPLES: list(sample_rows(result, self._config.log.samples)), run_folder.METRICS: [row]}
+        faults = [self._write(partial(append_rows, self._folder / name, rows)) for name, rows in logs.items()]
+        return row, next(filter(None, [*faults, self._health.fault(row)]), None)
 
-    def evaluate(self, step: int) -> None:
+    def evaluate(self, step: int) -> str | None:
         """At the start, every `eval.every` steps and at the end, unless the folder has it already."""
         world, config, rollouts = self._world, self._config, self._scheduler.rollouts
         out = run_folder.evaluation_folder(self._folder, step)
         due = step == config.run.steps or step % (config.eval.every or config.run.steps) == 0
         if not (self._job.cases and due) or world.gather(out.exists())[0]:
-            return
+            return None
         best_of_n = BestOfN(
             config, self._job.prompters, rollouts.workers.graders, partial(rollouts.generate, step), self._rate
         )
-        with suppress(signals.Interrupted):
+        try:
             parts = world.gather(score(best_of_n, self._job.cases[world.rank :: world.size]))
-            if world.rank == 0:
-                figures = flat(save_evaluation(out, config, [row for part in parts for row in part]))
-                log.info("step %d: %s", step, ", ".join(f"{name} {value:.3f}" for name, value in figures.items()))
-                self._track(step, {f"eval/{name}": value for name, value in figures.items()})
+        except signals.Interrupted:
+            return None
+
+        def write() -> None:
+            figures = flat(save_evaluation(out, config, [row for part in parts for row in part]))
+            log.info("step %d: %s", step, ", ".join(f"{name} {value:.3f}" for name, value in figures.items()))
+            self._track(step, {f"eval/{name}": value for name, value in figures.items()})
+
         self._spent()  # this time is no part of the next step's
+        return self._write(write)
 
     def _rate(self, pairs: Sequence[tuple[str, str]]) -> list[float | None]:
         """A reward model is sharded, so all ranks score all ranks' solutions together."""
@@ -137,5 +141,6 @@ class _Logger:
     def _spent(self) -> list[Spent]:
         spent = self._world.gather(self._scheduler.trace.take())
         if self._world.rank == 0 and (events := [event for rank in spent for event in rank.events]):
-            append_events(self._folder / run_folder.TRACE, events)
+            with suppress(OSError):  # the step's rows, which follow, report a full disk
+                append_events(self._folder / run_folder.TRACE, events)
         return spent

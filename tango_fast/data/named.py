@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from tango_fast.config import Check
@@ -10,6 +11,7 @@ from tango_fast.data.rows import Row
 from tango_fast.data.sources import read_rows
 from tango_fast.errors import InputError, first_line
 from tango_fast.records import Problem
+from tango_fast.runtime.files import once_a_node
 
 Recast = Callable[[Problem, dict[str, Any]], Problem]
 
@@ -46,7 +48,8 @@ class Named:
         from huggingface_hub import hf_hub_download
 
         try:
-            return hf_hub_download(self.hub, self.file, repo_type="dataset") if self.file else self.hub
+            download = partial(hf_hub_download, self.hub, self.file, repo_type="dataset")
+            return once_a_node(self.hub, download) if self.file else self.hub
         except Exception as error:  # the Hub's client raises many kinds
             raise InputError(f"{self.hub} did not load ({first_line(error)}): give a copy as {name}:FILE") from None
 

@@ -1,8 +1,10 @@
 """The rows of a file, a `datasets` folder or a Hub set. In text files numbers stay text, as spelt."""
 
 import json
+import pickle
 import re
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -10,7 +12,7 @@ from typing import Any
 from tango_fast.data.rows import Row, Rows, fold, read_lines
 from tango_fast.data.tables import table_rows
 from tango_fast.errors import InputError, first_line
-from tango_fast.runtime.files import open_text
+from tango_fast.runtime.files import once_a_node, open_text
 
 MAX_DEPTH, MAX_JSON_BYTES = 64, 2**27
 _KINDS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
@@ -145,6 +147,14 @@ def _shortest_floats(batch: Any) -> Any:
     return batch
 
 
+def _train_split(found: Any) -> Any:
+    if not isinstance(found, dict):
+        return found
+    if "train" not in found and len(found) > 1:
+        raise ValueError(f"it has no train split, but {list(found)}")
+    return found["train"] if "train" in found else next(iter(found.values()))
+
+
 def _data_set(source: str, folder: Path) -> Rows:
     """A folder, or NAME[:SUBSET][@SPLIT] on the Hub."""
     import datasets
@@ -159,11 +169,10 @@ def _data_set(source: str, folder: Path) -> Rows:
         elif any(file.suffix.lower() in set(_KINDS) - {".parquet"} for file in folder.glob("[!.]*")):
             raise ValueError("`datasets` would retype the golds in its text files, so name those files themselves")
         else:
-            found = datasets.load_dataset(name, subset or None, split=split or None)
-        if isinstance(found, dict):
-            if "train" not in found and len(found) > 1:
-                raise ValueError(f"it has no train split, but {list(found)}")
-            found = found["train"] if "train" in found else next(iter(found.values()))
+            load = partial(datasets.load_dataset, name, subset or None, split=split or None)
+            # A data set pickles as the names of its cached files, and only this user can write the answer.
+            found = pickle.loads(bytes.fromhex(once_a_node(source, lambda: pickle.dumps(load()).hex())))
+        found = _train_split(found)
     except Exception as error:  # the Hub's client raises many kinds, some from its HTTP library
         raise InputError(
             f"{source!r} is not a file, and not a data set that loads ({first_line(error)}): "

@@ -19,6 +19,7 @@ from tango_fast.engines.weight_sync import Bucket
 from tango_fast.errors import RunError
 from tango_fast.model.decoder import Shape
 from tango_fast.records import Completion, Request
+from tango_fast.runtime.files import node_folder
 from tango_fast.runtime.processes import Worker, outside_torchrun
 from tango_fast.runtime.trace import Trace
 
@@ -27,6 +28,7 @@ _NOT_INHERITED = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "TRITON_INTER
 _CHILD_SETTINGS = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # a forked worker would keep the child's socket open
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",  # vLLM sets this too, but only after inductor has read it
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -44,6 +46,7 @@ def child_environment(device: torch.device, count: int = 1) -> dict[str, str]:
         # Every child is rank 0 to vLLM, and its compile cache's index is not written atomically.
         root = env.get("VLLM_CACHE_ROOT", Path.home() / ".cache/vllm")
         env["VLLM_CACHE_ROOT"] = f"{root}/{os.uname().nodename}-gpu-{device.index}"
+        env["TRITON_CACHE_DIR"] = f"{env.get('TRITON_CACHE_DIR', node_folder() / 'triton')}/engine-{device.index}"
     return env | _CHILD_SETTINGS
 
 

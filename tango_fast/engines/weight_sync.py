@@ -3,6 +3,7 @@
 import math
 import mmap
 import os
+import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -50,7 +51,8 @@ class Bucket:
         if device.type == "cuda":
             self._buffer = _exportable(length, dtype, device)
         else:  # not a file in /dev/shm, which containers often cap at 64 MB
-            self._descriptor = os.memfd_create("tango-bucket")
+            with tempfile.TemporaryFile() as nameless:
+                self._descriptor = os.dup(nameless.fileno())
             os.ftruncate(self._descriptor, length * dtype.itemsize)
             self._buffer = BucketHandle(dtype, self._descriptor).open()
 

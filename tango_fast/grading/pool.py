@@ -3,11 +3,13 @@
 import logging
 import os
 import threading
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from tango_fast.config import Check, GradingConfig
 from tango_fast.errors import InputError, RunError
-from tango_fast.records import Grade
+from tango_fast.grading.reward import NO_REWARD, RewardSource
+from tango_fast.records import Grade, Problem
 from tango_fast.runtime.processes import Worker
 from tango_fast.runtime.trace import Trace
 from tango_fast.text.parsing import answer_boxes
@@ -20,9 +22,10 @@ _START_SECONDS = 120
 class Graders:
     """Each thread of the pool owns one process. `submit` may be called from any thread."""
 
-    def __init__(self, settings: GradingConfig, trace: Trace) -> None:
-        self._settings, self._trace = settings, trace
+    def __init__(self, settings: GradingConfig, trace: Trace, source: RewardSource | None = None) -> None:
+        self._settings, self._trace, self._source = settings, trace, source
         self._workers: dict[int, Worker] = {}
+        self._reported: set[str] = set()
         self._threads = ThreadPoolExecutor(settings.workers, "grader")
 
     def submit(self, gold: str, response: str, question: str = "", check: Check = "") -> Future[Grade]:
@@ -42,7 +45,8 @@ class Graders:
             return Grade(0.0, "no_answer")
         worker = self._workers.get(threading.get_ident())
         if worker is None or worker.process.poll() is not None:
-            worker = self._workers[threading.get_ident()] = _start(self._settings, RunError)
+            worker, self._source = _start(self._settings, self._source, RunError)
+            self._workers[threading.get_ident()] = worker
         try:
             worker.connection.send((check, question, gold, response))
             if not worker.connection.poll(self._settings.timeout):
@@ -54,24 +58,45 @@ class Graders:
             worker.kill()
         if isinstance(reply, float):
             return Grade(reply)
-        log.warning("the grader failed on %r against %.80r: %s", response[-80:], gold, reply)
+        if reply not in self._reported and len(self._reported) < 20:
+            self._reported.add(reply)
+            log.warning("the grader failed on %r against %.80r: %s", response[-80:], gold, reply)
         return Grade(0.0, "error")
 
 
-def check_reward(settings: GradingConfig) -> None:
-    """The user's function is imported only in a grader process."""
-    if settings.reward:
-        _start(settings, InputError).kill()
-
-
-def _start(settings: GradingConfig, failure: type[Exception]) -> Worker:
-    env = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-    worker = Worker("tango_fast.grading.worker:serve", settings, env=env)
+def check_reward(settings: GradingConfig, problems: Sequence[Problem] = ()) -> RewardSource:
+    """Loads the user's function in a grader process, and tries it there on these problems, with their golds boxed."""
+    if not settings.reward:
+        return NO_REWARD
+    (worker, source), faults = _start(settings, None, InputError), []
     try:
-        fault = worker.connection.recv() if worker.connection.poll(_START_SECONDS) else "it hung"
+        for problem in problems:
+            response = f"<think>\n<step>So.</step>\n</think>\n<answer>\\boxed{{{problem.answer}}}</answer>"
+            worker.connection.send(("", problem.question, problem.answer, response))
+            if not worker.connection.poll(settings.timeout) or isinstance(reply := worker.connection.recv(), float):
+                return source  # a first call may be slow, and the run stops if all of them are
+            faults.append(reply)
     except (EOFError, OSError):
-        fault = f"it {worker.ending()}"
-    if fault:  # scoring every answer 0 would train on noise
+        faults.append(f"its process {worker.ending()}")
+    finally:
         worker.kill()
-        raise failure(f"a grader did not start ({fault}): check grading.reward = {settings.reward!r}")
-    return worker
+    if faults:
+        raise InputError(
+            f"grading.reward = {settings.reward!r} fails on every row that was tried ({faults[0]}): mend it"
+        )
+    return source
+
+
+def _start(
+    settings: GradingConfig, known: RewardSource | None, failure: type[Exception]
+) -> tuple[Worker, RewardSource]:
+    env = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    worker = Worker("tango_fast.grading.worker:serve", settings, known, env=env)
+    try:
+        reply = worker.connection.recv() if worker.connection.poll(_START_SECONDS) else "it hung"
+    except (EOFError, OSError):
+        reply = f"it {worker.ending()}"
+    if isinstance(reply, str):  # scoring every answer 0 would train on noise
+        worker.kill()
+        raise failure(f"a grader did not start ({reply}): check grading.reward = {settings.reward!r}")
+    return worker, reply

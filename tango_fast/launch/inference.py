@@ -65,7 +65,7 @@ class InferenceService:
         if self._devices % split:
             raise InputError(f"engine.tensor_parallel = {split} does not divide {self._devices} devices: change it")
         check_roles(config, roles)
-        check_reward(config.grading)
+        self.reward = check_reward(config.grading)
         self._reference = None
         if config.reward_model == "prime" and "verifier" in roles:
             if not config.verifier.reference:
@@ -95,7 +95,7 @@ class InferenceService:
                     engine.resume(threads)
                 for engine in engines if self._compute.device.type == "cuda" else ():
                     engine.wait_until_started()  # vLLM measures free memory as it starts
-            graders = stack.enter_context(closing(Graders(config.grading, Trace())))
+            graders = stack.enter_context(closing(Graders(config.grading, Trace(), self.reward)))
             rate = self._reward_model(stack) if config.reward_model and "verifier" in self.sources else None
             yield BestOfN(config, self.prompters, graders, pool.ask, rate), pool
         shutil.rmtree(logs)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from importlib.util import find_spec
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 
 from tango_fast.checkpoint.identity import identity
 from tango_fast.checkpoint.released import dated, models_as_released, read_data
-from tango_fast.checkpoint.run_folder import check_run_folder, check_same_run
+from tango_fast.checkpoint.run_folder import check_room, check_run_folder, check_same_run
 from tango_fast.config import BUILTIN, Config, EngineConfig, Role
 from tango_fast.data import letters
 from tango_fast.data.store import Problems
@@ -21,13 +22,14 @@ from tango_fast.errors import InputError
 from tango_fast.evaluation.cases import Case, load_cases
 from tango_fast.grading.answers import accepts_itself
 from tango_fast.grading.pool import check_reward
+from tango_fast.grading.reward import NO_REWARD, RewardSource
 from tango_fast.launch.builtin import cached_model
 from tango_fast.model.attention import repeats_keys
 from tango_fast.model.decoder import Shape, as_classifier, is_classifier
 from tango_fast.model.known import find_shape
 from tango_fast.model.source import ModelSource, find_model
 from tango_fast.monitor.trackers import check_trackers
-from tango_fast.planning.footprint import GIB, Hardware
+from tango_fast.planning.footprint import GIB, Footprint, Hardware
 from tango_fast.planning.search import Plan, make_plan, remedies, shortfall
 from tango_fast.runtime.devices import Compute, choose_compute, host_memory, mps_is_running
 from tango_fast.runtime.distributed import process_count, rank_count
@@ -47,6 +49,7 @@ class Job:
     identity: Mapping[str, Any] = field(default_factory=dict)
     notes: Sequence[str] = ()  # on what was read
     cases: Sequence[Case] = ()  # of the benchmarks
+    reward: RewardSource = NO_REWARD
 
 
 def prepare(config: Config) -> Job:
@@ -63,15 +66,17 @@ def prepare(config: Config) -> Job:
     config = dated(config)
     problems, notes, known_as = read_data(config)
     check_roles(config, config.roles)
-    check_reward(config.grading)
+    reward = check_reward(config.grading, list(islice(problems, 3)))
     cases = load_cases(config, notes)
 
     if config.reward_model == "prime":
         notes.append("PRIME's reward model starts from generator.model, so verifier.model is not used")
-    plan = fitting_plan(config, find_shapes(config, {role: s.model for role, s in config.roles.items()}), hardware)
+    shapes = find_shapes(config, {role: settings.model for role, settings in config.roles.items()})
+    plan = fitting_plan(config, shapes, hardware)
     config = config.changed(plan.settings)
+    check_disk(config, shapes, hardware)
     sources, prompters = find_roles(config, config.roles, models_as_released(config))
-    made_of = identity("train", config, problems, sources, prompters)
+    made_of = identity("train", config, problems, sources, prompters, reward)
     check_same_run(Path(config.run.dir), made_of | {"data.train": known_as})
     if not config.grading.reward:
         unmatched = sum(not accepts_itself(problem.answer) for problem in problems)
@@ -86,7 +91,7 @@ def prepare(config: Config) -> Job:
     notes.append(
         f"{len(problems) - len(kept)} of {len(problems)} problems exceed generator.max_prompt_tokens and are left out"
     )
-    return Job(config, kept, sources, prompters, engine, plan, made_of, notes, cases)
+    return Job(config, kept, sources, prompters, engine, plan, made_of, notes, cases, reward)
 
 
 def check_roles(config: Config, roles: Iterable[Role]) -> None:
@@ -145,6 +150,13 @@ def fitting_plan(config: Config, shapes: Mapping[Role, Shape], hardware: Hardwar
         advice = ", or with ".join(remedies(config, shapes, hardware)) or "smaller models or shorter sequences"
         raise InputError(f"the run does not fit: {shortfall(plan)}. It would fit with {advice}")
     return plan
+
+
+def check_disk(config: Config, shapes: Mapping[Role, Shape], hardware: Hardware) -> None:
+    trained = [
+        Footprint(config, role, shape, hardware, 1) for role, shape in shapes.items() if not config.roles[role].frozen
+    ]
+    check_room(config, sum(12 * role.trained for role in trained), sum(4 * role.weights for role in trained))
 
 
 def choose_engine(settings: EngineConfig, compute: Compute) -> EngineKind:

@@ -58,7 +58,7 @@ def build_trainer(world: World, job: Job, start: RunState = _FRESH) -> Iterator[
         return [job.problems[row] for row in rows]
 
     with ExitStack() as stack:
-        graders = stack.enter_context(closing(Graders(config.grading, trace)))
+        graders = stack.enter_context(closing(Graders(config.grading, trace, job.reward)))
         shapes = [Shape(job.sources[role].config) for role in config.sampled_roles]
         bucket = stack.enter_context(closing(Bucket(shapes, compute.dtype, compute.device)))
         engines = {}

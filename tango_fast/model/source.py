@@ -14,15 +14,15 @@ import torch
 from filelock import FileLock
 from huggingface_hub import save_torch_state_dict, snapshot_download, try_to_load_from_cache
 from huggingface_hub.utils import disable_progress_bars
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from tango_fast.errors import InputError, first_line
+from tango_fast.errors import InputError, RunError, first_line
 from tango_fast.model.architectures import ARCHITECTURES
 from tango_fast.model.decoder import SCORE_HEAD, as_classifier, is_classifier
 from tango_fast.model.origin import ORIGIN, Origin
-from tango_fast.runtime.files import atomic_folder, cache_folder
+from tango_fast.runtime.files import atomic_folder, cache_folder, once_a_node
 
 T = TypeVar("T")
 
@@ -73,9 +73,14 @@ class ModelSource:
             settings["tie_word_embeddings"] = self.config.tie_word_embeddings
         generation = _json(self.folder / "generation_config.json") | {"eos_token_id": self.stop_ids}
         with atomic_folder(folder) as partial:
-            save_torch_state_dict(
-                {name: each.to(dtype) for name, each in weights.items()}, partial, metadata={"format": "pt"}
-            )
+            try:
+                save_torch_state_dict(
+                    {name: each.to(dtype) for name, each in weights.items()}, partial, metadata={"format": "pt"}
+                )
+            except SafetensorError as error:
+                raise RunError(
+                    f"{folder} was not written ({first_line(error)}): mend that, and run the same command again"
+                ) from None
             (partial / "config.json").write_text(json.dumps(settings, indent=2))
             (partial / "generation_config.json").write_text(json.dumps(generation, indent=2))
             self.finish_export(partial, origin)
@@ -173,7 +178,7 @@ def _read(name: str, key: str, files: list[str], reader: Callable[[Path, str], T
 def _download(name: str, files: list[str]) -> Path:
     quiet = len(files) <= 2 or isinstance(try_to_load_from_cache(name, "tokenizer_config.json"), str)
     with disable_progress_bars() if quiet else nullcontext():
-        return Path(snapshot_download(name, allow_patterns=files))
+        return Path(once_a_node(f"{name} {files}", lambda: str(snapshot_download(name, allow_patterns=files))))
 
 
 def _config(folder: Path, where: str) -> Any:

@@ -1,19 +1,24 @@
 """Says in words when a run's metrics show that something is going wrong."""
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from statistics import fmean, median
 from typing import Any
 
+from tango_fast.algorithm.schedule import version_at
 from tango_fast.config import Config
 
 _QUIET_STEPS = 50  # before the same warning is given again
+_FAILING_STEPS, _SILENT_STEPS = 3, 8
 _WINDOW = 4  # steps, over which a trend is judged
 _SHARES = {  # (the share at which it is a fault, what to say)
     "no_answer": (0.3, "solutions have no \\boxed{} answer: check generator.template, or fine-tune on the format"),
     "solution_truncated": (0.25, "solutions are truncated: raise generator.max_response_tokens"),
     "verification_truncated": (0.25, "verifications are truncated: raise verifier.max_response_tokens"),
-    "unparsed": (0.5, "verifications cannot be parsed into step judgements: lengthen schedule.verifier_warmup"),
+    "unparsed": (
+        0.5,
+        "verifications cannot be parsed into step judgements: if that lasts, fine-tune the verifier first",
+    ),
     "too_long_to_verify": (0.1, "solutions are too long to verify: raise verifier.max_prompt_tokens"),
     "grader_timeouts": (0.05, "answers timed out in grading and scored 0: raise grading.timeout"),
     "grader_errors": (0.05, "answers made the grader fail and scored 0: see the log above"),
@@ -26,19 +31,50 @@ class Health:
         self._config = config
         self._gaps: dict[tuple[str, int], list[float]] = defaultdict(list)
         self._verdicts: deque[tuple[float, float]] = deque(maxlen=_WINDOW)
+        self._failing, self._without_signal = 0, Counter[str]()  # steps in a row
         self._warned: dict[str, int] = {}
 
     def warnings(self, row: dict[str, Any]) -> Iterator[str]:
-        for kind, message in (*self._shares(row), *self._gap(row), *self._collapse(row)):
+        for kind, message in (*self._shares(row), *self._gap(row), *self._collapse(row), *self._no_signal(row)):
             if row["step"] >= self._warned.get(kind, -_QUIET_STEPS) + _QUIET_STEPS:
                 self._warned[kind] = row["step"]
                 yield f"warning, step {row['step']}: {message}"
 
-    def _shares(self, row: dict[str, Any]) -> Iterator[tuple[str, str]]:
-        algorithm, usable = self._config.algorithm, row["verification_usable"]
-        solutions = row.get("groups_sampled", algorithm.problems) * (
+    def fault(self, row: dict[str, Any]) -> str | None:
+        """Why the run must stop, if it must: a reward that keeps failing would have it train on noise."""
+        solutions, failed = self._solutions(row), row["grader_errors"] + row["grader_timeouts"]
+        self._failing = self._failing + 1 if failed > solutions / 2 else 0
+        if self._failing < _FAILING_STEPS and row["grader_errors"] < max(solutions, 8):
+            return None
+        remedy = "raise grading.timeout" if row["grader_timeouts"] > row["grader_errors"] else "mend grading.reward"
+        return f"grading failed or timed out on {failed} of its {solutions} solutions; {remedy}"
+
+    def _solutions(self, row: dict[str, Any]) -> int:
+        algorithm = self._config.algorithm
+        return row.get("groups_sampled", algorithm.problems) * (
             algorithm.group_size if row["role"] == "generator" else 1
         )
+
+    def _no_signal(self, row: dict[str, Any]) -> Iterator[tuple[str, str]]:
+        role, steps = row["role"], self._without_signal
+        steps[role] = 0 if row["advantage_abs"] else steps[role] + 1
+        if steps[role] < max(1, min(_SILENT_STEPS, version_at(self._config, role, self._config.run.steps + 1))):
+            return
+        if role == "verifier":
+            cause = "it writes no readable verdict, or always the same: fine-tune it first, as docs/reproduce.md shows"
+        elif row["accuracy"] > 0.5:
+            cause = "every solution is right: use harder problems"
+        elif row["no_answer"] > self._solutions(row) / 2:
+            cause = "its solutions have no answer: raise generator.max_response_tokens, or fine-tune it on the format"
+        else:
+            cause = "no solution is right: check the golds with `tango-fast grade`, or use easier problems"
+        yield (
+            f"{role} signal",
+            f"the {role}'s advantages have all been 0 for {steps[role]} steps, so it learns nothing; {cause}",
+        )
+
+    def _shares(self, row: dict[str, Any]) -> Iterator[tuple[str, str]]:
+        solutions, usable = self._solutions(row), row["verification_usable"]
         shares = row | {key: row[key] / solutions for key in _COUNTS} | {"unparsed": usable is not None and 1 - usable}
         for key, (limit, message) in _SHARES.items():
             if (shares[key] or 0) > limit:

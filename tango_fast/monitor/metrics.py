@@ -4,6 +4,7 @@ import json
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
@@ -134,9 +135,18 @@ def sample_rows(result: StepResult, count: int) -> Iterator[dict[str, Any]]:
 
 
 def append_rows(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
-    with path.open("a") as file:
-        for row in rows:
-            finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
-            file.write(json.dumps(finite) + "\n")
-        file.flush()
-        os.fsync(file.fileno())  # or a checkpoint could outlast the rows of its steps
+    """All of them, or on a full disk none."""
+    finite = (
+        {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()} for row in rows
+    )
+    text = "".join(json.dumps(row) + "\n" for row in finite)
+    size = path.stat().st_size if path.exists() else 0
+    try:
+        with path.open("a") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())  # or a checkpoint could outlast the rows of its steps
+    except OSError:
+        with suppress(OSError):
+            os.truncate(path, size)
+        raise

@@ -21,6 +21,7 @@ from tango_fast.config import RunConfig
 from tango_fast.errors import InputError
 
 AttentionKind = Literal["flash", "varlen", "sdpa"]
+_DEVICE_FILES = Path("/dev")
 _MARGIN = 2**30  # for what no allocator counts: kernels that load late, cuBLAS workspaces, NCCL's buffers
 
 
@@ -41,6 +42,8 @@ class Compute:
 
 
 def choose_compute(run: RunConfig, local_rank: int = 0) -> Compute:
+    if run.device != "cpu" and not torch.cuda.is_available():
+        _refuse_an_unusable_gpu()
     if run.device == "cuda" and not torch.cuda.is_available():
         raise InputError("run.device = 'cuda', but torch sees no GPU: use 'cpu', or install a CUDA build")
     gpu = run.device != "cpu" and torch.cuda.is_available()
@@ -65,6 +68,17 @@ def choose_compute(run: RunConfig, local_rank: int = 0) -> Compute:
     return Compute(device, torch.bfloat16 if bf16 else torch.float32, kernels, attention, "liger" if liger else "stock")
 
 
+def _refuse_an_unusable_gpu() -> None:
+    """A run that was meant for a GPU would otherwise crawl on the CPU."""
+    if not any(_DEVICE_FILES.glob("nvidia[0-9]*")) or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return
+    cause = "this build of torch has no CUDA: install one that has"
+    if cuda := torch.version.cuda:
+        needed = {"12": "525", "13": "580"}.get(cuda.split(".")[0], f"one for CUDA {cuda}")
+        cause = f"torch is built for CUDA {cuda}, which needs NVIDIA driver {needed} or later: check `nvidia-smi`"
+    raise InputError(f"this machine has an NVIDIA GPU that torch cannot use; {cause}, or set run.device=cpu")
+
+
 def describe_machine(device: torch.device) -> dict[str, str]:
     """The hardware and versions, to go beside a measurement."""
     names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [platform.machine()]
@@ -76,12 +90,14 @@ def describe_machine(device: torch.device) -> dict[str, str]:
     return found
 
 
-def host_memory() -> int:
-    """In bytes: the machine's, or its container's limit."""
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):  # absent, or "max"
-            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
+def host_memory(own: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> int:
+    """In bytes: the machine's, or the lowest limit of this process's cgroup and those above it, as Slurm nests them."""
+    limits, groups = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")], own.read_text() if own.exists() else ""
+    for controller, name in (("", "memory.max"), ("memory", "memory.limit_in_bytes")):  # versions 2 and 1
+        group = Path(*re.findall(rf"^\d+:{controller}:/(.*)", groups, re.MULTILINE)[:1])
+        for folder in (group, *group.parents):
+            with suppress(OSError, ValueError):  # absent, or "max"
+                limits.append(int((root / controller / folder / name).read_text()))
     return min(limits)
 
 

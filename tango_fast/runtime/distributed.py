@@ -18,10 +18,11 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from tango_fast.config import RunConfig
-from tango_fast.errors import InputError, RunError, show_log
+from tango_fast.errors import InputError, RunError, explained, show_log
 from tango_fast.runtime import signals
 from tango_fast.runtime.devices import Compute, avoid_cudnn_attention, avoid_fragmentation, choose_compute
-from tango_fast.runtime.processes import Worker
+from tango_fast.runtime.files import node_folder
+from tango_fast.runtime.processes import Worker, under_torchrun
 
 T = TypeVar("T")
 
@@ -39,6 +40,7 @@ class World:
     mesh: DeviceMesh  # the ranks over which a model is sharded
     host_group: dist.ProcessGroup
     replicas: dist.ProcessGroup | None = None  # under hybrid sharding, the ranks that hold this one's shard
+    patience: timedelta = timedelta(minutes=10)  # for a collective
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, in rank order, over the CPU. Only the main thread may call this."""
@@ -58,12 +60,14 @@ class World:
             return self
         mesh = init_device_mesh(self.mesh.device_type, (self.size // ranks, ranks), mesh_dim_names=("copy", "shard"))
         replicas = mesh.get_group("copy")
+        for group in (replicas, mesh.get_group("shard")):
+            _set_timeout(self.patience, group)
         dist.all_reduce(torch.zeros(1, device=self.compute.device), group=replicas)  # NCCL allocates at first use
         return replace(self, mesh=mesh["shard"], replicas=replicas)
 
 
-def under_torchrun() -> bool:
-    return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR"))
+def _set_timeout(patience: timedelta, group: dist.ProcessGroup | None = None) -> None:
+    (getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout)(patience, group)  # public from 2.14
 
 
 def has_first_rank() -> bool:
@@ -141,6 +145,7 @@ def one_rank_of(run: RunConfig, ranks: int) -> Iterator[World]:
 def _take_device(run: RunConfig, local_rank: int) -> Compute:
     compute = choose_compute(run, local_rank)
     if compute.device.type == "cuda":
+        os.environ.setdefault("TRITON_CACHE_DIR", str(node_folder() / f"triton-{local_rank}"))
         torch.cuda.set_device(compute.device)
         avoid_cudnn_attention()
         avoid_fragmentation()
@@ -158,9 +163,9 @@ def _joined(run: RunConfig, address: str, rank: int, size: int, local_rank: int,
         # Ranks meet after every micro-batch. This is longer than an engine is given, so that its cause comes first.
         patience = timedelta(seconds=2 * run.timeout)
         host_group = dist.new_group(backend="gloo", timeout=patience)
-        (getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout)(patience)  # public from 2.14
+        _set_timeout(patience)
         mesh = init_device_mesh(compute.device.type, (size,))
-        yield World(rank, size, cores, compute, mesh, host_group)
+        yield World(rank, size, cores, compute, mesh, host_group, patience=patience)
     except BaseException as error:
         if isinstance(error, RuntimeError) and (lost := _LOST.search(str(error))):
             cause = (
@@ -185,6 +190,8 @@ def _rank_main(parent: Connection, setup: tuple[Any, ...], function: Callable[..
             result = function(world, *args)
     except (InputError, RunError) as error:
         result = error
+    except OSError as error:
+        result = RunError(explained(error))
     parent.send_bytes(pickle.dumps(result))  # by value: `send` would try to share any tensors
     parent.recv()  # stay until killed, so that the peers report no broken connection
 

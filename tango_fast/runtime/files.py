@@ -1,18 +1,44 @@
 """Reading text, and writing so that a file or folder is whole or absent whenever the machine stops."""
 
+import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
+import psutil
+from filelock import FileLock
+
 from tango_fast.errors import InputError
+from tango_fast.runtime.processes import under_torchrun
 
 
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tango_fast"
+
+
+def node_folder() -> Path:
+    """This user's, on the machine's own disk. A home folder is often on NFS, where ranks would race."""
+    (folder := Path(tempfile.gettempdir(), f"tango_fast-{os.getuid()}")).mkdir(mode=0o700, exist_ok=True)
+    if folder.stat().st_uid != os.getuid():
+        raise InputError(f"{folder} belongs to another user: set TMPDIR to a folder of your own")
+    return folder
+
+
+def once_a_node(key: str, fetch: Callable[[], str]) -> str:
+    """Of one torchrun agent's ranks, the first asks the Hub, and the others take its answer."""
+    if not under_torchrun():
+        return fetch()
+    launch = os.getppid(), psutil.Process(os.getppid()).create_time()
+    answer = node_folder() / hashlib.sha256(repr((launch, key)).encode()).hexdigest()[:16]
+    with FileLock(f"{answer}.lock"):
+        if not answer.exists():
+            write_text(answer, fetch())
+        return answer.read_text(encoding="utf-8")
 
 
 @contextmanager

@@ -18,9 +18,16 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-_PR_SET_PDEATHSIG = 1
+import psutil
+
+from tango_fast.runtime.signals import STOPS
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _TORCHRUN = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_")
-_STOPS = {signal.SIGINT, signal.SIGTERM}  # they may reach a whole job, but the parent needs its children while it saves
+
+
+def under_torchrun() -> bool:
+    return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR"))
 
 
 def outside_torchrun() -> dict[str, str]:
@@ -56,7 +63,7 @@ class Worker:
     ) -> None:
         self._leads = has_workers
         ours, theirs = socket.socketpair()
-        with theirs, _blocked(_STOPS):  # until it has begun to ignore them
+        with theirs, _blocked(STOPS):  # until it has begun to ignore them
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), str(os.getpid())],
                 env={**(os.environ if env is None else env), "PYTHONPATH": os.pathsep.join(sys.path)},
@@ -65,7 +72,8 @@ class Worker:
                 process_group=0 if has_workers else None,
             )
         self.connection = Connection(ours.detach())
-        self.connection.send((target, pickle.dumps(args)))
+        with contextlib.suppress(ConnectionError):  # it has died already, which whoever waits for it will report
+            self.connection.send((target, pickle.dumps(args)))
 
     def ending(self) -> str:
         """How the process ended, for an error message."""
@@ -77,6 +85,11 @@ class Worker:
         return f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
 
     def kill(self) -> None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            running = self.process.poll() is None and not self._leads
+            for descendant in psutil.Process(self.process.pid).children(recursive=True) if running else ():
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    descendant.kill()
         self.process.kill()
         self.process.wait()
         if self._leads:
@@ -88,8 +101,22 @@ class Worker:
                 os.killpg(self.process.pid, signal.SIGKILL)
 
 
+def end_descendants_with_this_process() -> None:
+    """For a worker that runs users' code. Orphans become its children, for `kill` to find; and if it is killed from
+    outside, a watcher ends its process group."""
+    os.setpgid(0, 0)
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    if not os.fork():
+        os.closerange(3, 1024)  # the parent must see its worker's socket close
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGUSR1)
+        if os.getppid() == os.getpgrp():
+            signal.sigwait([signal.SIGUSR1])
+        os.killpg(0, signal.SIGKILL)
+
+
 @contextlib.contextmanager
-def _blocked(signals: set[signal.Signals]) -> Iterator[None]:
+def _blocked(signals: Sequence[signal.Signals]) -> Iterator[None]:
     earlier = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
     try:
         yield
@@ -117,9 +144,9 @@ def _main() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:  # it died before the line above
         return
-    for number in _STOPS:
+    for number in STOPS:  # they may reach a whole job, but the parent needs its children while it saves
         signal.signal(number, signal.SIG_IGN)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOPS)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPS)
     os.set_inheritable(descriptor, False)  # a grandchild must not keep the socket open
     connection = Connection(descriptor)
     target, args = connection.recv()

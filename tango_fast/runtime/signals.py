@@ -1,10 +1,11 @@
-"""SIGTERM and Ctrl-C ask a run to save and end. A second Ctrl-C ends it at once."""
+"""SIGTERM, SIGHUP and Ctrl-C ask a run to save and end. A second Ctrl-C ends it at once."""
 
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+STOPS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 _received: list[int] = []
 
 
@@ -26,7 +27,8 @@ def listening(*signals: signal.Signals) -> Iterator[None]:
             _received.append(number)
 
     main = threading.current_thread() is threading.main_thread()
-    earlier = {number: signal.signal(number, note) for number in signals if main}
+    nohup = {signal.SIGHUP} if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else set()
+    earlier = {number: signal.signal(number, note) for number in signals if main and number not in nohup}
     try:
         yield
     finally:

@@ -124,7 +124,7 @@ def test_killed_at_random_moments_it_ends_as_the_unbroken_run(unbroken, tmp_path
 
 def test_signals_save_and_it_resumes_on_any_number_of_ranks(unbroken, tmp_path, capfd):
     folder, rarely = tmp_path / "run", "checkpoint.every=1000"
-    for ranks, number in ((2, signal.SIGTERM), (1, signal.SIGINT)):
+    for ranks, number in ((2, signal.SIGTERM), (1, signal.SIGINT), (1, signal.SIGHUP)):
         began = logged(folder)
         with start(folder, rarely, f"run.processes={ranks}") as process:
             until(lambda began=began: logged(folder) >= began + 2, process)

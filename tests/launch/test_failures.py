@@ -102,7 +102,7 @@ def test_host_memory_is_flat_over_200_steps_and_a_grader_is_replaced(tmp_path):
 SOUND = {
     "role": "generator", "staleness": 0, "logprob_gap": 0.02, "accuracy": 0.6, "verifier_says_correct": 0.7,
     "no_answer": 10, "too_long_to_verify": 0, "grader_timeouts": 1, "grader_errors": 0, "solution_truncated": 0.02,
-    "verification_truncated": 0.01, "verification_usable": 0.9,
+    "verification_truncated": 0.01, "verification_usable": 0.9, "advantage_abs": 0.5,
 }  # fmt: skip
 
 
@@ -115,6 +115,11 @@ SOUND = {
         ({"logprob_gap": 0.1}, "the generator's log-prob gap has grown from 0.02 to"),
         ({"verifier_says_correct": 0.0}, "collapsed: it calls 100% of solutions incorrect, though 60% are right"),
         ({"verification_usable": 0.2}, "80% of verifications cannot be parsed"),
+        (
+            {"advantage_abs": 0, "accuracy": 1.0},
+            "all been 0 for 8 steps, so it learns nothing; every solution is right",
+        ),
+        ({"advantage_abs": 0, "role": "verifier"}, "fine-tune it first"),
         ({"no_answer": 640}, "50% of solutions have no"),
         ({"solution_truncated": 0.4}, "40% of solutions are truncated"),
         ({"grader_timeouts": 128}, "10% of answers timed out"),

@@ -45,6 +45,7 @@ def test_overrides_and_partial_tables(tmp_path):
 @pytest.fixture
 def files(tmp_path, models, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "raises.py").write_text("def score(question, answer, response):\n    return {}['oops']\n")
     texts = {"cut.jsonl": '{"question": "a", "answer": 1}\n{"ques', "keys.jsonl": '{"q": 1}', "none.jsonl": "\n"}
     for name, text in (texts | {"bad.parquet": "no", "slotless.txt": "Solve it", "used/metrics.jsonl": "{}"}).items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
@@ -99,7 +100,8 @@ def files(tmp_path, models, monkeypatch):
         ("generator.max_response_tokens=9000", "the model has 4096 positions"),
         ("generator.max_prompt_tokens=2", "too few for every problem"),
         ("verifier.cache_gib=1e-6", "cannot hold one sequence"),
-        ("grading.reward=gone.py:score", "a grader did not start (FileNotFoundError"),
+        ("grading.reward=gone.py:score", "a grader did not start (InputError: gone.py: No such"),
+        ("grading.reward=raises.py:score", "fails on every row that was tried (KeyError: 'oops')"),
         ("grading.reward=score", "write FILE.py:function"),
         ("data.where=math", "write column=value"),
         ("data.train=[1]", "data.train = [1]"),
