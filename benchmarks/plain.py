@@ -42,10 +42,10 @@ class MicroBatch:
         self.old: Tensor | None = None
         self.ref: Tensor
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: None) -> Tensor:
         if self._compute.attention != "sdpa":
             layout = self._device_starts, self._device_starts, self._longest, self._longest
-            return varlen_kernel(self._compute.attention)(q, k, v, *layout, scale=scale)
+            return varlen_kernel(self._compute.attention)(q, k, v, *layout, scale=scale, window_size=(-1, 0))
         lengths = [int(end - start) for start, end in pairwise(self._starts)]
         parts = zip(*(heads.transpose(0, 1)[None].split(lengths, dim=2) for heads in (q, k, v)), strict=True)
         causal = partial(scaled_dot_product_attention, is_causal=True, scale=scale, enable_gqa=True)

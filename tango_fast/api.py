@@ -1,25 +1,107 @@
-"""The Python API. Each call loads its models once, so give it everything at once. docs/api.md describes it."""
+"""The Python API. docs/api.md describes it. Heavy imports wait until a call needs them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
-from tango_fast.config import Config
+from tango_fast.config import ROLES, Config, Role
 from tango_fast.config_file import build_config
 from tango_fast.errors import InputError
 from tango_fast.records import Choice, Review
 
-Models = Config | str | Path  # a config, or the path of a run's folder, a model's or a config
+Models = Config | str | Path  # a config, or the path of a run's folder, a checkpoint, a model or a config
+Function = Callable[..., Any]
 
 
-def train(config: Config) -> Path:
-    """Train, or resume what `run.dir` holds. Returns that folder."""
+def train(
+    config: Config,
+    *,
+    data: Iterable[Mapping[str, Any]] | None = None,
+    reward: Function | None = None,
+    advantage: Function | None = None,
+    loss: Function | None = None,
+    on_step: Callable[[dict[str, Any]], None] | None = None,
+) -> Path:
+    """Train, or resume what `run.dir` holds. Returns that folder. The keywords stand in for the config's own."""
     from tango_fast.commands import train
+    from tango_fast.data.sources import save_rows
 
     if not isinstance(config, Config):
         raise InputError(f"train needs a Config, not {config!r}: pass it through load_config")
-    train.train(build_config(asdict(config)))  # `dataclasses.replace` checks nothing
+    given = _named({"grading.reward": reward, "algorithm.advantage": advantage, "algorithm.loss": loss})
+    given |= {} if data is None else {"data.train": str(save_rows(data))}
+    train.train(_config(config.changed(given)), on_step)
     return Path(config.run.dir)
+
+
+def evaluate(
+    models: Models,
+    benchmarks: str | Sequence[str] = (),
+    *,
+    reward: Function | None = None,
+    out: str | Path | None = None,
+) -> dict[str, Any]:
+    """Score the models, by default on their own `eval.benchmarks`. Returns what `summary.json` holds."""
+    from tango_fast.commands import evaluate
+
+    given = _named({"grading.reward": reward}) | ({"eval.benchmarks": benchmarks} if benchmarks else {})
+    return evaluate.evaluate(_config(_config(models).changed(given)), Path(out) if out else None)
+
+
+def export(
+    run: str | Path,
+    out: str | Path,
+    *,
+    role: Role = "generator",
+    step: int | None = None,
+    merge: bool = True,
+    dtype: str = "float32",
+) -> Path:
+    """Write one role of a checkpoint as a Hugging Face folder, which is returned."""
+    from tango_fast.checkpoint import export
+
+    export.export(Path(run), role, Path(out), step, merge, dtype=dtype)
+    return Path(out)
+
+
+class Loaded:
+    """Keeps models loaded between calls, until `close` or the end of a `with`. Its thread must outlive it."""
+
+    def __init__(self, models: Models, roles: Sequence[Role] = ("verifier",)) -> None:
+        from tango_fast.launch.inference import InferenceService
+
+        if not roles or not set(roles) <= set(ROLES):
+            raise InputError(f"roles = {roles!r}: give a list of generator, verifier or both")
+        self._config, self._stack = _config(models), ExitStack()
+        self._started, _ = self._stack.enter_context(InferenceService(self._config, roles).started())
+        self._closed = False
+
+    def verify(self, pairs: Iterable[tuple[str, str | Sequence[str]]], *, votes: int = 1) -> list[Review]:
+        from tango_fast.commands import ask
+
+        return ask.verify(self._config, pairs, votes, self._open())
+
+    def solve(self, questions: Iterable[str], *, samples: int = 8, votes: int = 1) -> list[Choice]:
+        from tango_fast.commands import ask
+
+        return ask.solve(self._config, questions, samples, votes, self._open())
+
+    def close(self) -> None:
+        self._closed = True
+        self._stack.close()
+
+    def __enter__(self) -> "Loaded":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _open(self) -> Any:
+        if self._closed:
+            raise InputError("these models have been closed: load them again")
+        return self._started
 
 
 def verify(models: Models, pairs: Iterable[tuple[str, str | Sequence[str]]], *, votes: int = 1) -> list[Review]:
@@ -39,4 +121,11 @@ def solve(models: Models, questions: Iterable[str], *, samples: int = 8, votes: 
 def _config(models: Models) -> Config:
     from tango_fast.launch.trained import config_for
 
+    # `dataclasses.replace` checks nothing, so a Config is validated again.
     return build_config(asdict(models)) if isinstance(models, Config) else config_for(models)
+
+
+def _named(functions: Mapping[str, Function | None]) -> dict[str, Any]:
+    from tango_fast.runtime.functions import name_callable
+
+    return {key: name_callable(function, key) for key, function in functions.items() if function is not None}

@@ -27,7 +27,7 @@ def _call(target: str, *arguments: Any) -> Any:
 
 
 def _config(a: Namespace) -> Config:
-    return load_config(a.config, a.words)
+    return load_config(a.config, [*a.words, "run.allow_lr_change=true"] if vars(a).get("allow_lr_change") else a.words)
 
 
 def _models(a: Namespace) -> Config:
@@ -46,7 +46,7 @@ def _listing(key: str, words: Sequence[str]) -> dict[str, Any]:
 
 def _eval(a: Namespace) -> None:
     a.words = _listing("eval.benchmarks", a.words)
-    _call("evaluate:evaluate", _models(a), a.out, a.json)
+    _call("evaluate:print_scores", _models(a), a.out, a.json)
 
 
 def _verify(a: Namespace) -> None:
@@ -78,7 +78,7 @@ def _parser() -> ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     firsts = {
         "config": "a TOML file, or a shipped config's name, such as tiny or paper",
-        "models": "a run's folder, a model's folder, or a config",
+        "models": "a run's folder or one of its checkpoints, a model's folder or Hugging Face name, or a config",
         "file": "rows of answer and response",
     }
 
@@ -102,10 +102,13 @@ def _parser() -> ArgumentParser:
     demo.add_argument("--out", type=Path, help="the run's folder (default: one under runs/); a stopped demo resumes")
     demo.add_argument("--seed", type=int, default=0)
 
-    command("train", "train both roles, or resume", lambda a: _call("train:train", _config(a)), "config")
-    command("sft", "fine-tune one role on examples, or resume", lambda a: _call("sft:sft", _config(a)), "config")
+    for resumable in (
+        command("train", "train both roles, or resume", lambda a: _call("train:train", _config(a)), "config"),
+        command("sft", "fine-tune one role on examples, or resume", lambda a: _call("sft:sft", _config(a)), "config"),
+    ):
+        resumable.add_argument("--allow-lr-change", action="store_true", help="resume with another learning rate")
     command(
-        "distill", "have a teacher answer problems, or resume", lambda a: _call("distill:distill", _config(a)), "config"
+        "distill", "have a teacher solve or verify, or resume", lambda a: _call("distill:distill", _config(a)), "config"
     )
 
     evaluate = command("eval", "score models on benchmarks", _eval, "models", "BENCHMARK[:FILE] | key=value")
@@ -126,8 +129,11 @@ def _parser() -> ArgumentParser:
     verify.add_argument("--solution", help="in step tags, paragraphs or lines")
     solve.add_argument("--samples", type=int, default=8, help="solutions to a question (default: 8)")
 
-    report = command("report", "write one HTML page for runs", lambda a: print(_call("report:report", a.runs, a.out)))
+    report = command(
+        "report", "write one HTML page for runs", lambda a: print(_call("report:report", a.runs, a.out, a.align))
+    )
     report.add_argument("runs", type=Path, nargs="+", metavar="RUN")
+    report.add_argument("--align", choices=["steps", "updates", "gpu-time"], help="default: updates for several runs")
     report.add_argument("--out", type=Path, help="default: report.html in the first run's folder")
 
     export = command(

@@ -70,6 +70,7 @@ class RunConfig(_Table):
     max_skipped_steps: int = _ranged(3, ge=1)
     trace: bool = False
     timeout: float = _ranged(300.0, ge=1, le=86400)
+    allow_lr_change: bool = False
     date: str = ""  # that chat templates are told; a run takes the day on which it began
 
 
@@ -87,6 +88,8 @@ class DataConfig(_Table):
 class CheckpointConfig(_Table):
     every: int = _ranged(10, ge=0)
     keep: int = _ranged(2, ge=1)
+    snapshots: int = _ranged(0, ge=0)
+    best: str = ""
 
 
 @dataclass(frozen=True)
@@ -113,6 +116,8 @@ class RoleConfig(_Table):
     recompute_layers: int = _ranged(-1, ge=-1)
     cache_gib: float = _ranged(0.0, ge=0)
     mean_response_tokens: int = _ranged(0, ge=0)  # for predicting time
+    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
+    lr_warmup: int = _ranged(0, ge=0)
     system_prompt: str = ""
     chat_arguments: dict[str, Any] = field(default_factory=dict, hash=False)
 
@@ -152,7 +157,7 @@ class AlgorithmConfig(_Table):
     kl_kind: Literal["low_var_kl", "mse", "kl", "abs"] = "low_var_kl"
     kl_coef: float = _ranged(0.001, ge=0)
     entropy_coef: float = _ranged(0.001, ge=0)
-    loss_mean: Literal["token", "sequence"] = "token"
+    loss_mean: Literal["token", "sequence", "constant"] = "token"
     epochs: int = _ranged(1, ge=1)
     mini_batches: int = _ranged(1, ge=1)
     importance_cap: float = _ranged(0.0, ge=0)
@@ -162,12 +167,21 @@ class AlgorithmConfig(_Table):
     verify_by_alpha: bool = False
     keep_accuracy: tuple[float, float] = (0.0, 1.0)
     max_batches: int = _ranged(10, ge=1)  # that a step may sample to fill one
+    loss: str = "ppo"  # one of LOSSES, or the user's function
+    advantage: str = ""
+    clip_high: float = _ranged(0.0, ge=0)
+    dual_clip: float = _ranged(0.0, ge=0)
+    divide_by_std: bool = True
+    overlong_tokens: int = _ranged(0, ge=0)
+    overlong_penalty: float = _ranged(1.0, ge=0)
+    mask_truncated: bool = False
 
     @property
     def filters_groups(self) -> bool:
         return tuple(self.keep_accuracy) != (0.0, 1.0)
 
 
+LOSSES = ("ppo", "gspo", "cispo")
 REINFORCE_PP_DEFAULTS = {"alpha": 0.5, "kl_kind": "mse", "entropy_coef": 0.0}
 PRIME_DEFAULTS = {"weight_decay": 0.0, "grad_clip": 10.0}  # of its reward model
 OFF_POLICY_CAP = 2.0  # the default importance_cap where the sampler is stale or quantised
@@ -241,6 +255,10 @@ class SftConfig(_Table):
 @dataclass(frozen=True)
 class DistillConfig(_Table):
     keep: Literal["all", "well_formed", "right"] = "all"
+    role: Role = "generator"
+    endpoint: str = ""
+    concurrency: int = _ranged(16, ge=1, le=1024)
+    retries: int = _ranged(6, ge=0)
 
 
 @dataclass(frozen=True)
@@ -251,7 +269,8 @@ class EvalConfig(_Table):
     samples: int = _ranged(0, ge=0)
     votes: int = _ranged(0, ge=0)
     limit: int = _ranged(0, ge=0)
-    paper_row: PaperRow = "grpo_tango_300"
+    paper_row: PaperRow = "none"
+    temperature: float = _ranged(0.0, ge=0, le=2)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,14 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, get_args
 
-from tango_fast.config import OFF_POLICY_CAP, PRIME_DEFAULTS, REINFORCE_PP_DEFAULTS, RESERVED_VLLM_OPTIONS, Config
+from tango_fast.config import (
+    LOSSES,
+    OFF_POLICY_CAP,
+    PRIME_DEFAULTS,
+    REINFORCE_PP_DEFAULTS,
+    RESERVED_VLLM_OPTIONS,
+    Config,
+)
 from tango_fast.errors import InputError
 from tango_fast.runtime.files import open_text
 
@@ -140,10 +147,23 @@ def _clashes(config: Config) -> Iterator[str]:
         yield f"run.date = {config.run.date!r}: write it as 2026-01-31"
     if config.data.where and not all(config.data.where.partition("=")[:2]):
         yield f"data.where = {config.data.where!r}: write column=value, as in ability=math"
-    if config.grading.reward and not all(config.grading.reward.rpartition(":")):
-        yield f"grading.reward = {config.grading.reward!r}: write FILE.py:function or module:function"
+    functions = {"grading.reward": config.grading.reward, "algorithm.advantage": algorithm.advantage}
+    for key, name in (
+        functions | {"algorithm.loss": "" if algorithm.loss in LOSSES else algorithm.loss or ":"}
+    ).items():
+        if name and not all(name.rpartition(":")):
+            others = f", or one of {', '.join(LOSSES)}" if key == "algorithm.loss" else ""
+            yield f"{key} = {name!r}: write FILE.py:function or module:function{others}"
+    if 0 < algorithm.dual_clip <= 1 + (algorithm.clip_high or algorithm.clip):
+        yield f"algorithm.dual_clip = {algorithm.dual_clip} is within the usual clip: raise it, or use 0 for none"
+    if algorithm.overlong_tokens > config.generator.max_response_tokens:
+        yield f"algorithm.overlong_tokens = {algorithm.overlong_tokens} exceeds generator.max_response_tokens: lower it"
+    if 0 < config.eval.temperature < 0.01:
+        yield f"eval.temperature = {config.eval.temperature}: use 0.01 or more, or 0 for the role's own"
+    if config.distill.endpoint and not config.distill.endpoint.startswith(("http://", "https://")):
+        yield f"distill.endpoint = {config.distill.endpoint!r}: give its URL, as in http://127.0.0.1:8000/v1"
     for role, settings in config.roles.items():
-        if (settings.system_prompt or settings.chat_arguments) and not settings.chat:
+        if (settings.system_prompt or settings.chat_arguments) and not (settings.chat or config.distill.endpoint):
             yield f"{role}.system_prompt and chat_arguments are for a chat template: set {role}.chat = true"
         if settings.frozen and settings.lora_rank:
             yield f"{role}.lora_rank = {settings.lora_rank}, but the {role} is frozen: set it to 0"
@@ -184,6 +204,8 @@ def _scorer_clashes(config: Config) -> Iterator[str]:
         yield f"verifier.kind = {kind!r} learns only in generator steps: unfreeze the generator, and use `train`"
     if kind and (algorithm.verify_share < 1 or algorithm.verify_by_alpha or algorithm.shuffle_labels):
         yield f"verifier.kind = {kind!r} verifies nothing: remove verify_share, verify_by_alpha and shuffle_labels"
+    if algorithm.advantage and algorithm.zero_advantage_share < 1:
+        yield "algorithm.zero_advantage_share needs the built-in advantages: set it to 1, or remove algorithm.advantage"
     if kind == "prime" and config.verifier.frozen:
         yield "verifier.frozen = true leaves PRIME's model equal to its reference, so every reward 0: unfreeze it"
     if kind == "prime" and (size < 2 or algorithm.zero_advantage_share < 1):

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,7 @@ Tokens = NDArray[np.int32]
 class Problem:
     question: str
     answer: str
+    row: str = ""  # as JSON, with its gold as it was stored, if the reward asks for more than these two
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +44,7 @@ class Completion:
 class Grade:
     reward: float
     status: Literal["graded", "no_answer", "timeout", "error"] = "graded"
+    parts: Mapping[str, float] = field(default_factory=dict, hash=False)  # that a user's reward gives, for the metrics
 
     @property
     def correct(self) -> bool:
@@ -144,6 +146,15 @@ class Group:
     step_weight: float = 1.0  # on A_step
 
 
+class Credit(NamedTuple):
+    """A response's A_out, and the normalisation of its step rewards (see `step_advantages`)."""
+
+    outcome: float
+    centre: float
+    scale: float
+    offset: float = 0.0
+
+
 @dataclass(frozen=True)
 class StepPlan:
     step: int  # from 1
@@ -170,6 +181,8 @@ class UpdateStats:
     optimizer_steps: int
     skipped_steps: int
     flops: float  # over all ranks, without recomputation
+    lr: float = 0.0
+    no_signal: float | None = None  # the share of groups whose advantages are all 0
 
 
 @dataclass(frozen=True)
@@ -181,6 +194,8 @@ class StepResult:
     passes: Mapping[Role, int]  # that each role's busiest engine made during the step
     dropped: Sequence[Episode] = ()
     scorer_figures: Mapping[str, float | None] = field(default_factory=dict)
+    groups: Sequence[Group] = ()  # that were trained on
+    credit: Mapping[Response, Credit] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

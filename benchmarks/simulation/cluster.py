@@ -48,7 +48,7 @@ class Cluster:
         self.roles = {r: Footprint(config, r, shapes[r], hardware, config.memory.shard_ranks) for r in config.roles}
         self._network = Network(self.clock, self.size)
 
-    def grade(self, gold: str, response: str, question: str) -> Any:
+    def grade(self, gold: str, response: str, question: str, row: str = "") -> Any:
         return self.clock.timer(GRADING, Grade(len(response) % 3 == 0))
 
     def run(self, limit: float = 1e5) -> list[Rank]:

@@ -228,6 +228,7 @@ class VirtualPolicy:
         self.offloader = SimpleNamespace(fetch=self._fetch, wait=lambda: None)
         self._offload, self._name = role.config.memory.offload, f"{role.role} state"
         self.version, self.trained = 0, list[Completion]()  # whoever drives the steps counts the version
+        self.lr = role.settings.lr
         self._fetch()
 
     def stage(self, batch: PackedBatch) -> PackedBatch:

@@ -2,8 +2,9 @@
 
 Per token, with ρ = exp(logp - old) and d = ref - logp:
 
-    loss_weight · (policy_weight · c · max(-A·ρ, -A·clip(ρ, 1-ε, 1+ε)) + β·KL(d) - η·entropy)
+    loss_weight · (policy_weight · c · max(-A·ρ, -A·clip(ρ, 1-ε, 1+ε')) + β·KL(d) - η·entropy)
 
+With a dual clip D, that max is at most -A·D where A < 0. CISPO has -A·min(ρ, 1+ε')·logp in its place, ρ a constant.
 c = min(exp(old - sampler), cap) is the truncated importance weight, a constant. Every weight is known
 before the call, so the forward pass turns each chunk of logits into its gradient and takes dX and dW
 at once: nothing is recomputed in backward.
@@ -63,6 +64,9 @@ class _Settings(NamedTuple):
     kl_coef: float
     entropy_coef: float
     cap: float
+    clip_high: float
+    dual_clip: float
+    cispo: bool
     kl_kind: KLKind
 
 
@@ -83,10 +87,16 @@ def _torch_rows(logits: Tensor, x: _Inputs, s: _Settings, out: list[Tensor], bac
     with torch.enable_grad():
         logp.requires_grad_()
         ratio = (logp - old).clamp(max=MAX_EXPONENT.value).exp()
-        plain, bounded = -x.advantages * ratio, -x.advantages * ratio.clamp(1 - s.clip, 1 + s.clip)
+        plain, bounded = -x.advantages * ratio, -x.advantages * ratio.clamp(1 - s.clip, 1 + s.clip_high)
         clipped = bounded > plain
         kl = torch.zeros_like(logp) if x.ref is None else _torch_kl(x.ref - logp, s.kl_kind)
         surrogate = torch.where(clipped, bounded, plain)
+        if s.cispo:
+            clipped = ratio > 1 + s.clip_high
+            surrogate = -x.advantages * ratio.detach().clamp(max=1 + s.clip_high) * logp
+        elif s.dual_clip:
+            beyond = (x.advantages < 0) & (ratio > s.dual_clip)
+            surrogate, clipped = torch.where(beyond, -x.advantages * s.dual_clip, surrogate), clipped | beyond
         loss = x.loss_weights * (weights * surrogate + s.kl_coef * kl - s.entropy_coef * entropy)
         (d_logp,) = torch.autograd.grad(loss.sum(), logp)
     for target, values in zip(out, (loss, logp, entropy, kl, clipped), strict=True):
@@ -131,6 +141,9 @@ def policy_loss_kernel(
     kl_coef: tl.tensor,
     entropy_coef: tl.tensor,
     cap: tl.tensor,
+    clip_high: tl.tensor,
+    dual_clip: tl.tensor,
+    CISPO: tl.constexpr,
     KL_KIND: tl.constexpr,
     BACKWARD: tl.constexpr,
     V: tl.constexpr,
@@ -149,10 +162,18 @@ def policy_loss_kernel(
     advantage = tl.load(advantages + i)
     ratio = tl.exp(tl.minimum(logp - old, MAX_EXPONENT, propagate_nan=tl.PropagateNan.ALL))
     plain = -advantage * ratio
-    bounded = -advantage * tl.minimum(tl.maximum(ratio, 1 - clip), 1 + clip)
-    clipped = bounded > plain
-    loss = weight * tl.where(clipped, bounded, plain) - entropy_coef * entropy
-    d_logp = weight * tl.where(clipped | (logp - old > MAX_EXPONENT), 0.0, plain)
+    bounded = -advantage * tl.minimum(tl.maximum(ratio, 1 - clip), 1 + clip_high)
+    if CISPO:
+        clipped = ratio > 1 + clip_high
+        slope = -advantage * tl.minimum(ratio, 1 + clip_high)
+        surrogate = slope * logp
+    else:
+        beyond = (advantage < 0) & (ratio > dual_clip) & (dual_clip > 0)
+        surrogate = tl.where(beyond, -advantage * dual_clip, tl.where(bounded > plain, bounded, plain))
+        clipped = (bounded > plain) | beyond
+        slope = tl.where(clipped | (logp - old > MAX_EXPONENT), 0.0, plain)
+    loss = weight * surrogate - entropy_coef * entropy
+    d_logp = weight * slope
     kl = tl.zeros([], tl.float32)
     if ref_logprobs is not None:
         kl, slope = _kl_and_slope(tl.load(ref_logprobs + i) - logp, KL_KIND)
@@ -172,8 +193,8 @@ def policy_loss_kernel(
 
 def _triton_rows(logits: Tensor, x: _Inputs, s: _Settings, out: list[Tensor], backward: bool) -> None:
     policy_loss_kernel[(len(logits),)](
-        logits, *x, *out, 1 / s.temperature, s.clip, s.kl_coef, s.entropy_coef, s.cap, s.kl_kind, backward,
-        **row_launch(logits.shape[1]),
+        logits, *x, *out, 1 / s.temperature, s.clip, s.kl_coef, s.entropy_coef, s.cap, s.clip_high, s.dual_clip,
+        s.cispo, s.kl_kind, backward, **row_launch(logits.shape[1]),
     )  # fmt: skip
 
 
@@ -224,6 +245,9 @@ def policy_loss(
     importance_cap: float = 2.0,
     temperature: float = 1.0,
     clip: float = 0.2,
+    clip_high: float | None = None,
+    dual_clip: float = 0.0,
+    cispo: bool = False,
     kl_kind: KLKind = "low_var_kl",
     kl_coef: float = 0.0,
     entropy_coef: float = 0.0,
@@ -234,6 +258,7 @@ def policy_loss(
 
     Weights default to 1; `loss_weights` of 1/N gives the token mean. Without `old_logprobs`, ρ is 1 and
     the gradient is the plain policy gradient. Without `sampler_logprobs` there is no importance weight.
+    `clip_high` is `clip` unless given, and a `dual_clip` of 0 is none.
     """
     check_head(hidden, weight, tokens, temperature)
     if kl_kind not in get_args(KLKind):
@@ -252,8 +277,11 @@ def policy_loss(
     check_vectors(len(hidden), hidden, **vectors)
     dense = (v if v is None else v.detach().to(ones.dtype).contiguous() for v in vectors.values())
     inputs = _Inputs._make((tokens.contiguous(), *dense))
-    numbers = map(float, (temperature, clip, kl_coef, entropy_coef, importance_cap))
-    settings = _Settings._make((*numbers, kl_kind))
+    numbers = map(
+        float,
+        (temperature, clip, kl_coef, entropy_coef, importance_cap, clip if clip_high is None else clip_high, dual_clip),
+    )
+    settings = _Settings._make((*numbers, cispo, kl_kind))
     wanted = tuple(torch.is_grad_enabled() and tensor.requires_grad for tensor in (hidden, weight))
     fused = uses_triton(backend, hidden)
     return PolicyLoss(*_FusedLoss.apply(hidden, weight, inputs, settings, chunk_rows, fused, wanted))

@@ -1,54 +1,48 @@
 """The three estimators. Each turns rewards into a Credit; a kernel spreads that over the tokens."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from tango_fast.config import Estimator
-from tango_fast.records import Group, Response
+from tango_fast.records import Credit, Group, Response
 from tango_fast.runtime.devices import upload
+from tango_fast.runtime.functions import by_name
 from tango_kernels import Backend, step_advantages
 
 RLOO_STEP_GAIN = 10
-
-
-class Credit(NamedTuple):
-    """A response's A_out, and the normalisation of its step rewards (see `step_advantages`)."""
-
-    outcome: float
-    centre: float
-    scale: float
-    offset: float = 0.0
 
 
 def needs_whole_batch(estimator: Estimator) -> bool:
     return estimator == "reinforce_pp"
 
 
-def assign_credit(groups: Sequence[Group], estimator: Estimator) -> dict[Response, Credit]:
+def assign_credit(groups: Sequence[Group], estimator: Estimator, by_std: bool = True) -> dict[Response, Credit]:
     """A reward model's token rewards are summed into a second outcome, which is normalised apart and is A_step."""
-    credit = _of_outcomes_and_steps(groups, estimator)
+    credit = _of_outcomes_and_steps(groups, estimator, by_std)
     if groups and groups[0].responses[0].token_rewards is not None:
         sums = {r: replace(r, reward=float(np.asarray(r.token_rewards).sum())) for r in credit}
         scored = [replace(group, responses=tuple(sums[r] for r in group.responses)) for group in groups]
-        second = _of_outcomes_and_steps(scored, estimator)
+        second = _of_outcomes_and_steps(scored, estimator, by_std)
         return {r: Credit(first.outcome, 0.0, 0.0, second[sums[r]].outcome) for r, first in credit.items()}
     return credit
 
 
-def _of_outcomes_and_steps(groups: Sequence[Group], estimator: Estimator) -> dict[Response, Credit]:
+def _of_outcomes_and_steps(
+    groups: Sequence[Group], estimator: Estimator, by_std: bool = True
+) -> dict[Response, Credit]:
     if estimator == "reinforce_pp":
         return _whitened(groups)
     credit = {}
     for group in groups:
-        mean, scale = _group_normaliser([response.reward for response in group.responses], estimator)
+        mean, scale = _group_normaliser([response.reward for response in group.responses], estimator, by_std)
         step_rewards = [reward for response in group.responses for reward in _step_rewards(response).flat if reward]
-        centre, step_scale = _group_normaliser(step_rewards, estimator)
+        centre, step_scale = _group_normaliser(step_rewards, estimator, by_std)
         step_scale *= group.step_weight * (RLOO_STEP_GAIN if estimator == "rloo" else 1)
         for response in group.responses:
             credit[response] = Credit((response.reward - mean) * scale, centre, step_scale)
@@ -66,6 +60,38 @@ def token_advantages(
     if responses[0].advantages is not None:
         return upload(np.concatenate([np.asarray(r.advantages, np.float32) for r in responses]), device)
     return step_advantages(**scatter_arguments(responses, credit, device), alpha=alpha, backend=backend)
+
+
+def with_own_advantages(group: Group, function: Callable[..., Any], alpha: float) -> Group:
+    """A user's estimator, on one group of M responses padded to T tokens."""
+    lengths = torch.tensor([len(response) for response in group.responses])
+    mask = torch.arange(int(lengths.max())) < lengths[:, None]
+    on_tokens = torch.zeros(mask.shape, dtype=torch.float64)
+    for row, response in zip(on_tokens, group.responses, strict=True):
+        if response.token_rewards is not None:
+            row[: len(response)] = torch.from_numpy(response.token_rewards)
+        else:
+            ends = torch.tensor(response.step_ends, dtype=torch.int64)
+            row.index_add_(0, ends, torch.from_numpy(_step_rewards(response).mean(1) * group.step_weight))
+    rewards = torch.tensor([response.reward for response in group.responses], dtype=torch.float64)
+    found = torch.as_tensor(
+        by_name(function, {"rewards": rewards, "token_rewards": on_tokens, "mask": mask, "alpha": alpha})
+    )
+    if found.shape not in (mask.shape, rewards.shape):
+        raise ValueError(
+            f"it returned the shape {list(found.shape)}, where {list(rewards.shape)} or {list(mask.shape)} is needed"
+        )
+    rows = found.reshape(len(rewards), -1).expand(mask.shape).float().numpy()
+    return replace(
+        group,
+        responses=tuple(replace(r, advantages=row[: len(r)]) for r, row in zip(group.responses, rows, strict=True)),
+    )
+
+
+def has_signal(response: Response, credit: Credit, alpha: float) -> bool:
+    if response.advantages is not None:
+        return bool(response.advantages.any())
+    return bool((1 - alpha) * credit.outcome or alpha * (credit.scale or credit.offset))
 
 
 def scatter_arguments(
@@ -98,13 +124,15 @@ def _step_rewards(response: Response) -> np.ndarray:
     return _signs(response) / max(1, len(response.step_ends))
 
 
-def _group_normaliser(rewards: Sequence[float], estimator: Estimator) -> tuple[float, float]:
+def _group_normaliser(rewards: Sequence[float], estimator: Estimator, by_std: bool) -> tuple[float, float]:
     """(centre, scale). Equal rewards get scale 0, so that rounding in the mean is not blown up."""
     n = len(rewards)
     if n == 1 and estimator == "grpo":
         return 0.0, 1 / (1 + 1e-6)
     if n < 2 or min(rewards) == max(rewards):
         return 0.0, 0.0
+    if estimator == "grpo" and not by_std:  # Dr. GRPO
+        return float(np.mean(rewards)), 1.0
     scale = 1 / (float(np.std(rewards, ddof=1)) + 1e-6) if estimator == "grpo" else n / (n - 1)
     return float(np.mean(rewards)), scale
 

@@ -2,11 +2,18 @@
 
 from dataclasses import dataclass
 
-from tango_fast.config import ClassWeighting
+from tango_fast.config import ClassWeighting, Config
 from tango_fast.records import Episode, Group, Response, Verdict
 
 
-def generator_group(episode: Episode, format_weight: float, verifications: int = 0, step_weight: float = 1.0) -> Group:
+def overlong_penalty(config: Config, tokens: int) -> float:
+    """DAPO's: it rises from 0 over a solution's last `algorithm.overlong_tokens` before the limit."""
+    if not (span := config.algorithm.overlong_tokens):
+        return 0.0
+    return config.algorithm.overlong_penalty * max(0, tokens - (config.generator.max_response_tokens - span)) / span
+
+
+def generator_group(episode: Episode, config: Config, verifications: int = 0, step_weight: float = 1.0) -> Group:
     responses = []
     for attempt in episode.attempts:
         solution = attempt.solution
@@ -14,7 +21,9 @@ def generator_group(episode: Episode, format_weight: float, verifications: int =
         responses.append(
             Response(
                 solution.completion,
-                reward=attempt.grade.reward + format_weight * solution.format_score,
+                reward=attempt.grade.reward
+                + config.generator.format_weight * solution.format_score
+                - overlong_penalty(config, len(solution.completion.tokens)),
                 step_ends=solution.step_ends,
                 judgements=judgements or (None,) * max(1, verifications),
             )

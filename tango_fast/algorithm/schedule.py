@@ -59,6 +59,18 @@ def plan_step(config: Config, step: int) -> StepPlan:
     return StepPlan(step, "generator", algorithm.group_size, algorithm.verifications if verified else 0, alpha, share)
 
 
+def lr_at(config: Config, role: Role, step: int) -> float:
+    """Over the role's own steps: a linear warm-up, and then the rate stays, or falls towards 0."""
+    settings = config.roles[role]
+    counted: Role = "generator" if config.reward_model else role
+    done, total = (version_at(config, counted, at) for at in (step, config.run.steps + 1))
+    if done < settings.lr_warmup:
+        return settings.lr * (done + 1) / settings.lr_warmup
+    progress = (done - settings.lr_warmup) / max(1, total - settings.lr_warmup)
+    share = {"constant": 1, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    return settings.lr * share[settings.lr_schedule]
+
+
 def block_of(config: Config, step: int) -> range:
     """The `schedule.steps_per_wake` steps that are all sampled before the first of them changes a weight."""
     first = step - (step - 1) % config.schedule.steps_per_wake

@@ -19,7 +19,7 @@ class Scorer:
 
     def score(self, plan: StepPlan, arrived: Arrivals) -> list[Group]:
         """The groups that are ready, now that these episodes have arrived."""
-        return [generator_group(episode, self.config.generator.format_weight) for episode in arrived.episodes]
+        return [generator_group(episode, self.config) for episode in arrived.episodes]
 
     def finish(self, plan: StepPlan) -> list[Group]:
         """The rest, once all have. The device is free for the update by then, and the step will be finished."""
@@ -38,7 +38,7 @@ class VerifierScorer(Scorer):
         algorithm, format_weight = self.config.algorithm, self.config.roles[plan.role].format_weight
         if plan.role == "generator":
             step_weight = 1 / algorithm.verify_share / plan.verify_chance
-            return [generator_group(each, format_weight, plan.verifications, step_weight) for each in arrived.episodes]
+            return [generator_group(each, self.config, plan.verifications, step_weight) for each in arrived.episodes]
         self._waiting += arrived.episodes
         if arrived.labels is None:
             return []

@@ -8,8 +8,8 @@ from typing import Any
 
 from tango_fast.config import Config, Role
 from tango_fast.data.store import Problems
-from tango_fast.grading.reward import NO_REWARD, RewardSource
 from tango_fast.model.source import ModelSource
+from tango_fast.runtime.functions import NO_FUNCTION, FunctionSource
 from tango_fast.text.prompts import Prompter, template_of
 
 # A model and a template count by their contents, so they may move; the other keys change only memory and speed.
@@ -25,23 +25,31 @@ def identity(
     problems: Problems,
     sources: Mapping[Role, ModelSource],
     prompters: Mapping[Role, Prompter],
-    reward: RewardSource = NO_REWARD,
+    reward: FunctionSource = NO_FUNCTION,
+    functions: Mapping[str, FunctionSource] | None = None,
 ) -> dict[str, Any]:
     found: dict[str, Any] = {"the command": command, "run.seed": config.run.seed}
-    found |= {"the reward's name": reward.function, "the reward": _text_fingerprint(reward.text)}
+    found |= {"the reward's name": reward.name, "the reward": _text_fingerprint(reward.text)}
     found["engine.fp8"] = config.engine.fp8
     found["generator.step_style"] = config.generator.step_style
     found["data.train"] = data_fingerprint(problems)
-    for table in (*_TABLES[command], *sources):
+    for table in (*_TABLES[command], *(sources or [config.distill.role])):
         found |= {f"{table}.{key}": value for key, value in asdict(getattr(config, table)).items() if key not in _FREE}
+    for key, source in (functions or {}).items():  # by its source, so that it may move
+        found[f"algorithm.{key}"] = f"{source.name} in {_text_fingerprint(source.text)}"
     if found.pop("schedule.mode", None):  # serial and overlap give the same update
         found |= {
             "verifier.enabled": config.verifier.enabled,
             "schedule.max_staleness": config.schedule.async_staleness,
         }
+    if command == "distill":
+        found |= {
+            "distill.role": config.distill.role,
+            "the teacher": config.roles[config.distill.role].model if config.distill.endpoint else "",
+        }
+    for role in sources or [config.distill.role]:
+        found[f"{role}.template"] = _text_fingerprint(template_of(config, role))
     for role in sources:
-        template = template_of(config, role)
-        found[f"{role}.template"] = _text_fingerprint(template)
         found[f"the {role}'s chat prompt"] = _text_fingerprint(
             prompters[role].rendered if config.roles[role].chat else ""
         )

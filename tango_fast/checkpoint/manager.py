@@ -15,13 +15,13 @@ from tango_fast.checkpoint.released import models_as_released
 from tango_fast.checkpoint.store import CheckpointStore, RunState
 from tango_fast.config import VERSION, Config, Role
 from tango_fast.errors import InputError, RunError, Stopped, explained
-from tango_fast.grading.reward import NO_REWARD, RewardSource
 from tango_fast.model.origin import Origin
 from tango_fast.model.source import ModelSource
 from tango_fast.records import Completion
 from tango_fast.runtime import signals
 from tango_fast.runtime.distributed import World, has_first_rank, launch
 from tango_fast.runtime.files import write_text
+from tango_fast.runtime.functions import NO_FUNCTION, FunctionSource
 from tango_fast.text.prompts import template_of
 from tango_fast.trainer.policy import Policy
 from tango_fast.trainer.selfcheck import require_agreement
@@ -29,18 +29,20 @@ from tango_fast.trainer.selfcheck import require_agreement
 log = logging.getLogger(__name__)
 
 
-def launch_resumable(config: Config, steps: Callable[[World, Any], int], job: Any) -> None:
+def launch_resumable(
+    config: Config, steps: Callable[[World, Any], int], job: Any, listener: Callable[[Any], None] | None = None
+) -> None:
     """`steps` runs on every rank, and returns the last step that it finished."""
     with (
         run_folder.held(Path(config.run.dir)) if has_first_rank() else nullcontext(),
         signals.listening(*signals.STOPS),
     ):
-        if (step := launch(config.run, steps, job)) < config.run.steps:
+        if (step := launch(config.run, steps, job, listener=listener)) < config.run.steps:
             number = signals.requested() or signal.SIGTERM  # if only another node was told
             raise Stopped(number, f"stopped and saved after step {step}: run the same command to go on")
 
 
-def write_record(config: Config, sources: Mapping[Role, ModelSource], reward: RewardSource, **facts: Any) -> None:
+def write_record(config: Config, sources: Mapping[Role, ModelSource], reward: FunctionSource, **facts: Any) -> None:
     if reward.text:
         write_text(Path(config.run.dir, run_folder.REWARD), reward.text)
     for role in sources:  # so that the trained models stay usable, wherever the first file goes
@@ -66,7 +68,8 @@ def resume(
     identity: Mapping[str, Any],
     paths: str,
     notes: Sequence[str],
-    reward: RewardSource = NO_REWARD,
+    reward: FunctionSource = NO_FUNCTION,
+    changes: Sequence[str] = (),
 ) -> RunState:
     """Nothing in the folder changes until the run is known to be able to go on."""
     folder = Path(config.run.dir)
@@ -77,9 +80,13 @@ def resume(
     if world.compute.device.type == "cuda":
         require_agreement(world.compute, (source.config for source in sources.values()))
     if world.rank == 0:
+        earlier = (run_folder.earlier_record(folder) or {}).get("changes", [])
+        notes = [*notes, *(f"from step {start.step + 1} on, {change}" for change in changes)]
+        made = [*earlier, *({"after_step": start.step, "change": change} for change in changes)]
         run_folder.rewind(folder, start.step, identity)
-        write_record(config, sources, reward, paths=paths, ranks=world.size, identity=identity)
-        log.info("%s", "\n".join([*notes, f"{paths}; ranks: {world.size}; writing to {folder}"]))
+        write_record(config, sources, reward, paths=paths, ranks=world.size, identity=identity, changes=made)
+        for note in (*notes, f"{paths}; ranks: {world.size}; writing to {folder}"):
+            log.log(logging.WARNING if note.startswith("warning") else logging.INFO, "%s", note)
         if config.trades:
             log.info("trades, which depart from the paper's exact update: %s", "; ".join(config.trades))
         if start.step:
@@ -118,17 +125,24 @@ class CheckpointManager:
         self.state = RunState(step, class_averages, {role: p.steps for role, p in self._policies.items()}, skipped)
         if self._config.checkpoint.every and step % self._config.checkpoint.every == 0:
             self._save()
+        if self._config.checkpoint.snapshots and step % self._config.checkpoint.snapshots == 0:
+            self.export(run_folder.snapshot_folder(Path(self._config.run.dir), step))
 
     def end(self) -> int:
         """Returns the last step that was finished. After the run's last, it also writes the models."""
         if self._saved < self.state.step:
             self._save()
         self._saver.wait()
-        for role, policy in self._policies.items() if self.state.step == self._config.run.steps else ():
-            policy.save(
-                Path(self._config.run.dir, role), Origin(role, template_of(self._config, role), asdict(self._config))
-            )
+        if self.state.step == self._config.run.steps:
+            self.export(Path(self._config.run.dir))
         return self.state.step
+
+    def export(self, folder: Path) -> None:
+        """The weights alone, of each role that trains."""
+        for role, policy in self._policies.items():
+            policy.save(
+                folder / role, Origin(role, template_of(self._config, role), asdict(self._config), self.state.step)
+            )
 
     def write(self, work: Callable[[], object]) -> str | None:
         """Rank 0 writes something to the run's folder. On a full disk it makes room and tries again, and says so."""

@@ -9,6 +9,7 @@ from tango_fast.config import Config
 from tango_fast.data.load import load_problems
 from tango_fast.data.store import Problems
 from tango_fast.errors import InputError
+from tango_fast.runtime.functions import NO_FUNCTION, FunctionSource
 
 
 def dated(config: Config) -> Config:
@@ -24,19 +25,19 @@ def models_as_released(config: Config) -> bool:
     return bool(record and record.get("models_as_released", "version" not in record))
 
 
-def read_data(config: Config, golds: bool = True) -> tuple[Problems, list[str], str]:
+def read_data(config: Config, reward: FunctionSource = NO_FUNCTION) -> tuple[Problems, list[str], str]:
     """The problems, notes on them, and the fingerprint by which the run's folder would know them."""
     record = earlier_record(Path(config.run.dir))
     stored, refusal = record and record["identity"].get("data.train"), None
     try:
-        problems, notes = load_problems(config.data, golds)
+        problems, notes = load_problems(config.data, reward=reward)
         if not models_as_released(config) or data_fingerprint(problems) == stored:
             return problems, notes, data_fingerprint(problems)
     except InputError as error:
         if not models_as_released(config):
             raise
         refusal = error
-    before, notes_before = load_problems(config.data, golds, as_released=True)
+    before, notes_before = load_problems(config.data, as_released=True)
     if refusal:
         if data_fingerprint(before) != stored:
             raise refusal

@@ -6,6 +6,7 @@ import itertools
 import json
 import logging
 import os
+import re
 import secrets
 import shutil
 import time
@@ -25,7 +26,7 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 RECORD, METRICS, SAMPLES, TRACE = "run.json", "metrics.jsonl", "samples.jsonl", "trace.json"
-REWARD = "reward-source.py"
+REWARD, WARNINGS, BEST = "reward-source.py", "warnings.jsonl", "best"
 _VISIBLE_SECONDS = 90  # NFS remembers for up to 60 that a file or folder is missing
 
 
@@ -50,7 +51,11 @@ def check_empty(out: Path) -> None:
 def check_run_folder(config: Config) -> None:
     """It must be a run's, or hold nothing that a run writes."""
     folder = Path(config.run.dir)
-    foreign = () if (folder / RECORD).exists() else (METRICS, SAMPLES, TRACE, "checkpoints", "eval", *config.roles)
+    foreign = (
+        ()
+        if (folder / RECORD).exists()
+        else (METRICS, SAMPLES, TRACE, BEST, "snapshots", "checkpoints", "eval", *config.roles)
+    )
     check_folder(folder, "run.dir", *foreign)
     if (record := earlier_record(folder)) and not CheckpointStore(folder).steps():
         reached = max((row["step"] for row in read_log(folder / METRICS)), default=0)
@@ -91,17 +96,23 @@ def read_record(folder: Path) -> dict[str, Any]:
 
 def earlier_record(folder: Path) -> dict[str, Any] | None:
     """Of the run that the folder holds. One that stopped before it had finished a step has nothing to keep."""
-    logged = any(path.stat().st_size for path in folder.glob("*.jsonl")) or any(
+    logged = any(path.stat().st_size for path in folder.glob("*.jsonl") if path.name != WARNINGS) or any(
         (folder / role).is_dir() for role in ROLES
     )
     return read_record(folder) if (folder / RECORD).exists() and (logged or CheckpointStore(folder).steps()) else None
 
 
-def check_same_run(folder: Path, identity: dict[str, Any]) -> None:
-    if (record := earlier_record(folder)) and (changes := differences(record["identity"], identity)):
+def check_same_run(config: Config, identity: dict[str, Any]) -> list[str]:
+    """Returns the changes of learning rate, which `run.allow_lr_change` permits."""
+    record = earlier_record(folder := Path(config.run.dir))
+    changes = differences(record["identity"], identity) if record else []
+    of_rates = [change for change in changes if re.match(r"\w+\.lr(_schedule|_warmup)? was", change)]
+    if refused := [change for change in changes if not (change in of_rates and config.run.allow_lr_change)]:
+        flag = ", or add --allow-lr-change" if refused == of_rates else ""
         raise InputError(
-            f"{folder} holds a run in which {'; '.join(changes)}: put that back, or choose another run.dir"
+            f"{folder} holds a run in which {'; '.join(refused)}: put that back{flag}, or choose another run.dir"
         )
+    return of_rates
 
 
 @contextmanager
@@ -152,6 +163,10 @@ def evaluation_folder(folder: Path, step: int) -> Path:
     return folder / "eval" / f"step-{step:06d}"
 
 
+def snapshot_folder(folder: Path, step: int) -> Path:
+    return folder / "snapshots" / f"step-{step:06d}"
+
+
 def evaluations(folder: Path) -> dict[int, Path]:
     """The finished ones, by step."""
     return {int(path.name[5:]): path for path in sorted(folder.glob("eval/step-*")) if path.name[5:].isdecimal()}
@@ -170,7 +185,7 @@ def rewind(folder: Path, step: int, identity: Mapping[str, Any]) -> None:
     ):
         step = -1
     CheckpointStore(folder).tidy(step)
-    for log_file in (path for name in (METRICS, SAMPLES) if (path := folder / name).exists()):
+    for log_file in (path for name in (METRICS, SAMPLES, WARNINGS) if (path := folder / name).exists()):
         write_text(log_file, "".join(json.dumps(row) + "\n" for row in read_log(log_file) if row["step"] <= step))
     for later in (path for at, path in evaluations(folder).items() if at > step):
         shutil.rmtree(later)

@@ -4,13 +4,15 @@ import json
 import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
 from tango_fast.config import Config, Role
 from tango_fast.data.examples import written
-from tango_fast.data.load import check_text, read_problems
+from tango_fast.data.load import check_text, read_problems, typed
 from tango_fast.errors import InputError
+from tango_fast.evaluation.best_of_n import BestOfN
 from tango_fast.launch.inference import InferenceService
 from tango_fast.records import Choice, Review
 from tango_fast.text.parsing import answer_boxes, as_solution, blocks, split_steps
@@ -18,7 +20,20 @@ from tango_fast.text.parsing import answer_boxes, as_solution, blocks, split_ste
 log = logging.getLogger(__name__)
 
 
-def verify(config: Config, pairs: Iterable[tuple[str, str | Sequence[str]]], votes: int) -> list[Review]:
+@contextmanager
+def _models(config: Config, roles: Sequence[Role], loaded: BestOfN | None) -> Iterator[BestOfN]:
+    if not loaded:
+        with InferenceService(config, roles).started() as (started, _):
+            yield started
+    elif missing := set(roles) - loaded.prompters.keys():
+        raise InputError(f"this needs the {min(missing)}, which was not loaded: add it to load's roles")
+    else:
+        yield loaded
+
+
+def verify(
+    config: Config, pairs: Iterable[tuple[str, str | Sequence[str]]], votes: int, loaded: BestOfN | None = None
+) -> list[Review]:
     style, cases = config.generator.step_style, []
     _check_count("votes", votes, 1)
     for n, pair in enumerate(pairs, 1):
@@ -30,21 +45,22 @@ def verify(config: Config, pairs: Iterable[tuple[str, str | Sequence[str]]], vot
         if not (isinstance(solution, str) and style == "tags" and any(blocks(solution, "step"))):
             solution = as_solution(split_steps(solution) if isinstance(solution, str) else solution, style)
         cases.append((question.strip(), solution))
-    service = InferenceService(config, ["verifier"])
-    if bare := sum(not answer_boxes(solution) for _, solution in cases):
-        log.warning("%d of the solutions have no \\boxed{} answer; a verifier that expects one may misjudge them", bare)
-    with service.started() as (best_of_n, _):
+    with _models(config, ["verifier"], loaded) as best_of_n:
+        if bare := sum(not answer_boxes(solution) for _, solution in cases):
+            log.warning("%d of the solutions have no \\boxed{} answer; a verifier may misjudge them", bare)
         return best_of_n.verify(cases, votes)
 
 
-def solve(config: Config, questions: Iterable[str], samples: int, votes: int) -> list[Choice]:
+def solve(
+    config: Config, questions: Iterable[str], samples: int, votes: int, loaded: BestOfN | None = None
+) -> list[Choice]:
     if isinstance(questions, str):
         raise InputError("questions is one string: give a list of them")
     _check_count("samples", samples, 1)
     _check_count("votes", votes, 0)
     asked = [_check_texts(n, question).strip() for n, question in enumerate(questions, 1)]
     roles: list[Role] = ["generator", "verifier"] if votes else ["generator"]
-    with InferenceService(config, roles).started() as (best_of_n, _):
+    with _models(config, roles, loaded) as best_of_n:
         solutions = [[each.text for each in row] for row in best_of_n.solve(asked, range(samples))]
         pairs = [(question, text) for question, row in zip(asked, solutions, strict=True) for text in row]
         reviews = best_of_n.verify(pairs, votes) if votes else []
@@ -66,14 +82,20 @@ def _check_texts(n: int, *texts: Any) -> str:
 
 
 def print_reviews(config: Config, one: tuple[str, str], file: str | None, votes: int, as_json: bool) -> None:
-    pairs, notes = [one], list[str]()
+    pairs, ids, notes = [one], list[dict[str, Any]]([{}]), list[str]()
     if file:
-        pairs = [(q, text) for _, q, text, _ in written(file, config, notes)]
+        rows = list(written(file, config, notes))
+        pairs = [(question, text) for _, question, text, _ in rows]
+        ids = [
+            {name: typed(cell) for name, cell in row.items() if re.fullmatch(r"(.+_)?(u|uu)?id|idx|index", name)}
+            for *_, row in rows
+        ]
         if not pairs:
             raise InputError(f"{file} holds no solutions: it needs rows with a question and a response")
         log.info("%s", *notes)
-    for (question, _), review in zip(pairs, verify(config, pairs, votes), strict=True):
-        _print({"question": question, **asdict(review)}, [question, *_review_lines(review)], as_json)
+    for own, (question, _), review in zip(ids, pairs, verify(config, pairs, votes), strict=True):
+        lines = [*(f"{name}: {cell}" for name, cell in own.items()), question, *_review_lines(review)]
+        _print({**own, "question": question, **asdict(review)}, lines, as_json)
 
 
 def print_choices(config: Config, one: str, file: str | None, samples: int, votes: int, as_json: bool) -> None:
@@ -112,5 +134,7 @@ def _review_lines(review: Review) -> Iterator[str]:
 def _print(record: dict[str, Any], lines: Sequence[str], as_json: bool) -> None:
     """A terminal would obey the control characters in a model's text."""
     print(
-        json.dumps(record) if as_json else re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", "\n".join(lines)) + "\n"
+        json.dumps(record, default=str)
+        if as_json
+        else re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", "\n".join(lines)) + "\n"
     )

@@ -1,11 +1,10 @@
-"""`tango-fast distill`: a teacher answers every problem once, in the step format, for `sft`."""
+"""`tango-fast distill`: a teacher solves every problem once, or verifies every solution once, for `sft`."""
 
 import json
 import logging
 from collections import Counter, deque
-from collections.abc import Iterator
-from concurrent.futures import Future
-from dataclasses import asdict
+from collections.abc import Callable, Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -15,50 +14,66 @@ from tango_fast.checkpoint import run_folder
 from tango_fast.checkpoint.identity import identity
 from tango_fast.checkpoint.manager import write_record
 from tango_fast.checkpoint.released import dated, models_as_released
-from tango_fast.config import Config
+from tango_fast.config import Config, Role
+from tango_fast.data.examples import load_solutions, unpacked_solution
 from tango_fast.data.load import load_problems
 from tango_fast.data.store import Problems
 from tango_fast.errors import InputError, Stopped
-from tango_fast.evaluation.best_of_n import BestOfN, request
-from tango_fast.launch.inference import EnginePool, InferenceService
-from tango_fast.records import Completion
+from tango_fast.evaluation.best_of_n import Written
+from tango_fast.grading.pool import Graders, check_reward
+from tango_fast.grading.worker import needs_gold
+from tango_fast.launch.inference import InferenceService
+from tango_fast.launch.preflight import check_roles
+from tango_fast.launch.teachers import Teacher, local_teacher, remote_teacher
+from tango_fast.records import Problem
 from tango_fast.runtime import signals
 from tango_fast.runtime.files import atomic
-from tango_fast.text.parsing import WELL_FORMED, solution_format
+from tango_fast.runtime.functions import FunctionSource
+from tango_fast.runtime.trace import Trace
+from tango_fast.text.parsing import WELL_FORMED, read_verdict, solution_format, solution_steps
 
 log = logging.getLogger(__name__)
 
 ANSWERS, KEPT = "answers.jsonl", "distilled.jsonl"
-_AHEAD = 4  # engine-loads of requests in flight, so that one long answer leaves no engine idle
 
 
 def distill(config: Config) -> None:
-    folder = Path(config.run.dir)
+    folder, role, notes = Path(config.run.dir), config.distill.role, list[str]()
     run_folder.check_folder(folder, "run.dir", *(() if (folder / run_folder.RECORD).exists() else (ANSWERS, KEPT)))
     config, released = dated(config), models_as_released(config)  # its answers are in the order of that reading
-    problems, notes = load_problems(config.data, golds=False, as_released=released)
-    if config.distill.keep == "right" and not any(problem.answer for problem in problems):
+    check_roles(config, [role])
+    reward = check_reward(config.grading)
+    if role == "generator":
+        problems, notes = load_problems(config.data, False, released, reward)
+    elif not config.generative_verifier:
+        raise InputError("distill.role = 'verifier' writes verifications: leave verifier.kind at generative")
+    else:
+        problems = load_solutions(config, notes, reward)
+    gradable = not needs_gold(reward) or any(problem.answer for problem in problems)
+    if config.distill.keep == "right" and not gradable:
         raise InputError("distill.keep = 'right', but no problem has a gold answer: set data.answer, or keep others")
-    service = InferenceService(config, ["generator"], released)
-    run_folder.check_same_run(
-        folder, made_of := identity("distill", config, problems, service.sources, service.prompters, service.reward)
-    )
+    service = None if config.distill.endpoint else InferenceService(config, [role], released)
+    sources, prompters = (service.sources, service.prompters) if service else ({}, {})
+    run_folder.check_same_run(config, made_of := identity("distill", config, problems, sources, prompters, reward))
     log.info("%s", "\n".join(notes))
     with run_folder.held(folder):
-        write_record(config, service.sources, service.reward, paths=service.paths, identity=made_of)
+        write_record(config, sources, reward, paths=service.paths if service else "an endpoint", identity=made_of)
         if (done := _whole_lines(folder / ANSWERS)) < len(problems):
             with (
-                service.started() as (best_of_n, pool),
+                local_teacher(config, service) if service else remote_teacher(config) as teacher,
+                closing(Graders(config.grading, Trace(), reward)) as graders,
                 signals.listening(*signals.STOPS),
                 (folder / ANSWERS).open("a", buffering=1) as file,
             ):
-                for row in tqdm(
-                    _answers(best_of_n, pool, problems, done), total=len(problems), initial=done, unit="answer"
-                ):
-                    file.write(json.dumps(row) + "\n")
+                answers = enumerate(_answers(teacher, problems, done, role), done)
+                for index, answer in tqdm(answers, total=len(problems), initial=done, unit="answer"):
+                    row = (_solved if role == "generator" else _verified)(
+                        config, graders, reward, problems[index], answer
+                    )
+                    file.write(json.dumps({"index": index, **row}) + "\n")
                     if number := signals.requested():
                         raise Stopped(number, "stopped: run the same command to go on")
-        _select(folder, config.distill.keep)
+        _select(folder, config.distill.keep if role == "generator" else "agrees")
 
 
 def _whole_lines(path: Path) -> int:
@@ -76,27 +91,49 @@ def _whole_lines(path: Path) -> int:
     return count
 
 
-def _answers(best_of_n: BestOfN, pool: EnginePool, problems: Problems, start: int) -> Iterator[dict[str, Any]]:
+def _answers(teacher: Teacher, problems: Problems, start: int, role: Role) -> Iterator[Written]:
     """In the problems' order, so that the file's length says where to go on."""
-    config, prompter = best_of_n.config, best_of_n.prompters["generator"]
-    window = _AHEAD * config.engine.max_sequences * len(pool.engines["generator"])
-    flying: deque[Future[Completion] | None] = deque()
+    flying: deque[Callable[[], Written]] = deque()
     for index in range(start, len(problems)):
-        for ahead in range(index + len(flying), min(index + window, len(problems))):
-            asked = request(config, "generator", prompter.ask_to_solve(problems[ahead].question), ahead)
-            flying.append(pool.submit("generator", asked) if asked else None)
-        problem, future = problems[index], flying.popleft()
-        text = prompter.read(future.result()) if future else ""
-        truncated = future.result().truncated if future else True
-        grade = best_of_n.graders.submit(problem.answer, text, problem.question).result() if problem.answer else None
-        yield {
-            "index": index,
-            **asdict(problem),
-            "response": text,
-            "truncated": truncated,
-            "well_formed": not truncated and solution_format(text, config.generator.step_style) >= WELL_FORMED,
-            "right": grade and grade.correct and not truncated,
-        }
+        for ahead in range(index + len(flying), min(index + teacher.window, len(problems))):
+            solution = unpacked_solution(problems[ahead])[1] if role == "verifier" else ""
+            flying.append(teacher.ask(ahead, problems[ahead].question, solution))
+        yield flying.popleft()()
+
+
+def _solved(
+    config: Config, graders: Graders, reward: FunctionSource, problem: Problem, answer: Written
+) -> dict[str, Any]:
+    gradable = problem.answer or not needs_gold(reward)
+    grade = (
+        graders.submit(problem.answer, answer.text, problem.question, row=problem.row).result() if gradable else None
+    )
+    return {
+        "question": problem.question,
+        "answer": problem.answer,
+        "response": answer.text,
+        "truncated": answer.truncated,
+        "well_formed": not answer.truncated
+        and solution_format(answer.text, config.generator.step_style) >= WELL_FORMED,
+        "right": grade and grade.correct and not answer.truncated,
+    }
+
+
+def _verified(config: Config, graders: Graders, _: FunctionSource, case: Problem, answer: Written) -> dict[str, Any]:
+    (problem, solution), style = unpacked_solution(case), config.generator.step_style
+    grade = graders.submit(problem.answer, solution, problem.question, row=problem.row).result()
+    verdict = read_verdict(answer.text, len(solution_steps(solution, style)), solution_format(solution, style))
+    well_formed = not answer.truncated and verdict.format_score >= WELL_FORMED
+    return {
+        "question": problem.question,
+        "answer": problem.answer,
+        "response": solution,
+        "verification": answer.text,
+        "truncated": answer.truncated,
+        "well_formed": well_formed,
+        "right": grade.correct,
+        "agrees": well_formed and grade.known and verdict.final == grade.correct,
+    }
 
 
 def _select(folder: Path, keep: str) -> None:
@@ -104,8 +141,11 @@ def _select(folder: Path, keep: str) -> None:
     with atomic(folder / KEPT) as partial, (folder / ANSWERS).open() as answers, partial.open("w") as kept:
         for line in answers:
             row = json.loads(line) | {"all": True}
-            counts.update(key for key in ("all", "well_formed", "right", "truncated") if row[key])
+            counts.update(key for key, value in row.items() if value is True)
             if row[keep]:
                 kept.write(line)
+                counts["kept and right"] += bool(row["right"])
     tally = ", ".join(f"{counts[key]} {key.replace('_', '-')}" for key in ("well_formed", "right", "truncated"))
     log.info("%d answers: %s; kept %d in %s", counts["all"], tally, counts[keep], folder / KEPT)
+    if keep == "agrees":
+        log.info("their verdicts agree with the grade; %d are of right solutions", counts["kept and right"])

@@ -38,7 +38,9 @@ _SAMPLES, _LENGTH, _DEVIATIONS = 32, 48, 4.5
 
 def doctor(engine: EngineConfig, as_json: bool) -> None:
     configs = [
-        AutoConfig.for_model(kind, num_attention_heads=heads, num_key_value_heads=kv, hidden_size=128 * heads)
+        AutoConfig.for_model(
+            kind, num_attention_heads=heads, num_key_value_heads=kv, hidden_size=128 * heads, head_dim=128
+        )
         for kind, ((heads, kv), *_) in ARCHITECTURES.items()
     ]
     with alone(RunConfig()) as world:

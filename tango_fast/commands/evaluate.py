@@ -14,6 +14,7 @@ from tango_fast.evaluation.cases import load_cases
 from tango_fast.evaluation.figures import Summary, save_evaluation
 from tango_fast.evaluation.published import MEANS, published
 from tango_fast.evaluation.scoring import score
+from tango_fast.grading.pool import check_reward
 from tango_fast.launch.inference import InferenceService
 
 log = logging.getLogger(__name__)
@@ -21,12 +22,25 @@ log = logging.getLogger(__name__)
 _PUBLISHED = ("pass@1", "f1")  # the kinds of figure that the paper gives
 
 
-def evaluate(config: Config, out: Path | None, as_json: bool) -> None:
+def print_scores(config: Config, out: Path | None, as_json: bool) -> None:
+    summary = evaluate(config, out)
+    used = {each["role"] for each in summary["benchmarks"].values()}
+    models = ", ".join(f"{role} {about['model']}" for role, about in summary["models"].items() if role in used)
+    title = models if summary["step"] is None else f"{models}, at step {summary['step']}"
+    print(json.dumps(summary) if as_json else "\n".join([title, *table(summary, config.eval.paper_row)]))
+
+
+def evaluate(config: Config, out: Path | None) -> Summary:
     if not config.eval.benchmarks:
         raise InputError("no benchmark is named: add some, as in `math out_of_domain processbench` or math500:FILE")
     check_empty(out or new_folder("eval"))
     notes: list[str] = []
-    cases = load_cases(config, notes, DataConfig(question=config.data.question, answer=config.data.answer))
+    cases = load_cases(
+        config,
+        notes,
+        DataConfig(question=config.data.question, answer=config.data.answer),
+        check_reward(config.grading),
+    )
     if config.grading.reward:
         notes.append(f"answers are graded by {config.grading.reward}, not by the benchmarks' own checks")
         cases = [replace(case, check="") for case in cases]
@@ -37,8 +51,8 @@ def evaluate(config: Config, out: Path | None, as_json: bool) -> None:
         log.info("%s", note)
     with service.started() as (best_of_n, _):
         summary = save_evaluation(out, config, score(best_of_n, cases))
-    print(json.dumps(summary) if as_json else "\n".join(table(summary, config.eval.paper_row)))
     log.info("every sample is in %s", out)
+    return summary
 
 
 def table(summary: Summary, row: PaperRow) -> Iterator[str]:

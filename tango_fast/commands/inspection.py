@@ -7,10 +7,12 @@ from contextlib import closing
 
 from tango_fast.config import DataConfig, GradingConfig
 from tango_fast.data.layouts import Layout
-from tango_fast.data.load import load_problems
+from tango_fast.data.load import load_problems, with_row
 from tango_fast.data.sources import read_rows
 from tango_fast.errors import InputError
 from tango_fast.grading.pool import Graders, check_reward
+from tango_fast.grading.worker import needs_gold, needs_row
+from tango_fast.records import Problem
 from tango_fast.runtime.trace import Trace
 
 
@@ -22,22 +24,29 @@ def show(data: DataConfig) -> None:
 
 
 def grade(source: str, settings: GradingConfig) -> None:
-    cases, blank = [], 0
-    for number, row in read_rows(source, lambda header: bool(Layout.find(header, "response"))):
+    cases, blank, reward = [], 0, check_reward(settings)
+    golds = needs_gold(reward)
+    for number, row in read_rows(source, lambda header: bool(Layout.find(header, "response", golds=golds))):
         if row is None:
             blank += 1
             continue
-        if not (layout := Layout.find(row, "response")):
+        if not (layout := Layout.find(row, "response", golds=golds)):
             raise InputError(f"{source}, row {number} has the columns {list(row)}: it needs answer and response")
-        if not (gold := layout.read_answer(row)) or not isinstance(response := row["response"] or "", str):
+        asked = Layout.find(row, golds=False)
+        problem = Problem(asked.read_question(row) if asked else "", layout.read_answer(row))
+        problem = with_row(problem, row, layout) if needs_row(reward) else problem
+        if (golds and not problem.answer) or not isinstance(response := row["response"] or "", str):
             raise InputError(f"{source}, row {number}: the answer must not be empty, and the response must be text")
-        asked = Layout.find(row)
-        cases.append((gold, response, asked.read_question(row) if asked else ""))
-    check_reward(settings)
+        cases.append((problem, response))
     counts: Counter[str] = Counter()
     with closing(Graders(settings, Trace())) as graders:
-        for future in [graders.submit(*case) for case in cases]:
+        for future in [graders.submit(p.answer, text, p.question, row=p.row) for p, text in cases]:
             found = future.result()
-            print(json.dumps({"correct": found.correct, "reward": found.reward, "status": found.status}))
+            print(
+                json.dumps(
+                    {"correct": found.correct, "reward": found.reward, "status": found.status}
+                    | ({"parts": found.parts} if found.parts else {})
+                )
+            )
             counts[("right" if found.correct else "wrong") if found.status == "graded" else found.status] += 1
     print(f"{len(cases)} rows: {dict(counts)}; blank or title rows: {blank}", file=sys.stderr)

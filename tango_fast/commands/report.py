@@ -2,18 +2,21 @@
 
 import base64
 import hashlib
+import json
 import os
 from collections.abc import Sequence
+from dataclasses import asdict
 from importlib.resources import files
-from itertools import zip_longest
+from itertools import groupby, zip_longest
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment
 
-from tango_fast.checkpoint.run_folder import SAMPLES, check_folder, read_log
+from tango_fast.checkpoint.run_folder import SAMPLES, WARNINGS, check_folder, read_log
+from tango_fast.config import Config
 from tango_fast.errors import InputError
-from tango_fast.monitor.charts import COLOURS, learning_charts, time_chart
+from tango_fast.monitor.charts import AXES, COLOURS, learning_charts, time_chart
 from tango_fast.monitor.history import History
 from tango_fast.monitor.metrics import CONFUSION
 from tango_fast.runtime.files import write_text
@@ -23,8 +26,10 @@ _SHOWN = 600  # samples in a page, which is then a few megabytes
 _WINDOW = 10  # steps in a confusion table
 
 
-def report(folders: Sequence[Path], out: Path | None) -> Path:
+def report(folders: Sequence[Path], out: Path | None, align: str | None = None) -> Path:
     runs = {str(folder): History.read(folder) for folder in folders}
+    all_train_it = all(any(row.get("role") == "generator" for row in run.rows) for run in runs.values())
+    align = align or ("updates" if len(runs) > 1 and all_train_it else "steps")
     out = out or folders[0] / "report.html"
     if out.suffix.lower() not in (".html", ".htm") or os.path.isdir(out):
         raise InputError(f"--out {out}: name a file that ends in .html")
@@ -36,7 +41,10 @@ def report(folders: Sequence[Path], out: Path | None) -> Path:
             _about(name, run, COLOURS[n % len(COLOURS)], _SHOWN // len(runs))
             for n, (name, run) in enumerate(runs.items())
         ],
-        sections=list(learning_charts(runs)),
+        sections=list(learning_charts(runs, align)),
+        axis=AXES[align],
+        differing=_differing(list(runs.values())),
+        final=_final_scores(list(runs.values())),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
@@ -44,13 +52,34 @@ def report(folders: Sequence[Path], out: Path | None) -> Path:
     return out
 
 
+def _differing(runs: Sequence[History]) -> dict[str, list[str]]:
+    """A setting that is newer than a run had its default in it."""
+    stored = [run.record["config"] for run in runs]
+    values = {
+        f"{table}.{key}": [json.dumps(config.get(table, {}).get(key, default)) for config in stored]
+        for table, keys in asdict(Config()).items()
+        for key, default in keys.items()
+    }
+    return {key: row for key, row in values.items() if len(set(row)) > 1 and key != "run.dir"}
+
+
+def _final_scores(runs: Sequence[History]) -> dict[str, list[str]]:
+    steps = [max(run.scores, default=None) for run in runs]
+    last = [{} if step is None else run.scores[step] for run, step in zip(runs, steps, strict=True)]
+    names = dict.fromkeys(name for scores in last for name in scores)
+    rows = {name: [f"{100 * scores[name]:.1f}" if name in scores else "" for scores in last] for name in names}
+    return {"at step": ["" if step is None else str(step) for step in steps]} | rows if rows else {}
+
+
 def _about(name: str, run: History, colour: str, shown: int) -> dict[str, Any]:
     config, done = run.record["config"], max((row["step"] for row in run.rows), default=0)
     window = min(_WINDOW, max(1, done // 2))
     spans = dict.fromkeys([(1, window), (done - window + 1, done)])
     confusion = {span: {key: int(run.total(key, *span)) for key in CONFUSION} for span in spans}
-    saved = list(read_log(run.folder / SAMPLES))[::-1]
-    count = min(shown, len(saved))
+    saved = list(read_log(run.folder / SAMPLES))
+    groups = [list(rows) for _, rows in groupby(saved, lambda row: (row["step"], row.get("group", id(row))))][::-1]
+    count = min(len(groups), max(1, shown * len(groups) // max(1, len(saved))))
+    chosen = (row for n in range(count) for row in groups[n * len(groups) // count])
     return {
         "name": name,
         "colour": colour,
@@ -59,10 +88,12 @@ def _about(name: str, run: History, colour: str, shown: int) -> dict[str, Any]:
         "minutes": run.total("seconds", 1, done) / 60,
         "paths": run.record.get("paths"),
         "trades": run.record.get("trades"),
+        "warnings": list(read_log(run.folder / WARNINGS)),
+        "changes": run.record.get("changes", []),
         "time": time_chart(run),
         "confusion": {span: counts for span, counts in confusion.items() if any(counts.values())},
         "saved": len(saved),
-        "samples": [_sample(saved[n * len(saved) // count], config["generator"]["step_style"]) for n in range(count)],
+        "samples": [_sample(row, config["generator"]["step_style"]) for row in chosen],
     }
 
 

@@ -42,6 +42,7 @@ class _Job:
     examples: Problems
     identity: dict[str, Any]
     notes: list[str]
+    changes: list[str]
 
 
 def sft(config: Config) -> None:
@@ -64,7 +65,7 @@ def _prepare(config: Config) -> _Job:
     config = config.changed({key.replace("generator.", f"{role}."): value for key, value in plan.settings.items()})
     config = config.changed({f"{role}.temperature": 1.0})  # it is for sampling, but would scale these logits too
     sources, prompters = find_roles(config, [role], released)
-    run_folder.check_same_run(Path(config.run.dir), made_of := identity("sft", config, examples, sources, prompters))
+    changes = run_folder.check_same_run(config, made_of := identity("sft", config, examples, sources, prompters))
     source, prompter, limit = sources[role], prompters[role], config.roles[role].max_length
     if (end := source.tokenizer().eos_token_id) is None:
         raise InputError(f"{role}.model has a tokenizer with no eos_token: add one, so that responses can end")
@@ -79,7 +80,7 @@ def _prepare(config: Config) -> _Job:
     if not (kept := examples.select(n for n, row in enumerate(examples) if fits(row))):
         raise InputError(f"every example is over {role}.max_prompt_tokens + max_response_tokens = {limit}: raise them")
     notes.append(f"{len(examples) - len(kept)} of {len(examples)} examples exceed {limit} tokens and are left out")
-    return _Job(config, source, prompter, end, kept, made_of, notes)
+    return _Job(config, source, prompter, end, kept, made_of, notes, changes)
 
 
 def _encoded(config: Config, prompter: Prompter, end: int, row: Problem) -> Group:
@@ -91,7 +92,7 @@ def _encoded(config: Config, prompter: Prompter, end: int, row: Problem) -> Grou
 
 def _fine_tune(world: World, job: _Job) -> int:
     config, role, folder = job.config, job.config.sft.role, Path(job.config.run.dir)
-    start = resume(world, config, {role: job.source}, job.identity, str(world.compute), job.notes)
+    start = resume(world, config, {role: job.source}, job.identity, str(world.compute), job.notes, changes=job.changes)
     world, settings = world.sharded_over(config.memory.shard_ranks), config.roles[role]
     on_host, seed = config.memory.offload == "optimizer", derive_seed(config.run.seed, role)
     policy = Policy(job.source, settings, world, with_reference=False, on_host=on_host, seed=seed)

@@ -1,13 +1,15 @@
 """`tango-fast train`: runs the steps from wherever the run's folder left off, and logs them."""
 
+import json
 import logging
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import astuple
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from tqdm import tqdm
@@ -18,11 +20,11 @@ from tango_fast.checkpoint.manager import CheckpointManager, launch_resumable, r
 from tango_fast.config import Config
 from tango_fast.errors import RunError, StepFailed
 from tango_fast.evaluation.best_of_n import BestOfN
-from tango_fast.evaluation.figures import flat, save_evaluation
+from tango_fast.evaluation.figures import flat, save_evaluation, summary_of
 from tango_fast.evaluation.scoring import score
 from tango_fast.launch.preflight import Job, prepare
 from tango_fast.launch.training import build_trainer
-from tango_fast.monitor.health import Health
+from tango_fast.monitor.health import Health, KeptWarnings
 from tango_fast.monitor.metrics import Row, append_rows, learning_figures, sample_rows, speed_figures
 from tango_fast.monitor.trackers import Track, tracking
 from tango_fast.orchestrator.scheduler import Scheduler
@@ -30,6 +32,7 @@ from tango_fast.records import StepResult
 from tango_fast.runtime import signals
 from tango_fast.runtime.devices import matmul_rate
 from tango_fast.runtime.distributed import World
+from tango_fast.runtime.files import write_text
 from tango_fast.runtime.trace import Spent, append_events
 from tango_fast.trainer.reward_models import RewardModel
 
@@ -38,13 +41,20 @@ log = logging.getLogger(__name__)
 _GAP_LIMIT = 0.3  # about ten times what rounding to bf16 gives
 
 
-def train(config: Config) -> None:
-    launch_resumable(config, _train, prepare(config))
+def train(config: Config, on_step: Callable[[Row], None] | None = None) -> None:
+    launch_resumable(config, _train, prepare(config), on_step)
 
 
 def _train(world: World, job: Job) -> int:
+    with KeptWarnings() as warnings:
+        return _take_steps(world, job, warnings)
+
+
+def _take_steps(world: World, job: Job, warnings: KeptWarnings) -> int:
     config, paths = job.config, f"{job.engine} engine, {world.compute}, {job.config.schedule.mode} schedule"
-    start = resume(world, config, job.sources, job.identity, paths, [*job.notes, str(job.plan)], job.reward)
+    start = resume(
+        world, config, job.sources, job.identity, paths, [*job.notes, str(job.plan)], job.reward, job.changes
+    )
     steps = range(start.step + 1, config.run.steps + 1)
     ceiling = matmul_rate(world.compute, repeats=4)
     torch.cuda.empty_cache()
@@ -55,7 +65,7 @@ def _train(world: World, job: Job) -> int:
         logging_redirect_tqdm(),
         tqdm(steps, total=config.run.steps, initial=start.step, unit="step", disable=world.rank > 0) as progress,
     ):
-        logger = _Logger(world, job, scheduler, checkpoints, track, ceiling)
+        logger = _Logger(world, job, scheduler, checkpoints, track, ceiling, warnings)
         checkpoints.stop_if(logger.evaluate(start.step))
         for step in progress:
             began = time.perf_counter()
@@ -70,6 +80,8 @@ def _train(world: World, job: Job) -> int:
             _stop_if_unsound(config, result)
             checkpoints.finished(step, astuple(scheduler.scorer.averages), scheduler.rollouts.sampled_ahead())
             checkpoints.stop_if(fault or logger.evaluate(step))
+            if world.rank == 0:
+                world.tell(row)
         return checkpoints.end()
 
 
@@ -87,11 +99,18 @@ class _Logger:
     """Every rank calls it, and rank 0 writes. Each call returns why the run must stop, if it must."""
 
     def __init__(
-        self, world: World, job: Job, scheduler: Scheduler, checkpoints: CheckpointManager, track: Track, ceiling: float
+        self,
+        world: World,
+        job: Job,
+        scheduler: Scheduler,
+        checkpoints: CheckpointManager,
+        track: Track,
+        ceiling: float,
+        warnings: KeptWarnings,
     ) -> None:
         self._world, self._job, self._scheduler, self._track, self._ceiling = world, job, scheduler, track, ceiling
         self._config, self._folder, self._health = job.config, Path(job.config.run.dir), Health(job.config)
-        self._write = checkpoints.write
+        self._write, self._export, self._warnings = checkpoints.write, checkpoints.export, warnings
 
     def add(self, result: StepResult, seconds: float) -> tuple[Row, str | None]:
         spent = self._spent()
@@ -100,7 +119,13 @@ class _Logger:
         self._track(result.plan.step, row)
         for warning in self._health.warnings(row) if self._world.rank == 0 else ():
             log.warning("%s", warning)
-        logs = {run_folder.SAMPLES: list(sample_rows(result, self._config.log.samples)), run_folder.METRICS: [row]}
+        logs: dict[str, Any] = {
+            run_folder.SAMPLES: list(sample_rows(result, self._config.log.samples)),
+            run_folder.METRICS: [row],
+        }
+        warned = (message for rank in self._world.gather(self._warnings.take()) for message in rank)
+        if kept := [{"step": result.plan.step, "message": message} for message in dict.fromkeys(warned)]:
+            logs[run_folder.WARNINGS] = kept
         faults = [self._write(partial(append_rows, self._folder / name, rows)) for name, rows in logs.items()]
         return row, next(filter(None, [*faults, self._health.fault(row)]), None)
 
@@ -119,13 +144,24 @@ class _Logger:
         except signals.Interrupted:
             return None
 
+        rows = [row for part in parts for row in part]
+        if config.checkpoint.best:
+            self._keep_if_best(step, flat(summary_of(config, rows))[config.checkpoint.best])
+
         def write() -> None:
-            figures = flat(save_evaluation(out, config, [row for part in parts for row in part]))
+            figures = flat(save_evaluation(out, config, rows, step))
             log.info("step %d: %s", step, ", ".join(f"{name} {value:.3f}" for name, value in figures.items()))
             self._track(step, {f"eval/{name}": value for name, value in figures.items()})
 
         self._spent()  # this time is no part of the next step's
         return self._write(write)
+
+    def _keep_if_best(self, step: int, value: float) -> None:
+        folder, figure = self._folder / run_folder.BEST, self._config.checkpoint.best
+        best = json.loads(path.read_bytes()) if (path := folder / "best.json").exists() else {}
+        if self._world.gather(best.get("figure") != figure or value > best["value"])[0]:
+            self._export(folder)
+            self._write(partial(write_text, path, json.dumps({"step": step, "figure": figure, "value": value}) + "\n"))
 
     def _rate(self, pairs: Sequence[tuple[str, str]]) -> list[float | None]:
         """A reward model is sharded, so all ranks score all ranks' solutions together."""

@@ -2,16 +2,19 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from tango_fast.config import Config
 from tango_fast.data import letters
 from tango_fast.data.layouts import Layout
-from tango_fast.data.load import check_text, is_wanted, sources_of
+from tango_fast.data.load import check_text, is_wanted, sources_of, with_row
 from tango_fast.data.sources import read_rows
 from tango_fast.data.store import Problems
 from tango_fast.errors import InputError
+from tango_fast.grading.worker import needs_gold, needs_row
 from tango_fast.records import Problem
+from tango_fast.runtime.functions import FunctionSource
 from tango_fast.text.parsing import as_solution, solution_steps, split_steps
 
 _SOLUTIONS = ("response", "solution", "steps", "completion")
@@ -28,6 +31,35 @@ def unpacked(example: Problem) -> tuple[str, str, bool]:
     """The solution that a verifier is shown, the text to learn, and whether that text came to its end."""
     solution, response, ended = json.loads(example.answer)
     return solution, response, ended
+
+
+def load_solutions(config: Config, notes: list[str], reward: FunctionSource) -> Problems:
+    """Solutions with their golds, to be verified and graded. Each is for `unpacked_solution`."""
+
+    def cases() -> Iterator[Problem]:
+        for source in sources_of(config.data):
+            for where, question, solution, row in written(source, config, notes):
+                beside = [name for name in row if name not in _SOLUTIONS]
+                layout = Layout.find(beside, config.data.question, config.data.answer, golds=False)
+                problem = Problem(question, layout.read_answer(row) if layout else "")
+                problem = with_row(problem, row, layout) if layout and needs_row(reward) else problem
+                if needs_gold(reward) and not problem.answer:
+                    raise InputError(
+                        f"{where} has no gold answer to grade its solution by: add one, or set data.answer"
+                    )
+                if question and solution.strip():
+                    shown = solution if solution_steps(solution, style) else as_solution(split_steps(solution), style)
+                    yield replace(problem, answer=json.dumps([problem.answer, shown]))
+
+    style = config.generator.step_style
+    if not (found := Problems.store(cases())):
+        raise InputError("data.train holds no solutions: it needs rows with a question, an answer and a response")
+    return found
+
+
+def unpacked_solution(case: Problem) -> tuple[Problem, str]:
+    gold, solution = json.loads(case.answer)
+    return replace(case, answer=gold), solution
 
 
 def _examples(source: str, config: Config, notes: list[str], as_released: bool) -> Iterator[tuple[str, str, str, bool]]:

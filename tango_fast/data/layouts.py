@@ -28,7 +28,9 @@ _REQUEST = re.compile(  # DAPO's, before and after the question
 _BEFORE, _OPTIONS = ("context", "passage", "story", "body"), ("options", "choices")  # parts of a question
 # What data sets and spreadsheets put where there is no gold.
 _NO_GOLD = re.compile(r"proof|notfound|#+|#(?:N/A|[A-Z/0_]+[!?])|Err:\d{3}|<NA>|NaN|nan")
-_STRUCTURE = re.compile(r"""\s*+\[?\s*+\{\s*+(["'])(?:role|content|from|ground_truth|style|question|text|label)\1""")
+_STRUCTURE = re.compile(
+    r"""\s*+\[?\s*+\{\s*+(["'])(?:role|content|from|ground_truth|style|question|text|label|index|split)\1"""
+)
 # (how a rendered prompt ends, what stands before its question)
 _RENDERINGS = (("\nAssistant:", "\nUser: "), ("<|im_end|>\n<|im_start|>assistant", "<|im_start|>user\n"))
 
@@ -108,6 +110,11 @@ class Layout:
         if self.answer == "solution" and (found := boxes(gold)):
             return found[-1]
         return "" if self.answer == "solution" and (len(gold) > 100 or "\n" in gold) else gold
+
+    def whole_gold(self, row: dict[str, Any]) -> Any:
+        """As it is stored; of verl's `reward_model`, the field that verl passes on."""
+        value = self._structured(self._at(row, self.answer)) if self.answer else None
+        return value.get("ground_truth", value) if self.answer == "reward_model" and isinstance(value, dict) else value
 
     def _at(self, row: dict[str, Any], path: str) -> Any:
         if path in row:

@@ -1,5 +1,6 @@
 """Reads the configured sources, and accounts for every row."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -9,13 +10,15 @@ from typing import Any
 
 from tango_fast.config import DataConfig, listed
 from tango_fast.data import letters
-from tango_fast.data.layouts import ANSWERS, QUESTIONS, Layout
+from tango_fast.data.layouts import ANSWERS, QUESTIONS, Layout, structured
 from tango_fast.data.named import NAMED
 from tango_fast.data.rows import MAX_ROW_CHARACTERS, fold
-from tango_fast.data.sources import read_rows
+from tango_fast.data.sources import Number, read_rows
 from tango_fast.data.store import Problems
 from tango_fast.errors import InputError
+from tango_fast.grading.worker import needs_gold, needs_row
 from tango_fast.records import Problem
+from tango_fast.runtime.functions import NO_FUNCTION, FunctionSource
 
 # What JSON makes of \frac, \boxed, \times or \right when their backslash is not doubled.
 _MANGLED = re.compile(
@@ -24,11 +27,13 @@ _MANGLED = re.compile(
 )
 
 
-def load_problems(data: DataConfig, golds: bool = True, as_released: bool = False) -> tuple[Problems, list[str]]:
+def load_problems(
+    data: DataConfig, golds: bool = True, as_released: bool = False, reward: FunctionSource = NO_FUNCTION
+) -> tuple[Problems, list[str]]:
     """With lines that say what was read. They are for the caller to show, once nothing else is wrong."""
     notes: list[str] = []
     problems = Problems.store(
-        each for source in sources_of(data) for each in read_problems(source, data, notes, golds, as_released)
+        each for source in sources_of(data) for each in read_problems(source, data, notes, golds, as_released, reward)
     )
     questions = Counter(_likeness(problem) for problem in problems)
     notes.append(
@@ -51,12 +56,19 @@ def _likeness(problem: Problem) -> int:
 
 
 def read_problems(
-    source: str, data: DataConfig, notes: list[str], golds: bool = True, as_released: bool = False
+    source: str,
+    data: DataConfig,
+    notes: list[str],
+    golds: bool = True,
+    as_released: bool = False,
+    reward: FunctionSource = NO_FUNCTION,
 ) -> Iterator[Problem]:
     """Without `golds`, a problem's answer may be empty."""
     if task := letters.TASKS.get(source):
         yield from task.problems("train", 20_000)
         return
+    golds = golds and (as_released or needs_gold(reward))
+    keeps_rows = needs_row(reward) and not as_released
     name, _, place = source.partition(":")
     named, layout, kept = NAMED.get(name), None, 0
     find = partial(Layout.find, question=data.question, answer=data.answer, golds=golds, as_released=as_released)
@@ -85,6 +97,8 @@ def read_problems(
         layout = layout or found
         try:
             problem = Problem(found.read_question(row), found.read_answer(row)) if found else Problem("", "")
+            if found and keeps_rows:
+                problem = with_row(problem, row, found)
         except ValueError as error:
             raise InputError(f"{source}, row {number}: {error}") from None
         if not as_released and (
@@ -97,7 +111,7 @@ def read_problems(
                 )
             mangled_rows += 1
         if found and problem.question and (problem.answer or not golds):
-            problem = named.recast(problem, row) if named else problem
+            problem = replace(named.recast(problem, row), row=problem.row) if named else problem
             if context := [] if as_released else found.read_context(row):
                 contexts += 1
                 problem = (
@@ -124,6 +138,22 @@ def read_problems(
             f"warning: {contexts} rows of {source} have a system message or earlier turns, which are left out; "
             "data.keep_context=true puts them before the question"
         )
+
+
+def with_row(problem: Problem, row: dict[str, Any], layout: Layout) -> Problem:
+    """A gold that is a struct, and so has no text of its own, is known by its JSON."""
+    gold = typed(layout.whole_gold(row))
+    answer = problem.answer or (json.dumps(gold, default=str) if gold and isinstance(gold, dict | list) else "")
+    return Problem(problem.question, answer, json.dumps({"row": typed(row), "gold": gold}, default=str))
+
+
+def typed(value: Any) -> Any:
+    """With its numbers as numbers again, and the structs that a table's cells spell out."""
+    if isinstance(value := structured(value), dict):
+        return {str(name): typed(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return list(map(typed, value))
+    return json.loads(value) if isinstance(value, Number) else value
 
 
 def _lost_start(row: dict[str, Any], layout: Layout | None) -> re.Match[str] | None:

@@ -1,9 +1,13 @@
 """The rows of a file, a `datasets` folder or a Hub set. In text files numbers stay text, as spelt."""
 
+import hashlib
 import json
+import os
 import pickle
 import re
-from collections.abc import Callable, Iterable, Iterator
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -12,7 +16,7 @@ from typing import Any
 from tango_fast.data.rows import Row, Rows, fold, read_lines
 from tango_fast.data.tables import table_rows
 from tango_fast.errors import InputError, first_line
-from tango_fast.runtime.files import once_a_node, open_text
+from tango_fast.runtime.files import cache_folder, once_a_node, open_text
 
 MAX_DEPTH, MAX_JSON_BYTES = 64, 2**27
 _KINDS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
@@ -40,6 +44,27 @@ def read_rows(source: str, is_header: Callable[[list[str]], bool], as_released: 
         if suffix == ".parquet"
         else (_json if suffix == ".json" else _jsonl)(path, as_released)
     )
+
+
+def save_rows(rows: Iterable[Mapping[str, Any]]) -> Path:
+    """Rows in memory, or a `datasets.Dataset`, as a file in the cache that is named by its contents."""
+    (folder := cache_folder() / "rows").mkdir(parents=True, exist_ok=True)
+    digest = hashlib.sha256()
+    with tempfile.NamedTemporaryFile(dir=folder) as file:
+        for number, row in enumerate(rows, 1):
+            if not isinstance(row, Mapping):
+                raise InputError(
+                    f"data's row {number} is a {type(row).__name__}: give dicts, or one split of a data set"
+                )
+            plain = json.dumps(
+                dict(row), default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value)
+            )
+            digest.update(line := plain.encode() + b"\n")
+            file.write(line)
+        file.flush()
+        with suppress(FileExistsError):
+            os.link(file.name, path := folder / f"{digest.hexdigest()[:16]}.jsonl")
+    return path
 
 
 def _row(value: Any, where: str) -> Row:

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +26,8 @@ _SMALL = 2**22  # bytes that are not worth a file
 @dataclass(frozen=True, eq=False)
 class Problems:
     fingerprint: str  # of all that were stored, in order
-    block: bytes | Path  # each question, then its answer
-    bounds: np.ndarray = field(repr=False)  # [problems, 3]: where the question starts and ends, and the answer ends
+    block: bytes | Path  # each question, then its answer and its row
+    bounds: np.ndarray = field(repr=False)  # [problems, 4]: where the question starts, and where each of the three ends
 
     @staticmethod
     def store(problems: Iterable[Problem]) -> "Problems":
@@ -38,12 +39,14 @@ class Problems:
                     for text in (problem.question.encode(), problem.answer.encode()):
                         digest.update(text + b"\xff")  # no UTF-8 text holds this byte
                         ends.append(ends[-1] + file.write(text))
+                    digest.update(row := problem.row.encode())
+                    ends.append(ends[-1] + file.write(row))
                 file.flush()
                 name = digest.hexdigest()[:16]
                 block = Path(file.name).read_bytes() if ends[-1] < _SMALL else _share(Path(file.name), folder / name)
         except OSError as error:
             raise InputError(f"{folder}: {error.strerror}; set XDG_CACHE_HOME to a folder with room") from None
-        return Problems(name, block, np.stack([ends[:-2:2], ends[1::2], ends[2::2]], axis=1))
+        return Problems(name, block, np.stack([ends[:-3:3], ends[1::3], ends[2::3], ends[3::3]], axis=1))
 
     def select(self, rows: Iterable[int]) -> "Problems":
         return replace(self, bounds=self.bounds[list(rows)])
@@ -52,8 +55,7 @@ class Problems:
         return len(self.bounds)
 
     def __getitem__(self, row: int) -> Problem:
-        start, middle, end = self.bounds[row].tolist()
-        return Problem(self._bytes[start:middle].decode(), self._bytes[middle:end].decode())
+        return Problem(*(self._bytes[start:end].decode() for start, end in pairwise(self.bounds[row].tolist())))
 
     def __iter__(self) -> Iterator[Problem]:
         return map(self.__getitem__, range(len(self)))

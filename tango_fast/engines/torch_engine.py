@@ -8,6 +8,7 @@ import math
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cache
 
 import numpy as np
 import torch
@@ -105,13 +106,20 @@ class TorchEngine:
             if start:
                 self._stem[..., :start, :] = old[..., :start, :]
             positions = torch.arange(start, end, device=self._spec.device)
-            visible = torch.arange(end, device=self._spec.device) <= positions[:, None] if start else None
+            behind = positions[:, None] - torch.arange(end, device=self._spec.device)
 
-            def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+            def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
                 keys, values = self._stem[layer]
                 keys[0, :, start:], values[0, :, start:] = k.transpose(0, 1), v.transpose(0, 1)
+                visible = (behind >= 0) & (behind < (window or end)) if start or window else None
                 return scaled_dot_product_attention(
-                    q.transpose(0, 1)[None], keys, values, visible, is_causal=not start, scale=scale, enable_gqa=True
+                    q.transpose(0, 1)[None],
+                    keys,
+                    values,
+                    visible,
+                    is_causal=visible is None,
+                    scale=scale,
+                    enable_gqa=True,
                 )[0].transpose(0, 1)
 
             self._model(self._upload(tokens[start:], np.int64), positions, attend, lambda hidden, weight: None)
@@ -128,14 +136,18 @@ class TorchEngine:
         places = [len(s.request.prompt) + len(s.tokens) - 1 for s in live]
         tokens, positions = self._upload([last, places], np.int64)
         rows, longest = torch.arange(len(live), device=device), max(places) + 1
-        future = torch.arange(longest, device=device) > positions[:, None, None, None]
-        mask = torch.zeros_like(future, dtype=self._spec.dtype).masked_fill_(future, -torch.inf)
+        behind = positions[:, None, None, None] - torch.arange(longest, device=device)
 
-        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        @cache
+        def mask(window: int | None) -> Tensor:
+            hidden = (behind < 0) | (behind >= (window or longest))
+            return torch.zeros_like(hidden, dtype=self._spec.dtype).masked_fill_(hidden, -torch.inf)
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
             keys, values = self._cache[layer, :, : len(live), :, :longest]
             keys[rows, :, positions], values[rows, :, positions] = k, v
             grouped = q.unflatten(1, (k.shape[1], -1))  # a key head's query heads stand in for positions
-            return scaled_dot_product_attention(grouped, keys, values, mask, scale=scale).flatten(1, 2)
+            return scaled_dot_product_attention(grouped, keys, values, mask(window), scale=scale).flatten(1, 2)
 
         return self._model(tokens, positions, attend, linear)
 

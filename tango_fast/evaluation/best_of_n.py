@@ -31,7 +31,7 @@ def request(config: Config, role: Role, prompt: Tokens, draw: int | None) -> Req
     if draw is None:
         return Request(prompt, 0, room, 0.0, stop=stop)
     seed = derive_seed(config.run.seed, "panel", prompt.tobytes().hex(), draw)
-    return Request(prompt, seed, room, settings.temperature, settings.top_p, stop)
+    return Request(prompt, seed, room, config.eval.temperature or settings.temperature, settings.top_p, stop)
 
 
 def _stopped_while_thinking(prompter: Prompter, completion: Completion) -> bool:
@@ -85,14 +85,14 @@ class BestOfN:
 
     def _sample(self, role: Role, prompts: Sequence[Tokens], draws: Sequence[int | None]) -> list[list[Written]]:
         requests = [[request(self.config, role, prompt, draw) for draw in draws] for prompt in prompts]
-        asked, prompter = [each for row in requests for each in row if each], self.prompters[role]
+        asked = [each for row in requests for each in row if each]
         sampled = dict(zip(asked, self.ask(role, asked), strict=True))
         if role == "verifier":  # one that drafted its verdict while thinking goes on, from the same seed
-            again = [each for each in asked if _stopped_while_thinking(prompter, sampled[each])]
+            again = [each for each in asked if _stopped_while_thinking(self.prompters[role], sampled[each])]
             sampled |= zip(again, self.ask(role, [replace(each, stop="") for each in again]), strict=True)
 
         def read(completion: Completion) -> Written:
-            return Written(prompter.read(completion), completion.truncated)
+            return Written(self.prompters[role].read(completion), completion.truncated)
 
         return [[read(sampled[each]) if each else Written(too_long=True) for each in row] for row in requests]
 

@@ -14,6 +14,7 @@ from tango_fast.data.named import NAMED
 from tango_fast.errors import InputError
 from tango_fast.evaluation.published import GROUPS
 from tango_fast.records import Problem
+from tango_fast.runtime.functions import NO_FUNCTION, FunctionSource
 from tango_fast.text.parsing import as_solution
 
 _NAMES = [name for name in NAMED if not name.startswith("eurus")]
@@ -33,13 +34,15 @@ class Case:
     labels: tuple[bool, ...] = ()  # of every step, where they are known
 
 
-def load_cases(config: Config, notes: list[str], layout: DataConfig = _USUAL) -> list[Case]:
+def load_cases(
+    config: Config, notes: list[str], layout: DataConfig = _USUAL, reward: FunctionSource = NO_FUNCTION
+) -> list[Case]:
     """`layout` names the columns of files that are no named source."""
     given, found = config.eval.benchmarks, dict[str, list[Case]]()
     words = given.split(",") if isinstance(given, str) and given and not os.path.exists(given) else listed(given)
     for source in (name for word in words for name in GROUPS.get(word, [word])):
         fresh = dict[str, list[Case]]()
-        for case in _cases(os.path.expanduser(source), config, notes, layout):
+        for case in _cases(os.path.expanduser(source), config, notes, layout, reward):
             fresh.setdefault(case.benchmark, []).append(case)
         if twice := fresh.keys() & found.keys():
             raise InputError(f"the benchmark {min(twice)} is named twice: leave one out, or rename its file")
@@ -49,7 +52,7 @@ def load_cases(config: Config, notes: list[str], layout: DataConfig = _USUAL) ->
     return [cases[n * len(cases) // sizes[name]] for name, cases in found.items() for n in range(sizes[name])]
 
 
-def _cases(source: str, config: Config, notes: list[str], layout: DataConfig) -> Iterator[Case]:
+def _cases(source: str, config: Config, notes: list[str], layout: DataConfig, reward: FunctionSource) -> Iterator[Case]:
     name, _, place = source.partition(":")
     if task := letters.TASKS.get(source):
         name = source.removeprefix(BUILTIN)
@@ -67,7 +70,7 @@ def _cases(source: str, config: Config, notes: list[str], layout: DataConfig) ->
             yield from _processbench(file, config)
     elif name in _NAMES or os.path.exists(source):
         name, check = (name, NAMED[name].check) if name in _NAMES else (Path(source).resolve().stem, "")
-        problems = read_problems(source, _USUAL if check else layout, notes)
+        problems = read_problems(source, _USUAL if check else layout, notes, reward=reward)
         yield from (Case(name, n, problem, check) for n, problem in enumerate(problems))
     else:
         close = difflib.get_close_matches(name.lower(), _NAMES, 1)

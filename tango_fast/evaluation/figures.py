@@ -11,28 +11,61 @@ from typing import Any
 import numpy as np
 
 from tango_fast.config import Config
+from tango_fast.evaluation.cases import Case
 from tango_fast.evaluation.scoring import Scored
+from tango_fast.model.origin import step_of
 from tango_fast.runtime.files import atomic_folder
 
 FORMAT, SUMMARY = 1, "summary.json"
+_ABOUT_A_MODEL = ("model", "template", "chat", "temperature", "top_p", "max_prompt_tokens", "max_response_tokens")
 _Z, _RESAMPLES = 1.96, 1000
 
 Figure = list[float]  # the value, and its interval's ends
 Summary = dict[str, Any]
 
 
-def save_evaluation(folder: Path, config: Config, rows: Sequence[Scored]) -> Summary:
+def _by_benchmark(rows: Sequence[Scored]) -> dict[str, list[Scored]]:
     by_name: dict[str, list[Scored]] = {}
     for row in rows:
         by_name.setdefault(row["benchmark"], []).append(row)
-    summary: Summary = {"format": FORMAT, "settings": asdict(config.eval), "benchmarks": {}}
+    return {name: sorted(own, key=lambda row: row["index"]) for name, own in by_name.items()}
+
+
+def summary_of(config: Config, rows: Sequence[Scored], step: int | None = None) -> Summary:
+    """With `step`, of a run in progress, whose config names the models that it started from."""
+    models = {role: {key: getattr(each, key) for key in _ABOUT_A_MODEL} for role, each in config.roles.items()}
+    steps = (step_of(Path(each.model)) for each in config.roles.values())
+    return {
+        "format": FORMAT,
+        "models": models,
+        "run": None if step is None else config.run.dir,
+        "step": next((each for each in steps if each is not None), None) if step is None else step,
+        "settings": asdict(config.eval) | {"seed": config.run.seed, "reward": config.grading.reward},
+        "benchmarks": {name: summarise(own) for name, own in _by_benchmark(rows).items()},
+    }
+
+
+def save_evaluation(folder: Path, config: Config, rows: Sequence[Scored], step: int | None = None) -> Summary:
+    summary = summary_of(config, rows, step)
     with atomic_folder(folder) as partial:
-        for name, own in by_name.items():
-            own.sort(key=lambda row: row["index"])
+        for name, own in _by_benchmark(rows).items():
             (partial / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in own))
-            summary["benchmarks"][name] = summarise(own)
         (partial / SUMMARY).write_text(json.dumps(summary, indent=2) + "\n")
     return summary
+
+
+def figure_names(config: Config, cases: Sequence[Case]) -> list[str]:
+    """Of the figures that scoring these cases will give, such as math500/pass@1."""
+    settings, k, names = config.eval, config.eval.samples, []
+    given = {"pass@1": settings.greedy, f"avg@{k}": k, f"verifier@{k}": k > 1 and settings.votes}
+    given |= dict.fromkeys([f"pass@{k}", f"majority@{k}"] if k > 1 else [], True)
+    for name, case in {case.benchmark: case for case in cases}.items():
+        kinds = [kind for kind, scored in given.items() if scored]
+        if case.solution is not None:
+            both = len({each.first_wrong_step is None for each in cases if each.benchmark == name}) == 2
+            kinds = (["f1", "balanced_accuracy", "step_f1"] if case.labels else ["f1"]) if both else []
+        names += [f"{name}/{kind}" for kind in kinds]
+    return names
 
 
 def flat(summary: Summary) -> dict[str, float]:

@@ -26,7 +26,12 @@ def _solved(best_of_n: BestOfN, cases: Sequence[Case]) -> list[Scored]:
     written = best_of_n.solve([case.problem.question for case in cases], [None, *range(k)] if greedy else range(k))
     pairs = list(zip(cases, written, strict=True))
     grades = [
-        [best_of_n.graders.submit(case.problem.answer, each.text, case.problem.question, case.check) for each in row]
+        [
+            best_of_n.graders.submit(
+                case.problem.answer, each.text, case.problem.question, case.check, case.problem.row
+            )
+            for each in row
+        ]
         for case, row in pairs
     ]
     sampled = [(case.problem.question, each.text) for case, row in pairs for each in row[greedy:]]

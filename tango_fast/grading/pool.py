@@ -8,8 +8,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from tango_fast.config import Check, GradingConfig
 from tango_fast.errors import InputError, RunError
-from tango_fast.grading.reward import NO_REWARD, RewardSource
 from tango_fast.records import Grade, Problem
+from tango_fast.runtime.functions import NO_FUNCTION, FunctionSource
 from tango_fast.runtime.processes import Worker
 from tango_fast.runtime.trace import Trace
 from tango_fast.text.parsing import answer_boxes
@@ -22,25 +22,25 @@ _START_SECONDS = 120
 class Graders:
     """Each thread of the pool owns one process. `submit` may be called from any thread."""
 
-    def __init__(self, settings: GradingConfig, trace: Trace, source: RewardSource | None = None) -> None:
+    def __init__(self, settings: GradingConfig, trace: Trace, source: FunctionSource | None = None) -> None:
         self._settings, self._trace, self._source = settings, trace, source
         self._workers: dict[int, Worker] = {}
         self._reported: set[str] = set()
         self._threads = ThreadPoolExecutor(settings.workers, "grader")
 
-    def submit(self, gold: str, response: str, question: str = "", check: Check = "") -> Future[Grade]:
-        return self._threads.submit(self._traced, check, question, gold, response)
+    def submit(self, gold: str, response: str, question: str = "", check: Check = "", row: str = "") -> Future[Grade]:
+        return self._threads.submit(self._traced, check, Problem(question, gold, row), response)
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
         for worker in self._workers.values():
             worker.kill()
 
-    def _traced(self, *case: str) -> Grade:
+    def _traced(self, check: str, problem: Problem, response: str) -> Grade:
         with self._trace.span("grade", lane=threading.current_thread().name):
-            return self._grade(*case)
+            return self._grade(check, problem, response)
 
-    def _grade(self, check: str, question: str, gold: str, response: str) -> Grade:
+    def _grade(self, check: str, problem: Problem, response: str) -> Grade:
         if (check or not self._settings.reward) and not answer_boxes(response):
             return Grade(0.0, "no_answer")
         worker = self._workers.get(threading.get_ident())
@@ -48,7 +48,7 @@ class Graders:
             worker, self._source = _start(self._settings, self._source, RunError)
             self._workers[threading.get_ident()] = worker
         try:
-            worker.connection.send((check, question, gold, response))
+            worker.connection.send((check, problem, response))
             if not worker.connection.poll(self._settings.timeout):
                 worker.kill()
                 return Grade(0.0, "timeout")
@@ -56,24 +56,24 @@ class Graders:
         except (EOFError, OSError):
             reply = f"its process {worker.ending()}"
             worker.kill()
-        if isinstance(reply, float):
-            return Grade(reply)
+        if isinstance(reply, Grade):
+            return reply
         if reply not in self._reported and len(self._reported) < 20:
             self._reported.add(reply)
-            log.warning("the grader failed on %r against %.80r: %s", response[-80:], gold, reply)
+            log.warning("the grader failed on %r against %.80r: %s", response[-80:], problem.answer, reply)
         return Grade(0.0, "error")
 
 
-def check_reward(settings: GradingConfig, problems: Sequence[Problem] = ()) -> RewardSource:
+def check_reward(settings: GradingConfig, problems: Sequence[Problem] = ()) -> FunctionSource:
     """Loads the user's function in a grader process, and tries it there on these problems, with their golds boxed."""
     if not settings.reward:
-        return NO_REWARD
+        return NO_FUNCTION
     (worker, source), faults = _start(settings, None, InputError), []
     try:
         for problem in problems:
             response = f"<think>\n<step>So.</step>\n</think>\n<answer>\\boxed{{{problem.answer}}}</answer>"
-            worker.connection.send(("", problem.question, problem.answer, response))
-            if not worker.connection.poll(settings.timeout) or isinstance(reply := worker.connection.recv(), float):
+            worker.connection.send(("", problem, response))
+            if not worker.connection.poll(settings.timeout) or isinstance(reply := worker.connection.recv(), Grade):
                 return source  # a first call may be slow, and the run stops if all of them are
             faults.append(reply)
     except (EOFError, OSError):
@@ -88,8 +88,8 @@ def check_reward(settings: GradingConfig, problems: Sequence[Problem] = ()) -> R
 
 
 def _start(
-    settings: GradingConfig, known: RewardSource | None, failure: type[Exception]
-) -> tuple[Worker, RewardSource]:
+    settings: GradingConfig, known: FunctionSource | None, failure: type[Exception]
+) -> tuple[Worker, FunctionSource]:
     env = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
     worker = Worker("tango_fast.grading.worker:serve", settings, known, env=env)
     try:

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from importlib.metadata import version
 from importlib.util import find_spec
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,10 +19,11 @@ from tango_fast.data.store import Problems
 from tango_fast.engines.spec import EngineKind
 from tango_fast.errors import InputError
 from tango_fast.evaluation.cases import Case, load_cases
+from tango_fast.evaluation.figures import figure_names
 from tango_fast.grading.answers import accepts_itself
 from tango_fast.grading.pool import check_reward
-from tango_fast.grading.reward import NO_REWARD, RewardSource
 from tango_fast.launch.builtin import cached_model
+from tango_fast.model.architectures import ARCHITECTURES
 from tango_fast.model.attention import repeats_keys
 from tango_fast.model.decoder import Shape, as_classifier, is_classifier
 from tango_fast.model.known import find_shape
@@ -33,7 +33,9 @@ from tango_fast.planning.footprint import GIB, Footprint, Hardware
 from tango_fast.planning.search import Plan, make_plan, remedies, shortfall
 from tango_fast.runtime.devices import Compute, choose_compute, host_memory, mps_is_running
 from tango_fast.runtime.distributed import process_count, rank_count
+from tango_fast.runtime.functions import NO_FUNCTION, FunctionSource
 from tango_fast.text.prompts import Prompter, template_of
+from tango_fast.trainer.losses import check_functions
 
 _LONGEST_TOKEN = 256  # bytes
 
@@ -49,7 +51,9 @@ class Job:
     identity: Mapping[str, Any] = field(default_factory=dict)
     notes: Sequence[str] = ()  # on what was read
     cases: Sequence[Case] = ()  # of the benchmarks
-    reward: RewardSource = NO_REWARD
+    reward: FunctionSource = NO_FUNCTION
+    functions: dict[str, FunctionSource] = field(default_factory=dict)
+    changes: Sequence[str] = ()  # that this resume makes to the learning rates
 
 
 def prepare(config: Config) -> Job:
@@ -64,10 +68,15 @@ def prepare(config: Config) -> Job:
     check_run_folder(config)
     check_trackers(config.log)
     config = dated(config)
-    problems, notes, known_as = read_data(config)
+    reward, functions = check_reward(config.grading), check_functions(config.algorithm)
+    problems, notes, known_as = read_data(config, reward)
     check_roles(config, config.roles)
-    reward = check_reward(config.grading, list(islice(problems, 3)))
-    cases = load_cases(config, notes)
+    check_reward(config.grading, list(islice(problems, 3)))
+    cases = load_cases(config, notes, reward=reward)
+    if config.checkpoint.best and config.checkpoint.best not in (names := figure_names(config, cases)):
+        raise InputError(
+            f"checkpoint.best = {config.checkpoint.best!r} is not scored: set eval.benchmarks, and use one of {names}"
+        )
 
     if config.reward_model == "prime":
         notes.append("PRIME's reward model starts from generator.model, so verifier.model is not used")
@@ -76,8 +85,11 @@ def prepare(config: Config) -> Job:
     config = config.changed(plan.settings)
     check_disk(config, shapes, hardware)
     sources, prompters = find_roles(config, config.roles, models_as_released(config))
-    made_of = identity("train", config, problems, sources, prompters, reward)
-    check_same_run(Path(config.run.dir), made_of | {"data.train": known_as})
+    for role, source in sources.items():
+        if compute.layers == "liger" and not ARCHITECTURES[source.config.model_type].liger:
+            notes.append(f"the {role} runs on stock layers, as Liger's do not fit {source.config.model_type}")
+    made_of = identity("train", config, problems, sources, prompters, reward, functions)
+    changes = check_same_run(config, made_of | {"data.train": known_as})
     if not config.grading.reward:
         unmatched = sum(not accepts_itself(problem.answer) for problem in problems)
         notes.append(f"{unmatched} of {len(problems)} golds do not accept themselves, so no solution to them can score")
@@ -91,7 +103,7 @@ def prepare(config: Config) -> Job:
     notes.append(
         f"{len(problems) - len(kept)} of {len(problems)} problems exceed generator.max_prompt_tokens and are left out"
     )
-    return Job(config, kept, sources, prompters, engine, plan, made_of, notes, cases, reward)
+    return Job(config, kept, sources, prompters, engine, plan, made_of, notes, cases, reward, functions, changes)
 
 
 def check_roles(config: Config, roles: Iterable[Role]) -> None:

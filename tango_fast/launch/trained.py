@@ -1,23 +1,44 @@
 """The config with which `eval`, `verify` and `solve` use a run's models, a model, or a config's."""
 
+import atexit
 import logging
 import os
+import re
+import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
+from tango_fast.checkpoint.export import export
 from tango_fast.checkpoint.run_folder import METRICS, RECORD, read_log, read_record, template_copy
 from tango_fast.config import ROLES, Config
 from tango_fast.config_file import Overrides, build_config, load_config, parse_overrides
 from tango_fast.errors import InputError
 from tango_fast.model.origin import PROMPT_KEYS, settings_of
+from tango_fast.model.source import find_model
 
 log = logging.getLogger(__name__)
 
 
 def config_for(target: str | Path, overrides: Overrides = ()) -> Config:
+    """A checkpoint is first exported, for as long as this process lasts."""
     folder, asked = Path(target).expanduser(), parse_overrides(overrides)
     if os.path.exists(folder / RECORD):
         return build_config(_of_run(folder, asked) | asked)
+    if os.path.isdir(folder) and (
+        run := next((each for each in folder.resolve().parents[:2] if (each / RECORD).exists()), None)
+    ):
+        models = _exported(run, folder) if folder.resolve().parent.name == "checkpoints" else folder
+        if weights := {f"{role}.model": str(models / role) for role in ROLES if (models / role).is_dir()}:
+            return build_config(_of_run(run, weights | asked) | weights | asked)
+    if (
+        not os.path.exists(folder)
+        and re.fullmatch(r"\w[\w.-]*/[\w.-]+(?<!\.toml)", name := str(target))
+        and not os.path.isdir(folder.parent)
+        and not name.startswith("configs/")
+    ):
+        own = settings_of(find_model(name, "the model", trusted=False).folder)
+        return build_config({"generator.model": name, "verifier.model": name} | own | asked)
     if os.path.exists(folder / "config.json") or os.path.exists(folder / "adapter_config.json"):
         return build_config(
             {"generator.model": str(folder), "verifier.model": str(folder)} | settings_of(folder) | asked
@@ -27,6 +48,19 @@ def config_for(target: str | Path, overrides: Overrides = ()) -> Config:
     return load_config(target, asked)
 
 
+def _exported(run: Path, checkpoint: Path) -> Path:
+    if not (named := re.fullmatch(r"step-(\d+)", checkpoint.resolve().name)):
+        raise InputError(f"{checkpoint} is no whole checkpoint: choose one named step-NNNNNN")
+    out, record = (
+        Path(tempfile.mkdtemp(prefix="tango-export-", dir=run if os.access(run, os.W_OK) else None)),
+        read_record(run),
+    )
+    atexit.register(shutil.rmtree, out, ignore_errors=True)
+    for role in (role for role in record["models"] if not record["config"][role]["frozen"]):
+        export(run, role, out / role, int(named[1]))
+    return out
+
+
 def _of_run(folder: Path, asked: dict[str, Any]) -> dict[str, Any]:
     record = read_record(folder)
     stored, chosen = record["config"], any(f"{role}.model" in asked for role in ROLES)
@@ -34,6 +68,8 @@ def _of_run(folder: Path, asked: dict[str, Any]) -> dict[str, Any]:
     finished = any(row["step"] == stored["run"]["steps"] for row in read_log(folder / METRICS))
     values = {f"eval.{key}": value for key, value in stored["eval"].items()}
     values |= {"run.seed": stored["run"]["seed"], "verifier.enabled": stored["verifier"]["enabled"]}
+    if "version" not in record and not str(stored["data"]["train"]).startswith(("eurus2", "runs/distill")):
+        values["eval.paper_row"] = "none"  # version 0.1 gave every run a row
     values["run.date"] = stored["run"].get("date", "")
     for role in ROLES:
         values |= {

@@ -27,6 +27,7 @@ from tango_fast.records import Problem
 from tango_fast.runtime.devices import memory_limit
 from tango_fast.runtime.distributed import World
 from tango_fast.runtime.trace import Trace
+from tango_fast.trainer.losses import load_functions
 from tango_fast.trainer.policy import Policy
 from tango_fast.trainer.reward_models import REWARD_MODELS
 
@@ -81,7 +82,12 @@ def build_trainer(world: World, job: Job, start: RunState = _FRESH) -> Iterator[
         workers = RolloutWorkers(samplers, graders, stack.enter_context(closing(EventLoop())), stored)
         scorer = _scorer(job, colocator, ClassAverages(*start.class_averages))
         yield Scheduler(
-            config, colocator, RolloutManager(config, world, colocator, workers, batch_at, trace), scorer, trace
+            config,
+            colocator,
+            RolloutManager(config, world, colocator, workers, batch_at, trace),
+            scorer,
+            trace,
+            load_functions(config.algorithm, job.functions),
         )
 
 

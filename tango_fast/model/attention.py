@@ -59,19 +59,17 @@ def repeats_keys(kind: AttentionKind) -> bool:
 
 @cache
 def varlen_kernel(kind: AttentionKind) -> Callable[..., Any]:
-    """A causal `f(q, k, v, q_starts, k_starts, longest_q, longest_k, scale=…)`."""
+    """A causal `f(q, k, v, q_starts, k_starts, longest_q, longest_k, scale=…, window_size=(earlier, 0))`."""
     if kind == "flash":
         from flash_attn import flash_attn_varlen_func
 
-        return lambda *args, scale: flash_attn_varlen_func(*args, softmax_scale=scale, causal=True)
-
-    causal = partial(varlen.varlen_attn, window_size=(-1, 0))
+        return lambda *args, scale, **window: flash_attn_varlen_func(*args, softmax_scale=scale, causal=True, **window)
     if not repeats_keys(kind):
-        return partial(causal, enable_gqa=True)
+        return partial(varlen.varlen_attn, enable_gqa=True)
 
-    def with_repeated_heads(q: Tensor, k: Tensor, v: Tensor, *rest: Any, scale: float) -> Any:
+    def with_repeated_heads(q: Tensor, k: Tensor, v: Tensor, *rest: Any, **named: Any) -> Any:
         k, v = (heads.repeat_interleave(q.shape[1] // heads.shape[1], dim=1) for heads in (k, v))
-        return causal(q, k, v, *rest, scale=scale)
+        return varlen.varlen_attn(q, k, v, *rest, **named)
 
     return with_repeated_heads
 
@@ -84,9 +82,9 @@ class Varlen:
         self._index = upload(_indices([rows for segment in segments for rows in segment.context]), device)
         self._kernel = kernel
 
-    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None = None) -> Tensor:
         k, v = (_Gather.apply(heads, self._index) for heads in (k, v))
-        return self._kernel(q, k, v, *self._layout, scale=scale)
+        return self._kernel(q, k, v, *self._layout, scale=scale, window_size=(window - 1 if window else -1, 0))
 
 
 class _Bucketed:
@@ -95,7 +93,8 @@ class _Bucketed:
     def __init__(self, segments: Sequence[Segment], compute: Compute) -> None:
         q_index, k_index, padded_rows = [], [], 0
         places = np.empty(segments[-1].rows.stop, np.int64)
-        self._buckets: list[tuple[int, int, int, Tensor | None]] = []
+        self._buckets: list[tuple[int, int, int, np.ndarray]] = []
+        self._compute, self._masks = compute, dict[int | None, list[Tensor | None]]()
         for bucket in _buckets(segments):
             q_lengths, k_lengths = [len(segment.rows) for segment in bucket], list(map(_keys, bucket))
             rows, keys = max(q_lengths), max(k_lengths)
@@ -107,26 +106,33 @@ class _Bucketed:
                 padded_rows += rows
             q_index.append(q_rows.ravel())
             k_index.append(k_rows.ravel())
-            mask = None  # without ancestors, the plain causal mask is right, and faster
-            if q_lengths != k_lengths:
-                ancestors = upload(np.subtract(k_lengths, q_lengths), compute.device)[:, None, None, None]
-                column, row = (torch.arange(n, device=compute.device) for n in (keys, rows))
-                hidden = column > ancestors + row[:, None]
-                mask = torch.zeros_like(hidden, dtype=compute.dtype).masked_fill_(hidden, -torch.inf)
-            self._buckets.append((len(bucket), rows, keys, mask))
+            self._buckets.append((len(bucket), rows, keys, np.subtract(k_lengths, q_lengths)))
         self._q_index, self._k_index = (upload(np.concatenate(i), compute.device) for i in (q_index, k_index))
         self._places = upload(places, compute.device)
 
-    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None = None) -> Tensor:
         queries = q.index_select(0, self._q_index).split([n * rows for n, rows, _, _ in self._buckets])
         sizes = [n * keys for n, _, keys, _ in self._buckets]
         keys, values = (_Gather.apply(heads, self._k_index).split(sizes) for heads in (k, v))
         outputs = []
-        for (count, _, _, mask), *flat in zip(self._buckets, queries, keys, values, strict=True):
+        if window not in self._masks:
+            self._masks[window] = [self._mask(*bucket[1:], window) for bucket in self._buckets]
+        for (count, *_), mask, *flat in zip(self._buckets, self._masks[window], queries, keys, values, strict=True):
             q, k, v = (heads.unflatten(0, (count, -1)).transpose(1, 2) for heads in flat)
             out = scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
             outputs.append(out.transpose(1, 2).flatten(0, 1))
         return torch.cat(outputs).index_select(0, self._places)
+
+    def _mask(self, rows: int, keys: int, ancestors: np.ndarray, window: int | None) -> Tensor | None:
+        if not ancestors.any() and keys <= (window or keys):
+            return None  # the plain causal mask is right, and faster
+        device = self._compute.device
+        column, row = (torch.arange(n, device=device) for n in (keys, rows))
+        own = (upload(ancestors, device)[:, None, None, None] + row[:, None]).clamp(
+            max=keys - 1
+        )  # padding sees a key too
+        hidden = (column > own) | (column <= own - (window or keys))
+        return torch.zeros_like(hidden, dtype=self._compute.dtype).masked_fill_(hidden, -torch.inf)
 
 
 def _buckets(segments: Sequence[Segment]) -> list[list[Segment]]:

@@ -18,18 +18,29 @@ from transformers import (
     AutoModelForSequenceClassification,
 )
 
+from tango_fast.errors import InputError
+from tango_fast.model.architectures import ARCHITECTURES
+
 T = TypeVar("T")
 SCORE_HEAD = "score.weight"
 
-# (layer, queries [T, heads, d], keys and values [T, kv_heads, d], scale) -> [T, heads, d]
-Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
+# (layer, queries [T, heads, d], keys and values [T, kv_heads, d], scale, window) -> [T, heads, d]
+# With a window, a token sees only that many, itself included.
+Attend = Callable[[int, Tensor, Tensor, Tensor, float, int | None], Tensor]
+
+
+def window_of(block: Any) -> int | None:
+    """Of an attention block. Mistral's has one in every layer; the others say of each layer."""
+    return (
+        block.config.sliding_window if block.config.model_type == "mistral" else getattr(block, "sliding_window", None)
+    )
 
 
 def _attention(
     module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, *, attend: Attend, scaling: float, **_: Any
 ) -> tuple[Tensor, None]:
     q, k, v = (heads.squeeze(0).transpose(0, 1) for heads in (q, k, v))
-    return attend(module.layer_idx, q, k, v, scaling)[None], None
+    return attend(module.layer_idx, q, k, v, scaling, window_of(module))[None], None
 
 
 def is_classifier(config: Any) -> bool:
@@ -38,6 +49,8 @@ def is_classifier(config: Any) -> bool:
 
 def as_classifier(config: Any) -> Any:
     """The same decoder with one scalar head."""
+    if type(config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        raise InputError(f"transformers has no classifier for {config.model_type}: use another family as the ORM")
     config = copy.deepcopy(config)
     config.architectures = [MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)].__name__]
     config.num_labels = 1
@@ -58,7 +71,7 @@ class Decoder(nn.Module):
         self.lm_head: Any = getattr(whole, "lm_head", None)
         self.score: Any = getattr(whole, "score", None)
         self.eval()
-        if liger:
+        if liger and ARCHITECTURES[config.model_type].liger:
             from tango_fast.model.liger import use_liger
 
             use_liger(self.model)
@@ -74,6 +87,8 @@ class Decoder(nn.Module):
         """Give the parameters uninitialised storage, by default on the device that computes."""
         self.to_empty(device=stored_on or device)
         self.model.rotary_emb = type(self.model.rotary_emb)(self.model.config).to(device)
+        if hasattr(embedding := self.model.embed_tokens, "embed_scale"):  # Gemma's, which no checkpoint holds
+            embedding.embed_scale = torch.tensor(embedding.scalar_embed_scale, device=device)
         if self.model.config.tie_word_embeddings and self.lm_head:
             self.lm_head.weight = self.model.embed_tokens.weight
 
@@ -98,6 +113,7 @@ class Shape:
     def positions(self) -> int:
         """The longest sequence. YaRN and linear scaling stretch the length that the model was trained at."""
         rope, stated = self.config.rope_parameters or {}, self.config.max_position_embeddings
+        rope = rope.get("full_attention", rope)  # where each kind of layer has its own
         if rope.get("rope_type") not in ("yarn", "linear"):
             return stated
         return max(stated, int((rope.get("factor") or 1) * rope.get("original_max_position_embeddings", stated)))

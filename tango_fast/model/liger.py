@@ -6,6 +6,8 @@ from typing import Any
 from liger_kernel.ops import LigerRMSNormFunction, LigerRopeFunction, LigerSiLUMulFunction
 from torch import Tensor
 
+from tango_fast.model.decoder import window_of
+
 
 def _rms_norm(norm: Any, x: Tensor) -> Tensor:
     # Offset 0, Llama's casting, and a backward pass that leaves its input gradient alone.
@@ -25,7 +27,12 @@ def _rotary_attention(
         q, k = block.q_norm(q), block.k_norm(k)
     q, k = LigerRopeFunction.apply(q.transpose(1, 2), k.transpose(1, 2), *position_embeddings)
     out = attend(
-        block.layer_idx, q.squeeze(0).transpose(0, 1), k.squeeze(0).transpose(0, 1), v.squeeze(0), block.scaling
+        block.layer_idx,
+        q.squeeze(0).transpose(0, 1),
+        k.squeeze(0).transpose(0, 1),
+        v.squeeze(0),
+        block.scaling,
+        window_of(block),
     )
     return block.o_proj(out.flatten(1)[None]), None
 

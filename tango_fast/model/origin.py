@@ -20,6 +20,7 @@ class Origin:
     role: str
     template: str
     config: Mapping[str, Any]  # the run's, as its record holds it
+    step: int | None = None
 
     @property
     def base_model(self) -> str:
@@ -33,12 +34,17 @@ class Origin:
         own["step_style"] = self.config["generator"]["step_style"]
         about = {
             "role": self.role,
+            "step": self.step,
             "base_model": self.base_model,
             "date": self.config["run"].get("date", ""),
             "settings": own,
         }
         (folder / ORIGIN).write_text(json.dumps(about, indent=2) + "\n")
         (folder / _TEMPLATE).write_text(self.template, encoding="utf-8")
+
+
+def step_of(folder: Path) -> int | None:
+    return json.loads((folder / ORIGIN).read_bytes()).get("step") if (folder / ORIGIN).exists() else None
 
 
 def settings_of(folder: Path) -> dict[str, Any]:

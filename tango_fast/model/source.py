@@ -19,7 +19,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from tango_fast.errors import InputError, RunError, first_line
-from tango_fast.model.architectures import ARCHITECTURES
+from tango_fast.model.architectures import ARCHITECTURES, OBSTACLES
 from tango_fast.model.decoder import SCORE_HEAD, as_classifier, is_classifier
 from tango_fast.model.origin import ORIGIN, Origin
 from tango_fast.runtime.files import atomic_folder, cache_folder, once_a_node
@@ -183,14 +183,11 @@ def _download(name: str, files: list[str]) -> Path:
 
 def _config(folder: Path, where: str) -> Any:
     settings = _json(folder / "config.json")
-    if (kind := settings.get("model_type")) not in ARCHITECTURES:
-        raise InputError(f"{where} is a {kind!r} model: use one of {', '.join(ARCHITECTURES)}")
-    if settings.get("quantization_config"):
-        raise InputError(f"{where} is quantised: use its full-precision weights")
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    if "sliding_attention" in (getattr(config, "layer_types", None) or ()):
-        raise InputError(f"{where} has sliding-window layers: use a model with full attention")
-    return config
+    obstacle = next((reason for key, reason in OBSTACLES.items() if settings.get(key)), None)
+    if (kind := settings.get("model_type")) not in ARCHITECTURES or obstacle:
+        reason = obstacle or "its layers have not been checked on packed sequences"
+        raise InputError(f"{where} is a {kind!r} model, and {reason}. These can be used: {', '.join(ARCHITECTURES)}")
+    return AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
 
 def _inspect(folder: Path, where: str, trusted: bool, as_released: bool = False) -> ModelSource:

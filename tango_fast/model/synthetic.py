@@ -39,6 +39,8 @@ def tiny_tokenizer(pieces: Sequence[str] = letters.PIECES) -> PreTrainedTokenize
 def random_model(kind: str, seed: int, tokenizer: Any, **shape: Any) -> Any:
     """A tiny transformers model; `shape` overrides any field of its config."""
     fitted = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
+    if kind not in ("llama", "qwen2", "qwen3"):  # their default pad ids lie beyond so small a vocabulary
+        fitted["pad_token_id"] = tokenizer.eos_token_id
     torch.manual_seed(seed)
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **TINY | fitted | shape))
 

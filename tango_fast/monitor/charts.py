@@ -21,6 +21,7 @@ COLOURS = (
     "#444444",
     "#999900",
 )  # apart for the colour-blind
+AXES = {"steps": "step", "updates": "generator updates", "gpu-time": "GPU-hours"}
 Chart = tuple[str, str]  # its title, and its image's address
 
 _CURVES = {  # section: (title, key, the role whose steps count)
@@ -37,7 +38,8 @@ _CURVES = {  # section: (title, key, the role whose steps count)
         ("Right solutions that it ranks over wrong ones", "reward_model_accuracy", None),
     ),
 }
-_OF_EACH_ROLE = {"Loss": "loss", "Entropy": "entropy", "KL": "kl", "Gradient norm": "grad_norm"}
+_OF_EACH_ROLE = {"Reward": "reward", "Groups with no signal": "no_signal", "Learning rate": "lr"}
+_OF_EACH_ROLE |= {"Loss": "loss", "Entropy": "entropy", "KL": "kl", "Gradient norm": "grad_norm"}
 _OF_EACH_ROLE |= {"Log-prob gap, engine to trainer": "logprob_gap"}
 _TRAINER = ("update", "waiting", "wake", "sleep", "offload")
 
@@ -48,7 +50,7 @@ def plain_axes(axes: Any, xlabel: str) -> None:
     axes.set_xlabel(xlabel)
 
 
-def learning_charts(runs: Mapping[str, History]) -> Iterator[tuple[str, list[Chart]]]:
+def learning_charts(runs: Mapping[str, History], align: str) -> Iterator[tuple[str, list[Chart]]]:
     """By section. A run has the same colour in all, and a curve that no run has is left out."""
     names = dict.fromkeys(name for run in runs.values() for scores in run.scores.values() for name in scores)
     sections: dict[str, dict[str, list[Curve]]] = {
@@ -60,8 +62,11 @@ def learning_charts(runs: Mapping[str, History]) -> Iterator[tuple[str, list[Cha
     for role, (section, curves) in zip(ROLES, _CURVES.items(), strict=True):
         wanted = [*curves, *((title, key, role) for title, key in _OF_EACH_ROLE.items())]
         sections[section] = {title: [run.curve(key, of) for run in runs.values()] for title, key, of in wanted}
+    parts = dict.fromkeys(key for run in runs.values() for row in run.rows for key in row if key.startswith("reward/"))
+    sections["Parts of the reward"] = {key: [run.curve(key) for run in runs.values()] for key in parts}
+    places = [run.places(align) for run in runs.values()]
     for section, charts in sections.items():
-        if drawn := [(title, _lines(curves)) for title, curves in charts.items() if any(curves)]:
+        if drawn := [(title, _lines(curves, places, AXES[align])) for title, curves in charts.items() if any(curves)]:
             yield section, drawn
 
 
@@ -84,19 +89,19 @@ def time_chart(run: History) -> str | None:
     return _address(figure)
 
 
-def _lines(curves: list[Curve]) -> str:
-    figure, axes = _new((3.6, 2.3))
-    for n, curve in enumerate(curves):
-        if curve:
+def _lines(curves: list[Curve], places: list[dict[float, float]], label: str) -> str:
+    figure, axes = _new((3.6, 2.3), label)
+    for n, (points, place) in enumerate(zip(curves, places, strict=True)):
+        if curve := [(place[step], value) for step, value in points if step in place]:
             style = {"color": COLOURS[n % len(COLOURS)], "marker": "o" if len(curve) < 15 else "", "ms": 3, "lw": 1.3}
             axes.plot(*zip(*curve, strict=True), **style)
     return _address(figure)
 
 
-def _new(size: tuple[float, float]) -> tuple[Figure, Any]:
+def _new(size: tuple[float, float], label: str = "step") -> tuple[Figure, Any]:
     figure = Figure(size, layout="constrained")
-    plain_axes(axes := figure.subplots(), "step")
-    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    plain_axes(axes := figure.subplots(), label)
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=label != AXES["gpu-time"]))
     return figure, axes
 
 

@@ -1,5 +1,6 @@
 """Says in words when a run's metrics show that something is going wrong."""
 
+import logging
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from statistics import fmean, median
@@ -101,3 +102,25 @@ class Health:
                     "collapse",
                     f"the verifier has collapsed: {verdict}, though {right:.0%} are right; lower verifier.lr",
                 )
+
+
+class KeptWarnings(logging.Handler):
+    """Whatever the package warns of while this is entered, until it is taken for the run's folder."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self._messages: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._messages.append(record.getMessage())
+
+    def take(self) -> list[str]:
+        messages, self._messages = self._messages, []
+        return messages
+
+    def __enter__(self) -> "KeptWarnings":
+        logging.getLogger("tango_fast").addHandler(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        logging.getLogger("tango_fast").removeHandler(self)

@@ -31,6 +31,15 @@ class History:
         rows = (row for row in self.rows if role in (None, row.get("role")))
         return [(row["step"], row[key]) for row in rows if isinstance(row.get(key), int | float)]
 
+    def places(self, align: str) -> dict[float, float]:
+        """Where each step lies on the axis: its number, the generator updates so far, or the GPU-hours."""
+        places, so_far = {0.0: 0.0}, 0.0
+        for row in self.rows:
+            hours = (row.get("seconds") or 0) * self.record.get("ranks", 1) / 3600
+            so_far += {"steps": 1, "updates": row.get("role") == "generator", "gpu-time": hours}[align]
+            places[row["step"]] = row["step"] if align == "steps" else so_far
+        return places
+
     def total(self, key: str, first: int, last: int) -> float:
         """Over these steps, both included."""
         return sum(value for step, value in self.curve(key) if first <= step <= last)

@@ -6,10 +6,14 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
+from itertools import islice
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, pstdev
 from typing import Any
 
+import torch
+
+from tango_fast.algorithm.advantages import token_advantages
 from tango_fast.config import ROLES, Role
 from tango_fast.model.decoder import Shape
 from tango_fast.records import Group, Response, StepResult
@@ -55,11 +59,19 @@ def learning_figures(result: StepResult) -> Row:
     plan, attempts = result.plan, [attempt for episode in episodes for attempt in episode.attempts]
     checks = [(attempt, sample) for attempt in attempts for sample in attempt.verifications]
     finals = [(attempt.grade.correct, sample.verdict.final) for attempt, sample in checks if attempt.grade.known]
+    rewards = [float(response.reward) for group in result.groups for response in group.responses]
+    parts = [attempt.grade.parts for attempt in attempts]
     return {
         "step": plan.step,
         "role": plan.role,
         **asdict(result.stats),
         **result.scorer_figures,
+        "reward": _mean(rewards),
+        "reward_std": pstdev(rewards) if rewards else None,
+        **{
+            f"reward/{name}": _mean(each[name] for each in parts if name in each)
+            for name in sorted(set().union(*parts))
+        },
         "groups_sampled": len(episodes),
         "staleness": max(result.staleness.values()),
         "alpha": plan.alpha,
@@ -115,23 +127,33 @@ def _sampled(result: StepResult) -> dict[Role, list[Group]]:
 
 
 def sample_rows(result: StepResult, count: int) -> Iterator[dict[str, Any]]:
-    """The first solution of `count` problems, and as many more on which verifier and grader disagree."""
-    spare = count
-    for episode in result.episodes:
-        for member, attempt in enumerate(episode.attempts):
-            check, problem = next(iter(attempt.verifications), None), episode.problem
-            routine = episode.index < count and not member
-            if routine or (spare and check and check.verdict.final == (not attempt.grade.correct)):
-                spare -= not routine
-                yield {
-                    "step": result.plan.step,
-                    **asdict(problem),
-                    "solution": attempt.solution.text,
-                    "correct": attempt.grade.correct,
-                    "verification": check and check.text,
-                    "judgements": check and check.verdict.judgements,
-                    "final": check and check.verdict.final,
-                }
+    """A row for each response of `count` groups, and of as many more in which verifier and grader disagree."""
+    episodes, plan = {episode.index: episode for episode in result.episodes}, result.plan
+
+    def disagree(group: Group) -> bool:
+        attempts = episodes[group.index].attempts
+        return any(each.verdict.final == (not a.grade.correct) for a in attempts for each in a.verifications)
+
+    for group in (*result.groups[:count], *islice(filter(disagree, result.groups[count:]), count)):
+        episode, lengths = episodes[group.index], list(map(len, group.responses))
+        advantages = token_advantages(group.responses, result.credit, plan.alpha, torch.device("cpu"), "torch")
+        for member, (response, advantage) in enumerate(zip(group.responses, advantages.split(lengths), strict=True)):
+            attempt = episode.attempts[member if plan.role == "generator" else 0]
+            check = next(iter(attempt.verifications[0 if plan.role == "generator" else member :]), None)
+            yield {
+                "step": plan.step,
+                "role": plan.role,
+                "group": group.index,
+                "question": episode.problem.question,
+                "answer": episode.problem.answer,
+                "solution": attempt.solution.text,
+                "correct": attempt.grade.correct,
+                "reward": float(response.reward),
+                "advantage": advantage.mean().item(),
+                "verification": check and check.text,
+                "judgements": check and check.verdict.judgements,
+                "final": check and check.verdict.final,
+            }
 
 
 def append_rows(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:

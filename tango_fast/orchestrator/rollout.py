@@ -141,7 +141,7 @@ class Rollout:
 
     async def _solve(self, problem: Problem, sampling: Awaitable[Completion]) -> tuple[Solution, Future[Grade]]:
         solution = self._workers.samplers["generator"].prompter.read_solution(await sampling)
-        return solution, self._workers.graders.submit(problem.answer, solution.text, problem.question)
+        return solution, self._workers.graders.submit(problem.answer, solution.text, problem.question, row=problem.row)
 
     async def _await_grades(self, candidate: _Candidate) -> None:
         for task in candidate.solving:

@@ -114,7 +114,8 @@ class Footprint:
         """For each token, with transformers' own layers. Liger's save less."""
         model, size = self.shape.config, self.hardware.value_bytes
         queries, keys = (n * self.shape.head_dim for n in (model.num_attention_heads, model.num_key_value_heads))
-        normed = 2 * model.hidden_size + (queries + keys if ARCHITECTURES[model.model_type].qk_norm else 0)
+        family = ARCHITECTURES[model.model_type]
+        normed = family.norms * model.hidden_size + (queries + keys if family.qk_norm else 0)
         norms = normed * (4 if self.settings.lora_rank else 4 + size) + 2 * model.hidden_size * size
         attention = 2 * queries + 2 * KEYS_PER_TOKEN * (queries if self.hardware.repeats_keys else keys)
         return norms + (attention + 4 * model.intermediate_size) * size

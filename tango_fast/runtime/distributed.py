@@ -7,10 +7,10 @@ import signal
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from multiprocessing.connection import Connection, wait
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -40,6 +40,7 @@ class World:
     mesh: DeviceMesh  # the ranks over which a model is sharded
     host_group: dist.ProcessGroup
     replicas: dist.ProcessGroup | None = None  # under hybrid sharding, the ranks that hold this one's shard
+    tell: Callable[[Any], None] = field(default=lambda value: None, compare=False)  # the listener given to `launch`
     patience: timedelta = timedelta(minutes=10)  # for a collective
 
     def gather(self, value: T) -> list[T]:
@@ -96,22 +97,22 @@ def rank_count(run: RunConfig) -> int:
     return int(os.environ["WORLD_SIZE"]) if under_torchrun() else process_count(run)
 
 
-def launch(run: RunConfig, function: Callable[..., T], *args: Any) -> T:
+def launch(run: RunConfig, function: Callable[..., T], *args: Any, listener: Callable[[Any], None] | None = None) -> T:
     """Call `function(world, *args)` on every rank, and return the first local rank's result."""
-    count = process_count(run)
+    count, listener = process_count(run), listener or (lambda value: None)
     if under_torchrun():
         rank, size, local = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
         with _joined(run, "env://", rank, size, local, count) as world:
-            return function(world, *args)
+            return function(replace(world, tell=listener), *args)
     if count == 1:
         with alone(run) as world:
-            return function(world, *args)
+            return function(replace(world, tell=listener), *args)
     with tempfile.TemporaryDirectory() as folder:  # meeting through a file opens no port
         setups = [(run, f"file://{folder}/store", rank, count, rank, count) for rank in range(count)]
         target, env = f"{__name__}:_rank_main", _LOOPBACK | os.environ
         workers = [Worker(target, setup, function, args, env=env) for setup in setups]
         try:
-            return _results(workers)[0]
+            return _results(workers, listener)[0]
         finally:
             for worker in workers:
                 worker.kill()
@@ -183,11 +184,15 @@ def _joined(run: RunConfig, address: str, rank: int, size: int, local_rank: int,
         torch.set_num_threads(threads)
 
 
+class _Told(NamedTuple):
+    value: Any
+
+
 def _rank_main(parent: Connection, setup: tuple[Any, ...], function: Callable[..., Any], args: tuple[Any, ...]) -> None:
     show_log()
     try:
         with signals.listening(signal.SIGTERM), _joined(*setup) as world:
-            result = function(world, *args)
+            result = function(replace(world, tell=lambda value: parent.send(_Told(value))), *args)
     except (InputError, RunError) as error:
         result = error
     except OSError as error:
@@ -196,7 +201,7 @@ def _rank_main(parent: Connection, setup: tuple[Any, ...], function: Callable[..
     parent.recv()  # stay until killed, so that the peers report no broken connection
 
 
-def _results(workers: list[Worker]) -> list[Any]:
+def _results(workers: list[Worker], listener: Callable[[Any], None]) -> list[Any]:
     results: dict[int, Any] = {}
     while running := {worker.connection: rank for rank, worker in enumerate(workers) if rank not in results}:
         for worker in workers if signals.requested() else ():
@@ -208,7 +213,9 @@ def _results(workers: list[Worker]) -> list[Any]:
                 results[rank] = connection.recv()
             except (EOFError, OSError):
                 raise RunError(f"rank {rank} {workers[rank].ending()}; its output is above") from None
-            if isinstance(results[rank], InputError | RunError):
+            if isinstance(results[rank], _Told):
+                listener(results.pop(rank).value)
+            elif isinstance(results[rank], InputError | RunError):
                 dead = [n for n, worker in enumerate(workers) if worker.process.poll() is not None]
                 raise RunError(f"rank {dead[0]} {workers[dead[0]].ending()}") if dead else results[rank]
     return [results[rank] for rank in range(len(workers))]

@@ -41,6 +41,22 @@ def template_of(config: Config, role: Role) -> str:
     return read_template("generator" if kind == "prime" else role, source, config.generator.step_style)
 
 
+def prompt_text(config: Config, role: Role, question: str, solution: str) -> str:
+    """For a model whose tokenizer is elsewhere."""
+    values = {"problem": question, **_as_shown(solution, config.generator.step_style)}
+    return _SLOT.sub(lambda slot: values[slot[1]], template_of(config, role))
+
+
+def _as_shown(solution: str, style: StepStyle) -> dict[str, str]:
+    """The verifier's two slots."""
+    steps = solution_steps(solution, style)
+    if style == "paragraphs":  # show it where we cut
+        solution = "\n".join(f"<step>{step.body}</step>" for step in steps)
+    elif steps and steps[0].start >= thinking_end(solution) > 0:  # the steps follow the thinking, which is not judged
+        solution = solution[thinking_end(solution) :].lstrip()
+    return {"solution": solution, "step_count": str(len(steps))}
+
+
 class Prompter:
     """One role's template and tokenizer."""
 
@@ -92,14 +108,7 @@ class Prompter:
         return self._fill(problem=question)
 
     def ask_to_verify(self, question: str, solution: str) -> Tokens:
-        steps = solution_steps(solution, self._style)
-        if self._style == "paragraphs":  # show the verifier where we cut
-            solution = "\n".join(f"<step>{step.body}</step>" for step in steps)
-        elif (
-            steps and steps[0].start >= thinking_end(solution) > 0
-        ):  # the steps follow the thinking, which is not judged
-            solution = solution[thinking_end(solution) :].lstrip()
-        return self._fill(problem=question, solution=solution, step_count=str(len(steps)))
+        return self._fill(problem=question, **_as_shown(solution, self._style))
 
     def as_response(self, text: str) -> Tokens:
         """The tokens that the model would have sampled for this text."""

@@ -65,6 +65,7 @@ class Policy:
         self.source, self.settings, self.world, self._on_host, self._seed = source, settings, world, on_host, seed
         self.offloader = Offloader(world.compute.device)
         self.shape = Shape(source.config)
+        self.lr = settings.lr  # of the next optimizer steps
         self.steps = self.skipped_in_a_row = 0  # of the optimizer
         trains = not settings.frozen
         self.model = self._load(source, trains)
@@ -164,6 +165,7 @@ class Policy:
         norm = math.sqrt(squares * world.mesh.size() / world.size) * scale
         if math.isfinite(norm):
             torch._foreach_mul_(shards, scale * min(1.0, self.settings.grad_clip / (norm + 1e-6)))
+            self.optimizer.param_groups[0]["lr"] = self.lr
             self.optimizer.step()
             self.steps += 1
         self.skipped_in_a_row = 0 if math.isfinite(norm) else self.skipped_in_a_row + 1

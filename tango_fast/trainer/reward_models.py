@@ -49,9 +49,7 @@ class RewardModel(Scorer):
 
     def finish(self, plan: StepPlan) -> list[Group]:
         episodes, self._episodes = sorted(self._episodes, key=lambda episode: episode.index), []
-        groups = self._rewarded(
-            episodes, [generator_group(each, self.config.generator.format_weight) for each in episodes]
-        )
+        groups = self._rewarded(episodes, [generator_group(each, self.config) for each in episodes])
         orders = []  # of every right solution and every wrong one of the same problem
         for episode, group in zip(episodes, groups, strict=True):
             sums = np.array([np.asarray(response.token_rewards).sum() for response in group.responses])

@@ -138,7 +138,7 @@ def _attention(heads: int, kv_heads: int, width: int, compute: Compute) -> Pairs
             visible[segment.rows.start : segment.rows.stop, rows.start : rows.stop] = True
     q, k, v = (x.float().repeat_interleave(heads // x.shape[1], dim=1).transpose(0, 1) for x in inputs)
     expected = ((q @ k.mT * width**-0.5).masked_fill(~visible.tril(), -torch.inf).softmax(-1) @ v).transpose(0, 1)
-    found = packed_attention(batch.segments, compute)(0, inputs[0], inputs[1], inputs[2], width**-0.5)
+    found = packed_attention(batch.segments, compute)(0, inputs[0], inputs[1], inputs[2], width**-0.5, None)
     yield found, expected
     yield from zip(
         *(torch.autograd.grad(out, inputs, upstream.to(out.dtype)) for out in (found, expected)), strict=True
@@ -147,7 +147,10 @@ def _attention(heads: int, kv_heads: int, width: int, compute: Compute) -> Pairs
 
 def _decoder(kind: str, width: int, compute: Compute) -> Pairs:
     """The packed decoder against stock transformers in fp32, one whole sequence at a time."""
-    stock = random_model(kind, 0, tiny_tokenizer(), head_dim=width).to(compute.device)
+    window = (
+        {"sliding_window": 100} if kind in ("mistral", "gemma3_text", "olmo3") else {}
+    )  # shorter than the sequences
+    stock = random_model(kind, 0, tiny_tokenizer(), head_dim=width, **window).to(compute.device)
     ours = Decoder(stock.config, compute.dtype, liger=compute.layers == "liger")
     ours.materialise(compute.device)
     ours.load_state_dict(stock.state_dict())

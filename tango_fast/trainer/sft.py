@@ -32,5 +32,5 @@ def sft_step(policy: Policy, groups: Sequence[Group], rate: float) -> dict[str, 
         advantages = torch.full_like(batch.targets, bool(mine), dtype=torch.float32)
         total += (policy.backward(batch, policy.clipped_loss(advantages)).logprobs * advantages).sum()
     tokens = sum(len(response) for group in groups for response in group.responses)
-    policy.optimizer.param_groups[0]["lr"] = rate
+    policy.lr = rate
     return {"grad_norm": policy.step(tokens), "loss": -world.sum(total).item() / tokens, "tokens": tokens, "lr": rate}

@@ -11,7 +11,7 @@ import logging
 import math
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from statistics import fmean
 
@@ -19,13 +19,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tango_fast.algorithm.advantages import Credit, assign_credit, needs_whole_batch, token_advantages
+from tango_fast.algorithm.advantages import (
+    assign_credit,
+    has_signal,
+    needs_whole_batch,
+    token_advantages,
+    with_own_advantages,
+)
 from tango_fast.algorithm.schedule import chance
 from tango_fast.config import AlgorithmConfig
 from tango_fast.model.packing import PackedBatch, filler, pack
-from tango_fast.records import Group, Response, UpdateStats
+from tango_fast.records import Credit, Group, Response, UpdateStats
 from tango_fast.runtime.devices import synchronize, upload
 from tango_fast.runtime.trace import Trace
+from tango_fast.trainer.losses import Functions, policy_head
 from tango_fast.trainer.micro_batches import Round, balance, forward_flops
 from tango_fast.trainer.policy import Policy, Staged
 
@@ -49,29 +56,40 @@ class _MicroBatch:
 
 
 class Update:
-    def __init__(self, policy: Policy, algorithm: AlgorithmConfig, alpha: float, trace: Trace, seed: int = 0) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        algorithm: AlgorithmConfig,
+        alpha: float,
+        trace: Trace,
+        seed: int = 0,
+        functions: Functions | None = None,
+    ) -> None:
+        self._functions = functions or {}
         self._policy, self._algorithm, self._alpha, self._trace, self._seed = policy, algorithm, alpha, trace, seed
         self._streams = not needs_whole_batch(algorithm.estimator)
         parts = range(algorithm.mini_batches)
         self._groups: list[list[Group]] = [[] for _ in parts]
         self._waiting: list[list[Group]] = [[] for _ in parts]
         self._batches: list[list[_MicroBatch]] = [[] for _ in parts]
-        self._credit: dict[Response, Credit] = {}
+        self.credit: dict[Response, Credit] = {}
         self._loss_weights: dict[Response, float] = {}  # of the responses that are trained on
         self._flops = 0.0
         self._loss = torch.zeros((), dtype=torch.float64, device=policy.world.compute.device)
         self._sums = self._loss.new_zeros(6)
 
     def add(self, groups: Sequence[Group]) -> None:
+        if own := self._functions.get("advantage"):
+            groups = [with_own_advantages(group, own, self._alpha) for group in groups]
         if self._streams:
-            self._credit |= assign_credit(groups, self._algorithm.estimator)
+            self.credit |= assign_credit(groups, self._algorithm.estimator, self._algorithm.divide_by_std)
         for group in groups:
             part = group.index * self._algorithm.mini_batches // self._algorithm.problems
             self._groups[part].append(group)  # a group that is left out still counts in the mean
             share = self._share_trained(group)
-            if chance(share, self._seed, group.index):
-                self._waiting[part].append(group)
-                self._loss_weights |= dict.fromkeys(group.responses, 1 / share)
+            if (responses := self._unmasked(group)) and chance(share, self._seed, group.index):
+                self._waiting[part].append(replace(group, responses=responses))
+                self._loss_weights |= dict.fromkeys(responses, 1 / share)
 
     def has_round(self) -> bool:
         """Whether enough groups wait for `work_ahead` to do something."""
@@ -90,10 +108,17 @@ class Update:
     def _share_trained(self, group: Group) -> float:
         if (share := self._algorithm.zero_advantage_share) == 1:
             return 1.0
-        credits = (self._credit[response] for response in group.responses)
-        return (
-            1.0 if any((1 - self._alpha) * c.outcome or self._alpha * (c.scale or c.offset) for c in credits) else share
-        )
+        return 1.0 if self._has_signal(group) else share
+
+    def _has_signal(self, group: Group) -> bool:
+        return any(has_signal(response, self.credit[response], self._alpha) for response in group.responses)
+
+    def _unmasked(self, group: Group) -> tuple[Response, ...]:
+        return tuple(r for r in group.responses if not (self._algorithm.mask_truncated and r.completion.truncated))
+
+    @property
+    def groups(self) -> list[Group]:
+        return sorted((group for part in self._groups for group in part), key=lambda group: group.index)
 
     @property
     def _round_tokens(self) -> int:
@@ -113,8 +138,7 @@ class Update:
 
     def _optimizer_steps(self) -> list[tuple[float, float]]:
         if not self._streams:
-            groups = sorted((group for part in self._groups for group in part), key=lambda group: group.index)
-            self._credit = assign_credit(groups, self._algorithm.estimator)
+            self.credit = assign_credit(self.groups, self._algorithm.estimator)
             self._streams = True  # the remaining rounds need not be visited twice
             for batch in self._batches[0]:
                 self._backward(batch, self._policy.stage(batch.packed))
@@ -169,23 +193,22 @@ class Update:
             return upload(batch.packed.per_token(values), compute.device)
 
         with self._trace.span("forward and backward"):
-            credit = self._credit if batch.real else dict.fromkeys(responses, Credit(0, 0, 0))
+            credit = self.credit if batch.real else dict.fromkeys(responses, Credit(0, 0, 0))
             advantages = token_advantages(responses, credit, self._alpha, compute.device, compute.kernels)
             sampler = upload(np.concatenate([r.completion.logprobs for r in responses]), compute.device)
-            by_sequence = algorithm.loss_mean == "sequence"
+            lengths, by_sequence = list(map(len, responses)), algorithm.loss_mean == "sequence"
             weights = [self._loss_weights[r] / (len(r) if by_sequence else 1) if batch.real else 0 for r in responses]
-            loss = self._policy.clipped_loss(
+            loss = policy_head(
+                self._policy,
+                algorithm,
+                self._functions.get("loss"),
                 advantages,
+                lengths,
                 policy_weights=per_token([response.weight for response in responses]),
                 loss_weights=per_token(weights),
                 old_logprobs=batch.old,
                 ref_logprobs=batch.ref,
                 sampler_logprobs=sampler if algorithm.importance_cap else None,
-                importance_cap=algorithm.importance_cap,
-                clip=algorithm.clip,
-                kl_kind=algorithm.kl_kind,
-                kl_coef=algorithm.kl_coef,
-                entropy_coef=algorithm.entropy_coef,
             )
             result = self._policy.backward(staged, loss)
         if batch.old is None:
@@ -198,8 +221,10 @@ class Update:
             self._sums += torch.stack(figures).sum(1)
 
     def _step(self, part: int) -> tuple[float, float]:
-        responses = [response for group in self._groups[part] for response in group.responses]
-        count = len(responses) if self._algorithm.loss_mean == "sequence" else sum(map(len, responses))
+        responses = [response for group in self._groups[part] for response in self._unmasked(group)]
+        fixed = len(responses) * self._policy.settings.max_response_tokens  # Dr. GRPO's
+        counts = {"token": sum(map(len, responses)), "sequence": len(responses), "constant": fixed}
+        count = max(1, counts[self._algorithm.loss_mean])
         with self._trace.span("optimizer"):
             norm = self._policy.step(count)
         if not math.isfinite(norm) and self._policy.world.rank == 0:
@@ -215,4 +240,6 @@ class Update:
         loss, norm = (fmean(column) for column in zip(*steps or [(0.0, 0.0)], strict=True))
         skipped = sum(not math.isfinite(norm) for _, norm in steps)
         taken, flops = len(steps) - skipped, sum(world.gather(self._flops))
-        return UpdateStats(loss, norm, gap, entropy, kl, clipped, advantage, truncated, tokens, taken, skipped, flops)
+        silent = fmean(not self._has_signal(group) for group in self.groups) if self.groups else None
+        means_of_tokens = gap, entropy, kl, clipped, advantage, truncated
+        return UpdateStats(loss, norm, *means_of_tokens, tokens, taken, skipped, flops, self._policy.lr, silent)

@@ -40,7 +40,12 @@ def arguments(folder, *overrides):
     """Ten problems in batches of 5, so every second step ends an epoch."""
     data = folder.parent / "problems.jsonl"
     if not data.exists():
-        data.write_text("".join(json.dumps(vars(problem)) + "\n" for problem in TASKS[NAME].problems("train", 10)))
+        data.write_text(
+            "".join(
+                json.dumps({"question": problem.question, "answer": problem.answer}) + "\n"
+                for problem in TASKS[NAME].problems("train", 10)
+            )
+        )
     fixed = ["run.device=cpu", "engine.kind=torch", "schedule.mode=serial", "algorithm.problems=5", "grading.workers=1"]
     own = [f"run.dir={folder}", f"data.train={data}", f"run.steps={STEPS}", "checkpoint.every=1"]
     return ["train", str(ROOT / "configs/tiny.toml"), *fixed, *own, *overrides]

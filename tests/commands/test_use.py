@@ -26,7 +26,13 @@ HOSTILE = "</td></details><script>document.title='ran'</script><img src=x onerro
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    settings = {"run.dir": tmp_path_factory.mktemp("use") / "run", "run.steps": 6, "eval.limit": 50, "eval.every": 3}
+    settings = {
+        "run.dir": tmp_path_factory.mktemp("use") / "run",
+        "run.steps": 6,
+        "eval.limit": 50,
+        "eval.every": 3,
+        "log.samples": 2,
+    }
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("WANDB_MODE", "offline")
         patch.setenv("WANDB_ERROR_REPORTING", "false")
@@ -58,6 +64,10 @@ def test_the_report_in_chromium(run, tmp_path):
         print(json.dumps(texts | {"step": 7, "correct": False, "judgements": [False], "final": True}), file=samples)
         for file in (samples, metrics):
             file.write('{"step": 7, "lo')
+    record = json.loads((going / "run.json").read_text())
+    record["config"]["generator"]["system_prompt"] = HOSTILE
+    (going / "run.json").write_text(json.dumps(record))
+    (going / "warnings.jsonl").write_text(json.dumps({"step": 1, "message": HOSTILE}))
     main(["report", str(run), str(going)])
     saved = 2 * read_jsonl(run / "samples.jsonl")
     with sync_playwright() as playwright:
@@ -75,6 +85,11 @@ def test_the_report_in_chromium(run, tmp_path):
         )
         first = read_jsonl(run / "metrics.jsonl")[:3]
         assert page.locator(".confusion td").first.inner_text() == str(sum(row["right_passed"] for row in first))
+        assert page.locator("#differing td").all_inner_texts() == ['""', json.dumps(HOSTILE)]
+        final = json.loads((run / "eval/step-000006/summary.json").read_text())["benchmarks"]["letters"]["figures"]
+        assert page.locator("#final td").all_inner_texts()[:4] == ["6", "6", *[f"{100 * final['pass@1'][0]:.1f}"] * 2]
+        assert page.locator(".warning").last.inner_text() == HOSTILE
+        assert page.locator("#curves img").first.get_attribute("alt").endswith("by generator updates")
         shown = page.locator(".sample:visible")
         assert shown.count() == len(saved) + 1
         judged = list(chain(*(row["judgements"] or [] for row in saved)))
@@ -135,7 +150,11 @@ def test_bad_input_gets_one_line(run, capfd, words, message):
 
 
 @pytest.mark.parametrize(
-    ("name", "said"), [("custom_reward", "trained in"), ("custom_task", "answer: ghb\nfirst wrong step: 2")]
+    ("name", "said"),
+    [
+        *((f"custom_{name}", "trained in") for name in ("reward", "advantage", "loss")),
+        ("custom_task", "answer: ghb\nfirst wrong step: 2"),
+    ],
 )
 def test_the_examples(tmp_path, name, said):
     done = subprocess.run(

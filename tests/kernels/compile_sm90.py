@@ -11,7 +11,7 @@ from triton.compiler import ASTSource
 
 from tango_kernels import _head, _logprobs, _policy_loss, _step_advantages, _token_returns
 
-SCALARS = {"inv_temperature", "clip", "kl_coef", "entropy_coef", "cap"}
+SCALARS = {"inv_temperature", "clip", "kl_coef", "entropy_coef", "cap", "clip_high", "dual_clip"}
 POINTERS = {
     **dict.fromkeys(["tokens", "token_starts", "step_starts", "step_ends"], "*i64"),
     **dict.fromkeys(["base", "centre", "scale"], "*fp64"),
@@ -52,11 +52,11 @@ def variants():
     for launch in (real, _head.row_launch(151936) | {"logits": "*fp32"}):
         yield _logprobs.logprobs_forward_kernel, launch
         yield _logprobs.logprobs_backward_kernel, launch
-        yield _policy_loss.policy_loss_kernel, launch | {"KL_KIND": "low_var_kl", "BACKWARD": True}
-    lean = {"old_logprobs": None, "sampler_logprobs": None, "BACKWARD": True}
+        yield _policy_loss.policy_loss_kernel, launch | {"KL_KIND": "low_var_kl", "BACKWARD": True, "CISPO": False}
+    lean = {"old_logprobs": None, "sampler_logprobs": None, "BACKWARD": True, "CISPO": False}
     for kind in ("mse", "kl", "abs"):
         yield _policy_loss.policy_loss_kernel, real | lean | {"KL_KIND": kind}
-    yield _policy_loss.policy_loss_kernel, real | lean | {"KL_KIND": "kl", "ref_logprobs": None}
+    yield _policy_loss.policy_loss_kernel, real | lean | {"KL_KIND": "kl", "ref_logprobs": None, "CISPO": True}
     yield _token_returns.token_returns_kernel, _token_returns.LAUNCH
     for repeats in (1, 3):
         yield _step_advantages.step_advantages_kernel, _step_advantages.LAUNCH | {"R": repeats}

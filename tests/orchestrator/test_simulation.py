@@ -78,7 +78,9 @@ def samples(result, role):
 def test_no_deadlock_and_no_sample_lost_used_twice_or_too_stale(seed):
     rng = random.Random(seed)
     cluster, _ = cluster_for(random_values(rng), ranks=rng.choice([1, 2, 3, 5, 8]))  # often more ranks than problems
-    cluster.grade = lambda *case: cluster.clock.timer(rng.expovariate(rng.choice([1, 100])), Grade(rng.random() < 0.5))
+    cluster.grade = lambda *case, row: cluster.clock.timer(
+        rng.expovariate(rng.choice([1, 100])), Grade(rng.random() < 0.5)
+    )
     config, ranks = cluster.config, cluster.run(limit=2000)
     results = ranks[0].results
     for result in results:
@@ -156,7 +158,7 @@ def test_the_groups_kept_by_accuracy_are_the_same_on_any_ranks_and_only_they_are
 
 def test_a_failed_grading_is_no_verifiers_label():
     cluster, _ = cluster_for({"run.steps": 1, "algorithm.problems": 12}, ranks=1)
-    cluster.grade = lambda gold, text, *_: cluster.clock.timer(
+    cluster.grade = lambda gold, text, *_, row: cluster.clock.timer(
         0.1, Grade(0.0, ("graded", "timeout", "error")[len(text) % 3])
     )
     (rank,) = cluster.run()
@@ -167,7 +169,7 @@ def test_a_failed_grading_is_no_verifiers_label():
 
 def test_data_that_cannot_fill_a_batch_stops_with_advice():
     cluster, _ = cluster_for({"algorithm.keep_accuracy": [0.2, 0.8], "algorithm.max_batches": 3}, ranks=2)
-    cluster.grade = lambda *case: cluster.clock.timer(0.1, Grade(1.0))
+    cluster.grade = lambda *case, row: cluster.clock.timer(0.1, Grade(1.0))
     with pytest.raises(StepFailed, match=r"step 2 kept 0 of the 6 groups .* from 18 problems.* 18 above .* harder"):
         cluster.run()
 

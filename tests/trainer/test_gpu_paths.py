@@ -28,6 +28,7 @@ from tango_kernels import _head
 
 COMPUTE = choose_compute(CPU)
 CONFIGS = [AutoConfig.for_model("qwen3", num_attention_heads=4, num_key_value_heads=2, head_dim=128)]
+WINDOWED = [AutoConfig.for_model("mistral", num_attention_heads=4, num_key_value_heads=2, head_dim=32)]
 
 
 @pytest.fixture
@@ -42,12 +43,16 @@ def failures(compute):
 def by_segment(bottom_right):
     """A varlen kernel's contract, spelt out with SDPA."""
 
-    def kernel(q, k, v, q_starts, k_starts, longest_q, longest_k, scale):
+    def kernel(q, k, v, q_starts, k_starts, longest_q, longest_k, scale, window_size):
         assert q_starts.dtype == k_starts.dtype == torch.int32
         assert (longest_q, longest_k) == (q_starts.diff().max(), k_starts.diff().max())
         outputs = []
         for (a, b), (c, d) in zip(pairwise(q_starts.tolist()), pairwise(k_starts.tolist()), strict=True):
             mask = causal_lower_right(b - a, d - c) if bottom_right else None
+            if window_size[0] >= 0:
+                mask = (
+                    torch.ones(b - a, d - c, dtype=torch.bool).tril(d - c - b + a).triu(d - c - b + a - window_size[0])
+                )
             heads = (x.transpose(0, 1)[None] for x in (q[a:b], k[c:d], v[c:d]))
             out = scaled_dot_product_attention(*heads, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
             outputs.append(out[0].transpose(0, 1))
@@ -59,6 +64,7 @@ def by_segment(bottom_right):
 def test_the_varlen_layout_is_right_and_a_top_left_kernel_would_be_caught(monkeypatch, small_vocabulary):
     monkeypatch.setattr(attention, "varlen_kernel", by_segment(bottom_right=True))
     assert failures(replace(COMPUTE, attention="varlen")) == []
+    selfcheck.require_agreement(replace(COMPUTE, attention="varlen"), WINDOWED)
     monkeypatch.setattr(attention, "varlen_kernel", by_segment(bottom_right=False))
     with pytest.raises(RunError, match=r"attention, 4/2 heads of 128 \(varlen\) failed.*run.attention=sdpa"):
         selfcheck.require_agreement(replace(COMPUTE, attention="varlen", dtype=torch.bfloat16), CONFIGS)
@@ -135,7 +141,7 @@ def test_doctor_passes(engine, capfd):
     *table, last = capfd.readouterr().out.splitlines()
     checks = json.loads(last)["checks"]
     assert len(checks) == sum(line.endswith(" ok") for line in table) >= 11
-    assert checks[10]["path"].startswith(engine)
+    assert checks[-1]["path"].startswith(engine)
 
 
 @pytest.fixture

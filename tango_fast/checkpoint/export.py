@@ -1,0 +1,75 @@
+"""One role of a checkpoint, as a Hugging Face folder."""
+
+import logging
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from tango_fast.checkpoint import tensors
+from tango_fast.checkpoint.identity import model_fingerprint
+from tango_fast.checkpoint.run_folder import check_empty, read_record, template_copy
+from tango_fast.checkpoint.store import CheckpointStore
+from tango_fast.config import BUILTIN, ROLES, Role
+from tango_fast.errors import InputError
+from tango_fast.model import lora
+from tango_fast.model.decoder import Shape
+from tango_fast.model.origin import Origin
+from tango_fast.model.source import find_model
+from tango_fast.runtime.files import atomic_folder, open_text
+
+log = logging.getLogger(__name__)
+
+
+def export(
+    run: Path,
+    role: Role,
+    out: Path,
+    step: int | None = None,
+    merge: bool = True,
+    model: str | None = None,
+    dtype: str = "float32",
+) -> None:
+    if role not in ROLES or dtype not in ("float32", "bfloat16"):
+        raise InputError(f"role = {role!r} and dtype = {dtype!r}: use generator or verifier, and float32 or bfloat16")
+    record, store = read_record(run), CheckpointStore(run)
+    settings = record["config"][role]
+    rank, alpha = settings["lora_rank"], settings["lora_alpha"]
+    if role not in record["models"] or settings["frozen"]:
+        raise InputError(f"the run in {run} does not train a {role}: choose the other --role")
+    if not merge and not rank:
+        raise InputError(f"--no-merge, but the {role} has no LoRA adapters: leave it out")
+    check_empty(out)
+    if not store.steps() or step not in (None, *store.steps()):
+        raise InputError(f"{run} has checkpoints of steps {store.steps()[::-1]}: choose one, or wait for one")
+    if step is not None and (fault := store.fault(step)):
+        raise InputError(f"{fault}: choose another --step")
+    step = (store.newest_whole() if step is None else store.state(step)).step
+    name = model or (folder if Path(folder := record["models"][role]).is_dir() else settings["model"])
+    source = find_model(name, "--model", as_released=record.get("models_as_released", "version" not in record))
+    if model_fingerprint(source) != record["identity"][f"{role}.model"]:
+        raise InputError(f"{name} is not the model that the {role} started from: give that one as --model")
+
+    source = source.with_score_head() if settings.get("kind") == "orm" else source
+    shape, task = Shape(source.config), "SEQ_CLS" if settings.get("kind") == "orm" else "CAUSAL_LM"
+    sizes = lora.adapter_shapes(shape, rank) if rank else shape.parameters
+    weights = {name: torch.empty(size) for name, size in sizes.items()}
+    tensors.load(store.path(step), {f"{role}/weights/{name}": weight for name, weight in weights.items()})
+    with open_text(template_copy(run, role)) as file:
+        origin = Origin(role, file.read(), record["config"], step)
+    if not merge:
+        base = model or (name if origin.base_model.startswith(BUILTIN) else origin.base_model)
+        with atomic_folder(out) as partial:
+            lora.peft_config(rank, alpha, task_type=task, base_model_name_or_path=base).save_pretrained(partial)
+            named = {
+                "base_model.model." + key.replace(".default", ""): weight.to(getattr(torch, dtype))
+                for key, weight in weights.items()
+            }
+            save_file(named, partial / "adapter_model.safetensors", {"format": "pt"})
+            source.finish_export(partial, origin)
+    else:
+        for key in shape.parameters.keys() - weights.keys():
+            base, pair = source.read(key).float(), [weights.pop(part, None) for part in lora.adapter_names(key)]
+            weights[key] = base if pair[0] is None or pair[1] is None else lora.merged(base, pair[0], pair[1], alpha)
+        source.save_like(weights, out, origin, getattr(torch, dtype))
+    log.info("wrote the %s of step %d to %s", role, step, out)

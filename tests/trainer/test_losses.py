@@ -1,0 +1,176 @@
+"""The losses and normalisations that other trainers have, against float64 and against TRL."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from support import DEVICE, distance, plain_logprobs, plain_model, random_groups, record_gradients
+
+from benchmarks.update import STILL, drift
+from tango_fast.algorithm.rewards import overlong_penalty
+from tango_fast.algorithm.schedule import lr_at
+from tango_fast.config import AlgorithmConfig
+from tango_fast.config_file import build_config
+from tango_fast.errors import InputError
+from tango_fast.model.packing import pack
+from tango_fast.model.source import find_model
+from tango_fast.records import Group
+from tango_fast.runtime.trace import Trace
+from tango_fast.trainer.losses import check_functions, policy_head
+from tango_fast.trainer.policy import Policy
+from tango_fast.trainer.update import Update
+from tango_kernels import policy_loss
+
+
+@pytest.mark.parametrize("cispo", [False, True])
+def test_the_kernels_clips_against_float64(backend, cispo):
+    torch.manual_seed(0)
+    hidden, weight = (torch.randn(n, 5, device=DEVICE).requires_grad_() for n in (60, 37))
+    tokens, (advantages, shift) = torch.randint(37, (60,), device=DEVICE), torch.randn(2, 60, device=DEVICE)
+    logp = (hidden.double() @ weight.double().T).log_softmax(-1).gather(1, tokens[:, None])[:, 0]
+    ratio = (logp - (old := logp.detach() + 0.7 * shift)).exp()
+    ppo = torch.maximum(-advantages * ratio, -advantages * ratio.clamp(0.8, 1.4))
+    dual = torch.where(advantages < 0, ppo.minimum(-1.6 * advantages), ppo)
+    expected = (-advantages * ratio.detach().clamp(max=1.4) * logp if cispo else dual).sum()
+    terms = {"old_logprobs": old, "clip_high": 0.4, "dual_clip": 1.6, "cispo": cispo, "backend": backend}
+    found = policy_loss(hidden, weight, tokens, advantages, **terms).loss
+    assert (dual != ppo).any() and found.item() == pytest.approx(expected.item(), rel=1e-5)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(loss, (hidden, weight)) for loss in (found, expected)), rtol=1e-4, atol=1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        ({"clip_high": 0.28, "dual_clip": 1.5}, {"loss_type": "dapo", "epsilon_high": 0.28, "delta": 1.5}),
+        ({"loss": "cispo", "clip_high": 0.3}, {"loss_type": "cispo", "epsilon_high": 1.3}),
+        ({"loss": "gspo", "clip": 0.1}, {"loss_type": "dapo", "epsilon": 0.1, "importance_sampling_level": "sequence"}),
+    ],
+    ids=["dapo", "cispo", "gspo"],
+)
+def test_the_gradient_is_trls(world, models, tmp_path, ours, theirs):
+    from datasets import Dataset
+    from trl import GRPOConfig, GRPOTrainer
+
+    (group,), source, model = random_groups([[6] * 8]), find_model(str(models["qwen2"])), plain_model(models["qwen2"])
+    torch.manual_seed(0)
+    logp = torch.stack([plain_logprobs(model, group.prompt, r.completion.tokens)[0] for r in group.responses]).detach()
+    old, advantages = logp + 0.4 * torch.randn(8, 6), torch.randn(8)
+    settings = GRPOConfig(
+        str(tmp_path), use_cpu=True, bf16=False, report_to="none", gradient_checkpointing=False, **theirs
+    )
+    trainer = GRPOTrainer(
+        model,
+        reward_funcs=lambda **_: 0,
+        args=settings,
+        train_dataset=Dataset.from_dict({"prompt": ["x"]}),
+        processing_class=source.tokenizer(),
+    )
+    prompts = torch.from_numpy(group.prompt).long().expand(8, -1)
+    responses = torch.stack([torch.from_numpy(r.completion.tokens).long() for r in group.responses])
+    inputs = {"prompt_ids": prompts, "prompt_mask": torch.ones_like(prompts), "completion_ids": responses}
+    inputs |= {"completion_mask": torch.ones_like(responses), "advantages": advantages, "old_per_token_logps": old}
+    (expected := trainer._compute_loss(model.eval(), inputs | {"num_items_in_batch": torch.tensor(48)})).backward()
+
+    policy, ones = Policy(source, STILL, world, with_reference=False), torch.ones(48)
+    terms = {"policy_weights": ones, "loss_weights": ones, "old_logprobs": old.flatten(), "ref_logprobs": None}
+    algorithm, gradients = AlgorithmConfig(kl_coef=0, entropy_coef=0, **ours), record_gradients(policy)
+    head = policy_head(
+        policy, algorithm, None, advantages.repeat_interleave(6), [6] * 8, **terms, sampler_logprobs=None
+    )
+    result = policy.backward(policy.stage(pack([group])), head)
+    policy.step(48)
+    assert result.loss.item() / 48 == pytest.approx(expected.item(), abs=1e-5) and 0 < result.clipped.mean() < 1
+    assert distance(gradients[0], {name: p.grad for name, p in model.named_parameters()}) < 1e-4
+
+
+@pytest.fixture
+def learn(world, models):
+    policy = Policy(
+        find_model(str(models["llama"])), replace(STILL, max_response_tokens=50), world, with_reference=True
+    )
+    drift(policy.model)
+    gradients = record_gradients(policy)
+
+    def learn(groups, functions=None, alpha=0.3, **settings):
+        algorithm = AlgorithmConfig(problems=len(groups), **{"kl_coef": 0.3, "entropy_coef": 0.1} | settings)
+        (update := Update(policy, algorithm, alpha, Trace(), functions=functions)).add(groups)
+        return update.finish(), gradients[-1]
+
+    return learn
+
+
+def test_a_users_loss_that_spells_out_ppo_gives_ppos_update(learn):
+    def ppo(logprobs, old_logprobs, advantages):
+        return -advantages * (logprobs - old_logprobs).exp()
+
+    groups, settings = random_groups([[5, 9, 2], [12, 3, 7]]), {"loss_mean": "sequence", "importance_cap": 1.5}
+    (stats, found), (usual, expected) = learn(groups, {"loss": ppo}, **settings), learn(groups, **settings)
+    assert distance(found, expected) < 1e-5 and stats.loss == pytest.approx(usual.loss, abs=1e-6)
+
+
+def test_dr_grpo_is_rewards_less_their_mean_over_a_constant_length(learn):
+    groups, plain = random_groups([[5, 9, 2], [12, 3, 7]], seed=3), {"alpha": 0.0, "kl_coef": 0, "entropy_coef": 0}
+    stats, found = learn(groups, divide_by_std=False, loss_mean="constant", **plain)
+    _, by_token = learn(groups, {"advantage": lambda rewards: rewards - rewards.mean()}, **plain)
+    assert stats.grad_norm > 1e-3 and distance(found, {name: each * 38 / 300 for name, each in by_token.items()}) < 1e-5
+
+
+def test_a_users_advantage_sees_the_step_rewards_on_their_tokens(learn):
+    def summed(token_rewards, mask):
+        seen.append(token_rewards[mask].tolist())
+        return token_rewards.sum(1)
+
+    (group,), seen = random_groups([[3, 2]]), []
+    judged = zip(group.responses, [(0, 2), ()], [((True, False),), (None,)], strict=True)
+    learn(
+        [replace(group, responses=tuple(replace(r, step_ends=e, judgements=j) for r, e, j in judged))],
+        {"advantage": summed},
+    )
+    assert seen == [[0.5, 0, -0.5, 0, 0]]
+
+
+def test_a_truncated_response_is_masked_but_stays_in_its_groups_baseline(learn):
+    (group,) = random_groups([[5, 9, 2]])
+    *whole, last = (replace(r, reward=reward) for r, reward in zip(group.responses, (1.0, 0.0, 0.0), strict=True))
+    cut = replace(last, completion=replace(last.completion, truncated=True))
+    stats, found = learn([Group(0, group.prompt, (*whole, cut))], alpha=0.0, mask_truncated=True, divide_by_std=False)
+    _, expected = learn(
+        [Group(0, group.prompt, tuple(whole))], {"advantage": lambda rewards: rewards - 1 / 3}, alpha=0.0
+    )
+    assert stats.tokens == 14 and distance(found, expected) < 1e-5
+
+
+def test_the_overlong_penalty_is_trls():
+    from trl.rewards import get_soft_overlong_punishment
+
+    config, lengths = (
+        build_config({"generator.max_response_tokens": 100, "algorithm.overlong_tokens": 20}),
+        [1, 80, 85, 100],
+    )
+    theirs = get_soft_overlong_punishment(100, 20)([[0] * n for n in lengths])
+    assert [-overlong_penalty(config, n) for n in lengths] == pytest.approx(theirs) == [0, 0, -0.25, -1]
+
+
+@pytest.mark.parametrize(
+    ("kind", "rates"), [("constant", [1, 1, 1]), ("linear", [1, 2 / 3, 1 / 3]), ("cosine", [1, 0.75, 0.25])]
+)
+def test_the_rate_follows_the_roles_own_updates(kind, rates):
+    own = {"lr": 1.0, "lr_warmup": 2, "lr_schedule": kind}
+    config = build_config({"generator": own, "run.steps": 7, "schedule.verifier_warmup": 1})  # v g g g v g g
+    assert [lr_at(config, "generator", step) for step in (2, 3, 4, 6, 7)] == pytest.approx([0.5, 1, *rates])
+
+
+@pytest.mark.parametrize(
+    ("key", "code", "cause"),
+    [
+        ("loss", "def f(logprobs): return logprobs.sum()", "one loss for each token"),
+        ("loss", "def f(logits): return logits", "takes logits, but may ask only for"),
+        ("advantage", "def f(rewards): return rewards[:1]", "returned the shape"),
+    ],
+)
+def test_a_wrong_function_is_refused_before_any_model_loads(tmp_path, key, code, cause):
+    (tmp_path / "own.py").write_text(code)
+    with pytest.raises(InputError, match=cause):
+        check_functions(AlgorithmConfig(**{key: f"{tmp_path}/own.py:f"}))
