@@ -23,6 +23,7 @@ import psutil
 from tango_fast.runtime.signals import STOPS
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_START = f"from {__name__} import _main; _main()"  # with -m, this module would be imported twice
 _TORCHRUN = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_")
 
 
@@ -65,7 +66,7 @@ class Worker:
         ours, theirs = socket.socketpair()
         with theirs, _blocked(STOPS):  # until it has begun to ignore them
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), str(os.getpid())],
+                [sys.executable, "-P", "-c", _START, str(theirs.fileno()), str(os.getpid())],
                 env={**(os.environ if env is None else env), "PYTHONPATH": os.pathsep.join(sys.path)},
                 stdin=subprocess.DEVNULL,
                 pass_fds=(theirs.fileno(), *fds),
@@ -151,7 +152,3 @@ def _main() -> None:
     connection = Connection(descriptor)
     target, args = connection.recv()
     find_function(target)(connection, *pickle.loads(args))
-
-
-if __name__ == "__main__":
-    _main()

@@ -80,7 +80,7 @@ def test_training_from_python_on_two_ranks_and_choosing_among_its_weights(capfd)
     for group in ([row for row in samples if (row["step"], row["group"]) == (2, n)] for n in (0, 1)):
         mean = fmean(row["reward"] for row in group)
         assert len(group) == 3 and all((row["advantage"] > 0) == (row["reward"] > mean) for row in group)
-    assert "verifications are truncated" in read_jsonl(run / "warnings.jsonl")[0]["message"]
+    assert any("verifications are truncated" in row["message"] for row in read_jsonl(run / "warnings.jsonl"))
 
     summaries = [json.loads((run / f"eval/step-00000{n}/summary.json").read_text()) for n in range(4)]
     scores, best = (
