@@ -33,13 +33,16 @@ def _torch_form(
 ) -> Tensor:
     counts = step_starts.diff()
     of_step = torch.repeat_interleave(counts, output_size=len(step_ends))  # each step's sequence
-    of_token = torch.repeat_interleave(token_starts.diff(), output_size=tokens)
     rewards = judgements.double() / counts[of_step, None] - centre[of_step, None]
     values = torch.where(judgements != 0, rewards, 0).sum(1)
     below = torch.cat([values.new_zeros(1), values.cumsum(0)])  # below[i]: the sum over the steps before step i
-    # A token's steps run from the first that ends at or after it to its sequence's last.
-    first = torch.searchsorted(token_starts[of_step] + step_ends, torch.arange(tokens, device=base.device))
-    return (base[of_token] + scale[of_token] * (below[step_starts[of_token + 1]] - below[first])).float()
+    # The advantage is constant over each stretch of tokens between two ends, of steps or of sequences.
+    ends = token_starts[of_step] + step_ends
+    edges = torch.cat([token_starts, ends + 1]).clamp(max=tokens).sort().values
+    sequence = torch.searchsorted(token_starts[:-1], edges[:-1], right=True) - 1
+    first = torch.searchsorted(ends, edges[:-1])  # the first step that ends in or after the stretch
+    advantages = base[sequence] + scale[sequence] * (below[step_starts[sequence + 1]] - below[first])
+    return advantages.float().repeat_interleave(edges.diff(), output_size=tokens)
 
 
 @triton.jit
