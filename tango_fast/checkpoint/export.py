@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 
 from tango_fast.checkpoint import tensors
 from tango_fast.checkpoint.identity import model_fingerprint
+from tango_fast.checkpoint.released import began_as_released
 from tango_fast.checkpoint.run_folder import check_empty, read_record, template_copy
 from tango_fast.checkpoint.store import CheckpointStore
 from tango_fast.config import BUILTIN, ROLES, Role
@@ -46,7 +47,7 @@ def export(
         raise InputError(f"{fault}: choose another --step")
     step = (store.newest_whole() if step is None else store.state(step)).step
     name = model or (folder if Path(folder := record["models"][role]).is_dir() else settings["model"])
-    source = find_model(name, "--model", as_released=record.get("models_as_released", "version" not in record))
+    source = find_model(name, "--model", as_released=began_as_released(record))
     if model_fingerprint(source) != record["identity"][f"{role}.model"]:
         raise InputError(f"{name} is not the model that the {role} started from: give that one as --model")
 

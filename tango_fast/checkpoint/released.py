@@ -2,6 +2,7 @@
 
 from datetime import date
 from pathlib import Path
+from typing import Any
 
 from tango_fast.checkpoint.identity import data_fingerprint
 from tango_fast.checkpoint.run_folder import earlier_record
@@ -19,22 +20,27 @@ def dated(config: Config) -> Config:
     return config.changed({"run.date": config.run.date or began or date.today().isoformat()})
 
 
+def began_as_released(record: dict[str, Any]) -> bool:
+    return record.get("models_as_released", "version" not in record)
+
+
 def models_as_released(config: Config) -> bool:
     """Such a run keeps the weights that it began from, since its checkpoints and its reference rest on them."""
     record = earlier_record(Path(config.run.dir))
-    return bool(record and record.get("models_as_released", "version" not in record))
+    return bool(record and began_as_released(record))
 
 
 def read_data(config: Config, reward: FunctionSource = NO_FUNCTION) -> tuple[Problems, list[str], str]:
     """The problems, notes on them, and the fingerprint by which the run's folder would know them."""
     record = earlier_record(Path(config.run.dir))
     stored, refusal = record and record["identity"].get("data.train"), None
+    released = bool(record and began_as_released(record))
     try:
         problems, notes = load_problems(config.data, reward=reward)
-        if not models_as_released(config) or data_fingerprint(problems) == stored:
+        if not released or data_fingerprint(problems) == stored:
             return problems, notes, data_fingerprint(problems)
     except InputError as error:
-        if not models_as_released(config):
+        if not released:
             raise
         refusal = error
     before, notes_before = load_problems(config.data, as_released=True)

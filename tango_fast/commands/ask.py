@@ -26,7 +26,7 @@ def _models(config: Config, roles: Sequence[Role], loaded: BestOfN | None) -> It
         with InferenceService(config, roles).started() as (started, _):
             yield started
     elif missing := set(roles) - loaded.prompters.keys():
-        raise InputError(f"this needs the {min(missing)}, which was not loaded: add it to load's roles")
+        raise InputError(f"this needs the {min(missing)}, which was not loaded: add it to Loaded's roles")
     else:
         yield loaded
 

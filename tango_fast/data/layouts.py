@@ -73,8 +73,9 @@ class Layout:
         if not self.joins or row.keys().isdisjoint((*_BEFORE, *_OPTIONS, "a")):
             return question
         before = (row[name].strip() for name in _BEFORE if isinstance(row.get(name), str))
-        options = [] if all(text in question for _, text in _options(row)) else [line for line, _ in _options(row)]
-        return "\n".join([" ".join([*(part for part in before if part not in question), question]), *options])
+        options = _options(row)
+        lines = [] if all(text in question for _, text in options) else [line for line, _ in options]
+        return "\n".join([" ".join([*(part for part in before if part not in question), question]), *lines])
 
     def read_context(self, row: dict[str, Any]) -> list[str]:
         """The system message and the turns before the question, if its column is a chat."""

@@ -14,13 +14,13 @@ WORD = "`"
 OPENING, CLOSING = {"(", "[", "{", r"\{", r"\langle", r"\begin"}, {")", "]", "}", r"\}", r"\rangle", r"\end"}
 
 _SYMBOLS = {
-    "−–—": "-", "×·⋅∙*": r"\cdot ", "÷⁄∕": "/", "∞": r"\infty ", "∪": r"\cup ", "∩": r"\cap ", "∈": r"\in ",
+    "−–—": "-", "×·⋅∙": r"\cdot ", "÷⁄∕": "/", "∞": r"\infty ", "∪": r"\cup ", "∩": r"\cap ", "∈": r"\in ",
     "≤⩽≦": r"\le ", "≥⩾≧": r"\ge ", "≠": r"\ne ", "≈": r"\approx ", "±": r"\pm ", "∓": r"\mp ", "°": r"^\circ ",
     "√": r"\root ", "∛": r"\root[3]", "∅": r"\emptyset ", "∠": r"\angle ", "△": r"\triangle ", "…⋯": r"\dots ",
     "ℝ": r"\mathbb{R}", "ℤ": r"\mathbb{Z}", "ℕ": r"\mathbb{N}", "ℚ": r"\mathbb{Q}", "′’": "'", "∣": "|", "、": ",",
     "⌊": r"\lfloor ", "⌋": r"\rfloor ", "⌈": r"\lceil ", "⌉": r"\rceil ", "。": ".", "→": r"\to ", "~€£¥\u200b": " ",
 }  # fmt: skip
-_TRANSLATION = {ord(symbol): latex for symbols, latex in _SYMBOLS.items() for symbol in symbols if symbol != "*"}
+_TRANSLATION = {ord(symbol): latex for symbols, latex in _SYMBOLS.items() for symbol in symbols}
 _SYNONYMS = {
     r"\frac": r"\dfrac \tfrac \cfrac", r"\binom": r"\dbinom \tbinom", r"\cdot": r"\times \ast *", "/": r"\div",
     r"\le": r"\leq \leqslant \leqq <=", r"\ge": r"\geq \geqslant \geqq >=", r"\ne": r"\neq", "<": r"\lt", ">": r"\gt",

@@ -133,8 +133,8 @@ def update(role: Footprint, budget: int, recompute: int, offload: Offload) -> fl
     link = _network(role) / hardware.node_ranks if hardware.ranks > hardware.node_ranks else _NVLINK
     stepping = 2 * role.gradients * (1 - role.shards / hardware.ranks) / link  # summed between the model's copies
     stepping += (offload == "optimizer") * role.trained / role.shards / _HOST_ADAM
-    steps, offloader = algorithm.epochs * algorithm.mini_batches, (offload == "idle_role") * swapping(role)
-    return rounds(role, tokens, budget, recompute, offload) + steps * stepping + offloader
+    steps, swaps = algorithm.epochs * algorithm.mini_batches, (offload == "idle_role") * swapping(role)
+    return rounds(role, tokens, budget, recompute, offload) + steps * stepping + swaps
 
 
 def step(

@@ -233,4 +233,4 @@ class Policy:
 
 
 def _local(sharded: Any) -> Tensor:
-    return sharded._local_tensor  # `to_local` makes a view, which a offloaded tensor has no storage for
+    return sharded._local_tensor  # `to_local` makes a view, which an offloaded tensor has no storage for
