@@ -10,6 +10,7 @@ from tango_fast.data import letters
 from tango_fast.data.choices import Choices
 from tango_fast.data.layouts import Layout
 from tango_fast.data.load import check_text, is_json, is_wanted, lost_backslash, sources_of, with_row
+from tango_fast.data.released import LAYOUTS, with_steps_as_read
 from tango_fast.data.rows import BadRows, RowError
 from tango_fast.data.sources import read_rows
 from tango_fast.data.store import Problems
@@ -17,7 +18,7 @@ from tango_fast.errors import InputError
 from tango_fast.grading.worker import needs_gold, needs_row
 from tango_fast.records import Problem, Reading
 from tango_fast.runtime.functions import FunctionSource
-from tango_fast.text.parsing import as_solution, with_steps
+from tango_fast.text.parsing import as_solution
 
 _SOLUTIONS = ("response", "solution", "steps", "completion")
 _LESSONS = 20_000
@@ -51,14 +52,14 @@ def read_solutions(config: Config, reward: FunctionSource, reading: Reading) -> 
             for number, question, solution, row in written(source, config, notes, reading, bad, choices):
                 with bad.catching(number):
                     beside = {name: cell for name, cell in row.items() if name not in _SOLUTIONS}
-                    layout = Layout.find(beside, config.data.question, config.data.answer, False, reading)
+                    layout = LAYOUTS[reading].find(beside, config.data.question, config.data.answer, golds=False)
                     gold = layout.read_answer(row) if layout else ""
                     problem = Problem(question, choices.gold(gold, row) if needs_gold(reward) else gold)
                     problem = with_row(problem, row, layout) if layout and needs_row(reward) else problem
                     if needs_gold(reward) and not problem.answer:
                         raise ValueError("it has no gold answer to grade its solution by: add one, or set data.answer")
                     if question and solution.strip():
-                        shown = with_steps(solution, style, reading)
+                        shown = with_steps_as_read(solution, style, reading)
                         yield replace(problem, answer=json.dumps([problem.answer, shown]))
 
     style = config.generator.step_style
@@ -95,7 +96,7 @@ def _examples(source: str, config: Config, notes: list[str], reading: Reading) -
             if question and target.strip():
                 kept += 1
                 if not solving and solution.strip():  # as `verify` shows it
-                    solution = with_steps(solution, style, reading)
+                    solution = with_steps_as_read(solution, style, reading)
                 yield question, "" if solving else solution, target, str(row.get("truncated")).lower() != "true"
             else:
                 empty += 1
@@ -125,7 +126,7 @@ def written(
             blank += 1
             continue
         where = f"{source}, row {number}"
-        layout = Layout.find(row, column, golds=False, reading=reading)
+        layout = LAYOUTS[reading].find(row, column, golds=False)
         faults = len(bad.faults)
         with bad.catching(number):
             if condition and not is_wanted(row, condition, where):

@@ -7,12 +7,10 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any
+from typing import Any, Self
 
-from tango_fast.data import released
 from tango_fast.data.options import LISTS, has_options
 from tango_fast.data.rows import Number, fold
-from tango_fast.records import Reading
 from tango_fast.text.parsing import boxes, listed_gold
 
 QUESTIONS = ("question", "problem", "prompt", "messages", "conversations", "query")
@@ -45,44 +43,46 @@ class Layout:
     question: str
     answer: str
     joins: bool = False  # other columns that the question needs are added to it
-    reading: Reading = Reading.TODAY
 
-    @staticmethod
-    def find(
-        columns: Collection[str],
-        question: str = "",
-        answer: str = "",
-        golds: bool = True,
-        reading: Reading = Reading.TODAY,
-    ) -> "Layout | None":
+    @classmethod
+    def find(cls, columns: Collection[str], question: str = "", answer: str = "", golds: bool = True) -> Self | None:
         """`question` and `answer` are the user's choices, if any. Without `golds`, a question alone will do."""
 
         def first(chosen: str, usual: tuple[str, ...]) -> str:
             names = [fold(chosen)] if chosen else usual
             return next((name for name in names if name in columns or name.split(".")[0] in columns), "")
 
-        joins = not question and reading is not Reading.V0_1
-        if reading is Reading.TODAY and not answer and has_options(columns):
-            answer = _choice_gold_column(columns) if first(question, QUESTIONS) else ""
-        for questions, answers in ((QUESTIONS, ANSWERS), *(((asked,), (gold,)) for asked, gold in _PAIRS)):
-            found = Layout(first(question, questions), first(answer, answers), joins, reading)
+        joins = not question
+        asked = first(question, QUESTIONS)
+        if asked and not answer and has_options(columns):
+            answer = cls._choice_gold_column(columns)
+        for questions, answers in ((QUESTIONS, ANSWERS), *(((one,), (other,)) for one, other in _PAIRS)):
+            found = cls(first(question, questions), first(answer, answers), joins)
             if found.question and found.answer:
                 return found
-        if golds or answer:
+        if golds or answer or not asked:
             return None
-        asked = first(question, QUESTIONS)
-        return Layout(asked, "", joins, reading) if asked else None
+        return cls(asked, "", joins)
+
+    @staticmethod
+    def _choice_gold_column(columns: Collection[str]) -> str:
+        """Empty where the usual column holds the gold. AGIEval leaves that one null, and fills `label`."""
+        filled = [name for name in columns if not isinstance(columns, Mapping) or columns[name] not in (None, "")]
+        listed = any(name in filled for name in LISTS)
+        if any(name in (filled if listed else columns) for name in ANSWERS if name != "solution"):
+            return ""
+        return next((name for name in _KEYS if name in filled), "")
 
     def read_question(self, row: dict[str, Any]) -> str:
         question = self._own_question(row)
-        if self.reading is Reading.V0_1 or not question:
-            return question
+        if not question:
+            return ""
         question = _REQUEST.sub("", question).strip()
-        if not self.joins:
-            return question
+        return self._joined(row, question) if self.joins else question
+
+    def _joined(self, row: dict[str, Any], question: str) -> str:
         before = (row[name].strip() for name in _BEFORE if isinstance(row.get(name), str))
-        lines = released.option_lines(row, question, structured) if self.reading is Reading.V0_2 else []
-        return "\n".join([" ".join([*(part for part in before if part not in question), question]), *lines])
+        return " ".join([*(part for part in before if part not in question), question])
 
     def read_context(self, row: dict[str, Any]) -> list[str]:
         """The system message and the turns before the question, if its column is a chat."""
@@ -106,13 +106,8 @@ class Layout:
         return value.strip()
 
     def read_answer(self, row: dict[str, Any]) -> str:
-        value = self._at(row, self.answer)
-        if self.joins and self.reading is Reading.V0_2:
-            label = released.label_at(row, value, structured)
-            if label:
-                return label
-        gold = self._gold(value)
-        if self.reading is not Reading.V0_1 and _NO_GOLD.fullmatch(gold):
+        gold = self._gold(self._at(row, self.answer))
+        if self._is_placeholder(gold):
             return ""
         marked = re.search(r"(?:\A|\s)####(.*+)", gold[gold.rfind("\n") + 1 :])
         if marked:  # on the last line, as in GSM8K
@@ -138,11 +133,7 @@ class Layout:
         return value
 
     def _structured(self, value: Any) -> Any:
-        return (
-            value
-            if self.reading is Reading.V0_1 and isinstance(value, str) and "{'" in value[:20]
-            else structured(value)
-        )
+        return structured(value)
 
     def _gold(self, value: Any) -> str:
         value = self._structured(value)
@@ -154,9 +145,13 @@ class Layout:
             return ", ".join(filter(None, map(self._gold, value)))
         if value is None or value != value:  # NaN is how pandas writes a missing number
             return ""
-        if isinstance(value, bool) or self.reading is Reading.V0_1:
-            return str(value).lower() if isinstance(value, bool) else str(value).strip()
-        return format(Decimal(repr(value)), "f") if isinstance(value, float) else listed_gold(str(value).strip())
+        return str(value).lower() if isinstance(value, bool) else self._spelled(value)
+
+    def _spelled(self, gold: Any) -> str:
+        return format(Decimal(repr(gold)), "f") if isinstance(gold, float) else listed_gold(str(gold).strip())
+
+    def _is_placeholder(self, gold: str) -> bool:
+        return bool(_NO_GOLD.fullmatch(gold))
 
 
 def structured(value: Any) -> Any:
@@ -171,15 +166,6 @@ def structured(value: Any) -> Any:
     if found[1] == "'":
         raise ValueError("a cell holds Python's spelling of a list or struct, which cannot be read: save it as Parquet")
     return value
-
-
-def _choice_gold_column(columns: Collection[str]) -> str:
-    """Empty where the usual column holds the gold. AGIEval leaves that one null, and fills `label`."""
-    filled = [name for name in columns if not isinstance(columns, Mapping) or columns[name] not in (None, "")]
-    listed = any(name in filled for name in LISTS)
-    if any(name in (filled if listed else columns) for name in ANSWERS if name != "solution"):
-        return ""
-    return next((name for name in _KEYS if name in filled), "")
 
 
 def _turn(turn: dict[str, Any]) -> tuple[str, str]:

@@ -13,6 +13,7 @@ from tango_fast.data import letters
 from tango_fast.data.choices import Choices
 from tango_fast.data.layouts import ANSWERS, QUESTIONS, Layout, structured
 from tango_fast.data.named import NAMED
+from tango_fast.data.released import LAYOUTS
 from tango_fast.data.rows import MAX_ROW_CHARACTERS, BadRows, Number, RowError, fold, row_names
 from tango_fast.data.sources import read_rows
 from tango_fast.data.store import Problems
@@ -77,7 +78,7 @@ def read_problems(
     named = NAMED.get(name)
     layout = None
     kept = 0
-    find = partial(Layout.find, question=data.question, answer=data.answer, golds=golds, reading=reading)
+    find = partial(LAYOUTS[reading].find, question=data.question, answer=data.answer, golds=golds)
     choices = Choices(source, data, reading)
     bad = BadRows(source, strict=reading is not Reading.TODAY)
     left_out: dict[str, list[int]] = {}
@@ -98,7 +99,7 @@ def read_problems(
             if named and named.only and row[named.only[0]] not in named.only[1:]:
                 left_out.setdefault(f"of another {named.only[0]}", []).append(number)
                 continue
-            found = replace(named.layout(row), reading=reading) if named else find(row)  # joined files may mix layouts
+            found = named.layout(row, reading) if named else find(row)  # joined files may mix layouts
             if not found and not layout:
                 needs = data.question or " or ".join(QUESTIONS[:3]), data.answer or " or ".join(ANSWERS[:3])
                 raise RowError(
@@ -121,7 +122,7 @@ def read_problems(
                 left_out.setdefault(f"with no {'answer' if problem.question else 'question'}", []).append(number)
                 continue
             problem = replace(named.recast(problem, row), row=problem.row) if named else problem
-            context = [] if reading is Reading.V0_1 else found.read_context(row)
+            context = found.read_context(row)
             contexts += bool(context)
             if data.keep_context:
                 problem = replace(problem, question="\n\n".join([*context, problem.question]))

@@ -7,6 +7,7 @@ from typing import Any
 
 from tango_fast.config import Check
 from tango_fast.data.layouts import Layout
+from tango_fast.data.released import LAYOUTS
 from tango_fast.data.rows import BadRows, Row, RowError
 from tango_fast.data.sources import read_rows
 from tango_fast.errors import InputError, first_line
@@ -42,9 +43,9 @@ class Named:
             else:
                 yield number, row
 
-    def layout(self, row: dict[str, Any]) -> Layout:
+    def layout(self, row: dict[str, Any], reading: Reading = Reading.TODAY) -> Layout:
         question, gold = (next((name for name in names.split("|") if name in row), "") for names in self.columns[:2])
-        return Layout(question, gold)
+        return LAYOUTS[reading](question, gold)
 
     def _lacks(self, columns: Any) -> bool:
         return any(names and not set(names.split("|")) & set(columns) for names in self.columns)

@@ -7,12 +7,12 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from tango_fast.config import StepStyle
-from tango_fast.records import Reading, Verdict
+from tango_fast.records import Verdict
 
 WELL_FORMED = 0.6  # the least format score of a solution whose steps can be trusted
 VERIFICATION_END = "</final_verification>"
 THINK = "<think>"
-_PAPERS_THINKING = re.compile(r"\s*+(?:<think>\s*+)?<step>")
+PAPERS_THINKING = re.compile(r"\s*+(?:<think>\s*+)?<step>")
 _STEPS_FIRST = re.compile(r"\s*+(?:<think>\s*+)*+(?:<step>|</think>)")
 _STEPS_LAST = re.compile(r"</step>\s*+</think>\s*+<answer>")
 _JUDGEMENT = re.compile(r"\\box(?:ed)?\{(in)?correct\}\s*+\.?\s*+\Z", re.IGNORECASE)
@@ -66,7 +66,7 @@ def thinking_end(text: str) -> int:
 def _final_part(text: str, holds_it: Callable[[str], object]) -> int:
     """The paper's format writes the solution itself inside the think tags, so there they may be looked into."""
     start = thinking_end(text)
-    return 0 if start and _PAPERS_THINKING.match(text) and not holds_it(text[start:]) else start
+    return 0 if start and PAPERS_THINKING.match(text) and not holds_it(text[start:]) else start
 
 
 def answer_boxes(text: str) -> list[str]:
@@ -111,23 +111,15 @@ def step_texts(text: str, style: StepStyle) -> list[str]:
 
 def split_steps(text: str) -> list[str]:
     """Of a solution that a person gives: its tagged steps, else its paragraphs, else its lines."""
-    tagged, paragraphs = ([step.body for step in solution_steps(text, style)] for style in ("tags", "paragraphs"))
+    tagged = [step.body for step in solution_steps(text, "tags")]
+    paragraphs = [step.body for step in solution_steps(text, "paragraphs")]
     lines = [line for line in text[thinking_end(text) :].splitlines() if line.strip()]
     return tagged or (paragraphs if len(paragraphs) > 1 else lines)
 
 
-def with_steps(text: str, style: StepStyle, reading: Reading = Reading.TODAY) -> str:
-    """A given solution, cut into steps if it has none. The earlier readings cut its thinking too."""
-    if reading is Reading.TODAY:
-        return text if solution_steps(text, style) else as_solution(split_steps(text), style)
-    start = thinking_end(text)
-    start = 0 if _PAPERS_THINKING.match(text) or start < len(text) else start
-    tagged = [step.body for step in blocks(text, "step", start)]
-    paragraphs = [step.body for step in solution_steps(text, "paragraphs")]
-    if tagged if style == "tags" else paragraphs:
-        return text
-    lines = [line for line in text.splitlines() if line.strip()]
-    return as_solution(tagged or (paragraphs if len(paragraphs) > 1 else lines), style)
+def with_steps(text: str, style: StepStyle) -> str:
+    """A given solution, cut into steps if it has none."""
+    return text if solution_steps(text, style) else as_solution(split_steps(text), style)
 
 
 def as_solution(steps: Sequence[str], style: StepStyle) -> str:

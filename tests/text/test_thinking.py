@@ -4,6 +4,7 @@ import pytest
 from support import completion
 
 from tango_fast.config import Config, GeneratorConfig
+from tango_fast.data.released import with_steps_as_read
 from tango_fast.model.synthetic import tiny_tokenizer
 from tango_fast.records import Reading
 from tango_fast.text.parsing import as_solution, solution_steps, split_steps, with_steps
@@ -60,4 +61,4 @@ def test_the_papers_format_is_shown_whole(text, steps):
 def test_a_given_solution_loses_its_thinking_unless_version_0_2_began_the_run():
     text = "<think>Hm\nno</think>So 7."
     assert with_steps(text, "tags") == as_solution(["So 7."], "tags")
-    assert with_steps(text, "tags", Reading.V0_2) == as_solution(["<think>Hm", "no</think>So 7."], "tags")
+    assert with_steps_as_read(text, "tags", Reading.V0_2) == as_solution(["<think>Hm", "no</think>So 7."], "tags")
