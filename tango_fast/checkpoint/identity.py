@@ -113,7 +113,8 @@ def compare_functions(stored: Mapping[str, Any], current: Mapping[str, Any], las
         if comparable and was["code"] == now["code"]:
             changes.settled.update(texts)
             for name in sorted(was["values"].keys() | now["values"].keys()):
-                before, after = (each["values"].get(name, "absent") for each in (was, now))
+                before = was["values"].get(name, "absent")
+                after = now["values"].get(name, "absent")
                 if before != after:
                     changes.allowed.append(f"in {key}, {name} was {before} and is now {after}")
         elif f"mend {key}" in last_fault:

@@ -45,9 +45,11 @@ def demo(out: Path | None, seed: int, overrides: Sequence[str]) -> None:
 
     scores = History.read(out).scores
     last = evaluation_folder(out, config.run.steps)
-    before, after = ({name: scores[step][key] for name, key in _SCORES.items()} for step in (0, config.run.steps))
+    before = {name: scores[0][key] for name, key in _SCORES.items()}
+    after = {name: scores[config.run.steps][key] for name, key in _SCORES.items()}
     (out / SUMMARY).write_text(json.dumps({"seed": seed, "before": before, "after": after}, indent=2) + "\n")
-    solved, judged = (_rows(last / f"{name}.jsonl") for name in ("letters", "letters_steps"))
+    solved = _rows(last / "letters.jsonl")
+    judged = _rows(last / "letters_steps.jsonl")
     print(f"\n{len(solved):,} held-out problems".ljust(41) + "before   after")
     for name in _SCORES:
         print(f"{name.replace('_', ' '):40}{before[name]:6.2f}{after[name]:8.2f}")

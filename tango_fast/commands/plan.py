@@ -200,7 +200,8 @@ def _table(rows: list[dict[str, Any]]) -> Iterator[str]:
     ]
     for row in rows:
         settings = " ".join(f"{key}={row['settings'][key]}" for key in differing if key in row["settings"])
-        seconds, peak = (row[key] or "failed" for key in ("measured_seconds", "measured_peak_gib"))
+        seconds = row["measured_seconds"] or "failed"
+        peak = row["measured_peak_gib"] or "failed"
         yield f"{seconds:>9}{row['predicted_seconds']:>11}{peak:>7}{row['predicted_peak_gib']:>11}  {settings}"
         if row["error"]:
             yield f"    {row['error']}"

@@ -12,7 +12,8 @@ Scored = dict[str, Any]
 
 def score(best_of_n: BestOfN, cases: Sequence[Case]) -> list[Scored]:
     """The models are asked the same number of times whatever the cases, as ranks must agree on that."""
-    problems, labelled = ([case for case in cases if (case.solution is None) == kind] for kind in (True, False))
+    problems = [case for case in cases if case.solution is None]
+    labelled = [case for case in cases if case.solution is not None]
     return _solved(best_of_n, problems) + _verified(best_of_n, labelled)
 
 

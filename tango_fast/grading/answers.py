@@ -71,7 +71,8 @@ def _same_letters(gold: str, tokens: Tokens, answer: Tokens) -> bool:
 
 def _with_the_golds_constant(gold: Tokens, answer: Tokens) -> Tokens:
     """An arbitrary constant may be c or C, where neither expression has both."""
-    ours, theirs = ({"c", "C"} & set(each) for each in (gold, answer))
+    ours = {"c", "C"} & set(gold)
+    theirs = {"c", "C"} & set(answer)
     if len(ours) != 1 or len(theirs) != 1 or not _INTEGRATED_OVER & set(gold):
         return answer
     return tuple(_ARBITRARY_CONSTANT.sub(ours.pop(), " ".join(answer)).split())
@@ -153,7 +154,8 @@ def _unordered(golds: Sequence[Any], answers: Sequence[Any], equal: Callable[[An
 
 
 def _same_solution(gold: dict[Tokens, Tokens], answer: dict[Tokens, Tokens]) -> bool:
-    expected, found = ({spelling(name): value for name, value in each.items()} for each in (gold, answer))
+    expected = {spelling(name): value for name, value in gold.items()}
+    found = {spelling(name): value for name, value in answer.items()}
     return expected.keys() == found.keys() and all(same(value, found[name]) for name, value in expected.items())
 
 

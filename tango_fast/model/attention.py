@@ -114,7 +114,8 @@ class _Bucketed:
             q_index.append(q_rows.ravel())
             k_index.append(k_rows.ravel())
             self._buckets.append((len(bucket), rows, keys, np.subtract(k_lengths, q_lengths)))
-        self._q_index, self._k_index = (upload(np.concatenate(i), compute.device) for i in (q_index, k_index))
+        self._q_index = upload(np.concatenate(q_index), compute.device)
+        self._k_index = upload(np.concatenate(k_index), compute.device)
         self._places = upload(places, compute.device)
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None = None) -> Tensor:
@@ -134,10 +135,10 @@ class _Bucketed:
         if not ancestors.any() and keys <= (window or keys):
             return None  # the plain causal mask is right, and faster
         device = self._compute.device
-        column, row = (torch.arange(n, device=device) for n in (keys, rows))
-        own = (upload(ancestors, device)[:, None, None, None] + row[:, None]).clamp(
-            max=keys - 1
-        )  # padding sees a key too
+        column = torch.arange(keys, device=device)
+        row = torch.arange(rows, device=device)
+        own = upload(ancestors, device)[:, None, None, None] + row[:, None]
+        own = own.clamp(max=keys - 1)  # padding sees a key too
         hidden = (column > own) | (column <= own - (window or keys))
         return torch.zeros_like(hidden, dtype=self._compute.dtype).masked_fill_(hidden, -torch.inf)
 

@@ -51,7 +51,8 @@ def _mean(values: Iterable[float]) -> float | None:
 
 def balanced_accuracy(cases: Sequence[tuple[bool, bool | None]]) -> float | None:
     """From (grade, final judgement) pairs: the mean of both classes' recalls; None if one is absent."""
-    right, wrong = (_mean(final == label for grade, final in cases if grade == label) for label in (True, False))
+    right = _mean(final == grade for grade, final in cases if grade)
+    wrong = _mean(final == grade for grade, final in cases if not grade)
     return None if right is None or wrong is None else (right + wrong) / 2
 
 

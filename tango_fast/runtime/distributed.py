@@ -136,7 +136,9 @@ def launch(run: RunConfig, function: Callable[..., T], *args: Any, listener: Cal
     count = process_count(run)
     listener = listener or (lambda value: None)
     if under_torchrun():
-        rank, size, local = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
+        rank = int(os.environ["RANK"])
+        size = int(os.environ["WORLD_SIZE"])
+        local = int(os.environ["LOCAL_RANK"])
         with _joined(run, "env://", rank, size, local, count) as world:
             return function(replace(world, tell=listener), *args)
     if count == 1:
