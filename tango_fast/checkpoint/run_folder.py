@@ -23,6 +23,7 @@ from tango_fast.config import ROLES, Config, EvalConfig
 from tango_fast.errors import InputError, first_line
 from tango_fast.runtime.distributed import World
 from tango_fast.runtime.files import write_text
+from tango_fast.runtime.trace import mend_timeline
 
 log = logging.getLogger(__name__)
 
@@ -233,13 +234,8 @@ def rewind(config: Config, step: int, identity: Mapping[str, Any]) -> None:
             shutil.rmtree(path)
     _set_aside_a_stale_best(config, step)
     (folder / LAST_FAULT).unlink(missing_ok=True)
-    trace = folder / TRACE
-    if not trace.exists():
-        return
-    text = trace.read_text(encoding="utf-8")
-    if not text.endswith("\n]\n"):
-        whole = text.rpartition(",\n")[0]
-        write_text(trace, whole and whole + "\n]\n")
+    if (folder / TRACE).exists():
+        mend_timeline(folder / TRACE)
 
 
 def _set_aside_a_stale_best(config: Config, step: int) -> None:

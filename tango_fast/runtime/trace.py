@@ -1,7 +1,6 @@
 """Where the time goes: totals for the metrics, and a timeline in the JSON format that Perfetto opens."""
 
 import json
-import os
 import threading
 import time
 from collections import defaultdict
@@ -10,7 +9,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tango_fast.runtime.files import write_text
+
 Event = dict[str, Any]
+_END = "\n]\n"
 
 
 class Spent(NamedTuple):
@@ -58,9 +60,26 @@ class Trace:
 
 
 def append_events(path: Path, events: Sequence[Event]) -> None:
-    """The file is a whole JSON array after every call."""
+    """The file is a whole JSON array after every call. On a full disk it stays as it was."""
+    size = path.stat().st_size if path.exists() else 0
+    kept = max(size - len(_END), 0)
+    opening = ",\n" if size else "[\n"
+    try:
+        _write_from(path, kept, opening + ",\n".join(map(json.dumps, events)) + _END)
+    except OSError:
+        _write_from(path, kept, _END if size else "")
+        raise
+
+
+def _write_from(path: Path, offset: int, text: str) -> None:
     with path.open("ab") as file:
-        size = file.seek(0, os.SEEK_END)
-        if size:
-            file.truncate(size - len("\n]\n"))
-        file.write((("," if size else "[") + "\n" + ",\n".join(map(json.dumps, events)) + "\n]\n").encode())
+        file.truncate(offset)
+        file.write(text.encode())
+
+
+def mend_timeline(path: Path) -> None:
+    """Drop the event in which a kill cut it short."""
+    text = path.read_text(encoding="utf-8")
+    if not text.endswith(_END):
+        whole = text.rpartition(",\n")[0]
+        write_text(path, whole and whole + _END)

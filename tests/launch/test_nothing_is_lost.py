@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import resource
 import shutil
 from pathlib import Path
 
@@ -10,12 +11,16 @@ import pytest
 import torch.distributed.checkpoint as dcp
 from support import ROOT, exits_with, read_jsonl
 
-from tango_fast.checkpoint.store import CheckpointStore
+from tango_fast.checkpoint.run_folder import read_record, rewind
+from tango_fast.checkpoint.store import CheckpointStore, checksum
 from tango_fast.cli import main
 from tango_fast.commands import train as training
 from tango_fast.config_file import load_config
 from tango_fast.launch.preflight import prepare
+from tango_fast.monitor.metrics import append_rows
+from tango_fast.monitor.trackers import tracking
 from tango_fast.runtime import signals
+from tango_fast.runtime.trace import append_events
 
 TRAIN = ["train", "config.toml"]
 
@@ -88,6 +93,73 @@ def test_a_full_disk_saves_the_steps_and_leaves_nothing_partial(capfd, monkeypat
     )
     assert CheckpointStore(Path("run")).steps()[0] == len(read_jsonl("run/metrics.jsonl")) == 3
     assert not list(Path("run").rglob("*.partial"))
+
+
+@pytest.mark.parametrize("earlier", [0, 2])
+@pytest.mark.parametrize("append", [append_rows, append_events])
+def test_a_write_that_runs_out_of_room_leaves_a_log_as_it_was(append, earlier):
+    path = Path("log")
+    path.touch()
+    for step in range(earlier):
+        append(path, [{"step": step}])
+    before = path.read_bytes()
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            append(path, [{"step": step} for step in range(100)])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert path.read_bytes() == before
+
+
+def test_a_timeline_that_a_kill_cut_short_is_mended_on_resuming():
+    path = Path("run/trace.json")
+    append_events(path, [{"ts": 1}, {"ts": 2}, {"ts": 3}])
+    path.write_bytes(path.read_bytes()[:-6])
+    rewind(load_config("config.toml"), 2, read_record(Path("run"))["identity"])
+    append_events(path, [{"ts": 4}])
+    assert json.loads(path.read_text()) == [{"ts": 1}, {"ts": 2}, {"ts": 4}]
+
+
+@pytest.mark.parametrize(("wanted", "left"), [(0, [6, 4, 2]), (1, [6, 4]), (9, [6])])
+def test_to_make_room_the_oldest_checkpoints_go_and_never_the_newest(monkeypatch, wanted, left):
+    store = CheckpointStore(Path("run"))
+    for step in (4, 6):
+        shutil.copytree(store.path(2), store.path(step))
+    usage = shutil.disk_usage(".")
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=3 - len(store.steps())))
+    store.make_room(wanted)
+    assert store.steps() == left
+
+
+@pytest.mark.parametrize("name", ["run.json", "checkpoints/step-000002/state.json"])
+def test_a_newer_format_is_refused_and_left_alone(capfd, name):
+    path = Path("run", name)
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 99}))
+    manifest = Path("run/checkpoints/step-000002/manifest.json")
+    state = {"state.json": checksum(manifest.with_name("state.json"))}
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | state))
+    before = contents()
+    assert "format 99, newer than" in last_line(capfd, 2, "export", "run", "--out", "out")
+    assert contents() == before
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [("--step 5", "checkpoints of steps [2]"), ("--no-merge", "no LoRA adapters"), ("--model OTHER", "started from")],
+)
+def test_export_refuses_what_the_run_does_not_hold(capfd, models, words, message):
+    words = words.replace("OTHER", str(models["llama"])).split()
+    assert message in last_line(capfd, 2, "export", "run", "--out", "out", *words)
+    assert not Path("out").exists()
+
+
+def test_a_tracker_that_fails_does_not_end_the_run(caplog):
+    Path("run/tensorboard").touch()  # where its folder would be
+    with tracking(load_config("config.toml", ["log.tensorboard=true"]), done=0, rank=0) as track:
+        track(1, {"loss": 0.5})
+    assert "tensorboard failed" in caplog.text
 
 
 @pytest.mark.slow
