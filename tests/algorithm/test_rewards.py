@@ -1,14 +1,28 @@
 """Rewards, class weights and the kept groups, on cases small enough to work out by hand."""
 
+import numpy as np
 import pytest
 from support import completion
 
+from tango_fast.algorithm.advantages import with_own_advantages
 from tango_fast.algorithm.group_filter import kept, next_candidates
 from tango_fast.algorithm.rewards import ClassAverages, generator_group
 from tango_fast.config import AlgorithmConfig
 from tango_fast.config_file import build_config
 from tango_fast.errors import StepFailed
-from tango_fast.records import Arrivals, Attempt, Episode, Grade, Problem, Solution, StepPlan, Verdict, Verification
+from tango_fast.records import (
+    Arrivals,
+    Attempt,
+    Episode,
+    Grade,
+    Group,
+    Problem,
+    Response,
+    Solution,
+    StepPlan,
+    Verdict,
+    Verification,
+)
 from tango_fast.scorers.verifier import VerifierScorer
 
 
@@ -72,3 +86,10 @@ def test_candidates_are_sampled_until_the_batch_is_full_or_the_limit_is_reached(
     assert next_candidates(algorithm, dict.fromkeys(range(4), 0.0), step=1) == range(4, 12)
     with pytest.raises(StepFailed, match=r"kept 2 of the 4 .* 9 were below .* 1 above .* easier"):
         next_candidates(algorithm, half | dict.fromkeys(range(4, 12), 0.0), step=1)
+
+
+def test_a_users_estimator_gets_a_reward_models_token_rewards():
+    given = [1.0, 2.0, 3.0], [4.0]
+    responses = tuple(Response(completion([0] * len(row)), token_rewards=np.array(row)) for row in given)
+    group = with_own_advantages(Group(0, np.zeros(1, np.int32), responses), lambda token_rewards: -token_rewards, 0.1)
+    assert [response.advantages.tolist() for response in group.responses] == [[-1, -2, -3], [-4]]

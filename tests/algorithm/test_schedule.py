@@ -43,6 +43,12 @@ def test_alpha_counts_from_the_end_of_the_generators_warm_up():
     assert [plan.verifications for plan in steps[:2]] == [0, 0]
 
 
+@pytest.mark.parametrize(("schedule", "alpha"), [("constant", 0.1), ("exp", 0), ("linear", 0)])
+def test_a_constant_alpha_and_one_of_0_stay_where_they_are(schedule, alpha):
+    steps = plans(algorithm__alpha_schedule=schedule, algorithm__alpha=alpha)
+    assert {plan.alpha for plan in steps if plan.role == "generator"} == {alpha}
+
+
 def test_the_three_switches():
     assert {(p.role, p.alpha, p.verifications) for p in plans(verifier__enabled=False)} == {("generator", 0, 0)}
     assert {(p.role, p.alpha > 0) for p in plans(verifier__frozen=True)} == {("generator", True)}

@@ -115,6 +115,19 @@ def test_verify_names_the_first_wrong_step(run, tmp_path, capfd, caplog):
     assert "2 of the solutions have no" in caplog.text
 
 
+def test_solve_prints_the_same_answers_from_a_run_and_from_its_last_checkpoint(run, tmp_path, capfd):
+    questions = [lesson.problem.question for lesson in TASKS[NAME].lessons("test", 3)]
+    (tmp_path / "rows.json").write_text(json.dumps([{"question": question} for question in questions]))
+    asked = "--file", str(tmp_path / "rows.json"), "--samples", "4"
+    capfd.readouterr()
+    main(["solve", str(run), *asked, "--json"])
+    rows = list(map(json.loads, capfd.readouterr().out.splitlines()))
+    assert [row["question"] for row in rows] == questions
+    main(["solve", str(run / "checkpoints/step-000006"), *asked])
+    said = capfd.readouterr().out
+    assert all(f"{row['question']}\n{row['solution']}\nAnswer: {row['answer']} (" in said for row in rows)
+
+
 def test_eval_of_a_finished_run_repeats_its_last_live_one(run, tmp_path, capfd):
     main(["eval", str(run), "--out", str(tmp_path), "eval.samples=4", "eval.votes=1", "eval.greedy=true"])
     live, later = (read_jsonl(folder / "letters.jsonl") for folder in (run / "eval/step-000006", tmp_path))
