@@ -46,3 +46,8 @@ def cached_model(role: Role) -> Path:
             log.info("warm-starting the built-in models; this happens once")
             warm_start(TINY, cache)
     return warmed(cache)[role]
+
+
+def resolved(model: str, role: Role) -> str:
+    """The built-in model's folder for this role. Any other name stays as it is."""
+    return str(cached_model(role)) if model == letters.NAME else model

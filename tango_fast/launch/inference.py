@@ -20,6 +20,7 @@ from tango_fast.engines.spec import EngineSpec
 from tango_fast.errors import InputError
 from tango_fast.evaluation.best_of_n import BestOfN, Rate
 from tango_fast.grading.pool import Graders, check_reward
+from tango_fast.launch.builtin import resolved
 from tango_fast.launch.preflight import check_roles, choose_engine, find_roles, this_hardware
 from tango_fast.model.shape import Shape
 from tango_fast.model.source import ModelSource, find_model
@@ -78,7 +79,7 @@ class InferenceService:
                 raise InputError(
                     "an untrained PRIME model scores nothing: give its run's folder, or verifier.reference"
                 )
-            self._reference = find_model(config.verifier.reference, "verifier.reference")
+            self._reference = find_model(resolved(config.verifier.reference, "generator"), "verifier.reference")
         self.sources, self.prompters = find_roles(config, roles, record)
         self._caches = cache_sizes(config, self.sources, this_hardware(config, self._compute, self._kind))
         self.paths = f"{self._kind} engine, device {self._compute.device.type}, {self._devices // split} of each"

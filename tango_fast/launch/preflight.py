@@ -36,7 +36,7 @@ from tango_fast.grading.pool import RewardTrial
 from tango_fast.grading.step_labels import LabellerTrial
 from tango_fast.grading.worker import asking_for_rows, needs_row
 from tango_fast.launch.acceptance import accept, paths_taken, suited_to_models
-from tango_fast.launch.builtin import cached_model
+from tango_fast.launch.builtin import resolved
 from tango_fast.model import lora
 from tango_fast.model.attention import repeats_keys
 from tango_fast.model.decoder import as_classifier, is_classifier
@@ -218,7 +218,7 @@ def find_roles(
     for role in sorted(roles, key=lambda role: config.roles[role].model.startswith(BUILTIN)):
         settings = config.roles[role]
         builtin: Role = "generator" if config.scorer.mirrors_generator else role
-        name = str(cached_model(builtin)) if settings.model == letters.NAME else settings.model
+        name = resolved(settings.model, builtin)
         sources[role] = find_as_begun(name, f"{role}.model", asdict(settings), record, settings.trust_remote_code)
         accept(Shape(sources[role].config), role, settings.model)
         if role == "verifier" and config.scorer.scalar_head:

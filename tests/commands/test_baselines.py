@@ -1,6 +1,7 @@
 """Whole runs with an ORM and with PRIME: resumed, exported, and used as tools."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -53,3 +54,6 @@ def test_a_baseline_trains_resumes_exports_and_scores(tmp_path, own, auto, capfd
     capfd.readouterr()
     main(["verify", str(whole), "--question", choice.question, "--solution", choice.solution, "--json"])
     assert json.loads(capfd.readouterr().out)["score"] == pytest.approx(scores[choice.chosen], abs=1e-5)
+    main(["verify", str(tmp_path / "out"), "--question", choice.question, "--solution", choice.solution])
+    alone = re.search(r"Score: ([\d.]+),", capfd.readouterr().out)  # an export names its own reference and prompt
+    assert float(alone[1]) == pytest.approx(scores[choice.chosen], abs=6e-4)
