@@ -20,9 +20,6 @@ LENGTH_DEPENDENT_ROPE = ("longrope", "dynamic")
 class Shape:
     config: Any
 
-    def __reduce__(self) -> tuple[type, tuple[Any]]:
-        return Shape, (self.config,)
-
     @cached_property
     def skeleton(self) -> Decoder:
         return Decoder(self.config, torch.float32)

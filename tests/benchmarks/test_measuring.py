@@ -7,6 +7,7 @@ from support import tiny_config
 
 from benchmarks import gpu_check
 from benchmarks.simulation.cluster import Cluster
+from tango_fast.cli import main
 from tango_fast.config_file import load_config
 from tango_fast.engines.client import Engine
 from tango_fast.launch.measure import candidates, cycling, predicted_seconds, timed_cycle, timed_steps, warm_up_steps
@@ -103,3 +104,13 @@ def test_timed_verifications_are_watched_for_a_stop_text_and_keep_their_lengths(
     assert all(request.max_tokens == lengths_of(config, "verifier").drawn(request.seed) for request in watched)
     texts = [sources["verifier"].tokenizer().decode(submitted[request].result().tokens[:-1]) for request in watched]
     assert any(VERIFICATION_END in text for text in texts)  # the real text would have cut these short
+
+
+@pytest.mark.slow
+def test_the_table_shows_what_differs_and_the_fastest_candidate_is_named(capfd):
+    main(["plan", "tiny", "--measure", "--candidates", "2", "engine.kind=torch", "algorithm.problems=4"])
+    _, _, *rows, _, _, chosen = capfd.readouterr().out.splitlines()
+    seconds = {tuple(row.split()[4:]): float(row.split()[0]) for row in rows}
+    assert len(seconds) == 2
+    (settings,) = (each for each in seconds if set(each) <= set(chosen.split()))
+    assert seconds[settings] == min(seconds.values())

@@ -27,6 +27,9 @@ def graders():
     [
         ("1/2", r"<answer>\boxed{0.5}</answer>", True),
         ("1,000", r"\boxed{1000}", True),
+        ("2/3", r"\boxed{\frac{2}{3} \approx 0.67}", True),
+        ("2/3", r"\boxed{\frac{2}{3} \approx 0.69}", False),
+        ("0.69", r"\boxed{\frac{2}{3} \approx 0.69}", False),
         ("025", r"\boxed{25}", True),
         ("18", r"\boxed{\$18}", True),
         (r"$\sqrt{8}$", r"\boxed{2\sqrt{2}}", True),

@@ -170,3 +170,12 @@ def test_the_real_command_prints_one_line(tmp_path, monkeypatch, arguments, mess
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     (line,) = done.stderr.splitlines()
     assert done.returncode == 2 and message in line
+
+
+@pytest.mark.slow
+def test_a_reader_that_leaves_early_is_no_error():
+    command = [sys.executable, "-u", "-m", "tango_fast", "plan", "paper", "--gpus", "1"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert process.stderr.read() == b""
+    assert process.returncode == 0
