@@ -10,31 +10,30 @@ INSTALLED := .venv/installed-$(EXTRAS)
 WITH_VLLM := $(findstring vllm,$(EXTRAS))$(wildcard $(BIN)/vllm)
 TORCH ?= $(if $(WITH_VLLM)$(shell command -v nvidia-smi),torch,torch==2.13.0)
 
-.PHONY: install flash-attn demo test test-slow test-standin test-vllm lint gpu-check
+.PHONY: install flash-attn demo test test-slow test-standin test-vllm test-long test-install lint gpu-check
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet "$(TORCH)" -e ".[$(EXTRAS)]"
+	$(if $(findstring vllm,$(EXTRAS)),$(BIN)/vllm download-kernels || echo "vLLM will fetch or compile its kernels as it starts")
 	touch $@
 
-# It is built against the torch that is installed, so it cannot be an extra. It needs nvcc.
-flash-attn: install
-	$(BIN)/pip install --quiet ninja packaging setuptools wheel
-	$(BIN)/pip install --no-build-isolation "flash-attn>=2.8"
+flash-attn:
+	$(MAKE) install EXTRAS=flash
 
 demo: install
 	$(BIN)/tango-fast demo
 
 test: install
-	$(BIN)/pytest -m "not vllm and not slow and not standin" -n 2 --dist loadfile
+	$(BIN)/pytest -m "not vllm and not slow and not standin and not long and not install" -n 2 --dist loadfile
 
 test-slow: install
-	$(BIN)/pytest -m "slow and not vllm" -n 2 --dist loadfile
+	$(BIN)/pytest -m "slow and not vllm and not long" -n 2 --dist loadfile
 
 # The trainer's CUDA branches, on a stand-in device.
 test-standin: install
-	$(BIN)/pytest --standin tests/standin --no-skips -n 2
+	$(BIN)/pytest --standin tests/standin -m "not long" --no-skips -n 2
 
 # vLLM's own release, built for a CPU. It needs g++ and libnuma-dev.
 .venv-vllm/installed: pyproject.toml
@@ -43,7 +42,17 @@ test-standin: install
 	touch $@
 
 test-vllm: .venv-vllm/installed
-	. .venv-vllm/env.sh && python -m pytest -m vllm --no-skips -n 2 --dist loadfile
+	. .venv-vllm/env.sh && python -m pytest -m "vllm and not long" --no-skips -n 2 --dist loadfile
+
+# That every extra can be installed. vLLM's environment is the one that has uv.
+test-install: .venv-vllm/installed
+	. .venv-vllm/env.sh && python -m pytest -m install --no-skips -n 2 tests/test_install.py
+
+# What CI leaves out.
+test-long: install .venv-vllm/installed
+	$(BIN)/pytest -m "long and not vllm and not standin" -n 2
+	$(BIN)/pytest --standin tests/standin -m long -n 2
+	. .venv-vllm/env.sh && python -m pytest -m "long and vllm" -n 2
 
 lint: install
 	$(BIN)/ruff check .

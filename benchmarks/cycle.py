@@ -19,16 +19,16 @@ import torch
 
 from benchmarks import cycles, harness
 from benchmarks.plain import plain_update
+from benchmarks.workload import ScriptedSampler
 from tango_fast.algorithm.schedule import plan_step, version_at
 from tango_fast.config import RunConfig
-from tango_fast.launch.measure import Cycle, timed_steps, warm_up_steps
-from tango_fast.launch.preflight import Job
-from tango_fast.launch.scripted import script
-from tango_fast.launch.training import build_trainer
-from tango_fast.orchestrator.requests import RequestTable
-from tango_fast.orchestrator.rollout import Rollout
+from tango_fast.planning.memory import lengths_of
 from tango_fast.records import StepResult, UpdateStats
+from tango_fast.rollout.episodes import Rollout
+from tango_fast.rollout.requests import RequestTable
 from tango_fast.runtime.distributed import World, alone
+from tango_fast.training.build import Job, build_trainer
+from tango_fast.training.measure import Cycle, timed_cycles, timed_steps, warm_up_steps
 
 RELEASED = "released recipe"
 OURS = "ours"
@@ -50,14 +50,15 @@ def released_cycles(budgets: tuple[int, ...], world: World, job: Job) -> harness
     with build_trainer(world, job) as built:
         colocator = built.colocator
         workers = built.rollouts.workers
-        script(workers.samplers, config)
+        for role, sampler in workers.samplers.items():
+            workers.samplers[role] = ScriptedSampler(**vars(sampler), length=lengths_of(config, role).drawn)
         engines = {role: sampler.engine for role, sampler in workers.samplers.items()}
         for step in count(1):
             began = time.perf_counter()
             plan = plan_step(config, step)
             requests = RequestTable(0, engines, {}, workers.loop.notify)
             rollout = workers.loop.call(
-                partial(Rollout, config, plan, built.rollouts.batch_at, world, workers, requests)
+                partial(Rollout, config, plan, built.rollouts.batch_at, job.plan, 0, workers, requests)
             )
             colocator.prefetch(plan.role)
             for role in workers.samplers:
@@ -68,7 +69,7 @@ def released_cycles(budgets: tuple[int, ...], world: World, job: Job) -> harness
                     workers.loop.wait(0.01)
                 colocator.sleep(role)
             arrived = workers.loop.call(rollout.take)
-            passes = built.rollouts.passes()
+            passes = built.rollouts.work()
             groups = built.scorer.score(plan, arrived) + built.scorer.finish(plan)
             policy = colocator.policies[plan.role]
             colocator.reserve_for_update(())
@@ -76,11 +77,11 @@ def released_cycles(budgets: tuple[int, ...], world: World, job: Job) -> harness
             if step in warm_up_steps(config):  # these also choose the role's micro-batch size
                 times = {}
                 for budget in budgets:
-                    policy.settings = replace(policy.settings, micro_batch_tokens=budget)
+                    policy.plan = replace(policy.plan, micro_batch_tokens=budget)
                     times[budget] = harness.seconds(
                         partial(plain_update, policy, groups, config.algorithm, plan.alpha), world.compute.device
                     )
-                policy.settings = replace(policy.settings, micro_batch_tokens=min(times, key=times.__getitem__))
+                policy.plan = replace(policy.plan, micro_batch_tokens=min(times, key=times.__getitem__))
             else:
                 stats = UpdateStats(
                     0, plain_update(policy, groups, config.algorithm, plan.alpha), 0, 0, 0, 0, 0, 0, 0, 1, 0, 0
@@ -89,7 +90,7 @@ def released_cycles(budgets: tuple[int, ...], world: World, job: Job) -> harness
                 seconds += time.perf_counter() - began
             colocator.release_update()
             if len(results) == len(timed_steps(config)):
-                yield Cycle(seconds, 0, results)
+                yield Cycle(seconds, results)
                 results = []
                 seconds = 0.0
 
@@ -102,7 +103,7 @@ def main() -> None:
         if world.compute.device.type == "cuda":
             del variants[CPU_OVERLAP]
         jobs = cycles.planned_jobs(workload, arguments.engine, 1, Path(folder), variants)
-        entrants: dict[str, cycles.Entrant] = {name: (cycles.our_cycles, job) for name, job in jobs.items()}
+        entrants: dict[str, cycles.Entrant] = {name: (timed_cycles, job) for name, job in jobs.items()}
         entrants[RELEASED] = (partial(released_cycles, workload.budgets), jobs[RELEASED])
         timed = cycles.race(world, entrants, turns)
     exact = world.compute.dtype == torch.float32

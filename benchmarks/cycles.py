@@ -1,10 +1,8 @@
 """What the benchmarks of whole cycles share: the job, and taking turns."""
 
 import argparse
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from itertools import count
 from pathlib import Path
 from statistics import median_low
 from typing import Any
@@ -13,15 +11,16 @@ import torch
 
 from benchmarks import harness
 from benchmarks.workload import Workload, workload_for
-from tango_fast.config import OFF_POLICY_CAP, Config, EngineConfig, RunConfig
+from tango_fast.config import OFF_POLICY_CAP, EngineConfig, RunConfig
 from tango_fast.errors import InputError
-from tango_fast.launch.measure import Cycle, cycling, timed_steps, warm_up_steps
-from tango_fast.launch.preflight import Job, choose_engine, fitting_plan, this_hardware
-from tango_fast.launch.scripted import Script, scripted_job
-from tango_fast.launch.training import build_trainer
 from tango_fast.model.shape import Shape
+from tango_fast.planning.advice import fitting_plan
 from tango_fast.runtime.devices import choose_compute
 from tango_fast.runtime.distributed import World
+from tango_fast.training.build import Job
+from tango_fast.training.measure import Cycle, cycling
+from tango_fast.training.preflight import choose_engine, this_machine
+from tango_fast.training.scripted import scripted_job
 
 SERIAL = {"schedule.mode": "serial"}
 ASYNC = {"schedule.mode": "async", "algorithm.importance_cap": OFF_POLICY_CAP}
@@ -56,34 +55,13 @@ def planned_jobs(
         source = replace(workload.model(folder / "model", compute), stop_ids=())
         torch.cuda.empty_cache()
         for name, changes in variants.items():
-            config = cycling(workload.config(ranks).changed({"run.dir": str(folder), **changes}))
+            config = cycling(workload.config(ranks).changed({"run.dir": str(folder), "engine.kind": kind, **changes}))
             shapes = dict.fromkeys(config.roles, Shape(source.config))
-            plan = fitting_plan(config, shapes, this_hardware(config, compute, kind))
+            plan = fitting_plan(config, shapes, this_machine(config)[1])
             jobs[name] = scripted_job(config, dict.fromkeys(config.roles, source), kind, plan)
     except InputError as error:
         raise SystemExit(f"error: {error}") from None
     return jobs
-
-
-def periods(config: Config) -> Iterator[range]:
-    """The steps of each turn: one period of the schedule after another."""
-    first = timed_steps(config)
-    for start in count(first.start, len(first)):
-        yield range(start, start + len(first))
-
-
-def our_cycles(world: World, job: Job) -> harness.Turns[Cycle]:
-    """The engines are idle at both ends of each, so no mode starts ahead of the clock or leaves work behind it."""
-    with build_trainer(world, job) as scheduler:
-        Script(job.config).apply(scheduler.rollouts.workers.samplers)
-        for step in warm_up_steps(job.config):
-            scheduler.step(step)
-        scheduler.rollouts.drain()
-        for steps in periods(job.config):
-            began = time.perf_counter()
-            results = [scheduler.step(step) for step in steps]
-            scheduler.rollouts.drain()
-            yield Cycle(time.perf_counter() - began, 0, results)
 
 
 def race(world: World, entrants: Mapping[str, Entrant], turns: int) -> dict[str, list[Cycle]]:
@@ -116,9 +94,11 @@ def rows_of(turns: Mapping[str, Sequence[Cycle]], jobs: Mapping[str, Job]) -> li
     return [
         {
             "mode": name,
-            "sharing": jobs[name].config.memory.sharing,
+            "sharing": jobs[name].plan.sharing,
             **harness.median_and_range("seconds_a_cycle", [cycle.seconds for cycle in cycles]),
-            "engine_passes": median_low(sum(sum(each.passes.values()) for each in cycle.results) for cycle in cycles),
+            "engine_passes": median_low(
+                sum(sum(work.passes for work in each.work.values()) for each in cycle.results) for cycle in cycles
+            ),
             **harness.median_and_range("tokens_per_second", rates[name]),
             **harness.median_and_range("time_ratio", [a / b for a, b in zip(rates[name], firsts, strict=True)]),
         }

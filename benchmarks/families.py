@@ -22,7 +22,7 @@ from benchmarks.update import ALPHA, OURS, STILL, drift, fastest_budget, gradien
 from benchmarks.workload import Workload, workload_for
 from tango_fast.algorithm.advantages import assign_credit, token_advantages
 from tango_fast.config import AlgorithmConfig, RunConfig
-from tango_fast.model.source import find_model
+from tango_fast.model.find import find_model
 from tango_fast.model.synthetic import write_random_model
 from tango_fast.records import Group, Response
 from tango_fast.runtime.devices import Compute

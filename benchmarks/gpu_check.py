@@ -23,6 +23,7 @@ PARTS = {  # name: (the package that it needs beyond the trainer's, its argument
     "tests": ("pytest", ["-m", "pytest", "-q", *_TESTS]),
     "kernels": (None, ["-m", "benchmarks.kernels", "--json"]),
     "update": (None, ["-m", "benchmarks.update", "--json"]),
+    "lora": (None, ["-m", "benchmarks.lora", "--json"]),
     "peers": ("trl", ["-m", "benchmarks.peers", "--json"]),
     "overlap": (None, ["-m", "benchmarks.overlap", "--json"]),
     "prime": (None, ["-m", "benchmarks.prime", "--json"]),

@@ -47,15 +47,23 @@ def race(entrants: Mapping[str, Callable[[], object]], device: torch.device, rou
     return best
 
 
-def take_turns(entrants: Mapping[str, Turns[T]], device: torch.device, turns: int) -> dict[str, list[T]]:
+def take_turns(
+    entrants: Mapping[str, Turns[T]],
+    device: torch.device,
+    turns: int,
+    enough: Callable[[dict[str, list[T]]], bool] = lambda _: False,
+) -> dict[str, list[T]]:
     """On a CPU they alternate, so a slow spell on the machine hits all alike. A GPU holds only one at a time."""
     results: dict[str, list[T]] = {name: [] for name in entrants}
     for heat in [[name] for name in entrants] if device.type == "cuda" else [list(entrants)]:
         with ExitStack() as stack:
             for name in heat:
                 stack.enter_context(closing(entrants[name]))
-            for name in heat * turns:
-                results[name].append(next(entrants[name]))
+            for _ in range(turns):
+                for name in heat:
+                    results[name].append(next(entrants[name]))
+                if enough(results):
+                    break
         gc.collect()
         torch.cuda.empty_cache()
     return results

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from tango_kernels import policy_loss, token_logprobs
 # The entropy term is large enough that a rival without its gradient would fail the comparison.
 ALGORITHM = AlgorithmConfig(kl_coef=0.1, entropy_coef=0.5)
 Statistics = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+Loss = Callable[[Tensor, Tensor, Tensor], Tensor]  # it has the gradient of the summed cross-entropy
 
 
 @dataclass(frozen=True)
@@ -56,14 +58,30 @@ def _eager(hidden: Tensor, weight: Tensor, tokens: Tensor) -> tuple[Tensor, Tens
     return softmax_statistics(hidden @ weight.T, tokens)
 
 
+def _of_liger(function: Any, hidden: Tensor, weight: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    nll, entropy = function.apply(hidden, weight, tokens, 1.0, -100, 1, True)
+    return -nll, entropy
+
+
 def _liger() -> Statistics:
-    from liger_kernel.ops import LigerFusedLinearScaledCrossEntropyFunction as Function
+    from liger_kernel.ops import LigerFusedLinearScaledCrossEntropyFunction
 
-    def statistics(hidden: Tensor, weight: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        nll, entropy = Function.apply(hidden, weight, tokens, 1.0, -100, 1, True)
-        return -nll, entropy
+    return partial(_of_liger, LigerFusedLinearScaledCrossEntropyFunction)
 
-    return statistics
+
+def _liger_hopper() -> Statistics:
+    """By its own name: the entry above falls back to torch where the `cutedsl` extra is missing."""
+    from liger_kernel.ops.cutedsl.ops.fused_scaled_cross_entropy_sm90 import LigerFusedScaledCrossEntropySM90Function
+
+    return partial(_of_liger, LigerFusedScaledCrossEntropySM90Function)
+
+
+def _trl() -> Statistics:
+    from trl.kernels.chunked_logprob import ChunkedLogProbFunction
+    from trl.trainer.utils import _CHUNKED_LOGPROB_CHUNK_SIZE
+
+    settings = 1.0, _CHUNKED_LOGPROB_CHUNK_SIZE, None, 1.0, ("log_probs", "entropy")
+    return lambda hidden, weight, tokens: ChunkedLogProbFunction.apply(hidden, weight, None, tokens, *settings)[:2]
 
 
 def _verl_triton() -> Statistics:
@@ -83,6 +101,50 @@ RIVALS: dict[str, Callable[[], Statistics]] = {
     "eager": lambda: _eager,
     "torch.compile": partial(torch.compile, _eager, dynamic=False),
     "Liger scaled cross-entropy": _liger,
+    "Liger Hopper kernel": _liger_hopper,
+    "TRL chunked log-probs": _trl,
     "verl linear_cross_entropy": _verl_triton,
     "verl FusedLinearForPPO": _verl_torch,
+}
+
+
+def our_cross_entropy(hidden: Tensor, weight: Tensor, tokens: Tensor) -> Tensor:
+    return policy_loss(hidden, weight, tokens, torch.ones_like(tokens)).loss
+
+
+def _liger_grpo() -> Loss:
+    from liger_kernel.chunked_loss import LigerFusedLinearGRPOLoss
+
+    mean_loss = LigerFusedLinearGRPOLoss(beta=0.0, use_ref_model=False, loss_type="bnpo")
+
+    def loss(hidden: Tensor, weight: Tensor, tokens: Tensor) -> Tensor:
+        ids = tokens.view(4, -1)  # it takes a sequence at a time
+        ones = torch.ones_like(ids, dtype=torch.float32)
+        return len(tokens) * mean_loss(hidden.unflatten(0, ids.shape), weight, ids, ones, ones[:, 0])[0]
+
+    return loss
+
+
+def _quack() -> Loss:
+    from quack.linear_cross_entropy import chunked_linear_cross_entropy
+
+    return partial(chunked_linear_cross_entropy, reduction="sum")
+
+
+def _cut_cross_entropy() -> Loss:
+    from cut_cross_entropy import linear_cross_entropy
+
+    return partial(linear_cross_entropy, reduction="sum", filter_eps=None)  # its filter would change the gradient
+
+
+def _torch_chunked() -> Loss:
+    options = torch.nn.LinearCrossEntropyOptions()
+    return partial(torch.nn.functional.linear_cross_entropy, reduction="sum", options=options)
+
+
+WITHOUT_ENTROPY: dict[str, Callable[[], Loss]] = {
+    "torch linear_cross_entropy": _torch_chunked,
+    "Liger GRPO loss": _liger_grpo,
+    "quack": _quack,
+    "cut-cross-entropy": _cut_cross_entropy,
 }

@@ -30,18 +30,20 @@ from benchmarks import harness
 from tango_fast.algorithm.rewards import ClassAverages
 from tango_fast.algorithm.schedule import plan_step
 from tango_fast.config import Config, Role, RunConfig
-from tango_fast.engines.stops import StopTexts
+from tango_fast.engines.spec import StopTexts
 from tango_fast.model.attention import Varlen
-from tango_fast.model.known import QWEN_7B
+from tango_fast.model.find import QWEN_7B
 from tango_fast.model.packing import PackedBatch
 from tango_fast.model.shape import Shape
 from tango_fast.model.synthetic import tiny_tokenizer
-from tango_fast.monitor.metrics import append_rows, learning_figures, sample_rows, speed_figures
-from tango_fast.orchestrator.event_loop import EventLoop
-from tango_fast.orchestrator.requests import RequestTable
-from tango_fast.orchestrator.rollout import Rollout, RolloutWorkers, Sampler
-from tango_fast.planning.lengths import lengths_of
+from tango_fast.plan import Plan, RolePlan
+from tango_fast.planning.memory import lengths_of
 from tango_fast.records import Arrivals, Completion, Grade, Problem, Request, StepPlan, StepResult
+from tango_fast.rollout.episodes import Rollout, RolloutWorkers, Sampler
+from tango_fast.rollout.event_loop import EventLoop
+from tango_fast.rollout.requests import RequestTable
+from tango_fast.run.folder import append_rows
+from tango_fast.run.metrics import learning_figures, sample_rows, speed_figures
 from tango_fast.runtime.devices import choose_compute, upload
 from tango_fast.runtime.trace import Trace
 from tango_fast.scorers.verifier import VerifierScorer
@@ -111,6 +113,7 @@ class InstantPolicy:
 
     def __init__(self, config: Config, shape: Shape, world: Any) -> None:
         self.settings = config.generator
+        self.plan = RolePlan(config.generator.micro_batch_tokens)
         self.shape = shape
         self.world = world
 
@@ -132,7 +135,7 @@ class InstantPolicy:
         return 1.0
 
 
-def grade(gold: str, response: str, question: str, row: str = "") -> Future[Grade]:
+def grade(problem: Problem, response: str) -> Future[Grade]:
     future = Future[Grade]()
     future.set_result(Grade(len(response) % 2))
     return future
@@ -145,7 +148,11 @@ def roll_out(
     with closing(EventLoop()) as loop:
         requests = RequestTable(0, {role: each.engine for role, each in samplers.items()}, {}, loop.notify)
         workers = RolloutWorkers(samplers, graders, loop, {})
-        rollout = loop.call(partial(Rollout, config, plan, lambda *_: problems, world, workers, requests))
+        rollout = loop.call(
+            partial(
+                Rollout, config, plan, lambda *_: problems, Plan(world.size, world.size), world.rank, workers, requests
+            )
+        )
         for role in samplers:
             loop.call(partial(requests.release, role, [plan.step]))
         while loop.call(lambda: rollout.unfinished):

@@ -1,11 +1,14 @@
 """Each kernel's time, peak memory and share of the measured roofline, beside its rivals."""
 
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from statistics import median
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -16,7 +19,7 @@ from tango_fast.algorithm.advantages import assign_credit, scatter_arguments
 from tango_fast.config import RunConfig
 from tango_fast.errors import first_line
 from tango_fast.runtime.devices import Compute, choose_compute
-from tango_kernels import step_advantages, token_logprobs, token_returns
+from tango_kernels import _tuning, step_advantages, token_logprobs, token_returns
 
 FULL_SIZE = 16384, 3584, 152064  # tokens, and Qwen2.5-7B's head
 FUSED = "ours: policy_loss"
@@ -29,38 +32,40 @@ class Bench:
     def __init__(self, compute: Compute) -> None:
         self.compute = compute
         self.flop_rate, self.byte_rate = harness.ceilings(compute)
+        self.limit = 1e-4 if compute.dtype == torch.float32 else 0.05  # of a rival's relative error
         self.absent: dict[str, str] = {}
 
     def compare(
-        self, entrants: Mapping[str, Work], floor: Callable[[], float], limit: float, rounds: int = 3
+        self, entrants: Mapping[str, Work], floor: Callable[[], float], limit: float, rounds: int = 5
     ) -> list[Row]:
-        """The first entrant is ours. Any other that cannot run here is named, with its reason, and left out."""
+        """The first entrant is ours. Any other that cannot run here, or differs, is named with its reason."""
         expected = next(iter(entrants.values()))()
         running = {}
         device = self.compute.device
         for name, work in entrants.items():
             try:
                 found = work()
-            except Exception as error:
+                for theirs, ours in zip(found, expected, strict=True):
+                    harness.require_same(name, [theirs], [ours], limit)
+                running[name] = work
+            except (Exception, SystemExit) as error:
+                if name.startswith(("ours", "eager")) and not isinstance(error, torch.OutOfMemoryError):
+                    raise
                 self.absent.setdefault(name, f"{type(error).__name__}: {first_line(error)[:150]}")
-                continue
-            for theirs, ours in zip(found, expected, strict=True):
-                harness.require_same(name, [theirs], [ours], limit)
-            running[name] = work
-        times = harness.race(running, device, rounds)
+        turns = [harness.race(running, device, 1) for _ in range(rounds)]
         # A shared machine has slow spells, so a ceiling is the best seen at any point of the run.
         self.flop_rate, self.byte_rate = map(max, harness.ceilings(self.compute), (self.flop_rate, self.byte_rate))
         return [
             {
                 "name": name,
-                "ms": 1e3 * times[name],
+                **harness.median_and_range("ms", [1e3 * turn[name] for turn in turns]),
                 "peak_mib": harness.peak_bytes(work, device) / harness.MIB,
-                "share_of_roofline": floor() / times[name],
+                "share_of_roofline": floor() / median(turn[name] for turn in turns),
             }
             for name, work in running.items()
         ]
 
-    def head(self, size: Sequence[int], rivals: Sequence[str], backward: bool = True) -> list[Row]:
+    def head(self, size: Sequence[int], rivals: Sequence[str], backward: bool = True, rounds: int = 5) -> list[Row]:
         x = heads.Inputs.random(size[0], size[1], size[2], self.compute)
         built: dict[str, heads.Statistics] = {UNFUSED: token_logprobs}
 
@@ -73,8 +78,31 @@ class Bench:
         entrants |= {name: partial(through, name) for name in (UNFUSED, *rivals)}
         torch.compiler.reset()  # each size is compiled afresh, not for dynamic shapes
         flops = (3 if backward else 1) * 2 * math.prod(size)
-        limit = 1e-4 if self.compute.dtype == torch.float32 else 0.05
-        return self.compare(entrants, lambda: flops / self.flop_rate, limit)
+        return self.compare(entrants, lambda: flops / self.flop_rate, self.limit, rounds)
+
+    def without_entropy(self, size: Sequence[int]) -> list[Row]:
+        x = heads.Inputs.random(size[0], size[1], size[2], self.compute)
+        built: dict[str, heads.Loss] = {FUSED: heads.our_cross_entropy}
+
+        def through(name: str) -> Sequence[Tensor]:
+            loss = built[name] = built.get(name) or heads.WITHOUT_ENTROPY[name]()
+            return x.gradients(loss(x.hidden, x.weight, x.tokens))
+
+        entrants: dict[str, Work] = {name: partial(through, name) for name in (FUSED, *heads.WITHOUT_ENTROPY)}
+        return self.compare(entrants, lambda: 6 * math.prod(size) / self.flop_rate, self.limit)
+
+    def tunings(self, size: Sequence[int], grid: Sequence[_tuning.Tuning]) -> list[Row]:
+        """The fastest first."""
+        x = heads.Inputs.random(size[0], size[1], size[2], self.compute)
+
+        def tuned(text: str) -> Sequence[Tensor]:
+            with patch.dict(os.environ, {_tuning.VARIABLE: text}):
+                return heads.fused_loss(x)
+
+        texts = (",".join(map(str, each)) for each in grid)
+        entrants: dict[str, Work] = {text: partial(tuned, text) for text in texts}
+        rows = self.compare(entrants, lambda: 6 * math.prod(size) / self.flop_rate, self.limit)
+        return sorted(rows, key=lambda row: row["ms"])
 
     def scattering(self, problems: int) -> list[Row]:
         credit = assign_credit(GPU.batch("generator", 0, problems), "grpo")
@@ -88,7 +116,7 @@ class Bench:
             for i, (outcome, centre, scale, _) in enumerate(credit.values()):
                 steps = slice(step_starts[i], step_starts[i + 1])
                 rewards = torch.zeros(starts[i + 1] - starts[i], device=self.compute.device)
-                signs = arguments["judgements"][steps, 0]
+                signs = arguments["judgements"][steps, 0].float()
                 rewards[arguments["step_ends"][steps]] = (signs / len(signs) - centre) * scale
                 parts.append(0.9 * outcome + 0.1 * rewards.flip(0).cumsum(0).flip(0))
             return [torch.cat(parts)]
@@ -143,6 +171,14 @@ def main() -> None:
 
     loss = bench.head(size, list(heads.RIVALS))
     harness.print_table(f"Policy loss, forward and backward: {shape}; the roofline is 3 matmuls", loss)
+    plain = bench.without_entropy(size)
+    harness.print_table("Without entropy: cross-entropy, forward and backward", plain)
+    tunings = []
+    if compute.kernels == "triton":
+        grid = [_tuning.Tuning(rows, *launch) for rows in (2048, 4096, 8192) for launch in _tuning.LAUNCHES]
+        tunings = bench.tunings(size, grid[:2] if arguments.quick else grid)
+        harness.print_table("Our policy loss, by the chunk's rows, block and warps", tunings)
+        print(f"The best is {_tuning.VARIABLE}={tunings[0]['name']}")
     logprobs = bench.head(size, list(heads.RIVALS), backward=False)
     harness.print_table("Log-probs and entropy, forward only; the roofline is 1 matmul", logprobs)
     scattering = bench.scattering(problems)
@@ -152,14 +188,16 @@ def main() -> None:
     rivals = [name for name in heads.RIVALS if name not in bench.absent]
     parts = (4, 2)
     sweeps = {
-        "tokens": {tokens // n: bench.head((tokens // n, width, vocabulary), rivals) for n in parts} | {tokens: loss},
-        "vocabulary": {vocabulary // n: bench.head((tokens, width, vocabulary // n), rivals) for n in parts}
+        "tokens": {tokens // n: bench.head((tokens // n, width, vocabulary), rivals, rounds=3) for n in parts}
+        | {tokens: loss},
+        "vocabulary": {vocabulary // n: bench.head((tokens, width, vocabulary // n), rivals, rounds=3) for n in parts}
         | {vocabulary: loss},
     }
     if find_spec("matplotlib"):
+        ran_on = torch.cuda.get_device_name() if compute.device.type == "cuda" else f"{os.cpu_count()} CPU cores"
         plot(
             sweeps,
-            f"Policy loss, forward and backward, on a {compute.device.type} device; hidden {width}",
+            f"Policy loss and gradients, hidden {width}\non {ran_on}: {compute.kernels} kernels, {compute.dtype}",
             arguments.plot,
         )
         print(f"\nThe plot is in {arguments.plot}")
@@ -178,7 +216,9 @@ def main() -> None:
         "ceiling_tflops": bench.flop_rate / 1e12,
     }
     tables = {"loss": loss, "logprobs": logprobs, "scattering": scattering, "sweeps": sweeps, "absent": bench.absent}
-    harness.finish(arguments, compute, figures | tables | {"returns": returns})
+    harness.finish(
+        arguments, compute, figures | tables | {"returns": returns, "without_entropy": plain, "tunings": tunings}
+    )
 
 
 if __name__ == "__main__":

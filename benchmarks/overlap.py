@@ -17,6 +17,7 @@ from benchmarks import cycles, harness
 from tango_fast.config import RunConfig
 from tango_fast.runtime.devices import choose_compute
 from tango_fast.runtime.distributed import launch, rank_count
+from tango_fast.training.measure import timed_cycles
 
 MODES: dict[str, Any] = {
     "serial": cycles.SERIAL,
@@ -32,7 +33,7 @@ def main() -> None:
     workload, turns = cycles.sized(arguments)
     with tempfile.TemporaryDirectory() as folder:
         jobs = cycles.planned_jobs(workload, arguments.engine, ranks, Path(folder), MODES)
-        entrants = {mode: (cycles.our_cycles, job) for mode, job in jobs.items()}
+        entrants = {mode: (timed_cycles, job) for mode, job in jobs.items()}
         timed = launch(RunConfig(), cycles.race, entrants, turns)
     cycles.require_same_work(timed, exact=compute.dtype == torch.float32)
     _, overlap, asynchronous = rows = cycles.rows_of(timed, jobs)

@@ -2,56 +2,76 @@
 
 Both get the same model, prompts, ragged response lengths and β, and neither recomputes activations.
 Both sample with vLLM where it is installed, TRL in its colocated mode, and otherwise with torch.
-Each runs at the micro-batch size that is fastest for it. TRL's first step is replayed through
-our update, and the gradients must agree. Ours runs in serial mode; on a CPU further rows add the overlap,
-which a GPU does not gain from. Figures are the median and range of three steps.
+TRL's first step is replayed through our update, and the gradients must agree. Ours runs in serial mode.
+A pilot finds each side's fastest micro-batch size. On a CPU those two then take turns until the ratio's 95% interval
+is within 10% of it. A GPU holds one side at a time, so there the pilot's turns are the result.
 """
 
 import pickle
 import socket
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib.util import find_spec
 from itertools import count, cycle
 from multiprocessing.connection import Connection
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from benchmarks import harness
-from benchmarks.update import STILL, drift, gradient_of, our_update
-from benchmarks.workload import GROUP_SIZE, PROBLEM, SOLUTION, Workload, workload_for
+from benchmarks.update import STILL, drift, gradient_of, matmul_counter, matmul_flops, our_update
+from benchmarks.workload import GROUP_SIZE, PROBLEM, SOLUTION, TEMPLATE_TOKENS, ScriptedSampler, Workload, workload_for
 from tango_fast.config import AlgorithmConfig, Config, EngineConfig, GeneratorConfig, RunConfig, VerifierConfig
 from tango_fast.data.store import Problems
 from tango_fast.engines.client import child_environment
 from tango_fast.engines.spec import EngineKind
 from tango_fast.errors import InputError
-from tango_fast.launch.preflight import Job, choose_engine, fitting_plan, this_hardware
-from tango_fast.launch.scripted import ScriptedSampler
-from tango_fast.launch.training import build_trainer
 from tango_fast.model.shape import Shape
 from tango_fast.model.source import ModelSource
-from tango_fast.planning.lengths import TEMPLATE_TOKENS
+from tango_fast.planning.advice import fitting_plan
 from tango_fast.records import Completion, Group, Problem, Response
 from tango_fast.runtime.devices import Compute, choose_compute, synchronize
 from tango_fast.runtime.distributed import World, alone
 from tango_fast.runtime.processes import Worker, write_output_to
 from tango_fast.text.prompts import Prompter
 from tango_fast.trainer.policy import Policy
+from tango_fast.training.build import Job, Models, build_trainer
+from tango_fast.training.preflight import choose_engine, this_machine
 
 BETA = 0.001
 TRL = "TRL"
 OURS = "ours"
-CPU_OVERLAP = "ours, with overlap (a CPU's gain only)"
-RATIOS = {OURS: "trl_ratio", CPU_OVERLAP: "cpu_overlap_ratio"}
+FEWEST_TURNS = 8
+MOST_TURNS = 60
+STUDENTS_T = 2.365  # for 95% and the fewest turns
 
-Times = dict[tuple[str, str], float]  # a step's seconds, by trainer and micro-batch size
+
+class Step(NamedTuple):
+    seconds: float
+    sampling: float  # with the weights' way to the engine
+
+    @property
+    def update(self) -> float:
+        return self.seconds - self.sampling
+
+
+Times = dict[tuple[str, int], Step]  # by trainer and micro-batch size
+
+
+def timed(function: Callable[..., Any], device: torch.device, times: list[float]) -> Callable[..., Any]:
+    def call(*arguments: Any) -> Any:
+        results = []
+        times.append(harness.seconds(lambda: results.append(function(*arguments)), device))
+        return results[0]
+
+    return call
 
 
 @dataclass(frozen=True)
@@ -77,6 +97,7 @@ class FirstStep:
 
     groups: list[Group]
     gradient: list[Tensor]
+    flops: int  # of its update's matmuls
 
 
 def run_trl(
@@ -98,6 +119,15 @@ def run_trl(
     ends = torch.tensor(script.lengths, device=compute.device) + max(map(len, script.prompts)) - 1
     groups: list[Group] = []
     gradient: list[Tensor] = []
+    sampling: list[float] = []
+    counter = matmul_counter()
+    counting = ExitStack()
+
+    def sample(prompts: list[Any]) -> Any:
+        sampled = timed(partial(GRPOTrainer._generate, trainer), compute.device, sampling)(prompts)
+        if not gradient:
+            counting.enter_context(counter)
+        return sampled
 
     def end_on_cue(ids: Tensor, scores: Tensor) -> Tensor:
         scores[:, tokenizer.eos_token_id] = torch.where(ends == ids.shape[1], 1e4, -torch.inf)
@@ -115,17 +145,21 @@ def run_trl(
 
     class Watch(TrainerCallback):
         def on_pre_optimizer_step(self, *_: Any, model: Any, **__: Any) -> None:
+            counting.close()
             if not gradient:
                 gradient.extend(parameter.grad.to("cpu", copy=True) for parameter in model.parameters())
 
         def on_step_end(self, _: Any, state: Any, *__: Any, **___: Any) -> None:
             synchronize(compute.device)
-            parent.send_bytes(pickle.dumps(FirstStep(groups, gradient) if state.global_step == 1 else None))
+            first = state.global_step == 1
+            parent.send_bytes(
+                pickle.dumps(FirstStep(groups, gradient, matmul_flops(counter)) if first else sampling[-1])
+            )
             parent.recv()
 
     settings = GRPOConfig(
         output_dir=str(folder / "trl"),
-        max_steps=1 + harness.TURNS,
+        max_steps=1 + MOST_TURNS,
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=len(script.lengths) // micro_batch,
         use_vllm=engine == "vllm",
@@ -153,12 +187,13 @@ def run_trl(
     model = AutoModelForCausalLM.from_pretrained(source.folder, dtype=torch.float32)
     drift(model)
     model.generate = partial(model.generate, logits_processor=LogitsProcessorList([end_on_cue]))
-    data = Dataset.from_dict({"prompt": script.prompts * (1 + harness.TURNS)})
+    data = Dataset.from_dict({"prompt": script.prompts * (1 + MOST_TURNS)})
     trainer = GRPOTrainer(
         model, reward_funcs=reward, args=settings, train_dataset=data, processing_class=tokenizer, callbacks=[Watch()]
     )
     if engine == "vllm":
         _script_vllm(trainer.vllm_generation.llm, script)
+    trainer._generate = sample
     trainer.remove_callback(PrinterCallback)
     trainer.train()
 
@@ -215,16 +250,18 @@ def trl_steps(
     arguments = source, peers.Script(script.prompts, script.lengths), compute, engine, size, folder
     offline = {"USE_HUB_KERNELS": "NO"}  # on a GPU transformers would download kernels; TRL has Liger's
     env = child_environment(compute.device) | meeting | offline
-    worker = Worker("benchmarks.peers:serve_trl", *arguments, env=env)
+    worker = Worker(peers.serve_trl, *arguments, env=env)
+
+    sampling = []
 
     def step() -> None:
         worker.connection.send(None)
-        worker.connection.recv()
+        sampling.append(worker.connection.recv())
 
     try:
         keep(worker.connection.recv())
         while True:  # on the host's clock: the worker waits for its own device
-            yield {(TRL, f"{size} sequences"): harness.seconds(step, torch.device("cpu"))}
+            yield {(TRL, size): Step(harness.seconds(step, torch.device("cpu")), sampling[-1])}
     except EOFError:
         raise SystemExit(f"TRL failed:\n{(folder / 'trl.log').read_text()[-3000:]}") from None
     finally:
@@ -232,7 +269,6 @@ def trl_steps(
 
 
 def our_steps(
-    name: str,
     world: World,
     source: ModelSource,
     script: Script,
@@ -253,36 +289,36 @@ def our_steps(
     algorithm = AlgorithmConfig(problems=len(script.prompts), kl_coef=BETA, entropy_coef=0.0)
     run = RunConfig(str(folder), processes=1)
     config = Config(run, generator=generator, verifier=VerifierConfig(enabled=False), algorithm=algorithm)
-    config = config.changed({"schedule.mode": "overlap" if name == CPU_OVERLAP else "serial"})
+    config = config.changed({"schedule.mode": "serial"})
     problems = [Problem(prompt, "0") for prompt in script.prompts]
     prompter = Prompter(config, "generator", source.tokenizer(), ())
-    plan = fitting_plan(config, {"generator": Shape(source.config)}, this_hardware(config, world.compute, engine))
-    endless = replace(source, stop_ids=())
-    job = Job(
-        config.changed(plan.settings),
-        Problems.store(problems),
-        {"generator": endless},
-        {"generator": prompter},
-        engine,
-        plan,
+    plan = fitting_plan(
+        config, {"generator": Shape(source.config)}, this_machine(config.changed({"engine.kind": engine}))[1]
     )
+    endless = replace(source, stop_ids=())
+    job = Job(config, Problems.store(problems), Models({"generator": endless}, {"generator": prompter}, engine, plan))
     with build_trainer(world, job) as scheduler:
         policy = scheduler.colocator.policies["generator"]
         samplers = scheduler.rollouts.workers.samplers
         samplers["generator"] = ScriptedSampler(**vars(samplers["generator"]), length=lambda seed: next(lengths))
         drift(policy.model)
-        policy.settings = replace(generator, micro_batch_tokens=budgets[0])
+        policy.plan = replace(policy.plan, micro_batch_tokens=budgets[0])
         check(policy, algorithm)
 
+        sampling: list[float] = []
+        rollouts: Any = scheduler.rollouts
+        rollouts.sample = timed(rollouts.sample, world.compute.device, sampling)
+
         def step(budget: int) -> None:
-            policy.settings = replace(generator, micro_batch_tokens=budget)
+            policy.plan = replace(policy.plan, micro_batch_tokens=budget)
             if scheduler.step(next(numbers)).stats.tokens != sum(script.lengths):
                 raise SystemExit("our engine did not sample the scripted lengths")
 
         step(budgets[0])
         while True:
             yield {
-                (name, f"{size} tokens"): harness.seconds(partial(step, size), world.compute.device) for size in budgets
+                (OURS, size): Step(harness.seconds(partial(step, size), world.compute.device), sampling[-1])
+                for size in budgets
             }
 
 
@@ -292,34 +328,61 @@ class Agreement:
 
     first: FirstStep | None = None
     error: float = 0.0
+    flops: dict[str, int] = field(default_factory=dict)
 
     def keep(self, first: FirstStep) -> None:
         self.first = first
+        self.flops[TRL] = first.flops
 
     def check(self, policy: Policy, algorithm: AlgorithmConfig) -> None:
         assert self.first
-        found = gradient_of(policy, partial(our_update, policy, self.first.groups, algorithm, 0.0))
+        with matmul_counter() as counter:
+            found = gradient_of(policy, partial(our_update, policy, self.first.groups, algorithm, 0.0))
+        self.flops[OURS] = matmul_flops(counter)
         # In fp32, what is left comes from TRL adding 1e-4 to a group's std where the paper adds 1e-6.
         limit = 1e-3 if policy.world.compute.dtype == torch.float32 else 0.1
         self.error = harness.require_same(TRL, found, self.first.gradient, limit)
 
 
-def figures_of(turns: Mapping[str, Sequence[Times]]) -> dict[str, Any]:
-    """A ratio is taken within each turn, between the micro-batch sizes that have each side's best median."""
-    times = {key: [turn[key] for turn in each] for each in turns.values() for key in each[0]}
-    rows = [
-        {"trainer": trainer, "micro_batch": size, **harness.median_and_range("seconds", seconds)}
-        for (trainer, size), seconds in times.items()
-    ]
+def fastest(turns: Mapping[str, Sequence[Times]], trainer: str) -> tuple[int, list[Step]]:
+    """The micro-batch size that has the best median, and its steps."""
+    steps = {key[1]: [turn[key] for turn in each] for each in turns.values() for key in each[0] if key[0] == trainer}
+    return min(steps.items(), key=lambda item: median(step.seconds for step in item[1]))
 
-    def best(trainer: str) -> list[float]:
-        return min((seconds for (name, _), seconds in times.items() if name == trainer), key=median)
 
-    figures: dict[str, Any] = {"rows": rows}
-    for trainer, name in RATIOS.items():
-        if trainer in turns:
-            figures |= harness.median_and_range(name, [a / b for a, b in zip(best(TRL), best(trainer), strict=True)])
-    return figures
+def ratios(turns: Mapping[str, Sequence[Times]], part: str = "seconds") -> list[float]:
+    pairs = zip(fastest(turns, TRL)[1], fastest(turns, OURS)[1], strict=True)
+    return [getattr(theirs, part) / getattr(ours, part) for theirs, ours in pairs]
+
+
+def interval(turns: Mapping[str, Sequence[Times]]) -> list[float] | None:
+    """Of the ratios' geometric mean."""
+    logs = np.log(ratios(turns))
+    if len(logs) < FEWEST_TURNS:
+        return None
+    margin = STUDENTS_T * logs.std(ddof=1) / len(logs) ** 0.5
+    return np.exp([logs.mean() - margin, logs.mean() + margin]).tolist()
+
+
+def settled(turns: Mapping[str, Sequence[Times]]) -> bool:
+    low, high = interval(turns) or (1, np.inf)
+    return high / low <= 1.1
+
+
+def figures_of(turns: Mapping[str, Sequence[Times]], flops: Mapping[str, int]) -> dict[str, Any]:
+    rows = []
+    for trainer, unit in ((TRL, "sequences"), (OURS, "tokens")):
+        size, steps = fastest(turns, trainer)
+        row = {"trainer": trainer, "micro_batch": f"{size} {unit}", "update_tflop": flops[trainer] / 1e12}
+        for part in ("seconds", "sampling", "update"):
+            row |= harness.median_and_range(part, [getattr(step, part) for step in steps])
+        rows.append(row)
+    return (
+        {"rows": rows, "turns": len(steps), "trl_ratio_interval": interval(turns)}
+        | harness.median_and_range("trl_ratio", ratios(turns))
+        | harness.median_and_range("sampling_ratio", ratios(turns, "sampling"))
+        | harness.median_and_range("update_ratio", ratios(turns, "update"))
+    )
 
 
 def main() -> None:
@@ -336,30 +399,31 @@ def main() -> None:
     workload = workload_for(compute, arguments.quick)
     sizes = [5] if arguments.quick else [2, 5, 10, 20]
     budgets = workload.budgets
-    modes = [OURS, CPU_OVERLAP]
     if compute.device.type == "cuda":  # neither side could hold more without recomputation, and time is short
         workload = workload if arguments.quick else replace(workload, problems=8, scale=1 / 3)
         sizes = [5] if arguments.quick else [5, 10]
         budgets = budgets[:2]
-        modes = [OURS]
-    turns = 1 if arguments.quick else harness.TURNS
     agreement = Agreement()
     with alone(RunConfig()) as world, tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         source = workload.model(folder / "model", compute)
         script = Script.write(workload)
-        entrants = {f"{TRL} {n}": trl_steps(source, script, compute, engine, n, folder, agreement.keep) for n in sizes}
-        for name in modes:
-            entrants[name] = our_steps(name, world, source, script, engine, budgets, folder, agreement.check)
-        figures = figures_of(harness.take_turns(entrants, compute.device, turns))
+
+        def entrants(sizes: Sequence[int], budgets: Sequence[int]) -> dict[str, harness.Turns[Times]]:
+            theirs = {str(n): trl_steps(source, script, compute, engine, n, folder, agreement.keep) for n in sizes}
+            return theirs | {OURS: our_steps(world, source, script, engine, budgets, folder, agreement.check)}
+
+        turns = harness.take_turns(entrants(sizes, budgets), compute.device, 1 if arguments.quick else harness.TURNS)
+        if compute.device.type == "cpu" and not arguments.quick:
+            finalists = entrants([fastest(turns, TRL)[0]], [fastest(turns, OURS)[0]])
+            turns = harness.take_turns(finalists, compute.device, MOST_TURNS, settled)
+    figures = figures_of(turns, agreement.flops)
     title = f"A GRPO step: {workload.name}, {workload.problems} problems x {GROUP_SIZE}, lengths x {workload.scale:.3g}"
     harness.print_table(f"{title}; both sample with {engine}", figures["rows"])
-    print()
-    for name in modes:
-        low, high = figures[f"{RATIOS[name]}_range"]
-        print(f"TRL's best over {name}: {figures[RATIOS[name]]:.2f}, from {low:.2f} to {high:.2f}.")
+    shown = {name: figure for name, figure in figures.items() if name != "rows"}
+    harness.print_table("TRL's time over ours", [shown])
     print(f"The gradients differ by {agreement.error:.1e}.")
-    figures |= {"model": workload.name, "engine": engine, "turns": turns, "gradient_error": agreement.error}
+    figures |= {"model": workload.name, "engine": engine, "gradient_error": agreement.error}
     harness.finish(arguments, compute, figures | {"response_tokens": sum(script.lengths)})
 
 

@@ -109,7 +109,7 @@ def plain_update(
     """One optimizer step at temperature 1; returns the gradient's norm. The flags switch on our first two savings."""
     compute = policy.world.compute
     credit = assign_credit(groups, algorithm.estimator)
-    batches = [MicroBatch(samples, compute) for samples in micro_batches(groups, policy.settings.micro_batch_tokens)]
+    batches = [MicroBatch(samples, compute) for samples in micro_batches(groups, policy.plan.micro_batch_tokens)]
 
     def logprobs(batch: MicroBatch, hidden: Tensor, weight: Tensor) -> Tensor:
         if fused_head:

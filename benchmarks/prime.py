@@ -43,7 +43,7 @@ def ours(generator: Policy, reward_model: Policy, groups: Sequence[Group]) -> No
 
 def plain(generator: Policy, reward_model: Policy, groups: Sequence[Group]) -> None:
     compute = generator.world.compute
-    batches = [MicroBatch(samples, compute) for samples in micro_batches(groups, generator.settings.micro_batch_tokens)]
+    batches = [MicroBatch(samples, compute) for samples in micro_batches(groups, generator.plan.micro_batch_tokens)]
 
     def logprobs(model: Any, batch: MicroBatch) -> Tensor:
         def head(hidden: Tensor, weight: Tensor) -> Tensor:
@@ -100,7 +100,7 @@ def main() -> None:
 
         def run(step: Any, budget: int) -> None:
             for policy in policies:
-                policy.settings = replace(STILL, micro_batch_tokens=budget)
+                policy.plan = replace(policy.plan, micro_batch_tokens=budget)
             step(*policies, groups)
 
         error = 0.0

@@ -45,7 +45,7 @@ class Variant:
     attention_passes: int  # in units of one forward; backward counts as 2
 
     def run(self, policy: Policy, budget: int, *batches: Sequence[Group]) -> None:
-        policy.settings = replace(policy.settings, micro_batch_tokens=budget)
+        policy.plan = replace(policy.plan, micro_batch_tokens=budget)
         policy.model.recompute(self.recompute)
         for groups in batches:
             self.update(policy, groups, AlgorithmConfig(problems=len(groups)), ALPHA)
@@ -72,25 +72,32 @@ def gradient_of(policy: Policy, work: Callable[[], object]) -> list[Tensor]:
     seen: list[Tensor] = []
 
     def keep(*_: object) -> None:
-        seen[:] = [parameter.grad.to_local().to("cpu", copy=True) for parameter in policy.model.parameters()]
+        trained = (parameter for parameter in policy.model.parameters() if parameter.requires_grad)
+        seen[:] = [parameter.grad.to_local().to("cpu", copy=True) for parameter in trained]
 
     with policy.optimizer.register_step_pre_hook(keep):
         work()
     return seen
 
 
-def flops(variant: Variant, policy: Policy, budget: int, cycle: Sequence[Sequence[Group]]) -> float:
-    """Matmuls are counted as they run. Attention, which the counter gets wrong, is its causal pairs."""
-
+def matmul_counter() -> FlopCounterMode:
     def accumulating(_: object, a: Sequence[int], b: Sequence[int], *__: object, **___: object) -> int:
         return 2 * a[0] * a[1] * b[1]
 
     aten = torch.ops.aten
-    with FlopCounterMode(
-        display=False, custom_mapping={aten.addmm_: accumulating, aten.addmm: accumulating}
-    ) as counter:
+    return FlopCounterMode(display=False, custom_mapping={aten.addmm_: accumulating, aten.addmm: accumulating})
+
+
+def matmul_flops(counter: FlopCounterMode) -> int:
+    return sum(n for op, n in counter.get_flop_counts()["Global"].items() if "mm" in op.__name__)
+
+
+def flops(variant: Variant, policy: Policy, budget: int, cycle: Sequence[Sequence[Group]]) -> float:
+    """Matmuls are counted as they run. Attention, which the counter gets wrong, is its causal pairs."""
+
+    with matmul_counter() as counter:
         variant.run(policy, budget, *cycle)
-    matmuls = sum(n for op, n in counter.get_flop_counts()["Global"].items() if "mm" in op.__name__)
+    matmuls = matmul_flops(counter)
     if variant.update is our_update:
         batches = [pack(batch) for groups in cycle for (batch,) in balance(groups, 1, budget, policy.shape.pair_cost)]
         pairs = sum(int((batch.positions + 1).sum()) for batch in batches)

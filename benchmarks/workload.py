@@ -1,5 +1,6 @@
 """The recipe's shapes and lengths, at full size on a GPU and in proportion on a CPU."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import NormalDist
@@ -9,14 +10,16 @@ import numpy as np
 import torch
 
 from tango_fast.config import Config, Role
-from tango_fast.model.known import QWEN_1_5B, dimensions
-from tango_fast.model.source import ModelSource, find_model
+from tango_fast.model.find import QWEN_1_5B, dimensions, find_model
+from tango_fast.model.source import ModelSource
 from tango_fast.model.synthetic import write_random_model
-from tango_fast.planning.lengths import TEMPLATE_TOKENS
-from tango_fast.records import Completion, Group, Response
+from tango_fast.planning.memory import lengths_of
+from tango_fast.records import Completion, Group, Request, Response, Tokens
+from tango_fast.rollout.episodes import Sampler
 from tango_fast.runtime.devices import Compute
 
 GROUP_SIZE = 5
+TEMPLATE_TOKENS = {role: lengths_of(Config(), role).template for role in Config().roles}  # of the shipped ones
 # Log-normal (μ, σ), fitted to the token counts of ProcessBench's 1,790 solutions by 7B and 8B models.
 PROBLEM = (4.20, 0.66)
 SOLUTION = (6.40, 0.57)
@@ -80,3 +83,13 @@ QUICK = Workload("toy Qwen2", dimensions(2, 64, 96, 2, 1, 384), 1 / 64, 2, (128,
 
 def workload_for(compute: Compute, quick: bool) -> Workload:
     return QUICK if quick else GPU if compute.device.type == "cuda" else CPU
+
+
+@dataclass(frozen=True)
+class ScriptedSampler(Sampler):
+    """Each request is given its length. It has no stop text to pay for, as a rival has none."""
+
+    length: Callable[[int], int]  # from the request's seed
+
+    def request(self, prompt: Tokens, seed: int, step: int, stop: str) -> Request:
+        return Request(prompt, seed, self.length(seed), self.settings.temperature, priority=step)

@@ -1,24 +1,25 @@
 """The Python API. docs/api.md describes it. Heavy imports wait until a call needs them."""
 
+import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from tango_fast.config import ROLES, Config, Role
+from tango_fast.config import ROLES, Config, Role, Settings
 from tango_fast.config_file import build_config
 from tango_fast.errors import InputError
 from tango_fast.records import Choice, Review
 
 Models = Config | str | Path  # a config, or the path of a run's folder, a checkpoint, a model or a config
-Function = Callable[..., Any]
+Function = Callable[..., object]
 
 
 def train(
     config: Config,
     *,
-    data: Iterable[Mapping[str, Any]] | None = None,
+    data: Iterable[Mapping[str, object]] | None = None,
     reward: Function | None = None,
     advantage: Function | None = None,
     loss: Function | None = None,
@@ -26,15 +27,15 @@ def train(
     on_step: Callable[[dict[str, Any]], None] | None = None,
 ) -> Path:
     """Train, or resume what `run.dir` holds. Returns that folder. The keywords stand in for the config's own."""
-    from tango_fast.commands import train
     from tango_fast.data.sources import save_rows
+    from tango_fast.training import start
 
     if not isinstance(config, Config):
         raise InputError(f"train needs a Config, not {config!r}: pass it through load_config")
     given = _named({"grading.reward": reward, "algorithm.advantage": advantage, "algorithm.loss": loss})
     given |= _named({"eval.step_labels": step_labels})
     given |= {} if data is None else {"data.train": str(save_rows(data))}
-    train.train(_config(config.changed(given)), on_step)
+    start.train(_config(config, given), on_step)
     return Path(config.run.dir)
 
 
@@ -46,10 +47,11 @@ def evaluate(
     out: str | Path | None = None,
 ) -> dict[str, Any]:
     """Score the models, by default on their own `eval.benchmarks`. Returns what `summary.json` holds."""
-    from tango_fast.commands import evaluate
+    from tango_fast.inference import evaluate
 
     given = _named({"grading.reward": reward}) | ({"eval.benchmarks": benchmarks} if benchmarks else {})
-    return evaluate.evaluate(_config(_config(models).changed(given)), Path(out) if out else None)
+    summary = evaluate.evaluate(_config(models, given, scores=True), Path(out) if out else None)
+    return json.loads(json.dumps(asdict(summary)))
 
 
 def export(
@@ -59,10 +61,10 @@ def export(
     role: Role = "generator",
     step: int | None = None,
     merge: bool = True,
-    dtype: str = "float32",
+    dtype: str = "auto",
 ) -> Path:
     """Write one role of a checkpoint as a Hugging Face folder, which is returned."""
-    from tango_fast.checkpoint import export
+    from tango_fast.run import export
 
     export.export(Path(run), role, Path(out), step, merge, dtype=dtype)
     return Path(out)
@@ -72,22 +74,22 @@ class Loaded:
     """Keeps models loaded between calls, until `close` or the end of a `with`. Its thread must outlive it."""
 
     def __init__(self, models: Models, roles: Sequence[Role] = ("verifier",)) -> None:
-        from tango_fast.launch.inference import InferenceService
+        from tango_fast.inference.service import InferenceService
 
         if not roles or not set(roles) <= set(ROLES):
             raise InputError(f"roles = {roles!r}: give a list of generator, verifier or both")
         self._config = _config(models)
         self._stack = ExitStack()
-        self._started, _ = self._stack.enter_context(InferenceService(self._config, roles).started())
+        self._started, _ = self._stack.enter_context(InferenceService.of(self._config, roles).started())
         self._closed = False
 
     def verify(self, pairs: Iterable[tuple[str, str | Sequence[str]]], *, votes: int = 1) -> list[Review]:
-        from tango_fast.commands import ask
+        from tango_fast.inference import ask
 
         return ask.verify(self._config, pairs, votes, self._open())
 
     def solve(self, questions: Iterable[str], *, samples: int = 8, votes: int = 1) -> list[Choice]:
-        from tango_fast.commands import ask
+        from tango_fast.inference import ask
 
         return ask.solve(self._config, questions, samples, votes, self._open())
 
@@ -109,26 +111,38 @@ class Loaded:
 
 def verify(models: Models, pairs: Iterable[tuple[str, str | Sequence[str]]], *, votes: int = 1) -> list[Review]:
     """Judge each (question, solution) step by step. A solution is a text, or a list of its steps."""
-    from tango_fast.commands import ask
+    from tango_fast.inference import ask
 
     return ask.verify(_config(models), pairs, votes)
 
 
 def solve(models: Models, questions: Iterable[str], *, samples: int = 8, votes: int = 1) -> list[Choice]:
     """Sample solutions to each question, and pick one by the verifier's votes; with no votes, by majority."""
-    from tango_fast.commands import ask
+    from tango_fast.inference import ask
 
     return ask.solve(_config(models), questions, samples, votes)
 
 
-def _config(models: Models) -> Config:
-    from tango_fast.launch.trained import config_for
+def grade(response: str, answer: str) -> bool:
+    """Whether the response's boxed answer equals this one, by the maths grader. Only a reward has a time limit."""
+    from tango_fast.grading.answers import is_correct
+    from tango_fast.text.parsing import answer_boxes
 
+    boxes = answer_boxes(response)
+    return bool(boxes) and is_correct(str(answer), boxes)
+
+
+def _config(models: Models, given: Settings | None = None, scores: bool = False) -> Config:
+    from tango_fast.inference.trained import config_for
+
+    given = given or {}
     # `dataclasses.replace` checks nothing, so a Config is validated again.
-    return build_config(asdict(models)) if isinstance(models, Config) else config_for(models)
+    return (
+        build_config(asdict(models.changed(given))) if isinstance(models, Config) else config_for(models, given, scores)
+    )
 
 
-def _named(functions: Mapping[str, Function | None]) -> dict[str, Any]:
+def _named(functions: Mapping[str, Function | None]) -> dict[str, object]:
     from tango_fast.runtime.functions import name_callable
 
     return {key: name_callable(function, key) for key, function in functions.items() if function is not None}

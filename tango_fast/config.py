@@ -4,45 +4,66 @@ These are plain frozen dataclasses that pydantic validates in config_file.py, so
 compute (policy, engines, benchmarks) import without it. docs/config.md describes each key.
 """
 
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal
-
-from tango_fast.scorers.kinds import GRADE_ALONE, SCORER_KINDS, ScorerKind
 
 Role = Literal["generator", "verifier"]
 ROLES: tuple[Role, ...] = ("generator", "verifier")
 Estimator = Literal["grpo", "rloo", "reinforce_pp"]
-StepStyle = Literal["tags", "paragraphs"]
+StepStyle = str  # one of STEP_STYLES, or the user's function
+STEP_STYLES = ("tags", "paragraphs", "thinking")
 AlphaSchedule = Literal["exp", "linear", "cosine", "constant"]
 ClassWeighting = Literal["sqrt_inverse", "inverse", "none"]
 Sharing = Literal["auto", "none", "verifier", "engines", "all"]
 Offload = Literal["auto", "none", "idle_role", "optimizer"]
+Command = Literal["train", "sft", "distill"]  # those that have a run folder
 Check = Literal["", "math", "truth", "literal", "table"]  # how an answer is graded; "" is as `grading` says
 PaperRow = Literal[
+    "none",
     "sft",
     "grpo",
-    "grpo_tango",
     "rloo",
-    "rloo_tango",
     "reinforce_pp",
+    "prime",
+    "grpo_tango",
+    "rloo_tango",
     "reinforce_pp_tango",
     "grpo_tango_300",
-    "prime",
-    "none",
 ]
-Component = Literal["generator", "verifier", "trainer"]  # the two engines, and an update's working memory
-
-# For each memory.sharing, the sets of components that may hold a device together.
-PHASES: dict[Sharing, tuple[set[Component], ...]] = {
-    "none": ({"generator"}, {"verifier"}, {"trainer"}),
-    "verifier": ({"generator"}, {"verifier", "trainer"}),
-    "engines": ({"generator", "verifier"}, {"verifier", "trainer"}),
-    "all": ({"generator", "verifier", "trainer"},),
-}
-
-VERSION = "0.3.0"
+Settings = Mapping[str, object]  # by dotted key
+VERSION = "0.4.0"
 BUILTIN = "builtin:"  # prefix of the models, data and templates that need no download
+
+
+@dataclass(frozen=True)
+class ScorerKind:
+    """What a kind of scorer needs of engines, memory and exports. The rest of the trainer asks for these needs."""
+
+    name: str
+    generative: bool = False  # its model is sampled from, so it has an engine and steps of its own
+    rates: bool = False  # its model scores in a forward pass, and any learning is within the generator's step
+    scalar_head: bool = False  # in place of the language model's, read at a solution's last token
+    step_head: bool = False  # likewise, but of two labels, and read after each step
+    # Its model starts as the generator's, reads the generator's own tokens, and holds the reference for both.
+    mirrors_generator: bool = False
+    blended: bool = False  # its advantages join the outcome's by α
+    template: str = ""  # the built-in one, if not the verifier's
+    defaults: Mapping[str, float] = field(default_factory=dict, hash=False)  # of the verifier's keys
+
+    @property
+    def judges_steps(self) -> bool:
+        return self.generative or self.step_head
+
+
+GRADE_ALONE = ScorerKind("none")
+SCORER_KINDS = {  # by verifier.kind
+    "generative": ScorerKind("generative", generative=True, blended=True),
+    "orm": ScorerKind("orm", rates=True, scalar_head=True, blended=True, template="outcome"),
+    "prm": ScorerKind("prm", rates=True, step_head=True, blended=True, template="outcome", defaults={"frozen": True}),
+    "prime": ScorerKind("prime", rates=True, mirrors_generator=True, defaults={"weight_decay": 0.0, "grad_clip": 10.0}),
+}
 
 
 def listed(sources: str | tuple[str, ...]) -> tuple[str, ...]:
@@ -84,6 +105,7 @@ class DataConfig(_Table):
     answer: str = ""
     where: str = ""
     keep_context: bool = False
+    weights: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -113,7 +135,7 @@ class RoleConfig(_Table):
     grad_clip: float = _ranged(1.0, gt=0)
     lora_rank: int = _ranged(0, ge=0)
     lora_alpha: float = _ranged(32.0, gt=0)
-    # The planner replaces these three defaults.
+    # At their defaults, these three are left to the planner.
     micro_batch_tokens: int = _ranged(0, ge=0)
     recompute_layers: int = _ranged(-1, ge=-1)
     cache_gib: float = _ranged(0.0, ge=0)
@@ -144,7 +166,9 @@ class VerifierConfig(RoleConfig):
     max_prompt_tokens: int = _ranged(4096, ge=1)
     max_response_tokens: int = _ranged(4096, ge=1)
     format_weight: float = _ranged(0.8, ge=0)
-    kind: Literal["generative", "orm", "prime"] = "generative"
+    kind: Literal["generative", "orm", "prm", "prime"] = "generative"
+    verdict: str = ""
+    step_separator: str = "\n"  # a PRM's
     beta: float = _ranged(0.05, gt=0)  # PRIME's
     reference: str = ""  # of a PRIME model that has been trained
 
@@ -170,6 +194,7 @@ class AlgorithmConfig(_Table):
     importance_cap: float = _ranged(0.0, ge=0)
     verify_share: float = _ranged(1.0, gt=0, le=1)
     zero_advantage_share: float = _ranged(1.0, gt=0, le=1)
+    reference_share: float = _ranged(1.0, gt=0, le=1)
     shuffle_labels: bool = False
     verify_by_alpha: bool = False
     keep_accuracy: tuple[float, float] = (0.0, 1.0)
@@ -203,11 +228,6 @@ class ScheduleConfig(_Table):
     verifier_steps: int = _ranged(1, ge=1)
     steps_per_wake: int = _ranged(1, ge=1, le=64)
     split: Literal["auto", True, False] = "auto"
-
-    @property
-    def splits(self) -> bool:
-        """Whether half the ranks solve and half verify. The planner replaces "auto"."""
-        return self.split is True
 
     @property
     def async_staleness(self) -> int:
@@ -293,8 +313,14 @@ class LogConfig(_Table):
     wandb: str = ""
 
 
+_SECRET = re.compile(r"(?i)(^|_)(token|key|secret|password|credentials?)$|extra_config$")  # of vLLM's arguments
 SHARED_WITH_PRIME: tuple[str, ...] = ("trust_remote_code", "template", "chat", "system_prompt", "chat_arguments")
 SHARED_WITH_PRIME += ("max_prompt_tokens", "max_response_tokens")
+
+
+def _redacted(options: Settings) -> dict[str, object]:
+    inner = {key: _redacted(value) if isinstance(value, dict) else value for key, value in options.items()}
+    return {key: "***" if _SECRET.search(key) else value for key, value in inner.items()}
 
 
 @dataclass(frozen=True)
@@ -330,6 +356,20 @@ class Config(_Table):
         return SCORER_KINDS[self.verifier.kind] if self.verifier.enabled else GRADE_ALONE
 
     @property
+    def functions(self) -> dict[str, str]:
+        """The user's own, by key."""
+        style = self.generator.step_style
+        named = {
+            "grading.reward": self.grading.reward,
+            "algorithm.advantage": self.algorithm.advantage,
+            "algorithm.loss": "" if self.algorithm.loss in LOSSES else self.algorithm.loss or ":",
+            "eval.step_labels": self.eval.step_labels,
+            "generator.step_style": "" if style in STEP_STYLES else style or ":",
+            "verifier.verdict": self.verifier.verdict if self.scorer.generative else "",
+        }
+        return {key: name for key, name in named.items() if name}
+
+    @property
     def sampled_roles(self) -> tuple[Role, ...]:
         """Those that have an engine."""
         return ROLES if self.scorer.generative else ("generator",)
@@ -344,6 +384,7 @@ class Config(_Table):
         """The settings that give up the paper's exact update for speed or memory."""
         verified = self.algorithm.verify_share
         kept = self.algorithm.zero_advantage_share
+        referenced = self.algorithm.reference_share
         steps = self.schedule.steps_per_wake
         named = {
             f"staleness up to {self.schedule.async_staleness}": self.schedule.async_staleness,
@@ -351,19 +392,19 @@ class Config(_Table):
             "verifying fewer steps as α fades": self.algorithm.verify_by_alpha,
             f"verifying {verified:g} of groups": verified < 1,
             f"keeping {kept:g} of zero-advantage groups": kept < 1,
+            f"the KL term on {referenced:g} of steps": referenced < 1,
             "FP8 rollouts": self.engine.fp8,
-            f"vLLM options {self.engine.vllm}": self.engine.vllm,
+            f"vLLM options {self.without_secrets().engine.vllm}": self.engine.vllm,
             **{f"LoRA for the {role}": settings.lora_rank for role, settings in self.roles.items()},
         }
         return [name for name, made in named.items() if made]
 
-    def training_only(self, role: Role) -> "Config":
-        """For planning SFT: this role stands as the generator, with no other model and no reference."""
-        settings = {f"generator.{key.name}": getattr(self.roles[role], key.name) for key in fields(RoleConfig)}
-        alone = {"verifier.enabled": False, "algorithm.kl_coef": 0, "schedule.mode": "serial", "memory.sharing": "none"}
-        return self.changed(settings | alone | {"schedule.split": False})
+    def without_secrets(self) -> "Config":
+        """As it may be stored or shown."""
+        endpoint = re.sub(r"(?:^(?!\w+://)|(?<=://)).*(?=@)|(?<=\?).*", "***", self.distill.endpoint)
+        return self.changed({"engine.vllm": _redacted(self.engine.vllm), "distill.endpoint": endpoint})
 
-    def changed(self, values: Mapping[str, Any]) -> "Config":
+    def changed(self, values: Settings) -> "Config":
         """A copy with these dotted keys set. The values are not validated."""
         config = self
         for key, value in values.items():

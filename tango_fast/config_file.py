@@ -12,16 +12,20 @@ from pathlib import Path
 from typing import Any, get_args
 
 from tango_fast.config import (
+    GRADE_ALONE,
     LOSSES,
     OFF_POLICY_CAP,
     REINFORCE_PP_DEFAULTS,
     RESERVED_VLLM_OPTIONS,
+    SCORER_KINDS,
+    STEP_STYLES,
     Config,
+    Settings,
+    listed,
 )
 from tango_fast.errors import InputError
 from tango_fast.foreign_keys import our_name_for
 from tango_fast.runtime.files import open_text
-from tango_fast.scorers.kinds import kind_of
 
 KEY_TYPES = {
     f"{table.name}.{key.name}": key.type for table in fields(Config) for key in fields(getattr(Config, table.name))
@@ -29,7 +33,7 @@ KEY_TYPES = {
 
 _OPEN_TABLES = ("engine.vllm.", "generator.chat_arguments.", "verifier.chat_arguments.")
 
-Overrides = Mapping[str, Any] | Sequence[str]
+Overrides = Settings | Sequence[str]
 
 _PACKAGE = Path(__file__).parent
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"  # or a checkout
@@ -40,7 +44,7 @@ def load_config(path: str | Path, overrides: Overrides = ()) -> Config:
     return build_config(read_values(path, overrides))
 
 
-def read_values(path: str | Path, overrides: Overrides) -> dict[str, Any]:
+def read_values(path: str | Path, overrides: Overrides) -> dict[str, object]:
     """The dotted keys that the file, its bases and the overrides set."""
     return _read(_find(str(path), Path())) | parse_overrides(overrides)
 
@@ -56,7 +60,7 @@ def _find(name: str, folder: Path) -> Path:
     raise InputError(f"config {path}: No such file; give a TOML file, or one of {', '.join(shipped)}")
 
 
-def _read(path: Path, above: tuple[Path, ...] = ()) -> dict[str, Any]:
+def _read(path: Path, above: tuple[Path, ...] = ()) -> dict[str, object]:
     if path.resolve() in above:
         raise InputError(f"config {path} is its own base: name another file there")
     with open_text(path) as file:
@@ -69,18 +73,18 @@ def _read(path: Path, above: tuple[Path, ...] = ()) -> dict[str, Any]:
     if not isinstance(base, str):
         raise InputError(f"base = {base!r} in {path}: give the path or name of one config")
     under = _read(_find(base, path.parent), (*above, path.resolve())) if base else {}
-    return under | dict(_flatten(tables))
+    return under | dict(flatten(tables))
 
 
-def build_config(values: Mapping[str, Any]) -> Config:
+def build_config(values: Settings) -> Config:
     """Validate dotted keys and their values."""
     from pydantic import TypeAdapter, ValidationError
 
-    values = dict(_flatten(values))
-    tables: dict[str, dict[str, Any]] = {}
+    values = dict(flatten(values))
+    tables: dict[str, dict[str, object]] = {}
     if values.get("algorithm.estimator") == "reinforce_pp":
         tables["algorithm"] = dict(REINFORCE_PP_DEFAULTS)
-    tables["verifier"] = dict(kind_of({"kind": values.get("verifier.kind")}).defaults)
+    tables["verifier"] = dict(SCORER_KINDS.get(str(values.get("verifier.kind")), GRADE_ALONE).defaults)
     for key, value in values.items():
         if key not in KEY_TYPES and not key.startswith(_OPEN_TABLES):
             raise InputError(f"unknown key {key!r}: {_suggestion(key)}")
@@ -116,21 +120,21 @@ def _suggestion(key: str) -> str:
     return f"did you mean {close[0]}?" if close else "docs/config.md lists the keys"
 
 
-def _flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flatten(table: Settings, prefix: str = "") -> Iterator[tuple[str, object]]:
     for name, value in table.items():
         if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{name}.")
+            yield from flatten(value, f"{prefix}{name}.")
         else:
             yield prefix + name, value
 
 
-def parse_overrides(overrides: Overrides) -> dict[str, Any]:
+def parse_overrides(overrides: Overrides) -> dict[str, object]:
     if isinstance(overrides, Mapping):
-        return dict(_flatten(overrides))
+        return dict(flatten(overrides))
     return dict(map(_parse_override, [overrides] if isinstance(overrides, str) else overrides))
 
 
-def _parse_override(override: str) -> tuple[str, Any]:
+def _parse_override(override: str) -> tuple[str, object]:
     key, equals, text = override.partition("=")
     if not equals:
         raise InputError(f"override {override!r} has no '=': write key=value, as in run.steps=10")
@@ -139,8 +143,8 @@ def _parse_override(override: str) -> tuple[str, Any]:
     except tomllib.TOMLDecodeError:
         value = {"True": True, "False": False}.get(text, text)
     takes_text = str in (KEY_TYPES.get(key), *get_args(KEY_TYPES.get(key)))
-    listed = isinstance(value, list) and KEY_TYPES.get(key) is not str
-    return key, text if takes_text and not isinstance(value, str) and not listed else value
+    is_list = isinstance(value, list) and KEY_TYPES.get(key) is not str
+    return key, text if takes_text and not isinstance(value, str) and not is_list else value
 
 
 def _clashes(config: Config) -> Iterator[str]:
@@ -153,15 +157,13 @@ def _clashes(config: Config) -> Iterator[str]:
         yield f"run.date = {config.run.date!r}: write it as 2026-01-31"
     if config.data.where and not all(config.data.where.partition("=")[:2]):
         yield f"data.where = {config.data.where!r}: write column=value, as in ability=math"
-    functions = {
-        "grading.reward": config.grading.reward,
-        "algorithm.advantage": algorithm.advantage,
-        "algorithm.loss": "" if algorithm.loss in LOSSES else algorithm.loss or ":",
-        "eval.step_labels": config.eval.step_labels,
-    }
-    for key, name in functions.items():
-        if name and not all(name.rpartition(":")):
-            others = f", or one of {', '.join(LOSSES)}" if key == "algorithm.loss" else ""
+    weights = config.data.weights
+    if weights and (len(weights) != len(listed(config.data.train)) or min(weights) <= 0):
+        yield f"data.weights = {list(weights)}: give one number above 0 for each source of data.train"
+    for key, name in config.functions.items():
+        if not all(name.rpartition(":")):
+            names = {"algorithm.loss": LOSSES, "generator.step_style": STEP_STYLES}.get(key)
+            others = f", or one of {', '.join(names)}" if names else ""
             yield f"{key} = {name!r}: write FILE.py:function or module:function{others}"
     if 0 < algorithm.dual_clip <= 1 + (algorithm.clip_high or algorithm.clip):
         yield f"algorithm.dual_clip = {algorithm.dual_clip} is within the usual clip: raise it, or use 0 for none"
@@ -170,7 +172,7 @@ def _clashes(config: Config) -> Iterator[str]:
     if 0 < config.eval.temperature < 0.01:
         yield f"eval.temperature = {config.eval.temperature}: use 0.01 or more, or 0 for the role's own"
     if config.distill.endpoint and not config.distill.endpoint.startswith(("http://", "https://")):
-        yield f"distill.endpoint = {config.distill.endpoint!r}: give its URL, as in http://127.0.0.1:8000/v1"
+        yield "distill.endpoint is no URL: give one, as in http://127.0.0.1:8000/v1"
     for role, settings in config.roles.items():
         if (settings.system_prompt or settings.chat_arguments) and not (settings.chat or config.distill.endpoint):
             yield f"{role}.system_prompt and chat_arguments are for a chat template: set {role}.chat = true"
@@ -211,10 +213,12 @@ def _scorer_clashes(config: Config) -> Iterator[str]:
     size = algorithm.group_size
     if not (0 <= low <= high <= 1 and any(low <= right / size <= high for right in range(size + 1))):
         yield f"algorithm.keep_accuracy = [{low}, {high}] would keep no group of {size}: widen it, within [0, 1]"
+    if kind.step_head and not (config.verifier.frozen and config.verifier.step_separator):
+        yield "a PRM is read after each step and never trained: set verifier.frozen = true, and a step_separator"
     if kind.rates and (config.generator.frozen or config.sft.role == "verifier"):
         yield f"verifier.kind = {kind.name!r} learns only in generator steps: unfreeze the generator, and use `train`"
     if kind.rates and (algorithm.verify_share < 1 or algorithm.verify_by_alpha or algorithm.shuffle_labels):
-        yield f"verifier.kind = {kind.name!r} verifies nothing: remove verify_share, verify_by_alpha and shuffle_labels"
+        yield f"verifier.kind = {kind.name!r} has no engine: remove verify_share, verify_by_alpha and shuffle_labels"
     if algorithm.advantage and algorithm.zero_advantage_share < 1:
         yield "algorithm.zero_advantage_share needs the built-in advantages: set it to 1, or remove algorithm.advantage"
     if kind.mirrors_generator and config.verifier.frozen:
@@ -238,6 +242,8 @@ def _trade_clashes(config: Config) -> Iterator[str]:
     for key in ("verify_share", "zero_advantage_share"):
         if getattr(algorithm, key) < 1 and algorithm.estimator == "reinforce_pp":
             yield f"algorithm.{key} below 1 would bias reinforce_pp, which whitens over the batch: use grpo or rloo"
+    if algorithm.reference_share < 1 and "algorithm.loss" in config.functions:
+        yield "algorithm.reference_share below 1 would give your own loss no ref_logprobs on some steps: set it to 1"
     reserved = RESERVED_VLLM_OPTIONS & options.keys()
     if reserved:
         yield f"engine.vllm.{min(reserved)} is set by the trainer: remove it, and see docs/config.md"
@@ -252,7 +258,7 @@ def _trade_clashes(config: Config) -> Iterator[str]:
 
 
 def _split_clashes(config: Config) -> Iterator[str]:
-    if not config.schedule.splits:
+    if config.schedule.split is not True:
         return
     if "verifier" not in config.sampled_roles:
         yield "schedule.split = true gives half the ranks to a generative verifier, and this run has none: use 'auto'"

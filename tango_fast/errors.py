@@ -1,7 +1,14 @@
-"""How the user is told: the log, and the two failures that are reported as one line, with no traceback."""
+"""How the user is told: the log, and the failures that are reported as one line, with no traceback."""
 
 import errno
 import logging
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+log = logging.getLogger("tango_fast")
+progress = log.getChild("progress")  # of a long wait, which `noting` never holds back
 
 
 class InputError(Exception):
@@ -12,8 +19,16 @@ class RunError(Exception):
     """A run that started cannot go on. The message gives the cause."""
 
 
+@dataclass(frozen=True)
+class Fault:
+    """Why a run saves and stops."""
+
+    message: str
+    function: str = ""  # the key of a user's function that is to blame; a resume may then mend it
+
+
 class StepFailed(RunError):
-    """On every rank alike, so that the steps before it can still be saved."""
+    """On every rank alike, so that the steps before it can still be saved. Its argument is a Fault."""
 
 
 class Stopped(Exception):
@@ -24,6 +39,10 @@ def first_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0]
 
 
+def described(error: BaseException) -> str:
+    return f"{type(error).__name__}: {first_line(error)}"
+
+
 def explained(error: OSError) -> str:
     """Of a failure that the system reports."""
     full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -31,7 +50,37 @@ def explained(error: OSError) -> str:
     return f"{first_line(error)}: {remedy}, and run the same command again"
 
 
+def warn(message: str, *arguments: object) -> None:
+    log.warning(f"warning: {message}", *arguments)
+
+
+class Note(NamedTuple):
+    level: int
+    text: str
+
+
+@contextmanager
+def noting(hold: bool = True) -> Iterator[list[Note]]:
+    """Collects what is logged. Held notes are for `show`, once nothing is wrong, so that an error stands alone."""
+    notes: list[Note] = []
+
+    def note(record: logging.LogRecord) -> bool:
+        notes.append(Note(record.levelno, record.getMessage()))
+        return not hold
+
+    log.filters.insert(0, note)
+    try:
+        yield notes
+    finally:
+        log.removeFilter(note)
+
+
+def show(notes: Iterable[Note]) -> None:
+    for level, text in dict.fromkeys(notes):
+        log.log(level, "%s", text)
+
+
 def show_log() -> None:
     """For the command line and the processes that it starts."""
     logging.basicConfig(format="%(message)s")
-    logging.getLogger("tango_fast").setLevel(logging.INFO)
+    log.setLevel(logging.INFO)

@@ -1,8 +1,7 @@
 """The frozen records that stages pass to each other."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from enum import Enum
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -12,14 +11,7 @@ from tango_fast.config import Role
 
 Tokens = NDArray[np.int32]
 StepLabels = tuple[bool | None, ...]  # the truth about each step of a solution; None where it is not known
-
-
-class Reading(Enum):
-    """How data files and model folders are read. Only checkpoint/released.py asks for an earlier version's way."""
-
-    TODAY = "today"
-    V0_2 = "0.2"
-    V0_1 = "0.1"
+Rating = float | tuple[float, ...] | None  # a reward model's, of a solution or of each step; None if it is too long
 
 
 @dataclass(frozen=True)
@@ -27,6 +19,11 @@ class Problem:
     question: str
     answer: str
     row: str = ""  # as JSON, with its gold as it was stored, if the reward asks for more than these two
+    # Where rows are read with what was written for them: for `sft`, `verify`, `grade` and a verifying teacher.
+    solution: str = ""
+    verification: str = ""
+    truncated: bool = False
+    source: str = field(default="", compare=False)  # the name of its data set
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +36,11 @@ class Request:
     stop: str = ""  # sampling ends with the token that completes this text
     priority: int = 0  # the lowest starts first
 
+    def continuing(self, cut: "Completion") -> "Request":
+        """For the rest of a sample that met its stop text too soon. It has new draws, since the first were used."""
+        prompt = np.concatenate([self.prompt, cut.tokens])
+        return replace(self, prompt=prompt, seed=self.seed ^ 1, max_tokens=self.max_tokens - len(cut.tokens), stop="")
+
 
 @dataclass(frozen=True, eq=False)
 class Completion:
@@ -49,16 +51,21 @@ class Completion:
     truncated: bool = False
     version: int = 0  # how many of its role's updates the sampling weights had had
 
+    def followed_by(self, rest: "Completion") -> "Completion":
+        tokens = np.concatenate([self.tokens, rest.tokens])
+        return Completion(tokens, np.concatenate([self.logprobs, rest.logprobs]), rest.truncated, self.version)
+
 
 @dataclass(frozen=True)
 class Grade:
     reward: float
     status: Literal["graded", "no_answer", "timeout", "error"] = "graded"
     parts: Mapping[str, float] = field(default_factory=dict, hash=False)  # that a user's reward gives, for the metrics
+    step_rewards: tuple[float, ...] | None = None  # likewise; +1 and -1 count as a verifier's judgements do
 
     @property
     def correct(self) -> bool:
-        return self.reward > 0.5
+        return self.parts.get("correct", self.reward) > 0.5
 
     @property
     def known(self) -> bool:
@@ -81,6 +88,7 @@ class Verdict:
     judgements: tuple[bool, ...] | None  # None unless exactly the solution's K > 0 steps are judged
     final: bool | None
     format_score: float
+    failed: bool = False  # the user's function for reading it
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,6 +106,13 @@ class Attempt:
     grade: Grade
     verifier_prompt: Tokens | None  # None where no verification was called for
     verifications: tuple[Verification, ...]  # empty also where that prompt was too long
+
+    def step_rewards(self, verifications: int = 1) -> tuple[tuple[float, ...] | None, ...]:
+        """By each verification, None where it is unusable. Those of the user's reward count as much as each one's."""
+        judged = [sample.verdict.judgements for sample in self.verifications] or [None] * max(1, verifications)
+        signs = [tuple(2.0 * passed - 1 for passed in each) if each else None for each in judged]
+        own = self.grade.step_rewards
+        return tuple(tuple(np.add(each, own) / 2) if each and own else each or own for each in signs)
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,7 +152,7 @@ class Response:
     reward: float = 0.0
     weight: float = 1.0  # the class weight
     step_ends: tuple[int, ...] = ()
-    judgements: tuple[tuple[bool, ...] | None, ...] = (None,)  # one entry for each of the R verifications
+    judgements: tuple[tuple[float, ...] | None, ...] = (None,)  # for each of the R verifications; False is -1
     token_rewards: NDArray[np.floating] | None = None  # a reward model's, in place of judgements
     advantages: NDArray[np.floating] | None = None  # of every token, where the scorer has its own estimator
     ref_logprobs: NDArray[np.floating] | None = None  # where the scorer has computed them already
@@ -196,12 +211,25 @@ class UpdateStats:
 
 
 @dataclass(frozen=True)
+class EngineWork:
+    passes: int = 0  # through the model
+    drafted: int = 0  # tokens
+    accepted: int = 0
+
+    def __add__(self, other: "EngineWork") -> "EngineWork":
+        return EngineWork(self.passes + other.passes, self.drafted + other.drafted, self.accepted + other.accepted)
+
+    def __sub__(self, other: "EngineWork") -> "EngineWork":
+        return EngineWork(self.passes - other.passes, self.drafted - other.drafted, self.accepted - other.accepted)
+
+
+@dataclass(frozen=True)
 class StepResult:
     plan: StepPlan
     episodes: Sequence[Episode]  # every rank's, by index
     stats: UpdateStats
     staleness: Mapping[Role, int]  # of each role's oldest sample
-    passes: Mapping[Role, int]  # that each role's busiest engine made during the step
+    work: Mapping[Role, EngineWork]  # during the step: the busiest engine's passes, and all the engines' drafts
     dropped: Sequence[Episode] = ()
     scorer_figures: Mapping[str, float | None] = field(default_factory=dict)
     groups: Sequence[Group] = ()  # that were trained on
@@ -218,7 +246,8 @@ class Review:
     correct: bool | None  # None if no final judgement was readable
     approval: float  # the share of all the votes that say "correct"
     verifications: tuple[str, ...]  # empty if the solution was too long to verify
-    score: float | None = None  # a reward model's probability that the solution is right
+    score: float | None = None  # a reward model's probability that the solution is right; a PRM's least
+    step_scores: tuple[float, ...] = ()  # a PRM's, for each step
 
 
 @dataclass(frozen=True)

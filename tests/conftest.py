@@ -18,6 +18,10 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    import forking
+
+    if not (torch.cuda.is_available() or config.getoption("--standin")):  # a forked child would lack that device
+        forking.install()
     if config.getoption("--standin") and not config.getoption("numprocesses", None):  # not in xdist's controller
         import standin
 

@@ -1,8 +1,7 @@
 """Small models, made-up batches, and a naive trainer to compare with."""
 
 import json
-from contextlib import contextmanager
-from dataclasses import asdict
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -10,17 +9,22 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from tango_fast.config import Config, RunConfig
+from tango_fast.config import Config, GradingConfig, RunConfig
 from tango_fast.config_file import load_config
+from tango_fast.data.load import Needs, load_problems
+from tango_fast.errors import log, noting
+from tango_fast.grading.graders import Graders
 from tango_fast.model.origin import Origin
 from tango_fast.model.synthetic import random_model, tiny_tokenizer
 from tango_fast.records import Completion, Group, Response
+from tango_fast.training.preflight import builtin_folder, warmed
+from tango_fast.training.start import make_builtin_models, prepare
 
 ROOT = Path(__file__).parent.parent
 CPU = RunConfig(device="cpu")
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 CASES = ROOT / "tests/cases"
-ORIGIN = Origin("generator", "{problem}", asdict(Config()))
+ORIGIN = Origin("generator", "{problem}", Config())
 VOCABULARY = 384  # more than the tokenizer has, as in Qwen's models
 
 
@@ -188,3 +192,41 @@ def alive(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
     except OSError:
         return False
+
+
+def cached_model(role):
+    make_builtin_models()
+    return warmed(builtin_folder())[role]
+
+
+def prepared(config, command="train"):
+    return prepare(config, command)[0]
+
+
+@contextmanager
+def logged():
+    """A list that gets the texts of what is logged, at the end."""
+    texts = []
+    level = log.level
+    log.setLevel("INFO")
+    try:
+        with noting() as notes:
+            yield texts
+    finally:
+        log.setLevel(level)
+    texts += [note.text for note in notes]
+
+
+def notes_of(config):
+    with logged():
+        return [note.text for note in prepare(config, "train")[1].notes]
+
+
+def problems_and_notes(data, gold="required"):
+    with logged() as notes:
+        problems = load_problems(Config(data=data), Needs(gold))
+    return problems, notes
+
+
+def graders_of(*settings, **named):
+    return closing(Graders(Config(grading=GradingConfig(*settings, **named))))

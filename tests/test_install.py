@@ -15,7 +15,7 @@ import pytest
 from packaging.requirements import Requirement
 from support import ROOT
 
-pytestmark = pytest.mark.vllm  # the environment of `make test-vllm` is the one that has uv
+pytestmark = pytest.mark.install
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = PROJECT["optional-dependencies"]

@@ -14,10 +14,10 @@ from functools import partial
 from benchmarks.simulation.clock import Clock
 from benchmarks.simulation.cluster import Cluster
 from benchmarks.simulation.parts import Ledger, VirtualEngine, VirtualLoop
+from benchmarks.workload import TEMPLATE_TOKENS
 from tango_fast.algorithm.schedule import oldest_version, version_at
 from tango_fast.config import Role
 from tango_fast.planning import timing
-from tango_fast.planning.lengths import TEMPLATE_TOKENS
 from tango_fast.records import Attempt, Completion, Episode, Request, StepResult, Tokens
 
 
@@ -72,7 +72,7 @@ def critical_path(cluster: Cluster, results: Sequence[StepResult]) -> float:
             for ready, own in sorted(whole, reverse=True):  # all that is ready this late must come after it
                 tokens += own
                 end = max(end, max(began, ready) + timing.rounds(roles[role], tokens / cluster.size, *planned))
-            clock.sleep(end + timing.optimizer_step(roles[role], config.memory.offload) - clock.now)
+            clock.sleep(end + timing.optimizer_step(roles[role], cluster.plan.offload) - clock.now)
             wake(role, version_at(config, role, result.plan.step + 1))
         return clock.now
 

@@ -13,23 +13,25 @@ import torch
 from benchmarks.simulation.balancing import SharedBalance
 from benchmarks.simulation.clock import Clock
 from benchmarks.simulation.parts import Ledger, Network, VirtualEngine, VirtualLoop, VirtualPolicy
+from benchmarks.workload import ScriptedSampler
 from tango_fast.algorithm.rewards import ClassAverages
 from tango_fast.algorithm.schedule import batch_rows
 from tango_fast.config import Config, Role, RunConfig
-from tango_fast.launch.scripted import PROBLEMS, Script, ScriptedPrompter, ScriptedSampler
 from tango_fast.model.shape import Shape
-from tango_fast.orchestrator.colocate import Colocator
-from tango_fast.orchestrator.rollout import RolloutWorkers, Sampler
-from tango_fast.orchestrator.rollout_manager import RolloutManager
-from tango_fast.orchestrator.scheduler import Scheduler
-from tango_fast.planning.footprint import Footprint, Hardware
-from tango_fast.planning.lengths import Lengths
-from tango_fast.records import Grade, StepResult
+from tango_fast.plan import Plan
+from tango_fast.planning.choose import make_plan
+from tango_fast.planning.memory import Footprint, Hardware, Lengths
+from tango_fast.records import Grade, Problem, StepResult
+from tango_fast.rollout.colocate import Colocator
+from tango_fast.rollout.episodes import RolloutWorkers, Sampler
+from tango_fast.rollout.manager import RolloutManager
+from tango_fast.rollout.step import Scheduler
 from tango_fast.runtime.devices import choose_compute
 from tango_fast.runtime.distributed import World
 from tango_fast.runtime.trace import Trace
 from tango_fast.scorers.base import Scorer
 from tango_fast.scorers.verifier import VerifierScorer
+from tango_fast.training.scripted import PROBLEMS, Script, ScriptedPrompter
 
 GRADING = 0.02  # seconds
 
@@ -44,7 +46,7 @@ class Rank:
 
 
 class Cluster:
-    """`config` has the planner's choices made. Response lengths are drawn, unless a `script` gives them."""
+    """Without a `plan`, the planner makes one. Response lengths are drawn, unless a `script` gives them."""
 
     def __init__(
         self,
@@ -53,18 +55,23 @@ class Cluster:
         hardware: Hardware,
         scale: float = 1.0,
         script: Script | None = None,
+        plan: Plan | None = None,
     ) -> None:
         self._script = script
         self.config = config
         self.size = hardware.ranks
         self.clock = Clock()
         self._scale = scale
-        self.roles = {r: Footprint(config, r, shapes[r], hardware, config.memory.shard_ranks) for r in config.roles}
+        self.plan = plan or make_plan(config, shapes, hardware).plan
+        planned = config.changed(self.plan.settings)
+        self.roles = {
+            r: Footprint(planned, r, shapes[r], hardware, self.plan.shard_ranks, self.plan.split) for r in config.roles
+        }
         self._network = Network(self.clock, range(self.size))
-        shards = min(self.size, config.memory.shard_ranks)  # one rank may play its part of a larger group
+        shards = min(self.size, self.plan.shard_ranks)  # one rank may play its part of a larger group
         self._shard_groups = [Network(self.clock, range(n, n + shards)) for n in range(0, self.size, shards)]
 
-    def grade(self, gold: str, response: str, question: str, row: str = "") -> Any:
+    def grade(self, problem: Problem, response: str) -> Any:
         return self.clock.timer(GRADING, Grade(len(response) % 3 == 0))
 
     def run(self, limit: float = 1e5) -> list[Rank]:
@@ -82,7 +89,7 @@ class Cluster:
         rank = Rank(Ledger(self.roles["generator"].hardware.concurrent))
         lengths = {r: Lengths._make(math.ceil(n * self._scale) for n in each.lengths) for r, each in self.roles.items()}
         collective = partial(self._network.collective, number)
-        in_shard_group = partial(self._shard_groups[number // config.memory.shard_ranks].collective, number)
+        in_shard_group = partial(self._shard_groups[number // self.plan.shard_ranks].collective, number)
         world: Any = SimpleNamespace(rank=number, size=self.size, cores=1, gather=partial(collective, "gather"))
         world.compute = choose_compute(RunConfig(device="cpu"))
         world.sum = partial(World.sum, world)
@@ -106,9 +113,9 @@ class Cluster:
             ]
 
         graders: Any = SimpleNamespace(submit=self.grade)
-        colocator = Colocator(config, world, rank.engines, load, trace)
+        colocator = Colocator(self.plan, world, rank.engines, load, trace)
         workers = RolloutWorkers(samplers, graders, VirtualLoop(clock), {})
-        rollouts = RolloutManager(config, world, colocator, workers, batch_at, trace)
+        rollouts = RolloutManager(config, self.plan, world, colocator, workers, batch_at, trace)
         scorer = (VerifierScorer if config.verifier.enabled else Scorer)(config, ClassAverages())
         scheduler = Scheduler(config, colocator, rollouts, scorer, trace)
         began = clock.now

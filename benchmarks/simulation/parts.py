@@ -19,11 +19,11 @@ from torch import Tensor
 
 from benchmarks.simulation.clock import Clock
 from tango_fast.model.packing import PackedBatch
-from tango_fast.orchestrator.event_loop import EventLoop
+from tango_fast.plan import RolePlan
 from tango_fast.planning import timing
-from tango_fast.planning.footprint import Footprint
-from tango_fast.planning.lengths import TEMPLATE_TOKENS
-from tango_fast.records import Completion, Request
+from tango_fast.planning.memory import Footprint
+from tango_fast.records import Completion, EngineWork, Request
+from tango_fast.rollout.event_loop import EventLoop
 from tango_kernels import PolicyLoss
 
 GATHER = 0.005  # seconds
@@ -129,6 +129,7 @@ class VirtualLoop(EventLoop):
 
 
 class VirtualEngine:
+    failure = None
     """Continuous batching: each pass adds to every live request, and takes longer the more there are.
 
     Drafts are accepted at their mean rate, so a response has the same length in every mode, in fewer passes.
@@ -140,6 +141,7 @@ class VirtualEngine:
         self._ledger = ledger
         self._name = f"{role.role} engine"
         self._cache = role.settings.cache_gib * 2**30
+        self._most_live = role.live_requests(self._cache)
         self._waiting: list[tuple[int, int, Request, Future[Completion]]] = []
         self._live: list[tuple[float, int, Request, Future[Completion]]] = []  # by where `_tokens` ends each
         self._keys = itertools.count()
@@ -158,8 +160,8 @@ class VirtualEngine:
         self.sampled: list[Completion] = []
 
     @property
-    def passes(self) -> int:
-        return round(self._passes)
+    def work(self) -> EngineWork:
+        return EngineWork(round(self._passes))
 
     def submit_all(self, futures: Mapping[Request, Future[Completion]]) -> None:
         for request, future in futures.items():
@@ -234,9 +236,9 @@ class VirtualEngine:
         self._clock.after(0, self._advance)
 
     def _admit(self) -> None:
-        while self._waiting and len(self._live) < self._role.config.engine.max_sequences:
+        while self._waiting and len(self._live) < self._most_live:
             _, key, request, future = self._waiting[0]
-            template = min(len(request.prompt), TEMPLATE_TOKENS[self._role.role])  # it is cached once for all
+            template = min(len(request.prompt), self._role.lengths.template)  # it is cached once for all
             held = self._context + len(request.prompt) - len(self._live) * template
             if self._live and held * self._role.token_cache > self._cache:
                 break
@@ -258,6 +260,7 @@ class VirtualPolicy:
         self._collective = collective
         self.world = world
         self.settings = role.settings
+        self.plan = RolePlan(role.settings.micro_batch_tokens, role.settings.recompute_layers)
         self.shape = role.shape
         self.has_reference = True
         self.offloader = SimpleNamespace(fetch=self._fetch, wait=lambda: None)

@@ -8,5 +8,15 @@ from tango_kernels._logprobs import token_logprobs
 from tango_kernels._policy_loss import KLKind, PolicyLoss, policy_loss
 from tango_kernels._step_advantages import step_advantages
 from tango_kernels._token_returns import token_returns
+from tango_kernels._tuning import tuning
 
-__all__ = ["Backend", "KLKind", "PolicyLoss", "policy_loss", "step_advantages", "token_logprobs", "token_returns"]
+__all__ = [
+    "Backend",
+    "KLKind",
+    "PolicyLoss",
+    "policy_loss",
+    "step_advantages",
+    "token_logprobs",
+    "token_returns",
+    "tuning",
+]

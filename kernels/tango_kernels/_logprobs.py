@@ -6,21 +6,22 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from tango_kernels._backend import Backend, uses_triton
+from tango_kernels._backend import Backend, operator, uses_triton
 from tango_kernels._head import (
+    IGNORED,
     HeadGradients,
     Scaling,
-    check_head,
+    as_rows,
+    clear_row,
     logit_chunks,
+    per_row,
     row_gradient,
-    row_launch,
     row_statistics,
     torch_gradient,
     torch_statistics,
-    wide,
 )
+from tango_kernels._tuning import row_launch
 
 
 @triton.jit
@@ -36,7 +37,12 @@ def logprobs_forward_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     i = tl.program_id(0).to(tl.int64)
-    logp, entropy, lse = row_statistics(logits + i * V, tl.load(tokens + i), inv_temperature, bound, V, BLOCK)
+    token = tl.load(tokens + i)
+    logp = tl.zeros([], tl.float32)
+    entropy = tl.zeros([], tl.float32)
+    lse = tl.zeros([], tl.float32)
+    if token != IGNORED:
+        logp, entropy, lse = row_statistics(logits + i * V, token, inv_temperature, bound, V, BLOCK)
     tl.store(logp_out + i, logp)
     tl.store(entropy_out + i, entropy)
     tl.store(lse_out + i, lse)
@@ -56,51 +62,88 @@ def logprobs_backward_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     i = tl.program_id(0).to(tl.int64)
+    token = tl.load(tokens + i)
+    if token == IGNORED:
+        clear_row(logits + i * V, V, BLOCK)
+        return
     row_gradient(
-        logits + i * V, tl.load(tokens + i), inv_temperature, bound, tl.load(lse + i), tl.load(entropy + i),
+        logits + i * V, token, inv_temperature, bound, tl.load(lse + i), tl.load(entropy + i),
         tl.load(d_logp + i), tl.load(d_entropy + i), V, BLOCK,
     )  # fmt: skip
 
 
-class _TokenLogprobs(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        tokens: Tensor,
-        scaling: Scaling,
-        chunk_rows: int | None,
-        fused: bool,
-    ) -> tuple[Tensor, Tensor]:
-        logp, entropy, lse = (hidden.new_empty(len(hidden), dtype=wide(hidden.dtype)) for _ in range(3))
-        for rows, logits in logit_chunks(hidden, weight, chunk_rows):
-            if fused:
-                vectors = (vector[rows] for vector in (tokens, logp, entropy, lse))
-                launch = row_launch(len(weight))
-                logprobs_forward_kernel[(len(logits),)](logits, *vectors, *scaling.kernel_arguments, **launch)
-            else:
-                logp[rows], entropy[rows] = torch_statistics(logits, tokens[rows], scaling)
-        ctx.save_for_backward(hidden, weight, tokens, lse, entropy)
-        ctx.settings = scaling, chunk_rows, fused
-        return logp, entropy
+def _forward(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    tokens: Tensor,
+    divisor: float,
+    bound: float | None,
+    chunk_rows: int | None,
+    fused: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    scaling = Scaling(divisor, bound)
+    logp, entropy, lse = per_row(hidden, 3)
+    for rows, logits in logit_chunks(hidden, weight.to(hidden.dtype), bias, chunk_rows):
+        if fused:
+            vectors = (vector[rows] for vector in (tokens, logp, entropy, lse))
+            launch = row_launch(len(weight))
+            logprobs_forward_kernel[(len(logits),)](logits, *vectors, *scaling.kernel_arguments, **launch)
+        else:
+            logp[rows], entropy[rows] = torch_statistics(logits, tokens[rows], scaling)
+    return logp, entropy, lse if fused else lse.zero_()
 
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, d_logp: Tensor, d_entropy: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, tokens, lse, entropy = ctx.saved_tensors
-        scaling, chunk_rows, fused = ctx.settings
-        gradients = HeadGradients(hidden, weight, ctx.needs_input_grad)
-        for rows, logits in logit_chunks(hidden, weight, chunk_rows):
-            vectors = [vector[rows].contiguous() for vector in (entropy, d_logp, d_entropy)]
-            if fused:
-                logprobs_backward_kernel[(len(logits),)](
-                    logits, tokens[rows], lse[rows], *vectors, *scaling.kernel_arguments, **row_launch(len(weight))
-                )
-            else:
-                torch_gradient(logits, tokens[rows], scaling, *vectors)
-            gradients.add(rows, logits)
-        return gradients.hidden, gradients.weight, None, None, None, None
+
+def _gradients(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    tokens: Tensor,
+    lse: Tensor,
+    entropy: Tensor,
+    d_logp: Tensor,
+    d_entropy: Tensor,
+    divisor: float,
+    bound: float | None,
+    chunk_rows: int | None,
+    fused: bool,
+    wanted: list[bool],
+) -> tuple[Tensor, Tensor, Tensor]:
+    scaling = Scaling(divisor, bound)
+    weight = weight.to(hidden.dtype)
+    gradients = HeadGradients(hidden, weight, wanted)
+    for rows, logits in logit_chunks(hidden, weight, bias, chunk_rows):
+        vectors = [vector[rows].contiguous() for vector in (entropy, d_logp, d_entropy)]
+        if fused:
+            logprobs_backward_kernel[(len(logits),)](
+                logits, tokens[rows], lse[rows], *vectors, *scaling.kernel_arguments, **row_launch(len(weight))
+            )
+        else:
+            torch_gradient(logits, tokens[rows], scaling, *vectors)
+        gradients.add(rows, logits)
+    return gradients.totals()
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    _, entropy, lse = output
+    ctx.save_for_backward(*inputs[:4], lse, entropy)
+    ctx.settings = inputs[4:]
+    ctx.mark_non_differentiable(lse)
+
+
+def _backward(ctx: Any, d_logp: Tensor, d_entropy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    wanted = list(ctx.needs_input_grad[:3])
+    gradients: Any = _gradients if hasattr(ctx, "eager") else torch.ops.tango.token_logprobs_backward
+    found = gradients(*ctx.saved_tensors, d_logp, d_entropy, *ctx.settings, wanted)
+    return *(grad if asked else None for grad, asked in zip(found, wanted, strict=True)), *[None] * 5
+
+
+_operator = operator("token_logprobs", _forward, lambda hidden, *_: tuple(per_row(hidden, 3)), _save, _backward)
+operator(
+    "token_logprobs_backward",
+    _gradients,
+    lambda hidden, weight, *rest: HeadGradients(hidden, weight, rest[-1]).totals(),
+)
 
 
 def token_logprobs(
@@ -108,17 +151,19 @@ def token_logprobs(
     weight: Tensor,
     tokens: Tensor,
     *,
+    bias: Tensor | None = None,
     temperature: float = 1.0,
     logit_scale: float = 1.0,
     softcap: float | None = None,
     chunk_rows: int | None = None,
     backend: Backend | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Return (log-probs, entropy), each [N] in fp32, for hidden [N, H], weight [V, H] and tokens [N].
+    """Return (log-probs, entropy) in fp32, each shaped as tokens [...], for hidden [..., H] and weight [V, H].
 
-    Both are differentiable. At most `chunk_rows` rows of logits exist at once; backward recomputes them.
+    Both are differentiable, and 0 at a token of -100. At most `chunk_rows` rows of logits exist at once; backward
+    recomputes them.
     """
-    check_head(hidden, weight, tokens)
+    rows, targets = as_rows(hidden, weight, bias, tokens)
     scaling = Scaling.of(temperature, logit_scale, softcap)
-    fused = uses_triton(backend, hidden)
-    return _TokenLogprobs.apply(hidden, weight, tokens.contiguous(), scaling, chunk_rows, fused)
+    logp, entropy, _ = _operator(rows, weight, bias, targets, *scaling, chunk_rows, uses_triton(backend, hidden))
+    return logp.view(tokens.shape), entropy.view(tokens.shape)

@@ -16,23 +16,27 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from tango_kernels._backend import Backend, check_vectors, uses_triton
+from tango_kernels._backend import Backend, check_vectors, operator, uses_triton
 from tango_kernels._head import (
+    IGNORED,
     HeadGradients,
     Scaling,
-    check_head,
+    as_rows,
+    clear_row,
     logit_chunks,
+    needs_gradients,
+    per_row,
     row_gradient,
-    row_launch,
     row_statistics,
     torch_gradient,
     torch_statistics,
     wide,
 )
+from tango_kernels._tuning import row_launch
 
 KLKind = Literal["low_var_kl", "mse", "kl", "abs"]
+_KL_KINDS = get_args(KLKind)
 
 # Exponents stop here, so that a wild log-ratio gives a finite loss, and 0 under a zero weight.
 MAX_EXPONENT = tl.constexpr(20.0)
@@ -40,10 +44,10 @@ MAX_EXPONENT = tl.constexpr(20.0)
 
 class PolicyLoss(NamedTuple):
     loss: Tensor  # [] the weighted sum over tokens; the only differentiable field
-    logprobs: Tensor  # [N]
-    entropy: Tensor  # [N]
-    kl: Tensor  # [N]
-    clipped: Tensor  # [N] 1 where the clipped term is strictly the larger
+    logprobs: Tensor  # this and the rest are shaped as the tokens
+    entropy: Tensor
+    kl: Tensor
+    clipped: Tensor  # 1 where the clipped term is strictly the larger
 
 
 class _Inputs(NamedTuple):
@@ -68,51 +72,57 @@ class _Settings(NamedTuple):
     clip_high: float
     dual_clip: float
     cispo: bool
-    kl_kind: KLKind
+    kl_kind: str
 
 
-def _torch_kl(d: Tensor, kind: KLKind) -> Tensor:
+def _torch_kl(d: Tensor, kind: str) -> tuple[Tensor, Tensor]:
+    """KL(d) and its derivative with respect to logp."""
     if kind == "low_var_kl":
-        return (d.clamp(max=MAX_EXPONENT.value).exp() - d - 1).clamp(-10, 10).masked_fill(d > 10, 10)
+        capped = d.clamp(max=MAX_EXPONENT.value)
+        raw = capped.exp() - capped - 1
+        return raw.clamp(max=10), torch.where(raw > 10, 0, 1 - capped.exp())
     if kind == "mse":
-        return d * d / 2
-    return -d if kind == "kl" else d.abs()
+        return d * d / 2, -d
+    return (-d, torch.ones_like(d)) if kind == "kl" else (d.abs(), -d.sign())
 
 
 def _torch_rows(logits: Tensor, x: _Inputs, s: _Settings, out: list[Tensor], backward: bool) -> None:
     logp, entropy = torch_statistics(logits, x.tokens, s.scaling)
-    old = logp.detach() if x.old is None else x.old
+    old = logp if x.old is None else x.old
     weights = x.policy_weights
     if x.sampler is not None:
         weights = weights * (old - x.sampler).clamp(max=MAX_EXPONENT.value).exp().clamp(max=s.cap)
-    with torch.enable_grad():
-        logp.requires_grad_()
-        ratio = (logp - old).clamp(max=MAX_EXPONENT.value).exp()
-        plain = -x.advantages * ratio
-        bounded = -x.advantages * ratio.clamp(1 - s.clip, 1 + s.clip_high)
-        clipped = bounded > plain
-        kl = torch.zeros_like(logp) if x.ref is None else _torch_kl(x.ref - logp, s.kl_kind)
-        surrogate = torch.where(clipped, bounded, plain)
-        if s.cispo:
-            clipped = ratio > 1 + s.clip_high
-            surrogate = -x.advantages * ratio.detach().clamp(max=1 + s.clip_high) * logp
-        elif s.dual_clip:
-            beyond = (x.advantages < 0) & (ratio > s.dual_clip)
-            surrogate = torch.where(beyond, -x.advantages * s.dual_clip, surrogate)
-            clipped = clipped | beyond
-        loss = x.loss_weights * (weights * surrogate + s.kl_coef * kl - s.entropy_coef * entropy)
-        (d_logp,) = torch.autograd.grad(loss.sum(), logp)
+    ratio = (logp - old).clamp(max=MAX_EXPONENT.value).exp()
+    plain = -x.advantages * ratio
+    bounded = -x.advantages * ratio.clamp(1 - s.clip, 1 + s.clip_high)
+    if s.cispo:
+        clipped = ratio > 1 + s.clip_high
+        slope = -x.advantages * ratio.clamp(max=1 + s.clip_high)
+        surrogate = slope * logp
+    else:
+        beyond = (x.advantages < 0) & (ratio > (s.dual_clip or torch.inf))
+        surrogate = torch.where(beyond, -x.advantages * s.dual_clip, torch.maximum(bounded, plain))
+        clipped = (bounded > plain) | beyond
+        slope = plain.masked_fill(clipped | (logp - old > MAX_EXPONENT.value), 0)
+    kl, kl_slope = (torch.zeros_like(logp),) * 2 if x.ref is None else _torch_kl(x.ref - logp, s.kl_kind)
+    loss = x.loss_weights * (weights * surrogate + s.kl_coef * kl - s.entropy_coef * entropy)
+    d_logp = torch.where(loss.isnan(), loss, x.loss_weights * (weights * slope + s.kl_coef * kl_slope))
     for target, values in zip(out, (loss, logp, entropy, kl, clipped), strict=True):
-        target.copy_(values)
+        target.copy_(values.masked_fill(x.tokens == IGNORED.value, 0))
     if backward:
         torch_gradient(logits, x.tokens, s.scaling, entropy, d_logp, -s.entropy_coef * x.loss_weights)
+
+
+@triton.jit
+def _at_most(x: tl.tensor, most: tl.tensor) -> tl.tensor:
+    return tl.minimum(x, most, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
 def _kl_and_slope(d: tl.tensor, KIND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """KL(d) and its derivative with respect to logp."""
     if KIND == "low_var_kl":
-        capped = tl.minimum(d, MAX_EXPONENT, propagate_nan=tl.PropagateNan.ALL)
+        capped = _at_most(d, MAX_EXPONENT)
         raw = tl.exp(capped) - capped - 1
         kl = tl.where(raw > 10, 10.0, raw)
         slope = tl.where(raw > 10, 0.0, 1 - tl.exp(capped))
@@ -160,6 +170,15 @@ def policy_loss_kernel(
     i = tl.program_id(0).to(tl.int64)
     row = logits + i * V
     token = tl.load(tokens + i)
+    if token == IGNORED:
+        tl.store(loss_out + i, 0.0)
+        tl.store(logp_out + i, 0.0)
+        tl.store(entropy_out + i, 0.0)
+        tl.store(kl_out + i, 0.0)
+        tl.store(clipped_out + i, 0.0)
+        if BACKWARD:
+            clear_row(row, V, BLOCK)
+        return
     logp, entropy, lse = row_statistics(row, token, inv_temperature, bound, V, BLOCK)
 
     old = logp
@@ -167,14 +186,14 @@ def policy_loss_kernel(
         old = tl.load(old_logprobs + i)
     weight = tl.load(policy_weights + i)
     if sampler_logprobs is not None:
-        weight *= tl.minimum(tl.exp(tl.minimum(old - tl.load(sampler_logprobs + i), MAX_EXPONENT)), cap)
+        weight *= _at_most(tl.exp(_at_most(old - tl.load(sampler_logprobs + i), MAX_EXPONENT)), cap)
     advantage = tl.load(advantages + i)
-    ratio = tl.exp(tl.minimum(logp - old, MAX_EXPONENT, propagate_nan=tl.PropagateNan.ALL))
+    ratio = tl.exp(_at_most(logp - old, MAX_EXPONENT))
     plain = -advantage * ratio
     bounded = -advantage * tl.minimum(tl.maximum(ratio, 1 - clip), 1 + clip_high)
     if CISPO:
         clipped = ratio > 1 + clip_high
-        slope = -advantage * tl.minimum(ratio, 1 + clip_high)
+        slope = -advantage * _at_most(ratio, 1 + clip_high)
         surrogate = slope * logp
     else:
         beyond = (advantage < 0) & (ratio > dual_clip) & (dual_clip > 0)
@@ -196,6 +215,7 @@ def policy_loss_kernel(
     tl.store(kl_out + i, kl)
     tl.store(clipped_out + i, clipped.to(tl.float32))
     if BACKWARD:
+        d_logp = tl.where(loss == loss, d_logp, loss)  # a loss of NaN never has a usable gradient
         tl.debug_barrier()  # every warp has read the chosen logit before any overwrites it
         row_gradient(row, token, inv_temperature, bound, lse, entropy, scale * d_logp, -scale * entropy_coef, V, BLOCK)
 
@@ -207,37 +227,60 @@ def _triton_rows(logits: Tensor, x: _Inputs, s: _Settings, out: list[Tensor], ba
     )  # fmt: skip
 
 
-class _FusedLoss(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        inputs: _Inputs,
-        settings: _Settings,
-        chunk_rows: int | None,
-        fused: bool,
-        wanted: tuple[bool, bool],
-    ) -> tuple[Tensor, ...]:
-        out = [hidden.new_empty(len(hidden), dtype=wide(hidden.dtype)) for _ in PolicyLoss._fields]
-        gradients = HeadGradients(hidden, weight, wanted)
-        run_rows = _triton_rows if fused else _torch_rows
-        for rows, logits in logit_chunks(hidden, weight, chunk_rows):
-            run_rows(logits, inputs.rows(rows), settings, [vector[rows] for vector in out], any(wanted))
-            gradients.add(rows, logits)
-        ctx.save_for_backward(gradients.hidden, gradients.weight)
-        ctx.dtype = hidden.dtype
-        ctx.mark_non_differentiable(*out[1:])
-        return out[0].sum(), *out[1:]
+def _forward(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    tokens: Tensor,
+    advantages: Tensor,
+    policy_weights: Tensor,
+    loss_weights: Tensor,
+    old: Tensor | None,
+    ref: Tensor | None,
+    sampler: Tensor | None,
+    divisor: float,
+    bound: float | None,
+    coefficients: list[float],
+    cispo: bool,
+    kl_kind: str,
+    chunk_rows: int | None,
+    fused: bool,
+    wanted: list[bool],
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """`PolicyLoss`'s fields, and then the gradients of hidden, weight and bias."""
+    inputs = _Inputs(tokens, advantages, policy_weights, loss_weights, old, ref, sampler)
+    settings = _Settings._make((Scaling(divisor, bound), *coefficients, cispo, kl_kind))
+    weight = weight.to(hidden.dtype)
+    out = losses, logp, entropy, kl, clipped = per_row(hidden, 5)
+    gradients = HeadGradients(hidden, weight, wanted)
+    run_rows = _triton_rows if fused else _torch_rows
+    for rows, logits in logit_chunks(hidden, weight, bias, chunk_rows):
+        run_rows(logits, inputs.rows(rows), settings, [vector[rows] for vector in out], any(wanted))
+        gradients.add(rows, logits)
+    return losses.sum(), logp, entropy, kl, clipped, *gradients.totals()
 
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, d_loss: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        scaled = (  # scale and cast in one pass over dW
-            None if grad is None else torch.mul(grad, d_loss, out=torch.empty_like(grad, dtype=ctx.dtype))
-            for grad in ctx.saved_tensors
-        )
-        return *scaled, None, None, None, None, None
+
+def _fake(hidden: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    losses, *figures = per_row(hidden, 5)
+    return losses.sum(), *figures, *HeadGradients(hidden, weight, rest[-1]).totals()
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.save_for_backward(*output[5:])
+    ctx.dtypes = [tensor.dtype if asked else None for tensor, asked in zip(inputs[:3], inputs[-1], strict=True)]
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)  # or backward would be given a dW of zeros
+
+
+def _backward(ctx: Any, d_loss: Tensor, *_: None) -> tuple[Any, ...]:
+    scaled = (  # scale and cast in one pass over dW
+        dtype and torch.mul(grad, d_loss, out=torch.empty_like(grad, dtype=dtype))
+        for grad, dtype in zip(ctx.saved_tensors, ctx.dtypes, strict=True)
+    )
+    return *scaled, *[None] * 15
+
+
+_operator = operator("policy_loss", _forward, _fake, _save, _backward)
 
 
 def policy_loss(
@@ -246,6 +289,7 @@ def policy_loss(
     tokens: Tensor,
     advantages: Tensor,
     *,
+    bias: Tensor | None = None,
     policy_weights: Tensor | None = None,
     loss_weights: Tensor | None = None,
     old_logprobs: Tensor | None = None,
@@ -265,19 +309,20 @@ def policy_loss(
     chunk_rows: int | None = None,
     backend: Backend | None = None,
 ) -> PolicyLoss:
-    """The loss summed over tokens, for hidden [N, H], weight [V, H] and per-token vectors [N].
+    """The loss summed over tokens, for hidden [..., H], weight [V, H], and tokens and per-token vectors [...].
 
+    A token of -100 is ignored. Beside [B, T] tokens, a [B, 1] vector gives each sequence one value.
     Weights default to 1; `loss_weights` of 1/N gives the token mean. Without `old_logprobs`, ρ is 1 and
     the gradient is the plain policy gradient. Without `sampler_logprobs` there is no importance weight.
     `clip_high` is `clip` unless given, and a `dual_clip` of 0 is none.
     """
-    check_head(hidden, weight, tokens)
+    rows, targets = as_rows(hidden, weight, bias, tokens)
     scaling = Scaling.of(temperature, logit_scale, softcap)
-    if kl_kind not in get_args(KLKind):
-        raise ValueError(f"kl_kind is {kl_kind!r}: use one of {get_args(KLKind)}")
+    if kl_kind not in _KL_KINDS:
+        raise ValueError(f"kl_kind is {kl_kind!r}: use one of {_KL_KINDS}")
     if kl_coef and ref_logprobs is None:
         raise ValueError(f"kl_coef is {kl_coef} without ref_logprobs: pass them, or set kl_coef to 0")
-    ones = hidden.new_ones(len(hidden), dtype=wide(hidden.dtype))
+    ones = hidden.new_ones(tokens.shape, dtype=wide(rows.dtype))
     vectors = {
         "advantages": advantages,
         "policy_weights": ones if policy_weights is None else policy_weights,
@@ -286,14 +331,17 @@ def policy_loss(
         "ref_logprobs": ref_logprobs,
         "sampler_logprobs": sampler_logprobs,
     }
-    check_vectors(len(hidden), hidden, **vectors)
-    dense = (v if v is None else v.detach().to(ones.dtype).contiguous() for v in vectors.values())
-    inputs = _Inputs._make((tokens.contiguous(), *dense))
-    numbers = map(
-        float,
-        (clip, kl_coef, entropy_coef, importance_cap, clip if clip_high is None else clip_high, dual_clip),
-    )
-    settings = _Settings._make((scaling, *numbers, cispo, kl_kind))
-    wanted = tuple(torch.is_grad_enabled() and tensor.requires_grad for tensor in (hidden, weight))
-    fused = uses_triton(backend, hidden)
-    return PolicyLoss(*_FusedLoss.apply(hidden, weight, inputs, settings, chunk_rows, fused, wanted))
+    dense = [vector if vector is None else _per_token(name, vector, ones) for name, vector in vectors.items()]
+    numbers = clip, kl_coef, entropy_coef, importance_cap, clip if clip_high is None else clip_high, dual_clip
+    loss, *figures = _operator(
+        rows, weight, bias, targets, *dense, *scaling, [float(number) for number in numbers], cispo, kl_kind,
+        chunk_rows, uses_triton(backend, hidden), needs_gradients(hidden, weight, bias),
+    )[:5]  # fmt: skip
+    return PolicyLoss(loss, *[figure.view(tokens.shape) for figure in figures])
+
+
+def _per_token(name: str, vector: Tensor, like: Tensor) -> Tensor:
+    if like.ndim > 1 and vector.shape == (*like.shape[:-1], 1):
+        vector = vector.expand(like.shape)
+    check_vectors(like.shape, like, **{name: vector})
+    return vector.detach().to(like.dtype).flatten().contiguous()

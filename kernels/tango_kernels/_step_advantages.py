@@ -1,6 +1,6 @@
 """From step ends and judgements to blended per-token advantages on packed sequences.
 
-Sequence s has K steps and R verifications. A judgement j is +1, -1, or 0 where the verification is
+Sequence s has K steps and R verifications. A judgement j is +1, -1 or another reward, or 0 where it is
 unusable, and its reward is j/K. At token t of the sequence:
 
     A_step = offset[s] + scale[s]/R · sum over steps with end ≥ t, and usable j, of (j/K - centre[s])
@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tango_kernels._backend import Backend, check_vectors, uses_triton
+from tango_kernels._backend import Backend, check_vectors, operator, uses_triton
 
 LAUNCH = {"BLOCK": 1024, "num_warps": 4}
 
@@ -28,7 +28,6 @@ def _torch_form(
     base: Tensor,
     centre: Tensor,
     scale: Tensor,
-    *,
     tokens: int,
 ) -> Tensor:
     counts = step_starts.diff()
@@ -75,11 +74,34 @@ def step_advantages_kernel(
             value = tl.zeros([], tl.float64)
             for r in range(R):
                 j = tl.load(judgements + step * R + r).to(tl.float64)
-                value += j * j * (j / count.to(tl.float64) - middle)
+                value += tl.where(j != 0, j / count.to(tl.float64) - middle, 0.0)
             total += tl.where(t <= tl.load(step_ends + step), value, 0.0)
             step += 1
         tl.store(out + first_token + t, (constant + factor * total).to(tl.float32), mask=t < length)
         start += BLOCK
+
+
+def _scatter(
+    token_starts: Tensor,
+    step_starts: Tensor,
+    step_ends: Tensor,
+    judgements: Tensor,
+    base: Tensor,
+    centre: Tensor,
+    scale: Tensor,
+    tokens: int,
+    fused: bool,
+) -> Tensor:
+    arguments = token_starts, step_starts, step_ends, judgements, base, centre, scale
+    if not fused:
+        return _torch_form(*arguments, tokens)
+    out = base.new_empty(tokens, dtype=torch.float32)
+    if tokens:
+        step_advantages_kernel[(len(base),)](*arguments, out, R=judgements.shape[1], **LAUNCH)
+    return out
+
+
+_operator = operator("step_advantages", _scatter, lambda starts, *rest: starts.new_empty(rest[-2], dtype=torch.float32))
 
 
 def step_advantages(
@@ -100,25 +122,20 @@ def step_advantages(
 
     token_starts, step_starts [S + 1]: running sums of the sequences' token and step counts, from 0.
     step_ends [n]: each step's last token, counted within its sequence, in order.
-    judgements [n, R]: +1, -1 or 0.
+    judgements [n, R]: +1, -1 or another reward; 0 for none.
     outcome, centre, scale, offset [S]. `total_tokens` is token_starts[-1], passed to avoid a host sync.
     """
     if judgements.ndim != 2 or judgements.shape[1] < 1:
         raise ValueError(f"judgements has shape {tuple(judgements.shape)}: expected [steps, R ≥ 1]")
-    check_vectors(len(outcome), judgements, outcome=outcome, centre=centre, scale=scale, offset=offset)
-    check_vectors(len(outcome) + 1, judgements, token_starts=token_starts, step_starts=step_starts)
-    check_vectors(len(judgements), judgements, step_ends=step_ends)
+    check_vectors(outcome.shape[:1], judgements, outcome=outcome, centre=centre, scale=scale, offset=offset)
+    check_vectors((len(outcome) + 1,), judgements, token_starts=token_starts, step_starts=step_starts)
+    check_vectors(judgements.shape[:1], judgements, step_ends=step_ends)
     repeats = judgements.shape[1]
     arguments = (
         *(index.long().contiguous() for index in (token_starts, step_starts, step_ends)),
-        judgements.to(torch.int8).contiguous(),
+        judgements.double().contiguous(),
         (1 - alpha) * outcome.double() + alpha * offset.double(),
         centre.double().contiguous(),
         scale.double() * (alpha / repeats),
     )
-    if not uses_triton(backend, outcome):
-        return _torch_form(*arguments, tokens=total_tokens)
-    out = torch.empty(total_tokens, dtype=torch.float32, device=outcome.device)
-    if total_tokens:
-        step_advantages_kernel[(len(outcome),)](*arguments, out, R=repeats, **LAUNCH)
-    return out
+    return _operator(*arguments, total_tokens, uses_triton(backend, outcome))

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from tango_kernels._backend import Backend, check_vectors, uses_triton
+from tango_kernels._backend import Backend, check_vectors, operator, uses_triton
 
 LAUNCH = {"BLOCK": 1024, "num_warps": 4}
 
@@ -50,6 +50,18 @@ def token_returns_kernel(
         end -= BLOCK
 
 
+def _returns(token_starts: Tensor, rewards: Tensor, base: Tensor, centre: Tensor, scale: Tensor, fused: bool) -> Tensor:
+    if len(rewards) and not fused:
+        return _torch_form(token_starts, rewards, base, centre, scale)
+    out = torch.empty_like(rewards)
+    if len(rewards):
+        token_returns_kernel[(len(base),)](token_starts, rewards, base, centre, scale, out, **LAUNCH)
+    return out
+
+
+_operator = operator("token_returns", _returns, lambda starts, rewards, *_: torch.empty_like(rewards))
+
+
 def token_returns(
     token_starts: Tensor,
     rewards: Tensor,
@@ -67,16 +79,10 @@ def token_returns(
     if rewards.ndim != 1 or rewards.dtype not in (torch.float32, torch.float64):
         raise ValueError(f"rewards is {rewards.dtype} of shape {tuple(rewards.shape)}: expected [N] in fp32 or float64")
     count = len(token_starts) - 1
-    check_vectors(count + 1, rewards, token_starts=token_starts)
-    check_vectors(count, rewards, offset=offset, centre=centre, scale=scale)
+    check_vectors((count + 1,), rewards, token_starts=token_starts)
+    check_vectors((count,), rewards, offset=offset, centre=centre, scale=scale)
     terms = (
         rewards.new_full((count,), default, dtype=torch.float64) if given is None else given.double().contiguous()
         for given, default in ((offset, 0), (centre, 0), (scale, 1))
     )
-    arguments = token_starts.long().contiguous(), rewards.contiguous(), *terms
-    if len(rewards) and not uses_triton(backend, rewards):
-        return _torch_form(*arguments)
-    out = rewards.new_empty(len(rewards))
-    if len(rewards):
-        token_returns_kernel[(count,)](*arguments, out, **LAUNCH)
-    return out
+    return _operator(token_starts.long().contiguous(), rewards.contiguous(), *terms, uses_triton(backend, rewards))

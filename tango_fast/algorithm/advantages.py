@@ -16,6 +16,7 @@ from tango_fast.runtime.functions import by_name
 from tango_kernels import Backend, step_advantages
 
 RLOO_STEP_GAIN = 10
+_NOTHING = 1e-100  # stands for a step reward of 0, since 0 itself marks a step that has none
 
 
 def needs_whole_batch(estimator: Estimator) -> bool:
@@ -67,7 +68,7 @@ def token_advantages(
     return step_advantages(**scatter_arguments(responses, credit, device), alpha=alpha, backend=backend)
 
 
-def with_own_advantages(group: Group, function: Callable[..., Any], alpha: float) -> Group:
+def with_own_advantages(group: Group, function: Callable[..., object], alpha: float) -> Group:
     """A user's estimator, on one group of M responses padded to T tokens."""
     lengths = torch.tensor([len(response) for response in group.responses])
     mask = torch.arange(int(lengths.max())) < lengths[:, None]
@@ -108,17 +109,17 @@ def scatter_arguments(
         "token_starts": put(token_starts, np.int64),
         "step_starts": put(np.cumsum([0, *(len(response.step_ends) for response in responses)]), np.int64),
         "step_ends": put([end for response in responses for end in response.step_ends], np.int64),
-        "judgements": put(np.concatenate([_signs(response) for response in responses]), np.int8),
+        "judgements": put(np.concatenate([_signs(response) for response in responses]), np.float64),
         "total_tokens": int(token_starts[-1]),
     }
 
 
 def _signs(response: Response) -> np.ndarray:
-    """[K, R]: +1 or -1, and 0 throughout an unusable verification."""
-    signs = np.zeros((len(response.step_ends), len(response.judgements)), np.int8)
+    """[K, R]: +1, -1 or a user's reward, and 0 throughout an unusable verification."""
+    signs = np.zeros((len(response.step_ends), len(response.judgements)))
     for column, judgements in enumerate(response.judgements):
         if judgements is not None:
-            signs[:, column] = np.where(judgements, 1, -1)
+            signs[:, column] = [-1 if each is False else each or _NOTHING for each in judgements]
     return signs
 
 
@@ -131,7 +132,7 @@ def _group_normaliser(rewards: Sequence[float], estimator: Estimator, by_std: bo
     n = len(rewards)
     if n == 1 and estimator == "grpo":
         return 0.0, 1 / (1 + 1e-6)
-    if n < 2 or min(rewards) == max(rewards):
+    if n < 2 or max(rewards) - min(rewards) <= _NOTHING:
         return 0.0, 0.0
     if estimator == "grpo" and not by_std:  # Dr. GRPO
         return float(np.mean(rewards)), 1.0

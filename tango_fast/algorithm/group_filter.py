@@ -8,7 +8,7 @@ import math
 from collections.abc import Mapping
 
 from tango_fast.config import AlgorithmConfig
-from tango_fast.errors import StepFailed
+from tango_fast.errors import Fault, StepFailed
 
 _SPARE = 1.25  # every round pays a long tail, so one asks for more than it expects to need
 
@@ -28,10 +28,12 @@ def next_candidates(algorithm: AlgorithmConfig, accuracies: Mapping[int, float],
         below = sum(each < low for each in accuracies.values())
         above = sum(each > high for each in accuracies.values())
         raise StepFailed(
-            f"step {step} kept {found} of the {algorithm.problems} groups that it needs, from {sampled} problems: "
-            f"{below} were below algorithm.keep_accuracy = [{low}, {high}] and {above} above it. Raise "
-            f"algorithm.max_batches to go on, or start a run with a wider range or "
-            f"{'easier' if below > above else 'harder'} problems"
+            Fault(
+                f"step {step} kept {found} of the {algorithm.problems} groups that it needs, from {sampled} problems: "
+                f"{below} were below algorithm.keep_accuracy = [{low}, {high}] and {above} above it. Raise "
+                f"algorithm.max_batches to go on, or start a run with a wider range or "
+                f"{'easier' if below > above else 'harder'} problems"
+            )
         )
     wanted = math.ceil(_SPARE * (algorithm.problems - found) * sampled / max(1, found))
     return range(sampled, min(most, sampled + wanted))

@@ -16,16 +16,13 @@ def overlong_penalty(config: Config, tokens: int) -> float:
 
 
 def generator_group(episode: Episode, config: Config, verifications: int = 0, step_weight: float = 1.0) -> Group:
-    unjudged = (None,) * max(1, verifications)
     responses = []
     for attempt in episode.attempts:
         solution = attempt.solution
         reward = attempt.grade.reward + config.generator.format_weight * solution.format_score
         reward -= overlong_penalty(config, len(solution.completion.tokens))
-        judgements = tuple(verification.verdict.judgements for verification in attempt.verifications)
-        responses.append(
-            Response(solution.completion, reward, step_ends=solution.step_ends, judgements=judgements or unjudged)
-        )
+        judgements = attempt.step_rewards(verifications)
+        responses.append(Response(solution.completion, reward, step_ends=solution.step_ends, judgements=judgements))
     return Group(episode.index, episode.prompt, tuple(responses), step_weight)
 
 

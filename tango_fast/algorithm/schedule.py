@@ -3,7 +3,8 @@
 import hashlib
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
 from functools import lru_cache
 
 import numpy as np
@@ -45,19 +46,25 @@ def version_at(config: Config, role: Role, step: int) -> int:
     return generator if role == "generator" else step - 1 - generator
 
 
-def plan_step(config: Config, step: int) -> StepPlan:
+def plan_step(config: Config, step: int, own_step_rewards: bool = False) -> StepPlan:
     algorithm = config.algorithm
     warmup = config.schedule.generator_warmup
     earlier = _generator_updates(config, step - 1)
     if _generator_updates(config, step) == earlier:
         return StepPlan(step, "verifier", solutions=1, verifications=algorithm.group_size, alpha=0.0)
     alpha = 0.0
-    if config.scorer.blended and earlier >= warmup:
+    if (config.scorer.blended or own_step_rewards) and earlier >= warmup:
         total = _generator_updates(config, config.run.steps) - warmup
         alpha = alpha_at(algorithm.alpha_schedule, algorithm.alpha, algorithm.alpha_min, earlier - warmup, total)
     share = alpha / algorithm.alpha if alpha and algorithm.verify_by_alpha else 1.0
     verified = bool(alpha) and config.scorer.generative and chance(share, config.run.seed, "verify", step)
     return StepPlan(step, "generator", algorithm.group_size, algorithm.verifications if verified else 0, alpha, share)
+
+
+def kl_coef_at(config: Config, step: int) -> float:
+    """At random, since a fixed period would meet the same place of the cycle each time. Its mean is β."""
+    share = config.algorithm.reference_share
+    return config.algorithm.kl_coef / share if chance(share, config.run.seed, "reference", step) else 0.0
 
 
 def lr_at(config: Config, role: Role, step: int) -> float:
@@ -130,7 +137,28 @@ def _epoch_order(seed: int, epoch: int, rows: int) -> np.ndarray:
     return np.random.default_rng(derive_seed(seed, "order", epoch)).permutation(rows)
 
 
-def batch_rows(seed: int, step: int, batch: int, rows: int) -> list[int]:
-    """The step's rows, from an endless stream of shuffled epochs."""
-    places = range((step - 1) * batch, step * batch)
+def _rows(seed: int, places: range, rows: int) -> list[int]:
+    """Of an endless stream of shuffled epochs."""
     return [int(_epoch_order(seed, place // rows, rows)[place % rows]) for place in places]
+
+
+def _shares(count: int, weights: Sequence[float]) -> Iterator[int]:
+    """They sum to `count`, and none falls as it rises."""
+    exact = [Fraction(str(weight)) for weight in weights]
+    for place, weight in enumerate(exact):
+        own = math.floor(count * weight / sum(exact[place:]) + Fraction(1, 2))
+        count -= own
+        yield own
+
+
+def batch_rows(seed: int, step: int, batch: int, rows: int, mixture: Sequence[tuple[int, float]] = ()) -> list[int]:
+    """`mixture` has each source's rows and weight. Each then goes through its own epochs."""
+    if not mixture:
+        return _rows(seed, range((step - 1) * batch, step * batch), rows)
+    sizes, weights = zip(*mixture, strict=True)
+    spans = map(range, _shares((step - 1) * batch, weights), _shares(step * batch, weights))
+    chosen = []
+    for source, places in enumerate(spans):
+        first = sum(sizes[:source])
+        chosen += [first + row for row in _rows(derive_seed(seed, "source", source), places, sizes[source])]
+    return np.random.default_rng(derive_seed(seed, "mixture", step)).permutation(chosen).tolist()

@@ -1,1 +1,1 @@
-"""One module a command."""
+"""The commands that are built on the others, or only look: demo, experiment, plan, doctor, data and grade."""

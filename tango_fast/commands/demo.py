@@ -1,22 +1,19 @@
 """`tango-fast demo`: a warm start and then Tango, on last-letter concatenation, from nothing, on a CPU."""
 
 import json
-import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from tango_fast.checkpoint.run_folder import METRICS, RECORD, check_folder, evaluation_folder, new_folder
-from tango_fast.commands.report import report
-from tango_fast.commands.train import train
 from tango_fast.config_file import SHIPPED, load_config, parse_overrides
 from tango_fast.data import letters
-from tango_fast.errors import InputError
+from tango_fast.errors import InputError, log
 from tango_fast.evaluation.figures import SUMMARY
-from tango_fast.launch.builtin import TINY, warm_start, warmed
-from tango_fast.monitor.history import History
-
-log = logging.getLogger(__name__)
+from tango_fast.run.charts import History
+from tango_fast.run.folder import METRICS, RECORD, Row, check_folder, evaluation_folder, new_folder
+from tango_fast.run.report import report
+from tango_fast.runtime.files import write_json
+from tango_fast.training.preflight import warmed
+from tango_fast.training.start import TINY_CONFIG, train, warm_start
 
 _SCORES = {
     "generator_greedy_accuracy": "letters/pass@1",
@@ -40,14 +37,14 @@ def demo(out: Path | None, seed: int, overrides: Sequence[str]) -> None:
 
     if not (out / RECORD).exists():
         log.info("warm-starting two tiny models on a teacher with wrong habits; it takes about a minute")
-        warm_start(TINY.changed({"run.seed": seed, "data.train": f"{letters.NAME}_biased"}), out / "start")
+        warm_start(TINY_CONFIG.changed({"run.seed": seed, "data.train": f"{letters.NAME}_biased"}), out / "start")
     train(config)
 
     scores = History.read(out).scores
     last = evaluation_folder(out, config.run.steps)
     before = {name: scores[0][key] for name, key in _SCORES.items()}
     after = {name: scores[config.run.steps][key] for name, key in _SCORES.items()}
-    (out / SUMMARY).write_text(json.dumps({"seed": seed, "before": before, "after": after}, indent=2) + "\n")
+    write_json(out / SUMMARY, {"seed": seed, "before": before, "after": after})
     solved = _rows(last / "letters.jsonl")
     judged = _rows(last / "letters_steps.jsonl")
     print(f"\n{len(solved):,} held-out problems".ljust(41) + "before   after")
@@ -64,8 +61,8 @@ def demo(out: Path | None, seed: int, overrides: Sequence[str]) -> None:
 def _folder(seed: int) -> Path:
     """That of a demo of this seed that was stopped, or a new one."""
     begun = (path.parents[1] for path in sorted(Path("runs").glob(f"demo-*/start/random-{seed}-generator")))
-    return next((folder for folder in begun if not (folder / SUMMARY).exists()), new_folder("demo"))
+    return next((folder for folder in begun if not (folder / SUMMARY).exists()), None) or new_folder("demo")
 
 
-def _rows(path: Path) -> list[dict[str, Any]]:
+def _rows(path: Path) -> list[Row]:
     return [json.loads(line) for line in path.read_text().splitlines()]

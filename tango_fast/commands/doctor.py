@@ -7,13 +7,13 @@ from itertools import chain
 import numpy as np
 from transformers import AutoConfig
 
+from tango_fast.checks.engine import engine_checks
+from tango_fast.checks.numerics import numerical_checks
 from tango_fast.config import EngineConfig, RunConfig
 from tango_fast.errors import RunError
-from tango_fast.launch.engine_check import engine_checks
-from tango_fast.launch.preflight import choose_engine
 from tango_fast.runtime.devices import describe_machine
 from tango_fast.runtime.distributed import alone
-from tango_fast.trainer.selfcheck import numerical_checks
+from tango_fast.training.preflight import choose_engine
 
 # Query heads and key heads, of a real model of each family.
 _HEADS = {

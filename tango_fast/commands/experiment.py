@@ -6,25 +6,21 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from tango_fast.algorithm.schedule import version_at
-from tango_fast.checkpoint.run_folder import check_folder
-from tango_fast.config import BUILTIN, ROLES, Config, listed
+from tango_fast.config import BUILTIN, ROLES, SCORER_KINDS, Config, Settings, listed
 from tango_fast.config_file import build_config, parse_overrides
 from tango_fast.data import letters
 from tango_fast.errors import InputError
-from tango_fast.launch.builtin import warm_start, warmed
-from tango_fast.launch.jobs import run_in_parallel
-from tango_fast.launch.preflight import check_roles, prepare
-from tango_fast.monitor.comparison import TRAINING_ACCURACY, Score, curves_of, plot, table
-from tango_fast.monitor.history import History
+from tango_fast.run.charts import VERIFIER_ACCURACY, History
+from tango_fast.run.comparison import TRAINING_ACCURACY, Score, curves_of, plot, table
+from tango_fast.run.folder import check_folder
 from tango_fast.runtime.devices import choose_compute
-from tango_fast.scorers.kinds import SCORER_KINDS
-
-Values = Mapping[str, Any]  # dotted keys
+from tango_fast.runtime.files import atomic, write_text
+from tango_fast.training.preflight import check_roles, warmed
+from tango_fast.training.start import prepare, run_in_parallel, train, warm_start
 
 _LETTERS_SCORES = {  # each key follows the task's name
     "Generator greedy accuracy": Score("generator", "/pass@1"),
@@ -32,10 +28,11 @@ _LETTERS_SCORES = {  # each key follows the task's name
     "Verifier balanced accuracy": Score("verifier", "_steps/balanced_accuracy"),
     "Verifier step F1": Score("verifier", "_steps/step_f1"),
 }
+_RESULTS = ("results.md", "results.json", "results.png")
 _OF_THE_VERIFIER = ("f1", "balanced_accuracy", "step_f1")
 
 
-def arms_of(config: Config) -> dict[str, dict[str, Any]]:
+def arms_of(config: Config) -> dict[str, dict[str, object]]:
     """The built-in ones, for a config of Tango. Each gives a role that it trains as many updates as Tango does."""
     if not config.scorer.generative:
         return {}
@@ -56,14 +53,14 @@ def arms_of(config: Config) -> dict[str, dict[str, Any]]:
     }
 
 
-def experiment(values: Values, seeds: Sequence[int], names: Sequence[str], defined: Sequence[Sequence[str]]) -> None:
+def experiment(values: Settings, seeds: Sequence[int], names: Sequence[str], defined: Sequence[Sequence[str]]) -> None:
     """`names` are of built-in arms, and each of `defined` is a name with its overrides."""
     config = build_config(values)
     folder = Path(config.run.dir)
     seeds = list(dict.fromkeys(seeds))
     if min(seeds) < 0:
         raise InputError(f"--seeds {min(seeds)}: use seeds from 0 up")
-    check_folder(folder, "run.dir")
+    check_folder(folder, "run.dir", *(() if any(folder.glob("seed-*")) else _RESULTS))
     on_letters = config.data.train in letters.TASKS and config.scorer.generative
     if on_letters:
         check_roles(config, ROLES)
@@ -82,12 +79,12 @@ def experiment(values: Values, seeds: Sequence[int], names: Sequence[str], defin
             start = {f"{role}.model": str(warmed(home)[role]) for role in unchanged if on_letters}
             runs[name].append(arm.changed(start | {"run.seed": seed, "run.dir": str(home / name)}))
     for configs in runs.values():
-        prepare(configs[0])  # so that a mistake in the last arm is told before the first has trained
-    run_in_parallel("train", (run for row in zip(*runs.values(), strict=True) for run in row), at_once)
+        prepare(configs[0], "train")  # so that a mistake in the last arm is told before the first has trained
+    run_in_parallel(train, (run for row in zip(*runs.values(), strict=True) for run in row), at_once)
     _write_results(folder, seeds, runs, _letters_scores(config) if on_letters else _scores(runs))
 
 
-def _overrides(config: Config, names: Sequence[str], defined: Sequence[Sequence[str]]) -> dict[str, Values]:
+def _overrides(config: Config, names: Sequence[str], defined: Sequence[Sequence[str]]) -> dict[str, Settings]:
     """An arm named as a built-in one, with or without a -suffix, starts from that one."""
     built_in = arms_of(config)
     if not built_in and (names or not defined):
@@ -95,7 +92,7 @@ def _overrides(config: Config, names: Sequence[str], defined: Sequence[Sequence[
     unknown = set(names) - built_in.keys()
     if unknown:
         raise InputError(f"--arms {min(unknown)}: choose from {', '.join(built_in)}, or define it with --arm")
-    arms: dict[str, Values] = {name: own for name, own in built_in.items() if name in names or not (names or defined)}
+    arms: dict[str, Settings] = {name: own for name, own in built_in.items() if name in names or not (names or defined)}
     for name, *words in defined:
         if not re.fullmatch(r"[^\W_][\w.+-]*", name) or name.startswith(("sft-", "random-")):
             raise InputError(
@@ -111,14 +108,14 @@ def _overrides(config: Config, names: Sequence[str], defined: Sequence[Sequence[
     return arms
 
 
-def _arm(values: Values, name: str, overrides: Values) -> Config:
+def _arm(values: Settings, name: str, overrides: Settings) -> Config:
     if overrides.get("run.steps") == 0:
         raise InputError(f"the arm {name} would have no steps: raise run.steps, and freeze no role")
     try:
         arm = build_config({**values, **overrides})
     except InputError as error:
         raise InputError(f"in the arm {name}, {error}") from None
-    if arm.scorer.generative or "processbench" not in str(arm.eval.benchmarks):
+    if arm.scorer.judges_steps or "processbench" not in str(arm.eval.benchmarks):
         return arm
     words = [word for each in listed(arm.eval.benchmarks) for word in each.split(",")]
     return arm.changed({"eval.benchmarks": tuple(word for word in words if not word.startswith("processbench"))})
@@ -138,6 +135,8 @@ def _scores(runs: Mapping[str, Sequence[Config]]) -> dict[str, Score]:
             scores[key] = Score("verifier" if key.rpartition("/")[2] in _OF_THE_VERIFIER else "generator", key)
         if not evaluations:
             scores["Accuracy on the training batch"] = Score("generator", TRAINING_ACCURACY)
+    if all(score.role == "generator" for score in scores.values()):
+        scores["Verifier balanced accuracy in training"] = Score("verifier", VERIFIER_ACCURACY)
     return dict(sorted(scores.items(), key=lambda item: item[1].role))
 
 
@@ -148,7 +147,9 @@ def _write_results(
     scores = {title: score for title, score in scores.items() if any(title in arm for arm in curves.values())}
     text = "\n".join(table(curves, list(scores)))
     text += f" Mean ± standard deviation over seeds {', '.join(map(str, seeds))}.\n"
-    (folder / "results.md").write_text(text, encoding="utf-8")
-    (folder / "results.json").write_text(json.dumps({"seeds": seeds, "arms": curves}, default=np.ndarray.tolist) + "\n")
-    plot(curves, scores).savefig(folder / "results.png", dpi=100)
+    as_text, as_json, as_plot = (folder / name for name in _RESULTS)
+    write_text(as_text, text)
+    write_text(as_json, json.dumps({"seeds": seeds, "arms": curves}, default=np.ndarray.tolist) + "\n")
+    with atomic(as_plot) as partial:
+        plot(curves, scores).savefig(partial, dpi=100, format="png")
     print(f"{text}The table, its curves and the plot are in {folder}/results.md, .json and .png")

@@ -2,19 +2,18 @@
 
 import re
 from collections import Counter
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import permutations
-from typing import Any
 
 from tango_fast.config import DataConfig
 from tango_fast.data.layouts import Layout
 from tango_fast.data.options import Option, in_bare_columns, read_options
-from tango_fast.data.rows import FEW, BadRows
+from tango_fast.data.rows import FEW, BadRows, Cells
 from tango_fast.data.sources import read_rows
-from tango_fast.errors import InputError
-from tango_fast.records import Reading
+from tango_fast.errors import InputError, log
 
 LABELS = "labels"
 VALUES = "values"
@@ -69,12 +68,12 @@ class _Tally:
 class Choices:
     """Reads the source a second time, if it meets a row with options."""
 
-    def __init__(self, source: str, data: DataConfig, reading: Reading = Reading.TODAY) -> None:
+    def __init__(self, source: str, data: DataConfig) -> None:
         self._source = source
         self._answer = data.answer
-        self._active = reading is Reading.TODAY and not data.question
+        self._active = not data.question
 
-    def question(self, question: str, row: dict[str, Any]) -> str:
+    def question(self, question: str, row: Cells) -> str:
         """With its options, unless it shows each with its label already."""
         options = [option for option in self._options(row) if option.text]
         if not options or not question:
@@ -84,7 +83,7 @@ class Choices:
             return question
         return "\n".join([question, *(option.line for option in options)])
 
-    def gold(self, gold: str, row: dict[str, Any]) -> str:
+    def gold(self, gold: str, row: Cells) -> str:
         """The right option's label, or its text."""
         options = self._options(row)
         if not options or not gold:
@@ -95,14 +94,14 @@ class Choices:
         is_text = self._kind in (VALUES, MIXED) and LABELS not in named
         return gold if is_text else named[self._kind]
 
-    def notes(self) -> list[str]:
+    def report(self) -> None:
         decided = vars(self)
-        notes = [f"{self._source}: its multiple-choice golds are {self._kind}"] if "_kind" in decided else []
+        if "_kind" in decided:
+            log.info("%s: its multiple-choice golds are %s", self._source, self._kind)
         if decided.get("_bare_are_options") is False:
-            notes.append(f"{self._source}: its golds do not name the columns a, b, …, so those are not options")
-        return notes
+            log.info("%s: its golds do not name the columns a, b, …, so those are not options", self._source)
 
-    def _options(self, row: dict[str, Any]) -> list[Option]:
+    def _options(self, row: Cells) -> list[Option]:
         if not self._active or (in_bare_columns(row) and not self._bare_are_options):
             return []
         return read_options(row)
@@ -113,10 +112,10 @@ class Choices:
         every = _Tally()
         sure = _Tally()
 
-        def find(columns: Any) -> Layout | None:
+        def find(columns: Collection[str]) -> Layout | None:
             return Layout.find(columns, answer=self._answer, golds=False) or Layout.find(columns, golds=False)
 
-        for number, row in read_rows(self._source, lambda header: bool(find(header)), bad=BadRows(self._source)):
+        for number, row in read_rows(self._source, lambda header: bool(find(header)), BadRows(self._source)):
             with suppress(ValueError):  # the first reading names such a row
                 layout = find(row) if row else None
                 options = read_options(row) if row and layout else None

@@ -10,7 +10,7 @@ from decimal import Decimal
 from typing import Any, Self
 
 from tango_fast.data.options import LISTS, has_options
-from tango_fast.data.rows import Number, fold
+from tango_fast.data.rows import Cells, Number, check_literal, fold
 from tango_fast.text.parsing import boxes, listed_gold
 
 QUESTIONS = ("question", "problem", "prompt", "messages", "conversations", "query")
@@ -32,6 +32,7 @@ _NO_GOLD = re.compile(r"proof|notfound|#+|#(?:N/A|[A-Z/0_]+[!?])|Err:\d{3}|<NA>|
 _STRUCTURE = re.compile(
     r"""\s*+\[?\s*+\{\s*+(["'])(?:role|content|from|ground_truth|style|question|text|label|index|split)\1"""
 )
+_CHATML_TURN = re.compile(r"<\|im_start\|>(user|assistant)\n((?:[^<]++|<(?!\|im_))*+)<\|im_end\|>")
 # (how a rendered prompt ends, what stands before its question)
 _RENDERINGS = (("\nAssistant:", "\nUser: "), ("<|im_end|>\n<|im_start|>assistant", "<|im_start|>user\n"))
 
@@ -50,7 +51,7 @@ class Layout:
 
         def first(chosen: str, usual: tuple[str, ...]) -> str:
             names = [fold(chosen)] if chosen else usual
-            return next((name for name in names if name in columns or name.split(".")[0] in columns), "")
+            return next((name for name in names if has_column(columns, name)), "")
 
         joins = not question
         asked = first(question, QUESTIONS)
@@ -73,29 +74,31 @@ class Layout:
             return ""
         return next((name for name in _KEYS if name in filled), "")
 
-    def read_question(self, row: dict[str, Any]) -> str:
+    def read_question(self, row: Cells) -> str:
         question = self._own_question(row)
         if not question:
             return ""
         question = _REQUEST.sub("", question).strip()
-        return self._joined(row, question) if self.joins else question
-
-    def _joined(self, row: dict[str, Any], question: str) -> str:
-        before = (row[name].strip() for name in _BEFORE if isinstance(row.get(name), str))
+        before = (row[name].strip() for name in _BEFORE if self.joins and isinstance(row.get(name), str))
         return " ".join([*(part for part in before if part not in question), question])
 
-    def read_context(self, row: dict[str, Any]) -> list[str]:
-        """The system message and the turns before the question, if its column is a chat."""
-        turns = self._structured(self._at(row, self.question))
-        turns = [_turn(each) for each in turns if isinstance(each, dict)] if isinstance(turns, list) else []
+    def read_context(self, row: Cells) -> tuple[list[str], list[str]]:
+        """The system messages, and the turns before the question, if its column is a chat."""
+        chat = structured(self._at(row, self.question))
+        turns = [_turn(each) for each in chat if isinstance(each, dict)] if isinstance(chat, list) else []
+        if isinstance(chat, str):
+            turns = _CHATML_TURN.findall(chat)
         asked = max((n for n, (role, _) in enumerate(turns) if role in ("user", "human")), default=0)
         turns = [("system", row["system"]), *turns[:asked]] if isinstance(row.get("system"), str) else turns[:asked]
-        return [text.strip() if role == "system" else f"{role}: {text.strip()}" for role, text in turns if text.strip()]
+        said = [(role in ("system", "developer"), role, text.strip()) for role, text in turns if text.strip()]
+        return [text for system, _, text in said if system], [
+            f"{role}: {text}" for system, role, text in said if not system
+        ]
 
-    def _own_question(self, row: dict[str, Any]) -> str:
+    def _own_question(self, row: Cells) -> str:
         value = self._at(row, self.question)
         if self.question in ("prompt", "messages", "conversations"):
-            return _unprompted(self._structured(value), self._at(row, "extra_info.question"))
+            return _unprompted(structured(value), self._at(row, "extra_info.question"))
         if not isinstance(value, str):
             return _unprompted(value, None)
         if self.question == "code" and "input" in row:
@@ -105,9 +108,9 @@ class Layout:
             return f"{value.strip()}\n\nTable: {table if isinstance(table, str) else json.dumps(table, default=str)}"
         return value.strip()
 
-    def read_answer(self, row: dict[str, Any]) -> str:
+    def read_answer(self, row: Cells) -> str:
         gold = self._gold(self._at(row, self.answer))
-        if self._is_placeholder(gold):
+        if _NO_GOLD.fullmatch(gold):
             return ""
         marked = re.search(r"(?:\A|\s)####(.*+)", gold[gold.rfind("\n") + 1 :])
         if marked:  # on the last line, as in GSM8K
@@ -117,26 +120,23 @@ class Layout:
             return found[-1]
         return "" if self.answer == "solution" and (len(gold) > 100 or "\n" in gold) else gold
 
-    def whole_gold(self, row: dict[str, Any]) -> Any:
+    def whole_gold(self, row: Cells) -> object:
         """As it is stored; of verl's `reward_model`, the field that verl passes on."""
-        value = self._structured(self._at(row, self.answer)) if self.answer else None
+        value = structured(self._at(row, self.answer)) if self.answer else None
         return value.get("ground_truth", value) if self.answer == "reward_model" and isinstance(value, dict) else value
 
-    def _at(self, row: dict[str, Any], path: str) -> Any:
+    def _at(self, row: Cells, path: str) -> object:
         if path in row:
             return row[path]
-        value: Any = row
+        value: object = row
         for part in path.split("."):
-            value = self._structured(value)
+            value = structured(value)
             fields = value.items() if isinstance(value, dict) else ()
             value = next((inner for name, inner in fields if str(name).casefold() == part), None)
         return value
 
-    def _structured(self, value: Any) -> Any:
-        return structured(value)
-
-    def _gold(self, value: Any) -> str:
-        value = self._structured(value)
+    def _gold(self, value: object) -> str:
+        value = structured(value)
         if isinstance(value, dict):
             fields = {str(name).casefold(): inner for name, inner in value.items()}
             names = (*ANSWERS, "value", "text")
@@ -145,13 +145,13 @@ class Layout:
             return ", ".join(filter(None, map(self._gold, value)))
         if value is None or value != value:  # NaN is how pandas writes a missing number
             return ""
-        return str(value).lower() if isinstance(value, bool) else self._spelled(value)
+        if isinstance(value, float):
+            return format(Decimal(repr(value)), "f")
+        return str(value).lower() if isinstance(value, bool) else listed_gold(str(value).strip())
 
-    def _spelled(self, gold: Any) -> str:
-        return format(Decimal(repr(gold)), "f") if isinstance(gold, float) else listed_gold(str(gold).strip())
 
-    def _is_placeholder(self, gold: str) -> bool:
-        return bool(_NO_GOLD.fullmatch(gold))
+def has_column(columns: Collection[str], path: str) -> bool:
+    return path in columns or path.split(".")[0] in columns
 
 
 def structured(value: Any) -> Any:
@@ -159,7 +159,8 @@ def structured(value: Any) -> Any:
     found = _STRUCTURE.match(value) if isinstance(value, str) else None
     if not found:
         return value
-    with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
+    check_literal(value, is_python=found[1] == "'")
+    with suppress(ValueError, SyntaxError):
         if found[1] == '"':
             return json.loads(value, parse_int=Number, parse_float=Number)
         return ast.literal_eval(value.strip().replace("}\n {", "}, {"))  # numpy leaves the commas out
@@ -168,14 +169,14 @@ def structured(value: Any) -> Any:
     return value
 
 
-def _turn(turn: dict[str, Any]) -> tuple[str, str]:
+def _turn(turn: Cells) -> tuple[str, str]:
     text = turn.get("content", turn.get("value"))
     if isinstance(text, list):  # a message in parts
         text = "\n".join(str(part.get("text") or "") for part in text if isinstance(part, dict))
     return str(turn.get("role", turn.get("from"))), text if isinstance(text, str) else ""
 
 
-def _unprompted(prompt: Any, bare: Any) -> str:
+def _unprompted(prompt: object, bare: object) -> str:
     """The question within chat messages or a rendered template. `bare` is the question, if the row says."""
     if isinstance(prompt, list):
         turns = (_turn(turn) for turn in reversed(prompt) if isinstance(turn, dict))

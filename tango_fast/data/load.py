@@ -1,26 +1,29 @@
 """Reads the configured sources, and accounts for every row."""
 
 import json
+import os
 import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Literal
 
-from tango_fast.config import DataConfig, listed
+from tango_fast.config import BUILTIN, Config, DataConfig, StepStyle, listed
 from tango_fast.data import letters
 from tango_fast.data.choices import Choices
-from tango_fast.data.layouts import ANSWERS, QUESTIONS, Layout, structured
+from tango_fast.data.layouts import ANSWERS, QUESTIONS, Layout, has_column, structured
 from tango_fast.data.named import NAMED
-from tango_fast.data.released import LAYOUTS
-from tango_fast.data.rows import MAX_ROW_CHARACTERS, BadRows, Number, RowError, fold, row_names
+from tango_fast.data.rows import MAX_ROW_CHARACTERS, BadRows, Cells, Number, RowError, Rows, fold, row_names
 from tango_fast.data.sources import read_rows
 from tango_fast.data.store import Problems
-from tango_fast.errors import InputError
+from tango_fast.data.tables import DecimalComma
+from tango_fast.errors import InputError, log, noting, warn
 from tango_fast.grading.worker import needs_gold, needs_row
-from tango_fast.records import Problem, Reading
-from tango_fast.runtime.functions import NO_FUNCTION, FunctionSource
+from tango_fast.records import Problem
+from tango_fast.runtime.functions import FunctionSource
+from tango_fast.text.parsing import as_solution, with_steps
 
 # What JSON makes of \frac, \boxed, \times or \right when their backslash is not doubled.
 _MANGLED = re.compile(
@@ -28,137 +31,275 @@ _MANGLED = re.compile(
     r"|\n(?:eq[ \d]|abla)"
 )
 _BLANK = "blank or a title"
+_SOLUTIONS = ("response", "solution", "steps", "completion")
+_BUILT_IN = 20_000  # problems of a built-in task
 
 
-def load_problems(
-    data: DataConfig, golds: bool = True, reading: Reading = Reading.TODAY, reward: FunctionSource = NO_FUNCTION
-) -> tuple[Problems, list[str]]:
-    """With lines that say what was read. They are for the caller to show, once nothing else is wrong."""
-    notes: list[str] = []
-    problems = Problems.store(
-        each for source in sources_of(data) for each in read_problems(source, data, notes, golds, reading, reward)
-    )
-    questions = Counter(_likeness(problem) for problem in problems)
-    notes.append(
-        f"{len(problems)} problems in all, of which {len(problems) - len(questions)} repeat an earlier question"
+@dataclass(frozen=True)
+class Needs:
+    """What a command wants of each row."""
+
+    gold: Literal["required", "optional", "unread"] = "required"
+    row: bool = False  # whole, for a user's function
+    solution: StepStyle | None = None  # a written one; a list of steps is put in this style
+    verification: bool = False
+    question: bool = True
+    other_file: bool = False  # the data keys were set for another, so they count only where their columns are
+    every_row: bool = False  # each has a line in the output, so none may be left out
+
+    @staticmethod
+    def of(reward: FunctionSource, *others: FunctionSource) -> "Needs":
+        return Needs("required" if needs_gold(reward) else "unread", any(map(needs_row, (reward, *others))))
+
+
+_USUAL = Needs()
+_HELD_OUT = Needs("unread", other_file=True)
+
+
+class _LeftOut(Exception):
+    """A row that is not bad, but is not wanted. The argument is the reason."""
+
+
+def load_problems(config: Config, needs: Needs = _USUAL, fingerprint_rows: bool = True) -> Problems:
+    """Rows that training never reads are to be no part of a run's identity."""
+    data = config.data
+    read = _of_every_source(data, lambda source: read_problems(source, data, needs))
+    problems = Problems.store(read, lambda each: (each.question, each.answer, each.row * fingerprint_rows))
+    questions = Counter(map(_likeness, problems))
+    log.info(
+        "%d problems in all, of which %d repeat an earlier question", len(problems), len(problems) - len(questions)
     )
     for source in listed(data.held_out):
-        held_out = read_problems(source, DataConfig(), [], False, reading)
-        shared = sum(questions[held] for held in set(map(_likeness, held_out)))
-        notes.append(f"{shared} of them are also in the held-out {source}")
-    return problems, notes
+        with noting():
+            held_out = set(map(_likeness, read_problems(source, replace(data, where=""), _HELD_OUT)))
+        log.info("%d of them are also in the held-out %s", sum(questions[held] for held in held_out), source)
+    return problems
 
 
-def sources_of(data: DataConfig) -> Sequence[str]:
+def load_examples(config: Config, cut: Callable[[str], str] = str) -> Problems:
+    """For `sft`. A verifier's solutions are cut into steps, as `verify` shows them."""
+    style = config.generator.step_style
+    verifying = config.sft.role == "verifier"
+
+    def examples(source: str) -> Iterator[Problem]:
+        if source in letters.TASKS:
+            for problem, solution, verification, _ in letters.TASKS[source].lessons("sft", _BUILT_IN, config.run.seed):
+                yield replace(problem, solution=solution, verification=verification)
+            return
+        for each in read_problems(source, config.data, Needs("unread", solution=style, verification=verifying)):
+            yield (
+                replace(each, solution=with_steps(cut(each.solution), style))
+                if verifying and each.solution.strip()
+                else each
+            )
+
+    def learned_from(each: Problem) -> tuple[str, str, str]:
+        shown_and_taught = [each.solution, each.verification] if verifying else ["", each.solution]
+        return each.question, json.dumps([*shown_and_taught, not each.truncated], ensure_ascii=False), ""
+
+    return Problems.store(_of_every_source(config.data, examples), learned_from)
+
+
+def load_solutions(config: Config, needs: Needs, cut: Callable[[str], str] = str) -> Problems:
+    """With their golds, for a teacher to verify."""
+    style = config.generator.step_style
+    needs = replace(needs, solution=style)
+    read = _of_every_source(config.data, lambda source: read_problems(source, config.data, needs))
+    in_steps = (replace(each, solution=with_steps(cut(each.solution), style)) for each in read)
+    return Problems.store(in_steps, lambda each: (each.question, json.dumps([each.answer, each.solution]), each.row))
+
+
+def source_names(data: DataConfig) -> list[str]:
+    """A file's stem, or the whole path where stems are alike."""
+    sources = [source.removeprefix(BUILTIN) for source in listed(data.train)]
+    stems = [
+        Path(each).stem if os.path.isfile(os.path.expanduser(each)) else Path(each.partition(":")[0]).name
+        for each in sources
+    ]
+    return [source if stems.count(stem) > 1 else stem for source, stem in zip(sources, stems, strict=True)]
+
+
+def _of_every_source(data: DataConfig, read: Callable[[str], Iterator[Problem]]) -> Iterator[Problem]:
     if not data.train:
         raise InputError("data.train is not set: give a file of problems, as in data.train=problems.jsonl")
-    return listed(data.train)
+    for source, name in zip(listed(data.train), source_names(data), strict=True):
+        yield from (replace(problem, source=name) for problem in read(source))
+
+
+def mixture_of(data: DataConfig, problems: Problems) -> list[tuple[int, float]]:
+    """Each source's rows and weight, if there are weights."""
+    if not data.weights:
+        return []
+    sizes = Counter(problem.source for problem in problems)
+    names = source_names(data)
+    for name in names:
+        if not sizes[name] or names.count(name) > 1:
+            raise InputError(f"data.weights gives {name} a share, but it is listed twice or all too long: remove it")
+    return [(sizes[name], weight) for name, weight in zip(names, data.weights, strict=True)]
 
 
 def _likeness(problem: Problem) -> int:
     return hash(" ".join(problem.question.casefold().split()))
 
 
-def read_problems(
-    source: str,
-    data: DataConfig,
-    notes: list[str],
-    golds: bool = True,
-    reading: Reading = Reading.TODAY,
-    reward: FunctionSource = NO_FUNCTION,
-) -> Iterator[Problem]:
-    """Without `golds`, a problem's answer may be empty."""
-    task = letters.TASKS.get(source)
-    if task:
-        yield from task.problems("train", 20_000)
+def read_problems(source: str, data: DataConfig, needs: Needs = _USUAL) -> Iterator[Problem]:
+    """The one loop over rows. At its end it logs what was read, and what was not."""
+    if source in letters.TASKS and not needs.solution:
+        yield from letters.TASKS[source].problems("train", _BUILT_IN)
         return
-    golds = golds and (reading is Reading.V0_1 or needs_gold(reward))
-    keeps_rows = needs_row(reward) and reading is not Reading.V0_1
-    name, _, place = source.partition(":")
-    named = NAMED.get(name)
-    layout = None
+    reader = _RowReader(source, data, needs)
+    bad = BadRows(source, strict=needs.every_row)
+    left_out: dict[str, list[int]] = defaultdict(list)
     kept = 0
-    find = partial(LAYOUTS[reading].find, question=data.question, answer=data.answer, golds=golds)
-    choices = Choices(source, data, reading)
-    bad = BadRows(source, strict=reading is not Reading.TODAY)
-    left_out: dict[str, list[int]] = {}
-    contexts = 0
-    mangled_rows: list[int] = []
-    rows = (
-        named.rows(name, place, reading, bad) if named else read_rows(source, lambda top: bool(find(top)), reading, bad)
-    )
-    for number, row in rows:
-        where = f"{source}, row {number}"
-        if row is None:
-            left_out.setdefault(_BLANK, []).append(number)
-            continue
-        with bad.catching(number):
-            if data.where and not is_wanted(row, data.where, where):
-                left_out.setdefault(f"without {data.where}", []).append(number)
-                continue
-            if named and named.only and row[named.only[0]] not in named.only[1:]:
-                left_out.setdefault(f"of another {named.only[0]}", []).append(number)
-                continue
-            found = named.layout(row, reading) if named else find(row)  # joined files may mix layouts
-            if not found and not layout:
-                needs = data.question or " or ".join(QUESTIONS[:3]), data.answer or " or ".join(ANSWERS[:3])
-                raise RowError(
-                    f"{where} has the columns {list(row)}: it needs {', and '.join(needs)}; "
-                    "data.question and data.answer name others"
-                )
-            layout = layout or found
-            problem = Problem(found.read_question(row), found.read_answer(row)) if found else Problem("", "")
-            if not named:
-                gold = choices.gold(problem.answer, row) if needs_gold(reward) else problem.answer
-                problem = Problem(choices.question(problem.question, row), gold)
-            if found and keeps_rows:
-                problem = with_row(problem, row, found)
-            fault = None if reading is Reading.V0_1 else lost_backslash(problem, row, found, where)
-            if fault:
-                if is_json(source):
-                    raise RowError(fault)
-                mangled_rows.append(number)
-            if not (found and problem.question and (problem.answer or not golds)):
-                left_out.setdefault(f"with no {'answer' if problem.question else 'question'}", []).append(number)
-                continue
-            problem = replace(named.recast(problem, row), row=problem.row) if named else problem
-            context = found.read_context(row)
-            contexts += bool(context)
-            if data.keep_context:
-                problem = replace(problem, question="\n\n".join([*context, problem.question]))
-            check_text(problem.question + problem.answer, where)
-            kept += 1
-            yield problem
-    on_bad_rows = bad.notes(kept + sum(len(rows) for reason, rows in left_out.items() if reason != _BLANK))
+    for number, row in reader.rows(bad):
+        try:
+            with bad.catching(number):
+                yield reader.read(number, row)
+                kept += 1
+        except _LeftOut as reason:
+            left_out[str(reason)].append(number)
+    bad.account(kept + sum(len(rows) for reason, rows in left_out.items() if reason != _BLANK))
     reasons = [f"{len(rows)} {reason} (first: row {rows[0]})" for reason, rows in left_out.items()]
     reasons += [f"{len(bad.faults)} bad"] if bad.faults else []
     omitted = f"rows left out: {', '.join(reasons) or 'none'}"
-    if not kept or not layout:
-        raise InputError(f"{source} holds no problems ({omitted}): it needs rows with a question and an answer")
-    notes.append(
-        f"{source}: {kept} problems from the columns {layout.question} and {layout.answer or 'no gold'}; {omitted}"
-    )
-    notes += [*choices.notes(), *on_bad_rows]
-    if mangled_rows:
-        notes.append(
-            f"warning: in {len(mangled_rows)} rows of {source}, a LaTeX backslash has become a control character: "
-            + row_names(mangled_rows)
-        )
-    if contexts and not data.keep_context:
-        notes.append(
-            f"warning: {contexts} rows of {source} have a system message or earlier turns, which are left out; "
-            "data.keep_context=true puts them before the question"
-        )
+    if not kept:
+        wanted = f"a question and one of {', '.join(_SOLUTIONS)}" if needs.solution else "a question and an answer"
+        raise InputError(f"{source} holds no problems ({omitted}): it needs rows with {wanted}")
+    reader.report(kept, omitted)
 
 
-def with_row(problem: Problem, row: dict[str, Any], layout: Layout) -> Problem:
+class _RowReader:
+    def __init__(self, source: str, data: DataConfig, needs: Needs) -> None:
+        self._source = source
+        self._data = data
+        self._needs = needs
+        self._named = NAMED.get(source.partition(":")[0])
+        self._choices = Choices(source, data)
+        self._first: Layout | None = None
+        self._contexts = 0
+        self._mangled: list[int] = []
+
+    def rows(self, bad: BadRows) -> Rows:
+        name, _, place = self._source.partition(":")
+        if self._named:
+            return self._named.rows(name, place, bad)
+        return read_rows(self._source, lambda header: bool(self._find(header)), bad)
+
+    def read(self, number: int, row: Cells | None) -> Problem:
+        where = f"{self._source}, row {number}"
+        named = self._named
+        needs = self._needs
+        if row is None:
+            raise _LeftOut(_BLANK)
+        if self._data.where and not is_wanted(row, self._data.where, where):
+            raise _LeftOut(f"without {self._data.where}")
+        if named and named.only and row[named.only[0]] not in named.only[1:]:
+            raise _LeftOut(f"of another {named.only[0]}")
+        layout = self._layout(row, where)
+        if isinstance(row.get(layout.answer), DecimalComma):
+            raise InputError(
+                f"{where} has the gold {row[layout.answer]!r}, whose comma may be a decimal one: write decimals with a "
+                "point, thousands without commas, and lists with a space after each comma"
+            )
+        problem = Problem(layout.read_question(row), layout.read_answer(row))
+        if not named and layout.question:
+            gold = problem.answer if needs.gold == "unread" else self._choices.gold(problem.answer, row)
+            problem = Problem(self._choices.question(problem.question, row), gold)
+        problem = with_row(problem, row, layout) if needs.row else problem
+        problem = _with_solution(problem, row, needs, where) if needs.solution else problem
+        fault = needs.question and lost_backslash(problem, row, layout, where)
+        if fault and is_json(self._source) and not needs.every_row:
+            raise RowError(fault)
+        self._mangled += [number] if fault else []
+        self._require_parts(problem, where)
+        problem = named.recast(problem, row) if named else problem
+        system, turns = layout.read_context(row)
+        self._contexts += bool(system)
+        problem = replace(problem, question="\n\n".join([*system * self._data.keep_context, *turns, problem.question]))
+        check_text(problem.question + problem.answer + problem.solution + problem.verification, where)
+        return problem
+
+    def report(self, kept: int, omitted: str) -> None:
+        assert self._first
+        columns = f"{self._first.question or 'response'} and {self._first.answer or 'no gold'}"
+        log.info("%s: %d problems from the columns %s; %s", self._source, kept, columns, omitted)
+        self._choices.report()
+        if self._mangled:
+            fault = "a LaTeX backslash has become a control character"
+            warn("in %d rows of %s, %s: %s", len(self._mangled), self._source, fault, row_names(self._mangled))
+        if self._contexts and not self._data.keep_context:
+            warn(
+                "%d rows of %s have a system message, which is left out; data.keep_context=true keeps it",
+                self._contexts,
+                self._source,
+            )
+
+    def _find(self, columns: Collection[str]) -> Layout | None:
+        needs = self._needs
+        if needs.solution and needs.question:  # a solution to be judged is not its own gold
+            cells = columns if isinstance(columns, Mapping) else dict.fromkeys(columns, True)
+            columns = {name: cell for name, cell in cells.items() if name not in _SOLUTIONS}
+        question, answer = (
+            key if not needs.other_file or has_column(columns, fold(key)) else ""
+            for key in (self._data.question, self._data.answer)
+        )
+        find = partial(Layout.find, columns, answer=answer, golds=needs.gold == "required")
+        unasked = None if needs.question else find("response")
+        return find(question) or (unasked and Layout("", unasked.answer))
+
+    def _layout(self, row: Cells, where: str) -> Layout:
+        layout = self._named.layout(row) if self._named else self._find(row)  # joined files may mix layouts
+        if not layout and self._first and not self._needs.every_row:
+            raise _LeftOut("with no question")
+        if not layout:
+            asked = self._data.question or " or ".join(QUESTIONS[:3]) if self._needs.question else "response"
+            gold = f", and {self._data.answer or ' or '.join(ANSWERS[:3])}" * (self._needs.gold == "required")
+            raise RowError(
+                f"{where} has the columns {list(row)}: it needs {asked}{gold}; "
+                "data.question and data.answer name others"
+            )
+        self._first = self._first or layout
+        return layout
+
+    def _require_parts(self, problem: Problem, where: str) -> None:
+        needs = self._needs
+        lacks = {
+            "question": needs.question and not problem.question,
+            "answer": needs.gold == "required" and not problem.answer,
+            "verification": needs.verification and not problem.verification.strip(),
+            "response": needs.solution and needs.question and not (needs.verification or problem.solution.strip()),
+        }
+        for part in filter(lacks.get, lacks):
+            raise RowError(f"{where} has no {part}: fill it in") if needs.every_row else _LeftOut(f"with no {part}")
+
+
+def _with_solution(problem: Problem, row: Cells, needs: Needs, where: str) -> Problem:
+    name = next((name for name in _SOLUTIONS if name in row), "")
+    if not name or (needs.verification and "verification" not in row):
+        wanted = "a verifier's examples also need verification" if name else f"it needs one of {', '.join(_SOLUTIONS)}"
+        raise RowError(f"{where} has the columns {list(row)}: {wanted}")
+    solution = row[name]
+    if name == "steps" and isinstance(solution, list) and needs.solution:
+        solution = solution and as_solution([_text(step, where) for step in solution], needs.solution)
+    verification = _text(row["verification"], where) if needs.verification else ""
+    truncated = str(row.get("truncated")).lower() == "true"
+    return replace(problem, solution=_text(solution, where), verification=verification, truncated=truncated)
+
+
+def _text(value: object, where: str) -> str:
+    if value and not isinstance(value, str):
+        raise RowError(f"{where} has a {type(value).__name__} where text is needed: give a string")
+    return str(value or "")
+
+
+def with_row(problem: Problem, row: Cells, layout: Layout) -> Problem:
     """A gold that is a struct, and so has no text of its own, is known by its JSON."""
     gold = typed(layout.whole_gold(row))
     answer = problem.answer or (json.dumps(gold, default=str) if gold and isinstance(gold, dict | list) else "")
     return Problem(problem.question, answer, json.dumps({"row": typed(row), "gold": gold}, default=str))
 
 
-def typed(value: Any) -> Any:
+def typed(value: object) -> object:
     """With its numbers as numbers again, and the structs that a table's cells spell out."""
     value = structured(value)
     if isinstance(value, dict):
@@ -172,11 +313,13 @@ def is_json(source: str) -> bool:
     return source.lower().endswith((".json", ".jsonl", ".ndjson"))
 
 
-def lost_backslash(problem: Problem, row: dict[str, Any], layout: Layout | None, where: str) -> str:
+def lost_backslash(problem: Problem, row: Cells, layout: Layout, where: str) -> str:
     """The fault, if the row has it. Stripping a cell also strips the form feed that a leading \\frac has become."""
-    cells = (row.get(layout.question), row.get(layout.answer)) if layout else ()
+    cells = (row.get(layout.question), row.get(layout.answer))
     starts = (_MANGLED.match(cell) for cell in cells if isinstance(cell, str))
-    found = _MANGLED.search(f"{problem.question} {problem.answer}") or next(filter(None, starts), None)
+    found = _MANGLED.search(f"{problem.question} {problem.solution or problem.answer}") or next(
+        filter(None, starts), None
+    )
     if not found:
         return ""
     return (
@@ -185,7 +328,7 @@ def lost_backslash(problem: Problem, row: dict[str, Any], layout: Layout | None,
     )
 
 
-def is_wanted(row: dict[str, Any], condition: str, where: str) -> bool:
+def is_wanted(row: Cells, condition: str, where: str) -> bool:
     column, _, value = condition.partition("=")
     column = fold(column)
     if column not in row:

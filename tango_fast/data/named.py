@@ -1,20 +1,18 @@
 """The paper's data sets by name: where each is on the Hub, its columns, and how its answers are checked."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 from tango_fast.config import Check
 from tango_fast.data.layouts import Layout
-from tango_fast.data.released import LAYOUTS
-from tango_fast.data.rows import BadRows, Row, RowError
+from tango_fast.data.rows import BadRows, Cells, RowError, Rows
 from tango_fast.data.sources import read_rows
 from tango_fast.errors import InputError, first_line
-from tango_fast.records import Problem, Reading
+from tango_fast.records import Problem
 from tango_fast.runtime.files import once_a_node
 
-Recast = Callable[[Problem, dict[str, Any]], Problem]
+Recast = Callable[[Problem, Cells], Problem]
 
 _VERDICTS = {"proved": "True", "disproved": "False", "unknown": "Uncertain", "": ""}
 
@@ -28,13 +26,10 @@ class Named:
     file: str = ""  # within the Hub's repository, where `datasets` cannot tell which is meant
     recast: Recast = lambda problem, row: problem
 
-    def rows(
-        self, name: str, place: str, reading: Reading = Reading.TODAY, bad: BadRows | None = None
-    ) -> Iterator[tuple[int, Row]]:
+    def rows(self, name: str, place: str, bad: BadRows) -> Rows:
         """From a local file or folder, or else the Hub."""
         source = place or self._on_the_hub(name)
-        bad = bad or BadRows(source, strict=True)
-        for number, row in read_rows(source, lambda header: not self._lacks(header), reading, bad):
+        for number, row in read_rows(source, lambda header: not self._lacks(header), bad):
             if row and self._lacks(row):
                 expected = ", ".join(filter(None, self.columns)).replace("|", " or ")
                 bad.add(
@@ -43,11 +38,11 @@ class Named:
             else:
                 yield number, row
 
-    def layout(self, row: dict[str, Any], reading: Reading = Reading.TODAY) -> Layout:
+    def layout(self, row: Cells) -> Layout:
         question, gold = (next((name for name in names.split("|") if name in row), "") for names in self.columns[:2])
-        return LAYOUTS[reading](question, gold)
+        return Layout(question, gold)
 
-    def _lacks(self, columns: Any) -> bool:
+    def _lacks(self, columns: Collection[str]) -> bool:
         return any(names and not set(names.split("|")) & set(columns) for names in self.columns)
 
     def _on_the_hub(self, name: str) -> str:
@@ -60,24 +55,27 @@ class Named:
             raise InputError(f"{self.hub} did not load ({first_line(error)}): give a copy as {name}:FILE") from None
 
 
-def _boardgame(problem: Problem, row: dict[str, Any]) -> Problem:
+def _boardgame(problem: Problem, row: Cells) -> Problem:
     gold = _VERDICTS.get(problem.answer.lower())
     if gold is None:
         raise RowError(f"boardgameqa has the label {problem.answer!r}: it needs proved, disproved or unknown")
-    return Problem(f"{problem.question}\n\nAnswer True, False or Uncertain.", gold)
+    return replace(problem, question=f"{problem.question}\n\nAnswer True, False or Uncertain.", answer=gold)
 
 
-def _crux(problem: Problem, row: dict[str, Any]) -> Problem:
-    return Problem(f"{problem.question}\n\nAnswer with a Python literal.", str(row["output"] or ""))
+def _crux(problem: Problem, row: Cells) -> Problem:
+    question = f"{problem.question}\n\nAnswer with a Python literal."
+    return replace(problem, question=question, answer=str(row["output"] or ""))
 
 
-def _strategy(problem: Problem, row: dict[str, Any]) -> Problem:
+def _strategy(problem: Problem, row: Cells) -> Problem:
     facts = "\n".join(map(str, row["facts"])) if isinstance(row["facts"], list) else row["facts"]
-    return Problem(f"{facts}\n\n{problem.question}\n\nAnswer True or False.", problem.answer.capitalize())
+    question = f"{facts}\n\n{problem.question}\n\nAnswer True or False."
+    return replace(problem, question=question, answer=problem.answer.capitalize())
 
 
-def _table(problem: Problem, row: dict[str, Any]) -> Problem:
-    return Problem(f"{problem.question}\n\nAnswer with a number or a name; put commas between several.", problem.answer)
+def _table(problem: Problem, row: Cells) -> Problem:
+    request = "Answer with a number or a name; put commas between several."
+    return replace(problem, question=f"{problem.question}\n\n{request}")
 
 
 NAMED = {

@@ -10,6 +10,8 @@ from itertools import count, takewhile
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any, NamedTuple
 
+from tango_fast.data.rows import Cells, check_literal
+
 LISTS = ("options", "choices", "answer_choices", "answer_options")
 _PREFIXES = ("option_", "option", "choice_", "choice", "opt_")  # of a letter or a number
 _LETTERED = ("answer_", "answer", "op", "")  # of a letter alone
@@ -29,12 +31,12 @@ def has_options(columns: Collection[str]) -> bool:
     return any(name in columns for name in LISTS) or bool(_option_columns(tuple(columns)))
 
 
-def in_bare_columns(row: dict[str, Any]) -> bool:
+def in_bare_columns(row: Cells) -> bool:
     """Columns named only a, b, c may as well hold a problem's coefficients."""
     return not _listed(row) and "a" in _option_columns(tuple(row))
 
 
-def read_options(row: dict[str, Any]) -> list[Option]:
+def read_options(row: Cells) -> list[Option]:
     held = _listed(row) or [row[name] for name in _option_columns(tuple(row))]
     if isinstance(held, dict):
         in_two_lists = isinstance(held.get("text"), list)
@@ -56,7 +58,7 @@ def _option_columns(columns: tuple[str, ...]) -> list[str]:
     return []
 
 
-def _listed(row: dict[str, Any]) -> Any:
+def _listed(row: Cells) -> Any:
     held = next((row[name] for name in LISTS if row.get(name)), None)
     if isinstance(held, str):
         return _parsed(held.strip())
@@ -67,7 +69,8 @@ def _parsed(cell: str) -> Any:
     """A table's cell spells its list as JSON, Python or numpy does, or as labelled text. Nothing is run."""
     if cell.lower() in ("", "none", "null", "nan", "n/a"):
         return None
-    with suppress(ValueError, RecursionError):
+    check_literal(cell, is_python=True)
+    with suppress(ValueError):
         if cell[0] in "[{":
             return json.loads(cell, parse_float=str)
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
@@ -90,7 +93,7 @@ def _parsed(cell: str) -> Any:
     )
 
 
-def _options(held: Collection[Any], labels: Collection[Any]) -> list[Option]:
+def _options(held: Collection[object], labels: Collection[object]) -> list[Option]:
     texts = ["" if each is None or each != each else str(each).strip() for each in held]  # NaN is a missing cell
     own = [found for found in map(_LABELLED.fullmatch, texts) if found]
     if own and len(own) == sum(map(bool, texts)):

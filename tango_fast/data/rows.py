@@ -4,18 +4,22 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
-from itertools import count
+from itertools import accumulate, count
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
-from tango_fast.errors import InputError
+from tango_fast.errors import InputError, warn
 
 MAX_ROW_CHARACTERS = 2**24
+MAX_DEPTH = 64
+_MAX_PYTHON = 50_000  # characters outside the quotes of a literal; parsing takes 500 bytes for each
+_QUOTED = re.compile(r"""'(?:[^'\\]++|\\.)*+'?|"(?:[^"\\]++|\\.)*+"?""", re.DOTALL)
 FEW = 0.1  # the share of a source's rows that may be bad
 _EXPLAINED = 5  # bad rows
 _NAMED = 100  # bad rows
 
-Row = dict[str, Any] | None  # by folded column name; None if it is blank
+Cells = dict[str, Any]  # by folded column name, as json, csv or Arrow gave them
+Row = Cells | None  # None if it is blank
 Rows = Iterator[tuple[int, Row]]  # with its number: in a text file, its line
 
 
@@ -48,19 +52,29 @@ class BadRows:
             self.add(number, str(error))
         except InputError:
             raise
-        except ValueError as error:
+        except (ValueError, RecursionError, MemoryError) as error:
             self.add(number, f"{self.source}, row {number}: {error}")
 
-    def notes(self, others: int) -> list[str]:
+    def account(self, others: int) -> None:
         """Once the source has been read. `others` counts the rows that are neither bad nor blank."""
-        if not self.faults:
-            return []
         share = f"{len(self.faults)} of {len(self.faults) + others} rows"
         if len(self.faults) > FEW * (len(self.faults) + others):
             raise InputError(f"{self.faults[0][1]} ({share} are bad; over {FEW:.0%} are not left out)")
-        names = row_names([number for number, _ in self.faults])
-        causes = [fault for _, fault in self.faults[:_EXPLAINED]]
-        return ["\n  ".join([f"warning: {share} of {self.source} are bad and left out: {names}", *causes])]
+        if self.faults:
+            names = row_names([number for number, _ in self.faults])
+            causes = "\n  ".join(fault for _, fault in self.faults[:_EXPLAINED])
+            warn("%s of %s are bad and left out: %s\n  %s", share, self.source, names, causes)
+
+
+def check_literal(cell: str, is_python: bool) -> None:
+    """Before a table's cell is parsed as a list or a struct."""
+    bare = _QUOTED.sub("_", cell)
+    if is_python and len(bare) > _MAX_PYTHON:
+        raise ValueError(
+            f"a cell spells a Python value of over {_MAX_PYTHON:,} parts: save it as Parquet or JSON lines"
+        )
+    if any(depth > MAX_DEPTH for depth in accumulate((mark in "[{(") - (mark in ")}]") for mark in bare)):
+        raise ValueError(f"a cell is nested more than {MAX_DEPTH} deep: flatten it")
 
 
 def row_names(numbers: list[int]) -> str:
@@ -73,7 +87,7 @@ def fold(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().casefold())
 
 
-def read_lines(file: Any, path: Path) -> Iterator[str]:
+def read_lines(file: TextIO, path: Path) -> Iterator[str]:
     for number in count(1):
         line = file.readline(MAX_ROW_CHARACTERS + 1)
         if not line:

@@ -13,75 +13,61 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from tango_fast.data.floats import narrow_fields, short_json, wide_json, with_short_floats
-from tango_fast.data.rows import BadRows, Number, Row, RowError, Rows, fold, read_lines
+import numpy as np
+from pyarrow import ArrowException, DataType, Field, RecordBatch, parquet
+
+from tango_fast.data.rows import MAX_DEPTH, BadRows, Cells, Number, Row, RowError, Rows, fold, read_lines
 from tango_fast.data.tables import table_rows
 from tango_fast.errors import InputError, first_line
-from tango_fast.records import Reading
 from tango_fast.runtime.files import cache_folder, once_a_node, open_text
 
-MAX_DEPTH = 64
 MAX_JSON_BYTES = 2**27
 _KINDS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
-_WIDENED = ".widened"  # beside saved rows: the same rows as the released versions saved them
 _SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined keep their byte-order marks
+_NARROW = {"float": np.float32, "halffloat": np.float16}  # by Arrow's names
 
 
-def read_rows(
-    source: str, is_header: Callable[[list[str]], bool], reading: Reading = Reading.TODAY, bad: BadRows | None = None
-) -> Rows:
-    """Without `bad`, the first bad row refuses the source."""
-    bad = bad or BadRows(source, strict=True)
+def read_rows(source: str, is_header: Callable[[list[str]], bool], bad: BadRows) -> Rows:
     path = Path(source).expanduser()
     suffix = path.suffix.lower()
     if path.is_dir() or not (path.exists() or suffix in _KINDS or re.match(r"[./~]|.*/.*/|$", source)):
-        return _data_set(source, path, reading, bad)
+        return _data_set(source, path, bad)
     if not path.is_file():
         raise InputError(f"{source!r} is not a file: check the path")
     if suffix not in _KINDS:
         raise InputError(f"{source} is not of a kind that is read: save it as {', '.join(_KINDS)}")
     if suffix in (".csv", ".tsv"):
-        return table_rows(path, is_header, reading, bad)
+        return table_rows(path, is_header, bad)
     if suffix == ".parquet":
-        return _parquet(path, reading, bad)
-    if reading is not Reading.TODAY and path.with_suffix(_WIDENED).exists():
-        path = path.with_suffix(_WIDENED)
-    return (_json if suffix == ".json" else _jsonl)(path, reading, bad)
+        return _parquet(path, bad)
+    return (_json if suffix == ".json" else _jsonl)(path, bad)
 
 
-def save_rows(rows: Iterable[Mapping[str, Any]]) -> Path:
+def save_rows(rows: Iterable[Mapping[str, object]]) -> Path:
     """Rows in memory, or a `datasets.Dataset`, as a file in the cache that is named by its contents."""
     folder = cache_folder() / "rows"
     folder.mkdir(parents=True, exist_ok=True)
     digest = hashlib.sha256()
     types = narrow_fields(getattr(getattr(rows, "features", None), "arrow_schema", ()))
-    narrow = False
-    with tempfile.NamedTemporaryFile(dir=folder) as file, tempfile.NamedTemporaryFile(dir=folder) as widened:
+    with tempfile.NamedTemporaryFile(dir=folder) as file:
         for number, row in enumerate(rows, 1):
             if not isinstance(row, Mapping):
                 raise InputError(
                     f"data's row {number} is a {type(row).__name__}: give dicts, or one split of a data set"
                 )
             line = json.dumps(with_short_floats(row, types), default=short_json).encode() + b"\n"
-            wide_line = json.dumps(dict(row), default=wide_json).encode() + b"\n"
-            narrow |= line != wide_line
-            digest.update(line if line == wide_line else line + wide_line)
+            digest.update(line)
             file.write(line)
-            widened.write(wide_line)
+        file.flush()
         path = folder / f"{digest.hexdigest()[:16]}.jsonl"
-        _keep(file, path)
-        if narrow:
-            _keep(widened, path.with_suffix(_WIDENED))
+        with suppress(FileExistsError):
+            os.link(file.name, path)
     return path
 
 
-def _keep(temporary: Any, path: Path) -> None:
-    temporary.flush()
-    with suppress(FileExistsError):
-        os.link(temporary.name, path)
-
-
-def _row(value: Any, where: str) -> Row:
+def _row(value: object, where: str) -> Row:
+    if value and isinstance(value, list) and all(isinstance(turn, dict) for turn in value):  # a dialogue, with its gold
+        value = {name: cell for turn in value for name, cell in turn.items()} | {"messages": value}
     if not isinstance(value, dict):
         raise RowError(f"{where} is not an object: each row needs named fields")
     level: list[Any] = [value]
@@ -98,7 +84,7 @@ def _row(value: Any, where: str) -> Row:
     return row or None
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _object(pairs: list[tuple[str, object]]) -> Cells:
     fields = dict(pairs)
     if len(fields) < len(pairs):
         raise ValueError("an object names a field twice")
@@ -126,10 +112,10 @@ def _values(text: str, path: Path, line: int) -> Iterator[Any]:
         raise RowError(f"{path}, row {line}: {getattr(error, 'msg', error)}; mend the JSON there") from None
 
 
-def _jsonl(path: Path, reading: Reading, bad: BadRows) -> Rows:
+def _jsonl(path: Path, bad: BadRows) -> Rows:
     with open_text(path) as file:
         if re.match(r"\s*(\[|\{\s*\n)", file.read(1000)):  # an array or indented objects, under the wrong name
-            yield from _json(path, reading, bad)
+            yield from _json(path, bad)
             return
         file.seek(0)
         for number, line in enumerate(read_lines(file, path), 1):
@@ -138,16 +124,16 @@ def _jsonl(path: Path, reading: Reading, bad: BadRows) -> Rows:
                 yield from [(number, _row(value, f"{path}, row {number}")) for value in values]
 
 
-def _json(path: Path, reading: Reading, bad: BadRows) -> Rows:
+def _json(path: Path, bad: BadRows) -> Rows:
     size = path.stat().st_size
-    if size > MAX_JSON_BYTES and reading is not Reading.V0_1:
+    if size > MAX_JSON_BYTES:
         raise InputError(
             f"{path} is {size >> 20} MiB of JSON, which is read whole only up to {MAX_JSON_BYTES >> 20} MiB: save it "
             "as .parquet, or as .jsonl with one object a line"
         )
     with open_text(path) as file:
         values = list(_values(file.read(), path, 1))
-    if len(values) == 1 and isinstance(values[0], dict) and reading is not Reading.V0_1:
+    if len(values) == 1 and isinstance(values[0], dict):
         values = _from_pandas(values[0]) or values
     if len(values) == 1 and isinstance(values[0], dict):  # perhaps {"data": [rows], "version": 1}
         lists = {name: v for name, v in values[0].items() if v and isinstance(v, list) and isinstance(v[0], dict)}
@@ -159,7 +145,7 @@ def _json(path: Path, reading: Reading, bad: BadRows) -> Rows:
     yield from _numbered(rows, str(path), bad)
 
 
-def _from_pandas(whole: dict[str, Any]) -> list[dict[str, Any]]:
+def _from_pandas(whole: Cells) -> list[Cells]:
     """The rows of a frame that `to_json` saved by columns, by index or split; none if it is something else."""
     parts = list(whole.values())
     columns = whole.get("columns")
@@ -173,28 +159,23 @@ def _from_pandas(whole: dict[str, Any]) -> list[dict[str, Any]]:
     return []
 
 
-def _numbered(rows: Iterable[Any], name: str, bad: BadRows) -> Rows:
+def _numbered(rows: Iterable[object], name: str, bad: BadRows) -> Rows:
     for number, row in enumerate(rows, 1):
         with bad.catching(number):
             yield number, _row(row, f"{name}, row {number}")
 
 
-def _parquet(path: Path, reading: Reading, bad: BadRows) -> Rows:
-    from pyarrow import ArrowException, parquet
-
+def _parquet(path: Path, bad: BadRows) -> Rows:
     try:
         batches = parquet.ParquetFile(path).iter_batches(64)  # a batch's nested column cannot pass 2 GiB
-        yield from _numbered(_arrow_rows(batches, reading, in_one_file=True), str(path), bad)
+        yield from _numbered(_arrow_rows(batches), str(path), bad)
     except (OSError, ArrowException, UnicodeError) as error:
         raise InputError(f"{path} is not readable Parquet ({first_line(error)}): download or save it again") from None
 
 
-def _arrow_rows(batches: Iterable[Any], reading: Reading, in_one_file: bool) -> Iterator[dict[str, Any]]:
+def _arrow_rows(batches: Iterable[RecordBatch]) -> Iterator[Cells]:
     for batch in batches:
         types = narrow_fields(batch.schema)
-        if reading is not Reading.TODAY:
-            mended = reading is Reading.V0_2 and in_one_file
-            types = {name: kind for name, kind in types.items() if mended and kind == "float32"}
         yield from (with_short_floats(row, types) for row in batch.to_pylist())
 
 
@@ -206,7 +187,7 @@ def _train_split(found: Any) -> Any:
     return found["train"] if "train" in found else next(iter(found.values()))
 
 
-def _data_set(source: str, folder: Path, reading: Reading, bad: BadRows) -> Rows:
+def _data_set(source: str, folder: Path, bad: BadRows) -> Rows:
     """A folder, or NAME[:SUBSET][@SPLIT] on the Hub."""
     import datasets
 
@@ -229,4 +210,31 @@ def _data_set(source: str, folder: Path, reading: Reading, bad: BadRows) -> Rows
             f"{source!r} is not a file, and not a data set that loads ({first_line(error)}): "
             "check it, or give a local copy"
         ) from None
-    return _numbered(_arrow_rows(found.with_format("arrow").iter(1024), reading, in_one_file=False), source, bad)
+    return _numbered(_arrow_rows(found.with_format("arrow").iter(1024)), source, bad)
+
+
+def narrow_fields(fields: Iterable[Field]) -> dict[str, DataType]:
+    """The types of those that may hold a narrow float, whose text must be kept: an fp32 0.1 widens to 0.10000000149."""
+    return {field.name: field.type for field in fields if "float" in str(field.type)}
+
+
+def with_short_floats(row: Mapping[str, object], types: Mapping[str, DataType]) -> Cells:
+    return {name: _short(cell, types[name]) if name in types else cell for name, cell in row.items()}
+
+
+def _short(value: object, kind: DataType) -> object:
+    value = value.tolist() if hasattr(value, "tolist") else value  # a data set's numpy format may have widened it
+    if isinstance(value, dict) and kind.num_fields:
+        return with_short_floats(value, narrow_fields(map(kind.field, range(kind.num_fields))))
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_short(each, kind.value_type) for each in value]
+    if isinstance(value, float) and str(kind) in _NARROW:
+        return float(str(_NARROW[str(kind)](value)))
+    return value
+
+
+def short_json(value: object) -> object:
+    """For `json.dumps`: what stands for a value of numpy's or torch's."""
+    if str(getattr(value, "dtype", "")).removeprefix("torch.") in ("float32", "float16"):
+        return np.asarray(value).astype(str).astype(float).tolist()
+    return value.tolist() if hasattr(value, "tolist") else str(value)

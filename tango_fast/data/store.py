@@ -2,17 +2,16 @@
 
 import filecmp
 import hashlib
+import json
 import mmap
 import os
 import tempfile
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -23,14 +22,21 @@ from tango_fast.runtime.files import cache_folder
 _SMALL = 2**22  # bytes that are not worth a file
 
 
+def question_and_gold(problem: Problem) -> tuple[str, str, str]:
+    return problem.question, problem.answer, problem.row
+
+
 @dataclass(frozen=True, eq=False)
 class Problems:
     fingerprint: str  # of all that were stored, in order
-    block: bytes | Path  # each question, then its answer and its row
-    bounds: np.ndarray = field(repr=False)  # [problems, 4]: where the question starts, and where each of the three ends
+    block: bytes | Path  # each as a JSON array of its fields
+    bounds: np.ndarray = field(repr=False)  # [problems, 2]
 
     @staticmethod
-    def store(problems: Iterable[Problem]) -> "Problems":
+    def store(
+        problems: Iterable[Problem], learned_from: Callable[[Problem], tuple[str, str, str]] = question_and_gold
+    ) -> "Problems":
+        """The fingerprint is of what is `learned_from` each."""
         digest = hashlib.sha256()
         ends = array("q", [0])
         folder = cache_folder() / "data"
@@ -38,18 +44,15 @@ class Problems:
             folder.mkdir(parents=True, exist_ok=True)
             with tempfile.NamedTemporaryFile(dir=folder) as file:
                 for problem in problems:
-                    for text in (problem.question.encode(), problem.answer.encode()):
-                        digest.update(text + b"\xff")  # no UTF-8 text holds this byte
-                        ends.append(ends[-1] + file.write(text))
-                    row = problem.row.encode()
-                    digest.update(row)
-                    ends.append(ends[-1] + file.write(row))
+                    digest.update(b"\xff".join(map(str.encode, learned_from(problem))))  # no UTF-8 text holds this byte
+                    ends.append(
+                        ends[-1] + file.write(json.dumps([*vars(problem).values()], ensure_ascii=False).encode())
+                    )
                 file.flush()
-                name = digest.hexdigest()[:16]
-                block = Path(file.name).read_bytes() if ends[-1] < _SMALL else _share(Path(file.name), folder / name)
+                block = Path(file.name).read_bytes() if ends[-1] < _SMALL else _share(Path(file.name))
         except OSError as error:
             raise InputError(f"{folder}: {error.strerror}; set XDG_CACHE_HOME to a folder with room") from None
-        return Problems(name, block, np.stack([ends[:-3:3], ends[1::3], ends[2::3], ends[3::3]], axis=1))
+        return Problems(digest.hexdigest()[:16], block, np.stack([ends[:-1], ends[1:]], axis=1))
 
     def select(self, rows: Iterable[int]) -> "Problems":
         return replace(self, bounds=self.bounds[list(rows)])
@@ -58,12 +61,12 @@ class Problems:
         return len(self.bounds)
 
     def __getitem__(self, row: int) -> Problem:
-        return Problem(*(self._bytes[start:end].decode() for start, end in pairwise(self.bounds[row].tolist())))
+        return Problem(*json.loads(self._bytes[slice(*self.bounds[row])]))
 
     def __iter__(self) -> Iterator[Problem]:
         return map(self.__getitem__, range(len(self)))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Problems, (self.fingerprint, self.block, self.bounds)
 
     @cached_property
@@ -74,8 +77,10 @@ class Problems:
             return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
-def _share(written: Path, path: Path) -> Path:
+def _share(written: Path) -> Path:
     """Under torchrun every rank writes the same bytes, and all map those of the first."""
+    with written.open("rb") as file:
+        path = written.with_name(hashlib.file_digest(file, "sha256").hexdigest()[:16])
     if path.exists() and not filecmp.cmp(written, path, shallow=False):
         path.unlink(missing_ok=True)
     with suppress(FileExistsError):

@@ -1,6 +1,7 @@
 """The rows of a CSV or TSV file, also of several that were joined."""
 
 import csv
+import re
 from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
@@ -8,28 +9,31 @@ from pathlib import Path
 
 from tango_fast.data.rows import MAX_ROW_CHARACTERS, BadRows, Rows, fold, read_lines
 from tango_fast.errors import InputError
-from tango_fast.records import Reading
 from tango_fast.runtime.files import open_text
 
 _TITLE_ROWS = 50  # that may stand above the header
+# Spreadsheets part cells with semicolons where the comma is decimal.
+_DECIMAL = {";": re.compile(r"[-+]?[\d. ]+,(?!000$)\d+ ?%?"), "\t": re.compile(r"[-+]?0,\d+")}
 
 
-def table_rows(path: Path, is_header: Callable[[list[str]], bool], reading: Reading, bad: BadRows) -> Rows:
+class DecimalComma(str):
+    """A cell that may be one number, though the grader would read a list or thousands."""
+
+
+def table_rows(path: Path, is_header: Callable[[list[str]], bool], bad: BadRows) -> Rows:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     with open_text(path) as file:
         lines = read_lines(file, path)
         top = list(islice(lines, _TITLE_ROWS))
         above, delimiter, header = _find_header(top, path, is_header)
         yield from ((number, None) for number in range(1, above + 1))
-        tabs = len(header) - 1 if delimiter == "\t" and reading is not Reading.V0_1 else None
+        tabs = len(header) - 1 if delimiter == "\t" else None
         after_short_row = False
         for number, cells in _records(chain(top[above + 1 :], lines), above + 2, path, delimiter, tabs):
             names = (
                 [fold(cell.strip('\ufeff"')) for cell in cells] if sum(map(len, cells)) < 40 * len(cells) + 1000 else []
             )
             repeated = sorted(names) == sorted(header)
-            if reading is Reading.V0_1:
-                repeated = repeated and names == header and cells[0][:40].strip().casefold() == header[0]
             if repeated or not "".join(cells).strip():
                 header = names if repeated else header  # the next file's columns may be in another order
                 yield number, None
@@ -45,6 +49,8 @@ def table_rows(path: Path, is_header: Callable[[list[str]], bool], reading: Read
             elif after_short_row:
                 bad.add(number, f"{path}, row {number} may be the rest of the short row above it: mend that one")
             else:
+                decimal = _DECIMAL.get(delimiter)
+                cells = [DecimalComma(cell) if decimal and decimal.fullmatch(cell) else cell for cell in cells]
                 yield number, {name: cell for name, cell in zip(header, cells, strict=False) if name}
             after_short_row = short
 

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from tango_fast.engines.compile_cache import CompileCache
-from tango_fast.engines.server import Decoded
+from tango_fast.engines.server import Decoded, serve
 from tango_fast.engines.spec import EngineSpec
 from tango_fast.engines.weight_sync import Bucket
 from tango_fast.errors import RunError
 from tango_fast.model.shape import Shape
-from tango_fast.records import Completion, Request
+from tango_fast.records import Completion, EngineWork, Request
 from tango_fast.runtime.files import node_folder
 from tango_fast.runtime.processes import Worker, outside_torchrun
 from tango_fast.runtime.trace import Trace
@@ -64,7 +64,7 @@ class Engine:
         if self._compiled:
             env["VLLM_CACHE_ROOT"] = str(self._compiled.folder)
         self._worker = Worker(
-            "tango_fast.engines.server:serve",
+            serve,
             replace(spec, device=torch.device(spec.device.type)),
             handle,
             log,
@@ -72,11 +72,13 @@ class Engine:
             fds=(handle.descriptor,) if handle and handle.descriptor is not None else (),
             has_workers=spec.devices > 1,
         )
-        self.passes = 0  # through the model, since it started
+        self.work = EngineWork()  # since it started
         self._keys = itertools.count()
         self._futures: dict[int, Future[Completion]] = {}
         self._replies: SimpleQueue[None] = SimpleQueue()
-        self._failure: RunError | None = None
+        self.failure: RunError | None = None
+        # Once this is set, a failure is only told to it, and calls do nothing. So ranks stay in step, and can save.
+        self.on_failure: Callable[[], None] | None = None
         self._sending = threading.Lock()
         self._started = False
         self._running = False
@@ -146,16 +148,16 @@ class Engine:
         self._await_reply()
 
     def _send(self, *command: object) -> None:
-        if self._failure:
-            raise self._failure
+        if self.failure and not self.on_failure:
+            raise self.failure
         with self._sending, contextlib.suppress(OSError):  # the reader reports a dead child, with its cause
             self._worker.connection.send(command)
 
     def _await_reply(self) -> None:
-        if not self._failure:
+        if not self.failure:
             self._replies.get()
-        if self._failure:
-            raise self._failure
+        if self.failure and not self.on_failure:
+            raise self.failure
 
     def _receive(self) -> object:
         silent = 0
@@ -170,7 +172,7 @@ class Engine:
             while not isinstance(message := self._receive(), str):
                 if isinstance(message, Decoded):
                     self._trace.record(self._name, "decode", message.start, message.end)
-                    self.passes += message.passes
+                    self.work += message.work
                     for key, completion in message.completions:
                         self._futures.pop(key).set_result(completion)
                 else:
@@ -182,7 +184,9 @@ class Engine:
             cause = f"hung: it was silent for {error} s, so it was killed (if it is only slow, raise run.timeout)"
         except (EOFError, OSError):
             cause = self._worker.ending()
-        self._failure = RunError(f"the {self._name} {cause}; see {self._log}")
+        self.failure = RunError(f"the {self._name} {cause}; see {self._log}")
         self._replies.put(None)
-        while self._futures:
-            self._futures.popitem()[1].set_exception(self._failure)
+        if self.on_failure:
+            self.on_failure()
+        while self._futures and not self.on_failure:
+            self._futures.popitem()[1].set_exception(self.failure)

@@ -6,7 +6,6 @@ stale one by a rename, which replaces the link. What it adds is shared by a rena
 writer that is killed leaves nothing that will be read.
 """
 
-import logging
 import os
 import shutil
 import tempfile
@@ -14,9 +13,8 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
+from tango_fast.errors import warn
 from tango_fast.runtime.files import node_folder, publish
-
-log = logging.getLogger(__name__)
 
 _STANDALONE = (
     "torch_compile_cache/torch_aot_compile/*/rank_*/model",  # under vLLM's hash of the model, settings, GPU and torch
@@ -41,7 +39,7 @@ class CompileCache:
                 if not file.is_symlink():
                     _copy_whole(file, self._shared / file.relative_to(self.folder))
         except OSError as error:
-            log.warning(f"the next start will compile again ({error}): set VLLM_CACHE_ROOT to a writable folder")
+            warn("the next start will compile again (%s): set VLLM_CACHE_ROOT to a writable folder", error)
 
     def close(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)

@@ -11,8 +11,8 @@ import torch
 
 from tango_fast.engines.spec import EngineBackend, EngineSpec
 from tango_fast.engines.weight_sync import BucketHandle, Slot
-from tango_fast.errors import first_line
-from tango_fast.records import Completion, Request
+from tango_fast.errors import described
+from tango_fast.records import Completion, EngineWork, Request
 from tango_fast.runtime.devices import synchronize
 from tango_fast.runtime.processes import write_output_to
 
@@ -23,7 +23,7 @@ class Decoded(NamedTuple):
     completions: list[tuple[int, Completion]]
     start: float
     end: float
-    passes: int
+    work: EngineWork
 
 
 class _Server:
@@ -68,7 +68,7 @@ class _Server:
 
     def _serve(self, parent: Connection) -> None:
         start = None
-        passes = 0
+        work = EngineWork()
         while True:
             while not (self._running and self._unfinished) or parent.poll():
                 command, *arguments = parent.recv()
@@ -81,14 +81,14 @@ class _Server:
                 self._sampler.add(key, request)
             self._held.clear()
             start = start or time.time()
-            passes = passes + 1
-            finished = self._sampler.step()
+            finished, drafted, accepted = self._sampler.step()
+            work += EngineWork(1, drafted, accepted)
             if finished or time.time() > start + 0.5:  # so that silence means a hang
                 self._unfinished -= len(finished)
                 stamped = [(key, replace(completion, version=self._version)) for key, completion in finished]
-                parent.send(Decoded(stamped, start, time.time(), passes))
+                parent.send(Decoded(stamped, start, time.time(), work))
                 start = None
-                passes = 0
+                work = EngineWork()
 
 
 def _order(request: Request) -> tuple[int, bytes, int]:
@@ -113,5 +113,5 @@ def serve(parent: Connection, spec: EngineSpec, bucket: BucketHandle | None, log
         parent.send(None)
         server._serve(parent)
     except Exception as error:
-        parent.send(f"{type(error).__name__}: {first_line(error)}")
+        parent.send(described(error))
         raise

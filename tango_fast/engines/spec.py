@@ -1,14 +1,16 @@
 """What an engine is told at its start, and what each kind of engine must do."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from functools import cached_property
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from tango_fast.config import Config, EngineConfig, Role
 from tango_fast.model.source import ModelSource
+from tango_fast.plan import RolePlan
 from tango_fast.records import Completion, Request
 from tango_fast.runtime.devices import Compute
 
@@ -16,12 +18,16 @@ EngineKind = Literal["vllm", "torch"]
 PREFILL_TOKENS = 8192  # in one step of an engine; it bounds the step's memory and time
 
 
-# Drafts are nearly free while a pass has under about 250 tokens, and cost time above that.
-DRAFTS = ((1, 64, 3), (65, 128, 1), (129, 2**16, 0))  # from this many live sequences to that many: tokens drafted
-# How often the first, second and third draft is accepted, from replaying suffix drafting on ProcessBench's solutions.
-ACCEPTANCE = (0.37, 0.17, 0.09)
+# From this many live sequences to that many: tokens drafted. They are nearly free while a pass has under about 250.
+DRAFTS = ((1, 16, 15), (17, 32, 7), (33, 64, 3), (65, 128, 1), (129, 2**16, 0))
+# How often the draft at each place is accepted: a little less than in benchmarks/drafts.py's replay of real solutions.
+ACCEPTANCE = (0.37, 0.17, 0.09, 0.05, 0.035, 0.025, 0.02, *[0.005] * 8)
 
 _TOKEN_GRAPH_SIZES = {"cudagraph_capture_sizes", "max_cudagraph_capture_size"}  # vLLM refuses these beside ours
+
+
+def longest_draft(settings: EngineConfig) -> int:
+    return settings.vllm.get("speculative_config", {}).get("num_speculative_tokens", len(ACCEPTANCE))
 
 
 def vllm_options(settings: EngineConfig) -> dict[str, Any]:
@@ -64,11 +70,21 @@ class EngineSpec:
 
     @staticmethod
     def of(
-        config: Config, role: Role, kind: EngineKind, source: ModelSource, compute: Compute, **own: Any
+        config: Config, role: Role, kind: EngineKind, source: ModelSource, compute: Compute, plan: RolePlan
     ) -> "EngineSpec":
-        sizes = config.roles[role].max_length, config.engine.max_sequences
-        own |= {"timeout": config.run.timeout, "vllm_options": vllm_options(config.engine)}
-        return EngineSpec(kind, source, compute.device, compute.dtype, *sizes, **own)
+        sizes = config.roles[role].max_length, plan.live_requests, int(plan.cache_gib * 2**30)
+        options = vllm_options(config.engine)
+        return EngineSpec(
+            kind, source, compute.device, compute.dtype, *sizes, timeout=config.run.timeout, vllm_options=options
+        )
+
+
+class Pass(NamedTuple):
+    """What one pass through the model gave."""
+
+    finished: list[tuple[int, Completion]]
+    drafted: int = 0  # tokens
+    accepted: int = 0
 
 
 class EngineBackend(Protocol):
@@ -76,8 +92,7 @@ class EngineBackend(Protocol):
 
     def add(self, key: int, request: Request) -> None: ...
 
-    def step(self) -> list[tuple[int, Completion]]:
-        """Decode a little, and return what finished."""
+    def step(self) -> Pass: ...
 
     def sleep(self) -> None:
         """Give up the weights and all caches. No request may be unfinished."""
@@ -88,3 +103,30 @@ class EngineBackend(Protocol):
         """The tensors are overwritten as soon as this returns."""
 
     def finish_load(self) -> None: ...
+
+
+class StopTexts:
+    """Ends a sample at a piece of text. vLLM's own stop strings would turn every token and log-prob into text."""
+
+    def __init__(self, source: ModelSource) -> None:
+        self._source = source
+        self._pieces: dict[int, str] = {}
+
+    def cut(self, stop: str, tokens: Sequence[int], seen: int) -> int | None:
+        """The length at which a token after the first `seen` completes the text. Most need no decoding."""
+        if stop:
+            for length in range(seen + 1, len(tokens) + 1):
+                if stop[-1] in self._piece(tokens[length - 1]):
+                    tail = list(tokens[max(0, length - 1 - len(stop)) : length])
+                    if stop in self._tokenizer.decode(tail, skip_special_tokens=False):
+                        return length
+        return None
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        return self._source.tokenizer().backend_tokenizer
+
+    def _piece(self, token: int) -> str:
+        if token not in self._pieces:
+            self._pieces[token] = self._tokenizer.decode([token], skip_special_tokens=False)
+        return self._pieces[token]

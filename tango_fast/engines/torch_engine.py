@@ -15,8 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, scaled_dot_product_attention
 
-from tango_fast.engines.spec import PREFILL_TOKENS, EngineSpec
-from tango_fast.engines.stops import StopTexts
+from tango_fast.engines.spec import PREFILL_TOKENS, EngineSpec, Pass, StopTexts
 from tango_fast.model.decoder import Decoder
 from tango_fast.model.packing import common_length
 from tango_fast.model.recurrent import Carried
@@ -80,14 +79,14 @@ class TorchEngine:
         self._waiting.append(_Sequence(key, request, draws))
 
     @torch.inference_mode()
-    def step(self) -> list[tuple[int, Completion]]:
+    def step(self) -> Pass:
         prefilled = 0
         while self._waiting and prefilled < PREFILL_TOKENS and self._make_room(self._waiting[0].request):
             prefilled += self._admit(self._waiting.popleft())
         for sequence, token, logprob in zip(self._live, *self._sample(self._decode()), strict=True):
             sequence.tokens.append(token)
             sequence.logprobs.append(logprob)
-        return self._retire()
+        return Pass(self._retire())
 
     def _new_cache(self, rows: int, length: int) -> Tensor:
         size = (len(self._slots), 2, rows, self._shape.kv_heads, length, self._shape.head_dim)

@@ -1,13 +1,14 @@
 """vLLM, driven step by step. One engine a process: its sleep allocator is a singleton."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedConfig
 from vllm import LLM, SamplingParams
 from vllm.distributed.weight_transfer.base import (
     WeightTransferEngine,
@@ -17,13 +18,11 @@ from vllm.distributed.weight_transfer.base import (
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 from vllm.model_executor.model_loader.reload import finish_reload, start_reload
 from vllm.platforms import current_platform
-from vllm.sampling_params import RequestOutputKind
+from vllm.v1.engine import FinishReason
 
-from tango_fast.engines.spec import PREFILL_TOKENS, EngineSpec, with_decoding_graphs
-from tango_fast.engines.stops import StopTexts
-from tango_fast.model.configs import text_model_folder
-from tango_fast.model.layout import Layout
-from tango_fast.model.shape import Shape
+from tango_fast.engines.spec import PREFILL_TOKENS, EngineSpec, Pass, StopTexts, with_decoding_graphs
+from tango_fast.model.find import text_model_folder
+from tango_fast.model.shape import Shape, StoredNames
 from tango_fast.records import Completion, Request
 
 _TRANSFER = "tango_bucket"
@@ -57,6 +56,14 @@ class _InProcessTransfer(WeightTransferEngine):
         pass
 
 
+@dataclass
+class _Sample:
+    key: int
+    stop: str
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+
+
 class VllmEngine:
     def __init__(self, spec: EngineSpec) -> None:
         gpu = spec.device.type == "cuda"
@@ -66,15 +73,16 @@ class VllmEngine:
         # vLLM's wrappers import image libraries and want a processor, so it is told of the text model alone.
         unwrapped = source.wrapped and spec.devices == 1
         reads_files = spec.from_files and not unwrapped
-        self._layout = Layout({}) if unwrapped else source.layout
+        self._layout = StoredNames({}) if unwrapped else source.stored
         self._stop_ids = list(spec.source.stop_ids)
         self._stops = StopTexts(spec.source)
-        self._watched: dict[str, tuple[str, int]] = {}  # a request's stop text, and its tokens seen so far
+        self._live: dict[str, _Sample] = {}  # by vLLM's name for the request
         defaults = {
             "enable_prefix_caching": True,
             "max_num_batched_tokens": max(PREFILL_TOKENS, spec.max_sequences),
             "gpu_memory_utilization": 0.05,  # sizes nothing, but start-up checks that this share is free
             "enforce_eager": not gpu,
+            "disable_log_stats": "speculative_config" not in spec.vllm_options,  # they count the accepted drafts
             "config_format": "hf",  # Mistral's folders also have one of their own
             "hf_overrides": _config_overrides(source.config, source.wrapped and not unwrapped),
             "language_model_only": source.wrapped and not unwrapped,
@@ -131,30 +139,43 @@ class VllmEngine:
             ignore_eos=True,  # the stop ids alone decide
             logprobs=0,
             detokenize=False,
-            output_kind=RequestOutputKind.CUMULATIVE if request.stop else RequestOutputKind.FINAL_ONLY,
         )
-        if request.stop:
-            self._watched[str(key)] = request.stop, 0
-        self._llm.llm_engine.add_request(str(key), {"prompt_token_ids": request.prompt.tolist()}, parameters)
+        engine = self._llm.llm_engine
+        prompt = {"prompt_token_ids": request.prompt.tolist()}
+        checked = engine.input_processor.process_inputs(str(key), prompt, parameters, supported_tasks=("generate",))
+        engine.input_processor.assign_request_id(checked)
+        engine.engine_core.add_request(checked)
+        self._live[checked.request_id] = _Sample(key, request.stop)
 
-    def step(self) -> list[tuple[int, Completion]]:
+    def step(self) -> Pass:
+        """It takes the core's own outputs. vLLM's output processor would build objects for every token, on the
+        thread that drives the GPU."""
+        core = self._llm.llm_engine.engine_core
+        outputs = core.get_output()
         finished = []
-        for output in self._llm.llm_engine.step():
-            name = output.request_id
-            sample = output.outputs[0]
-            stop, seen = self._watched.pop(name, ("", 0))
-            # With speculation a step returns several tokens, and the stop text may end at any of them.
-            cut = self._stops.cut(stop, sample.token_ids, seen)
+        for output in outputs.outputs:
+            sample = self._live[output.request_id]
+            if output.finish_reason not in (None, FinishReason.STOP, FinishReason.LENGTH):
+                raise RuntimeError(f"vLLM ended a request with {output.finish_reason}")
+            seen = len(sample.tokens)
+            sample.tokens += output.new_token_ids
+            if output.new_token_ids:
+                sample.logprobs += output.new_logprobs.logprobs[: len(output.new_token_ids), 0].tolist()
+            # With speculation a pass gives several tokens, and the stop text may end at any of them.
+            cut = self._stops.cut(sample.stop, sample.tokens, seen)
             if cut is None and not output.finished:
-                self._watched[name] = stop, len(sample.token_ids)
                 continue
             if not output.finished:
-                self._llm.llm_engine.abort_request([name])
-            finished.append((int(name), _completion(sample, cut)))
-        return finished
+                core.abort_requests([output.request_id])
+            del self._live[output.request_id]
+            truncated = cut is None and output.finish_reason == FinishReason.LENGTH
+            tokens = np.array(sample.tokens[:cut], np.int32)
+            finished.append((sample.key, Completion(tokens, np.array(sample.logprobs[:cut], np.float32), truncated)))
+        drafts = outputs.scheduler_stats and outputs.scheduler_stats.spec_decoding_stats
+        return Pass(finished, drafts.num_draft_tokens, drafts.num_accepted_tokens) if drafts else Pass(finished)
 
 
-def _config_overrides(config: Any, wrapped: bool) -> dict[str, Any]:
+def _config_overrides(config: PreTrainedConfig, wrapped: bool) -> dict[str, Any]:
     tied = {"tie_word_embeddings": config.tie_word_embeddings}  # as its weights have it
     text = dict(tied)
     rope = Shape(config).ropes[0]
@@ -173,11 +194,3 @@ def load_cpu_kernels() -> None:
     if avx2 and not hasattr(torch.ops._C, "init_cpu_memory_env"):
         print("using vLLM's AVX2 kernels, the only ones in this build")
         torch.ops.load_library(avx2.origin)
-
-
-def _completion(output: Any, cut: int | None) -> Completion:
-    if output.finish_reason not in ("stop", "length", None):  # None where its stop text ended it
-        raise RuntimeError(f"vLLM ended a request with {output.finish_reason!r}")
-    logprobs = [step[token].logprob for step, token in zip(output.logprobs, output.token_ids, strict=True)]
-    truncated = cut is None and output.finish_reason == "length"
-    return Completion(np.array(output.token_ids[:cut], np.int32), np.array(logprobs[:cut], np.float32), truncated)

@@ -2,57 +2,90 @@
 
 import json
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from tango_fast.config import Config
+from tango_fast.config import Config, Role, Settings
 from tango_fast.evaluation.cases import Case
-from tango_fast.evaluation.scoring import Scored
+from tango_fast.evaluation.scoring import Judged, Solved
 from tango_fast.evaluation.step_truth import RESAMPLES, Figure, Tally, step_figures, with_ends
 from tango_fast.model.origin import step_of
-from tango_fast.runtime.files import atomic_folder
+from tango_fast.runtime.files import atomic_folder, json_lines, write_json, write_text
 
 FORMAT = 1
 SUMMARY = "summary.json"
 _ABOUT_A_MODEL = ("model", "template", "chat", "temperature", "top_p", "max_prompt_tokens", "max_response_tokens")
 _Z = 1.96
 
-Summary = dict[str, Any]
+
+ScoredRows = Sequence[Solved | Judged]
 
 
-def _by_benchmark(rows: Sequence[Scored]) -> dict[str, list[Scored]]:
-    by_name: dict[str, list[Scored]] = {}
+@dataclass(frozen=True)
+class BenchmarkScore:
+    cases: int
+    role: Role
+    figures: Mapping[str, Figure]
+    counts: Mapping[str, int]  # of samples that went wrong, by the cause
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What summary.json holds."""
+
+    models: Mapping[Role, Settings]
+    run: str | None
+    step: int | None
+    settings: Settings
+    benchmarks: Mapping[str, BenchmarkScore]
+    format: int = FORMAT
+
+    @staticmethod
+    def read(folder: Path) -> "Summary":
+        stored = json.loads((folder / SUMMARY).read_bytes())
+        benchmarks = {name: BenchmarkScore(**each) for name, each in stored["benchmarks"].items()}
+        return Summary(stored["models"], stored.get("run"), stored.get("step"), stored["settings"], benchmarks)
+
+    @property
+    def flat(self) -> dict[str, float]:
+        """As {"math500/pass@1": 0.8}."""
+        return {
+            f"{name}/{kind}": figure[0]
+            for name, each in self.benchmarks.items()
+            for kind, figure in each.figures.items()
+        }
+
+
+def _by_benchmark(rows: ScoredRows) -> dict[str, ScoredRows]:
+    by_name = defaultdict(list)
     for row in rows:
-        by_name.setdefault(row["benchmark"], []).append(row)
-    return {name: sorted(own, key=lambda row: row["index"]) for name, own in by_name.items()}
+        by_name[row.benchmark].append(row)
+    return {name: sorted(own, key=lambda row: row.index) for name, own in by_name.items()}
 
 
-def summary_of(config: Config, rows: Sequence[Scored], step: int | None = None) -> Summary:
+def summary_of(config: Config, rows: ScoredRows, step: int | None = None) -> Summary:
     """With `step`, of a run in progress, whose config names the models that it started from."""
-    models = {role: {key: getattr(each, key) for key in _ABOUT_A_MODEL} for role, each in config.roles.items()}
     steps = (step_of(Path(each.model)) for each in config.roles.values())
-    return {
-        "format": FORMAT,
-        "models": models,
-        "run": None if step is None else config.run.dir,
-        "step": next((each for each in steps if each is not None), None) if step is None else step,
-        "settings": asdict(config.eval) | {"seed": config.run.seed, "reward": config.grading.reward},
-        "benchmarks": {name: summarise(own) for name, own in _by_benchmark(rows).items()},
-    }
+    return Summary(
+        models={role: {key: getattr(each, key) for key in _ABOUT_A_MODEL} for role, each in config.roles.items()},
+        run=None if step is None else config.run.dir,
+        step=next((each for each in steps if each is not None), None) if step is None else step,
+        settings=asdict(config.eval) | {"seed": config.run.seed, "reward": config.grading.reward},
+        benchmarks={name: summarise(own) for name, own in _by_benchmark(rows).items()},
+    )
 
 
-def save_evaluation(folder: Path, config: Config, rows: Sequence[Scored], step: int | None = None) -> Summary:
-    summary = summary_of(config, rows, step)
-    with atomic_folder(folder) as partial:
+def save_evaluation(folder: Path, summary: Summary, rows: ScoredRows) -> None:
+    with atomic_folder(folder, replaces=False) as partial:
         for name, own in _by_benchmark(rows).items():
-            (partial / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in own))
-        (partial / SUMMARY).write_text(json.dumps(summary, indent=2) + "\n")
-    return summary
+            write_text(partial / f"{name}.jsonl", json_lines(map(asdict, own)))
+        write_json(partial / SUMMARY, asdict(summary))
 
 
 def figure_names(config: Config, cases: Sequence[Case]) -> list[str]:
@@ -73,14 +106,9 @@ def figure_names(config: Config, cases: Sequence[Case]) -> list[str]:
     return names
 
 
-def flat(summary: Summary) -> dict[str, float]:
-    """As {"math500/pass@1": 0.8}."""
-    benchmarks = summary["benchmarks"].items()
-    return {f"{name}/{kind}": figure[0] for name, each in benchmarks for kind, figure in each["figures"].items()}
-
-
-def summarise(rows: Sequence[Scored]) -> Summary:
-    return {"cases": len(rows)} | (_of_verifier(rows) if "review" in rows[0] else _of_generator(rows))
+def summarise(rows: ScoredRows) -> BenchmarkScore:
+    solved = [row for row in rows if isinstance(row, Solved)]
+    return _of_generator(solved) if solved else _of_verifier([row for row in rows if isinstance(row, Judged)])
 
 
 def wilson(scores: Sequence[float]) -> Figure:
@@ -92,44 +120,45 @@ def wilson(scores: Sequence[float]) -> Figure:
     return [mean, *(min(1.0, max(0.0, end / (1 + _Z**2 / n))) for end in (centre - reach, centre + reach))]
 
 
-def _of_generator(rows: Sequence[Scored]) -> Summary:
-    k = len(rows[0]["samples"])
-    right = [[sample["correct"] for sample in row["samples"]] for row in rows]
-    scores = {"pass@1": [row["greedy"]["correct"] for row in rows]} if rows[0]["greedy"] else {}
-    scores |= {f"avg@{k}": list(map(fmean, right))} if k else {}
-    scores |= {f"pass@{k}": list(map(any, right))} if k > 1 else {}
-    for name, pick in ((f"majority@{k}", "majority"), (f"verifier@{k}", "chosen")):
-        scores |= {name: [row["samples"][row[pick]]["correct"] for row in rows]} if pick in rows[0] else {}
-    samples = [sample for row in rows for sample in (row["greedy"], *row["samples"]) if sample]
-    counts = {key: sum(sample[key] for sample in samples) for key in ("truncated", "too_long")}
-    counts |= {key: sum(sample["status"] == key for sample in samples) for key in ("no_answer", "timeout", "error")}
-    return {"role": "generator", "figures": {name: wilson(each) for name, each in scores.items()}, "counts": counts}
+def _of_generator(rows: Sequence[Solved]) -> BenchmarkScore:
+    k = len(rows[0].samples)
+    right = [[sample.correct for sample in row.samples] for row in rows]
+    scores: dict[str, Sequence[float]] = {
+        "pass@1": [row.greedy.correct for row in rows if row.greedy],
+        f"avg@{k}": [fmean(each) for each in right if each],
+    }
+    if k > 1:
+        scores[f"pass@{k}"] = list(map(any, right))
+        scores[f"majority@{k}"] = [row.samples[row.majority].correct for row in rows if row.majority is not None]
+        scores[f"verifier@{k}"] = [row.samples[row.chosen].correct for row in rows if row.chosen is not None]
+    samples = [sample for row in rows for sample in (row.greedy, *row.samples) if sample]
+    counts = {"truncated": sum(each.truncated for each in samples), "too_long": sum(each.too_long for each in samples)}
+    counts |= {key: sum(sample.status == key for sample in samples) for key in ("no_answer", "timeout", "error")}
+    return BenchmarkScore(len(rows), "generator", {name: wilson(each) for name, each in scores.items() if each}, counts)
 
 
-def _of_verifier(rows: Sequence[Scored]) -> Summary:
+def _of_verifier(rows: Sequence[Judged]) -> BenchmarkScore:
     """ProcessBench's F1 is the harmonic mean of the two accuracies. An unreadable verdict is wrong in both."""
-    reviews = [row["review"] for row in rows]
-    sound = np.array([row["first_wrong_step"] is None for row in rows])
-    read = np.array([review["judgements"] is not None for review in reviews])
-    hit = read & [row["first_wrong_step"] == row["review"]["first_wrong_step"] for row in rows]
+    sound = np.array([row.first_wrong_step is None for row in rows])
+    read = np.array([row.review.judgements is not None for row in rows])
+    hit = read & [row.first_wrong_step == row.review.first_wrong_step for row in rows]
     figures = {}
     if sound.any() and not sound.all():
         figures["f1"] = _bootstrap(lambda a, b: 2 * a * b / np.maximum(a + b, 1e-12), hit, sound)
     for name, part in (("accuracy_with_error", hit[~sound]), ("accuracy_without_error", hit[sound])):
         figures |= {name: wilson(part.tolist())} if len(part) else {}
-    if rows[0]["labels"] and "f1" in figures:
-        agrees = np.array([review["correct"] for review in reviews]) == sound
+    if rows[0].labels and "f1" in figures:
+        agrees = np.array([row.review.correct for row in rows]) == sound
         figures["balanced_accuracy"] = _bootstrap(lambda a, b: (a + b) / 2, agrees, sound)
-    if rows[0]["labels"] and not sound.all():
-        tallies = [Tally.of(row["labels"], row["review"]["judgements"]) for row in rows]
-        figures["step_f1"] = step_figures(tallies)["step_f1"]
-    counts = {"unreadable": int((~read).sum()), "too_long": sum(not review["verifications"] for review in reviews)}
-    return {"role": "verifier", "figures": figures, "counts": counts}
+    if rows[0].labels and not sound.all():
+        figures["step_f1"] = step_figures([Tally.of(row.labels, row.review.judgements) for row in rows])["step_f1"]
+    too_long = sum(not row.review.verifications and row.review.score is None for row in rows)
+    return BenchmarkScore(len(rows), "verifier", figures, {"unreadable": int((~read).sum()), "too_long": too_long})
 
 
 def _bootstrap(combine: Callable[[Any, Any], Any], hits: np.ndarray, sound: np.ndarray) -> Figure:
     """Of a function of the two classes' accuracies, each resampled by itself."""
     rng = np.random.default_rng(0)
     parts = (hits[sound], hits[~sound])
-    resampled = combine(*(rng.binomial(len(part), part.mean(), RESAMPLES) / len(part) for part in parts))
+    resampled = combine(*(rng.beta(part.sum() + 0.5, (~part).sum() + 0.5, RESAMPLES) for part in parts))
     return with_ends(combine(*(part.mean() for part in parts)), resampled)

@@ -1,70 +1,81 @@
 """Puts the cases to the models. Each gives one row, with all that was sampled for it."""
 
-from collections.abc import Sequence
-from dataclasses import asdict
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
-from tango_fast.evaluation.best_of_n import BestOfN
 from tango_fast.evaluation.cases import Case
+from tango_fast.evaluation.client import InferenceClient, Written
+from tango_fast.records import Review
 
-Scored = dict[str, Any]
+
+@dataclass(frozen=True, kw_only=True)
+class Sample(Written):
+    correct: bool
+    status: str
+    review: Review | None = None
 
 
-def score(best_of_n: BestOfN, cases: Sequence[Case]) -> list[Scored]:
+@dataclass(frozen=True)
+class Solved:
+    """A generator's row."""
+
+    benchmark: str
+    index: int
+    question: str
+    answer: str
+    greedy: Sample | None
+    samples: Sequence[Sample]
+    majority: int | None = None  # of several samples, the one with the commonest answer
+    chosen: int | None = None  # and the one that the verifier's votes pick
+
+
+@dataclass(frozen=True)
+class Judged:
+    """A verifier's row."""
+
+    benchmark: str
+    index: int
+    question: str
+    solution: str
+    first_wrong_step: int | None
+    labels: tuple[bool, ...]
+    review: Review
+
+
+def score(client: InferenceClient, cases: Sequence[Case]) -> list[Solved | Judged]:
     """The models are asked the same number of times whatever the cases, as ranks must agree on that."""
     problems = [case for case in cases if case.solution is None]
     labelled = [case for case in cases if case.solution is not None]
-    return _solved(best_of_n, problems) + _verified(best_of_n, labelled)
+    return [*_solved(client, problems), *_judged(client, labelled)]
 
 
-def _about(case: Case) -> Scored:
-    return {"benchmark": case.benchmark, "index": case.index, "question": case.problem.question}
-
-
-def _solved(best_of_n: BestOfN, cases: Sequence[Case]) -> list[Scored]:
-    settings = best_of_n.config.eval
+def _solved(client: InferenceClient, cases: Sequence[Case]) -> Iterator[Solved]:
+    settings = client.config.eval
     greedy = int(settings.greedy)
-    k = settings.samples
-    written = best_of_n.solve([case.problem.question for case in cases], [None, *range(k)] if greedy else range(k))
+    written = client.solve([case.problem.question for case in cases], [*[None] * greedy, *range(settings.samples)])
     pairs = list(zip(cases, written, strict=True))
-    grades = [
-        [
-            best_of_n.graders.submit(
-                case.problem.answer, each.text, case.problem.question, case.check, case.problem.row
-            )
-            for each in row
-        ]
-        for case, row in pairs
-    ]
+    grades = [[client.graders.submit(case.problem, each.text, case.check) for each in row] for case, row in pairs]
     sampled = [(case.problem.question, each.text) for case, row in pairs for each in row[greedy:]]
-    reviews = best_of_n.verify(sampled, settings.votes) if settings.votes else []
-    rows = []
-    for n, (case, row) in enumerate(pairs):
-        samples: list[Scored] = [
-            each._asdict() | {"correct": grade.result().correct, "status": grade.result().status}
-            for each, grade in zip(row, grades[n], strict=True)
+    reviews = iter(client.verify(sampled, settings.votes) if settings.votes else ())
+    for (case, row), futures in zip(pairs, grades, strict=True):
+        graded = [
+            Sample(**vars(each), correct=future.result().correct, status=future.result().status)
+            for each, future in zip(row, futures, strict=True)
         ]
-        scored = _about(case) | {"answer": case.problem.answer, "greedy": samples.pop(0) if greedy else None}
-        scored["samples"] = samples
-        own = reviews[n * k : (n + 1) * k]
-        if k > 1:
-            choice = best_of_n.choose(
-                case.problem.question, [each["text"] for each in samples], own, case.check or "math"
-            )
-            scored |= {"majority": choice.majority} | ({"chosen": choice.chosen} if own else {})
-        for sample, review in zip(samples, own, strict=False):
-            sample["review"] = asdict(review)
-        rows.append(scored)
-    return rows
+        samples = [replace(sample, review=next(reviews, None)) for sample in graded[greedy:]]
+        question = case.problem.question
+        solved = Solved(
+            case.benchmark, case.index, question, case.problem.answer, graded[0] if greedy else None, samples
+        )
+        if len(samples) > 1:
+            own = [sample.review for sample in samples if sample.review]
+            choice = client.choose(question, [sample.text for sample in samples], own, case.check or "math")
+            solved = replace(solved, majority=choice.majority, chosen=choice.chosen if own else None)
+        yield solved
 
 
-def _verified(best_of_n: BestOfN, cases: Sequence[Case]) -> list[Scored]:
-    if not best_of_n.config.scorer.generative:
-        return []
-    reviews = best_of_n.verify([(c.problem.question, c.solution or "") for c in cases], 1, best_of_n.config.eval.greedy)
-    return [
-        _about(case)
-        | {"solution": case.solution, "first_wrong_step": case.first_wrong_step, "labels": case.labels}
-        | {"review": asdict(review)}
-        for case, review in zip(cases, reviews, strict=True)
-    ]
+def _judged(client: InferenceClient, cases: Sequence[Case]) -> Iterator[Judged]:
+    pairs = [(case.problem.question, case.solution or "") for case in cases]
+    reviews = client.verify(pairs, 1, client.config.eval.greedy) if client.config.scorer.judges_steps else []
+    for case, pair, review in zip(cases, pairs, reviews, strict=True):
+        yield Judged(case.benchmark, case.index, *pair, case.first_wrong_step, case.labels, review)

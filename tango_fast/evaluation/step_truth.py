@@ -28,11 +28,11 @@ class Tally(NamedTuple):
     def f1(self) -> Any:
         """For finding wrong steps."""
         found = 2 * self.wrong_failed
-        return found / np.maximum(found + self.wrong_passed + self.right_failed, 1)
+        return found / np.maximum(found + self.wrong_passed + self.right_failed, 1e-9)
 
     def balanced_accuracy(self) -> Any:
-        of_right = self.right_passed / np.maximum(self.right_passed + self.right_failed, 1)
-        of_wrong = self.wrong_failed / np.maximum(self.wrong_passed + self.wrong_failed, 1)
+        of_right = self.right_passed / np.maximum(self.right_passed + self.right_failed, 1e-9)
+        of_wrong = self.wrong_failed / np.maximum(self.wrong_passed + self.wrong_failed, 1e-9)
         return (of_right + of_wrong) / 2
 
 
@@ -48,14 +48,19 @@ def step_scores(tallies: Sequence[Tally]) -> dict[str, float | None]:
 
 
 def step_figures(tallies: Sequence[Tally]) -> dict[str, Figure]:
-    """With intervals from resampling the tallies, since the steps of one solution are not independent."""
+    """The intervals are from a Bayesian bootstrap of the solutions, since one's steps are not independent.
+
+    Half a step is added to each count, as Jeffreys' prior does, so that a few steps never give a narrow one.
+    """
     if not tallies:
         return {}
-    draws = np.random.default_rng(0).multinomial(len(tallies), [1 / len(tallies)] * len(tallies), RESAMPLES)
-    resampled = Tally(*(draws @ np.array(tallies)).T)
+    rng = np.random.default_rng(0)
+    weights = rng.exponential(size=(RESAMPLES, len(tallies)))
+    resampled = Tally(*(weights @ np.array(tallies) + rng.gamma(0.5, size=(RESAMPLES, 4))).T)
     spreads = {"step_f1": resampled.f1(), "step_balanced_accuracy": resampled.balanced_accuracy()}
     return {name: with_ends(value, spreads[name]) for name, value in step_scores(tallies).items() if value is not None}
 
 
 def with_ends(value: float, resampled: np.ndarray) -> Figure:
-    return [float(value), *np.percentile(resampled, [2.5, 97.5]).tolist()]
+    low, high = np.percentile(resampled, [2.5, 97.5])
+    return [float(each) for each in (value, min(low, value), max(high, value))]

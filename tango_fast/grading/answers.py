@@ -1,6 +1,6 @@
 """Compares answers by their structure: lists, relations, sets and tuples, down to values with units.
 
-Each level accounts for all its tokens. What it cannot read matches only the same spelling.
+An answer is text, which matches only the same spelling, unless it reads as maths with nothing thrown away.
 """
 
 import re
@@ -8,23 +8,26 @@ from collections.abc import Callable, Sequence
 from itertools import product
 from typing import Any
 
+from tango_fast.grading.beyond_math import plain
 from tango_fast.grading.quantities import same_quantity
 from tango_fast.grading.sets import Interval, as_intervals
 from tango_fast.grading.spelling import AND, OR, WORD, Tokens, readings, spelling, split
 from tango_fast.grading.structure import FLIPPED, cells, is_finite_set, is_name, items, solutions, with_systems_inline
-from tango_fast.grading.values import is_constant, nearly, same_relation, same_value
-from tango_fast.grading.words import MEANINGFUL
+from tango_fast.grading.values import INTEGRATED_OVER, is_constant, nearly, same_relation, same_value
 from tango_fast.text.parsing import answer_boxes, listed_gold
 
 _EQUAL = {"=", r"\approx"}
 _ORDER = {"<", ">", r"\le", r"\ge"}
-_ARBITRARY_CONSTANT = re.compile(  # c_1, a factor of a solution, or a term by itself
-    r"\b[cC](?= _ \d| e \^)|(?<== )[cC](?= [x\\])|(?:^|(?<=[+=] ))[cC](?=$| [-+)}])"
+_ARBITRARY_CONSTANT = re.compile(  # c_1, a factor of a solution, a numerator, or a term by itself
+    r"\b[cC](?= _ \d| e \^)|(?:^|(?<=[+=] ))[cC](?=$| [-+)}x\\])|(?<=\\frac \{ )[cC](?= \})"
 )
-_INTEGRATED_OVER = {*"nrstuvwxyz", r"\theta"}
 _IN_Z = (r"\in", r"\mathbb", "{", "Z", "}")
-_PHRASE = re.compile(
-    r"(?:\\(?:text|textbf|mathrm|mathbf)\s*\{|[\s$]|\\[ !])*+([^\W\d_]{2,}(?:[ '-][^\W\d_]{2,})*)[\s$}.]*"
+_WORDS = re.compile(r"[^\W\d_]{2,}(?:[ ,;'-]+[^\W\d_]{2,})*")
+_CODE = re.compile(r"-?(?=\w*\d)(?!\d+(?:e\d+|[xyz]+|pi|st|nd|rd|th)?$)[a-zA-Z\d]+")
+_CROSS = re.compile(r"(?<![a-zA-Z\\])[a-zA-Z][\s})]*(?:\\times|×)[\s(]*(?:\\\w+\s*\{)?[a-zA-Z](?![a-zA-Z])")
+_OPTION = re.compile(r"\(?([A-Ja-j])(?:[).:] *(?!(?<=[.:])\d)(.*)|$)")
+_OTHER_OPTION = re.compile(
+    r"\b[A-J][).:]|(?:^|\b(?:or|and|not|maybe|perhaps)\b|[,/&]) *[A-J]\b(?! [a-z]{3})|^(?:is )?(?:wrong|incorrect)"
 )
 _SAME_WORD = {"yes": "true", "no": "false"}
 _LONGEST = 5000  # characters; a longer answer matches only itself
@@ -39,41 +42,50 @@ def is_correct(gold: str, boxes: list[str]) -> bool:
     gold = listed_gold(gold)
     if max(len(gold), len(answer)) > _LONGEST:
         return False
-    words = _PHRASE.fullmatch(gold)
-    others = _PHRASE.fullmatch(answer)
-    if words and others:
-        phrases = {_SAME_WORD.get(each, each) for each in (words[1].casefold(), others[1].casefold())}
-        if len(phrases) == 1 or gold[0] != "$":
-            return len(phrases) == 1
+    as_text = _same_text(gold, answer)
+    if as_text is not None:
+        return as_text
+    if _CROSS.search(gold):
+        gold, answer = (re.sub(r"(?<![\d ]) *(\\times|×)", r"\\cross ", each) for each in (gold, answer))
     golds = readings(gold)
     candidates = [answer]
-    if words and golds[0] not in ((r"\pi",), (r"\infty",), (r"\mathbb", "{", "R", "}")):
-        return any(_same_letters(gold, golds[0], each) for each in readings(answer))
     if len(boxes) > 1 and sum(map(len, boxes)) < _LONGEST and len(items(golds[0])) > 1:
         candidates += {", ".join(each) for each in (filter(None, boxes), dict.fromkeys(filter(None, boxes)))}
-    for expected, found in (pair for each in candidates for pair in product(golds, readings(each))):
-        if found and (same(expected, _with_the_golds_constant(expected, found)) or _same_option(expected, found)):
-            return True
-    return False
+    pairs = (pair for each in candidates for pair in product(golds, readings(each)))
+    return any(found and same(expected, _with_the_golds_constant(expected, found)) for expected, found in pairs)
 
 
-def _same_letters(gold: str, tokens: Tokens, answer: Tokens) -> bool:
-    """Letters keep their order, or cat would be act, unless dollar signs or a sign of multiplication make a product."""
-    if spelling(tokens) == spelling(answer):
-        return True
-    letters = gold.strip("$ ")
-    if not letters.isalpha():
-        return False
-    if r"\cdot" in answer:
-        return same_value(tuple(letters), answer)
-    return gold[0] == "$" and not letters.isupper() and same_value(tokens, answer)
+def _same_text(gold: str, answer: str) -> bool | None:
+    """Of options, words and codes, whose characters keep their order. None leaves it to the maths."""
+    expected = plain(gold)
+    found = plain(answer)
+    option = _OPTION.fullmatch(expected)
+    chosen = _OPTION.fullmatch(found)
+    if option and chosen and (option[1].isupper() or not (option[2] or chosen[2])):  # either may spell it out
+        agrees = not (option[2] and chosen[2]) or is_correct(option[2], [chosen[2]])
+        return option[1].upper() == chosen[1].upper() and agrees and not _OTHER_OPTION.search(chosen[2] or "")
+    if re.match(r"-?0[xbo]", expected):
+        return expected.lower() == found.lower()
+    if "," in expected and (found[:1] == "[" or (expected[0] == "[" and expected.count(",") > 1)):  # a stored list
+        return len({re.sub(r"^\[|\]$|[\s\"']", "", each) for each in (expected, found)}) == 1 or None
+    if gold[0] == "$" and expected.isalnum() and not expected.isupper():
+        return (expected.isalpha() and sorted(expected) == sorted(found)) or None
+    if _CODE.fullmatch(expected) and found.lstrip("-").isalnum():
+        return expected == found
+    if not (_WORDS.fullmatch(expected) and _WORDS.fullmatch(found)):
+        return None
+    words = (re.findall(r"\w+", each.casefold()) for each in (expected, found))
+    in_any_order = expected.isupper() or re.search(r"\b(?:and|or)\b", expected)  # others may have been sorted
+    return len({" ".join(_SAME_WORD.get(word, word) for word in each) for each in words}) == 1 or (
+        None if in_any_order else False
+    )
 
 
 def _with_the_golds_constant(gold: Tokens, answer: Tokens) -> Tokens:
     """An arbitrary constant may be c or C, where neither expression has both."""
     ours = {"c", "C"} & set(gold)
     theirs = {"c", "C"} & set(answer)
-    if len(ours) != 1 or len(theirs) != 1 or not _INTEGRATED_OVER & set(gold):
+    if len(ours) != 1 or len(theirs) != 1 or not INTEGRATED_OVER & set(gold):
         return answer
     return tuple(_ARBITRARY_CONSTANT.sub(ours.pop(), " ".join(answer)).split())
 
@@ -84,15 +96,6 @@ def accepts_itself(gold: str) -> bool:
         return True
     found = answer_boxes(f"\\boxed{{{gold}}}")
     return bool(found) and is_correct(gold, found)
-
-
-def _same_option(gold: Tokens, answer: Tokens) -> bool:
-    """The answer may go on to spell the option out, as in `(B) 23`, if it names no other."""
-    option, found = (re.match(r"\(?([A-Ja-j])(?:\)|$|[.:](?!\[\d))(.*)", spelling(each)) for each in (gold, answer))
-    if not (option and found) or option[2] or option[1].upper() != found[1].upper():
-        return False
-    others = any(re.fullmatch(f"{WORD}?[A-J]", token) or token[1:] in MEANINGFUL for token in answer[2:])
-    return not found[2] or (option[1].isupper() and not others and found[2][0] not in "^+/\\(")
 
 
 def same(gold: Tokens, answer: Tokens) -> bool:
@@ -168,7 +171,7 @@ def _same_list(gold: Tokens, answer: Tokens) -> bool:
             single = _tuples(single)[0]
         return _unordered(_tuples(listed), items(single))
     without_choice = [each for each in (gold, answer) if OR not in each and not is_finite_set(each)]
-    if len(without_choice) == 1 and _is_conjunction(without_choice[0], AND in gold + answer):
+    if len(without_choice) == 1 and _is_conjunction(without_choice[0], AND in without_choice[0]):
         return False
     if len(solutions(gold)) > 1 or len(solutions(answer)) > 1:
         return _unordered(
@@ -189,11 +192,11 @@ def _is_conjunction(tokens: Tokens, worded: bool) -> bool:
     """Whether a list says that all its items hold at once, as `x = 3, y = 4` does and `x_1 = 3, x_2 = 4` does not."""
     if {*_ORDER, r"\ne"} & set(tokens):
         return worded or bool(as_intervals(tokens))
-    found = solutions(tokens)
-    if len(found) != 1:
-        return False
-    letters = {name[0] for name in found[0]}
-    return len(letters) > 1 and all(map(letters.isdisjoint, found[0].values()))  # x = 1, y = 2x may be two lines
+    names = {re.sub(r"_.*\d.*", "", spelling(name)) for name in _left_sides(items(tokens))}
+    if (worded and len(names) > 1) or re.fullmatch(r"([A-J(),]|and)+", spelling(tokens)):
+        return True
+    found = solutions(tokens)  # x = 1, y = 2x may be two lines
+    return len(found) == 1 and len(names) > 1 and all(map(names.isdisjoint, found[0].values()))
 
 
 def _tuples(tokens: Tokens) -> list[Tokens]:
@@ -229,8 +232,10 @@ def _results(sides: Sequence[Tokens], marks: Sequence[str]) -> list[Tokens]:
 
 def _same_relation(gold: Tokens, answer: Tokens) -> bool:
     (sides, marks), (theirs, their_marks) = (split(each, set(FLIPPED)) for each in (gold, answer))
+    if marks == their_marks == ["="] and re.fullmatch(r"y\w\(x\)|\w\(x\)y", spelling(sides[0] + theirs[0])):
+        return same(sides[1], theirs[1])
     if len(sides) != len(theirs):
-        if marks and not (is_name(sides[0]) or is_constant(sides[0])):
+        if marks and not (is_name(sides[0]) or is_constant(sides[0]) or same_value(sides[0], sides[-1])):
             return False
         if marks and their_marks and spelling(sides[0]) != spelling(theirs[0]):
             return False

@@ -11,18 +11,18 @@ _SAME_TRUTH = {"yes": "true", "proved": "true", "no": "false", "disproved": "fal
 _NUMBER = re.compile(r"\$?\s*([-+]?\d*\.?\d+)\s*%?")
 
 
-def _plain(latex: str) -> str:
-    return _ESCAPE.sub(lambda found: found[1] or "", _WRAPPER.sub(r"\1", latex)).strip()
+def plain(latex: str) -> str:
+    return _ESCAPE.sub(lambda found: found[1] or "", _WRAPPER.sub(r"\1", latex)).strip("$ \n")
 
 
 def same_truth(gold: str, boxes: list[str]) -> bool:
-    words = (_plain(text).strip(" .").casefold() for text in (gold, boxes[-1]))
+    words = (plain(text).strip(" .").casefold() for text in (gold, boxes[-1]))
     return len({_SAME_TRUTH.get(word, word) for word in words}) == 1
 
 
 def same_literal(gold: str, boxes: list[str]) -> bool:
     """As Python literals, which are parsed and never run."""
-    for answer in (boxes[-1], _plain(boxes[-1])):
+    for answer in (boxes[-1], plain(boxes[-1])):
         with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             if ast.literal_eval(answer) == ast.literal_eval(gold):
                 return True
@@ -31,7 +31,7 @@ def same_literal(gold: str, boxes: list[str]) -> bool:
 
 def same_cells(gold: str, boxes: list[str]) -> bool:
     """The same names and numbers in the same order. A decimal counts if it rounds to the gold's."""
-    texts = [_plain(text).replace("{,}", ",") for text in (gold, boxes[-1])]
+    texts = [plain(text).replace("{,}", ",") for text in (gold, boxes[-1])]
     readings = ([re.split(comma, text) for text in texts] for comma in (r",(?!\d{3}\b)", ","))  # 120,130 is either
     return any(len(expected) == len(found) and all(map(_same_cell, expected, found)) for expected, found in readings)
 

@@ -3,160 +3,145 @@
 One that overruns is killed and replaced.
 """
 
-import logging
 import os
 import threading
-from collections.abc import Iterable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
-from typing import Any, Literal, NamedTuple
+from contextlib import suppress
+from typing import Any, Generic, TypeVar
 
-from tango_fast.config import Check, GradingConfig
-from tango_fast.errors import InputError, RunError
-from tango_fast.records import Grade, Problem
+from tango_fast.config import Config
+from tango_fast.errors import InputError, RunError, log
+from tango_fast.grading.worker import (
+    Asked,
+    Failure,
+    Reader,
+    serve,
+)
 from tango_fast.runtime.functions import NO_FUNCTION, FunctionSource
 from tango_fast.runtime.processes import Worker
 from tango_fast.runtime.trace import Trace
-from tango_fast.text.parsing import answer_boxes, as_solution
 
-log = logging.getLogger(__name__)
-
+T = TypeVar("T")
 _START_SECONDS = 120
 _REPORTED = 20  # different errors, after which a pool only counts them
+_IN_FLIGHT = 64  # calls of an async function, in each process
+_ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
-class Service(NamedTuple):
-    serve: str  # the function in worker.py that a process runs
-    key: str  # of the config, which names the user's function
-    function: str
-    limits: GradingConfig
+class Pool(Generic[T]):
+    """Each of its threads owns one process, which starts when it is first needed. Any thread may `ask`."""
 
-
-class Failure(NamedTuple):
-    status: Literal["timeout", "error"]
-
-
-class Pool:
-    """Each of its threads owns one process."""
-
-    def __init__(self, service: Service, source: FunctionSource | None) -> None:
-        self.service = service
-        self.threads = ThreadPoolExecutor(service.limits.workers, "grader")
-        self._source = source
+    def __init__(
+        self,
+        config: Config,
+        key: str,
+        read: Reader[T],
+        failed: Callable[[Failure, Asked], T],
+        source: FunctionSource | None,
+        trace: Trace | None = None,
+    ) -> None:
+        """Without `source`, the user's function under this key is loaded now, to learn it."""
+        self.function = config.functions.get(key, "")
+        self._key = key
+        self._read = read
+        self._failed = failed
+        self._trace = trace or Trace()
+        self._limits = config.grading
+        self._threads = ThreadPoolExecutor(config.grading.workers, "grader")
         self._workers: dict[int, Worker] = {}
         self._reported: set[str] = set()
+        self._waiting: deque[tuple[Asked, Future[T]]] = deque()
+        self.source = source or NO_FUNCTION
+        if self.function and not source:
+            self._threads.submit(self._start, None).result()
 
     def close(self) -> None:
-        self.threads.shutdown(cancel_futures=True)
+        self._threads.shutdown(cancel_futures=True)
+        for _, future in self._waiting:
+            future.cancel()
         for worker in self._workers.values():
             worker.kill()
 
-    def ask(self, problem: Problem, response: str, detail: Any) -> Any:
-        """For the pool's own threads. Returns the process's answer, or a `Failure`."""
+    def refuse_if_all_fail(self, calls: Iterable[Asked], remedy: str) -> None:
+        """Tries the user's function before any model loads."""
+        causes = []
+        for asked in calls if self.function else ():
+            (reply,) = self._threads.submit(self._exchange, [asked]).result()
+            if not isinstance(reply, Failure):
+                return
+            causes.append(reply.cause or f"it takes longer than grading.timeout = {self._limits.timeout:g} seconds")
+        if causes:
+            raise InputError(
+                f"{self._key} = {self.function!r} fails on every row that was tried ({causes[0]}): {remedy}"
+            )
+
+    def ask(self, asked: Asked) -> Future[T]:
+        future: Future[T] = Future()
+        if asked.check:  # ours, which is never async, goes alone
+            self._threads.submit(self._answer, deque([(asked, future)]))
+        else:
+            self._waiting.append((asked, future))
+            self._threads.submit(self._answer, self._waiting)
+        return future
+
+    def _answer(self, waiting: deque[tuple[Asked, Future[T]]]) -> None:
+        """The next call, or for an async function as many as wait."""
+        taken: list[tuple[Asked, Future[T]]] = []
+        with suppress(IndexError):  # other threads take from it too
+            while len(taken) < (_IN_FLIGHT if self.source.is_async else 1):
+                asked, future = waiting.popleft()
+                if future.set_running_or_notify_cancel():
+                    taken.append((asked, future))
+        try:
+            with self._trace.span("grade", lane=threading.current_thread().name):
+                replies = self._exchange([asked for asked, _ in taken]) if taken else []
+        except Exception as error:
+            for _, future in taken:
+                future.set_exception(error)
+            return
+        for (asked, future), reply in zip(taken, replies, strict=True):
+            future.set_result(self._after(reply, asked) if isinstance(reply, Failure) else reply)
+
+    def _after(self, failure: Failure, asked: Asked) -> T:
+        """Each cause is logged once."""
+        if failure.cause not in {"", *self._reported} and len(self._reported) < _REPORTED:
+            self._reported.add(failure.cause)
+            who = self._key if self.function else "the grader"
+            log.warning(
+                "%s failed on %r against %.80r: %s", who, asked.response[-80:], asked.problem.answer, failure.cause
+            )
+        return self._failed(failure, asked)
+
+    def _exchange(self, calls: list[Asked]) -> list[T | Failure]:
         worker = self._workers.get(threading.get_ident())
         if worker is None or worker.process.poll() is not None:
-            worker, self._source = _start(self.service, self._source, RunError)
-            self._workers[threading.get_ident()] = worker
-        reply = _exchange(worker, (problem, response, detail), self.service.limits.timeout)
-        if not isinstance(reply, str):
-            return reply
-        if reply not in self._reported and len(self._reported) < _REPORTED:
-            self._reported.add(reply)
-            who = self.service.key if self.service.function else "the grader"
-            log.warning("%s failed on %r against %.80r: %s", who, response[-80:], problem.answer, reply)
-        return Failure("error")
+            worker = self._start(self.source)
+        with suppress(OSError):  # its death is told below
+            worker.connection.send(calls)
+        # An async call times out by itself, unless it blocks its loop.
+        replies = _reply(worker, 2 * self._limits.timeout + 1 if self.source.is_async else self._limits.timeout)
+        return [replies] * len(calls) if isinstance(replies, Failure) else replies
+
+    def _start(self, known: FunctionSource | None) -> Worker:
+        worker = Worker(serve, self._read, self.function, known, self._limits, env=os.environ | _ONE_THREAD)
+        reply = _reply(worker, _START_SECONDS)
+        if isinstance(reply, Failure):  # scoring every answer 0 would train on noise
+            worker.kill()
+            failure = RunError if known else InputError
+            raise failure(f"a grader did not start ({reply.cause or 'it hung'}): check {self._key} = {self.function!r}")
+        self.source = reply
+        self._workers[threading.get_ident()] = worker
+        return worker
 
 
-class Graders(Pool):
-    """`submit` may be called from any thread."""
-
-    def __init__(self, settings: GradingConfig, trace: Trace, source: FunctionSource | None = None) -> None:
-        super().__init__(_grading(settings), source)
-        self._trace = trace
-
-    def submit(self, gold: str, response: str, question: str = "", check: Check = "", row: str = "") -> Future[Grade]:
-        return self.threads.submit(self._grade, Problem(question, gold, row), response, check)
-
-    def _grade(self, problem: Problem, response: str, check: Check) -> Grade:
-        with self._trace.span("grade", lane=threading.current_thread().name):
-            if (check or not self.service.function) and not answer_boxes(response):
-                return Grade(0.0, "no_answer")
-            reply = self.ask(problem, response, check)
-        return Grade(0.0, reply.status) if isinstance(reply, Failure) else reply
-
-
-class Trial:
-    """A user's function, loaded in a process like a pool's, so that it can be tried before any model loads."""
-
-    def __init__(self, service: Service) -> None:
-        self._service = service
-        self._worker: Worker | None = None
-        self.source = NO_FUNCTION
-        if service.function:
-            self._worker, self.source = _start(service, None, InputError)
-
-    def close(self) -> None:
-        if self._worker:
-            self._worker.kill()
-
-    def refuse_if_all_fail(self, cases: Iterable[tuple[Problem, str, Any]], remedy: str) -> None:
-        if not self._worker:
-            return
-        faults = []
-        for case in cases:
-            reply = _exchange(self._worker, case, self._service.limits.timeout)
-            if not isinstance(reply, str):
-                return  # also after a time-out, since a first call may be slow
-            faults.append(reply)
-        if faults:
-            where = f"{self._service.key} = {self._service.function!r}"
-            raise InputError(f"{where} fails on every row that was tried ({faults[0]}): {remedy}")
-
-
-class RewardTrial(Trial):
-    def __init__(self, settings: GradingConfig) -> None:
-        super().__init__(_grading(settings))
-
-    def try_on(self, problems: Iterable[Problem]) -> None:
-        """With their golds boxed."""
-        self.refuse_if_all_fail(((problem, made_up_solution(["So."], problem), "") for problem in problems), "mend it")
-
-
-def check_reward(settings: GradingConfig) -> FunctionSource:
-    with closing(RewardTrial(settings)) as trial:
-        return trial.source
-
-
-def made_up_solution(steps: Sequence[str], problem: Problem) -> str:
-    return as_solution(steps, "tags") + f"\n<answer>\\boxed{{{problem.answer}}}</answer>"
-
-
-def _grading(settings: GradingConfig) -> Service:
-    return Service("serve_grades", "grading.reward", settings.reward, settings)
-
-
-def _exchange(worker: Worker, message: Any, seconds: float) -> Any:
-    """The process's answer, the text of its error, or a `Failure` for a time-out."""
+def _reply(worker: Worker, seconds: float) -> Any:
     try:
-        worker.connection.send(message)
         if worker.connection.poll(seconds):
             return worker.connection.recv()
-        reply: Failure | str = Failure("timeout")
+        failure = Failure("timeout")
     except (EOFError, OSError):
-        reply = f"its process {worker.ending()}"
+        failure = Failure("error", f"its process {worker.ending()}")
     worker.kill()
-    return reply
-
-
-def _start(service: Service, known: FunctionSource | None, failure: type[Exception]) -> tuple[Worker, FunctionSource]:
-    env = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-    target = f"tango_fast.grading.worker:{service.serve}"
-    worker = Worker(target, service.function, known, service.limits.memory_gib, env=env)
-    try:
-        reply = worker.connection.recv() if worker.connection.poll(_START_SECONDS) else "it hung"
-    except (EOFError, OSError):
-        reply = f"it {worker.ending()}"
-    if isinstance(reply, str):  # scoring every answer 0 would train on noise
-        worker.kill()
-        raise failure(f"a grader did not start ({reply}): check {service.key} = {service.function!r}")
-    return worker, reply
+    return failure

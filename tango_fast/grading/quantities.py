@@ -2,9 +2,10 @@
 
 import re
 from contextlib import suppress
+from math import gcd
 
 from tango_fast.grading.spelling import WORD, Tokens, is_number, spelling, split
-from tango_fast.grading.values import is_constant, same_value
+from tango_fast.grading.values import is_constant, same_maths, same_value
 from tango_fast.grading.words import changes_the_value, is_measure, same_unit
 
 # Over tokens with spaces between them. After a constant, these symbols are units.
@@ -14,17 +15,23 @@ _SYMBOLS = [
     (rf"(?:\{{ \}} )?\^ \\circ {WORD}?([CF]|Celsius|Fahrenheit)\b", rf"{WORD}deg {WORD}\1"),
     (r"(?<=\d )m / s\b", f"{WORD}m / s"),
 ]
+_LETTERS_IN_ORDER = re.compile(r"[a-zA-Z]+|([A-Z][a-z]?(_\{?\[\d+\]\}?)?)+")  # a word, or a chemical formula
 
 
 def same_quantity(gold: Tokens, answer: Tokens) -> bool:
     (expected, unit) = _without_unit(gold)
     (found, their_unit) = _without_unit(answer)
     if spelling(expected) == spelling(found):
-        return same_unit(unit, their_unit)
-    clocks = [re.fullmatch(r"\[0?(\d\d?)\]:\[(\d\d)\]", spelling(each)) for each in (expected, found)]
-    if clocks[0] and clocks[1]:  # not the ratios that they spell
-        return clocks[0].groups() == clocks[1].groups() and same_unit(unit, their_unit)
-    if same_unit(unit, their_unit) and same_value(_as_fraction(expected), _as_fraction(found)):
+        return same_unit(unit, their_unit) or (expected == ("1",) and not unit)
+    if all(_LETTERS_IN_ORDER.fullmatch(spelling(each)) for each in (expected, found)):
+        return False
+    clocks = [re.fullmatch(r"\[(\d\d?)\]:\[(\d\d)\]", spelling(each)) for each in (expected, found)]
+    times = [(int(each[1]), int(each[2])) for each in clocks if each]
+    if len(times) == 2:  # not the ratios that they spell
+        return times[0] == times[1] and same_unit(unit, their_unit)
+    if times and (unit or their_unit or gcd(*times[0]) > 1):
+        return False
+    if same_unit(unit, their_unit) and same_maths(_as_fraction(expected), _as_fraction(found)):
         return True
     # 25% is also 0.25, and 90° also π/2.
     return bool(unit) != bool(their_unit) and bool({"%", "deg"} & {*unit, *their_unit}) and same_value(gold, answer)

@@ -4,7 +4,7 @@ from functools import reduce
 from itertools import product
 from typing import NamedTuple
 
-from tango_fast.grading.evaluation import NoValue, is_letter
+from tango_fast.grading.expression import NoValue, is_letter
 from tango_fast.grading.spelling import AND, OR, WORD, Tokens, is_enclosed, split
 from tango_fast.grading.structure import FLIPPED, cells, is_finite_set, items
 from tango_fast.grading.values import is_constant, real, same_value, variables

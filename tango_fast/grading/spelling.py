@@ -6,6 +6,7 @@ Only what cannot change a value is dropped. A word is a token that starts with W
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 from tango_fast.grading.words import is_bare_word
 
@@ -65,6 +66,12 @@ _REWRITES = [
     (r"(?<![\\a-zA-Z])(pi|exp|ln|log|(?:arc)?(?:sin|cos|tan)|cot|(?:sec|max|min)(?=\s*\()|csc)(?![a-zA-Z])", r"\\\1 "),
     (r"(?<![\\a-zA-Z])sqrt", r"\\root "),
     (r"\*\*", "^"),
+    (r"(?<=\d) *x *(?=10 *\^)", r"\\cdot "),
+    (r"(?<=\d)\.(?=[-+*/)eE}])|(?<=\d)(?:\^ *\{?)?(?:\\(?:text|mathrm)\{)?(?:st|nd|rd|th)\}*$", ""),  # 5./4, and 7th
+    (
+        r"^([\d.,/ -]+) \((?![abxyz]+\))((?:[a-zA-Z]{2,}+[ '/-]*)+|[mgsLlh ]|\\?%)\^?[23]?\)$",
+        r"\1\\text{ \2}",
+    ),  # 26 (jars of honey)
     (r"(?<![\d.\1])(\d{1,3}(?:\1\d{3})+)".replace(r"\1", "\1"), lambda found: found[1].replace("\1", "")),
     ("\1", " "),
     (r"(?<![\w.^}])(\d+\.?\d*)[eE]([-+]?\d+)(?![\w.])", r"(\1\\cdot 10^{\2})"),
@@ -73,7 +80,7 @@ _REWRITES = [
     (r"\\root", r"\\sqrt"),
     (r"\^ *(-?\d\d+(?!\d*\.\d)|-\d)", r"^{\1}"),
     (r"(\\[dtc]?frac|\\binom) *(\d) *(\d)", r"\1{\2}{\3}"),
-    (r"(?<![a-zA-Z])([apAP])\.? ?[mM]\.?(?= *\}? *$)(?<=\.)", r"\1m"),
+    (r"(?i)(?<![a-z])([ap])\. ?m\.?(?= *\}? *$)", lambda found: f"{found[1].lower()}m"),
     ("\0", r"\\\\"),
 ]
 _COMPILED = [(re.compile(pattern), replacement) for pattern, replacement in _REWRITES]
@@ -85,6 +92,7 @@ _TOKEN = re.compile(
 )
 
 
+@lru_cache(maxsize=256)  # a group's solutions share their gold
 def readings(answer: str) -> list[Tokens]:
     """One, or two where commas may part a list as well as a number's digits, as in 120,130."""
     if answer.isascii() and answer.isdigit():
@@ -159,11 +167,9 @@ def _latex(character: str) -> str:
 def _with_vectors(text: str) -> str:
     """Bold letters that are multiplied are vectors or matrices, and a cross between vectors is no plain product."""
     marked = _BOLD_LETTER.sub(r"\\vec{\1\2}", text)
-    if len(re.findall(r"\\(?:vec|hat|overrightarrow)", marked)) < 2 and r"\nabla" not in text:
-        return text
-    if not re.search(r"\\times(?!\s*\d)|(?:\\cdot|\\vec\{\w\})[\s(]*\\vec", marked):
-        return text
-    return re.sub(r"\\times(?!\s*\d)", r"\\cross ", marked)
+    several = len(re.findall(r"\\(?:vec|hat|overrightarrow)", marked)) > 1 or r"\nabla" in text
+    multiplied = several and re.search(r"\\times(?!\s*\d)|\\cross|(?:\\cdot|\\vec\{\w\})[\s(]*\\vec", marked)
+    return re.sub(r"\\times(?!\s*\d)", r"\\cross ", marked) if multiplied else text
 
 
 def _with_numbered_indices(tokens: Tokens) -> Tokens:
@@ -182,12 +188,13 @@ def _tokens(text: str, as_text: bool = False, previous: str = "") -> Iterator[st
             tokens = list(_tokens(found["text"], True, previous))
         elif found["letters"]:
             letters = found["letters"]
-            follows_a_value = bool(previous) and (is_number(previous) or previous[0] in WORD + "}")
-            spaced = text[max(0, found.start() - 1) : found.start()] in " ("
+            follows_a_value = bool(previous) and (
+                is_number(previous) or previous[0] in WORD + "}" or previous == r"\pi"
+            )
             if as_text:
-                word = len(letters) > 1 or ((follows_a_value or previous in (r"\pi", r"\mu")) and letters not in "ei")
+                word = len(letters) > 1 or ((follows_a_value or previous == r"\mu") and letters not in "ei")
             else:
-                word = is_bare_word(letters, spaced, follows_a_value)
+                word = is_bare_word(letters, text[max(0, found.start() - 1) : found.start()] in " (", follows_a_value)
             tokens = [WORD + letters] if word else list(letters)
         else:
             tokens = [_CANONICAL.get(found[0], found[0])]

@@ -10,6 +10,7 @@ _SEPARATORS = {",", ";", AND, OR}
 
 def is_name(tokens: Tokens) -> bool:
     """Such as x, f(3), (a, b) or S_{cone}, rather than something computed."""
+    tokens = tokens[:1] + tokens[6:] if tokens[1:7] == ("^", "{", "-", "1", "}", "(") else tokens  # an inverse function
     computed = split(tokens, {"+", "-", "^", "/", r"\cdot", r"\frac", r"\sqrt"})[1]
     return bool(tokens) and not computed and not is_number(tokens[0])
 

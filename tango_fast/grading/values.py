@@ -3,17 +3,21 @@
 The precision follows the size of the numbers, so 2^2023 - 1 and 2^2023 - 2 differ.
 """
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import combinations
 from typing import Any
 
 from mpmath import mp
 
-from tango_fast.grading.evaluation import FIRST_POINTS, Evaluation, NoValue, Point, is_letter
+from tango_fast.grading.expression import FIRST_POINTS, Evaluation, NoValue, Point, is_letter
 from tango_fast.grading.spelling import Tokens, is_number
 
 _STEPS = {r"\lfloor", r"\lceil"}
 _CORNERS = {"|", *_STEPS, r"\max", r"\min"}
+_OF_NUMBERS = {"/", r"\frac", r"\sqrt", r"\pi", r"\angle"}  # beside these, capitals are no matrices
+INTEGRATED_OVER = {*"nrstuvwxyz", r"\theta"}
 _WIDE_POINTS = 54
 
 
@@ -101,6 +105,42 @@ def same_value(gold: Tokens, answer: Tokens) -> bool:
         )
 
     return _compared((gold, answer), equal)
+
+
+def same_maths(gold: Tokens, answer: Tokens) -> bool:
+    """The same value, where that says all: no symbol cancels, and factors that may be matrices keep their order."""
+    integrals = gold[-2:] == answer[-2:] in (("+", "C"), ("+", "c")) and INTEGRATED_OVER & set(gold) and "b" not in gold
+    equal = _compared((gold, answer), _differ_by_a_constant) if integrals else same_value(gold, answer)
+    if not (equal and any(map(is_letter, gold + answer))):
+        return equal
+    orders = [_order_of_matrices(each) for each in (gold, answer)]
+    return not (all(orders) and orders[0] != orders[1]) and not any(map(_loses_a_symbol, (gold, answer)))
+
+
+def _differ_by_a_constant(points: Iterator[list[Any]], tolerance: Any) -> bool:
+    first, *others = (a - b for a, b in points)
+    return all(_close(first, each, tolerance) for each in others)
+
+
+def _order_of_matrices(tokens: Tokens) -> set[tuple[str, ...]]:
+    text = re.sub(r"\^ (?:\{[^}]*\}|\S+)|\\cdot|[()]", "", " ".join(tokens))
+    products = () if _OF_NUMBERS & set(tokens) else re.findall(r"(?:\b[A-DMPQSUXY]\b *)+", text)
+    pairs = {pair for each in products for pair in combinations(each.split(), 2) if pair[0] != pair[1]}
+    return {pair for pair in pairs if variables(tokens).issuperset(pair)}  # in AB · CD, they are lengths
+
+
+def _loses_a_symbol(tokens: Tokens) -> bool:
+    """As PDP^{-1} loses P. Through a function it may rightly go, as in sin²x + cos²x."""
+    if {r"\sin", r"\cos", r"\tan", r"\ln", r"\log", r"\sqrt", *_CORNERS} & set(tokens):
+        return False
+    with mp.workprec(400):
+        whole = Evaluation(tokens, Point())
+        moved = (
+            Evaluation(tokens, Point(moved=name)).value
+            for name in whole.variables
+            if f"{name}()" not in whole.variables
+        )
+        return whole.bits < 300 and any(mp.almosteq(whole.value, value, 2**-350) for value in moved)
 
 
 def same_relation(gold: tuple[Tokens, Tokens], answer: tuple[Tokens, Tokens], signed: bool) -> bool:

@@ -33,12 +33,16 @@ _MEANINGFUL = """
     zero one two three four five six seven eight nine eleven twelve is are wrong incorrect except to
     doubled tripled quadrupled halved negated inverted inverse reciprocal repeating recurring power gross bn
 """
-MEANINGFUL = frozenset(_MEANINGFUL.split())  # these change or hedge a value, so they are never a unit
+_MONTHS = "january february march april may june july august september october november december"
+MEANINGFUL = frozenset(f"{_MEANINGFUL} {_MONTHS}".split())  # these change or hedge a value, so they are never a unit
+# What is counted, though it has no plural in s.
+_COUNTED = re.compile(r"\w+s|\w*(?:people|children|men|fish|teeth|geese|mice|dice|sheep|deer|yuan|yen|euro|unit)")
 _NUMERAL = re.compile(
     r"(?:third|quarter|(?:four|fif|six|seven|eigh|nin|eleven|twelf)th|ten(?:th)?|dozen|lakh|crore"
-    r"|(?:twen|thir|four|for|fif|six|seven|eigh|nine)(?:teen(?:th)?|ty|tieth)|(?:hundred|thousand|[a-z]+illion)(?:th)?)s?"
+    r"|(?:twen|thir|four|for|fif|six|seven|eigh|nine)(?:teen(?:th)?|ty|tieth)|(?:hundred|thousand|[a-z]+ill?i[oa][nr])(?:th)?)s?"
+    r"|mill?[iho]\w*(?:nen|nes|ni|oes|rds?|rden)|\w+wards?|tops"
 )
-_BARE = {"or", "and", "if", "for", "not", "cm", "km", "mm", "dm", "kg", "ml", "mL", "ft", "hr", "lb", "oz", "sq"}
+_BARE = {"or", "and", "if", "for", "not", "cm", "km", "mm", "dm", "kg", "ml", "mL", "ft", "hr", "lb", "oz", "sq", "of"}
 
 
 def is_bare_word(letters: str, spaced: bool, follows_a_value: bool) -> bool:
@@ -47,10 +51,10 @@ def is_bare_word(letters: str, spaced: bool, follows_a_value: bool) -> bool:
         return follows_a_value or letters in ("or", "and", "if", "for", "not")
     if len(letters) < 3 or not spaced or not letters[1:].islower():
         return False
-    alphabetical = list(letters) == sorted(letters)
+    alphabetical = list(letters) == sorted(set(letters))
     word = letters.lower()
     known = word in _MEASURE or word in _SPELT_OUT or word in MEANINGFUL or bool(_NUMERAL.fullmatch(word))
-    return known or (len(letters) > 3 and not alphabetical and bool(re.search("[aeiou]", letters)))
+    return known or (len(letters) > 3 - follows_a_value and not alphabetical and bool(re.search("[aeiou]", letters)))
 
 
 def is_measure(word: str) -> bool:
@@ -66,9 +70,14 @@ def changes_the_value(words: Sequence[str]) -> bool:
 
 
 def same_unit(first: Sequence[str], second: Sequence[str]) -> bool:
-    """A unit may be left out. Two must name the same measures, and one's other words must be among the other's."""
+    """A unit may be left out, but an answer may add only a measure or things that are counted.
+
+    Two must name the same measures, and one's other words must be among the other's.
+    """
     if not first or not second:
-        return True
+        return not second or any(
+            word.isdigit() or _measure(word) or _COUNTED.fullmatch(word.lower()) for word in second
+        )
     (measures, words) = _read_unit(first)
     (their_measures, theirs) = _read_unit(second)
     return measures == their_measures and (words <= theirs or theirs <= words)

@@ -1,148 +1,200 @@
-"""The process that grades solutions, or labels their steps."""
+"""The process that grades solutions, or runs another of the user's functions on them."""
 
+import asyncio
 import inspect
 import json
 import math
 import resource
-from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from multiprocessing.connection import Connection
 from numbers import Real
-from typing import Any
+from typing import Any, Literal, NamedTuple, TypeVar
 
-from tango_fast.config import Check
-from tango_fast.errors import first_line
+from tango_fast.config import Check, GradingConfig
+from tango_fast.errors import described
 from tango_fast.grading.answers import is_correct
 from tango_fast.grading.beyond_math import same_cells, same_literal, same_truth
-from tango_fast.records import Grade, Problem, StepLabels
-from tango_fast.runtime.functions import NO_FUNCTION, FunctionSource, by_name, load_function, wanted
+from tango_fast.records import Grade, Problem, StepLabels, Verdict
+from tango_fast.runtime.functions import NO_FUNCTION, FunctionSource, load_function, wanted
 from tango_fast.runtime.processes import end_descendants_with_this_process
-from tango_fast.text.parsing import answer_boxes
+from tango_fast.text.parsing import Stepped, answer_boxes, with_whole_fences
 
+T = TypeVar("T")
 _CHECKS = {"math": is_correct, "truth": same_truth, "literal": same_literal, "table": same_cells}
 _POSITIONAL = ("question", "answer", "response")
 
-Answer = Callable[[Problem, str, Any], Any]  # of a problem, a response, and its check or its steps
+
+class Asked(NamedTuple):
+    problem: Problem
+    response: str
+    check: Check = ""
+    steps: Sequence[str] = ()
+
+
+class Failure(NamedTuple):
+    status: Literal["timeout", "error"]
+    cause: str = ""
+
+
+Reader = Callable[[Any, Asked], T]  # checks what a function returned
 
 
 def needs_gold(reward: FunctionSource) -> bool:
-    return not reward.name or not {"answer", "ground_truth"}.isdisjoint(reward.parameters)
+    return not reward.print.name or not {"answer", "ground_truth"}.isdisjoint(reward.parameters)
 
 
-def needs_row(reward: FunctionSource) -> bool:
-    return not {"row", "data_source", "ground_truth", "extra_info"}.isdisjoint(reward.parameters)
+def needs_row(function: FunctionSource) -> bool:
+    return not {"row", "data_source", "ground_truth", "extra_info"}.isdisjoint(function.parameters)
 
 
-def asking_for_rows(reward: FunctionSource) -> FunctionSource:
-    """So that problems are read as for this reward, but keep their rows for another function."""
-    return reward._replace(parameters=(*reward.parameters, "row"))
+def names_steps(function: FunctionSource) -> bool:
+    return "steps" in function.parameters
 
 
-def _arguments(problem: Problem, response: str) -> dict[str, Any]:
+def _arguments(asked: Asked) -> dict[str, object]:
     """Ours, and then verl's names."""
+    problem = asked.problem
     stored = json.loads(problem.row or "{}")
     row = stored.get("row", {})
-    return dict(zip(_POSITIONAL, (problem.question, problem.answer, response), strict=True)) | {
+    return {
+        "question": problem.question,
+        "answer": problem.answer,
+        "response": asked.response,
+        "text": asked.response,
+        "steps": list(asked.steps),
         "row": row,
-        "data_source": row.get("data_source"),
-        "solution_str": response,
+        "data_source": row.get("data_source") or problem.source or None,
+        "solution_str": asked.response,
         "ground_truth": stored.get("gold", problem.answer),
         "extra_info": row.get("extra_info"),
     }
 
 
-def _users(name: str, known: FunctionSource | None) -> tuple[Callable[[Problem, str], Any], FunctionSource]:
+def _users(name: str, known: FunctionSource | None) -> tuple[Callable[[Asked], object], FunctionSource]:
     """A function whose names are not ours gets the question, the answer and the response in that order."""
     function, source = load_function(name, known)
     try:
-        names = wanted(function, _arguments(Problem("", ""), ""))
+        names = wanted(function, _arguments(Asked(Problem("", ""), "")))
     except (TypeError, ValueError) as unnamed:
         try:
             inspect.signature(function).bind(*_POSITIONAL)
         except TypeError:
             raise unnamed from None
-        return lambda problem, text: function(problem.question, problem.answer, text), source._replace(
-            parameters=_POSITIONAL
+        names = ()
+
+    def called(asked: Asked) -> object:
+        arguments = _arguments(asked)
+        return (
+            function(**{name: arguments[name] for name in names})
+            if names
+            else function(*map(arguments.get, _POSITIONAL))
         )
 
-    def called(problem: Problem, response: str) -> Any:
-        arguments = _arguments(problem, response)
-        return function(**{name: arguments[name] for name in names})
-
-    return called, source._replace(parameters=names)
+    is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+    return called, source._replace(parameters=names or _POSITIONAL, is_async=is_async)
 
 
-def _grade(value: Any) -> Grade:
+def _for_each_step(value: object, asked: Asked, what: str) -> list[Any]:
+    if isinstance(value, str | Mapping) or not isinstance(value, Iterable):
+        raise TypeError(f"it returned {type(value).__name__}, not a list")
+    values = [each.item() if hasattr(each, "item") else each for each in value]
+    if len(values) != len(asked.steps):
+        raise ValueError(f"it returned {len(values)} {what} for {len(asked.steps)} steps")
+    return values
+
+
+def _finite(value: Any) -> float:
+    if not math.isfinite(float(value)):
+        raise ValueError(f"the reward is {float(value)}")
+    return float(value)
+
+
+def read_grade(value: Any, asked: Asked) -> Grade:
     parts = {}
+    step_rewards = []
     if isinstance(value, Mapping):
         numbers = ((str(name), part) for name, part in value.items() if isinstance(part, Real) and name != "score")
         parts = {name: float(part) for name, part in numbers if math.isfinite(part)}
+        if value.get("correct") is not None:
+            if value["correct"] not in (True, False):
+                raise TypeError(f"its correct is {value['correct']!r:.40}, not true or false")
+            parts["correct"] = float(value["correct"])
+        if value.get("step_rewards") is not None:
+            step_rewards = _for_each_step(value["step_rewards"], asked, "step_rewards (name `steps` to be given them)")
         value = value["score"]
-    value = float(value)
-    if not math.isfinite(value):
-        raise ValueError(f"the reward is {value}")
-    return Grade(value, parts=parts)
+    signed = tuple(-1.0 if each is False else _finite(each) for each in step_rewards)
+    return Grade(_finite(value), parts=parts, step_rewards=signed or None)
 
 
-def _labels(value: Any, count: int) -> StepLabels:
-    if isinstance(value, str | Mapping) or not isinstance(value, Iterable):
-        raise TypeError(f"it returned {type(value).__name__}, not a list")
-    labels = list(value)
-    if len(labels) != count:
-        raise ValueError(f"it returned {len(labels)} labels for {count} steps")
+def read_labels(value: object, asked: Asked) -> StepLabels:
+    labels = _for_each_step(value, asked, "labels")
     for label in labels:
         if label not in (True, False, None):
             raise TypeError(f"it returned the label {label!r:.40}")
     return tuple(None if label is None else bool(label) for label in labels)
 
 
-def _grader(name: str, known: FunctionSource | None) -> tuple[Answer, FunctionSource]:
-    reward, source = _users(name, known) if name else (None, NO_FUNCTION)
-
-    def grade(problem: Problem, response: str, check: Check) -> Grade:
-        if reward and not check:
-            return _grade(reward(problem, response))
-        return _grade(_CHECKS[check or "math"](problem.answer, answer_boxes(response)))
-
-    return grade, source
-
-
-def _labeller(name: str, known: FunctionSource | None) -> tuple[Answer, FunctionSource]:
-    function, source = load_function(name, known)
-    names = wanted(function, [*_arguments(Problem("", ""), ""), "steps"])
-
-    def label(problem: Problem, response: str, steps: list[str]) -> StepLabels:
-        arguments = _arguments(problem, response) | {"steps": list(steps)}
-        return _labels(by_name(function, arguments), len(steps))
-
-    return label, source._replace(parameters=names)
+def read_own_verdict(value: Any, asked: Asked) -> Verdict:
+    """Without a final judgement, a solution is right if all its steps are."""
+    given = value if isinstance(value, Mapping) else {"judgements": value}
+    labels = read_labels(given["judgements"], asked) if given["judgements"] else ()
+    judgements = tuple(map(bool, labels)) if labels and None not in labels else None
+    final = given.get("final", all(judgements) if judgements else None)
+    if final not in (True, False, None):
+        raise TypeError(f"its final is {final!r:.40}, not true or false")
+    return Verdict(judgements, None if final is None else bool(final), float(bool(judgements)))
 
 
-def _serve(
-    load: Callable[[str, FunctionSource | None], tuple[Answer, FunctionSource]],
-    parent: Connection,
-    function: str,
-    known: FunctionSource | None,
-    memory_gib: float,
+def read_steps(value: object, asked: Asked) -> Stepped:
+    if isinstance(value, str | Mapping) or not isinstance(value, Iterable):
+        raise TypeError(f"it returned {type(value).__name__}, not a list")
+    spans = [(0, 0)]
+    for step in filter(None, map(str.strip, value)):
+        start = asked.response.find(step, spans[-1][1])
+        if start < 0:
+            raise ValueError(f"its step {step!r:.40} is not in the response, after the step before")
+        spans.append((start, start + len(step)))
+    text = Stepped(asked.response)
+    text.steps = with_whole_fences(asked.response, spans[1:])
+    return text
+
+
+def serve(
+    parent: Connection, read: Reader[object], name: str, known: FunctionSource | None, limits: GradingConfig
 ) -> None:
-    """Sends first the function's source and then its answers, or at any point the text of an error."""
+    """Sends first the function's source or a Failure, and then a list of answers to each list of calls."""
     try:
-        if function:
+        if name:
             end_descendants_with_this_process()
-        answer, source = load(function, known)
+        function, source = _users(name, known) if name else (None, NO_FUNCTION)
     except Exception as error:
-        parent.send(f"{type(error).__name__}: {first_line(error)}")
+        parent.send(Failure("error", described(error)))
         return
-    limit = int(memory_gib * 2**30)
+
+    def call(asked: Asked) -> Any:
+        if function and not asked.check:
+            return function(asked)
+        return _CHECKS[asked.check or "math"](asked.problem.answer, answer_boxes(asked.response))
+
+    def answer(asked: Asked) -> object:
+        try:
+            return read(call(asked), asked)
+        except Exception as error:
+            return Failure("error", described(error))
+
+    async def awaited(asked: Asked) -> object:
+        try:
+            return read(await asyncio.wait_for(call(asked), limits.timeout), asked)
+        except Exception as error:
+            return Failure("timeout") if isinstance(error, TimeoutError) else Failure("error", described(error))
+
+    async def together(calls: Sequence[Asked]) -> list[object]:
+        return await asyncio.gather(*map(awaited, calls))
+
+    limit = int(limits.memory_gib * 2**30)
     resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
     parent.send(source)
+    runner = asyncio.Runner()  # one loop for good, since a user's client may keep its connections
     while True:
-        asked = parent.recv()
-        try:
-            parent.send(answer(*asked))
-        except Exception as error:
-            parent.send(f"{type(error).__name__}: {first_line(error)}")
-
-
-serve_grades = partial(_serve, _grader)
-serve_labels = partial(_serve, _labeller)
+        calls = parent.recv()
+        parent.send(runner.run(together(calls)) if source.is_async and not calls[0].check else [answer(*calls)])

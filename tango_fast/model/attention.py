@@ -58,10 +58,20 @@ def repeats_keys(kind: AttentionKind) -> bool:
     return kind == "varlen" and "enable_gqa" not in inspect.signature(varlen.varlen_attn).parameters
 
 
+def _flash_attn_4(q: Tensor, k: Tensor, v: Tensor, *layout: Any, scale: float, window_size: tuple[int, int]) -> Tensor:
+    from flash_attn.cute import flash_attn_varlen_func
+
+    named = dict(zip(("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k"), layout, strict=True))
+    output, _ = flash_attn_varlen_func(q, k, v, **named, softmax_scale=scale, causal=True, window_size=window_size)
+    return output
+
+
 @cache
 def varlen_kernel(kind: AttentionKind) -> Callable[..., Any]:
     """A causal `f(q, k, v, q_starts, k_starts, longest_q, longest_k, scale=…, window_size=(earlier, 0))`."""
-    if kind == "flash":
+    if kind == "flash-attn-4":
+        return _flash_attn_4
+    if kind == "flash-attn-2":
         from flash_attn import flash_attn_varlen_func
 
         return lambda *args, scale, **window: flash_attn_varlen_func(*args, softmax_scale=scale, causal=True, **window)

@@ -15,6 +15,9 @@ from transformers import (
     AttentionInterface,
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
+    AutoModelForTokenClassification,
+    PreTrainedConfig,
+    PreTrainedModel,
 )
 
 from tango_fast.errors import InputError
@@ -22,6 +25,7 @@ from tango_fast.model.recurrent import Recurrence, take_over_recurrent_blocks
 
 T = TypeVar("T")
 SCORE_HEAD = "score.weight"
+_QWEN_PRM = "Qwen2ForProcessRewardModel"  # a token classifier with a hidden layer in its head
 LIGER_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")  # whose norms and attention block model/liger.py replaces
 _ALIGNMENT = 8  # columns, for a fast matmul
 
@@ -44,7 +48,7 @@ def _attention(
     *,
     scaling: float | None = None,
     sliding_window: int | None = None,
-    **others: Any,
+    **others: object,
 ) -> tuple[Tensor, None]:
     attend = _running.get()
     obstacles = {
@@ -71,11 +75,19 @@ def _run_layer(layer: Any, *arguments: Any, **named: Any) -> Any:
         _running.reset(before)
 
 
-def is_classifier(config: Any) -> bool:
-    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+def _is_built(config: PreTrainedConfig, *endings: str) -> bool:
+    return any(name.endswith(endings) for name in config.architectures or ())
 
 
-def as_classifier(config: Any) -> Any:
+def classifies_tokens(config: PreTrainedConfig) -> bool:
+    return _is_built(config, "ForTokenClassification", _QWEN_PRM)
+
+
+def is_classifier(config: PreTrainedConfig) -> bool:
+    return _is_built(config, "ForSequenceClassification") or classifies_tokens(config)
+
+
+def as_classifier(config: PreTrainedConfig) -> PreTrainedConfig:
     """The same decoder with one scalar head."""
     config = copy.deepcopy(config)
     known = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING.get(type(config), None)
@@ -89,18 +101,23 @@ def as_classifier(config: Any) -> Any:
 class Decoder(nn.Module):
     """Starts on the meta device, with transformers' parameter names. Dropout is always off."""
 
-    def __init__(self, config: Any, dtype: torch.dtype, *, liger: bool = False) -> None:
+    def __init__(self, config: PreTrainedConfig, dtype: torch.dtype, *, liger: bool = False) -> None:
         super().__init__()
         # transformers builds no mask for an implementation that has no mask function registered.
         AttentionInterface.register("tango", _attention)
         auto = AutoModelForSequenceClassification if is_classifier(config) else AutoModelForCausalLM
+        auto = AutoModelForTokenClassification if classifies_tokens(config) else auto
+        self._deep_head = _is_built(config, _QWEN_PRM)
         with torch.device("meta"):
             whole = auto.from_config(copy.deepcopy(config), attn_implementation="tango", dtype=dtype)
+            if self._deep_head:
+                width = config.hidden_size
+                whole.score = nn.Sequential(nn.Linear(width, width, dtype=dtype), nn.ReLU(), whole.score)
         for name, child in whole.named_children():
             self.add_module(name, child)
         names = {module: name for name, module in whole.named_modules()}
         self._body_name = names[whole.base_model]
-        self.head_name = "score" if is_classifier(config) else names[whole.get_output_embeddings()]
+        self.head_name = [*names.values()][-1] if is_classifier(config) else names[whole.get_output_embeddings()]
         self.embedding_name = names[whole.get_input_embeddings()]
         self.layers_name = names[_layers_of(whole)]
         self._tied = self.head.weight is whole.get_input_embeddings().weight
@@ -156,6 +173,8 @@ class Decoder(nn.Module):
             mixers["recurrence"] = recurrence
         output = self.body(input_ids=tokens[None], position_ids=positions[None], use_cache=False, **mixers)
         hidden = output.last_hidden_state.squeeze(0)
+        if self._deep_head:
+            hidden = self.get_submodule("score.0")(hidden).relu()
         weight = self.head.weight
         if self.head.bias is not None:  # it becomes one more column of the weight
             hidden = pad(hidden, (0, _ALIGNMENT), value=1)
@@ -163,7 +182,7 @@ class Decoder(nn.Module):
         return head(hidden, weight)
 
 
-def _layers_of(model: Any) -> nn.ModuleList:
+def _layers_of(model: PreTrainedModel) -> nn.ModuleList:
     count = model.config.num_hidden_layers
     for module in model.modules():
         if isinstance(module, nn.ModuleList) and len(module) == count:
@@ -171,7 +190,7 @@ def _layers_of(model: Any) -> nn.ModuleList:
     raise Unsupported(f"it has no list of its {count} layers, by which it could be sharded")
 
 
-def _constants_of(model: Any) -> dict[tuple[nn.Module, str], Tensor]:
+def _constants_of(model: PreTrainedModel) -> dict[tuple[nn.Module, str], Tensor]:
     """The buffers, such as RoPE's frequencies. No checkpoint holds them, so transformers computes them again."""
     stored = model.state_dict().keys() & dict(model.named_buffers()).keys()
     if stored:

@@ -22,7 +22,7 @@ def _swiglu(mlp: Any, x: Tensor) -> Tensor:
 
 
 def _rotary_attention(
-    block: Any, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], *, attend: Any, **_: Any
+    block: Any, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], *, attend: Any, **_: object
 ) -> tuple[Tensor, None]:
     projections = block.q_proj, block.k_proj, block.v_proj
     q, k, v = (project(hidden_states).unflatten(-1, (-1, block.head_dim)) for project in projections)  # [1, T, h, d]

@@ -61,7 +61,7 @@ def _state_size(block: Any) -> tuple[int, int, int]:
     return block.num_v_heads, block.head_k_dim, block.head_v_dim
 
 
-def _gated_delta_net(block: Any, hidden_states: Tensor, *, recurrence: Recurrence, **_: Any) -> Tensor:
+def _gated_delta_net(block: Any, hidden_states: Tensor, *, recurrence: Recurrence, **_: object) -> Tensor:
     x = hidden_states.squeeze(0)
     mixed = ACT2FN[block.activation](recurrence.convolve(block, block.in_proj_qkv(x)))
     q, k, v = mixed.split([block.key_dim, block.key_dim, block.value_dim], dim=1)

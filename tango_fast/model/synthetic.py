@@ -1,15 +1,18 @@
-"""Models with random weights, for the demo, the self-checks and the benchmarks. They need no download."""
+"""Models with random weights: tiny ones for the demo, and miniatures of a user's own for the checks."""
 
+import copy
+import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerFast
 from transformers.utils.logging import disable_progress_bar
 
 from tango_fast.data import letters
+from tango_fast.model.decoder import Unsupported
+from tango_fast.model.shape import LENGTH_DEPENDENT_ROPE, Shape
 
 EOS = "<|end|>"
 TINY = {
@@ -24,6 +27,21 @@ TINY = {
     "tie_word_embeddings": True,
     "bos_token_id": None,
 }
+VOCABULARY = 320
+POSITIONS = 512
+THRESHOLD = 24  # tokens, for windows, attention chunks and query scaling
+_KNOWN_ROPE = (None, "default", "linear", "yarn", "llama3", "proportional", *LENGTH_DEPENDENT_ROPE)
+_MOST_WEIGHTS = 2e8
+_UPPER_BOUNDS = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "num_experts": 8,
+    "num_local_experts": 8,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+    "final_logit_softcapping": 2.0,  # small logits would never meet it
+}
+_WIDTHS = ("intermediate_size", "ffn_dim", "ffn_hidden_size", "n_inner")
 
 
 def tiny_tokenizer(pieces: Sequence[str] = letters.PIECES) -> PreTrainedTokenizerFast:
@@ -36,7 +54,7 @@ def tiny_tokenizer(pieces: Sequence[str] = letters.PIECES) -> PreTrainedTokenize
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=EOS, pad_token=EOS)
 
 
-def random_model(kind: str, seed: int, tokenizer: Any, **shape: Any) -> Any:
+def random_model(kind: str, seed: int, tokenizer: PreTrainedTokenizerFast, **shape: object) -> PreTrainedModel:
     """A tiny transformers model; `shape` overrides any field of its config."""
     fitted = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
     if kind not in ("llama", "qwen2", "qwen3"):  # their default pad ids lie beyond so small a vocabulary
@@ -45,9 +63,88 @@ def random_model(kind: str, seed: int, tokenizer: Any, **shape: Any) -> Any:
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **TINY | fitted | shape))
 
 
-def write_random_model(folder: Path, kind: str, seed: int, **shape: Any) -> Path:
+def write_random_model(folder: Path, kind: str, seed: int, **shape: object) -> Path:
     tokenizer = tiny_tokenizer()
     disable_progress_bar()
     random_model(kind, seed, tokenizer, **shape).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
+
+
+def shallow(shape: Shape) -> PreTrainedConfig:
+    """The config with as few of its first layers as include one of every kind."""
+    config = copy.deepcopy(shape.config)
+    by_layer = {
+        key: value
+        for key, value in vars(config).items()
+        if "layer" in key and isinstance(value, list | tuple) and len(value) >= len(shape.layers)
+    }
+    kinds = [(sizes, [values[index] for values in by_layer.values()]) for index, sizes in enumerate(shape.layers)]
+    count = max(min(2, len(kinds)), *(kinds.index(kind) + 1 for kind in kinds))
+    config.num_hidden_layers = count
+    for key, values in by_layer.items():
+        setattr(config, key, values[:count])
+    return config
+
+
+def miniature(shape: Shape) -> PreTrainedConfig:
+    """Heads keep their size, on which RoPE's settings and the kernels of attention and recurrence depend."""
+    config = shallow(shape)
+    config.architectures = None
+    heads = min(4, config.num_attention_heads)
+    hidden = config.hidden_size
+    if getattr(config, "num_key_value_heads", None):
+        grouped = shape.kv_heads < config.num_attention_heads
+        config.num_key_value_heads = max(1, min(heads // 2, shape.kv_heads)) if grouped else heads
+    config.num_attention_heads = heads
+    config.hidden_size = heads * shape.head_dim
+    config.vocab_size = VOCABULARY
+    for key, value in dict(vars(config)).items():
+        if key.endswith("_token_id"):
+            setattr(config, key, None)
+        elif type(value) in (int, float) and value > 0:
+            setattr(config, key, min(value, _upper_bound(key)))
+    if getattr(config, "word_embed_proj_dim", None) == hidden:
+        config.word_embed_proj_dim = config.hidden_size
+    _shrink_positions(config)
+    if sum(map(math.prod, Shape(config).parameters.values())) > _MOST_WEIGHTS:
+        raise Unsupported("it has sizes that we do not know how to shrink for a check")
+    return config
+
+
+def _upper_bound(key: str) -> float:
+    if key.endswith(_WIDTHS):
+        return 64
+    if ("window" in key or "attention_chunk" in key) and not key.endswith(("layers", "pattern")):
+        return THRESHOLD
+    return _UPPER_BOUNDS.get(key, math.inf)
+
+
+def _shrink_positions(config: PreTrainedConfig) -> None:
+    """A length at which RoPE changes for the whole call stays beyond the check, since no run may pass it either."""
+    config.max_position_embeddings = max(POSITIONS, config.max_position_embeddings)
+    for rope in Shape(config).ropes:
+        kind = rope.get("rope_type")
+        if kind not in _KNOWN_ROPE:
+            raise Unsupported(f"its RoPE is of the kind {kind!r}, which may change at a length that no check reaches")
+        if "original_max_position_embeddings" in rope:
+            rope["original_max_position_embeddings"] = POSITIONS if kind in LENGTH_DEPENDENT_ROPE else THRESHOLD
+        if hasattr(config, "original_max_position_embeddings"):  # which transformers would copy back
+            config.original_max_position_embeddings = rope.get("original_max_position_embeddings", POSITIONS)
+
+
+def stock_model(config: PreTrainedConfig) -> PreTrainedModel:
+    """transformers' own, eager and in fp32. Fresh weights would hide faults: norms of 1, or a state that forgets."""
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.default_generator.manual_seed(0)
+        model = AutoModelForCausalLM.from_config(
+            copy.deepcopy(config), attn_implementation="eager", experts_implementation="eager", dtype=torch.float32
+        )
+        for name, parameter in model.named_parameters():
+            if name.endswith("A_log"):
+                parameter.uniform_(-5, -2)
+            elif parameter.ndim == 1:
+                parameter += 0.1 * torch.randn_like(parameter)
+            else:
+                parameter.normal_(std=0.5 * parameter.shape[-1] ** -0.5)
+    return model.eval()

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from importlib.metadata import PackageNotFoundError, version
+from importlib.metadata import PackageNotFoundError, distributions, version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
@@ -20,7 +20,7 @@ from torch import Tensor
 from tango_fast.config import RunConfig
 from tango_fast.errors import InputError
 
-AttentionKind = Literal["flash", "varlen", "sdpa"]
+AttentionKind = Literal["flash-attn-4", "flash-attn-2", "varlen", "sdpa"]
 _DEVICE_FILES = Path("/dev")
 _MARGIN = 2**30  # for what no allocator counts: kernels that load late, cuBLAS workspaces
 _MATMUL_SIDE = {"cuda": 8192, "cpu": 1536}
@@ -55,18 +55,30 @@ def choose_compute(run: RunConfig, local_rank: int = 0) -> Compute:
 
         if not triton.knobs.runtime.interpret:
             raise InputError("run.kernels = 'triton' needs a GPU, or TRITON_INTERPRET=1: use 'auto'")
-    # flash-attn-4 installs under the same top-level name, without the version 2 interface.
-    has_flash = find_spec("flash_attn_2_cuda") is not None
-    attention = run.attention
-    if attention == "auto":
-        attention = "sdpa" if not (gpu and bf16) else "flash" if has_flash else "varlen"
-    if attention != "sdpa" and not (gpu and bf16):
-        raise InputError(f"run.attention = {attention!r} needs a GPU and bfloat16: use 'auto'")
-    if attention == "flash" and not has_flash:
-        raise InputError("run.attention = 'flash', but flash-attn 2 is not installed: install it, or use 'auto'")
     device = torch.device("cuda", local_rank) if gpu else torch.device("cpu")
+    attention = _choose_attention(run, device, bf16)
     liger = gpu and run.liger and find_spec("liger_kernel") is not None
     return Compute(device, torch.bfloat16 if bf16 else torch.float32, kernels, attention, "liger" if liger else "stock")
+
+
+def _choose_attention(run: RunConfig, device: torch.device, bf16: bool) -> AttentionKind:
+    if device.type != "cuda" or not bf16:
+        if run.attention not in ("auto", "sdpa"):
+            raise InputError(f"run.attention = {run.attention!r} needs a GPU and bfloat16: use 'auto'")
+        return "sdpa"
+    if run.attention in ("varlen", "sdpa"):
+        return run.attention
+    # Both install as flash_attn. Version 4 has no backward pass before Hopper.
+    if any(distributions(name="flash-attn-4")) and torch.cuda.get_device_capability(device) >= (9, 0):
+        return "flash-attn-4"
+    if find_spec("flash_attn_2_cuda"):
+        return "flash-attn-2"
+    if run.attention == "flash":
+        raise InputError(
+            "run.attention = 'flash', but no flash-attn for this card is installed: on an H100 or later install the "
+            "flash extra, or use 'auto'"
+        )
+    return "varlen"
 
 
 def _refuse_an_unusable_gpu() -> None:
@@ -86,7 +98,17 @@ def describe_machine(device: torch.device) -> dict[str, str]:
     names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [platform.machine()]
     found = {"gpu": torch.cuda.get_device_name(device)} if device.type == "cuda" else {}
     found |= {"cpu": f"{names[0]} x {len(os.sched_getaffinity(0))}", "python": platform.python_version()}
-    for package in ("torch", "triton", "transformers", "vllm", "flash-attn", "liger-kernel", "trl", "verl"):
+    for package in (
+        "torch",
+        "triton",
+        "transformers",
+        "vllm",
+        "flash-attn",
+        "flash-attn-4",
+        "liger-kernel",
+        "trl",
+        "verl",
+    ):
         with suppress(PackageNotFoundError):
             found[package] = version(package)
     return found

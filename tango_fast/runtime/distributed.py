@@ -1,17 +1,15 @@
 """One process a device: starting the ranks, and how they agree."""
 
 import os
-import pickle
 import re
-import signal
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
-from multiprocessing.connection import Connection, wait
-from typing import Any, NamedTuple, TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -19,11 +17,11 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from tango_fast.config import RunConfig
-from tango_fast.errors import InputError, RunError, explained, show_log
-from tango_fast.runtime import signals
+from tango_fast.errors import InputError, RunError
+from tango_fast.runtime.calls import Call, call_all, tell_parent
 from tango_fast.runtime.devices import Compute, avoid_cudnn_attention, avoid_fragmentation, choose_compute, synchronize
 from tango_fast.runtime.files import node_folder
-from tango_fast.runtime.processes import Worker, under_torchrun
+from tango_fast.runtime.processes import under_torchrun
 
 T = TypeVar("T")
 
@@ -45,7 +43,7 @@ class World:
     mesh: DeviceMesh  # the ranks over which a model is sharded
     host_group: dist.ProcessGroup
     replicas: dist.ProcessGroup | None = None  # under hybrid sharding, the ranks that hold this one's shard
-    tell: Callable[[Any], None] = field(default=lambda value: None, compare=False)  # the listener given to `launch`
+    tell: Callable[[object], None] = field(default=lambda value: None, compare=False)  # the listener given to `launch`
     patience: timedelta = timedelta(minutes=10)  # for a collective
 
     def gather(self, value: T) -> list[T]:
@@ -131,7 +129,9 @@ def rank_count(run: RunConfig) -> int:
     return int(os.environ["WORLD_SIZE"]) if under_torchrun() else process_count(run)
 
 
-def launch(run: RunConfig, function: Callable[..., T], *args: Any, listener: Callable[[Any], None] | None = None) -> T:
+def launch(
+    run: RunConfig, function: Callable[..., T], *args: object, listener: Callable[[Any], None] | None = None
+) -> T:
     """Call `function(world, *args)` on every rank, and return the first local rank's result."""
     count = process_count(run)
     listener = listener or (lambda value: None)
@@ -145,15 +145,18 @@ def launch(run: RunConfig, function: Callable[..., T], *args: Any, listener: Cal
         with alone(run) as world:
             return function(replace(world, tell=listener), *args)
     with tempfile.TemporaryDirectory() as folder:  # meeting through a file opens no port
-        setups = [(run, f"file://{folder}/store", rank, count, rank, count) for rank in range(count)]
-        target = f"{__name__}:_rank_main"
-        env = _LOOPBACK | os.environ
-        workers = [Worker(target, setup, function, args, env=env) for setup in setups]
-        try:
-            return _results(workers, listener)[0]
-        finally:
-            for worker in workers:
-                worker.kill()
+        calls = []
+        for rank in range(count):
+            joining = partial(_joined, run, f"file://{folder}/store", rank, count, rank, count)
+            calls.append(Call(f"rank {rank}", partial(_as_rank, joining, function, args), _LOOPBACK | os.environ))
+        return call_all(calls, listener=listener)[0]
+
+
+def _as_rank(
+    joining: Callable[[], AbstractContextManager[World]], function: Callable[..., T], args: Sequence[object]
+) -> T:
+    with joining() as world:
+        return function(replace(world, tell=tell_parent), *args)
 
 
 @contextmanager
@@ -222,41 +225,3 @@ def _joined(run: RunConfig, address: str, rank: int, size: int, local_rank: int,
         dist.destroy_process_group()
     finally:
         torch.set_num_threads(threads)
-
-
-class _Told(NamedTuple):
-    value: Any
-
-
-def _rank_main(parent: Connection, setup: tuple[Any, ...], function: Callable[..., Any], args: tuple[Any, ...]) -> None:
-    show_log()
-    try:
-        with signals.listening(signal.SIGTERM), _joined(*setup) as world:
-            result = function(replace(world, tell=lambda value: parent.send(_Told(value))), *args)
-    except (InputError, RunError) as error:
-        result = error
-    except OSError as error:
-        result = RunError(explained(error))
-    parent.send_bytes(pickle.dumps(result))  # by value: `send` would try to share any tensors
-    parent.recv()  # stay until killed, so that the peers report no broken connection
-
-
-def _results(workers: list[Worker], listener: Callable[[Any], None]) -> list[Any]:
-    results: dict[int, Any] = {}
-    while running := {worker.connection: rank for rank, worker in enumerate(workers) if rank not in results}:
-        if signals.requested():
-            for worker in workers:
-                worker.process.terminate()  # again and again, since a rank that is still starting ignores it
-        for connection in wait(running, timeout=0.5):
-            assert isinstance(connection, Connection)
-            rank = running[connection]
-            try:
-                results[rank] = connection.recv()
-            except (EOFError, OSError):
-                raise RunError(f"rank {rank} {workers[rank].ending()}; its output is above") from None
-            if isinstance(results[rank], _Told):
-                listener(results.pop(rank).value)
-            elif isinstance(results[rank], InputError | RunError):
-                dead = [n for n, worker in enumerate(workers) if worker.process.poll() is not None]
-                raise RunError(f"rank {dead[0]} {workers[dead[0]].ending()}") if dead else results[rank]
-    return [results[rank] for rank in range(len(workers))]

@@ -5,10 +5,11 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain, count
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 import psutil
 from filelock import FileLock
@@ -16,9 +17,16 @@ from filelock import FileLock
 from tango_fast.errors import InputError
 from tango_fast.runtime.processes import under_torchrun
 
+_PARTIAL = ".tango-partial"
+
 
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tango_fast"
+
+
+def fingerprint(*parts: str | bytes) -> str:
+    joined = b"".join(part if isinstance(part, bytes) else part.encode(errors="backslashreplace") for part in parts)
+    return hashlib.sha256(joined).hexdigest()[:16]
 
 
 def node_folder() -> Path:
@@ -35,7 +43,7 @@ def once_a_node(key: str, fetch: Callable[[], str]) -> str:
     if not under_torchrun():
         return fetch()
     launch = os.getppid(), psutil.Process(os.getppid()).create_time()
-    answer = node_folder() / hashlib.sha256(repr((launch, key)).encode()).hexdigest()[:16]
+    answer = node_folder() / fingerprint(repr((launch, key)))
     with FileLock(f"{answer}.lock"):
         if not answer.exists():
             write_text(answer, fetch())
@@ -56,22 +64,21 @@ def open_text(path: Path) -> Iterator[TextIO]:
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """Yields a place to write a file or a folder, which then replaces the path."""
-    path = path.resolve()
-    partial = path.with_name(path.name + ".partial")
+def atomic(path: Path, replaces: bool = True) -> Iterator[Path]:
+    """Yields a place to write a file or a folder, which then takes the path's place. A link there is not followed."""
+    partial = path.with_name(f".{path.name}{_PARTIAL}")
     _remove(partial)
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         yield partial
-        publish(partial, path)
+        publish(partial, path, replaces)
     finally:
         _remove(partial)
 
 
 @contextmanager
-def atomic_folder(path: Path) -> Iterator[Path]:
-    with atomic(path) as partial:
+def atomic_folder(path: Path, replaces: bool = True) -> Iterator[Path]:
+    with atomic(path, replaces) as partial:
         partial.mkdir()
         yield partial
 
@@ -81,20 +88,46 @@ def write_text(path: Path, text: str) -> None:
         partial.write_text(text, encoding="utf-8")
 
 
-def publish(partial: Path, path: Path) -> None:
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty if the file is absent."""
+    return json.loads(path.read_bytes()) if path.exists() else {}
+
+
+def write_json(path: Path, value: object) -> None:
+    write_text(path, json.dumps(value, indent=2, default=str) + "\n")
+
+
+def json_lines(rows: Iterable[object]) -> str:
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+def publish(partial: Path, path: Path, replaces: bool = True) -> None:
+    """Of a folder that is there, only what the new one `replaces` is lost."""
     for each in (*partial.glob("*"), partial):
         _flush(each)
-    old = path.with_name(path.name + ".old.partial")
-    _remove(old)
-    if path.is_dir():  # no rename replaces a folder that holds anything
-        path.rename(old)
+    if path.is_symlink():
+        path.unlink()
+    old = set_aside(path) if path.is_dir() else None  # no rename replaces a folder that holds anything
     partial.replace(path)
     _flush(path.parent)
-    _remove(old)
+    if old:
+        for each in old.iterdir():
+            if not (replaces and (os.path.lexists(path / each.name) or each.match("model*.safetensors*"))):
+                each.rename(_unused(path / each.name))
+        shutil.rmtree(old)
+
+
+def set_aside(path: Path) -> Path:
+    return path.rename(_unused(path))
+
+
+def _unused(path: Path) -> Path:
+    names = chain([path.name, f"{path.name}-superseded"], (f"{path.name}-superseded-{n}" for n in count(2)))
+    return next(each for each in map(path.with_name, names) if not os.path.lexists(each))
 
 
 def _remove(path: Path) -> None:
-    if path.is_dir():
+    if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     path.unlink(missing_ok=True)
 

@@ -7,16 +7,14 @@ import faulthandler
 import gc
 import os
 import pickle
-import pkgutil
 import signal
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
 
 import psutil
 
@@ -37,11 +35,6 @@ def outside_torchrun() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if not name.startswith(_TORCHRUN)}
 
 
-def find_function(target: str) -> Any:
-    with importing():
-        return pkgutil.resolve_name(target)
-
-
 def write_output_to(log: Path) -> None:
     log.parent.mkdir(parents=True, exist_ok=True)
     with log.open("a") as file:
@@ -50,15 +43,15 @@ def write_output_to(log: Path) -> None:
 
 
 class Worker:
-    """Runs `target(connection, *args)`, named as "module:function", in a fresh interpreter.
+    """Runs `function(connection, *args)` in a fresh interpreter.
 
     The kernel kills it when the thread that made it ends, so make it on a thread that outlives it.
     """
 
     def __init__(
         self,
-        target: str,
-        *args: Any,
+        function: Callable[..., None],
+        *args: object,
         env: Mapping[str, str] | None = None,
         fds: Sequence[int] = (),
         has_workers: bool = False,  # processes of its own, which do not die with it
@@ -75,7 +68,7 @@ class Worker:
             )
         self.connection = Connection(ours.detach())
         with contextlib.suppress(ConnectionError):  # it has died already, which whoever waits for it will report
-            self.connection.send((target, pickle.dumps(args)))
+            self.connection.send_bytes(pickle.dumps((function, args)))
 
     def ending(self) -> str:
         """How the process ended, for an error message."""
@@ -152,5 +145,6 @@ def _main() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPS)
     os.set_inheritable(descriptor, False)  # a grandchild must not keep the socket open
     connection = Connection(descriptor)
-    target, args = connection.recv()
-    find_function(target)(connection, *pickle.loads(args))
+    with importing():
+        function, args = pickle.loads(connection.recv_bytes())
+    function(connection, *args)

@@ -25,8 +25,12 @@ def request(number: int) -> None:
 
 
 @contextmanager
-def listening(*signals: signal.Signals) -> Iterator[None]:
+def listening(*signals: signal.Signals, exits: bool = False) -> Iterator[None]:
+    """With `exits` there is nothing to save, and the process only cleans up."""
+
     def note(number: int, frame: object) -> None:
+        if exits:
+            raise SystemExit(128 + number)
         if number == signal.SIGINT and number in _received:
             raise KeyboardInterrupt
         request(number)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tango_fast.algorithm.rewards import ClassAverages, generator_group
 from tango_fast.config import Config, Role
-from tango_fast.records import Arrivals, Group, StepPlan
+from tango_fast.records import Arrivals, Episode, Group, Rating, StepPlan
 
 
 class Scorer:
@@ -16,6 +16,7 @@ class Scorer:
         self.config = config
         self.averages = averages  # checkpoints keep them
         self.figures: dict[str, float | None] = {}  # of the last step, for the metrics
+        self.judged: list[Episode] = []  # its episodes in order, where the scorer has added verifications
 
     def score(self, plan: StepPlan, arrived: Arrivals) -> list[Group]:
         """The groups that are ready, now that these episodes have arrived."""
@@ -25,8 +26,8 @@ class Scorer:
         """The rest, once all have. The device is free for the update by then, and the step will be finished."""
         return []
 
-    def probabilities(self, pairs: Sequence[tuple[str, str]]) -> list[float | None]:
-        """Of a scorer that rates: that each (question, solution) is right, or None if it is too long.
+    def probabilities(self, pairs: Sequence[tuple[str, str]]) -> list[Rating]:
+        """Of a scorer that rates: that each (question, solution) is right, or each of its steps.
 
         Every rank must be given the same.
         """

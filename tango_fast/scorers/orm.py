@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from tango_fast.model.packing import PackedBatch, common_length
-from tango_fast.records import Episode, Group, Response
+from tango_fast.records import Episode, Group, Rating, Response
 from tango_fast.runtime.devices import upload
 from tango_fast.scorers.reward_model import RewardModel, Scored, labelled_text, sigmoid
 from tango_fast.trainer.policy import Head, Staged
@@ -26,7 +26,7 @@ class _Example(NamedTuple):
 
 
 class OutcomeRewardModel(RewardModel):
-    def probabilities(self, pairs: Sequence[tuple[str, str]]) -> list[float | None]:
+    def probabilities(self, pairs: Sequence[tuple[str, str]]) -> list[Rating]:
         cases = [(question, [_Example(solution)]) for question, solution in pairs]
         return [probability for (probability,) in self._rate(cases, learns=False)]
 

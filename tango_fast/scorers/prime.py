@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from tango_fast.model.packing import PackedBatch
-from tango_fast.records import Episode, Group, Response
+from tango_fast.records import Episode, Group, Rating, Response
 from tango_fast.runtime.devices import upload
 from tango_fast.scorers.reward_model import RewardModel, Scored, labelled_text, sigmoid
 from tango_fast.trainer.policy import Head, Staged
@@ -52,7 +52,7 @@ def prime_advantages(groups: Sequence[Group], device: torch.device, backend: Bac
 class Prime(RewardModel):
     """Its values for a response are two rows: q, and the reference's log-probs for the generator's KL term."""
 
-    def probabilities(self, pairs: Sequence[tuple[str, str]]) -> list[float | None]:
+    def probabilities(self, pairs: Sequence[tuple[str, str]]) -> list[Rating]:
         end_id = self.policy.source.end_id
         ending = np.array([] if end_id is None else [end_id], np.int32)
         responses = [labelled_text(np.append(self._prompter.as_response(text), ending)) for _, text in pairs]

@@ -1,4 +1,4 @@
-"""What the ORM and PRIME share: a model that scores in one forward pass, and learns from the grades in it.
+"""What reward models share: a model that scores in one forward pass, and may learn from the grades in it.
 
 Every rank is given the same solutions, computes its share of them, and ends with all the rewards.
 """
@@ -52,7 +52,8 @@ class RewardModel(Scorer):
         episodes = sorted(self._episodes, key=lambda episode: episode.index)
         self._episodes = []
         groups = self._rewarded(episodes, [generator_group(episode, self.config) for episode in episodes])
-        self.figures["reward_model_accuracy"] = _ranking_accuracy(episodes, groups)
+        if not self.judged:
+            self.figures["reward_model_accuracy"] = _ranking_accuracy(episodes, groups)
         return groups
 
     def _rewarded(self, episodes: Sequence[Episode], groups: Sequence[Group]) -> list[Group]:
@@ -95,7 +96,7 @@ class RewardModel(Scorer):
         world = policy.world
         outputs = []
         flops = 0.0
-        rounds = balance(groups, world.size, policy.settings.micro_batch_tokens, policy.shape.pair_cost)
+        rounds = balance(groups, world.size, policy.plan.micro_batch_tokens, policy.shape.pair_cost)
         for mine, batch in own_batches(rounds, world.rank, range(world.size)):
             staged = policy.stage(batch)
             terms = [(response.reward, response.weight if mine else 0) for response in batch.responses]

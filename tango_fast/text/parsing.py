@@ -2,8 +2,10 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import groupby
 from typing import NamedTuple
 
 from tango_fast.config import StepStyle
@@ -13,17 +15,36 @@ WELL_FORMED = 0.6  # the least format score of a solution whose steps can be tru
 VERIFICATION_END = "</final_verification>"
 THINK = "<think>"
 PAPERS_THINKING = re.compile(r"\s*+(?:<think>\s*+)?<step>")
+_THINKING_FIRST = re.compile(r"\s*+(?:<think>|\[THINK\])")
+_VERIFICATION_FIRST = re.compile(r"\s*+<(?:step|final)_verification>")
+_OUTLINE = re.compile(
+    r"(?P<open><think>|\[THINK\])|(?P<close></think>|\[/THINK\])|(?P<example>^(?:Example p|P)roblem:)"
+    r"|(?P<box>\\boxed\s*+\{[^}])|(?P<block></answer>|<step_verification>)",
+    re.MULTILINE,
+)
 _STEPS_FIRST = re.compile(r"\s*+(?:<think>\s*+)*+(?:<step>|</think>)")
 _STEPS_LAST = re.compile(r"</step>\s*+</think>\s*+<answer>")
 _JUDGEMENT = re.compile(r"\\box(?:ed)?\{(in)?correct\}\s*+\.?\s*+\Z", re.IGNORECASE)
 _BOX_OR_BRACE = re.compile(r"\\boxed\s*+\{|\\.|[{}]", re.DOTALL)
+_MARKUP = re.compile(r"<(?=/?(?:step|answer|think)>)|\[(?=/?THINK\])|^(?:Example p|P)roblem(?=:)", re.MULTILINE)
 _PARAGRAPH = re.compile(r"\S[^\n]*+(?:\n[^\S\n]*+\S[^\n]*+)*+")
+_LINE = re.compile(r"\S[^\n]*+")
+_FENCE = re.compile(r"^[^\S\n]*+(?P<mark>`{3,}+|~{3,}+)(?P<language>[^`\n]*+)$", re.MULTILINE)
+_THINK_TAG = re.compile(r"</?think>|\[/?THINK\]")
+_MOST_THOUGHTS = 32  # steps of the style "thinking", so that a verification has about 128 tokens for each
 
 
 class Block(NamedTuple):
     start: int
     end: int  # one past its last character
     body: str
+
+
+class Stepped(str):
+    """A solution that the user's function has cut into steps. Whatever reads it later finds those."""
+
+    steps: Sequence[Block] = ()
+    failed = False
 
 
 def blocks(text: str, tag: str, end: int = 0) -> Iterator[Block]:
@@ -55,12 +76,38 @@ def boxes(text: str) -> list[str]:
     return [text[start:end].strip() for start, end in found]
 
 
+def _outline(text: str) -> tuple[int, int]:
+    """Where the thinking ends, and where the response does.
+
+    Once it has answered, a base model may run on into another example, with think tags of its own.
+    """
+    if _VERIFICATION_FIRST.match(text):
+        return 0, len(text)
+    end = 0
+    depth = 0  # of think tags; a verifier's thinking may quote a solution's
+    said: set[str | None] = set()  # since the thinking: a box, an answer block
+    for mark in _OUTLINE.finditer(text):
+        kind = mark.lastgroup
+        if (kind == "example" and said) or (kind == "open" and "block" in said):
+            return end, mark.start()
+        if kind == "open":
+            depth += 1
+        elif kind == "close" and (depth or not (end and said)):  # the first may close what the prompt opened
+            end = mark.end()
+            depth = max(0, depth - 1)
+            said = set()
+        elif kind in ("box", "block") and not depth:
+            said.add(kind)
+    return len(text) if not end and _THINKING_FIRST.match(text) else end, len(text)
+
+
 def thinking_end(text: str) -> int:
     """Where the text after the thinking starts: 0 without any, and the text's end if it never closes."""
-    close = text.rfind("</think>")
-    if close >= 0:
-        return close + len("</think>")
-    return len(text) if text.lstrip().startswith(THINK) else 0
+    return _outline(text)[0]
+
+
+def without_run_on(text: str) -> str:
+    return text[: _outline(text)[1]]
 
 
 def _final_part(text: str, holds_it: Callable[[str], object]) -> int:
@@ -71,6 +118,7 @@ def _final_part(text: str, holds_it: Callable[[str], object]) -> int:
 
 def answer_boxes(text: str) -> list[str]:
     """After the thinking: the boxes of the answer block, else all. The last is the answer."""
+    text = without_run_on(text)
     text = text[_final_part(text, boxes) :]
     answer = next(blocks(text, "answer"), None)
     return (boxes(answer.body) if answer else []) or boxes(text)
@@ -99,10 +147,58 @@ def solution_start(text: str, style: StepStyle) -> int:
 
 
 def solution_steps(text: str, style: StepStyle) -> list[Block]:
-    if style == "tags":
-        return list(blocks(text, "step", solution_start(text, style)))
-    bodies = ((found.start(), found[0].rstrip()) for found in _PARAGRAPH.finditer(text, thinking_end(text)))
-    return [Block(start, start + len(body), body) for start, body in bodies]
+    """Steps that are given, and not cut, are tagged in every style but "paragraphs"."""
+    if isinstance(text, Stepped):
+        return list(text.steps)
+    text = without_run_on(text)
+    if style == "paragraphs":
+        return _pieces(_PARAGRAPH, text, thinking_end(text))
+    tagged = list(blocks(text, "step", solution_start(text, "tags")))
+    return tagged if style != "thinking" or (tagged and PAPERS_THINKING.match(text)) else _thoughts(text)
+
+
+def _fences(text: str) -> Iterator[range]:
+    """The places inside each code fence. One that never closes ends beyond the text."""
+    opening = None
+    for line in _FENCE.finditer(text):
+        if not opening:
+            opening = line
+        elif line["mark"].startswith(opening["mark"]) and not line["language"].strip():
+            yield range(opening.start("mark") + 1, line.end("mark"))
+            opening = None
+    if opening:
+        yield range(opening.start("mark") + 1, len(text) + 1)
+
+
+def with_whole_fences(text: str, spans: Iterable[tuple[int, int]]) -> list[Block]:
+    """A step that would end inside a code fence runs on to its end, with the steps that it then meets."""
+    fences = list(_fences(text))
+    joined: list[tuple[int, int]] = []
+    for start, end in spans:
+        before = bisect_right(fences, end, key=lambda fence: fence.start)
+        if before and end in fences[before - 1]:
+            end = min(fences[before - 1].stop, len(text))
+        if joined and start < joined[-1][1]:
+            start = joined.pop()[0]
+        joined.append((start, end))
+    return [Block(start, end, text[start:end]) for start, end in joined]
+
+
+def _pieces(kind: re.Pattern[str], text: str, start: int = 0, end: int | None = None) -> list[Block]:
+    part = text[start:end].rstrip()
+    spans = ((found.start(), found.start() + len(found[0].rstrip())) for found in kind.finditer(part))
+    return [Block(start + each.start, start + each.end, each.body) for each in with_whole_fences(part, spans)]
+
+
+def _thoughts(text: str) -> list[Block]:
+    """The thinking's paragraphs, joined into runs of like length if they are many, and then the summary as one."""
+    end = thinking_end(text) or len(text)
+    plain = _THINK_TAG.sub(lambda tag: " " * len(tag[0]), text)
+    paragraphs = _pieces(_PARAGRAPH, plain, 0, end)
+    share = end / (_MOST_THOUGHTS - 1) if len(paragraphs) >= _MOST_THOUGHTS else 1
+    runs = [list(run) for _, run in groupby(paragraphs, lambda each: each.start // share)]
+    runs.append(_pieces(_PARAGRAPH, plain, end))
+    return [Block(run[0].start, run[-1].end, plain[run[0].start : run[-1].end]) for run in runs if run]
 
 
 def step_texts(text: str, style: StepStyle) -> list[str]:
@@ -113,25 +209,35 @@ def split_steps(text: str) -> list[str]:
     """Of a solution that a person gives: its tagged steps, else its paragraphs, else its lines."""
     tagged = [step.body for step in solution_steps(text, "tags")]
     paragraphs = [step.body for step in solution_steps(text, "paragraphs")]
-    lines = [line for line in text[thinking_end(text) :].splitlines() if line.strip()]
+    lines = [line.body for line in _pieces(_LINE, text, thinking_end(text))]
     return tagged or (paragraphs if len(paragraphs) > 1 else lines)
 
 
 def with_steps(text: str, style: StepStyle) -> str:
     """A given solution, cut into steps if it has none."""
+    if isinstance(text, Stepped):
+        return as_solution(step_texts(text, style), style)
     return text if solution_steps(text, style) else as_solution(split_steps(text), style)
 
 
 def as_solution(steps: Sequence[str], style: StepStyle) -> str:
     """A text in which `solution_steps` finds exactly these steps, whatever they hold."""
-    steps = [re.sub(r"<(/?(?:step|answer|think))>", r"< \1>", step.strip()) for step in steps]
+    steps = [_MARKUP.sub(r"\g<0> ", step.strip()) for step in steps]
     if style == "paragraphs":
-        return "\n\n".join("\n".join(line for line in step.splitlines() if line.strip()) or "." for step in steps)
+        return "\n\n".join(map(_as_paragraph, steps))
     answer = "".join(f"\n<answer>\\boxed{{{box}}}</answer>" for box in boxes("\n".join(steps))[-1:])
     return "<think>\n" + "".join(f"<step>{step}</step>\n" for step in steps) + "</think>" + answer
 
 
+def _as_paragraph(step: str) -> str:
+    if any(fence.stop > len(step) for fence in _fences(step)):  # it would run on into the next step
+        step = _FENCE.sub(r"\\\g<0>", step)
+    return "\n".join(each.body for each in _pieces(_PARAGRAPH, step)) or "."
+
+
 def solution_format(text: str, style: StepStyle) -> float:
+    steps = len(solution_steps(text, style))
+    text = without_run_on(text)
     if style == "tags":
         block = next(blocks(text, "answer", _final_part(text, lambda rest: any(blocks(rest, "answer")))), None)
         answer = block.body.strip() if block else None
@@ -140,13 +246,12 @@ def solution_format(text: str, style: StepStyle) -> float:
     if answer is None:
         return 0.0
     boxed = answer.startswith("\\boxed{") and answer.endswith("}") and answer != "\\boxed{}"
-    steps = len(solution_steps(text, style))
     for_few_steps = {0: 0.8, 1: 0.4, 2: 0.4}.get(steps, 0)
     return _score(0.8 * (not boxed) + for_few_steps)
 
 
 def read_verdict(text: str, solution_steps: int, solution_format: float) -> Verdict:
-    text = text[thinking_end(text) :].strip()
+    text = text[thinking_end(text) :].strip()  # the first two blocks count, whatever follows them
     checks = next(blocks(text, "step_verification"), None)
     closing = next(blocks(text, "final_verification"), None)
     steps = list(blocks(checks.body, "step")) if checks else []

@@ -3,13 +3,14 @@
 import re
 from datetime import date
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 from jinja2 import TemplateError
+from transformers import PreTrainedTokenizerFast
 
 from tango_fast.config import BUILTIN, Config, Role, StepStyle
 from tango_fast.errors import InputError, first_line
-from tango_fast.records import Completion, Solution, Tokens, Verification
+from tango_fast.records import Completion, Request, Solution, Tokens, Verification
 from tango_fast.runtime.files import open_text
 from tango_fast.text.parsing import (
     THINK,
@@ -18,24 +19,26 @@ from tango_fast.text.parsing import (
     solution_format,
     solution_start,
     solution_steps,
+    step_texts,
     thinking_end,
+    without_run_on,
 )
 from tango_fast.text.tokenizer import Tokenizer
 
-_SLOT = re.compile(r"\{(problem|solution|step_count)\}")
+_SLOT = re.compile(r"\{(problem|solution|numbered_steps|step_count)\}")
 # In place of transformers' own, which reads the clock: it marks where the run's date goes.
 _CLOCK = "{% macro strftime_now(format) %}\ue000{{ format }}\ue001{% endmacro %}"
 _SYSTEM = "{\0system}"  # a slot that no template file can hold by chance
 
 
 def read_template(role: Role, source: str, style: StepStyle) -> str:
-    """A template's text. Only the three slots are special; all other braces are text."""
+    """A template's text. Only its slots are special; all other braces are text."""
     source = source or BUILTIN + ("math" if role == "verifier" or style == "tags" else "paragraphs")
     builtin = Path(__file__).with_name("templates") / f"{source.removeprefix(BUILTIN)}-{role}.txt"
     with open_text(builtin if source.startswith(BUILTIN) else Path(source)) as file:
         text = file.read()
     slots = set(_SLOT.findall(text))
-    missing = ({"problem"} if role == "generator" else {"problem", "solution"}) - slots
+    missing = ({"problem"} if role == "generator" or "numbered_steps" in slots else {"problem", "solution"}) - slots
     if missing:
         raise InputError(f"{role}.template = {source!r} has no {{{min(missing)}}}: add it after the fixed text")
     extra = slots - {"problem"}
@@ -58,16 +61,18 @@ def prompt_text(config: Config, role: Role, question: str, solution: str) -> str
 
 
 def _as_shown(solution: str, style: StepStyle) -> dict[str, str]:
-    """The verifier's two slots."""
+    """The verifier's slots."""
     steps = solution_steps(solution, style)
-    if style == "paragraphs":  # show it where we cut
+    if style != "tags":  # show it where we cut
         solution = "\n".join(f"<step>{step.body}</step>" for step in steps)
     else:
         solution = _without_thinking(solution, style)
-    return {"solution": solution, "step_count": str(len(steps))}
+    numbered = "\n".join(f"Step {n}: {step.body.strip()}" for n, step in enumerate(steps, 1))
+    return {"solution": solution, "numbered_steps": numbered, "step_count": str(len(steps))}
 
 
 def _without_thinking(solution: str, style: StepStyle) -> str:
+    solution = without_run_on(solution)
     start = solution_start(solution, style)
     return solution[start:].lstrip() if start else solution
 
@@ -75,13 +80,18 @@ def _without_thinking(solution: str, style: StepStyle) -> str:
 class Prompter:
     """One role's template and tokenizer."""
 
-    def __init__(self, config: Config, role: Role, tokenizer: Any, stop_ids: tuple[int, ...]) -> None:
+    def __init__(
+        self, config: Config, role: Role, tokenizer: PreTrainedTokenizerFast, stop_ids: tuple[int, ...]
+    ) -> None:
         settings = config.roles[role]
         self.tokenizer = Tokenizer(tokenizer, stop_ids)
         self._style = config.generator.step_style
         self._chat = settings.chat
+        self._limit = settings.max_length
         text = template_of(config, role)
-        scores = role == "verifier" and config.scorer.scalar_head
+        scores = role == "verifier" and (config.scorer.scalar_head or config.scorer.step_head)
+        if scores and "{numbered_steps}" in text:
+            raise InputError("a reward model's verifier.template ends with {solution}: remove {numbered_steps}")
         if scores:  # it is read at the solution's last token, so nothing follows that
             text = text[: text.rindex("{solution}")]
         if settings.chat:
@@ -109,9 +119,13 @@ class Prompter:
         elif scores:
             text += "{solution}"
         self.rendered = text
+        if scores and config.scorer.step_head:  # `ask_to_score_steps` adds them
+            text = text[: text.rindex("{solution}")]
         self._system = settings.system_prompt
-        self._pieces = re.split(r"\{(problem|solution|step_count|\0system)\}", text)  # fixed text and slots, in turn
-        self._opening = THINK if text.rstrip().endswith(THINK) else ""  # the prompt may open the model's thinking
+        self._pieces = re.split(
+            r"\{(problem|solution|numbered_steps|step_count|\0system)\}", text
+        )  # fixed text and slots, in turn
+        self._opening = next(filter(text.rstrip().endswith, (THINK, "[THINK]")), "")  # the prompt may open the thinking
 
     def read(self, completion: Completion) -> str:
         """Its text, with any thinking between both its tags."""
@@ -120,7 +134,12 @@ class Prompter:
     def _fill(self, **values: str) -> Tokens:
         values[_SYSTEM[1:-1]] = self._system
         pieces = [values[piece] if place % 2 else piece for place, piece in enumerate(self._pieces)]
-        return self.tokenizer.encode(pieces, add_bos=not self._chat)  # a chat template brings its own
+        size = 8 * self._limit  # characters. A prompt far over the limit is only measured, so its start will do.
+        while True:  # a chat template brings its own BOS
+            tokens = self.tokenizer.encode([piece[:size] for piece in pieces], add_bos=not self._chat)
+            if size >= max(map(len, pieces)) or len(tokens) > 2 * self._limit:
+                return tokens
+            size *= 4
 
     def ask_to_solve(self, question: str) -> Tokens:
         return self._fill(problem=question)
@@ -136,16 +155,24 @@ class Prompter:
         count = len(solution_steps(solution, self._style))
         return self._fill(problem=question, solution=_without_thinking(solution, self._style), step_count=str(count))
 
-    def read_solution(self, completion: Completion) -> Solution:
-        text = self.read(completion)
+    def ask_to_score_steps(self, question: str, solution: str, separator: str) -> list[Tokens]:
+        """The prompt, and then each step with its separator. They are encoded apart, as TRL trains a PRM."""
+        steps = step_texts(solution, self._style)
+        ending = self.tokenizer.encode([separator])
+        prompt = self._fill(problem=question, solution="", step_count=str(len(steps)))
+        return [prompt, *(np.append(self.tokenizer.encode(["", step]), ending) for step in steps)]
+
+    def read_solution(self, completion: Completion, cut: str | None = None) -> Solution:
+        """`cut` is its text, as the user's function has cut it."""
+        text = self.read(completion) if cut is None else cut
         opened = len(self._opening)
-        ends = [step.end - opened for step in solution_steps(text, self._style)]
+        ends = [max(0, step.end - opened) for step in solution_steps(text, self._style)]
         step_ends = self.tokenizer.locate(completion.tokens, text[opened:], ends)
         return Solution(completion, text, step_ends, solution_format(text, self._style))
 
-    def cut_too_soon(self, completion: Completion) -> bool:
+    def cut_too_soon(self, request: Request, completion: Completion) -> bool:
         """Whether a verification was stopped at its final judgement with its steps still to be judged."""
-        if completion.truncated or completion.tokens[-1] in self.tokenizer.stop_ids:
+        if len(completion.tokens) == request.max_tokens or completion.tokens[-1] in self.tokenizer.stop_ids:
             return False
         text = self.read(completion)
         return not any(blocks(text, "step_verification", thinking_end(text)))

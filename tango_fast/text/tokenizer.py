@@ -5,17 +5,17 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
-from typing import Any
 
 import numpy as np
 import tokenizers
 from tokenizers import decoders
+from transformers import PreTrainedTokenizerFast
 
 from tango_fast.records import Tokens
 
 
 class Tokenizer:
-    def __init__(self, tokenizer: Any, stop_ids: Sequence[int]) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerFast, stop_ids: Sequence[int]) -> None:
         self.stop_ids = tuple(stop_ids)
         # Two private copies, so that no call changes a setting under another thread.
         self._markup, self._literal = (
@@ -25,6 +25,8 @@ class Tokenizer:
             copy.no_truncation()
             copy.no_padding()
         self._literal.encode_special_tokens = True
+        probe = self._markup.encode("a")  # what a tokenizer appends, as an EOS, would end a prompt
+        self._bos: list[int] = probe.ids[: [*probe.special_tokens_mask, 0].index(0)]
         controls = [token.content for token in self._markup.get_added_tokens_decoder().values() if token.special]
         self._controls = re.compile("|".join(map(re.escape, controls)) or "(?!)")
         # With any other decoder, a token's text may depend on what follows it.
@@ -38,10 +40,10 @@ class Tokenizer:
         """
         if not any(self._controls.search(content) for content in pieces[1::2]):
             pieces = ["".join(pieces)]
-        ids: list[int] = []
+        ids = self._bos * add_bos
         for place, piece in enumerate(pieces):
             tokenizer = self._literal if place % 2 else self._markup
-            ids += tokenizer.encode(piece, add_special_tokens=add_bos and place == 0).ids
+            ids += tokenizer.encode(piece, add_special_tokens=False).ids
         return np.array(ids, np.int32)
 
     def decode(self, tokens: Tokens) -> str:

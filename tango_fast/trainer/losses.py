@@ -5,24 +5,24 @@ pass over the head gives the log-probs, autograd gives the term's slope in each,
 its advantages. That costs one more matmul, and whole logits still never exist.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from tango_fast.algorithm.advantages import with_own_advantages
-from tango_fast.config import LOSSES, AlgorithmConfig
-from tango_fast.errors import InputError, first_line
+from tango_fast.config import AlgorithmConfig, Config
+from tango_fast.errors import InputError, described
 from tango_fast.model.packing import filler
 from tango_fast.records import Group, Response
 from tango_fast.runtime.functions import FunctionSource, by_name, load_function
 from tango_fast.trainer.policy import Head, Policy
 from tango_kernels import PolicyLoss, token_logprobs
 
-Functions = dict[str, Callable[..., Any]]  # the user's "loss" and "advantage", where the config names them
+Functions = Mapping[str, Callable[..., Tensor]]  # the user's own, by key
+_OWN = ("algorithm.advantage", "algorithm.loss")
 
 
 def gspo(
@@ -42,7 +42,7 @@ def gspo(
 def policy_head(
     policy: Policy,
     algorithm: AlgorithmConfig,
-    users_loss: Callable[..., Any] | None,
+    users_loss: Callable[..., Tensor] | None,
     advantages: Tensor,
     lengths: Sequence[int],
     noting_failure: Callable[[], AbstractContextManager[None]] = nullcontext,
@@ -104,38 +104,31 @@ def policy_head(
     return head
 
 
-def _named(algorithm: AlgorithmConfig) -> dict[str, str]:
-    names = {"loss": "" if algorithm.loss in LOSSES else algorithm.loss, "advantage": algorithm.advantage}
-    return {key: name for key, name in names.items() if name}
+def load_functions(config: Config, known: Mapping[str, FunctionSource]) -> Functions:
+    return {key: load_function(name, known.get(key))[0] for key, name in config.functions.items() if key in _OWN}
 
 
-def load_functions(algorithm: AlgorithmConfig, known: dict[str, FunctionSource]) -> Functions:
-    return {key: load_function(name, known.get(key))[0] for key, name in _named(algorithm).items()}
-
-
-def check_functions(algorithm: AlgorithmConfig) -> dict[str, FunctionSource]:
+def check_functions(config: Config) -> dict[str, FunctionSource]:
     """Tries the user's on a few made-up tokens, and returns their sources."""
     sources = {}
-    for key, name in _named(algorithm).items():
+    for key in sorted(config.functions.keys() & _OWN):
         try:
-            function, sources[key] = load_function(name)
-            if key == "advantage":
+            function, sources[key] = load_function(config.functions[key])
+            if key == "algorithm.advantage":
                 _try_advantage(function)
             else:
-                _try_loss(function, algorithm)
+                _try_loss(function, config.algorithm)
         except Exception as error:
-            raise InputError(
-                f"algorithm.{key} = {name!r} failed ({type(error).__name__}: {first_line(error)}): mend it"
-            ) from None
+            raise InputError(f"{key} = {config.functions[key]!r} failed ({described(error)}): mend it") from None
     return sources
 
 
-def _try_advantage(function: Callable[..., Any]) -> None:
+def _try_advantage(function: Callable[..., Tensor]) -> None:
     sample = filler().responses[0].completion
     with_own_advantages(Group(0, sample.tokens, (Response(sample, 1.0), Response(sample))), function, alpha=0.1)
 
 
-def _try_loss(function: Callable[..., Any], algorithm: AlgorithmConfig) -> None:
+def _try_loss(function: Callable[..., Tensor], algorithm: AlgorithmConfig) -> None:
     ones = torch.ones(3)
     offered = {
         "logprobs": torch.ones(3, requires_grad=True),

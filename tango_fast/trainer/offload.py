@@ -18,6 +18,7 @@ class Offloader:
         self._api = torch.get_device_module(device)
         self._stream = self._api.Stream()
         self._hosts: dict[str, Tensor] = {}  # kept, since pinning is slow
+        self._snapshot: dict[str, Tensor] = {}  # likewise; and fresh memory is six times as slow to fill
         self._away: dict[str, Tensor] = {}
 
     def offload(self, changing: Mapping[str, Tensor], constant: Mapping[str, Tensor]) -> None:
@@ -57,6 +58,16 @@ class Offloader:
         self.wait()
         return tensor.detach()
 
+    def snapshot(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """Copies on the host, offloaded or not, which the next call overwrites."""
+        for name, tensor in tensors.items():
+            if name not in self._snapshot:
+                buffer = self._host_buffer(tensor.nbytes) if tensor.nbytes else torch.empty(0, dtype=torch.uint8)
+                self._snapshot[name] = buffer.view(tensor.dtype).view(tensor.shape)
+            self._snapshot[name].copy_(self.read(name, tensor), non_blocking=True)
+        synchronize(self._device)
+        return self._snapshot
+
     def _host_buffer(self, size: int) -> Tensor:
         """Pinned by hand, because torch's pinned allocator rounds every size up to a power of two."""
         buffer = torch.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), dtype=torch.uint8)
@@ -84,7 +95,7 @@ def accumulate_on_device(unit: Any, ranks: int) -> None:
             new[: len(earlier)] += earlier.to(reduced.device, non_blocking=True)
             weight.grad = None
 
-    def hook_in(*_: Any) -> None:
+    def hook_in(*_: object) -> None:
         """On the stream that allocates the reduced gradients, which would otherwise use their memory again too soon."""
         unit.set_all_reduce_hook(add_earlier, stream=group.comm_ctx.reduce_scatter_stream)
 

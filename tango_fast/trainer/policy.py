@@ -14,16 +14,19 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
+from transformers import PreTrainedModel
 
 from tango_fast.config import RoleConfig
 from tango_fast.model import lora
 from tango_fast.model.attention import packed_attention
 from tango_fast.model.decoder import Attend, Decoder
+from tango_fast.model.lora import stochastically_rounded
 from tango_fast.model.origin import Origin
 from tango_fast.model.packing import PackedBatch
 from tango_fast.model.recurrent import OverTree
 from tango_fast.model.shape import Shape
 from tango_fast.model.source import ModelSource
+from tango_fast.plan import RolePlan
 from tango_fast.runtime.devices import upload
 from tango_fast.runtime.distributed import World
 from tango_fast.trainer.offload import Offloader, accumulate_on_device
@@ -60,12 +63,14 @@ class Policy:
         world: World,
         *,
         with_reference: bool,
+        plan: RolePlan | None = None,  # where no planner has run, the settings' own sizes
         on_host: bool = False,
         seed: int = 0,
         reference: ModelSource | None = None,  # where the model is not at its start
     ) -> None:
         self.source = source
         self.settings = settings
+        self.plan = plan or RolePlan(settings.micro_batch_tokens, settings.recompute_layers)
         self.world = world
         self._on_host = on_host
         self._seed = seed
@@ -76,7 +81,7 @@ class Policy:
         self.skipped_in_a_row = 0
         trains = not settings.frozen
         self.model = self._load(source, trains)
-        self.model.recompute(settings.recompute_layers)
+        self.model.recompute(self.plan.recompute_layers)
         self.has_reference = with_reference and (trains or bool(reference))
         self.reference = None
         if self.has_reference and not settings.lora_rank:  # under LoRA it is the model with its adapters off
@@ -101,8 +106,11 @@ class Policy:
         offload = CPUOffloadPolicy(pin_memory=compute.device.type == "cuda") if self._on_host else OffloadPolicy()
         precision = MixedPrecisionPolicy(compute.dtype, torch.float32, cast_forward_inputs=False)
         layers = list(model.layers)
+        # FSDP2 would copy every weight in every pass. Alone, those that are stored as they compute need no copy.
+        in_place = mesh.size() == 1 and not self._on_host
+        unsharded = {weight for weight in model.parameters() if in_place and not weight.requires_grad}
         for unit in (*layers, model):
-            fully_shard(unit, mesh=mesh, mp_policy=precision, offload_policy=offload)
+            fully_shard(unit, mesh=mesh, mp_policy=precision, offload_policy=offload, ignored_params=unsharded)
             if self._on_host:
                 accumulate_on_device(unit, mesh.size())
         # Backward prefetches by itself; forward would only while the host runs ahead of the device.
@@ -110,7 +118,7 @@ class Policy:
             unit.set_modules_to_forward_prefetch([following])
         model.materialise(compute.device, torch.device("cpu") if self._on_host else None)
         with torch.no_grad():
-            for name, parameter in lora.named_parameters(model).items():  # each rank reads only its own rows
+            for name, parameter in model.named_parameters():  # each rank reads only its own rows
                 shard = _local(parameter)
                 start = math.ceil(len(parameter) / mesh.size()) * mesh.get_local_rank()
                 rows = slice(start, start + len(shard))
@@ -127,7 +135,7 @@ class Policy:
         attend = packed_attention(batch.segments, compute)
         return Staged(tokens, positions, targets, attend, OverTree(batch.segments, compute.device))
 
-    def _forward(self, model: Any, batch: Staged, head: Head[T]) -> T:
+    def _forward(self, model: PreTrainedModel, batch: Staged, head: Head[T]) -> T:
         def on_responses(hidden: Tensor, weight: Tensor) -> T:
             return head(hidden[-len(batch.targets) :], weight, batch.targets)
 
@@ -185,14 +193,15 @@ class Policy:
 
     def weights(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
         """The checkpoint's tensors, whole and with any adapters merged in, gathered one at a time."""
-        parameters = lora.named_parameters(self.model)
+        parameters = dict(self.model.named_parameters())
         settings = self.settings
 
         def whole(name: str, dtype: torch.dtype) -> Tensor:
             sharded = parameters[name]
             local = self.offloader.read(f"weights/{name}", _local(sharded)).to(self.world.compute.device).to(dtype)
-            layout = {"shape": sharded.shape, "stride": sharded.stride()}
-            return DTensor.from_local(local, self.world.mesh, sharded.placements, **layout).full_tensor()
+            if not isinstance(sharded, DTensor):
+                return local
+            return DTensor(local, sharded._spec, requires_grad=False).full_tensor()
 
         for name in self.shape.parameters:
             weight = whole(name, dtype)
@@ -201,26 +210,25 @@ class Policy:
                 down = whole(down_name, torch.float32)
                 up = whole(up_name, torch.float32)
                 weight = lora.merged(weight, down, up, settings.lora_alpha)
-            yield name, weight.to(dtype)
+                if dtype == torch.bfloat16:
+                    weight = stochastically_rounded(name, weight)
+            yield name, weight
 
     def offload(self) -> None:
         """Move weights, optimizer state and reference to the host, until fetched. `weights` still works."""
         changing = {name: _local(tensor) for name, tensor in self._training_state().items()}
-        constant = {
-            f"weights/{n}": _local(p) for n, p in lora.named_parameters(self.model).items() if not p.requires_grad
-        }
+        constant = {f"weights/{n}": _local(p) for n, p in self.model.named_parameters() if not p.requires_grad}
         if self.reference:
             constant |= {f"reference/{name}": _local(weight) for name, weight in self.reference.named_parameters()}
         self.offloader.offload(changing, constant)
 
-    def snapshot(self) -> dict[str, Tensor]:
-        """Copies on the host of this rank's shards of all that training changes, offloaded or not."""
-        return {
-            name: DTensor(
-                self.offloader.read(name, _local(tensor)).to("cpu", copy=True), tensor._spec, requires_grad=False
-            )
-            for name, tensor in self._training_state().items()
-        }
+    def snapshot(self) -> dict[str, DTensor]:
+        """This rank's part of a checkpoint, on the host, until the next call. The model's copies share the tensors."""
+        copy = self.world.rank // self.world.mesh.size()
+        copies = max(1, self.world.size // self.world.mesh.size())
+        state = dict(list(self._training_state().items())[copy::copies])
+        saved = self.offloader.snapshot({name: _local(tensor) for name, tensor in state.items()})
+        return {name: DTensor(saved[name], tensor._spec, requires_grad=False) for name, tensor in state.items()}
 
     def to_restore(self, steps: int, skipped_in_a_row: int) -> dict[str, Tensor]:
         """The tensors that a snapshot taken after this many optimizer steps is to be read into."""
@@ -233,7 +241,7 @@ class Policy:
         return {name: tensor.detach() for name, tensor in self._training_state().items()}
 
     def _training_state(self) -> dict[str, Any]:
-        trained = {name: weight for name, weight in lora.named_parameters(self.model).items() if weight.requires_grad}
+        trained = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
         state = {f"weights/{name}": weight for name, weight in trained.items()}
         if self.steps:
             for key in _MOMENTS:
@@ -242,11 +250,13 @@ class Policy:
 
     def save(self, folder: Path, origin: Origin) -> None:
         first = self.world.rank == 0
-        weights = {name: tensor.to("cpu", copy=True) for name, tensor in self.weights(torch.float32) if first}
+        dtype = self.source.saving_dtype(self.settings.lora_rank, self.world.compute.dtype)
+        weights = {name: tensor.to("cpu", copy=True) for name, tensor in self.weights(dtype) if first}
         if first:
-            self.source.save_like(weights, folder, origin)
+            self.source.save_like(weights, folder, origin, dtype)
         self.world.gather(None)
 
 
 def _local(sharded: Any) -> Tensor:
-    return sharded._local_tensor  # `to_local` makes a view, which an offloaded tensor has no storage for
+    """`to_local` makes a view, which an offloaded tensor has no storage for."""
+    return getattr(sharded, "_local_tensor", sharded)

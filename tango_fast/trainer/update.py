@@ -7,7 +7,6 @@ The result does not depend on arrival or packing, up to rounding, because
   - no weight changes until every group has arrived and has its old log-probs.
 """
 
-import logging
 import math
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
@@ -30,7 +29,7 @@ from tango_fast.algorithm.advantages import (
 )
 from tango_fast.algorithm.schedule import chance
 from tango_fast.config import AlgorithmConfig
-from tango_fast.errors import StepFailed, first_line
+from tango_fast.errors import Fault, StepFailed, described, log
 from tango_fast.model.packing import PackedBatch
 from tango_fast.records import Credit, Group, Response, UpdateStats
 from tango_fast.runtime.devices import upload
@@ -38,8 +37,6 @@ from tango_fast.runtime.trace import Trace
 from tango_fast.trainer.losses import Functions, policy_head
 from tango_fast.trainer.micro_batches import Round, balance, forward_flops, own_batches
 from tango_fast.trainer.policy import Policy, Staged
-
-log = logging.getLogger(__name__)
 
 # A round starts early once this share of a mini-batch waits; smaller ones would be mostly communication.
 _STREAM_SHARE = 0.25
@@ -85,14 +82,16 @@ class Update:
         self.credit: dict[Response, Credit] = {}
         self._loss_weights: dict[Response, float] = {}  # of the responses that are trained on
         self._flops = 0.0
-        self._failure = ""  # of a user's function, on this rank
+        self._failure: Fault | None = None  # of a user's function, on this rank
         self._loss = torch.zeros((), dtype=torch.float64, device=policy.world.compute.device)
         self._sums = self._loss.new_zeros(len(_TOKEN_MEANS))
 
     def add(self, groups: Sequence[Group]) -> None:
-        if "advantage" in self._functions:
+        if "algorithm.advantage" in self._functions:
             with self._noting_failure("advantage"):
-                groups = [with_own_advantages(group, self._functions["advantage"], self._alpha) for group in groups]
+                groups = [
+                    with_own_advantages(group, self._functions["algorithm.advantage"], self._alpha) for group in groups
+                ]
         if self._streams:
             self.credit |= assign_credit(groups, self._algorithm.estimator, self._algorithm.divide_by_std)
         for group in groups:
@@ -130,8 +129,8 @@ class Update:
         except Exception as error:
             if not self._failure:
                 log.exception("algorithm.%s failed", key)
-                cause = f"{type(error).__name__}: {first_line(error)}"
-                self._failure = f"your {key} failed ({cause}); mend algorithm.{key}, and run the same command again"
+                remedy = f"mend algorithm.{key}, and run the same command again"
+                self._failure = Fault(f"your {key} failed ({described(error)}); {remedy}", f"algorithm.{key}")
 
     def _share_trained(self, group: Group) -> float:
         share = self._algorithm.zero_advantage_share
@@ -150,7 +149,7 @@ class Update:
         return sorted((group for part in self._groups for group in part), key=lambda group: group.index)
 
     def _round_tokens(self, ranks: range) -> int:
-        return len(ranks) * self._policy.settings.micro_batch_tokens
+        return len(ranks) * self._policy.plan.micro_batch_tokens
 
     def _ready_part(self, ranks: range) -> int | None:
         if not ranks:
@@ -189,7 +188,7 @@ class Update:
 
     def _balance(self, groups: Sequence[Group], ranks: range) -> list[Round]:
         in_order = sorted(groups, key=lambda group: group.index)
-        return balance(in_order, len(ranks), self._policy.settings.micro_batch_tokens, self._policy.shape.pair_cost)
+        return balance(in_order, len(ranks), self._policy.plan.micro_batch_tokens, self._policy.shape.pair_cost)
 
     def _first_passes(self, part: int, rounds: Sequence[Round], ranks: range) -> None:
         for mine, packed in own_batches(rounds, self._policy.world.rank, ranks):
@@ -201,9 +200,10 @@ class Update:
         batch = _MicroBatch(packed, real=bool(mine))
         self._batches[part].append(batch)
         staged = policy.stage(batch.packed)
-        passes = policy.has_reference + (part > 0) + self._algorithm.epochs * policy.settings.passes_to_train
+        referenced = policy.has_reference and self._algorithm.kl_coef > 0
+        passes = referenced + (part > 0) + self._algorithm.epochs * policy.settings.passes_to_train
         self._flops += passes * forward_flops(mine, policy.shape)
-        if policy.has_reference:
+        if referenced:
             with self._trace.span("reference"):
                 batch.ref = policy.logprobs(staged, of_reference=True)
         elif self._algorithm.kl_coef:  # the scorer holds the reference; a filler has none, and no weight
@@ -231,7 +231,7 @@ class Update:
             loss = policy_head(
                 self._policy,
                 algorithm,
-                self._functions.get("loss"),
+                self._functions.get("algorithm.loss"),
                 advantages,
                 [len(response) for response in responses],
                 partial(self._noting_failure, "loss"),
@@ -281,10 +281,13 @@ class Update:
         means = world.sum(self._sums) / max(1, tokens * self._algorithm.epochs)
         losses, norms = zip(*steps or [(0.0, 0.0)], strict=True)
         skipped = sum(not math.isfinite(norm) for norm in norms)
+        figures = dict(zip(_TOKEN_MEANS, means.tolist(), strict=True))
+        if self._algorithm.reference_share < 1 and not self._algorithm.kl_coef:
+            figures["kl"] = math.nan  # it was not measured
         return UpdateStats(
             loss=fmean(losses),
             grad_norm=fmean(norms),
-            **dict(zip(_TOKEN_MEANS, means.tolist(), strict=True)),
+            **figures,
             tokens=tokens,
             optimizer_steps=len(steps) - skipped,
             skipped_steps=skipped,

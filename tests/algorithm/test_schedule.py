@@ -12,7 +12,7 @@ from tango_fast.errors import RunError
 from tango_fast.model.packing import pack
 from tango_fast.records import Attempt, Episode, Grade, Problem, Solution, Verdict, Verification
 from tango_fast.trainer.micro_batches import balance, cost
-from tango_fast.trainer.sft import rate_share
+from tango_fast.training.sft import rate_share
 
 
 def plans(**values):

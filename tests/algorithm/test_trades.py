@@ -1,4 +1,4 @@
-"""The two sampling trades are unbiased: over all outcomes of their coins, the mean gradient is the exact one."""
+"""The sampling trades are unbiased: over all outcomes of their coins, the mean gradient is the exact one."""
 
 import itertools
 import math
@@ -10,13 +10,12 @@ from support import distance, random_groups, record_gradients
 from benchmarks.simulation.cluster import Cluster
 from benchmarks.update import STILL, drift, our_update
 from tango_fast.algorithm.rewards import ClassAverages
-from tango_fast.algorithm.schedule import chance
+from tango_fast.algorithm.schedule import chance, kl_coef_at
 from tango_fast.config import AlgorithmConfig
 from tango_fast.config_file import build_config
-from tango_fast.model.known import find_shape
-from tango_fast.model.source import find_model
-from tango_fast.planning.footprint import GIB, Hardware
-from tango_fast.planning.search import make_plan
+from tango_fast.model.find import find_model, find_shape
+from tango_fast.planning.choose import make_plan
+from tango_fast.planning.memory import GIB, Hardware
 from tango_fast.records import Arrivals
 from tango_fast.scorers.verifier import VerifierScorer
 from tango_fast.trainer.policy import Policy
@@ -53,12 +52,12 @@ def test_verifying_a_share_of_groups(gradient, monkeypatch, estimator):
         values = {"algorithm.problems": 3, "algorithm.verify_share": share, "verifier.frozen": True, "run.steps": 1}
         config, hardware = build_config(values), Hardware(2, 2, 80 * GIB, 2**40)
         shapes = dict.fromkeys(config.roles, find_shape("builtin:letters"))
-        config = config.changed(make_plan(config, shapes, hardware).settings)
+        config = config.changed(make_plan(config, shapes, hardware).plan.settings)
         (result,) = Cluster(config, shapes, hardware, scale=0.02).run()[0].results
         return VerifierScorer(config, ClassAverages()).score(result.plan, Arrivals(result.episodes, None))
 
     def given(outcome):
-        monkeypatch.setattr("tango_fast.orchestrator.rollout.chance", lambda share, *place: outcome[place[-1]])
+        monkeypatch.setattr("tango_fast.rollout.episodes.chance", lambda share, *place: outcome[place[-1]])
         return gradient(groups(SHARE), algorithm)
 
     algorithm = AlgorithmConfig(estimator, problems=3)
@@ -91,10 +90,10 @@ def test_verifying_whole_steps_by_alpha(gradient, monkeypatch, estimator):
         values = {"algorithm.problems": 3, "algorithm.verify_by_alpha": fades, "verifier.frozen": True, "run.steps": 2}
         config = build_config(values | {"algorithm.alpha_min": 0.1 * SHARE**2, "algorithm.alpha": 0.1})
         shapes, hardware = dict.fromkeys(config.roles, find_shape("builtin:letters")), Hardware(1, 1, 80 * GIB, 2**40)
-        config = config.changed(make_plan(config, shapes, hardware).settings)
+        config = config.changed(make_plan(config, shapes, hardware).plan.settings)
         result = Cluster(config, shapes, hardware, scale=0.02).run()[0].results[1]
         assert result.plan.verify_chance == pytest.approx(SHARE if fades else 1)
-        assert bool(result.passes["verifier"]) == bool(result.plan.verifications)
+        assert bool(result.work["verifier"].passes) == bool(result.plan.verifications)
         return VerifierScorer(config, ClassAverages()).score(result.plan, Arrivals(result.episodes, None))
 
     def given(outcome):
@@ -103,6 +102,24 @@ def test_verifying_whole_steps_by_alpha(gradient, monkeypatch, estimator):
 
     algorithm = AlgorithmConfig(estimator, problems=3)
     assert_unbiased(given, 1, gradient(groups(False), algorithm))
+
+
+def test_the_reference_pass_on_a_share_of_steps(gradient, monkeypatch):
+    groups = random_groups([[5, 9], [12, 2]])
+    config = build_config({"algorithm.problems": 2, "algorithm.kl_coef": 0.5, "algorithm.reference_share": SHARE})
+    assert sum(bool(kl_coef_at(config, step)) for step in range(1, 2001)) == pytest.approx(600, abs=60)
+    passes = []
+    logprobs = Policy.logprobs
+    monkeypatch.setattr(Policy, "logprobs", lambda *given, **named: passes.append(1) or logprobs(*given, **named))
+
+    def given(outcome):
+        passes.clear()
+        monkeypatch.setattr("tango_fast.algorithm.schedule.chance", lambda *_: outcome[0])
+        found = gradient(groups, replace(config.algorithm, kl_coef=kl_coef_at(config, 1)))
+        assert bool(passes) == outcome[0]
+        return found
+
+    assert_unbiased(given, 1, gradient(groups, config.algorithm))
 
 
 def test_the_coin_has_its_share():
@@ -131,9 +148,12 @@ def test_vllm_takes_our_speculation_and_drafts_less_as_more_are_live():
 
     from tango_fast.config import EngineConfig
     from tango_fast.engines.spec import vllm_options
-    from tango_fast.launch.measure import _SYNTHETIC
 
     options = vllm_options(EngineConfig(speculation=True))["speculative_config"]
-    assert SpeculativeConfig.__dataclass_fields__.keys() >= options.keys() | _SYNTHETIC.keys()
-    drafts = build_dynamic_sd_schedule_lookup(options["num_speculative_tokens_per_batch_size"], 1024, 3)
-    assert [drafts[live] for live in (1, 64, 65, 128, 129, 1024)] == [3, 3, 1, 1, 0, 0]
+    assert SpeculativeConfig.__dataclass_fields__.keys() >= {
+        *options,
+        "rejection_sample_method",
+        "synthetic_acceptance_rates",
+    }
+    drafts = build_dynamic_sd_schedule_lookup(options["num_speculative_tokens_per_batch_size"], 1024, 15)
+    assert [drafts[live] for live in (16, 17, 33, 64, 65, 128, 129, 1024)] == [15, 7, 3, 3, 1, 1, 0, 0]

@@ -34,8 +34,14 @@ def test_update(monkeypatch, capfd):
 @pytest.mark.parametrize("engine", ["torch", pytest.param("vllm", marks=pytest.mark.vllm)])
 def test_peers(monkeypatch, capfd, engine):
     found = figures("peers", monkeypatch, capfd, "--engine", engine)
-    theirs, ours = (min(row["seconds"] for row in found["rows"] if row["trainer"] == who) for who in ("TRL", "ours"))
-    assert (found["engine"], found["trl_ratio"]) == (engine, theirs / ours) and 0 < found["gradient_error"] < 1e-3
+    theirs, ours = found["rows"]
+    assert (found["engine"], found["trl_ratio"]) == (engine, theirs["seconds"] / ours["seconds"])
+    assert 0 < found["gradient_error"] < 1e-3 and 1 < theirs["update_tflop"] / ours["update_tflop"] < 5
+    assert all(0 < row["sampling"] < row["seconds"] for row in found["rows"])
+
+
+def test_lora(monkeypatch, capfd):
+    assert 0 < figures("lora", monkeypatch, capfd)["gradient_error"] < 1e-5
 
 
 def test_families(monkeypatch, capfd):
@@ -56,6 +62,7 @@ def test_cycle(monkeypatch, capfd):
     assert ours["sharing"] == trade["sharing"] == released["sharing"] != overlapped["sharing"]
 
 
+@pytest.mark.long
 def test_each_turn_is_a_further_cycle_of_the_same_work(monkeypatch, capfd):
     monkeypatch.setattr(cycles, "sized", lambda arguments: (QUICK, 3))
     found = figures("cycle", monkeypatch, capfd)  # it compares every turn's samples and gradients
@@ -81,15 +88,23 @@ def test_entrants_start_once_and_only_a_cpu_holds_several(device, expected):
     assert events == expected.split()
 
 
-def test_trl_is_compared_turn_by_turn_at_each_sides_best_median():
-    def turns(trainer, **sizes):
-        return [{(trainer, size): times[turn] for size, times in sizes.items()} for turn in range(3)]
+def turns(theirs, ours):
+    def of(trainer, sizes):
+        rows = zip(*sizes.values(), strict=True)
+        return [{(trainer, size): peers.Step(s, s / 4) for size, s in zip(sizes, row, strict=True)} for row in rows]
 
-    found = peers.figures_of(
-        {"TRL": turns("TRL", steady=[6, 8, 10], lucky=[1, 9, 9]), "ours": turns("ours", only=[2, 8, 5])}
-    )
+    return {"TRL": of("TRL", theirs), "ours": of("ours", ours)}
+
+
+def test_trl_is_compared_turn_by_turn_at_each_sides_best_median():
+    found = peers.figures_of(turns({5: [6, 8, 10], 10: [1, 9, 9]}, {512: [2, 8, 5]}), {"TRL": 2, "ours": 1})
     assert (found["trl_ratio"], found["trl_ratio_range"]) == (2, [1, 3])
-    assert (found["rows"][0]["seconds"], found["rows"][0]["seconds_range"]) == (8, [6, 10])
+    assert (found["rows"][0]["update"], found["rows"][0]["seconds_range"]) == (6, [6, 10])
+
+
+@pytest.mark.parametrize(("pair", "count", "settled"), [([1, 1], 3, False), ([1, 1.3], 4, False), ([1, 1.3], 25, True)])
+def test_turns_go_on_until_the_interval_is_narrow(pair, count, settled):
+    assert peers.settled(turns({5: pair * count}, {512: [1, 1] * count})) == settled
 
 
 def test_host(monkeypatch, capfd):
@@ -98,6 +113,7 @@ def test_host(monkeypatch, capfd):
     assert 0 < found["exposed_seconds"] < found["seconds"]
 
 
+@pytest.mark.long
 def test_overlap(monkeypatch, capfd):
     found = figures("overlap", monkeypatch, capfd)
     serial, overlap, _ = found["rows"]
@@ -108,7 +124,12 @@ def test_overlap(monkeypatch, capfd):
 def test_kernels(monkeypatch, capfd, tmp_path):
     with torch.compiler.set_stance("force_eager"):  # compiling for every size would take minutes
         found = figures("kernels", monkeypatch, capfd, "--plot", str(tmp_path / "plot.png"))
-    assert {"eager", "torch.compile", "Liger scaled cross-entropy"} < {row["name"] for row in found["loss"]}
+    assert {"eager", "torch.compile", "Liger scaled cross-entropy", "TRL chunked log-probs"} < {
+        row["name"] for row in found["loss"]
+    }
+    assert {"torch linear_cross_entropy", "Liger GRPO loss"} < {row["name"] for row in found["without_entropy"]}
+    assert {"quack", "cut-cross-entropy", "Liger Hopper kernel"} <= found["absent"].keys()
+    assert found["scattering"][-1]["name"] == "per-sample loop"
     tokens, _, vocabulary = found["size"]
     peaks = {row["name"]: row["peak_mib"] * harness.MIB / (4 * tokens * vocabulary) for row in found["loss"]}
     assert peaks["eager"] > 4 and 1 <= peaks["ours: policy_loss"] < peaks["eager"]  # in copies of the logits
@@ -121,7 +142,7 @@ def test_a_rival_that_computes_something_else_is_not_raced():
 
 
 def test_the_workload_has_the_recipes_lengths():
-    for role, prompt, response in (("generator", 460, 700), ("verifier", 1600, 600)):
+    for role, prompt, response in (("generator", 271, 700), ("verifier", 1134, 600)):
         groups = GPU.batch(role, 0, 256)
         assert sum(len(group.prompt) for group in groups) / 256 == pytest.approx(prompt, rel=0.02)
         assert sum(len(r) for group in groups for r in group.responses) / 1280 == pytest.approx(response, rel=0.02)
@@ -145,6 +166,7 @@ def test_gpu_check_keeps_every_part_in_one_file_and_fails_if_one_does(monkeypatc
     assert results["good"]["figures"] == {"ratio": 2}
 
 
+@pytest.mark.long
 def test_a_quick_gpu_check_runs_at_toy_size_and_warm_starts_no_model(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(sys, "argv", ["gpu_check", "--quick", "prime", "plan", "--out", str(tmp_path / "results.json")])

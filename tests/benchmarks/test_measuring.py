@@ -10,13 +10,21 @@ from benchmarks.simulation.cluster import Cluster
 from tango_fast.cli import main
 from tango_fast.config_file import load_config
 from tango_fast.engines.client import Engine
-from tango_fast.launch.measure import candidates, cycling, predicted_seconds, timed_cycle, timed_steps, warm_up_steps
-from tango_fast.launch.preflight import fitting_plan, this_hardware
-from tango_fast.launch.scripted import RandomSource, Script, scripted_job
-from tango_fast.model.known import find_shape
-from tango_fast.planning.footprint import GIB, Hardware
-from tango_fast.planning.lengths import lengths_of
+from tango_fast.model.find import find_shape
+from tango_fast.planning.advice import fitting_plan
+from tango_fast.planning.choose import make_plan
+from tango_fast.planning.memory import GIB, Hardware, lengths_of
 from tango_fast.text.parsing import VERIFICATION_END
+from tango_fast.training.measure import (
+    _seconds_and_peak,
+    candidates,
+    cycling,
+    predicted_seconds,
+    timed_steps,
+    warm_up_steps,
+)
+from tango_fast.training.preflight import this_machine
+from tango_fast.training.scripted import RandomSource, Script, scripted_job
 
 H100S = Hardware(8, 8, 79.2 * GIB, 8 * 128 * GIB, concurrent=False)
 # Allowances, in seconds. None has been measured on a GPU.
@@ -33,7 +41,10 @@ def planned(config, hardware):
 
 
 def simulated(config, shapes, hardware, steps, script=None):
-    return Cluster(config.changed({"run.steps": steps}), shapes, hardware, script=script).run()[0]
+    plan = make_plan(config, shapes, replace(hardware, ranks=config.memory.shard_ranks)).plan  # also of a played rank
+    return Cluster(
+        config.changed({"run.steps": steps}), shapes, hardware, script=script, plan=replace(plan, ranks=hardware.ranks)
+    ).run()[0]
 
 
 def verifications_of(result):
@@ -50,9 +61,17 @@ def test_the_played_rank_makes_the_passes_of_the_clusters_slowest(changes):
     own = config.changed({"algorithm.problems": script.problems})
     one = replace(four, ranks=1)
 
-    slowest = [result.passes for result in simulated(config, shapes, four, 4).results]
-    played = [result.passes for result in simulated(own, shapes, one, 4, script).results]
-    unscripted = [result.passes for result in simulated(own, shapes, one, 4).results]
+    slowest = [
+        {role: work.passes for role, work in result.work.items()}
+        for result in simulated(config, shapes, four, 4).results
+    ]
+    played = [
+        {role: work.passes for role, work in result.work.items()}
+        for result in simulated(own, shapes, one, 4, script).results
+    ]
+    unscripted = [
+        {role: work.passes for role, work in result.work.items()} for result in simulated(own, shapes, one, 4).results
+    ]
     assert played == slowest
     assert sum(sum(each.values()) for each in unscripted) < 0.9 * sum(sum(each.values()) for each in slowest)
 
@@ -87,7 +106,7 @@ def test_timed_verifications_are_watched_for_a_stop_text_and_keep_their_lengths(
     config = cycling(tiny_config(tmp_path, "algorithm.problems=4", "verifier.mean_response_tokens=40"))
     shapes = {role: find_shape(settings.model) for role, settings in config.roles.items()}
     sources = {role: RandomSource.of(shape, tmp_path / role) for role, shape in shapes.items()}
-    plan = fitting_plan(config, shapes, this_hardware(config, world.compute, engine))
+    plan = fitting_plan(config, shapes, this_machine(config.changed({"engine.kind": engine}))[1])
     submitted = {}
     submit_all = Engine.submit_all
 
@@ -96,7 +115,7 @@ def test_timed_verifications_are_watched_for_a_stop_text_and_keep_their_lengths(
         submit_all(self, futures)
 
     monkeypatch.setattr(Engine, "submit_all", record)
-    timed_cycle(world, scripted_job(config, sources, engine, plan), Script(config, warm_up=warm_up_steps(config)))
+    _seconds_and_peak(world, scripted_job(config, sources, engine, plan), Script(config, warm_up=warm_up_steps(config)))
 
     assert all(len(future.result().tokens) == request.max_tokens for request, future in submitted.items())
     watched = [request for request in submitted if request.stop and request.priority in timed_steps(config)]

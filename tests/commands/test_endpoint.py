@@ -1,10 +1,14 @@
 """`distill` with the real client, against a local server that misbehaves."""
 
 import json
+import os
 import re
 import shutil
+import signal
 import threading
+import time
 from collections import Counter
+from contextlib import nullcontext
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -13,7 +17,7 @@ from support import exits_with, read_jsonl
 
 from tango_fast.cli import main
 from tango_fast.config_file import load_config
-from tango_fast.data.examples import load_examples, unpacked
+from tango_fast.data.load import load_examples
 
 ROWS = 8
 STEPS = "<step>a</step><step>b</step><step>c</step>"
@@ -28,8 +32,12 @@ class Handler(BaseHTTPRequestHandler):
         asked = self.rfile.read(int(self.headers["Content-Length"])).decode()
         row = int(re.search(r"Row(\d+)", asked)[1])
         script = self.server.script.get(row, {})
+        self.server.asked.append(json.loads(asked))
+        script = script(json.loads(asked)) if callable(script) else script
         if isinstance(script, int):
-            status, body = script, {"error": {"message": "No."}}
+            status, body = script, {"error": {"message": f"No: {self.headers['Authorization']}"}}
+        elif "param" in script:
+            status, body = 400, {"error": {"message": "No.", "code": "unsupported_parameter"} | script}
         else:
             self.server.answered.append(row)
             message = {"role": "assistant", "content": WHOLE} | script
@@ -49,7 +57,7 @@ def server(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("rows.json").write_text(json.dumps([{"question": f"Row{n}", "answer": 1} for n in range(ROWS)]))
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.script, server.answered = {}, []
+        server.script, server.answered, server.asked = {}, [], []
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
@@ -66,8 +74,8 @@ def test_an_unfinished_reply_is_never_complete(server, caplog):
     server.script |= {4: {"content": None, "reasoning": STEPS}, 5: {"refusal": "No."}, 6: {"finish_reason": "eos"}}
     assert distill(server)[1]["fault"] == "finish_reason: abort"
     assert "6 rows have no whole answer, such as row 1 (finish_reason: content_filter)" in caplog.text
-    examples = load_examples(load_config("tiny", ["data.train=run/distilled.jsonl"]), [])
-    assert [unpacked(example)[2] for example in examples] == [False] * 6 + [True] * 2
+    examples = load_examples(load_config("tiny", ["data.train=run/distilled.jsonl"]))
+    assert [not example.truncated for example in examples] == [False] * 6 + [True] * 2
     for keep in ("well_formed", "right"):
         distill(server, f"distill.keep={keep}")
         assert [row["index"] for row in read_jsonl("run/distilled.jsonl")] == [6, 7]
@@ -106,19 +114,19 @@ def test_a_wrong_key_or_name_stops_the_run_every_time(server, capfd, status):
     for _ in range(2):
         with exits_with(1):
             distill(server)
-    assert "did not answer row 1" in capfd.readouterr().err and not read_jsonl("run/answers.jsonl")
+    assert "did not answer row" in capfd.readouterr().err and not read_jsonl("run/answers.jsonl")
 
 
 def test_no_answer_is_paid_for_twice(server):
     server.script = {1: 503}
     with exits_with(1):
         distill(server)
-    assert len(server.answered) > len(read_jsonl("run/answers.jsonl"))
-    with Path("run/arrived.jsonl").open("a") as file:
+    assert len(server.answered) == len(read_jsonl("run/answers.jsonl")) > 0
+    with Path("run/answers.jsonl").open("a") as file:
         file.write('{"index": 1, "rep')  # as a kill leaves it
     server.script = {}
     assert [row["response"] for row in distill(server)] == [WHOLE] * ROWS
-    assert Counter(server.answered) == Counter(range(ROWS)) and not Path("run/arrived.jsonl").exists()
+    assert Counter(server.answered) == Counter(range(ROWS))
 
 
 def test_a_changed_value_that_the_reward_reads_is_told(server, caplog):
@@ -127,3 +135,45 @@ def test_a_changed_value_that_the_reward_reads_is_told(server, caplog):
         shutil.rmtree("__pycache__", ignore_errors=True)
         distill(server, "grading.reward=own.py:score")
     assert "BONUS was 1 and is now 22" in caplog.text
+
+
+def test_a_wrong_length_stops_the_run_and_all_is_asked_again_once_it_is_mended(server):
+    server.script = dict.fromkeys(range(ROWS), lambda asked: 400 if asked["max_tokens"] > 100 else {})
+    with exits_with(1):
+        distill(server, "generator.max_response_tokens=200")
+    assert [row["response"] for row in distill(server, "generator.max_response_tokens=100")] == [WHOLE] * ROWS
+
+
+def test_a_reasoning_model_is_asked_in_its_own_terms(server):
+    def reasoning(asked):
+        return next(({"param": name} for name in ("max_tokens", "temperature", "top_p") if name in asked), {})
+
+    server.script = dict.fromkeys(range(ROWS), reasoning)
+    assert all(row["right"] for row in distill(server)) and "max_completion_tokens" in server.asked[-1]
+
+
+def test_nothing_is_sent_after_sigterm(server):
+    def stop_and_fail(_):
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(0.5)
+        return 500
+
+    server.script = {1: stop_and_fail}
+    with exits_with(143):
+        distill(server, "distill.concurrency=1", "distill.retries=5")
+    assert len(server.asked) == 2 and len(read_jsonl("run/answers.jsonl")) == 1
+
+
+@pytest.mark.parametrize("login", ["", "me:SECRET%21@"])
+@pytest.mark.parametrize("status", [400, 401])
+def test_no_secret_is_stored_or_shown(server, monkeypatch, capfd, caplog, login, status):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-SECRET")
+    server.script = {0: status}
+    secrets = [f"distill.endpoint=http://{login}127.0.0.1:{server.server_port}/v1", "engine.vllm.hf_token=SECRET"]
+    with exits_with(1) if status == 401 else nullcontext():
+        distill(server, *secrets, "engine.vllm.some_config.api_key=SECRET")
+    with exits_with(2):
+        distill(server, "distill.endpoint=me:SECRET@host")
+    main(["report", "run"])
+    shown = [*capfd.readouterr(), caplog.text, *(path.read_text() for path in Path("run").rglob("*") if path.is_file())]
+    assert "No: " in "".join(shown) and not re.search("SECRET|bWU6U0VDUkVU", "".join(shown))

@@ -1,10 +1,14 @@
 """`experiment` on a user's own config, and the examples that use other programs."""
 
 import json
+import os
 import runpy
 import shutil
+import signal
 import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -12,12 +16,16 @@ import pytest
 from support import ROOT, exits_with, read_jsonl, write_model
 
 from tango_fast.cli import main
-from tango_fast.monitor.comparison import table
+from tango_fast.config_file import load_config
+from tango_fast.evaluation.figures import BenchmarkScore, Summary, save_evaluation
+from tango_fast.run.comparison import Score, curves_of, table
+from tango_fast.run.folder import evaluation_folder
+from tango_fast.run.store import CheckpointStore
 
 
 @pytest.fixture(autouse=True)
 def copy(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests/checkpoint/format_1", tmp_path / "copy"))
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/run/format_1", tmp_path / "copy"))
 
 
 def test_arms_are_compared_where_all_have_come_as_far():
@@ -108,7 +116,7 @@ def test_the_arithmetic_task(tmp_path):
     assert len(held_out) == 150 and not held_out & seen
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_arithmetic_example_on_a_random_model(tmp_path):
     model = write_model(tmp_path / "model", "llama")
     command = [sys.executable, ROOT / "examples/arithmetic/run.py", "--model", model, "run.steps=2", "eval.limit=20"]
@@ -116,3 +124,36 @@ def test_the_arithmetic_example_on_a_random_model(tmp_path):
     done = subprocess.run([*command, *lengths], stdout=subprocess.PIPE, text=True, check=True)
     assert [line.split()[0] for line in done.stdout.splitlines()[-2:]] == ["start", "tango"]
     assert all(row["step_label_errors"] == 0 for row in read_jsonl("runs/arithmetic/tango/metrics.jsonl"))
+
+
+@pytest.mark.slow
+def test_a_signal_to_an_experiment_keeps_its_jobs_steps():
+    def stop_soon():
+        while not any(path.stat().st_size for path in Path("new").glob("seed-1/*/metrics.jsonl")):
+            time.sleep(0.05)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=stop_soon, daemon=True).start()
+    with exits_with(143):
+        main(
+            [
+                "experiment",
+                "config.toml",
+                "run.dir=new",
+                "run.steps=900",
+                "checkpoint.every=0",
+                "--seeds",
+                "1",
+                "--arm",
+                "own",
+            ]
+        )
+    assert CheckpointStore(Path("new/seed-1/own")).steps() == [len(read_jsonl("new/seed-1/own/metrics.jsonl"))]
+
+
+def test_a_figure_that_a_run_stopped_giving_is_not_its_final_one():
+    for step, kinds in ((0, ["pass@1", "avg@1"]), (6, ["avg@1"])):
+        score = BenchmarkScore(1, "generator", dict.fromkeys(kinds, [step / 10] * 3), {})
+        save_evaluation(evaluation_folder(Path("run"), step), Summary({}, None, step, {}, {"b": score}), [])
+    scores = {kind: Score("generator", f"b/{kind}") for kind in ("pass@1", "avg@1")}
+    assert list(curves_of([load_config("config.toml")], scores)) == ["avg@1"]

@@ -13,8 +13,8 @@ from support import ROOT, distance, exits_with, plain_model, read_jsonl
 import tango_fast
 from tango_fast.cli import main
 from tango_fast.config_file import load_config
-from tango_fast.data.examples import load_examples, unpacked
-from tango_fast.launch.trained import config_for
+from tango_fast.data.load import load_examples
+from tango_fast.inference.trained import config_for
 
 VERL = """
 def compute_score(data_source, solution_str, ground_truth, extra_info=None):
@@ -25,7 +25,7 @@ def compute_score(data_source, solution_str, ground_truth, extra_info=None):
 
 @pytest.fixture(autouse=True)
 def copy(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests/checkpoint/format_1", tmp_path / "copy"))
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/run/format_1", tmp_path / "copy"))
 
 
 def write_rows(name, rows):
@@ -181,5 +181,5 @@ def test_an_endpoint_writes_verifications_with_retries_and_resume(capfd):
             server.shutdown()
     assert [sum(f"Q{n} ?<step>So" in prompt for prompt in server.answered) for n in range(5)] == [1] * 5
     assert [row["question"] for row in read_jsonl("taught/distilled.jsonl")] == ["Q1", "Q3", "Q5"]
-    examples = load_examples(load_config("config.toml", ["data.train=taught/distilled.jsonl", "sft.role=verifier"]), [])
-    assert len(examples) == 3 and unpacked(examples[0])[1].startswith("<step_verification>")
+    examples = load_examples(load_config("config.toml", ["data.train=taught/distilled.jsonl", "sft.role=verifier"]))
+    assert len(examples) == 3 and examples[0].verification.startswith("<step_verification>")

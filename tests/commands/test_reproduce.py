@@ -6,24 +6,22 @@ from dataclasses import asdict, replace
 
 import pytest
 import torch
-from support import distance, exits_with, plain_model, read_jsonl, shared_file
+from support import cached_model, distance, exits_with, plain_model, read_jsonl, shared_file
 from transformers import AutoTokenizer
 
 from tango_fast.algorithm.schedule import version_at
-from tango_fast.checkpoint.store import CheckpointStore
 from tango_fast.cli import main
 from tango_fast.commands.experiment import arms_of
 from tango_fast.config_file import load_config
-from tango_fast.data.examples import load_examples, unpacked
 from tango_fast.data.letters import NAME, TASKS
+from tango_fast.data.load import load_examples
 from tango_fast.errors import InputError
-from tango_fast.evaluation.published import published
-from tango_fast.launch.builtin import cached_model
-from tango_fast.launch.inference import cache_sizes
-from tango_fast.model.known import find_shape
-from tango_fast.planning.footprint import GIB, Hardware
-from tango_fast.planning.search import make_plan
-from tango_fast.trainer.sft import rate_share
+from tango_fast.evaluation.cases import published
+from tango_fast.model.find import find_shape
+from tango_fast.planning.choose import make_plan, plan_sampling
+from tango_fast.planning.memory import GIB, Hardware
+from tango_fast.run.store import CheckpointStore
+from tango_fast.training.sft import rate_share
 
 CPU = "run.device=cpu", "engine.kind=torch"
 
@@ -81,13 +79,15 @@ def test_a_base_is_found_beside_the_file_and_cannot_loop(tmp_path):
 def test_a_70b_teacher_needs_tensor_parallel():
     source = find_shape("meta-llama/Llama-3.1-70B-Instruct")
     node = Hardware(8, 8, 80 * GIB, 1024 * GIB)
-    assert 20 < cache_sizes(load_config("distill"), {"generator": source}, node)["generator"] / GIB < 40
+    assert (
+        20 < plan_sampling(load_config("distill"), {"generator": source}, node).plan.roles["generator"].cache_gib < 40
+    )
     with pytest.raises(InputError, match=r"raise engine\.tensor_parallel"):
-        cache_sizes(load_config("distill", ["engine.tensor_parallel=1"]), {"generator": source}, node)
+        plan_sampling(load_config("distill", ["engine.tensor_parallel=1"]), {"generator": source}, node)
 
 
 def test_sft_is_planned_without_an_engine():
-    config = load_config("sft", ["generator.lora_rank=32"]).training_only("generator")
+    config = load_config("sft", ["generator.lora_rank=32"])
     shapes, node = {"generator": find_shape("meta-llama/Llama-3.1-70B-Instruct")}, Hardware(8, 8, 80 * GIB, 2048 * GIB)
     assert make_plan(config, shapes, replace(node, engines=False)).fits and not make_plan(config, shapes, node).fits
 
@@ -131,7 +131,7 @@ def test_distill_resumes_and_keeps_what_is_asked(tmp_path, problems, capfd):
     )
     assert "generator.temperature was 1.0" in refused(capfd, *command, "generator.temperature=0.5")
     assert "the command was 'distill'" in refused(capfd, "train", *command[1:])
-    answers.write_text(edited := whole.replace('"index": 3,', '"index":3,'))
+    answers.write_text(edited := whole.replace('"index": 3,', '"index" 3,'))
     assert "row 4 was edited" in refused(capfd, *command) and answers.read_text() == edited
 
 
@@ -164,7 +164,7 @@ def test_sft_learns_resumes_and_exports(tmp_path, models, role, caplog):
     ]
     command += [f"{role}.model={models['qwen2']}", f"{role}.lr=1e-2", "checkpoint.every=6"]
     main([*command, f"run.dir={tmp_path}/a"])
-    assert "1 with an empty question" in caplog.text and "1 of 21 examples exceed" in caplog.text
+    assert "1 with no " in caplog.text and "1 of 21 problems exceed" in caplog.text
     losses = [row["loss"] for row in read_jsonl(tmp_path / "a/metrics.jsonl")]
     assert len(losses) == 12 and losses[-1] < 0.6 * losses[0]
     shutil.rmtree(CheckpointStore(shutil.copytree(tmp_path / "a", tmp_path / "b")).path(12))
@@ -177,10 +177,12 @@ def test_sft_learns_resumes_and_exports(tmp_path, models, role, caplog):
 def test_examples_are_filtered_and_a_verifier_is_shown_steps(tmp_path):
     row = {"question": "q", "solution": "a\nb", "verification": "v", "part": "x"}
     (path := tmp_path / "rows.json").write_text(json.dumps([row, row | {"part": "y"}]))
-    (example,) = load_examples(
-        load_config("tiny", [f"data.train={path}", "data.where=part=x", "sft.role=verifier"]), []
+    (example,) = load_examples(load_config("tiny", [f"data.train={path}", "data.where=part=x", "sft.role=verifier"]))
+    assert (example.solution, example.verification, not example.truncated) == (
+        "<think>\n<step>a</step>\n<step>b</step>\n</think>",
+        "v",
+        True,
     )
-    assert unpacked(example) == ("<think>\n<step>a</step>\n<step>b</step>\n</think>", "v", True)
 
 
 def test_sft_warms_up_then_decays_and_refuses_rows_without_responses(tmp_path, problems, capfd):
@@ -192,6 +194,7 @@ def test_sft_warms_up_then_decays_and_refuses_rows_without_responses(tmp_path, p
 
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
+@pytest.mark.long
 def test_the_chain_on_a_real_model(tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "few.jsonl").write_text(
@@ -228,7 +231,7 @@ def test_the_arms_get_equal_updates_and_the_steps_true_labels(name):
     assert 0.05 < sum(all(lesson.labels) for lesson in lessons) / 200 < 0.7
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_experiment_gives_a_table_and_a_plot(tmp_path, monkeypatch, capfd):
     monkeypatch.setitem(TASKS, NAME, replace(TASKS[NAME], warm_start=(3, 4, 1e-3)))
     short = "run.steps=5", "schedule.verifier_warmup=1", "eval.limit=20", "algorithm.problems=2", f"data.train={NAME}"

@@ -16,7 +16,7 @@ import tango_fast
 from tango_fast.cli import main
 from tango_fast.config_file import build_config
 from tango_fast.data.letters import NAME, TASKS
-from tango_fast.launch.trained import config_for
+from tango_fast.inference.trained import config_for
 from tango_fast.text.prompts import read_template
 
 pytestmark = pytest.mark.slow
@@ -143,7 +143,7 @@ def test_eval_of_a_finished_run_repeats_its_last_live_one(run, tmp_path, capfd):
         ("verify RUN --question q", "with --solution"),
         ("verify RUN --question q --solution s --votes 0", "votes = 0"),
         ("verify RUN --question q --solution s verifier.enabled=false", "needs the verifier"),
-        ("verify RUN --file RUN/metrics.jsonl", "it needs question or problem, and one of response"),
+        ("verify RUN --file RUN/metrics.jsonl", "it needs question or problem"),
         ("solve RUN --question q --samples 0", "samples = 0"),
         ("solve RUN --question=", "empty or not text"),
         ("solve RUN/logs --question q", "has neither run.json nor config.json"),

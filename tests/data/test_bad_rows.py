@@ -1,24 +1,27 @@
 """A few bad rows are left out and named; many refuse the file."""
 
 import pytest
-from support import CASES
+from support import CASES, logged, problems_and_notes
 
 from tango_fast.config import Config, DataConfig
-from tango_fast.data.examples import read_examples
-from tango_fast.data.load import load_problems
+from tango_fast.data.load import load_examples
 from tango_fast.errors import InputError
-from tango_fast.records import Reading
 
 GOOD = [f'{{"question": "q{n}", "answer": {n}, "response": "r"}}' for n in range(20)]
-READERS = {
-    "train": lambda path: load_problems(DataConfig(str(path))),
-    "sft": lambda path: read_examples(Config().changed({"data.train": str(path)}), Reading.TODAY),
-}
+
+
+def examples_and_notes(path):
+    with logged() as notes:
+        examples = load_examples(Config().changed({"data.train": str(path)}))
+    return examples, notes
+
+
+READERS = {"train": lambda path: problems_and_notes(DataConfig(str(path))), "sft": examples_and_notes}
 
 
 def test_one_lost_backslash():
     problems, notes = READERS["train"](CASES / "one_bad_row.jsonl")
-    assert len(problems) == 39 and "bad and left out: row 17\n" in notes[1] and "backslash twice" in notes[1]
+    assert len(problems) == 39 and "bad and left out: row 17\n" in notes[0] and "backslash twice" in notes[0]
 
 
 @pytest.mark.parametrize("reader", READERS)
@@ -48,4 +51,4 @@ def test_no_half_of_a_broken_table_row_is_kept(tmp_path):
     lines = ["question,answer", "q,1,000", "half of", "a question,1", *(f"q{n},{n}" for n in range(30))]
     (tmp_path / "a.csv").write_text("\n".join(lines))
     problems, notes = READERS["train"](tmp_path / "a.csv")
-    assert len(problems) == 30 and "left out: row 2, row 3, row 4\n" in notes[1]
+    assert len(problems) == 30 and "left out: row 2, row 3, row 4\n" in notes[0]

@@ -1,24 +1,22 @@
 """Multiple-choice files: the right option, or a refusal whose remedy works."""
 
 import json
+from dataclasses import replace
 
 import pytest
-from support import CASES
+from support import CASES, problems_and_notes
 
 from tango_fast.cli import main
 from tango_fast.config import Config, DataConfig
-from tango_fast.data.examples import read_examples, read_solutions, unpacked_solution
-from tango_fast.data.load import load_problems
+from tango_fast.data.load import Needs, load_examples, load_solutions
 from tango_fast.errors import InputError
 from tango_fast.evaluation.cases import load_cases
-from tango_fast.records import Reading
-from tango_fast.runtime.functions import NO_FUNCTION
 
 SHAPES = ["triangle", "square", "hexagon"]
 
 
 def read(path, **settings):
-    problems, read.notes = load_problems(DataConfig(str(path), **settings))
+    problems, read.notes = problems_and_notes(DataConfig(str(path), **settings))
     return list(problems)
 
 
@@ -56,7 +54,7 @@ def test_the_cases_in_training_and_evaluation(name, options, expected):
         lines = problem.question.split("\n")[1:]
         assert problem.answer == gold and line in lines and len(lines) == options
     config = Config().changed({"eval.benchmarks": str(CASES / f"choice_{name}")})
-    assert [case.problem for case in load_cases(config, [])] == problems
+    assert [case.problem for case in load_cases(config, Needs())] == problems
 
 
 @pytest.mark.parametrize(
@@ -124,9 +122,9 @@ def test_rows_with_solutions_are_read_alike(save, capfd):
     path = save([row | {"response": r"\boxed{C}"} for row in with_golds(SHAPES, 3, 1)])
     config = Config().changed({"data.train": str(path)})
     problems = read(path)
-    examples, _ = read_examples(config, Reading.TODAY)
-    solutions, _ = read_solutions(config, NO_FUNCTION, Reading.TODAY)
+    examples = load_examples(config)
+    solutions = load_solutions(config, Needs())
     assert [example.question for example in examples] == ["Q\nA) triangle\nB) square\nC) hexagon"] * 2
-    assert [unpacked_solution(case)[0] for case in solutions] == problems
+    assert [replace(case, solution="") for case in solutions] == problems
     main(["grade", str(path), "grading.workers=1"])
     assert [json.loads(line)["correct"] for line in capfd.readouterr().out.splitlines()] == [True, False]

@@ -8,14 +8,12 @@ import pickle
 import pyarrow as pa
 import pytest
 from pyarrow import parquet
-from support import shared_file, tiny_config
+from support import notes_of, prepared, problems_and_notes, shared_file, tiny_config
 
 from tango_fast.cli import main
 from tango_fast.config import DataConfig
 from tango_fast.config_file import load_config
-from tango_fast.data.load import load_problems
 from tango_fast.errors import InputError
-from tango_fast.launch.preflight import prepare
 from tango_fast.records import Problem
 
 PAIRS = [
@@ -39,7 +37,7 @@ def table(delimiter=",", header=("question", "answer"), rows=PAIRS):
 def read(tmp_path):
     def read(name, content, **settings):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        problems, read.notes = load_problems(DataConfig(str(tmp_path / name), **settings))
+        problems, read.notes = problems_and_notes(DataConfig(str(tmp_path / name), **settings))
         return list(problems)
 
     return read
@@ -155,7 +153,7 @@ def test_parquet_a_datasets_folder_and_chosen_columns_together(tmp_path, read):
     parquet.write_table(pa.Table.from_pylist([row]), tmp_path / "a.parquet")
     splits = {"train": datasets.Dataset.from_list(ROWS), "test": datasets.Dataset.from_list(ROWS[:1])}
     datasets.DatasetDict(splits).save_to_disk(tmp_path / "set")
-    problems, _ = load_problems(DataConfig((str(tmp_path / "a.parquet"), str(tmp_path / "set"))))
+    problems, _ = problems_and_notes(DataConfig((str(tmp_path / "a.parquet"), str(tmp_path / "set"))))
     assert list(problems) == [Problem(asked, "025"), *CLEAN]
     rows = [{"Text": "Q", "answer": "no", "meta": {"Gold": n}, "kind": kind} for n, kind in enumerate("aba")]
     chosen = read("a.json", json.dumps(rows), question="text", answer="meta.gold", where="kind=a")
@@ -167,8 +165,10 @@ def test_duplicates_overlap_and_dropped_rows_are_counted(tmp_path, models):
     (tmp_path / "train.jsonl").write_text(JSONL + "\n" + "\n".join(map(json.dumps, extra)))
     (tmp_path / "test.csv").write_text(table(rows=PAIRS[:2]))
     files = f"data.train={tmp_path}/train.jsonl", f"data.held_out={tmp_path}/test.csv"
-    job = prepare(tiny_config(tmp_path / "run", *files, f"generator.model={models['llama']}", "verifier.enabled=false"))
-    notes = "\n".join(job.notes)
+    job = prepared(
+        tiny_config(tmp_path / "run", *files, f"generator.model={models['llama']}", "verifier.enabled=false")
+    )
+    notes = "\n".join(notes_of(job.config))
     assert list(job.problems) == [*CLEAN, Problem("n?", "2")]
     assert "1 blank or a title (first: row 5), 1 with no answer (first: row 7)" in notes
     assert "1 repeat" in notes and "2 of them are also in" in notes and "1 of 6 problems exceed" in notes
@@ -177,7 +177,7 @@ def test_duplicates_overlap_and_dropped_rows_are_counted(tmp_path, models):
 def test_a_large_set_is_one_file_that_ranks_map(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     (tmp_path / "a.csv").write_text(table(rows=[(f"{n} " + "x" * 1000, n) for n in range(5000)]))
-    first, second = (load_problems(DataConfig(str(tmp_path / "a.csv")))[0] for _ in range(2))
+    first, second = (problems_and_notes(DataConfig(str(tmp_path / "a.csv")))[0] for _ in range(2))
     assert first[4321].answer == "4321" and list(first.block.parent.iterdir()) == [first.block] == [second.block]
     assert len(sent := pickle.dumps(first)) < 200_000 and pickle.loads(sent)[4321] == first[4321]
 
@@ -205,4 +205,4 @@ def test_data_show_on_the_public_files(name, capfd):
 
 def test_solutions_with_no_gold_are_not_taken_for_problems():
     with pytest.raises(InputError, match="has the columns"):
-        load_problems(DataConfig(str(shared_file("processbench/gsm8k.json"))))
+        problems_and_notes(DataConfig(str(shared_file("processbench/gsm8k.json"))))

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 import torch
 from datasets import Dataset, Features, Value
+from support import problems_and_notes
 
 from tango_fast.config import DataConfig
-from tango_fast.data.load import load_problems
 from tango_fast.data.sources import save_rows
 
 
 def golds(path):
-    return [problem.answer for problem in load_problems(DataConfig(str(path)))[0]]
+    return [problem.answer for problem in problems_and_notes(DataConfig(str(path)))[0]]
 
 
 @pytest.mark.parametrize("kind", ["float32", "float16"])

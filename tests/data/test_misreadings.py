@@ -1,22 +1,22 @@
 """Files that could be misread in silence, each with its right value."""
 
 import json
+import tracemalloc
 
 import pyarrow as pa
 import pytest
 from pyarrow import parquet
-from support import CASES, read_jsonl, shared_file
+from support import CASES, problems_and_notes, read_jsonl, shared_file
 
 from tango_fast.config import DataConfig
 from tango_fast.data import sources
-from tango_fast.data.load import load_problems
 from tango_fast.errors import InputError
 
 SUMS = [("What is 2+2?", "4"), ("What is 3+3?", "6")]
 
 
 def read(path, **settings):
-    problems, read.notes = load_problems(DataConfig(str(path), **settings))
+    problems, read.notes = problems_and_notes(DataConfig(str(path), **settings))
     return [(problem.question, problem.answer) for problem in problems]
 
 
@@ -74,12 +74,15 @@ def test_dapos_request_for_a_format_is_removed():
     assert [question for question, _ in read(path)] == bare
 
 
-def test_a_system_message_and_earlier_turns_are_counted_or_kept(tmp_path):
+def test_earlier_turns_are_kept_and_a_system_message_is_counted_or_kept(tmp_path):
     turns = [("system", "Use base 8."), ("user", "x is 7"), ("assistant", "Noted."), ("user", "x + 1?")]
     (tmp_path / "a.jsonl").write_text(
         json.dumps({"messages": [{"role": r, "content": c} for r, c in turns], "answer": 10})
     )
-    assert read(tmp_path / "a.jsonl") == [("x + 1?", "10")] and "warning: 1 rows" in read.notes[1]
+    assert (
+        read(tmp_path / "a.jsonl") == [("user: x is 7\n\nassistant: Noted.\n\nx + 1?", "10")]
+        and "warning: 1 rows" in read.notes[1]
+    )
     assert read(tmp_path / "a.jsonl", keep_context=True) == [
         ("Use base 8.\n\nuser: x is 7\n\nassistant: Noted.\n\nx + 1?", "10")
     ]
@@ -110,3 +113,36 @@ def test_a_million_of_anything_in_a_cell(tmp_path, piece):
     row = {"prompt": piece * 10**6 + "x", "answer": f"x{piece * 10**6}\n1"}
     (tmp_path / "a.jsonl").write_text(json.dumps(row))
     assert read(tmp_path / "a.jsonl")[0][1] == row["answer"]
+
+
+def test_a_rendered_chat_keeps_its_earlier_turns(tmp_path):
+    turns = [("system", "Be brief."), ("user", "x is 7"), ("assistant", "Noted."), ("user", "x + 1?")]
+    prompt = "".join(f"<|im_start|>{role}\n{text}<|im_end|>\n" for role, text in turns) + "<|im_start|>assistant\n"
+    (tmp_path / "a.jsonl").write_text(json.dumps({"prompt": prompt, "answer": 8}))
+    assert read(tmp_path / "a.jsonl") == [("user: x is 7\n\nassistant: Noted.\n\nx + 1?", "8")]
+
+
+def test_rows_may_be_dialogues():
+    assert [gold for _, gold in read(CASES / "rows_are_dialogues.json")] == ["42", r"\frac{3}{10}"]
+
+
+@pytest.mark.parametrize(
+    "table", ["question;answer\nq;1,125", "question;answer\nq;1.234,5", "question\tanswer\nq\t0,5"]
+)
+def test_a_comma_that_may_be_decimal_is_refused(tmp_path, table):
+    (tmp_path / "a.csv").write_text(table)
+    with pytest.raises(InputError, match=r"row 2 .* comma may be a decimal one"):
+        read(tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize("column", ["answer", "options"])
+@pytest.mark.parametrize("cell", ["{'text': [" + "1," * 10**6 + "]}", '{""text"": ' * 600 + "1" + "}" * 600], ids=len)
+def test_a_huge_or_deep_cell_is_a_bad_row_in_little_memory(tmp_path, column, cell):
+    last = f'q,"{cell}",\n' if column == "answer" else f'q,1,"{cell}"\n'
+    (tmp_path / "a.csv").write_text("question,answer,options\n" + "q,1,\n" * 20 + last)
+    tracemalloc.start()
+    try:
+        assert len(read(tmp_path / "a.csv")) == 20 and "row 22: a cell" in "".join(read.notes)
+        assert tracemalloc.get_traced_memory()[1] < 40 * 2**20
+    finally:
+        tracemalloc.stop()

@@ -5,7 +5,6 @@ So input preparation, the sampler, the rejection sampler and the drafter are the
 """
 
 import pickle
-import pkgutil
 from contextlib import contextmanager
 
 import pytest
@@ -21,19 +20,20 @@ def gpu_runner():
     def start_interpreted(target, *arguments, env, **options):
         # vLLM keeps Triton without a driver if no device is visible, since that is how Ray starts its workers.
         env = env | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
-        return start(f"{__name__}:_serve", target, pickle.dumps(arguments), env=env, **options)
+        return start(_serve, pickle.dumps((target, arguments)), env=env, **options)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(client, "Worker", start_interpreted)
         yield
 
 
-def _serve(connection, target, arguments):
+def _serve(connection, pickled):
     _mend_the_interpreter()
     from vllm.platforms import current_platform
 
     assert not current_platform.uses_standalone_cpu_model_runner(), "vLLM has turned Triton off"
-    pkgutil.resolve_name(target)(connection, *pickle.loads(arguments))
+    target, arguments = pickle.loads(pickled)
+    target(connection, *arguments)
 
 
 def _mend_the_interpreter():

@@ -12,7 +12,7 @@ import torch
 from tango_fast.engines.client import Engine
 from tango_fast.engines.compile_cache import CompileCache
 from tango_fast.engines.spec import EngineSpec
-from tango_fast.model.source import find_model
+from tango_fast.model.find import find_model
 from tango_fast.runtime.trace import Trace
 
 MODEL = "torch_compile_cache/torch_aot_compile/0123/rank_0_0/model"

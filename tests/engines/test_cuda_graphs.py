@@ -33,7 +33,7 @@ def widest_graphs(folder, max_sequences, options):
     return {tokens: requests for requests, tokens in sorted(shapes)}
 
 
-ALWAYS_THREE = {"speculative_config": {"num_speculative_tokens_per_batch_size": None}}
+ALWAYS_THREE = {"speculative_config": {"num_speculative_tokens": 3, "num_speculative_tokens_per_batch_size": None}}
 
 
 @pytest.mark.parametrize(
@@ -41,7 +41,7 @@ ALWAYS_THREE = {"speculative_config": {"num_speculative_tokens_per_batch_size": 
     [
         (EngineConfig(max_sequences=1024), {1: 1024}),
         (EngineConfig(max_sequences=777), {1: 777}),
-        (EngineConfig(max_sequences=1024, speculation=True), {4: 64, 2: 128, 1: 1024}),
+        (EngineConfig(max_sequences=1024, speculation=True), {16: 16, 8: 32, 4: 64, 2: 128, 1: 1024}),
         (EngineConfig(max_sequences=256, speculation=True, vllm=ALWAYS_THREE), {4: 256}),
     ],
 )

@@ -8,16 +8,16 @@ import pytest
 import torch
 from gpu_runner import gpu_runner
 
-from tango_fast.config import EngineConfig
-from tango_fast.engines.spec import vllm_options
-from tango_fast.launch import engine_check
-from tango_fast.launch.engine_check import (
+from tango_fast.checks import engine as engine_check
+from tango_fast.checks.engine import (
     EVIDENCE_LIMIT,
     evidence_of_bias,
     guessable_model_and_prompt,
     speculation_checks,
     suffix_drafts,
 )
+from tango_fast.config import EngineConfig
+from tango_fast.engines.spec import vllm_options
 
 TOKENS = engine_check._SAMPLES * engine_check._LENGTH  # of a round
 
@@ -92,7 +92,11 @@ def test_a_draft_follows_the_longest_and_then_the_latest_repeat_and_never_sees_i
     assert {suffix_drafts(prompt, np.array([2, last]))[1] for last in range(10)} == {7}
 
 
-TOO_READY = {"rejection_sample_method": "synthetic", "synthetic_acceptance_rates": [0.8, 0.64, 0.5]}
+TOO_READY = {
+    "rejection_sample_method": "synthetic",
+    "synthetic_acceptance_rates": [0.8, 0.64, 0.5],
+    "num_speculative_tokens": 3,
+}
 
 
 @pytest.mark.vllm

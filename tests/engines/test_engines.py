@@ -18,8 +18,8 @@ from tango_fast.engines import weight_sync as buckets
 from tango_fast.engines.client import Engine, child_environment
 from tango_fast.engines.spec import EngineSpec
 from tango_fast.errors import RunError
+from tango_fast.model.find import find_model
 from tango_fast.model.shape import Shape
-from tango_fast.model.source import find_model
 from tango_fast.records import Request
 from tango_fast.runtime.trace import Trace
 
@@ -149,17 +149,29 @@ def test_a_stop_text_ends_a_sample_at_the_token_that_completes_it(rig):
 
 SEVERAL_TOKENS_A_STEP = """
 import pickle, sys
+from types import SimpleNamespace
+import numpy as np
 from tango_fast.engines.vllm_engine import VllmEngine
 spec, requests = pickle.load(open(sys.argv[1], "rb"))
 sampler, results = VllmEngine(spec), []
-engine, step = sampler._llm.llm_engine, sampler._llm.llm_engine.step
+core, get_output = sampler._llm.llm_engine.engine_core, sampler._llm.llm_engine.engine_core.get_output
+def passes(count):
+    joined = {}
+    for new in (output for _ in range(count) for output in get_output().outputs):
+        old = joined.get(new.request_id)
+        if old:
+            new.new_token_ids = old.new_token_ids + new.new_token_ids
+            logprobs = np.concatenate([old.new_logprobs.logprobs, new.new_logprobs.logprobs])
+            new.new_logprobs = new.new_logprobs._replace(logprobs=logprobs)
+        joined[new.request_id] = new
+    return SimpleNamespace(outputs=list(joined.values()), scheduler_stats=None)
 for tokens in (1, 4):  # as with drafts, which vLLM's CPU runner lacks
-    engine.step = lambda: list({out.request_id: out for _ in range(tokens) for out in step()}.values())
+    core.get_output = lambda: passes(tokens)
     for key, request in enumerate(requests):
         sampler.add(key, request)
     results.append({})
     while len(results[-1]) < len(requests):
-        results[-1].update(sampler.step())
+        results[-1].update(sampler.step().finished)
 pickle.dump(results, open(sys.argv[1], "wb"))
 """
 

@@ -13,8 +13,8 @@ from tango_fast.config import EngineConfig
 from tango_fast.engines.client import Engine
 from tango_fast.engines.spec import EngineSpec, vllm_options
 from tango_fast.engines.weight_sync import Bucket
+from tango_fast.model.find import find_model
 from tango_fast.model.shape import Shape
-from tango_fast.model.source import find_model
 from tango_fast.records import Request
 from tango_fast.runtime.trace import Trace
 
@@ -57,12 +57,12 @@ def looping(folder, seed=0, loop=LOOP):
 def sample(engine, model, requests):
     """The completions, and the passes that they took."""
     engine.wake(model.named_parameters())
-    before = engine.passes
+    before = engine.work.passes
     futures = [engine.submit(request) for request in requests]
     engine.resume(1)
     completions = [future.result() for future in futures]
     engine.sleep()
-    return completions, engine.passes - before
+    return completions, engine.work.passes - before
 
 
 def gap(model, requests, completions):
@@ -77,7 +77,9 @@ def test_log_probs_hold_for_accepted_and_rejected_drafts_across_a_sleep_and_an_u
     requests = [Request(PROMPT, seed, 16, temperature) for seed, temperature in enumerate((0.8, 0.9, 1.0, 1.1))]
     for seed in (1, 2):
         model = looping(rig.folder, seed)
+        before = rig.engine.work
         completions, _ = sample(rig.engine, model, requests)
+        assert 0 < (rig.engine.work - before).accepted < (rig.engine.work - before).drafted
         assert gap(model, requests, completions) < 1e-4
         assert gap(looping(rig.folder, seed - 1), requests, completions) > 0.1
         followed = np.concatenate([each.tokens == PROMPT[: len(each.tokens)] for each in completions])
@@ -88,8 +90,11 @@ def test_drafts_are_accepted_and_a_length_limit_holds_at_each_place_in_a_pass(ri
     model = looping(rig.folder)
     requests = [Request(PROMPT, 0, limit, SURE) for limit in range(17, 21)]
     assert len(PROMPT) + requests[-1].max_tokens == LONGEST
+    before = rig.engine.work
     completions, passes = sample(rig.engine, model, requests)
     assert passes <= 10  # 20 without drafts
+    work = rig.engine.work - before
+    assert work.drafted >= work.accepted > 0.7 * sum(request.max_tokens for request in requests)
     for request, completion in zip(requests, completions, strict=True):
         assert completion.tokens.tolist() == PROMPT[: request.max_tokens].tolist()
         assert completion.truncated

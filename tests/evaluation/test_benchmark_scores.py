@@ -1,28 +1,24 @@
 """The benchmarks on their real files, through the real best_of_n and graders, with scripted models."""
 
 import json
-from contextlib import closing
 from dataclasses import replace
 from itertools import cycle
 
 import numpy as np
 import pytest
-from support import exits_with, shared_file
+from support import exits_with, graders_of, problems_and_notes, shared_file
 
 from tango_fast.cli import main
-from tango_fast.commands.evaluate import table
-from tango_fast.config import DataConfig, GradingConfig
+from tango_fast.config import DataConfig
 from tango_fast.config_file import build_config
-from tango_fast.data.load import load_problems
-from tango_fast.evaluation.best_of_n import BestOfN
-from tango_fast.evaluation.cases import Case, load_cases
-from tango_fast.evaluation.figures import figure_names, flat, save_evaluation, summarise, wilson
-from tango_fast.evaluation.published import GROUPS
+from tango_fast.data.load import Needs
+from tango_fast.evaluation.cases import GROUPS, Case, load_cases
+from tango_fast.evaluation.client import InferenceClient
+from tango_fast.evaluation.figures import BenchmarkScore, Summary, figure_names, summarise, summary_of, wilson
 from tango_fast.evaluation.scoring import score
-from tango_fast.grading.pool import Graders
+from tango_fast.inference.evaluate import table
 from tango_fast.model.synthetic import tiny_tokenizer
 from tango_fast.records import Completion, Problem
-from tango_fast.runtime.trace import Trace
 from tango_fast.text.parsing import as_solution, solution_steps, split_steps
 from tango_fast.text.prompts import Prompter
 
@@ -45,7 +41,7 @@ FILES = [  # with the rows that count, and the most that another problem's gold 
 
 @pytest.fixture(scope="module")
 def graders():
-    with closing(Graders(GradingConfig(), Trace())) as graders:
+    with graders_of() as graders:
         yield graders
 
 
@@ -54,15 +50,21 @@ def configured(*benchmarks, **settings):
     return build_config({"eval.benchmarks": benchmarks} | roomy | settings)
 
 
+EOS = tiny_tokenizer().eos_token_id
+
+
 def scripted(config, graders, **texts):
     """A best_of_n whose models say these things, in turn."""
-    prompters = {role: Prompter(config, role, tiny_tokenizer(), ()) for role in config.roles}
+    prompters = {role: Prompter(config, role, tiny_tokenizer(), (EOS,)) for role in config.roles}
     said = {role: cycle(each) for role, each in texts.items()}
 
     def ask(role, requests):
-        return [Completion(prompters[role].tokenizer.encode(["", next(said[role])]), np.zeros(0)) for _ in requests]
+        return [
+            Completion(np.append(prompters[role].tokenizer.encode(["", next(said[role])]), EOS), np.zeros(0))
+            for _ in requests
+        ]
 
-    return BestOfN(config, prompters, graders, ask)
+    return InferenceClient(config, prompters, graders, ask)
 
 
 def verification(judgements, final=None):
@@ -79,10 +81,10 @@ def boxed(*answers):
 @pytest.mark.parametrize(("name", "file", "count", "chance"), FILES)
 def test_own_golds_score_and_shifted_ones_do_not(graders, name, file, count, chance):
     config = configured(f"{name}:{shared_file(file)}")
-    cases = load_cases(config, [])
+    cases = load_cases(config, Needs())
     golds = boxed(*(case.problem.answer for case in cases))
     own, shifted = (
-        summarise(score(scripted(config, graders, generator=texts), cases))["figures"]["pass@1"][0]
+        summarise(score(scripted(config, graders, generator=texts), cases)).figures["pass@1"][0]
         for texts in (golds, golds[1:] + golds[:1])
     )
     print(name, own, shifted)
@@ -106,14 +108,14 @@ def test_own_golds_score_and_shifted_ones_do_not(graders, name, file, count, cha
     ],
 )
 def test_each_benchmark_has_its_own_check(graders, check, gold, right, wrong):
-    grades = [graders.submit(gold, text, check=check).result() for text in boxed(*right, *wrong)]
+    grades = [graders.submit(Problem("", gold), text, check=check).result() for text in boxed(*right, *wrong)]
     assert [(g.correct, g.status) for g in grades] == [(True, "graded")] * len(right) + [(False, "graded")] * len(wrong)
 
 
 def test_a_question_holds_what_is_needed_to_answer_it():
     def first(name, file):
         row = json.JSONDecoder().raw_decode(shared_file(file).read_text().lstrip("[ \n"))[0]
-        return row, load_cases(configured(f"{name}:{shared_file(file)}"), [])[0].problem
+        return row, load_cases(configured(f"{name}:{shared_file(file)}"), Needs())[0].problem
 
     row, problem = first("strategyqa", "strategyqa/dev.json")
     assert all(text in problem.question for text in (*row["facts"], row["question"])) and problem.answer == "False"
@@ -128,14 +130,17 @@ def test_a_question_holds_what_is_needed_to_answer_it():
 def test_processbench_by_its_official_metric(graders, tmp_path, style):
     folder = shared_file("processbench")
     config = configured(f"processbench:{folder}", **{"generator.step_style": style})
-    cases, rows = load_cases(config, []), [row for f in sorted(folder.glob("*")) for row in json.loads(f.read_text())]
+    cases, rows = (
+        load_cases(config, Needs()),
+        [row for f in sorted(folder.glob("*")) for row in json.loads(f.read_text())],
+    )
 
     def figures(judge):
         texts = [judge(len(row["steps"]), row["label"]) for row in rows]
-        summary = save_evaluation(tmp_path / "out", config, score(scripted(config, graders, verifier=texts), cases))
-        assert list(summary["benchmarks"]) == [f"processbench_{name}" for name in ("gsm8k", "math", "olympiadbench")]
-        unreadable = sum(each["counts"]["unreadable"] for each in summary["benchmarks"].values())
-        return {value for name, value in flat(summary).items() if name.endswith("/f1")}, unreadable
+        summary = summary_of(config, score(scripted(config, graders, verifier=texts), cases))
+        assert list(summary.benchmarks) == [f"processbench_{name}" for name in ("gsm8k", "math", "olympiadbench")]
+        unreadable = sum(each.counts["unreadable"] for each in summary.benchmarks.values())
+        return {value for name, value in summary.flat.items() if name.endswith("/f1")}, unreadable
 
     assert figures(lambda steps, label: verification([n != label for n in range(steps)])) == ({1.0}, 0)
     assert figures(lambda steps, label: verification([True] * steps)) == ({0.0}, 0)
@@ -151,12 +156,10 @@ def test_f1_is_the_harmonic_mean_and_step_f1_counts_steps(graders):
         verification([True] * 2),
     ]
     summary = summarise(score(scripted(config, graders, verifier=texts), [wrong] * 4 + [sound] * 2))
-    values = {name: figure[0] for name, figure in summary["figures"].items()}
+    values = {name: figure[0] for name, figure in summary.figures.items()}
     expected = {"f1": 1 / 3, "accuracy_with_error": 1 / 4, "accuracy_without_error": 1 / 2}
     assert values == pytest.approx(expected | {"balanced_accuracy": 1 / 2, "step_f1": 4 / 7})
-    assert summary["counts"]["unreadable"] == 1 and all(
-        low <= v <= high for v, low, high in summary["figures"].values()
-    )
+    assert summary.counts["unreadable"] == 1 and all(low <= v <= high for v, low, high in summary.figures.values())
 
 
 def test_step_f1_needs_no_sound_solution(graders):
@@ -164,7 +167,7 @@ def test_step_f1_needs_no_sound_solution(graders):
     solution = as_solution(["x", "y"], "tags")
     cases = [Case("b", 0, Problem("q", ""), "", solution, first_wrong_step=2, labels=(True, False))] * 2
     texts = [verification([True, False]), verification([True, True])]
-    figures = summarise(score(scripted(config, graders, verifier=texts), cases))["figures"]
+    figures = summarise(score(scripted(config, graders, verifier=texts), cases)).figures
     assert figures.keys() == {"accuracy_with_error", "step_f1"}
     assert figures["step_f1"][0] == pytest.approx(2 / 3)
     assert figure_names(config, cases) == ["b/step_f1"]
@@ -176,15 +179,16 @@ def test_sampled_figures_pool_equal_answers_and_follow_the_verifier(graders):
     votes = [False] * 8 + [True, False] + [True, False, False, False] + [True] * 6
     best_of_n = scripted(config, graders, generator=solutions, verifier=[verification([each]) for each in votes])
     rows = score(best_of_n, [Case("b", 0, Problem("p", r"\frac12"), "math"), Case("b", 1, Problem("q", "2"), "math")])
-    assert [(row["majority"], row["chosen"]) for row in rows] == [(1, 4), (0, 2)]
-    values = {name: figure[0] for name, figure in summarise(rows)["figures"].items()}
+    assert [(row.majority, row.chosen) for row in rows] == [(1, 4), (0, 2)]
+    values = {name: figure[0] for name, figure in summarise(rows).figures.items()}
     assert values == pytest.approx({"pass@1": 0, "avg@5": 0.4, "pass@5": 1, "majority@5": 0.5, "verifier@5": 0.5})
 
 
 def test_intervals_and_the_papers_row():
     assert wilson([1] * 6 + [0] * 24) == pytest.approx([0.2, 0.0950, 0.3731], abs=1e-4)
-    each = {"cases": 30, "figures": {"pass@1": wilson([1, 0]), "avg@4": wilson([1])}, "counts": {"truncated": 2}}
-    lines = [line.split() for line in table({"benchmarks": dict.fromkeys(GROUPS["math"], each)}, "rloo_tango")]
+    each = BenchmarkScore(30, "generator", {"pass@1": wilson([1, 0]), "avg@4": wilson([1])}, {"truncated": 2})
+    summary = Summary({}, None, None, {}, dict.fromkeys(GROUPS["math"], each))
+    lines = [line.split() for line in table(summary, "rloo_tango")]
     assert ["aime2025", "30", "pass@1", "50.0", "9.5", "to", "90.5", "16.7"] in lines
     assert ["math", "mean", "pass@1", "50.0", "46.7"] in lines and ["math", "mean", "avg@4", "100.0"] in lines
 
@@ -201,13 +205,13 @@ def test_given_steps_stay_the_steps(style):
 
 
 def test_the_eurus_sets_by_name(tmp_path):
-    problems, _ = load_problems(DataConfig(f"eurus2_rl:{shared_file('relaid/eurus2_like.parquet')}"))
+    problems, _ = problems_and_notes(DataConfig(f"eurus2_rl:{shared_file('relaid/eurus2_like.parquet')}"))
     assert len(problems) == 50 and not any("LaTex" in problem.question for problem in problems)
     turns = [{"from": "human", "value": "1+1?"}, {"from": "gpt", "value": "2"}]
     (file := tmp_path / "sft.json").write_text(
         json.dumps([{"task": t, "conversations": turns} for t in ("Math", "Coding")])
     )
-    problems, notes = load_problems(DataConfig(f"eurus2_sft:{file}"), golds=False)
+    problems, notes = problems_and_notes(DataConfig(f"eurus2_sft:{file}"), "optional")
     assert list(problems) == [Problem("1+1?", "")] and "1 of another task" in notes[0]
 
 

@@ -1,16 +1,12 @@
 import json
 import resource
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 
 import pytest
-from support import CASES, read_jsonl, shared_file
+from support import CASES, graders_of, read_jsonl, shared_file
 
 from tango_fast.cli import main
-from tango_fast.config import GradingConfig
-from tango_fast.grading.pool import Graders
-from tango_fast.records import Grade
-from tango_fast.runtime.trace import Trace
+from tango_fast.records import Grade, Problem
 
 TOWER = r"\boxed{\dfrac{7^{\left(7^{\left(7^{\left(7^7\right)}\right)} - 2\right)} - 7}{12}}"
 KINDS = read_jsonl(CASES / "grading.jsonl") + read_jsonl(CASES / "grading_variants.jsonl")
@@ -18,7 +14,7 @@ KINDS = read_jsonl(CASES / "grading.jsonl") + read_jsonl(CASES / "grading_varian
 
 @pytest.fixture(scope="module")
 def graders():
-    with closing(Graders(GradingConfig(workers=1), Trace())) as graders:
+    with graders_of(workers=1) as graders:
         yield graders
 
 
@@ -92,35 +88,37 @@ def graders():
     ],
 )
 def test_answers(graders, gold, response, correct):
-    assert graders.submit(gold, response).result().correct is correct
+    assert graders.submit(Problem("", gold), response).result().correct is correct
 
 
 def test_an_answer_is_never_run(graders, tmp_path):
     code = f"__import__('pathlib').Path('{tmp_path}/ran').touch()"
     for answer in (code, rf"\text{{{code}}}", rf"\begin{{pmatrix}}\text{{{code}}}\end{{pmatrix}}"):
-        assert not graders.submit("1", rf"\boxed{{{answer}}}").result().correct
+        assert not graders.submit(Problem("", "1"), rf"\boxed{{{answer}}}").result().correct
     assert not (tmp_path / "ran").exists()
 
 
 def test_grading_works_from_a_thread_and_errors_are_told_apart(graders):
     with ThreadPoolExecutor(1) as thread:
-        assert thread.submit(lambda: graders.submit("1/4", r"\boxed{0.25}").result()).result() == Grade(True)
-    assert graders.submit(None, r"\boxed{1}").result() == Grade(False, "error")
-    assert graders.submit("1", "no box").result() == Grade(False, "no_answer")
-    assert graders.submit("1/4", r"\boxed{0.25}").result() == Grade(True)
+        assert thread.submit(lambda: graders.submit(Problem("", "1/4"), r"\boxed{0.25}").result()).result() == Grade(
+            True
+        )
+    assert graders.submit(Problem("", None), r"\boxed{1}").result() == Grade(False, "error")
+    assert graders.submit(Problem("", "1"), "no box").result() == Grade(False, "no_answer")
+    assert graders.submit(Problem("", "1/4"), r"\boxed{0.25}").result() == Grade(True)
 
 
 def test_a_power_tower_is_simply_wrong(graders):
-    assert graders.submit("29", TOWER).result() == Grade(False)
+    assert graders.submit(Problem("", "29"), TOWER).result() == Grade(False)
 
 
 def test_answers_that_never_return_do_not_drain_the_pool(tmp_path):
     (tmp_path / "own.py").write_text("def score(q, gold, response):\n    return gold == '1/2' or 7 ** 7 ** 7 ** 2\n")
-    with closing(Graders(GradingConfig(f"{tmp_path}/own.py:score", 2, 0.5, 1.0), Trace())) as graders:
-        towers = [graders.submit("29", TOWER) for _ in range(3)]
-        assert graders.submit("1/2", r"\boxed{0.5}").result() == Grade(True)
+    with graders_of(f"{tmp_path}/own.py:score", 2, 0.5, 1.0) as graders:
+        towers = [graders.submit(Problem("", "29"), TOWER) for _ in range(3)]
+        assert graders.submit(Problem("", "1/2"), r"\boxed{0.5}").result() == Grade(True)
         assert [tower.result() for tower in towers] == [Grade(False, "timeout")] * 3
-        living = [worker.process.pid for worker in graders._workers.values() if worker.process.poll() is None]
+        living = [worker.process.pid for worker in graders._rewards._workers.values() if worker.process.poll() is None]
         assert {resource.prlimit(pid, resource.RLIMIT_AS) for pid in living} == {(2**30, 2**30)}
 
 
@@ -144,7 +142,29 @@ def test_the_public_cases_with_no_wrong_answer_accepted(capfd, name, misses):
 
 @pytest.mark.parametrize("case", KINDS, ids=lambda case: case["kind"])
 def test_each_kind_of_hole(graders, case):
-    assert graders.submit(case["answer"], case["response"]).result() == Grade(case["correct"])
+    assert graders.submit(Problem("", case["answer"]), case["response"]).result() == Grade(case["correct"])
+
+
+def test_an_answer_is_text_unless_it_reads_as_maths(capfd):
+    cases = read_jsonl(CASES / "grading_text.jsonl")
+    grades = graded(capfd, CASES / "grading_text.jsonl")
+    assert [case for case, grade in zip(cases, grades, strict=True) if grade["correct"] != case["correct"]] == []
+
+
+@pytest.mark.parametrize(
+    ("returned", "grade"),
+    [
+        ("{'score': 0.67, 'correct': False}", (False, 0.67, "graded")),
+        ("{'score': 0.3, 'correct': numpy.True_}", (True, 0.3, "graded")),
+        ("{'score': 0.67, 'correct': None}", (True, 0.67, "graded")),
+        ("{'score': 0.67, 'correct': 2}", (False, 0, "error")),
+    ],
+)
+def test_a_reward_may_say_whether_it_is_correct(tmp_path, returned, grade):
+    (tmp_path / "own.py").write_text(f"import numpy\ndef score(response):\n    return {returned}\n")
+    with graders_of(f"{tmp_path}/own.py:score", 1) as graders:
+        found = graders.submit(Problem("", ""), "").result()
+    assert (found.correct, found.reward, found.status) == grade
 
 
 def test_a_float_gold_accepts_its_value(capfd):

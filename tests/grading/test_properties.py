@@ -4,10 +4,9 @@ import random
 import re
 
 import pytest
-from support import CASES, read_jsonl, shared_file
+from support import CASES, problems_and_notes, read_jsonl, shared_file
 
 from tango_fast.config import DataConfig
-from tango_fast.data.load import load_problems
 from tango_fast.grading.answers import accepts_itself, is_correct
 
 FILES = "math500/test.jsonl", "olympiadbench/test_sample.jsonl", "verl/deepscaler_sub.parquet", "gsm8k/test.jsonl"
@@ -46,7 +45,9 @@ UNICODE = {
 @pytest.fixture(params=["made up", *FILES], scope="module")
 def golds(request):
     if request.param != "made up":
-        return sorted({problem.answer for problem in load_problems(DataConfig(str(shared_file(request.param))))[0]})
+        return sorted(
+            {problem.answer for problem in problems_and_notes(DataConfig(str(shared_file(request.param))))[0]}
+        )
     rng, forms = random.Random(0), FORMS.replace("\n", "").split("|")
     drawn = [re.sub("#", lambda _: str(rng.randint(2, 9)), form) for form in forms for _ in range(10)]
     return [*drawn, *{case["answer"] for case in read_jsonl(CASES / "grading.jsonl") if '"' not in case["answer"]}]
@@ -65,4 +66,43 @@ def test_a_changed_digit_is_never_accepted(golds):
         for digit in rng.sample(found := list(re.finditer("[0-9]", gold)), min(4, len(found))):
             changed = gold[: digit.start()] + rng.choice("23456789".replace(digit[0], "")) + gold[digit.end() :]
             accepted += [(gold, changed)] if is_correct(gold, [changed]) else []
+    assert not accepted
+
+
+def _drawn(rng, alphabet, least, most):
+    return "".join(rng.choices(alphabet, k=rng.randint(least, most)))
+
+
+TEXTS = {
+    "prefixed": lambda rng: rng.choice(["0x", "-0x"]) + _drawn(rng, "0123456789abcdef", 1, 5),
+    "binary": lambda rng: "0b" + _drawn(rng, "01", 2, 6),
+    "code": lambda rng: _drawn(rng, "123456789", 1, 2) + _drawn(rng, "abcdfABCDFKZ", 1, 3) + _drawn(rng, "0123", 0, 2),
+    "formula": lambda rng: "".join(f"{each}{rng.randint(2, 9)}" for each in rng.sample(["C", "H", "O", "Na"], 3)),
+    "subscripts": lambda rng: "".join(f"{each}_{rng.randint(2, 9)}" for each in rng.sample(["C", "H", "O", "N"], 3)),
+    "date": lambda rng: rng.choice("-/.").join(
+        [f"20{rng.randint(10, 30)}", *(f"{rng.randint(1, 12):02}" for _ in "md")]
+    ),
+    "time": lambda rng: f"{rng.randint(1, 12)}:{rng.randrange(60):02}" + rng.choice(["", " P.M.", " a.m.", " PM"]),
+    "range": lambda rng: f"{rng.randint(1, 9)}-{rng.randint(1, 9)}",
+    "words": lambda rng: ", ".join(_drawn(rng, "aeostnr", 3, 5) for _ in range(rng.randint(1, 3))),
+    "matrices": lambda rng: "".join(each + rng.choice(["", "^{-1}"]) for each in rng.sample("ABDP", 3)),
+}
+
+
+@pytest.mark.parametrize("kind", TEXTS)
+def test_no_changed_or_moved_character_of_a_text_is_accepted(kind):
+    """If one were, the reading would have thrown it away."""
+    rng, accepted = random.Random(0), []
+    golds = [TEXTS[kind](rng) for _ in range(150)]
+    for gold, other in zip(golds, reversed(golds), strict=True):
+        assert is_correct(gold, [rf"\text{{{gold}}}" if "^" not in gold and "_" not in gold else f" {gold}"])
+        places = [found.start() for found in re.finditer(r"(?<!\{-)[^\W_](?!\.?[mM]|\.$)(?<![mM])", gold)]
+        answers = {other, "0"}
+        for place in places:
+            answers.add(gold[:place] + rng.choice("3578" if gold[place].isdigit() else "gQ") + gold[place + 1 :])
+        for first, second in zip(places, places[1:] + places[:1], strict=True):
+            swapped = list(gold)
+            swapped[first], swapped[second] = swapped[second], swapped[first]
+            answers.add("".join(swapped))
+        accepted += [(gold, each) for each in answers if each.lower() != gold.lower() and is_correct(gold, [each])]
     assert not accepted

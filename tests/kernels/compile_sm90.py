@@ -9,13 +9,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from tango_kernels import _head, _logprobs, _policy_loss, _step_advantages, _token_returns
+from tango_kernels import _logprobs, _policy_loss, _step_advantages, _token_returns, _tuning
 
 SCALARS = {"inv_temperature", "bound", "clip", "kl_coef", "entropy_coef", "cap", "clip_high", "dual_clip"}
 POINTERS = {
     **dict.fromkeys(["tokens", "token_starts", "step_starts", "step_ends"], "*i64"),
     **dict.fromkeys(["base", "centre", "scale"], "*fp64"),
-    "judgements": "*i8",
+    "judgements": "*fp64",
 }
 
 
@@ -36,6 +36,7 @@ def compile_kernel(kernel, logits="*bf16", **constants):
     ir = binary.asm["ttir"]
     return {
         "kernel": kernel.__name__,
+        "backward": constants.get("BACKWARD", True),
         "threads": 32 * warps,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
@@ -48,12 +49,22 @@ def compile_kernel(kernel, logits="*bf16", **constants):
 
 
 def variants():
-    capped = _head.row_launch(262144)
-    real = _head.row_launch(152064) | {"bound": None}
-    for launch in (real, _head.row_launch(151936) | {"logits": "*fp32", "bound": None}, capped):
+    capped = _tuning.row_launch(262144)
+    real = _tuning.row_launch(152064) | {"bound": None}
+    for launch in (real, _tuning.row_launch(151936) | {"logits": "*fp32", "bound": None}, capped):
         yield _logprobs.logprobs_forward_kernel, launch
         yield _logprobs.logprobs_backward_kernel, launch
         yield _policy_loss.policy_loss_kernel, launch | {"KL_KIND": "low_var_kl", "BACKWARD": True, "CISPO": False}
+    yield _logprobs.logprobs_forward_kernel, real | {"logits": "*fp16"}
+    yield (
+        _policy_loss.policy_loss_kernel,
+        real | {"logits": "*fp16", "KL_KIND": "kl", "BACKWARD": False, "CISPO": False},
+    )
+    for block, warps in _tuning.LAUNCHES:
+        swept = real | {"BLOCK": block, "num_warps": warps}
+        yield _logprobs.logprobs_forward_kernel, swept
+        yield _logprobs.logprobs_backward_kernel, swept
+        yield _policy_loss.policy_loss_kernel, swept | {"KL_KIND": "low_var_kl", "BACKWARD": True, "CISPO": False}
     lean = {"old_logprobs": None, "sampler_logprobs": None, "BACKWARD": True, "CISPO": False}
     for kind in ("mse", "kl", "abs"):
         yield _policy_loss.policy_loss_kernel, real | lean | {"KL_KIND": kind}

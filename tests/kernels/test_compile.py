@@ -20,7 +20,7 @@ def test_every_kernel_compiles_well_for_sm_90():
     reports = [json.loads(line) for line in output.splitlines()]
     assert {report["kernel"] for report in reports} == set(PASSES)
     for report in reports:
-        reading, writing = PASSES[report["kernel"]]
+        reading, writing = PASSES[report["kernel"]] if report["backward"] else (1, 0)
         assert report["spills"] == report["stack"] == 0, report
         assert report["shared"] <= H100_SHARED_BYTES, report
         assert report["registers"] * report["threads"] <= H100_REGISTERS, report

@@ -189,5 +189,5 @@ def test_bad_arguments_are_named():
 
 def test_triton_reads_nothing_outside_the_row():
     hidden, weight, _ = head(3, 8, 11)
-    logprobs, _ = token_logprobs(hidden, weight, torch.tensor([-100, 3, 11], device=DEVICE), backend="triton")
+    logprobs, _ = token_logprobs(hidden, weight, torch.tensor([-1, 3, 11], device=DEVICE), backend="triton")
     assert logprobs.isnan().tolist() == [True, False, True]

@@ -5,15 +5,15 @@ import json
 import pytest
 import torch
 from families import LONGROPE, write_family
-from support import tiny_config
+from support import notes_of, prepared, tiny_config
 from transformers import AutoConfig
 
+from tango_fast.checks import model as acceptance
 from tango_fast.config import Config
 from tango_fast.errors import InputError
-from tango_fast.launch import acceptance
-from tango_fast.launch.preflight import find_shapes, prepare
 from tango_fast.model import decoder, recurrent
 from tango_fast.model.shape import Shape
+from tango_fast.training.preflight import find_shapes
 
 
 def check(folder, kind, **settings):
@@ -45,7 +45,8 @@ def test_a_full_size_config_is_accepted_without_touching_the_random_state(tmp_pa
         ("lfm2", {"full_attn_idxs": [1]}, "a convolution would run on"),
         ("mamba2", {}, "a recurrent state"),
         ("llama", {"quantization_config": {"quant_method": "fp8"}}, "quantised"),
-        ("t5", {}, "has an encoder"),
+        ("t5", {}, "encoders are not supported"),
+        ("bert", {}, "encoders are not supported"),
         ("falcon", {}, "do not pass our attention on"),
     ],
 )
@@ -105,7 +106,7 @@ def test_longrope_is_kept_within_its_first_length(tmp_path):
     assert json.loads((folder / "config.json").read_text())["rope_parameters"].items() >= LONGROPE.items()
     overrides = f"generator.model={folder}", "verifier.enabled=false", "generator.max_response_tokens=2048"
     with pytest.raises(InputError, match=r"2048 positions before generator\.model's longrope"):
-        prepare(tiny_config(tmp_path / "run", *overrides))
+        prepared(tiny_config(tmp_path / "run", *overrides))
 
 
 def test_experts_turn_importance_weights_on_and_recurrent_layers_turn_drafts_off(tmp_path):
@@ -113,9 +114,10 @@ def test_experts_turn_importance_weights_on_and_recurrent_layers_turn_drafts_off
         f"{role}.model={write_family(tmp_path / kind, kind)}"
         for role, kind in [("generator", "qwen3_moe"), ("verifier", "qwen3_5")]
     ]
-    job = prepare(tiny_config(tmp_path / "run", *models))
+    job = prepared(tiny_config(tmp_path / "run", *models))
     assert job.config.algorithm.importance_cap == 2 and job.config.engine.speculation is False
-    assert sum("importance weights up to 2" in note or "recurrent layers run in" in note for note in job.notes) == 2
-    job = prepare(tiny_config(tmp_path / "run", *models, "generator.top_p=0.9"))
-    assert not job.config.algorithm.importance_cap
-    assert any(note.startswith("warning: the generator's sampler may route") for note in job.notes)
+    notes = notes_of(tiny_config(tmp_path / "run", *models))
+    assert sum("importance weights up to 2" in note or "recurrent layers run in" in note for note in notes) == 2
+    config = tiny_config(tmp_path / "run", *models, "generator.top_p=0.9")
+    assert not prepared(config).config.algorithm.importance_cap
+    assert any(note.startswith("warning: the generator's sampler may route") for note in notes_of(config))

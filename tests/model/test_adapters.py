@@ -2,14 +2,15 @@
 
 import pytest
 import torch
+from families import write_family
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from support import VOCABULARY, plain_model
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from tango_fast.errors import InputError
-from tango_fast.model.source import find_model
-from tango_fast.records import Reading
+from tango_fast.model.decoder import as_classifier
+from tango_fast.model.find import find_model
 
 IDS = torch.arange(5, 45)[None]
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -53,13 +54,6 @@ def test_an_adapter_on_a_tied_base(models, tmp_path, lora, tied):
     assert source.config.tie_word_embeddings == tied
 
 
-def test_the_merge_that_version_0_2_cached_serves_only_its_own_runs(models, tmp_path, caplog):
-    wrapped = adapted(plain_model(models["llama"]), tmp_path / "adapter", target_modules=["lm_head"])
-    assert find_model(str(tmp_path / "adapter"), reading=Reading.V0_2).config.tie_word_embeddings
-    assert "both the tied head and embedding" in caplog.text
-    assert_same_logits(find_model(str(tmp_path / "adapter")), wrapped)
-
-
 @pytest.mark.parametrize("kind", ["llama", "qwen3"])
 @pytest.mark.parametrize("rows", [VOCABULARY + 64, VOCABULARY - 8])
 def test_the_base_gets_the_rows_that_the_adapter_saved(models, tmp_path, kind, rows):
@@ -95,3 +89,19 @@ def test_an_adapter_whose_weights_fit_nothing_is_refused(models, tmp_path):
     save_file({name.replace("layers", "blocks"): weight for name, weight in load_file(path).items()}, path)
     with pytest.raises(InputError, match=r"missing adapter keys.*check that this is its base"):
         find_model(str(tmp_path / "adapter"))
+
+
+@pytest.mark.parametrize("task", ["CAUSAL_LM", "SEQ_CLS"])
+def test_an_adapter_of_a_wrapped_models_text_part_loads(tmp_path, task):
+    source = find_model(str(write_family(tmp_path / "base", "qwen3_5")))
+    auto, config = (
+        (AutoModelForCausalLM, source.config)
+        if task == "CAUSAL_LM"
+        else (AutoModelForSequenceClassification, as_classifier(source.config))
+    )
+    names = {r"^model\.language_model\.": "model."}
+    wrapped = adapted(auto.from_pretrained(source.folder, config=config, key_mapping=names), tmp_path / "adapter", task)
+    merged = auto.from_pretrained(find_model(str(tmp_path / "adapter")).folder)
+    torch.testing.assert_close(
+        merged(IDS, use_cache=False).logits, wrapped(IDS, use_cache=False).logits, atol=1e-3, rtol=0
+    )

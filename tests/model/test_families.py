@@ -10,16 +10,16 @@ from families import NEW, SETTINGS, stock, write_family
 from support import ORIGIN, distance, naive_update, plain_logprobs, random_groups, record_gradients
 
 from benchmarks.update import STILL, our_update
+from tango_fast.checks.model import accept
 from tango_fast.config import AlgorithmConfig, Config
 from tango_fast.engines.client import Engine
 from tango_fast.engines.spec import EngineSpec
 from tango_fast.engines.torch_engine import TorchEngine
 from tango_fast.engines.weight_sync import Bucket
-from tango_fast.launch.acceptance import accept
+from tango_fast.model.find import find_model
 from tango_fast.model.shape import Shape
-from tango_fast.model.source import find_model
-from tango_fast.planning.footprint import GIB, Hardware
-from tango_fast.planning.search import make_plan
+from tango_fast.planning.choose import make_plan
+from tango_fast.planning.memory import GIB, Hardware
 from tango_fast.records import Request
 from tango_fast.runtime.trace import Trace
 from tango_fast.trainer.policy import Policy
@@ -44,7 +44,7 @@ def test_the_gradient_is_transformers(world, folder):
     ((_, _, expected),) = naive_update(stock(folder), stock(folder), groups, STILL, algorithm, 0.3)
     assert distance(gradients[0], {name.replace("language_model.", ""): each for name, each in expected.items()}) < 1e-5
     plan = make_plan(Config(), dict.fromkeys(Config().roles, policy.shape), Hardware(1, 1, 80 * GIB, 2**40))
-    assert plan.fits and plan.settings["generator.recompute_layers"] == 0
+    assert plan.fits and plan.plan.settings["generator.recompute_layers"] == 0
 
 
 def assert_transformers_log_probs(folder, completions):
@@ -59,7 +59,7 @@ def test_the_torch_engine(folder):
     for key, request in enumerate(REQUESTS):
         engine.add(key, request)
     while len(finished) < len(REQUESTS):
-        finished.update(engine.step())
+        finished.update(engine.step().finished)
     assert_transformers_log_probs(folder, [finished[key] for key in range(len(REQUESTS))])
 
 

@@ -12,10 +12,12 @@ from support import plain_logprobs, read_jsonl, tiny_config
 from transformers import AutoModelForSequenceClassification
 
 import tango_fast
-from tango_fast.commands.sft import sft
-from tango_fast.model.source import find_model
+from tango_fast.model.find import find_model
+from tango_fast.training.start import sft
 
 pytestmark = pytest.mark.slow
+# CI has a hybrid within a wrapper, and a mixture of experts. test_families.py checks every family's gradients.
+KINDS = [pytest.param(kind, marks=[] if kind in ("qwen3_5", "qwen3_moe") else [pytest.mark.long]) for kind in NEW]
 SMALL = ["algorithm.problems=2", "algorithm.group_size=2", "engine.kind=torch", "grading.workers=1"]
 SMALL += ["schedule.mode=serial", "schedule.verifier_warmup=1", "schedule.generator_steps=1", "run.threads=1"]
 SMALL += [f"{role}.{each}" for role in ("generator", "verifier") for each in ("max_response_tokens=8", "lr=1e-2")]
@@ -34,7 +36,7 @@ def assert_like_its_start(folder, start):
     assert (logprobs(model) - logprobs(stock(start))).abs().max() > 1e-3
 
 
-@pytest.mark.parametrize("kind", NEW)
+@pytest.mark.parametrize("kind", KINDS)
 def test_a_run_begun_on_one_rank_ends_on_two(tmp_path, kind):
     """The generator trains whole, and the verifier its adapters."""
     start = write_family(tmp_path / "start", kind)
@@ -53,7 +55,7 @@ def test_a_run_begun_on_one_rank_ends_on_two(tmp_path, kind):
         torch.testing.assert_close(logprobs(model), logprobs(stock(run / "verifier")), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("kind", NEW)
+@pytest.mark.parametrize("kind", KINDS)
 def test_sft(tmp_path, kind):
     start = write_family(tmp_path / "start", kind)
     (tmp_path / "rows.jsonl").write_text(json.dumps({"question": "1 + 1?", "solution": "It is \\boxed{2}."}) + "\n")

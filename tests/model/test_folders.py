@@ -3,25 +3,25 @@
 import json
 import runpy
 import sys
-from dataclasses import asdict
 
+import numpy as np
 import pytest
 import torch
 from peft import PeftModel
-from support import CASES, completion, plain_logprobs, plain_model, random_groups
+from support import CASES, completion, plain_logprobs, plain_model, prepared, random_groups, tiny_config
 from transformers import AutoModelForCausalLM
 
-from tango_fast.checkpoint.identity import differences, identity
-from tango_fast.checkpoint.released import dated
 from tango_fast.config_file import build_config
-from tango_fast.data.store import Problems
 from tango_fast.errors import InputError
-from tango_fast.launch.preflight import find_roles, find_shapes
-from tango_fast.launch.trained import config_for
+from tango_fast.inference.trained import config_for
 from tango_fast.model.origin import Origin
 from tango_fast.model.packing import pack
+from tango_fast.records import Request
+from tango_fast.run.record import differences
 from tango_fast.text.parsing import answer_boxes
 from tango_fast.trainer.policy import Policy
+from tango_fast.training.preflight import find_roles, find_shapes
+from tango_fast.training.start import prepare
 
 
 @pytest.fixture(scope="module")
@@ -66,13 +66,12 @@ def test_a_prompt_keeps_its_spaces_its_system_message_and_one_date(folders):
     assert ids.tolist().count(3) == 1  # the template's own <bot>
 
 
-def test_a_resumed_run_keeps_its_date(tmp_path):
-    config = build_config({"run.dir": str(tmp_path)})
-    record = {"format": 1, "identity": {}, "models": {}, "config": {"run": {"date": "2020-02-03"}}}
-    (tmp_path / "run.json").write_text(json.dumps(record))
-    assert dated(config).run.date > "2026"
-    (tmp_path / "metrics.jsonl").write_text("{}")
-    assert dated(config).run.date == "2020-02-03"
+def test_a_resumed_run_keeps_its_date(folders, tmp_path):
+    config = tiny_config(tmp_path, f"generator.model={folders / 'plain'}", "verifier.enabled=false")
+    prepare(config.changed({"run.date": "2020-02-03"}), "train")[1].made(0)
+    assert prepared(config).config.run.date > "2026"
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1}')
+    assert prepared(config).config.run.date == "2020-02-03"
 
 
 def test_what_follows_the_thinking_is_read_where_the_template_opens_it(folders):
@@ -93,18 +92,20 @@ def test_what_follows_the_thinking_is_read_where_the_template_opens_it(folders):
         said(verifier, whole.replace("{C", "{INC") + "</think>" + whole), solution
     ).verdict
     assert (verdict.judgements, verdict.final, verdict.format_score) == ((True, True), True, 1)
-    assert verifier.cut_too_soon(said(verifier, whole))
+    assert verifier.cut_too_soon(Request(np.zeros(1, np.int32), 0, 4096), said(verifier, whole))
 
 
-def test_chat_arguments_reach_the_template_and_an_edit_of_it_is_a_difference(folders):
-    def made_of(**settings):
-        config, source, prompter = found(folders / "plain", chat=True, **settings)
-        return prompter, identity("train", config, Problems.store([]), {"generator": source}, {"generator": prompter})
-
-    before, path = made_of()[1], folders / "plain/tokenizer_config.json"
+def test_chat_arguments_reach_the_template_and_an_edit_of_it_is_a_difference(folders, tmp_path):
+    config = tiny_config(
+        tmp_path, f"generator.model={folders / 'plain'}", "generator.chat=true", "verifier.enabled=false"
+    )
+    before, path = prepare(config, "train")[1].record, folders / "plain/tokenizer_config.json"
     path.write_text(path.read_text().replace("{% endfor %}", "{% endfor %}{{ enable_thinking }}!"))
-    assert "chat prompt was" in differences(before, made_of()[1])[0]
-    assert made_of(chat_arguments={"enable_thinking": False})[0].rendered.endswith("False!<bot>")
+    ((text, verdict),) = differences(before, prepare(config, "train")[1].record)
+    assert "chat prompt was" in text and verdict == "refused"
+    assert found(folders / "plain", chat=True, chat_arguments={"enable_thinking": False})[2].rendered.endswith(
+        "False!<bot>"
+    )
     with pytest.raises(InputError, match=r"set generator\.chat = true"):
         found(folders / "plain", system_prompt="x")
 
@@ -113,7 +114,7 @@ def test_chat_arguments_reach_the_template_and_an_edit_of_it_is_a_difference(fol
 def test_an_export_is_as_people_need_it(folders, tmp_path, name):
     config, source, _ = found(folders / name, chat=True)
     weights, out = {key: source.read(key) for key in source.files}, tmp_path / "out"
-    source.save_like(weights, out, Origin("generator", "Do {problem}", asdict(config)), torch.bfloat16)
+    source.save_like(weights, out, Origin("generator", "Do {problem}", config), torch.bfloat16)
     assert (out / "tokenizer_config.json").read_bytes() == (folders / name / "tokenizer_config.json").read_bytes()
     assert len({path.stat().st_mode for path in out.iterdir()}) == 1
     assert torch.equal(AutoModelForCausalLM.from_pretrained(out).lm_head.weight, weights["lm_head.weight"].bfloat16())

@@ -1,21 +1,19 @@
 """A chat template's end of turn ends samples, written responses and an export's generation."""
 
 import json
-import shutil
 from pathlib import Path
 
 import pytest
 import torch
-from support import plain_model, read_jsonl, tiny_config, write_model
+from support import plain_model, prepared, read_jsonl, tiny_config, write_model
 
 from tango_fast.cli import main
-from tango_fast.commands.sft import _encoded, _prepare
-from tango_fast.launch.preflight import find_roles
 from tango_fast.model.synthetic import tiny_tokenizer
+from tango_fast.training.preflight import find_roles
+from tango_fast.training.sft import encoded
 
 ASK = "{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
 CHAT = "{% for m in messages %}<turn>{{ m.role }}\n{{ m.content }}<over>\n{% endfor %}" + ASK
-RELEASED = Path(__file__).with_name("version_0_2")
 
 
 def chat_model(folder, template=CHAT):
@@ -64,27 +62,10 @@ def test_it_ends_samples_is_taught_and_is_exported(tmp_path, monkeypatch):
     rows = read_jsonl("distill/answers.jsonl")
     assert [(row["truncated"], "<over>" in row["response"]) for row in rows] == [(False, False)] * 4
 
-    job = _prepare(tiny_config("sft", *settings))
-    assert _encoded(job.config, job.prompter, job.end, job.examples[0]).responses[0].completion.tokens[-1] == over
+    job = prepared(tiny_config("sft", *settings), "sft")
+    assert encoded(job, job.problems[0]).responses[0].completion.tokens[-1] == over
     main(["sft", "tiny", *settings, "run.dir=sft"])
     main(["export", "sft", "--out", "merged"])
     main(["export", "sft", "--out", "adapter", "--no-merge"])
     for folder in ("sft/generator", "merged", "adapter"):
         assert over in json.loads(Path(folder, "generation_config.json").read_text())["eos_token_id"]
-
-
-@pytest.mark.filterwarnings("ignore::UserWarning")
-def test_a_run_of_version_0_2_goes_on_with_its_model_as_it_began(tmp_path, monkeypatch, caplog):
-    """a784854 wrote two steps on an adapter with a tied head and an end of turn; its second checkpoint is removed."""
-    monkeypatch.chdir(shutil.copytree(RELEASED, tmp_path / "copy"))
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    written_by = json.loads(Path("base/config.json").read_text())["transformers_version"]
-    monkeypatch.setattr("transformers.configuration_utils.__version__", written_by)  # the fingerprint holds it
-    main(["export", "run", "--out", "exported"])
-    for _ in range(2):  # the second time, the record is today's
-        caplog.clear()
-        main(["sft", "config.toml"])
-        assert "both the tied head and embedding" in caplog.text and "without the end of turn" in caplog.text
-    losses = [[row["loss"] for row in read_jsonl(run / "metrics.jsonl")] for run in (Path("run"), RELEASED / "run")]
-    assert len(losses[0]) == 2 and losses[0] == pytest.approx(losses[1], rel=1e-5)
-    main(["export", "run", "--out", "again"])

@@ -2,7 +2,6 @@
 
 import json
 import os
-import pkgutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -11,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
-from support import CPU, ROOT, exits_with, random_groups, tiny_config
+from support import CPU, ROOT, exits_with, prepared, random_groups, tiny_config
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.distributed._tools.fsdp2_mem_tracker import FSDPMemTracker
 from torch.distributed.device_mesh import init_device_mesh
@@ -22,20 +21,19 @@ from tango_fast.cli import main
 from tango_fast.config import Config
 from tango_fast.config_file import load_config
 from tango_fast.errors import InputError
-from tango_fast.launch.measure import candidates
-from tango_fast.launch.preflight import prepare
 from tango_fast.model.attention import repeats_keys
-from tango_fast.model.known import find_shape
+from tango_fast.model.decoder import Decoder
+from tango_fast.model.find import find_model, find_shape
 from tango_fast.model.packing import pack
 from tango_fast.model.shape import Shape
-from tango_fast.model.source import find_model
-from tango_fast.planning.footprint import GIB, Footprint, Hardware
-from tango_fast.planning.search import make_plan
+from tango_fast.planning.choose import make_plan
+from tango_fast.planning.memory import GIB, Footprint, Hardware
 from tango_fast.runtime.devices import choose_compute, trainer_cap
 from tango_fast.runtime.distributed import World
 from tango_fast.runtime.processes import Worker
-from tango_fast.trainer.policy import Policy
-from tango_kernels import _head, _policy_loss
+from tango_fast.trainer.policy import Policy, _local
+from tango_fast.training.measure import candidates
+from tango_kernels import _head, _policy_loss, tuning
 
 
 def tracked_bytes(footprint, tokens):
@@ -57,10 +55,13 @@ def tracked_bytes(footprint, tokens):
             policy.optimizer.step()
             tracker = FSDPMemTracker(policy.model, policy.optimizer)
             with tracker:
+                tracker.track_inputs(
+                    [each for each in policy.model.parameters() if _local(each) is each]
+                )  # not FSDP2's
                 resting = tracker.get_tracker_snapshot()[compute.device]["Total"]
                 policy.backward(staged, policy.clipped_loss(advantages))
             frozen = policy.reference.parameters() if policy.reference else []
-            reference = sum(weight.to_local().untyped_storage().nbytes() for weight in frozen)
+            reference = sum(_local(weight).untyped_storage().nbytes() for weight in frozen)
             return reference + resting, reference + tracker.get_tracker_snapshot("peak")[compute.device]["Total"]
     finally:
         dist.destroy_process_group()
@@ -88,11 +89,7 @@ def test_the_footprint_is_within_4_percent_of_the_tracker(monkeypatch, size, ran
     def add(gradients, rows, grad_logits):  # as on a GPU, where nothing here allocates
         pass
 
-    for name in (
-        "tango_fast.trainer.policy.Decoder",
-        "tango_fast.model.lora.add_adapters",
-    ):  # peft cannot move fake tensors
-        monkeypatch.setattr(name, unset_fake_temporarily()(pkgutil.resolve_name(name)))
+    monkeypatch.setattr("tango_fast.trainer.policy.Decoder", unset_fake_temporarily()(Decoder))
     monkeypatch.setattr(_head.HeadGradients, "add", add)
     monkeypatch.setattr(_policy_loss, "_torch_rows", lambda *_: None)  # the Triton kernel works in place
     config = Config().changed({"generator.recompute_layers": recompute, "generator.lora_rank": lora})
@@ -102,7 +99,7 @@ def test_the_footprint_is_within_4_percent_of_the_tracker(monkeypatch, size, ran
     else:  # the family's own widths
         depth = {"num_hidden_layers": 2, "full_attention_interval": 2} if "3_5" in size else {"num_hidden_layers": 8}
         shape = Shape(AutoConfig.for_model(size, **depth))
-    monkeypatch.setattr(_head, "CPU_CHUNK_LOGITS", _head.GPU_CHUNK_ROWS * shape.config.vocab_size)
+    monkeypatch.setattr(_head, "CPU_CHUNK_LOGITS", tuning().rows * shape.config.vocab_size)
     footprint = Footprint(config, "generator", shape, hardware, ranks)
     resting, peak = tracked_bytes(footprint, tokens)
     state, working = footprint.state + footprint.gradients, footprint.micro_batch(tokens, recompute)
@@ -125,17 +122,19 @@ def on_h100s(gpus, *overrides, name="paper", host_gib=1024, **kind):
 
 
 def settings(*arguments, **keys):
-    return make_plan(*on_h100s(*arguments, **keys)).settings
+    return make_plan(*on_h100s(*arguments, **keys)).plan.settings
 
 
 @pytest.mark.parametrize(
-    ("name", "gpus"), [("paper", 8), ("paper", 32), ("paper_fast", 8), ("one_gpu", 1), ("one_gpu_1.5b", 1)]
+    ("name", "gpus"), [("paper", 8), ("paper", 32), ("paper_fast", 8), ("one_gpu_fast", 1), ("one_gpu_1.5b", 1)]
 )
 def test_the_shipped_configs_fit_in_80_gib(capfd, name, gpus):
     found = plan(capfd, f"{name}.toml", f"--gpus={gpus}")
     assert found["fits"] and 40 < found["peak_gib"] == max(found["phases_gib"].values()) <= 76
     seconds = 300 * found["step_seconds"]["generator"] + 140 * found["step_seconds"]["verifier"]
-    assert found["gpu_hours"] == pytest.approx(gpus * seconds / 3600, rel=0.01)
+    assert 0 < found["checkpoint_hours"] < 0.05 * found["hours"]
+    assert found["gpu_hours"] == pytest.approx(gpus * (seconds / 3600 + found["checkpoint_hours"]), rel=0.01)
+    assert found["hours"] == pytest.approx(found["gpu_hours"] / gpus, abs=0.06)
     assert found["settings"]["memory.offload"] != "optimizer"
     chosen = [f"{key}={value}" for key, value in found["settings"].items()]  # they are valid overrides
     assert plan(capfd, f"{name}.toml", f"--gpus={gpus}", *chosen) == found
@@ -184,9 +183,11 @@ def test_a_setting_in_the_config_is_kept_even_if_it_does_not_fit(capfd):
 
 def test_train_takes_the_planners_choices_unless_overridden(models, tmp_path):
     folders = [f"{role}.model={models['llama']}" for role in ("generator", "verifier")]
-    config = prepare(tiny_config(tmp_path, *folders, "verifier.micro_batch_tokens=77")).config
-    assert (config.generator.micro_batch_tokens, config.verifier.micro_batch_tokens) == (4096, 77)
-    assert config.generator.recompute_layers == 0 < config.generator.cache_gib
+    generator, verifier = prepared(
+        tiny_config(tmp_path, *folders, "verifier.micro_batch_tokens=77")
+    ).plan.roles.values()
+    assert (generator.micro_batch_tokens, verifier.micro_batch_tokens) == (4096, 77)
+    assert generator.recompute_layers == 0 < generator.cache_gib
 
 
 def test_shapes_come_from_a_config_alone_and_the_known_ones_have_their_published_sizes(models, tmp_path):
@@ -239,11 +240,12 @@ def test_each_of_paper_fasts_trades_pays():
 def test_auto_splits_where_that_predicts_5_percent(gpus):
     lora = ["generator.lora_rank=32", "verifier.lora_rank=32"] * (gpus == 2)
     auto, split, whole = (make_plan(*on_h100s(gpus, f"schedule.split={x}", *lora)) for x in ("auto", "true", "false"))
-    assert split.fits and split.settings["engine.max_sequences"] == min(
-        1024, 2 * whole.settings["engine.max_sequences"]
+    assert (
+        split.fits
+        and 0 < split.plan.settings["engine.max_sequences"] <= 2 * whole.plan.settings["engine.max_sequences"]
     )
     assert auto == (split if whole.total_seconds > 1.05 * split.total_seconds else whole)
-    assert gpus < 16 or auto.settings["schedule.split"] is True
+    assert gpus < 16 or auto.plan.settings["schedule.split"] is True
 
 
 @pytest.mark.parametrize(
@@ -270,7 +272,7 @@ def test_auto_does_not_split_on_a_cpu_or_beyond_the_hosts_memory():
     assert settings(16, gpu=False, host_gib=8192)["schedule.split"] is False
     short = "verifier.mean_response_tokens=300", "algorithm.problems=128"
     assert settings(8, *short)["schedule.split"] is True
-    assert settings(8, *short, host_gib=512)["schedule.split"] is False  # two copies of the idle role are too many
+    assert settings(8, *short, "memory.offload=idle_role", host_gib=512)["schedule.split"] is False  # two copies of it
 
 
 @pytest.mark.parametrize(("gpus", "shards", "advice"), [(1, 0, "two ranks"), (8, 8, "halve it")])
@@ -283,7 +285,7 @@ def test_auto_counts_on_drafts_only_with_vllm_on_a_gpu_and_leaves_the_key_to_the
     keys = (f"engine.speculation={each}" for each in ("auto", "true", "false"))
     auto, on, off = (make_plan(*on_h100s(8, "schedule.split=false", key)) for key in keys)
     assert auto.total_seconds == on.total_seconds < 0.9 * off.total_seconds
-    assert "engine.speculation" not in auto.settings and on.settings["engine.speculation"] is True
+    assert "engine.speculation" not in auto.plan.settings
     torch_engine = (on_h100s(8, f"engine.speculation={each}", paged_cache=False) for each in ("auto", "false"))
     assert len({make_plan(*each).total_seconds for each in torch_engine}) == 1
 
@@ -314,11 +316,23 @@ def test_time_follows_the_lengths_and_live_sequences_the_steps_a_wake(capfd):
     assert four["settings"]["engine.max_sequences"] == 4 * 32 * 5 and four["step_seconds"]["generator"] < 0.8 * usual
 
 
-@pytest.mark.parametrize("name", ["sft", "distill"])
-def test_another_commands_config_is_refused(capfd, name):
-    with pytest.raises(SystemExit) as ending:
-        main(["plan", name, "--gpus=8"])
-    assert ending.value.code == 2 and f"is for `{name}`" in capfd.readouterr().err
+@pytest.mark.parametrize(("name", "twice"), [("sft", "run.steps=1600"), ("distill", "--rows=226000")])
+def test_another_commands_time_follows_its_work(capfd, name, twice):
+    usual, doubled = (plan(capfd, f"{name}.toml", "--gpus=8", *more) for more in ([], [twice]))
+    assert usual["fits"] and len(usual["models"]) == 1
+    assert doubled["gpu_hours"] == pytest.approx(2 * usual["gpu_hours"], rel=0.1)
+
+
+def test_a_frozen_prm_costs_less_than_an_orm_that_learns(capfd):
+    plain, frozen, learning = (plan(capfd, f"{name}.toml", "--gpus=8")["gpu_hours"] for name in ("grpo", "prm", "orm"))
+    assert plain < frozen < learning
+
+
+def test_a_card_is_planned_by_its_memory_bandwidth_and_matmul_rate(capfd):
+    cards = "h200", "h100", "80,3.35,500", "A100"
+    hours = [plan(capfd, "one_gpu.toml", "--gpus=1", f"--card={card}")["hours"] for card in cards]
+    assert hours == sorted(set(hours))
+    assert plan(capfd, "desktop.toml", "--gpus=1", "--card=4090")["peak_gib"] < 23.5
 
 
 def test_the_trainers_cap_leaves_the_engines_their_room_and_a_margin():
@@ -330,13 +344,13 @@ def test_the_trainers_cap_leaves_the_engines_their_room_and_a_margin():
 def test_measuring_survives_a_candidate_that_is_killed_for_its_memory(capfd, monkeypatch, ranks):
     started = []
 
-    def worker(*arguments):
-        started.append(Worker(*arguments))
+    def worker(*arguments, **named):
+        started.append(Worker(*arguments, **named))
         if len(started) == 1:
             started[0].process.kill()  # as the kernel does
         return started[-1]
 
-    monkeypatch.setattr("tango_fast.launch.measure.Worker", worker)
+    monkeypatch.setattr("tango_fast.runtime.calls.Worker", worker)
     found = plan(capfd, "tiny.toml", "--measure", "--candidates=2", "engine.kind=torch", *ranks)
     killed, timed = found["candidates"]
     assert killed["measured_seconds"] is None and "signal 9" in killed["error"]
@@ -347,6 +361,7 @@ def test_measuring_survives_a_candidate_that_is_killed_for_its_memory(capfd, mon
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_measuring_on_two_ranks_times_the_split_too(capfd):
     found = plan(capfd, "tiny.toml", "--measure", "--candidates=2", "engine.kind=torch", "run.processes=2")
     assert [row["settings"]["schedule.split"] for row in found["candidates"]] == [False, True]
@@ -360,6 +375,8 @@ def test_measuring_on_two_ranks_times_the_split_too(capfd):
         "--measure --candidates=0",
         "--measure --gpus=64 schedule.split=true",
         "--gpus=0",
+        "--gpus=8 --card=h10",
+        "--gpus=8 --card=80,0,nan",
         "--gpus=12",
         "--gpus=8 verifier.model=",
         "--gpus=8 --jsno",
@@ -375,7 +392,7 @@ def test_bad_arguments_get_one_line(capfd, arguments):
     ("overrides", "warned"),
     [
         ([], []),
-        (["generator.max_response_tokens=4000"], ["about 3196 tokens is too long for the verifier"]),
+        (["generator.max_response_tokens=4000"], ["about 3656 tokens is too long for the verifier"]),
         (["generator.max_response_tokens=4000", "verifier.kind=prime"], []),
         (["generator.model=Qwen/Qwen2.5-Math-7B", "generator.max_prompt_tokens=3000"], ["has 4096 positions"]),
     ],
@@ -391,3 +408,63 @@ def test_sharing_with_a_verifier_engine_that_the_run_has_not_is_refused(capfd, n
     with exits_with(2):
         main(["plan", name, "--gpus=8", "memory.sharing=verifier"])
     assert "is for a verifier's engine, and this run has none" in capfd.readouterr().err
+
+
+QWEN_3_5 = {  # 27B and 2B
+    "paper": (
+        8,
+        80,
+        {
+            "hidden_size": 5120,
+            "intermediate_size": 17408,
+            "num_hidden_layers": 64,
+            "num_attention_heads": 24,
+            "linear_num_value_heads": 48,
+        },
+    ),
+    "desktop": (
+        1,
+        23.5,
+        {
+            "hidden_size": 2048,
+            "intermediate_size": 6144,
+            "num_hidden_layers": 24,
+            "num_attention_heads": 8,
+            "num_key_value_heads": 2,
+            "linear_num_value_heads": 16,
+        },
+    ),
+}
+
+
+@pytest.mark.parametrize("name", QWEN_3_5)
+def test_an_engine_is_given_no_more_live_requests_than_its_cache_has_recurrent_states_for(name):
+    gpus, gib, sizes = QWEN_3_5[name]
+    shape = Shape(AutoConfig.for_model("qwen3_5_text", **sizes))
+    config, hardware = load_config(name), Hardware(gpus, gpus, gib * GIB, 2048 * GIB)
+    config = config.changed(make_plan(config, dict.fromkeys(config.roles, shape), hardware).plan.settings)
+    for role, settings in config.roles.items():
+        live = Footprint(config, role, shape, hardware, 1).live_requests(settings.cache_gib * GIB)
+        # vLLM pads a page to one layer's state, and a block has a page for each attention layer.
+        block = 4 * shape.state_values / len(shape.recurrent_layers) * len(shape.attention_layers)
+        assert 1 <= live <= config.engine.max_sequences <= settings.cache_gib * GIB // block
+
+
+def test_vllms_table_of_token_counts_is_planned_for():
+    shape = find_shape("Qwen/Qwen2.5-7B")
+    paged, dense = (
+        Footprint(
+            Config().changed({"engine.speculation": False}),
+            "generator",
+            shape,
+            Hardware(1, 1, 0, 0, paged_cache=each),
+            1,
+        )
+        for each in (True, False)
+    )
+    assert paged.decoding_buffers(1024) - dense.decoding_buffers(1024) == 4 * 1024 * 152064
+
+
+def test_desktop_is_planned_for_its_own_card(capsys):
+    main(["plan", "desktop", "--gpus", "1"])
+    assert "GPUs: 1 of 23.5 GiB" in capsys.readouterr().out

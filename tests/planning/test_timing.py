@@ -4,12 +4,11 @@ import pytest
 from transformers import AutoConfig
 
 from tango_fast.config import Config
-from tango_fast.model.known import dimensions, find_shape
+from tango_fast.model.find import dimensions, find_shape
 from tango_fast.model.shape import Shape
 from tango_fast.planning import timing
-from tango_fast.planning.footprint import GIB, Footprint, Hardware
-from tango_fast.planning.lengths import Lengths
-from tango_fast.planning.workload import Wake
+from tango_fast.planning.memory import GIB, Footprint, Hardware, Lengths
+from tango_fast.planning.timing import Wake
 
 LLAMA = find_shape("meta-llama/Llama-3.1-8B-Instruct")
 QWEN = find_shape("Qwen/Qwen2.5-7B")

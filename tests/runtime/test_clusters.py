@@ -5,23 +5,21 @@ import signal
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from dataclasses import replace
 
 import pytest
 import torch
 import torch.distributed as dist
-from support import CPU, ROOT, alive
+from support import CPU, ROOT, alive, graders_of
 from torch.distributed.run import get_args_parser
 
-from tango_fast.config import GradingConfig, RunConfig
+from tango_fast.config import RunConfig
 from tango_fast.engines.client import child_environment
 from tango_fast.errors import InputError
-from tango_fast.grading.pool import Graders
+from tango_fast.records import Problem
 from tango_fast.runtime import devices
 from tango_fast.runtime.distributed import launch
 from tango_fast.runtime.files import once_a_node
-from tango_fast.runtime.trace import Trace
 
 
 @pytest.mark.parametrize(("cuda", "advice"), [("13.0", "driver 580 or later"), (None, "has no CUDA")])
@@ -99,9 +97,9 @@ def score(question, answer, response):
 @pytest.mark.parametrize("ending", ["hang", "close", "killed"])
 def test_what_a_reward_starts_ends_with_its_grader(tmp_path, ending):
     (tmp_path / "own.py").write_text(SPAWNS)
-    with closing(Graders(GradingConfig(f"{tmp_path}/own.py:score", 1, 2.0), Trace())) as graders:
-        graders.submit(str(tmp_path / "pid"), ending).result()
-        started, (worker,) = int((tmp_path / "pid").read_text()), graders._workers.values()
+    with graders_of(f"{tmp_path}/own.py:score", 1, 2.0) as graders:
+        graders.submit(Problem("", str(tmp_path / "pid")), ending).result()
+        started, (worker,) = int((tmp_path / "pid").read_text()), graders._rewards._workers.values()
         if ending == "killed":
             os.kill(worker.process.pid, signal.SIGKILL)
         elif ending == "close":

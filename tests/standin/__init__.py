@@ -17,7 +17,6 @@ kernel, CUDA graph or sleep allocator. It cannot be undone, so its tests run in 
 import atexit
 import os
 import pickle
-import pkgutil
 import shutil
 import tempfile
 from importlib.util import find_spec
@@ -42,26 +41,28 @@ def install(gpus=2):
     calls.install()
 
 
-def _child(connection, target, arguments):
+def _child(connection, pickled):
     install()
-    pkgutil.resolve_name(target)(connection, *pickle.loads(arguments))
+    target, arguments = pickle.loads(pickled)
+    target(connection, *arguments)
 
 
 def _fit_the_trainer():
     """Children get the stand-in too, the host is a GPU machine's, and start-up checks shrink. No branch changes."""
+    from tango_fast.checks import engine as engine_check
+    from tango_fast.checks import numerics as selfcheck
     from tango_fast.config import Config
-    from tango_fast.launch import engine_check
     from tango_fast.runtime import devices, processes
-    from tango_fast.trainer import selfcheck
 
     start = processes.Worker.__init__
 
     def start_with_standin(worker, target, *args, **kwargs):
-        on_cpu = any(isinstance(arg, Config) and arg.run.device == "cpu" for arg in args)  # as a warm start is
-        if on_cpu or target.startswith("tango_fast.grading"):  # graders never import torch
+        given = [each for arg in args for each in getattr(getattr(arg, "function", None), "args", ())]
+        on_cpu = any(isinstance(each, Config) and each.run.device == "cpu" for each in given)  # as a warm start is
+        if on_cpu or target.__module__.startswith("tango_fast.grading"):  # graders never import torch
             start(worker, target, *args, **kwargs)
         else:
-            start(worker, f"{__name__}:_child", target, pickle.dumps(args), **kwargs)
+            start(worker, _child, pickle.dumps((target, args)), **kwargs)
 
     processes.Worker.__init__ = start_with_standin
     devices.host_memory = lambda: 256 * 2**30  # the plan allows for the size of real CUDA processes

@@ -1,17 +1,18 @@
 """The paths that a machine with two GPUs chooses, what it refuses, and where a failed self-check sends its user."""
 
 import pytest
-from support import distance, naive_update, plain_model, random_groups, record_gradients, tiny_config
+from support import distance, naive_update, plain_model, prepared, random_groups, record_gradients, tiny_config
 from transformers import AutoConfig
 
+from tango_fast.checks.numerics import numerical_checks
 from tango_fast.config import AlgorithmConfig, RoleConfig, RunConfig
 from tango_fast.errors import InputError
-from tango_fast.launch.preflight import prepare
-from tango_fast.model.source import find_model
+from tango_fast.model import recurrent
+from tango_fast.model.find import find_model
+from tango_fast.runtime.devices import choose_compute
 from tango_fast.runtime.distributed import alone
 from tango_fast.runtime.trace import Trace
 from tango_fast.trainer.policy import Policy
-from tango_fast.trainer.selfcheck import numerical_checks
 from tango_fast.trainer.update import Update
 
 pytestmark = pytest.mark.standin
@@ -36,14 +37,14 @@ def test_an_update_on_the_tuned_path_is_near_the_naive_one(models):
     ("override", "message"),
     [
         ("run.processes=3", "3 processes on 2 GPUs"),
-        ("run.attention=flash", "flash-attn 2 is not installed"),
+        ("run.attention=flash", "no flash-attn for this card"),
         ("engine.fp8=true", "needs vLLM on a GPU"),
         ("memory.gpu_gib=2", "GiB on each GPU"),
     ],
 )
 def test_a_setting_that_the_gpus_cannot_meet_is_refused(tmp_path, override, message):
     with pytest.raises(InputError, match=message):
-        prepare(tiny_config(tmp_path, "run.device=cuda", override))
+        prepared(tiny_config(tmp_path, "run.device=cuda", override))
 
 
 @pytest.mark.parametrize("settings", [{"kernels": "torch", "attention": "sdpa"}, {"dtype": "float32"}], ids=str)
@@ -52,3 +53,26 @@ def test_the_plainer_paths_pass_their_checks_on_the_device(settings):
     with alone(RunConfig(liger=False, **settings)) as world:
         assert (world.compute.device.type, world.compute.attention) == ("cuda", "sdpa")
         assert [str(check) for check in numerical_checks(world.compute, [config]) if not check.passed] == []
+
+
+def test_the_self_check_tells_a_wrong_recurrent_kernel_at_the_models_own_head_size(monkeypatch):
+    """transformers sends its own model to flash-linear-attention too, wherever that is on a GPU."""
+    from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
+
+    sound, sizes = qwen.torch_chunk_gated_delta_rule, set()
+
+    def forgetful_on_a_gpu(q, k, v, g, **named):
+        sizes.add(q.shape[-1])
+        return sound(q, k, v, g - 3 * (q.device.type == "cuda"), **named)
+
+    config = AutoConfig.for_model(
+        "qwen3_5_text", num_hidden_layers=2, layer_types=["linear_attention", "full_attention"], head_dim=32
+    )
+    compute = choose_compute(RunConfig(kernels="torch"))
+    monkeypatch.setattr(recurrent, "find_spec", lambda name: True)
+    assert all(check.passed for check in numerical_checks(compute, [config]))
+    monkeypatch.setattr(qwen, "torch_chunk_gated_delta_rule", forgetful_on_a_gpu)
+    assert [check.path for check in numerical_checks(compute, [config]) if not check.passed] == [
+        "flash-linear-attention"
+    ]
+    assert sizes == {config.linear_key_head_dim} == {128}

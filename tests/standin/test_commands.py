@@ -19,6 +19,7 @@ from tango_fast.config import ROLES
 from tango_fast.model.synthetic import tiny_tokenizer
 
 pytestmark = pytest.mark.standin
+IN_CI = ("doctor", "tests", "plan")  # of the GPU check's parts; tests/benchmarks runs the others on the CPU
 
 
 @pytest.fixture(scope="module")
@@ -91,7 +92,16 @@ def test_a_run_saved_on_two_ranks_resumes_to_the_same_weights_and_is_evaluated(t
     for role in ROLES:
         assert distance(load_file(tmp_path / role / "model.safetensors"), unbroken[role]) == 0
     (tmp_path / "held.jsonl").write_text('{"question": "cat dog", "answer": "tg"}\n{"question": "a", "answer": "a"}\n')
-    main(["eval", str(tmp_path), str(tmp_path / "held.jsonl"), "eval.samples=2", f"--out={tmp_path}/scores"])
+    main(
+        [
+            "eval",
+            str(tmp_path),
+            str(tmp_path / "held.jsonl"),
+            "eval.samples=2",
+            "grading.reward=",
+            f"--out={tmp_path}/scores",
+        ]
+    )
     assert (tmp_path / "scores/summary.json").exists()
 
 
@@ -105,7 +115,9 @@ def test_sft_lowers_the_loss(tmp_path, small):
 
 
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize("part", gpu_check.PARTS)
+@pytest.mark.parametrize(
+    "part", [pytest.param(each, marks=[pytest.mark.long] * (each not in IN_CI)) for each in gpu_check.PARTS]
+)
 def test_each_part_of_gpu_check_passes_at_toy_size(part):
     _, (_, module, *arguments) = gpu_check.at_toy_size(part)
     command = [sys.executable, "-m", "standin", module, *arguments]

@@ -12,7 +12,7 @@ from standin.streams import DeviceError
 from tango_fast.config import AlgorithmConfig, RoleConfig, RunConfig
 from tango_fast.engines import weight_sync
 from tango_fast.model import attention
-from tango_fast.model.source import find_model
+from tango_fast.model.find import find_model
 from tango_fast.runtime.distributed import World, alone
 from tango_fast.runtime.trace import Trace
 from tango_fast.trainer.offload import Offloader
@@ -32,7 +32,7 @@ MISTAKES = {  # where, the function, the right text, the wrong text, the error
     "a host tensor in backward": (attention._Gather, "backward", "grad.new_zeros", "torch.zeros", MIXED),
     "int64 starts for varlen": (attention.Varlen, "__init__", "np.int32", "np.int64", "int32 starts"),
     "numpy of a device tensor": (World, "sum", "values.tolist()", "values.numpy().tolist()", "to numpy"),
-    "a host pointer": (_logprobs._TokenLogprobs, "forward", "hidden.new_empty", "torch.empty", "Triton kernel"),
+    "a host pointer": (_logprobs, "per_row", "hidden.new_empty", "torch.empty", "Triton kernel"),
     "dW in bf16": (_head.HeadGradients, "add", "out_dtype=total.dtype", "out_dtype=left.dtype", "addmm cannot"),
     "a host tensor to NCCL": (World, "sum", "return ", "dist.all_reduce(values.cpu()); return ", "gives NCCL"),
     "offload read too soon": (Offloader, "offload", "synchronize(self._device)", "pass", "the host has not waited"),

@@ -4,11 +4,18 @@ import pytest
 from support import completion
 
 from tango_fast.config import Config, GeneratorConfig
-from tango_fast.data.released import with_steps_as_read
 from tango_fast.model.synthetic import tiny_tokenizer
-from tango_fast.records import Reading
-from tango_fast.text.parsing import as_solution, solution_steps, split_steps, with_steps
-from tango_fast.text.prompts import Prompter
+from tango_fast.records import Verdict
+from tango_fast.text.parsing import (
+    answer_boxes,
+    as_solution,
+    read_verdict,
+    solution_format,
+    solution_steps,
+    split_steps,
+    with_steps,
+)
+from tango_fast.text.prompts import Prompter, read_template
 
 ANSWER = "<answer>\\boxed{7}</answer>"
 
@@ -58,7 +65,60 @@ def test_the_papers_format_is_shown_whole(text, steps):
     assert f"\n{text}\nSteps to check: {steps}" in verifier.tokenizer.decode(verifier.ask_to_verify("q", text))
 
 
-def test_a_given_solution_loses_its_thinking_unless_version_0_2_began_the_run():
+def test_a_given_solution_loses_its_thinking():
     text = "<think>Hm\nno</think>So 7."
     assert with_steps(text, "tags") == as_solution(["So 7."], "tags")
-    assert with_steps_as_read(text, "tags", Reading.V0_2) == as_solution(["<think>Hm", "no</think>So 7."], "tags")
+
+
+BLOCKS = (
+    "<step_verification>\n<step>%s \\boxed{CORRECT}</step>\n</step_verification>\n"
+    "<final_verification>\\boxed{CORRECT}</final_verification>"
+)
+SOLUTION = "<think>\n<step>a</step>\n<step>b</step>\n<step>c</step>\n</think>\n" + ANSWER
+
+
+@pytest.mark.parametrize(
+    "thinking", ["", "<think>Hm.</think>", f"<think>It says {SOLUTION}; {BLOCKS}?</think>", "Hm.</think>"]
+)
+@pytest.mark.parametrize("reason", ["Fine.", "It ends in </think>.", "It starts with <think>."])
+def test_a_verification_that_runs_on_loses_only_its_format_score(thinking, reason):
+    said = thinking + BLOCKS % reason
+    assert read_verdict(said, 1, 1.0) == Verdict((True,), True, 1.0)
+    example = read_template("verifier", "", "tags")
+    for start in (0, example.index("Example problem"), example.index("<think>"), example.index("</think>")):
+        for end in range(start + 1, len(example), 7):
+            assert read_verdict(f"{said}\n\n{example[start:end]}", 1, 1.0) == Verdict((True,), True, 0.0)
+
+
+@pytest.mark.parametrize(
+    ("style", "text", "run_on"),
+    [
+        ("tags", SOLUTION, "Example problem"),
+        ("tags", SOLUTION, "<think>\n"),
+        ("tags", "<think>Hm</think><step>a</step><step>b</step><step>c</step>" + ANSWER, "<think>\n"),
+        ("paragraphs", "a\n\nb\n\nSo \\boxed{7}.", "Example problem"),
+    ],
+)
+def test_a_solution_that_runs_on_into_another_example_is_read_without_it(style, text, run_on):
+    example = read_template("generator", "", style)
+    example = example[example.index(run_on) :]
+    verifier = prompter("verifier", style)
+    for end in range(len("Example problem:"), len(example), 7):
+        whole = f"{text}\n\n{example[:end]}"
+        assert answer_boxes(whole) == ["7"] and solution_format(whole, style) == 1
+        assert solution_steps(whole, style) == solution_steps(text, style)
+        assert (
+            "rectangle" not in verifier.tokenizer.decode(verifier.ask_to_verify("q", whole)).rpartition("Problem: q")[2]
+        )
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "I put it in \\boxed{}.\nProblem: find x.\n<think>Hm</think>\\boxed{7}",
+        "Perhaps \\boxed{3}. <think>No.</think> \\boxed{7}",
+        "<think>\\boxed{3}\nProblem: the sign.</think>\\boxed{7}",
+    ],
+)
+def test_second_thoughts_are_no_other_example(text):
+    assert answer_boxes(text) == ["7"]

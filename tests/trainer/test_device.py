@@ -13,13 +13,13 @@ from support import (
     distance,
     naive_update,
     plain_model,
+    prepared,
     random_groups,
     read_jsonl,
     record_gradients,
     write_model,
 )
 
-from tango_fast.commands.train import train
 from tango_fast.config import (
     AlgorithmConfig,
     Config,
@@ -32,15 +32,15 @@ from tango_fast.config import (
     VerifierConfig,
 )
 from tango_fast.data import letters
-from tango_fast.launch.preflight import prepare
-from tango_fast.launch.training import build_trainer
+from tango_fast.model.find import find_model
 from tango_fast.model.packing import filler
-from tango_fast.model.source import find_model
 from tango_fast.model.synthetic import tiny_tokenizer
 from tango_fast.runtime.distributed import alone
 from tango_fast.runtime.trace import Trace
 from tango_fast.trainer.policy import Policy
 from tango_fast.trainer.update import Update
+from tango_fast.training.build import build_trainer
+from tango_fast.training.start import train
 from tango_kernels import policy_loss
 
 pytestmark = pytest.mark.slow
@@ -116,7 +116,7 @@ def held_bytes(device):
 def test_memory_is_level_over_20_cycles_with_saves(tmp_path):
     switches = {"memory__sharing": "engines", "memory__offload": "idle_role", "generator__lr": 1e-6}
     switches |= {"generator__max_response_tokens": 4, "verifier__max_response_tokens": 4}
-    job, held = prepare(whole_run(tmp_path, run__steps=41, **switches)), []
+    job, held = prepared(whole_run(tmp_path, run__steps=41, **switches)), []
     with alone(job.config.run) as world, build_trainer(world, job) as scheduler:
         for step in range(1, 42):
             if scheduler.step(step).plan.role == "generator":

@@ -13,16 +13,16 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AutoConfig
 
 from benchmarks.update import STILL, our_update
+from tango_fast.checks import numerics as selfcheck
+from tango_fast.checks.engine import speculation_checks
 from tango_fast.cli import main
 from tango_fast.config import AlgorithmConfig
 from tango_fast.engines.client import Engine
 from tango_fast.errors import RunError
-from tango_fast.launch.engine_check import speculation_checks
 from tango_fast.model import attention
+from tango_fast.model.find import find_model
 from tango_fast.model.packing import pack
-from tango_fast.model.source import find_model
 from tango_fast.runtime.devices import choose_compute
-from tango_fast.trainer import selfcheck
 from tango_fast.trainer.policy import Policy
 from tango_kernels import _head
 
@@ -81,7 +81,7 @@ def test_torchs_own_varlen_function_takes_our_call():
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="the older meta kernel does not know out_dtype")
 def test_the_gpu_matmul_that_sums_dw_in_fp32_is_a_valid_call():
     hidden, weight, grad = (torch.empty(size, dtype=torch.bfloat16, device="meta") for size in [(8, 4), (9, 4), (8, 9)])
-    gradients = _head.HeadGradients(hidden, weight, (True, True))
+    gradients = _head.HeadGradients(hidden, weight, (True, True, False))
     gradients.add(slice(0, 8), grad)
     assert (gradients.weight.dtype, gradients.weight.shape) == (torch.float32, weight.shape)
 
@@ -131,7 +131,7 @@ def test_a_wrong_entropy_gradient_and_a_kernel_that_cannot_run_are_caught(monkey
         _head.torch_gradient(logits, tokens, scaling, entropy, d_logp, 0 * d_entropy)
 
     monkeypatch.setattr("tango_kernels._policy_loss.torch_gradient", without_entropy)
-    found = failures(replace(COMPUTE, dtype=torch.bfloat16, attention="flash"))
+    found = failures(replace(COMPUTE, dtype=torch.bfloat16, attention="flash-attn-4"))
     assert found == ["policy loss", "attention, 4/2 heads of 128", "qwen3 decoder"]
 
 

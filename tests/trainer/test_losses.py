@@ -10,11 +10,11 @@ from support import DEVICE, completion, distance, plain_logprobs, plain_model, r
 from benchmarks.update import STILL, drift
 from tango_fast.algorithm.rewards import generator_group, overlong_penalty
 from tango_fast.algorithm.schedule import lr_at
-from tango_fast.config import AlgorithmConfig
+from tango_fast.config import AlgorithmConfig, Config
 from tango_fast.config_file import build_config
 from tango_fast.errors import InputError
+from tango_fast.model.find import find_model
 from tango_fast.model.packing import pack
-from tango_fast.model.source import find_model
 from tango_fast.records import Attempt, Episode, Grade, Group, Problem, Solution
 from tango_fast.runtime.trace import Trace
 from tango_fast.trainer.losses import check_functions, gspo, policy_head
@@ -32,9 +32,9 @@ def test_the_check_at_the_start_offers_every_documented_argument(tmp_path):
         "    return (logprobs - old_logprobs + ref_logprobs + entropy) * advantages / sum(lengths)\n"
     )
     algorithm = AlgorithmConfig(advantage=f"{path}:advantage", loss=f"{path}:loss")
-    assert check_functions(algorithm).keys() == {"advantage", "loss"}
+    assert check_functions(Config(algorithm=algorithm)).keys() == {"algorithm.advantage", "algorithm.loss"}
     with pytest.raises(InputError, match=r"algorithm\.loss"):
-        check_functions(replace(algorithm, kl_coef=0.0))  # ref_logprobs is then None
+        check_functions(Config(algorithm=replace(algorithm, kl_coef=0.0)))  # ref_logprobs is then None
 
 
 @pytest.mark.parametrize("cispo", [False, True])
@@ -121,14 +121,14 @@ def test_a_users_loss_that_spells_out_ppo_gives_ppos_update(learn):
         return -advantages * (logprobs - old_logprobs).exp()
 
     groups, settings = random_groups([[5, 9, 2], [12, 3, 7]]), {"loss_mean": "sequence", "importance_cap": 1.5}
-    (stats, found), (usual, expected) = learn(groups, {"loss": ppo}, **settings), learn(groups, **settings)
+    (stats, found), (usual, expected) = learn(groups, {"algorithm.loss": ppo}, **settings), learn(groups, **settings)
     assert distance(found, expected) < 1e-5 and stats.loss == pytest.approx(usual.loss, abs=1e-6)
 
 
 def test_dr_grpo_is_rewards_less_their_mean_over_a_constant_length(learn):
     groups, plain = random_groups([[5, 9, 2], [12, 3, 7]], seed=3), {"alpha": 0.0, "kl_coef": 0, "entropy_coef": 0}
     stats, found = learn(groups, divide_by_std=False, loss_mean="constant", **plain)
-    _, by_token = learn(groups, {"advantage": lambda rewards: rewards - rewards.mean()}, **plain)
+    _, by_token = learn(groups, {"algorithm.advantage": lambda rewards: rewards - rewards.mean()}, **plain)
     assert stats.grad_norm > 1e-3 and distance(found, {name: each * 38 / 300 for name, each in by_token.items()}) < 1e-5
 
 
@@ -141,7 +141,7 @@ def test_a_users_advantage_sees_the_step_rewards_on_their_tokens(learn):
     judged = zip(group.responses, [(0, 2), ()], [((True, False),), (None,)], strict=True)
     learn(
         [replace(group, responses=tuple(replace(r, step_ends=e, judgements=j) for r, e, j in judged))],
-        {"advantage": summed},
+        {"algorithm.advantage": summed},
     )
     assert seen == [[0.5, 0, -0.5, 0, 0]]
 
@@ -152,7 +152,7 @@ def test_a_truncated_response_is_masked_but_stays_in_its_groups_baseline(learn):
     cut = replace(last, completion=replace(last.completion, truncated=True))
     stats, found = learn([Group(0, group.prompt, (*whole, cut))], alpha=0.0, mask_truncated=True, divide_by_std=False)
     _, expected = learn(
-        [Group(0, group.prompt, tuple(whole))], {"advantage": lambda rewards: rewards - 1 / 3}, alpha=0.0
+        [Group(0, group.prompt, tuple(whole))], {"algorithm.advantage": lambda rewards: rewards - 1 / 3}, alpha=0.0
     )
     assert stats.tokens == 14 and distance(found, expected) < 1e-5
 
@@ -188,7 +188,7 @@ def test_the_rate_follows_the_roles_own_updates(kind, rates):
 def test_a_wrong_function_is_refused_before_any_model_loads(tmp_path, key, code, cause):
     (tmp_path / "own.py").write_text(code)
     with pytest.raises(InputError, match=cause):
-        check_functions(AlgorithmConfig(**{key: f"{tmp_path}/own.py:f"}))
+        check_functions(Config().changed({f"algorithm.{key}": f"{tmp_path}/own.py:f"}))
 
 
 def test_an_overlong_solution_loses_reward():

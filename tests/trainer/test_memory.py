@@ -9,10 +9,10 @@ from support import CPU, distance, naive_update, plain_model, random_groups, rec
 
 from tango_fast.config import AlgorithmConfig, RoleConfig
 from tango_fast.model import lora
-from tango_fast.model.source import find_model
+from tango_fast.model.find import find_model
 from tango_fast.runtime.distributed import launch
 from tango_fast.runtime.trace import Trace
-from tango_fast.trainer.policy import Policy
+from tango_fast.trainer.policy import Policy, _local
 from tango_fast.trainer.update import Update
 
 pytestmark = pytest.mark.slow
@@ -45,7 +45,7 @@ def three_updates(world, folder, settings=SETTINGS, shard_ranks=0, on_host=False
                 value for state in policy.optimizer.state.values() for key, value in state.items() if key != "step"
             ]
             held = [*policy.model.parameters(), *moments, *(policy.reference.parameters() if policy.reference else [])]
-            assert not any(tensor._local_tensor.untyped_storage().nbytes() for tensor in held)
+            assert not any(_local(tensor).untyped_storage().nbytes() for tensor in held)
             assert distance(weights(policy), before) == 0  # an engine can wake from a offloaded role
             policy.offloader.fetch()
             policy.offloader.wait()
@@ -87,3 +87,21 @@ def test_lora_has_pefts_gradient_with_the_base_as_reference_and_merges_as_peft_d
     ((_, _, expected),) = naive_update(stock.base_model.model, plain_model(models[kind]), GROUPS, still, ALGORITHM, 0.3)
     assert distance(gradients[0], expected) < 1e-5
     assert distance(merged, dict(stock.merge_and_unload().named_parameters())) < 1e-6
+
+
+def two_snapshots(world, folder):
+    policy = Policy(find_model(str(folder)), SETTINGS, world.sharded_over(1), with_reference=True)
+    found = []
+    for _ in range(2):
+        learn(policy)
+        saved = {name: tensor._local_tensor for name, tensor in policy.snapshot().items()}
+        state = policy._training_state()
+        assert all(torch.equal(tensor, state[name]._local_tensor) for name, tensor in saved.items())
+        found.append({name: tensor.data_ptr() for name, tensor in saved.items()})
+    return sorted(state), world.gather(found)
+
+
+def test_snapshots_reuse_their_buffers_and_each_tensor_is_copied_by_one_of_a_models_copies(models):
+    names, ranks = launch(replace(CPU, processes=2), two_snapshots, models["llama"])
+    assert all(first == second != {} for first, second in ranks)
+    assert sorted(name for first, _ in ranks for name in first) == names

@@ -14,6 +14,7 @@ from support import (
     distance,
     naive_update,
     plain_model,
+    prepared,
     random_groups,
     record_gradients,
     tiny_config,
@@ -26,14 +27,13 @@ from benchmarks.update import STILL, drift, our_update
 from tango_fast.config import AlgorithmConfig
 from tango_fast.engines.spec import EngineSpec
 from tango_fast.engines.torch_engine import TorchEngine
-from tango_fast.launch.preflight import prepare
-from tango_fast.launch.training import build_trainer
-from tango_fast.model.source import find_model
+from tango_fast.model.find import find_model
 from tango_fast.records import Group, Request, Response
 from tango_fast.runtime.distributed import alone
 from tango_fast.runtime.trace import Trace
 from tango_fast.trainer.policy import Policy
 from tango_fast.trainer.update import Update
+from tango_fast.training.build import build_trainer
 
 # Prompts over three tokens, so that they are often equal, or prefixes of one another.
 PROMPTS = st.lists(st.integers(0, 2), min_size=1, max_size=5)
@@ -91,7 +91,7 @@ def test_what_an_update_computes(world, models, recompute, passes):
 
 def test_no_reference_is_loaded_when_beta_is_0(models, tmp_path):
     switches = "algorithm.kl_coef=0", "verifier.enabled=false", "engine.kind=torch"
-    job = prepare(tiny_config(tmp_path, f"generator.model={models['llama']}", *switches))
+    job = prepared(tiny_config(tmp_path, f"generator.model={models['llama']}", *switches))
     with alone(CPU) as world, build_trainer(world, job) as scheduler:
         assert scheduler.colocator.policies["generator"].reference is None
 
@@ -132,6 +132,6 @@ def test_the_torch_engine_computes_a_shared_prefix_once_and_no_finished_sequence
     rows, lengths = rows_through(sampler._model.model.embed_tokens), [2, 9, 3, 9, 4, 5]
     for key, length in enumerate(lengths):  # two problems of 11 tokens behind a template of 100
         sampler.add(key, Request(np.array([1] * 100 + [2 + key // 3] * 11, np.int32), key, length))
-    finished = {key: step for step in range(1, 10) for key, _ in sampler.step()}
+    finished = {key: step for step in range(1, 10) for key, _ in sampler.step().finished}
     assert sum(rows) == 100 + 2 * 10 + sum(lengths)
     assert finished == {0: 2, 1: 9, 2: 3, 3: 9, 4: 2 + 4, 5: 3 + 5}  # 4 and 5 start as soon as a row is free

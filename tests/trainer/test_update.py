@@ -19,14 +19,15 @@ from support import (
 )
 
 from tango_fast.config import AlgorithmConfig, RoleConfig
+from tango_fast.model.find import find_model
 from tango_fast.model.packing import pack
-from tango_fast.model.source import find_model
 from tango_fast.records import Group, Response
 from tango_fast.runtime.distributed import alone, launch
 from tango_fast.runtime.trace import Trace
+from tango_fast.scorers.reward_model import labelled_text
 from tango_fast.trainer.policy import Policy
-from tango_fast.trainer.sft import example, sft_step
 from tango_fast.trainer.update import Update
+from tango_fast.training.sft import sft_step
 
 LENGTHS = [[5, 1, 9], [30, 12, 2], [3, 3, 3], [17, 8, 21], [2, 6, 4], [11, 40, 7]]
 SETTINGS = RoleConfig(lr=1e-3, temperature=0.8, micro_batch_tokens=16384, recompute_layers=0, grad_clip=0.5)
@@ -176,7 +177,7 @@ def test_log_probs_follow_an_update_that_came_after_a_no_grad_pass(world, models
 
 
 def test_sft_takes_the_cross_entropy_gradient(world, models):
-    examples = [example(g.prompt, g.responses[0].completion.tokens) for g in random_groups(LENGTHS)]
+    examples = [Group(0, g.prompt, (labelled_text(g.responses[0].completion.tokens),)) for g in random_groups(LENGTHS)]
     settings = RoleConfig(micro_batch_tokens=40, grad_clip=1e9)
     policy = Policy(find_model(str(models["qwen2"])), settings, world, with_reference=False)
     gradients, model = record_gradients(policy), plain_model(models["qwen2"])

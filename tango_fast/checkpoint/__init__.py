@@ -1,1 +1,0 @@
-"""Saving a run, and taking it up again."""

@@ -1,0 +1,1 @@
+"""The commands that only sample: `eval`, `audit`, `verify`, `solve` and `distill`."""

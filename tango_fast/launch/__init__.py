@@ -1,1 +1,0 @@
-"""From a config to a running trainer or inference service."""

@@ -1,1 +1,0 @@
-"""Metrics, warnings, trackers and the report."""

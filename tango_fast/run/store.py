@@ -1,0 +1,152 @@
+"""A run's checkpoints on disk: which are whole, and committing one. docs/checkpoints.md has the format."""
+
+import json
+import re
+import shutil
+import zlib
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
+from tango_fast.config import Role
+from tango_fast.errors import InputError, first_line, log, warn
+from tango_fast.records import Completion
+from tango_fast.runtime.files import publish, write_json
+
+FORMAT = 1
+SAVED = "saved"
+_STATE = "state.json"
+_MANIFEST = "manifest.json"
+_AHEAD = "samples.safetensors"
+
+
+@dataclass(frozen=True)
+class RunState:
+    """All that a run carries besides tensors. Its data position, schedule and seeds follow from `step`."""
+
+    step: int = 0  # the last one that was finished
+    class_averages: tuple[float, float] = (0.0, 0.0)  # right, wrong
+    optimizer_steps: Mapping[Role, int] = field(default_factory=dict)
+    skipped_in_a_row: Mapping[Role, int] = field(default_factory=dict)
+
+
+def checksum(path: Path) -> list[int]:
+    """[size, CRC-32]"""
+    size = 0
+    crc = 0
+    with path.open("rb") as file:
+        while block := file.read(2**24):
+            size = size + len(block)
+            crc = zlib.crc32(block, crc)
+    return [size, crc]
+
+
+class CheckpointStore:
+    def __init__(self, run: Path) -> None:
+        self.folder = run / "checkpoints"
+
+    def path(self, step: int, suffix: str = "") -> Path:
+        return self.folder / f"step-{step:06d}{suffix}"
+
+    def steps(self) -> list[int]:
+        """Of the committed ones, newest first."""
+        names = (re.fullmatch(r"step-(\d{6,})", path.name) for path in self.folder.glob("step-*"))
+        return sorted((int(name[1]) for name in names if name), reverse=True)
+
+    def commit(self, state: RunState, checksums: dict[str, list[int]], keep: int) -> None:
+        """Make the `.partial` folder a checkpoint. Only then are older ones deleted."""
+        partial = self.path(state.step, ".partial")
+        write_json(partial / _STATE, {"format": FORMAT, **asdict(state)})
+        checksums = checksums | {path.name: checksum(path) for path in partial.iterdir() if path.name not in checksums}
+        write_json(partial / _MANIFEST, checksums)
+        publish(partial, self.path(state.step))
+        for step in self.steps()[keep:]:
+            self._delete(step)
+        with suppress(OSError):  # it outlives this folder, to tell a run that has lost its checkpoints from a new one
+            self.folder.with_name(SAVED).touch()
+
+    def make_room(self, size: float) -> None:
+        for step in self.steps()[:0:-1]:
+            if shutil.disk_usage(self.folder).free < size:
+                warn("the disk is nearly full, so the checkpoint of step %d is deleted early", step)
+                self._delete(step)
+
+    def _delete(self, step: int) -> None:
+        shutil.rmtree(self.path(step).rename(self.path(step, ".partial")))
+
+    def newest_whole(self, gather: Callable[[Any], list[Any]] = lambda value: [value], rank: int = 0) -> RunState:
+        """The ranks share the reading. Without any checkpoint, this is the state before the first step."""
+        everyones = gather(self.steps())
+        faults: list[str] = []
+        for step in everyones[0]:
+            fault = next(filter(None, gather(self.fault(step, rank, len(everyones)))), None)
+            if not fault:
+                if rank == 0:
+                    for each in faults:
+                        log.warning("%s; using step %d instead", each, step)
+                return self.state(step)
+            faults.append(fault)
+        if faults:
+            raise InputError(f"{'; '.join(faults)}. None is whole: restore one, or choose another run.dir")
+        return RunState()
+
+    def fault(self, step: int, rank: int = 0, ranks: int = 1) -> str | None:
+        """What is wrong with this rank's share of the files, if anything."""
+        folder = self.path(step)
+        name = _MANIFEST
+        try:
+            checksums = json.loads((folder / _MANIFEST).read_bytes())
+            for name in sorted({*checksums, _STATE, ".metadata", *(f.name for f in folder.glob("*.distcp"))})[
+                rank::ranks
+            ]:
+                if Path(name).name != name or checksum(folder / name) != checksums[name]:
+                    raise ValueError("its size or checksum is wrong")
+        except (OSError, ValueError, TypeError, LookupError) as error:
+            return f"checkpoint {folder} is damaged ({name}: {getattr(error, 'strerror', None) or first_line(error)})"
+        return None
+
+    def state(self, step: int) -> RunState:
+        stored = json.loads((self.path(step) / _STATE).read_bytes())
+        written = stored.pop("format")
+        if written != FORMAT:
+            raise InputError(
+                f"checkpoint {self.path(step)} has format {written}, newer than {FORMAT}: upgrade tango-fast"
+            )
+        return RunState(**stored | {"class_averages": tuple(stored["class_averages"])})
+
+    def tidy(self, step: int) -> None:
+        """Before going on from this step: drop unfinished folders, and set the damaged later ones aside."""
+        for partial in self.folder.glob("step-*.partial"):
+            shutil.rmtree(partial)
+        for later in (each for each in self.steps() if each > step):
+            copies = len(list(self.folder.glob(self.path(later, ".damaged*").name)))
+            self.path(later).rename(self.path(later, f".damaged-{copies}" if copies else ".damaged"))
+
+
+def write_samples(folder: Path, samples: Mapping[int, Completion]) -> None:
+    """What was sampled ahead for later steps. The weights that sampled it may be gone."""
+    index = [(key, len(each.tokens), each.truncated, each.version) for key, each in samples.items()]
+    columns = {
+        "index": np.array(index, np.int64),
+        "tokens": np.concatenate([each.tokens for each in samples.values()]),
+        "logprobs": np.concatenate([each.logprobs for each in samples.values()]),
+    }
+    save_file(columns, folder / _AHEAD)
+
+
+def read_samples(folder: Path) -> dict[int, Completion]:
+    if not (folder / _AHEAD).exists():
+        return {}
+    stored = load_file(folder / _AHEAD)
+    samples = {}
+    start = 0
+    for key, length, truncated, version in stored["index"].tolist():
+        rows = slice(start, start + length)
+        start += length
+        samples[key] = Completion(stored["tokens"][rows], stored["logprobs"][rows], bool(truncated), version)
+    return samples

@@ -1,0 +1,186 @@
+"""What `train` and `sft` do alike after each step, so that no run is lost: log it, and save when it is due."""
+
+import logging
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from pathlib import Path
+
+from torch.distributed.tensor import DTensor
+from tqdm import tqdm
+from tqdm.contrib.logging import logging_redirect_tqdm
+
+from tango_fast.config import Config, Role
+from tango_fast.errors import Fault, Note, RunError, explained, log
+from tango_fast.model.origin import Origin, step_of
+from tango_fast.records import Completion
+from tango_fast.run import tensors
+from tango_fast.run.folder import LAST_FAULT, METRICS, SAMPLES, WARNINGS, Row, append_rows, snapshot_folder
+from tango_fast.run.record import RunRecord
+from tango_fast.run.store import CheckpointStore, RunState
+from tango_fast.run.trackers import tracking
+from tango_fast.runtime.distributed import World
+from tango_fast.runtime.files import set_aside, write_text
+from tango_fast.text.prompts import template_of
+from tango_fast.trainer.policy import Policy
+
+_SHOWN = ("role", "accuracy", "loss")
+
+
+class RunWriter:
+    """Its calls are collectives, and rank 0 writes."""
+
+    def __init__(self, world: World, record: RunRecord, start: RunState, notes: list[Note]) -> None:
+        """`notes` grows with whatever is logged."""
+        self.state = start
+        self.folder = Path(record.config.run.dir)
+        self._world = world
+        self._record = record
+        self._config = record.config
+        self._notes = notes
+        self._saved = start.step
+        self._ahead: Mapping[int, Completion] = {}
+        self._policies: dict[Role, Policy] = {}
+        self._copies: dict[str, DTensor] = {}  # of the last finished step, where the next one may fail half done
+        self._store = CheckpointStore(self.folder)
+        self._saver = tensors.Saver(self._store, world, self._config.checkpoint.keep)
+        self._stack = ExitStack()
+        self._stack.callback(self._saver.close)
+        self._stack.enter_context(logging_redirect_tqdm())
+        self.track = self._stack.enter_context(tracking(self._config, start.step, world.rank))
+
+    def restored(self, role: Role, policy: Policy) -> Policy:
+        """From the checkpoint. Unless it is frozen, it is saved from now on."""
+        if role in self.state.optimizer_steps:
+            state = policy.to_restore(self.state.optimizer_steps[role], self.state.skipped_in_a_row[role])
+            tensors.load(self._store.path(self.state.step), {f"{role}/{name}": each for name, each in state.items()})
+        if not policy.settings.frozen:
+            self._policies[role] = policy
+        return policy
+
+    def steps(self) -> Iterator[int]:
+        """Those still to take. A terminal gets a bar, and a file or a pipe a line for each."""
+        steps = range(self.state.step + 1, self._config.run.steps + 1)
+        bar = tqdm(
+            steps, total=steps.stop - 1, initial=self.state.step, unit="step", disable=self._world.rank > 0 or None
+        )
+        self._bar = self._stack.enter_context(bar)
+        return iter(bar)
+
+    def log(self, row: Row, samples: Sequence[Row] = ()) -> Fault | None:
+        """Returns why the run must stop, if it must."""
+        step = row["step"]
+        self.track(step, row)
+        shown = {key: f"{row[key]:.3g}" if isinstance(row[key], float) else row[key] for key in _SHOWN if key in row}
+        self._bar.set_postfix(shown, refresh=False)
+        if self._bar.disable and self._world.rank == 0:
+            log.info("step %d of %d: %s", step, self._config.run.steps, ", ".join(map(" ".join, shown.items())))
+        warned = self._world.gather([note.text for note in self._notes if note.level >= logging.WARNING])
+        self._notes.clear()
+        warnings = [{"step": step, "message": message} for message in dict.fromkeys(chain(*warned))]
+        logs = {SAMPLES: samples, METRICS: [row], WARNINGS: warnings}
+
+        def append() -> None:
+            for name in [name for name in logs if logs[name]]:
+                append_rows(self.folder / name, logs[name])
+                del logs[name]  # it is called again after a full disk
+
+        return self.write(append)
+
+    def finished(
+        self, step: int, class_averages: tuple[float, float] = (0.0, 0.0), ahead: Mapping[int, Completion] | None = None
+    ) -> None:
+        """`ahead` is what this rank has sampled for later steps."""
+        self._ahead = ahead or {}
+        skipped = {role: policy.skipped_in_a_row for role, policy in self._policies.items()}
+        for role, count in skipped.items():
+            if count >= self._config.run.max_skipped_steps:
+                raise RunError(f"{count} {role} gradients in a row were not finite: lower {role}.lr")
+        self._saver.check()
+        self.state = RunState(step, class_averages, {role: p.steps for role, p in self._policies.items()}, skipped)
+        if _may_fail_half_done(self._config):
+            self._copies = self._copied()
+        if self._config.checkpoint.every and step % self._config.checkpoint.every == 0:
+            self._save()
+        if self._config.checkpoint.snapshots and step % self._config.checkpoint.snapshots == 0:
+            self.export(snapshot_folder(self.folder, step))
+
+    def end(self) -> int:
+        """Returns the last step that was finished. After the run's last, it also writes the models."""
+        if self._saved < self.state.step:
+            self._save()
+        self._saver.wait()
+        if self.state.step == self._config.run.steps:
+            self.write(self._keep_earlier_models)
+            self.export(self.folder)
+        return self.state.step
+
+    def export(self, folder: Path) -> None:
+        """The weights alone, of each role that trains."""
+        for role, policy in self._policies.items():
+            policy.save(folder / role, Origin(role, template_of(self._config, role), self._config, self.state.step))
+
+    def write(self, work: Callable[[], object]) -> Fault | None:
+        """Rank 0 writes something to the run's folder. On a full disk it makes room and tries again, and says so."""
+        fault = None
+        try:
+            if self._world.rank == 0:
+                work()
+        except OSError as error:
+            fault = Fault(explained(error))
+        fault = self._world.gather(fault)[0]
+        if fault:
+            self._make_room(math.inf)
+            with suppress(OSError):
+                if self._world.rank == 0:
+                    work()
+        return fault
+
+    def stop_if(self, fault: Fault | None) -> None:
+        """Save the steps so far, and end the run."""
+        if fault:
+            step = self.end()
+            self.write(replace(self._record, fault=fault).write)
+            self.write(partial(write_text, self.folder / LAST_FAULT, fault.message + "\n"))
+            raise RunError(f"the run was saved after step {step}, and stopped: {fault.message}")
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def _keep_earlier_models(self) -> None:
+        """Those that a run ended with before it was extended become a snapshot."""
+        for model in filter(Path.exists, (self.folder / role for role in self._policies)):
+            step = step_of(model)
+            snapshot = snapshot_folder(self.folder, step or 0) / model.name
+            if step is None:
+                set_aside(model)
+            elif step != self.state.step and not snapshot.exists():
+                os.renames(model, snapshot)
+
+    def _make_room(self, size: float) -> None:
+        """Where the disk has not these bytes free, old checkpoints go early. The newest never does."""
+        self._saver.wait()
+        if self._world.rank == 0:
+            self._store.make_room(size)
+        self._world.gather(None)
+
+    def _copied(self) -> dict[str, DTensor]:
+        self._saver.wait()  # it reads the buffers that are now to be filled
+        return {f"{role}/{n}": copy for role, p in self._policies.items() for n, copy in p.snapshot().items()}
+
+    def _save(self) -> None:
+        copies = self._copies or self._copied()
+        samples = {key: sample for part in self._world.gather(self._ahead) for key, sample in part.items()}
+        self._make_room(sum(self._world.gather(sum(copy.to_local().nbytes for copy in copies.values()))))
+        self._saver.start(self.state, copies, samples)
+        self._saved = self.state.step
+
+
+def _may_fail_half_done(config: Config) -> bool:
+    """Whether a user's function is called after a step has changed some weights."""
+    has_own = bool(config.functions.keys() & {"algorithm.advantage", "algorithm.loss"})
+    return has_own and (config.scorer.rates or config.algorithm.epochs * config.algorithm.mini_batches > 1)

@@ -1,0 +1,98 @@
+"""Calls functions in child processes, and brings back their results or their errors."""
+
+import pickle
+import signal
+import traceback
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tango_fast.errors import InputError, RunError, Stopped, described, explained, show_log
+from tango_fast.runtime import signals
+from tango_fast.runtime.processes import Worker, write_output_to
+
+_parent: list[Connection] = []  # in a child
+
+
+class Call(NamedTuple):
+    name: str  # for errors, as in "rank 1"
+    function: Callable[[], object]
+    env: Mapping[str, str] | None = None
+    output: Path | None = None  # a file for all that it prints
+
+
+class _Told(NamedTuple):
+    value: object
+
+
+def tell_parent(value: object) -> None:
+    """For the listener that `call_all` was given."""
+    _parent[0].send(_Told(value))
+
+
+def call_all(calls: Sequence[Call], at_once: int = 0, listener: Callable[[Any], None] | None = None) -> list[Any]:
+    """The first error ends them all. Once this process is asked to stop, it asks them, and waits for their results.
+
+    With `at_once` they are independent jobs that take turns, and those that have not begun by then are left out.
+    """
+    waiting = deque(enumerate(calls))
+    running: dict[int, Worker] = {}
+    results: list[object] = [None] * len(calls)
+    with ExitStack() as stack:
+        while waiting or running:
+            while waiting and len(running) < (at_once or len(calls)):
+                number, call = waiting.popleft()
+                if not (at_once and signals.requested()):
+                    running[number] = Worker(_answer, call, env=call.env)
+                    stack.callback(running[number].kill)
+            if signals.requested():
+                for worker in running.values():
+                    worker.process.terminate()  # again and again, since one that is still starting ignores it
+            ready = wait([worker.connection for worker in running.values()], timeout=0.5)
+            for number in [number for number, worker in running.items() if worker.connection in ready]:
+                reply = _reply(calls, running, number)
+                if isinstance(reply, _Told) and listener:
+                    listener(reply.value)
+                elif not isinstance(reply, _Told):
+                    results[number] = reply
+                    worker = running.pop(number)
+                    if at_once:
+                        worker.kill()
+    return results
+
+
+def _reply(calls: Sequence[Call], running: Mapping[int, Worker], number: int) -> object:
+    def death_of(dead: int) -> RunError:
+        where = f"see {calls[dead].output}" if calls[dead].output else "its output is above"
+        return RunError(f"{calls[dead].name} {running[dead].ending()}; {where}")
+
+    try:
+        reply = running[number].connection.recv()
+    except (EOFError, OSError):
+        raise death_of(number) from None
+    if isinstance(reply, InputError | RunError) or (isinstance(reply, Stopped) and not signals.requested()):
+        dead = [each for each, worker in running.items() if worker.process.poll() is not None]
+        raise death_of(dead[0]) if dead else reply  # a death is the cause of its peers' errors
+    return reply
+
+
+def _answer(parent: Connection, call: Call) -> None:
+    _parent.append(parent)
+    if call.output:
+        write_output_to(call.output)
+    show_log()
+    try:
+        with signals.listening(signal.SIGTERM):
+            result = call.function()
+    except (InputError, RunError, Stopped) as error:
+        result = error
+    except OSError as error:
+        result = RunError(explained(error))
+    except Exception as error:
+        traceback.print_exc()
+        result = RunError(f"{call.name} failed with {described(error)}")
+    parent.send_bytes(pickle.dumps(result))  # by value: `send` would try to share any tensors
+    parent.recv()  # stay until killed, so that no peer reports a broken connection

@@ -1,0 +1,1 @@
+"""Training: one start-up, and the loops of RL and SFT."""

@@ -1,0 +1,244 @@
+"""One start-up for `train`, `sft` and `distill`: the cheap checks first, downloads last, and then the ranks."""
+
+import logging
+import signal
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing, nullcontext
+from dataclasses import replace
+from datetime import date
+from functools import partial
+from pathlib import Path
+
+import torch
+from filelock import FileLock
+
+from tango_fast.algorithm.schedule import derive_seed
+from tango_fast.checks.numerics import require_agreement
+from tango_fast.config import BUILTIN, ROLES, Command, Config, Role, RunConfig
+from tango_fast.data import letters
+from tango_fast.data.load import mixture_of
+from tango_fast.data.store import Problems
+from tango_fast.errors import InputError, Note, RunError, Stopped, log, noting, progress
+from tango_fast.model.shape import Shape
+from tango_fast.model.synthetic import write_random_model
+from tango_fast.planning.advice import fitting_plan
+from tango_fast.planning.choose import plan_sampling
+from tango_fast.planning.memory import Hardware
+from tango_fast.run.folder import REWARD, Row, held, template_copy
+from tango_fast.run.identity import of_data, of_model, of_text
+from tango_fast.run.record import Identity, RunRecord, allowed_changes, earlier_record
+from tango_fast.run.resume import Opening, check_run_folder, resume
+from tango_fast.run.trackers import check_trackers
+from tango_fast.run.writer import RunWriter
+from tango_fast.runtime import signals
+from tango_fast.runtime.calls import Call, call_all
+from tango_fast.runtime.distributed import World, has_first_rank, launch
+from tango_fast.runtime.files import fingerprint
+from tango_fast.runtime.processes import outside_torchrun
+from tango_fast.text.prompts import template_of
+from tango_fast.training.build import Job, Models
+from tango_fast.training.inputs import read_inputs, short_enough
+from tango_fast.training.preflight import (
+    builtin_folder,
+    check_disk,
+    check_roles,
+    find_roles,
+    find_shapes,
+    log_routing,
+    suited_to_models,
+    this_machine,
+    warmed,
+)
+from tango_fast.training.rl import take_rl_steps
+from tango_fast.training.sft import example_tokens, take_sft_steps
+
+Steps = Callable[[World, Job, RunWriter], int]  # runs on every rank, and returns the last step that it finished
+ANSWERS = "answers.jsonl"  # of `distill`
+KEPT = "distilled.jsonl"
+_TINY = {f"{role}.{key}": letters.NAME for role in ROLES for key in ("model", "template")}
+TINY_CONFIG = Config(RunConfig(device="cpu", threads=1)).changed(_TINY | {"data.train": letters.NAME})
+
+
+def train(config: Config, on_step: Callable[[Row], None] | None = None) -> None:
+    if config.verifier.reference:
+        raise InputError("verifier.reference is for using a trained PRIME model: remove it for training")
+    _launch(take_rl_steps, *prepare(config, "train"), on_step)
+
+
+def sft(config: Config) -> None:
+    role = config.sft.role
+    if config.roles[role].frozen:
+        raise InputError(f"sft.role = {role!r}, but {role}.frozen = true: unfreeze it")
+    config = config.changed({f"{role}.temperature": 1.0})  # it is for sampling, but would scale these logits too
+    _launch(take_sft_steps, *prepare(config, "sft"))
+
+
+def prepare(config: Config, command: Command) -> tuple[Job, Opening]:
+    """Nothing is written or said yet."""
+    roles = {"train": list(config.roles), "sft": [config.sft.role], "distill": [config.distill.role]}[command]
+    with noting() as notes:
+        check_run_folder(config, *(ANSWERS, KEPT) * (command == "distill"))
+        check_trackers(config.log)
+        earlier = earlier_record(Path(config.run.dir))
+        began = earlier.config.run.date if earlier else ""  # a chat template that prints the day is told that one
+        config = config.changed({"run.date": config.run.date or began or date.today().isoformat()})
+        problems, functions, cases = read_inputs(config, command)
+        check_roles(config, roles)
+        config, models = find_models(config, [] if command == "distill" and config.distill.endpoint else roles, command)
+        job = Job(config, problems, models, functions, cases)
+        record = _record(job, command, roles)
+        changes = allowed_changes(earlier, record) if earlier else []
+        usable = _usable_problems(job, command)
+        job = replace(job, problems=usable, mixture=mixture_of(config.data, usable))
+    copies = {template_copy(Path(), role).name: template_of(config, role) for role in models.sources}
+    if config.grading.reward and command != "sft":
+        copies[REWARD] = functions["grading.reward"].text
+    return job, Opening(replace(record, changes=earlier.changes if earlier else ()), changes, copies, notes)
+
+
+def find_models(config: Config, roles: Sequence[Role], command: Command = "distill") -> tuple[Config, Models]:
+    """With the defaults that the models change. A command that only samples is planned as `distill` is."""
+    if not roles:  # an endpoint answers
+        hardware = Hardware(1, 1, 0, 0)
+        return config, Models({}, {}, "torch", plan_sampling(config, {}, hardware))
+    engine, hardware = this_machine(config, trains=command != "distill")
+    shapes = find_shapes(config, {role: config.roles[role].model for role in roles})
+    if command == "train":
+        config = suited_to_models(config, shapes)
+        log_routing(config, shapes)
+    if command == "distill":
+        forecast = plan_sampling(config, shapes, hardware)
+    else:
+        forecast = fitting_plan(config, shapes, replace(hardware, engines=command == "train"))
+        check_disk(config, shapes, hardware)
+    built_in = [role for role in roles if config.roles[role].model == letters.NAME]
+    if built_in and not all(folder.exists() for folder in warmed(builtin_folder()).values()):
+        find_roles(config, [role for role in roles if role not in built_in])  # a mistake is told before the wait
+        make_builtin_models()
+    return config, Models(*find_roles(config, roles), engine, forecast)
+
+
+def _record(job: Job, command: Command, roles: Sequence[Role]) -> RunRecord:
+    config = job.config
+    contents = {"data.train": of_data(config.data, job.problems)}
+    for role in roles:
+        named = config.roles[role].template or BUILTIN
+        contents[f"{role}.template"] = of_text(template_of(config, role), named if named.startswith(BUILTIN) else "")
+    for role, source in job.models.sources.items():
+        chat = job.models.prompters[role].rendered.replace(template_of(config, role), "") * config.roles[role].chat
+        contents[f"the {role}'s chat prompt"] = of_text(
+            job.models.prompters[role].rendered * config.roles[role].chat, fingerprint(chat)
+        )
+        contents[f"{role}.model"] = of_model(source)
+    functions = {
+        key: each.print for key, each in job.functions.items() if each.print.name and key != "eval.step_labels"
+    }
+    folders = {role: str(source.folder) for role, source in job.models.sources.items()}
+    return RunRecord(command, config.without_secrets(), Identity(contents, functions), folders)
+
+
+def _usable_problems(job: Job, command: Command) -> Problems:
+    config = job.config
+    if command == "train":
+        ask = job.models.prompters["generator"].ask_to_solve
+        limit = config.generator.max_prompt_tokens
+        return short_enough(
+            job.problems, limit, lambda problem: len(ask(problem.question)), "generator.max_prompt_tokens"
+        )
+    if command == "sft":
+        setting = f"{config.sft.role}.max_prompt_tokens + max_response_tokens"
+        return short_enough(
+            job.problems, config.roles[config.sft.role].max_length, partial(example_tokens, job), setting
+        )
+    return job.problems
+
+
+def _launch(steps: Steps, job: Job, opening: Opening, listener: Callable[[Row], None] | None = None) -> None:
+    """An error of the listener's stops the run as a signal would, and is raised once the steps so far are saved."""
+    run = job.config.run
+    errors: list[BaseException] = []
+
+    def guarded(row: Row) -> None:
+        try:
+            if listener and not errors:
+                listener(row)
+        except (Exception, SystemExit) as error:
+            errors.append(error)
+            signals.request(signal.SIGTERM)
+
+    with held(Path(run.dir)) if has_first_rank() else nullcontext(), signals.listening(*signals.STOPS):
+        step = launch(run, _on_each_rank, steps, job, opening, listener=guarded)
+        if errors:
+            errors[0].add_note(f"The run was saved after step {step}: train again to go on.")
+            raise errors[0]
+        if step < run.steps:
+            number = signals.requested() or signal.SIGTERM  # if only another node was told
+            raise Stopped(number, f"stopped and saved after step {step}: run the same command to go on")
+
+
+def _on_each_rank(world: World, steps: Steps, job: Job, opening: Opening) -> int:
+    job = _planned_for_the_network(world, job)
+    if any(plan != job.plan for plan in world.gather(job.plan)):
+        raise RunError("the nodes differ, and planned differently: set memory.gpu_gib and memory.host_gib to the least")
+    if world.compute.device.type == "cuda":
+        require_agreement(world.compute, (source.config for source in job.models.sources.values()))
+    paths = str(world.compute)
+    if job.models.forecast.hardware.engines:
+        paths = f"{job.models.engine} engine, {paths}, {job.config.schedule.mode} schedule"
+    record = replace(
+        opening.record,
+        config=job.config.without_secrets().changed(job.plan.settings),
+        paths=paths,
+        dtype="bfloat16" if world.compute.dtype == torch.bfloat16 else "float32",
+        ranks=world.size,
+    )
+    planned = Note(logging.INFO, str(job.models.forecast))
+    with noting(hold=False) as notes:
+        record, start = resume(world, replace(opening, record=record, notes=[*opening.notes, planned]))
+        with closing(RunWriter(world, record, start, notes)) as writer:
+            return steps(world, job, writer)
+
+
+def _planned_for_the_network(world: World, job: Job) -> Job:
+    hardware = job.models.forecast.hardware
+    if hardware.ranks == hardware.node_ranks or job.config.memory.network_gbit:
+        return job
+    config = job.config.changed({"memory.network_gbit": world.network_gbit()})
+    if world.rank == 0:
+        log.info("the network between nodes carries %g Gbit/s", config.memory.network_gbit)
+    shapes = {role: Shape(source.config) for role, source in job.models.sources.items()}
+    return replace(job, config=config, models=replace(job.models, forecast=fitting_plan(config, shapes, hardware)))
+
+
+def run_in_parallel(command: Callable[[Config], None], configs: Iterable[Config], at_once: int) -> None:
+    """Each one's output goes to a log in its own run folder."""
+    calls = []
+    for config in configs:
+        output = Path(config.run.dir, "logs/output.log")
+        progress.info("%s: see %s", command.__name__, output)
+        calls.append(Call(command.__name__, partial(command, config), outside_torchrun(), output))
+    with signals.listening(*signals.STOPS):
+        call_all(calls, at_once)
+        if signals.requested():
+            raise Stopped(signals.requested(), "stopped and saved: run the same command to go on")
+
+
+def warm_start(config: Config, folder: Path, at_once: int = 2) -> None:
+    """Fine-tune both roles on the lessons of the config's task. The tiny models start from random weights."""
+    steps, batch, rate = letters.TASKS[str(config.data.train)].warm_start
+    runs = []
+    for role, out in warmed(folder).items():
+        recipe = {"run.dir": str(out.parent), "run.steps": steps, "sft.role": role, "sft.batch": batch}
+        recipe |= {f"{role}.lr": rate, f"{role}.beta2": 0.95, f"{role}.lora_rank": 0, "checkpoint.every": 0}
+        if config.roles[role].model == letters.NAME:
+            blank = folder / f"random-{config.run.seed}-{role}"
+            recipe[f"{role}.model"] = str(write_random_model(blank, "llama", derive_seed(config.run.seed, role)))
+        runs.append(config.changed(recipe))
+    run_in_parallel(sft, runs, at_once)
+
+
+def make_builtin_models() -> None:
+    with FileLock(builtin_folder() / "lock"):  # torchrun's ranks all come here at once
+        if not all(folder.exists() for folder in warmed(builtin_folder()).values()):
+            progress.info("warm-starting the built-in models; this happens once")
+            warm_start(TINY_CONFIG, builtin_folder())

@@ -1,0 +1,2 @@
+def loss(logprobs, advantages):
+    return -advantages * logprobs

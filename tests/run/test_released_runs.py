@@ -1,0 +1,144 @@
+"""Run folders that released versions wrote, each from its config.toml, with the later checkpoints removed.
+
+    format_1/             577b20b
+    step_rewards_of_0_2/  a784854. Its steps are rewarded, and its checkpoint has class averages and samples made ahead
+    misread_by_0_2/       a784854, which took places from 1 for places from 0: `train`, `sft` and `distill`
+    adapter_of_0_2/       a784854, which merged an adapter into both ends of a tied model, and missed its end of turn
+    lora_of_0_3/          3c8eef6, with adapters, a loss of its own and evaluations
+
+Those with no model, reward or problems of their own had format_1's.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from support import plain_model, prepared, read_jsonl
+
+from tango_fast.cli import main
+from tango_fast.config_file import load_config
+from tango_fast.data.layouts import Layout
+from tango_fast.errors import InputError
+from tango_fast.training.start import prepare
+
+HERE = Path(__file__).parent
+NOT_LEARNED = ("seconds", "tokens_per_second", "share_of_ceiling", "verifier_passes")  # 0.2 sampled some twice
+
+
+@pytest.fixture
+def released(tmp_path, monkeypatch):
+    def enter(name):
+        monkeypatch.chdir(shutil.copytree(HERE / name, tmp_path / "copy"))
+        if not Path("model").exists():
+            shutil.copytree(HERE / "format_1/model", "model")
+        for file in ("reward.py", "problems.jsonl"):
+            if not Path(file).exists():
+                shutil.copy(HERE / "format_1" / file, ".")
+
+    return enter
+
+
+def resumed_metrics(name):
+    """Each step's figures from today's code, and those that the released version had."""
+    main(["train", "config.toml"])
+    for found, before in zip(
+        read_jsonl("run/metrics.jsonl"), read_jsonl(HERE / name / "run/metrics.jsonl"), strict=True
+    ):
+        learned = {
+            key: v for key, v in before.items() if isinstance(v, int | float) and not key.startswith(NOT_LEARNED)
+        }
+        yield {key: found[key] for key in learned}, learned
+
+
+def changes(folder="run"):
+    return [each["change"] for each in json.loads(Path(folder, "run.json").read_text())["changes"]]
+
+
+@pytest.mark.parametrize(
+    ("name", "resumes"),
+    [("format_1", "2 of 6"), ("step_rewards_of_0_2", "4 of 7"), ("lora_of_0_3", "2 of 4")],
+)
+def test_a_released_run_opens_and_resumes_to_the_metrics_that_it_had(released, caplog, name, resumes):
+    released(name)
+    main(["report", "run"])
+    main(["export", "run", "--out", "exported"])
+    results = {path: path.read_bytes() for path in Path("run/eval").glob("step-00000[02]/*")}
+    for found, before in resumed_metrics(name):
+        assert found == pytest.approx(before, rel=1e-4, abs=1e-5)
+    assert f"resuming after step {resumes}" in caplog.text and plain_model("exported").config.num_hidden_layers
+    assert all(path.read_bytes() == content for path, content in results.items())
+    (change,) = changes()
+    assert "takes over from 0." in change
+    assert not prepare(load_config("config.toml"), "train")[1].changes  # it is said once
+
+
+@pytest.mark.slow
+def test_losing_the_step_rewards_would_show(released, monkeypatch):
+    released("step_rewards_of_0_2")
+    monkeypatch.setattr("tango_fast.algorithm.advantages._step_rewards", lambda response: np.zeros((0, 1)))
+    found, before = list(resumed_metrics("step_rewards_of_0_2"))[4]
+    assert before["verification_usable"] > 0.5
+    assert found["advantage_abs"] != pytest.approx(before["advantage_abs"], rel=0.01)
+
+
+@pytest.mark.parametrize(("command", "folder"), [("train", "run"), ("sft", "sft")])
+def test_a_run_whose_data_were_misread_goes_on_with_them_corrected(released, command, folder):
+    released("misread_by_0_2")
+    main([command, "config.toml", f"run.dir={folder}"])
+    rows = read_jsonl(f"{folder}/metrics.jsonl")
+    assert len(rows) == 4 and rows[:2] == read_jsonl(HERE / "misread_by_0_2" / folder / "metrics.jsonl")[:2]
+    assert len(changes(folder)) == 2 and "data.train is read otherwise" in changes(folder)[1]
+    job, opening = prepare(load_config("config.toml", {"run.dir": folder}), command)
+    assert not opening.changes and job.problems[3].answer == (
+        "C" if command == "train" else "3"
+    )  # the third place, from 1
+
+
+def test_distilling_keeps_its_answers_and_those_that_an_endpoint_was_paid_for(released):
+    released("misread_by_0_2")
+    answers = read_jsonl("distill/answers.jsonl")
+    Path("distill/answers.jsonl").write_text("".join(json.dumps(row) + "\n" for row in answers[:3]))
+    paid = {"index": 3, "reply": {"text": "Paid for.", "truncated": False, "fault": "", "reasoning": ""}}
+    Path("distill/arrived.jsonl").write_text(json.dumps(paid) + '\n{"index": 4, "fai')
+    main(["distill", "config.toml", "run.dir=distill"])
+    *kept, last = read_jsonl("distill/distilled.jsonl")
+    assert kept == answers[:3] and last["response"] == "Paid for."
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_checkpoint_of_a_tied_model_opens_where_its_adapter_now_unties_it(released, tmp_path, monkeypatch):
+    released("adapter_of_0_2")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    main(["export", "run", "--out", "exported"])
+    exported = plain_model("exported")
+    assert torch.equal(exported.lm_head.weight, exported.model.embed_tokens.weight)
+    main(["sft", "config.toml"])
+    assert len(read_jsonl("run/metrics.jsonl")) == 2 and "generator.model is read otherwise" in changes()[-1]
+    moved = plain_model("run/generator").lm_head.weight - exported.lm_head.weight
+    assert 0 < moved.abs().max() < 0.02  # one step from the checkpoint, at a rate of at most 0.01
+
+
+@pytest.mark.parametrize("name", ["format_1", "lora_of_0_3"])
+def test_other_data_or_another_model_is_still_refused(released, name):
+    released(name)
+    Path("other.jsonl").write_text(Path("problems.jsonl").read_text() * 2)
+    with pytest.raises(InputError, match=r"data\.train was '7 problems"):
+        prepared(load_config("config.toml", ["data.train=other.jsonl"]))
+    Path("model/config.json").write_text(Path("model/config.json").read_text() + "\n")
+    with pytest.raises(InputError, match=r"generator\.model was 'files with"):
+        prepared(load_config("config.toml"))
+
+
+def test_the_next_corrected_reader_needs_no_migration_and_a_changed_file_is_refused(released, monkeypatch):
+    released("format_1")
+    main(["train", "config.toml", "run.steps=2"])
+    read = Layout.read_answer
+    monkeypatch.setattr(Layout, "read_answer", lambda layout, row: read(layout, row) + "0")
+    (change,) = prepare(load_config("config.toml"), "train")[1].changes
+    assert "data.train is read otherwise" in change
+    Path("problems.jsonl").write_text(Path("problems.jsonl").read_text() * 2)
+    with pytest.raises(InputError, match=r"data\.train was '7 problems"):
+        prepared(load_config("config.toml"))

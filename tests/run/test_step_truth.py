@@ -1,0 +1,216 @@
+"""eval.step_labels, the figures that tell of a gamed verifier, and `audit`."""
+
+import json
+import re
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from support import ROOT, completion, exits_with, read_jsonl, tiny_config
+
+import tango_fast
+from tango_fast.cli import main
+from tango_fast.config import Config
+from tango_fast.data.load import Needs
+from tango_fast.evaluation.cases import load_cases
+from tango_fast.evaluation.step_truth import Tally, step_figures, step_scores
+from tango_fast.grading.graders import StepLabellers
+from tango_fast.inference.audit import estimated_labels
+from tango_fast.inference.trained import config_for
+from tango_fast.records import (
+    Attempt,
+    Episode,
+    Grade,
+    Problem,
+    Solution,
+    StepPlan,
+    StepResult,
+    UpdateStats,
+    Verdict,
+    Verification,
+)
+from tango_fast.run.health import GamingWatch
+from tango_fast.run.metrics import learning_figures
+
+LETTERS = f"eval.step_labels={ROOT}/examples/step_labels.py:labels"
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_the_scores_of_steps():
+    tallies = [
+        Tally.of((True, False, None, False), (True, False, False, True)),
+        Tally.of((True, True, True), (False, True, True)),
+        Tally.of((False, True), None),  # unreadable
+    ]
+    assert step_scores(tallies) == pytest.approx({"step_f1": 2 / 5, "step_balanced_accuracy": (4 / 5 + 1 / 3) / 2})
+    assert step_scores([Tally(right_passed=3)]) == step_scores([]) == {"step_f1": None, "step_balanced_accuracy": None}
+    few, many = (step_figures(tallies * count)["step_f1"] for count in (10, 1000))
+    assert few[1] < many[1] < 2 / 5 < many[2] < few[2]
+
+
+def test_a_function_that_fails_hangs_or_dies_costs_only_its_own_labels():
+    Path("own.py").write_text("""if True:
+    import os, time, numpy
+    def labels(question, row, steps):
+        if question == "hangs": time.sleep(60)
+        if question == "dies": os._exit(1)
+        odd = {"short": [True], "words": ["yes", "no"], "nothing": None, "array": numpy.array([True, False])}
+        return odd[question] if question != "sound" else [step == row["good"] or None for step in steps]""")
+    config = Config().changed({"eval.step_labels": "own.py:labels", "grading.timeout": 1.0})
+    questions = ["sound", "hangs", "dies", "raises", "short", "words", "nothing", "array", "sound"]
+    row = json.dumps({"row": {"good": "a"}})
+    solutions = [(Problem(question, "", row), "<step> a </step><step>b</step>") for question in questions]
+    with closing(StepLabellers(config)) as labellers:
+        assert labellers.label(solutions) == [(True, None), *[None] * 6, (True, False), (True, None)]
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        ("def labels(steps): return 1 / 0", "ZeroDivisionError"),
+        ("def labels(steps): return [True] * (len(steps) + 1)", r"returned \d labels for \d steps"),
+        ("def labels(steps, oracle): pass", "it takes oracle"),
+    ],
+)
+def test_a_function_that_cannot_work_is_refused_before_any_model_loads(capfd, code, message):
+    Path("own.py").write_text(code)
+    with exits_with(2):
+        main(["train", "tiny", "eval.step_labels=own.py:labels", "generator.model=./absent"])
+    assert re.search(rf"{message}.*eval\.step_labels|eval\.step_labels.*{message}", capfd.readouterr().err)
+
+
+def test_a_file_of_solutions_may_label_every_step():
+    row = {"problem": "Q", "steps": ["a", "b", "c"], "label": 1, "step_labels": [True, False, True]}
+    config = Config().changed({"eval.benchmarks": "processbench:rows.jsonl"})
+    Path("rows.jsonl").write_text(json.dumps(row))
+    assert load_cases(config, Needs())[0].labels == (True, False, True)
+    for wrong in ({"label": -1}, {"step_labels": [True, False]}):
+        Path("rows.jsonl").write_text(json.dumps(row | wrong))
+        with pytest.raises(tango_fast.InputError, match=r"row 1: .*step_labels"):
+            load_cases(config, Needs())
+
+
+def test_the_figures_that_tell_of_gaming():
+    def attempt(correct, steps, judgements, final):
+        sample = completion([1] * 4)
+        verifications = (Verification(sample, "", Verdict(judgements, final, 1.0)),) if steps else ()
+        solution = Solution(sample, "", tuple(range(steps)), 1.0)
+        return Attempt(solution, Grade(float(correct)), sample.tokens if steps else None, verifications)
+
+    attempts = (
+        attempt(True, 2, (True, True), True),
+        attempt(False, 4, (True, False, False, False), True),
+        attempt(False, 2, None, False),
+        attempt(False, 0, None, None),
+    )
+    episode = Episode(0, Problem("", ""), completion([1]).tokens, attempts)
+    result = StepResult(StepPlan(1, "generator", 4, 1, 0.1), [episode], UpdateStats(*[0] * 12), {"generator": 0}, {})
+    expected = {"solution_steps": 2, "wrong_pass_rate": 0.5, "unverifiable": 0.5, "step_reward": (1 - 0.5) / 4}
+    assert expected.items() <= learning_figures(result).items()
+
+
+@pytest.mark.parametrize(
+    ("end", "said"),
+    [
+        ({"solution_steps": 3}, "steps where they had"),
+        ({"unverifiable": 0.8}, "cannot be verified"),
+        ({"wrong_pass_rate": 0.9}, "wrong solutions pass"),
+        ({"wrong_pass_rate": 0.9, "accuracy": 0.5}, None),
+        ({"solution_steps": 3, "step_reward": -0.4}, None),
+        ({"unverifiable": 0.8, "step_reward": -0.4}, "cannot be verified"),
+        ({"unverifiable": 0.3, "step_reward": -0.4}, None),
+        ({}, None),  # more steps come right, but no whole solution yet
+    ],
+)
+def test_the_warning_of_gaming_also_across_a_resume(end, said):
+    start = {"step_reward": -0.4, "accuracy": 0.02, "solution_steps": 8, "unverifiable": 0.05, "wrong_pass_rate": 0.1}
+    end = start | {"step_reward": 0.1} | end
+    rows = [
+        {key: start[key] + (end[key] - start[key]) * n / 19 for key in start} | {"step": n + 1, "role": "generator"}
+        for n in range(20)
+    ]
+    warnings = [message for _, message in GamingWatch(rows[:-1]).warnings(rows[-1])]
+    assert [said in message for message in warnings] == ([True] if said else [])
+
+
+@pytest.mark.parametrize(("run", "first_warned"), [("shrinks", 11), ("overflows", 25), ("learns", None)])
+def test_the_warning_of_gaming_on_recorded_runs(run, first_warned):
+    """The generator steps of the runs in docs/results.md, "A gamed verifier"."""
+    columns = json.loads(Path(__file__).with_name("gaming_runs.json").read_text())[run]
+    rows = [dict(zip(columns, row, strict=True), role="generator") for row in zip(*columns.values(), strict=True)]
+    watch = GamingWatch([])
+    assert next((row["step"] for row in rows for _ in watch.warnings(row)), None) == first_warned
+
+
+@pytest.mark.parametrize(
+    ("worth", "correct", "labels"),
+    [
+        ((0.2, 0.0, 0.0), True, (True, True)),
+        ((0.3, 0.5, 0.0, 0.0), False, (True, False, None)),
+        ((0.3, 0.0, 0.0), False, (False, None)),
+        ((0.0, 0.0, 0.5, 0.0), False, (True, True, False)),  # what a later step reached, an earlier one could have
+        ((0.0, 0.0, 0.0), False, (None, None)),
+        ((0.5, None, 0.0), False, (None, None)),
+        ((0.5, 0.5, 0.5), False, (True, True)),
+    ],
+)
+def test_labels_from_the_worth_of_steps(worth, correct, labels):
+    assert estimated_labels(worth, correct) == labels
+
+
+@pytest.mark.slow
+def test_training_with_step_labels_and_its_audit(capfd):
+    questions = ["frog fish crab", "zebra lamb cloud", "apple leaf taxi", "wolf moth duck", "pizza king bell"]
+    rows = [
+        {"question": each, "answer": (gold := "".join(w[-1] for w in each.split())), "gold": gold} for each in questions
+    ]
+    Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+    def by_row(row, steps):
+        return [step[-1] == row["gold"][n] for n, step in enumerate(steps)] if "frog" not in row["question"] else 1 / 0
+
+    shared = ["data.train=rows.jsonl", "data.answer=answer", "schedule.mode=serial", "run.processes=2"]
+    shared += ["algorithm.problems=5", "log.samples=5"]
+    tango_fast.train(tiny_config("plain", *shared, "run.steps=3"))
+    tango_fast.train(tiny_config("labelled", *shared, "run.steps=3"), step_labels=by_row)
+    for role in ("generator", "verifier"):
+        plain, labelled = (Path(run, role, "model.safetensors").read_bytes() for run in ("plain", "labelled"))
+        assert plain == labelled
+    identities = [json.loads(Path(run, "run.json").read_text())["identity"] for run in ("plain", "labelled")]
+    assert identities[0] == identities[1]  # so the function may be added on a resume
+    assert config_for("labelled").eval.step_labels == ""
+
+    samples = read_jsonl("labelled/samples.jsonl")
+    for row in read_jsonl("labelled/metrics.jsonl"):
+        own = [each for each in samples if each["step"] == row["step"] and each["step_labels"]]
+        expected = step_scores([Tally.of(each["step_labels"], each["judgements"]) for each in own])
+        assert expected.items() <= row.items() and row["step_label_errors"] >= 1
+    for each in (each for each in samples if each["step_labels"]):  # every rank's reach their own solutions
+        steps = re.findall("<step>(.*?)</step>", each["solution"])
+        assert each["step_labels"] == [step[-1] == gold for step, gold in zip(steps, each["answer"], strict=False)]
+    assert "eval.step_labels failed" in Path("labelled/warnings.jsonl").read_text()
+
+    main(["report", "labelled"])
+    page = Path("labelled/report.html").read_text()
+    misjudged = sum(
+        label != judged
+        for each in samples
+        for label, judged in zip(each["step_labels"] or [], each["judgements"] or [], strict=False)
+    )
+    assert page.count('"tag misjudged"') == misjudged > 0 and "Step F1 on the training batch" in page
+
+    capfd.readouterr()
+    main(["audit", "labelled", "builtin:letters", LETTERS, "--problems", "80", "--out", "audit", "--json"])
+    figures = json.loads(capfd.readouterr().out)["figures"]
+    assert figures["estimate_against_labels"]["step_balanced_accuracy"][0] > 0.85
+    estimated, low, high = figures["verifier_against_estimate"]["step_balanced_accuracy"]
+    assert 0.5 < low < estimated < high
+    # The interval leaves out the estimate's own errors, so it need not hold the true figure.
+    assert estimated == pytest.approx(figures["verifier_against_labels"]["step_balanced_accuracy"][0], abs=0.1)
+    assert all(len(each["worth"]) == len(each["step_labels"]) + 1 for each in read_jsonl("audit/solutions.jsonl"))
+    main(["audit", "labelled", "--problems", "3", "--continuations", "2"])  # on the run's own problems
+    assert capfd.readouterr().out.startswith("3 solutions")

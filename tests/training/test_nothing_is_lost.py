@@ -1,0 +1,207 @@
+"""Results are never lost or false, on a copy of the small released run."""
+
+import errno
+import json
+import os
+import resource
+import shutil
+from pathlib import Path
+
+import pytest
+import torch.distributed.checkpoint as dcp
+from support import ROOT, exits_with, prepared, read_jsonl
+
+from tango_fast.cli import main
+from tango_fast.config_file import load_config
+from tango_fast.run import writer as training
+from tango_fast.run.folder import append_rows
+from tango_fast.run.record import read_record
+from tango_fast.run.resume import rewind
+from tango_fast.run.store import CheckpointStore, checksum
+from tango_fast.run.trackers import tracking
+from tango_fast.runtime import signals
+from tango_fast.runtime.trace import append_events
+from tango_fast.training.start import prepare
+
+TRAIN = ["train", "config.toml"]
+
+
+@pytest.fixture(autouse=True)
+def copy(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/run/format_1", tmp_path / "copy"))
+
+
+def last_line(capfd, status, *words):
+    capfd.readouterr()
+    with exits_with(status):
+        main(list(words))
+    said = capfd.readouterr().err
+    assert "Traceback" not in said
+    return said.splitlines()[-1]
+
+
+def contents():
+    return {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
+
+
+def test_a_run_whose_checkpoints_were_deleted_does_not_start_again(capfd):
+    shutil.rmtree("run/checkpoints")
+    before = contents()
+    assert "reached step 6, but its checkpoints are gone" in last_line(capfd, 2, *TRAIN) and contents() == before
+
+
+def test_a_checkpoint_must_fit_on_the_disk(capfd, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path, real=shutil.disk_usage: real(path)._replace(free=40_000))
+    assert "free some space" in last_line(capfd, 2, *TRAIN, "run.dir=new") and not Path("new").exists()
+
+
+@pytest.mark.slow
+def test_a_reward_counts_by_its_source_and_a_folder_keeps_it(capfd, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create")  # as in conda-forge's Python
+    main([*TRAIN, "run.steps=3"])
+    assert Path("run/reward-source.py").read_text() == Path("reward.py").read_text()
+    assert json.loads(Path("run/run.json").read_text())["version"] > "0.1"
+    Path("reward.py").rename("moved.py")
+    prepared(load_config("config.toml", ["grading.reward=moved.py:score"]))
+    Path("moved.py").write_text(Path("moved.py").read_text().replace("% 2", "% 3"))
+    assert "grading.reward had other code" in last_line(capfd, 2, *TRAIN, "grading.reward=moved.py:score")
+    shutil.rmtree("run/checkpoints")
+    assert "checkpoints are gone" in last_line(capfd, 2, *TRAIN)
+
+
+@pytest.mark.slow
+def test_a_reward_that_keeps_failing_stops_the_run(capfd):
+    Path("reward.py").write_text("def score(question, answer, response):\n    return 1 / ('<think>' in response)\n")
+    said = last_line(capfd, 1, *TRAIN)
+    assert "saved after step 3" in said and "failed or timed out on 9 of its 9 solutions; mend grading.reward" in said
+    Path("reward.py").write_text("def score(question, answer, response):\n    return 1\n")
+    assert prepare(load_config("config.toml"), "train")[1].changes == ["grading.reward is mended"]
+
+
+@pytest.mark.slow
+def test_a_full_disk_saves_the_steps_and_leaves_nothing_partial(capfd, monkeypatch):
+    append = training.append_rows
+    faults = [OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))]
+
+    def full_once(path, rows):
+        if rows[0]["step"] == 3 and faults:
+            raise faults.pop()
+        append(path, rows)
+
+    monkeypatch.setattr(training, "append_rows", full_once)
+    assert "saved after step 3, and stopped: [Errno 28] No space left on device: free some" in last_line(
+        capfd, 1, *TRAIN
+    )
+    assert CheckpointStore(Path("run")).steps()[0] == len(read_jsonl("run/metrics.jsonl")) == 3
+    assert not list(Path("run").rglob("*.partial"))
+
+
+@pytest.mark.parametrize("earlier", [0, 2])
+@pytest.mark.parametrize("append", [append_rows, append_events])
+def test_a_write_that_runs_out_of_room_leaves_a_log_as_it_was(append, earlier):
+    path = Path("log")
+    path.touch()
+    for step in range(earlier):
+        append(path, [{"step": step}])
+    before = path.read_bytes()
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            append(path, [{"step": step} for step in range(100)])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert path.read_bytes() == before
+
+
+def test_a_timeline_that_a_kill_cut_short_is_mended_on_resuming():
+    path = Path("run/trace.json")
+    append_events(path, [{"ts": 1}, {"ts": 2}, {"ts": 3}])
+    path.write_bytes(path.read_bytes()[:-6])
+    rewind(read_record(Path("run")), 2)
+    append_events(path, [{"ts": 4}])
+    assert json.loads(path.read_text()) == [{"ts": 1}, {"ts": 2}, {"ts": 4}]
+
+
+@pytest.mark.parametrize(("wanted", "left"), [(0, [6, 4, 2]), (1, [6, 4]), (9, [6])])
+def test_to_make_room_the_oldest_checkpoints_go_and_never_the_newest(monkeypatch, wanted, left):
+    store = CheckpointStore(Path("run"))
+    for step in (4, 6):
+        shutil.copytree(store.path(2), store.path(step))
+    usage = shutil.disk_usage(".")
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=3 - len(store.steps())))
+    store.make_room(wanted)
+    assert store.steps() == left
+
+
+@pytest.mark.parametrize("name", ["run.json", "checkpoints/step-000002/state.json"])
+def test_a_newer_format_is_refused_and_left_alone(capfd, name):
+    path = Path("run", name)
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 99}))
+    manifest = Path("run/checkpoints/step-000002/manifest.json")
+    state = {"state.json": checksum(manifest.with_name("state.json"))}
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | state))
+    before = contents()
+    assert "format 99, newer than" in last_line(capfd, 2, "export", "run", "--out", "out")
+    assert contents() == before
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [("--step 5", "checkpoints of steps [2]"), ("--no-merge", "no LoRA adapters"), ("--model OTHER", "started from")],
+)
+def test_export_refuses_what_the_run_does_not_hold(capfd, models, words, message):
+    words = words.replace("OTHER", str(models["llama"])).split()
+    assert message in last_line(capfd, 2, "export", "run", "--out", "out", *words)
+    assert not Path("out").exists()
+
+
+def test_a_tracker_that_fails_does_not_end_the_run(caplog):
+    Path("run/tensorboard").touch()  # where its folder would be
+    with tracking(load_config("config.toml", ["log.tensorboard=true"]), done=0, rank=0) as track:
+        track(1, {"loss": 0.5})
+    assert "tensorboard failed" in caplog.text
+
+
+@pytest.mark.slow
+def test_another_models_first_evaluation_does_not_stay(capfd, monkeypatch, models):
+    def stopped(*_):
+        raise signals.Interrupted
+
+    monkeypatch.setattr("tango_fast.rollout.step.Scheduler.step", stopped)
+    texts = []
+    for model in ("model", models["llama"]):
+        last_line(
+            capfd,
+            143,
+            *TRAIN,
+            "run.dir=new",
+            "verifier.enabled=false",
+            "eval.benchmarks=problems.jsonl",
+            f"generator.model={model}",
+        )
+        texts.append(Path("new/eval/step-000000/problems.jsonl").read_text())
+    assert texts[0] != texts[1]
+
+
+def test_a_lack_of_memory_is_not_blamed_on_the_checkpoint(capfd, monkeypatch):
+    def starved(*_, **__):
+        raise MemoryError
+
+    monkeypatch.setattr(dcp, "load", starved)
+    said = last_line(capfd, 1, "export", "run", "--out", "out")
+    assert "(MemoryError)" in said and "keep it" in said and "remove" not in said
+
+
+@pytest.mark.slow
+def test_eval_grades_a_named_source_by_the_users_reward(capfd):
+    Path("reward.py").write_text("def score(question, answer, response):\n    return 1\n")
+    main(["eval", "config.toml", "gsm8k:problems.jsonl", "--json"])
+    assert json.loads(capfd.readouterr().out)["benchmarks"]["gsm8k"]["figures"]["pass@1"][0] == 1
+
+
+def test_a_rank_that_dies_at_launch_is_an_error(capfd, monkeypatch):
+    monkeypatch.setattr("sys.executable", "/bin/false")
+    Path("many.jsonl").write_text(Path("problems.jsonl").read_text() * 5000)  # more than a socket's buffer takes
+    said = last_line(capfd, 1, *TRAIN, "run.dir=new", "run.processes=2", "data.train=many.jsonl", "grading.reward=")
+    assert "exited with status 1" in said

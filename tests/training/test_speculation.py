@@ -1,0 +1,67 @@
+"""When `engine.speculation = "auto"` turns drafts on. vLLM's CPU runner has none, so there it really fails."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from support import CPU, read_jsonl, tiny_config
+
+import tango_fast
+from tango_fast.checks import engine as speculation
+from tango_fast.config import Config
+from tango_fast.records import EngineWork
+from tango_fast.rollout.manager import RolloutManager
+from tango_fast.runtime.devices import choose_compute
+from tango_fast.training import build as training
+
+GPU = replace(choose_compute(CPU), device=torch.device("cuda", 0))
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(speculation, "cache_folder", lambda: tmp_path / "cache")
+
+
+def test_the_check_runs_once_for_each_card_and_its_versions(monkeypatch, caplog):
+    machine = {"gpu": "H100", "cpu": "one", "vllm": "0.35.0"}
+    faults = ["", "drafts are biased", ""]
+    monkeypatch.setattr(speculation, "describe_machine", lambda device: machine)
+    monkeypatch.setattr(speculation, "_check", lambda *_: faults.pop(0))
+    found = []
+    for change in ({}, {"cpu": "another"}, {"vllm": "0.35.1"}, {}, {"gpu": "H200"}):
+        machine |= change
+        found.append(speculation.should_try_drafts(Config(), GPU, "vllm"))
+    assert found == [True, True, False, False, True]
+    assert caplog.text.count("without drafts, which is slower: drafts are biased. To check again, remove") == 2
+
+
+@pytest.mark.parametrize(
+    ("setting", "compute", "engine"),
+    [(True, GPU, "vllm"), (False, GPU, "vllm"), ("auto", GPU, "torch"), ("auto", choose_compute(CPU), "vllm")],
+)
+def test_only_auto_with_vllm_on_a_gpu_is_checked(tmp_path, setting, compute, engine):
+    assert not speculation.should_try_drafts(Config().changed({"engine.speculation": setting}), compute, engine)
+    assert not (tmp_path / "cache").exists()
+
+
+@pytest.mark.vllm
+def test_the_real_check_fails_where_vllm_has_no_drafts():
+    assert "suffix drafts) failed its check" in speculation.remembered_fault(Config(run=CPU), choose_compute(CPU))
+
+
+@pytest.mark.vllm
+def test_an_engine_that_cannot_start_with_drafts_starts_without_and_warns(tmp_path, monkeypatch):
+    monkeypatch.setattr(training, "should_try_drafts", lambda *_: True)
+    settings = ["engine.kind=vllm", "verifier.enabled=false", "run.steps=1", "algorithm.problems=2"]
+    run = tango_fast.train(tiny_config(tmp_path / "run", *settings))
+    assert read_jsonl(run / "metrics.jsonl")[0]["logprob_gap"] < 1e-4
+    assert "starting again without drafts" in (run / "warnings.jsonl").read_text()
+
+
+def test_a_run_logs_how_many_drafts_are_accepted_and_warns_where_they_do_not_pay(tmp_path, monkeypatch):
+    """Only a GPU drafts, so the engines' counts are set here. test_gpu_runner.py checks that vLLM's arrive."""
+    accepted = iter([60, 0])
+    monkeypatch.setattr(RolloutManager, "work", lambda _: {"generator": EngineWork(9, 100, next(accepted))})
+    run = tango_fast.train(tiny_config(tmp_path, "verifier.enabled=false", "run.steps=2", "algorithm.problems=2"))
+    assert [row["draft_acceptance"] for row in read_jsonl(run / "metrics.jsonl")] == [0.6, 0]
+    assert [row["step"] for row in read_jsonl(run / "warnings.jsonl") if "drafted" in row["message"]] == [2]
