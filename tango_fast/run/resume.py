@@ -26,7 +26,7 @@ from tango_fast.run.folder import (
 from tango_fast.run.record import Change, RunRecord, differences, earlier_record, read_record
 from tango_fast.run.store import SAVED, CheckpointStore, RunState
 from tango_fast.runtime.distributed import World
-from tango_fast.runtime.files import json_lines, read_json, set_aside, write_text
+from tango_fast.runtime.files import json_lines, read_json, set_aside, unused, write_text
 from tango_fast.runtime.trace import mend_timeline
 
 _SCORING = ("limit", "greedy", "samples", "votes", "temperature")  # the eval keys that change what a figure means
@@ -101,13 +101,16 @@ def resume(world: World, opening: Opening) -> tuple[RunRecord, RunState]:
 
 
 def rewind(record: RunRecord, step: int) -> None:
-    """Forget what was logged after this step, a line cut short included, and what another run scored at its start."""
+    """Set aside what came after this step, and what another run scored at its start. A line cut short is dropped."""
     folder = Path(record.config.run.dir)
     if (folder / RECORD).exists() and not earlier_record(folder) and any(differences(read_record(folder), record)):
         step = -1
     CheckpointStore(folder).tidy(step)
     _set_aside_a_stale_best(record.config, step)
     for log_file in filter(Path.exists, (folder / METRICS, folder / SAMPLES, folder / WARNINGS)):
+        later = json_lines(row for row in read_log(log_file) if row["step"] > step)
+        if later:
+            write_text(unused(log_file), later)
         write_text(log_file, json_lines(row for row in read_log(log_file) if row["step"] <= step))
     for at, path in (*by_step(folder / "eval").items(), *by_step(folder / "snapshots").items()):
         if at > step:

@@ -113,15 +113,16 @@ def publish(partial: Path, path: Path, replaces: bool = True) -> None:
     if old:
         for each in old.iterdir():
             if not (replaces and (os.path.lexists(path / each.name) or each.match("model*.safetensors*"))):
-                each.rename(_unused(path / each.name))
+                each.rename(unused(path / each.name))
         shutil.rmtree(old)
 
 
 def set_aside(path: Path) -> Path:
-    return path.rename(_unused(path))
+    return path.rename(unused(path))
 
 
-def _unused(path: Path) -> Path:
+def unused(path: Path) -> Path:
+    """The path itself, or the first of its `-superseded` names that is free."""
     names = chain([path.name, f"{path.name}-superseded"], (f"{path.name}-superseded-{n}" for n in count(2)))
     return next(each for each in map(path.with_name, names) if not os.path.lexists(each))
 

@@ -105,6 +105,18 @@ def test_going_back_sets_later_results_aside_each_time():
         assert len(list(Path("run").glob(pattern))) == 2
 
 
+@pytest.mark.parametrize("name", ["metrics.jsonl", "samples.jsonl", "warnings.jsonl"])
+def test_going_back_sets_later_log_rows_aside(name):
+    log = put(f"run/{name}", '{"step": 2}\n')
+    for attempt in (1, 2, None):
+        with log.open("a") as file:
+            file.write(json.dumps({"step": 3, "attempt": attempt}) + "\n" if attempt else '{"step": 3, "cut sh')
+        rewind(read_record(Path("run")), 2)
+        assert read_jsonl(log) == [{"step": 2}]
+    aside = [read_jsonl(path) for path in sorted(Path("run").glob(f"{name}-superseded*"))]
+    assert aside == [[{"step": 3, "attempt": 1}], [{"step": 3, "attempt": 2}]]
+
+
 def test_another_best_figure_and_an_extension_keep_the_earlier_weights():
     scored = ["train", "config.toml", "run.dir=new", "eval.benchmarks=problems.jsonl", "eval.samples=1"]
     main([*scored, "run.steps=2", "checkpoint.best=problems/pass@1"])
