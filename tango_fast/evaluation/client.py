@@ -2,13 +2,15 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from statistics import fmean
 
 from tango_fast.algorithm.schedule import derive_seed
 from tango_fast.config import Check, Config, Role
 from tango_fast.grading.graders import Graders
-from tango_fast.records import Candidate, Choice, Completion, Problem, Rating, Request, Review, Tokens
+from tango_fast.records import Candidate, Choice, Completion, Problem, Rating, Request, Review, Tokens, Verdict
+from tango_fast.scorers.reward_model import passes
 from tango_fast.text.parsing import VERIFICATION_END, answer_boxes, step_texts
 from tango_fast.text.prompts import Prompter
 
@@ -46,7 +48,10 @@ class InferenceClient:
 
     def solve(self, questions: Sequence[str], draws: Sequence[int | None]) -> list[list[Written]]:
         rows = self._sample("generator", [self.prompters["generator"].ask_to_solve(q) for q in questions], draws)
-        return [[replace(each, text=self.graders.cut(each.text).result()) for each in row] for row in rows]
+        cuts = {
+            each: self.graders.cut(each.text) for row in rows for each in row
+        }  # all are asked before any is awaited
+        return [[replace(each, text=cuts[each].result()) for each in row] for row in rows]
 
     def verify(self, pairs: Sequence[tuple[str, str]], votes: int, greedy: bool = True) -> list[Review]:
         """Of (question, solution). Several votes are always sampled."""
@@ -54,7 +59,11 @@ class InferenceClient:
             return [self._rated(text, rating) for (_, text), rating in zip(pairs, self.rate(pairs), strict=True)]
         prompts = [self.prompters["verifier"].ask_to_verify(*pair) for pair in pairs]
         samples = self._sample("verifier", prompts, [None] if greedy and votes == 1 else range(votes))
-        return [self._review(solution, written) for (_, solution), written in zip(pairs, samples, strict=True)]
+        steps = [self._steps(solution) for _, solution in pairs]
+        readings = [
+            [self.graders.read(each.text, own) for each in row] for own, row in zip(steps, samples, strict=True)
+        ]
+        return list(map(_review, steps, samples, readings))
 
     def choose(
         self, question: str, solutions: Sequence[str], reviews: Sequence[Review], check: Check = "math"
@@ -101,34 +110,33 @@ class InferenceClient:
     def _rated(self, solution: str, rating: Rating) -> Review:
         scores = rating if isinstance(rating, tuple) else ()
         score = min(rating) if isinstance(rating, tuple) else rating
-        judgements = tuple(each > 0.5 for each in scores)
-        correct = None if score is None else score > 0.5
+        judgements = tuple(map(passes, scores))
         return Review(
             self._steps(solution),
             judgements or None,
-            _first_wrong(judgements),
-            correct,
-            score or 0.0,
-            (),
-            score,
-            scores,
+            first_wrong_step=_first_wrong(judgements),
+            correct=None if score is None else passes(score),
+            approval=score or 0.0,
+            verifications=(),
+            score=score,
+            step_scores=scores,
         )
 
-    def _review(self, solution: str, written: Sequence[Written]) -> Review:
-        """A step, or the whole, is right if more than half of the readable votes say so."""
-        steps = self._steps(solution)
-        verdicts = [self.graders.read(each.text, steps).result() for each in written]
-        rows = [verdict.judgements for verdict in verdicts if verdict.judgements]
-        finals = [verdict.final for verdict in verdicts if verdict.final is not None]
-        judgements = tuple(fmean(column) > 0.5 for column in zip(*rows, strict=True))
-        return Review(
-            steps,
-            judgements or None,
-            first_wrong_step=_first_wrong(judgements),
-            correct=fmean(finals) > 0.5 if finals else None,
-            approval=sum(finals) / len(written),
-            verifications=tuple(each.text for each in written if not each.too_long),
-        )
+
+def _review(steps: tuple[str, ...], written: Sequence[Written], readings: Sequence[Future[Verdict]]) -> Review:
+    """A step, or the whole, is right if more than half of the readable votes say so."""
+    verdicts = [reading.result() for reading in readings]
+    rows = [verdict.judgements for verdict in verdicts if verdict.judgements]
+    finals = [verdict.final for verdict in verdicts if verdict.final is not None]
+    judgements = tuple(fmean(column) > 0.5 for column in zip(*rows, strict=True))
+    return Review(
+        steps,
+        judgements or None,
+        first_wrong_step=_first_wrong(judgements),
+        correct=fmean(finals) > 0.5 if finals else None,
+        approval=sum(finals) / len(written),
+        verifications=tuple(each.text for each in written if not each.too_long),
+    )
 
 
 def _first_wrong(judgements: Sequence[bool]) -> int | None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from tango_fast.algorithm.rewards import generator_group
 from tango_fast.model.packing import PackedBatch
 from tango_fast.records import Attempt, Completion, Episode, Group, Rating, Response, Verdict, Verification
-from tango_fast.scorers.reward_model import RewardModel, Scored, labelled_text
+from tango_fast.scorers.reward_model import RewardModel, Scored, labelled_text, passes
 from tango_fast.trainer.policy import Head, Staged
 
 _NOTHING_SAMPLED = Completion(np.empty(0, np.int32), np.empty(0, np.float32))
@@ -28,8 +28,11 @@ class ProcessRewardModel(RewardModel):
             fits = steps and len(prompt) + ends[-1] <= self.policy.settings.max_length
             texts.append((prompt.tobytes(), replace(text, step_ends=tuple(ends)) if fits else None))
         shared = groupby(((prompt, text) for prompt, text in texts if text), key=lambda pair: pair[0])
-        groups = [Group(0, np.frombuffer(prompt, np.int32), tuple(text for _, text in own)) for prompt, own in shared]
-        scores = self._values([replace(group, index=n) for n, group in enumerate(groups)], learns=False)
+        groups = [
+            Group(index, np.frombuffer(prompt, np.int32), tuple(text for _, text in own))
+            for index, (prompt, own) in enumerate(shared)
+        ]
+        scores = self._values(groups, learns=False)
         del self.figures["reward_model_loss"]
         return [tuple(scores[text][list(text.step_ends)].tolist()) if text else None for _, text in texts]
 
@@ -53,7 +56,7 @@ def _judged(attempt: Attempt, scores: Rating) -> Attempt:
     """As if a verifier had written the scores, so that the rewards, figures and warnings are a verifier's."""
     if not isinstance(scores, tuple):
         return replace(attempt, verifier_prompt=_NOTHING_SAMPLED.tokens if attempt.solution.step_ends else None)
-    judgements = tuple(score > 0.5 for score in scores)
+    judgements = tuple(map(passes, scores))
     text = " ".join(f"{score:.3f}" for score in scores)
     verification = Verification(_NOTHING_SAMPLED, text, Verdict(judgements, all(judgements), 1.0))
     return replace(attempt, verifier_prompt=_NOTHING_SAMPLED.tokens, verifications=(verification,))

@@ -35,6 +35,10 @@ def sigmoid(logit: float) -> float:
     return float(1 + np.tanh(np.float64(logit) / 2)) / 2
 
 
+def passes(probability: float) -> bool:
+    return probability > 0.5
+
+
 class RewardModel(Scorer):
     computes_as = "verifier"
 

@@ -1,6 +1,7 @@
 """The benchmarks on their real files, through the real best_of_n and graders, with scripted models."""
 
 import json
+from contextlib import closing
 from dataclasses import replace
 from itertools import cycle
 
@@ -16,6 +17,7 @@ from tango_fast.evaluation.cases import GROUPS, Case, load_cases
 from tango_fast.evaluation.client import InferenceClient
 from tango_fast.evaluation.figures import BenchmarkScore, Summary, figure_names, summarise, summary_of, wilson
 from tango_fast.evaluation.scoring import score
+from tango_fast.grading.graders import Graders
 from tango_fast.inference.evaluate import table
 from tango_fast.model.synthetic import tiny_tokenizer
 from tango_fast.records import Completion, Problem
@@ -236,3 +238,26 @@ def test_a_wrong_benchmark_is_refused_with_the_columns(tmp_path, capfd, words, m
         main(["eval", "tiny", *words.format(shared_file("")).split(), "--out", str(tmp_path / "out")])
     (line,) = capfd.readouterr().err.splitlines()
     assert message in line and not (tmp_path / "out").exists()
+
+
+def test_a_users_async_steps_and_verdicts_are_in_flight_together(tmp_path):
+    (tmp_path / "own.py").write_text("""
+import asyncio
+flying = 0
+async def in_company():
+    global flying
+    flying += 1
+    await asyncio.sleep(0.2)
+    seen, flying = flying, flying - 1
+    return seen > 1
+async def cut(response): return response.split() if await in_company() else [response]
+async def read(text, steps): return [await in_company()] * len(steps)
+""")
+    own = {"generator.step_style": f"{tmp_path}/own.py:cut", "verifier.verdict": f"{tmp_path}/own.py:read"}
+    config = configured(**own, **{"grading.workers": 1})
+    with closing(Graders(config)) as graders:
+        client = scripted(config, graders, generator=[f"step {n}" for n in range(20)], verifier=["text"])
+        written = [each for (each,) in client.solve(["q"] * 20, [None])]
+        reviews = client.verify([("q", each.text) for each in written], votes=1)
+    assert [" ".join(review.steps) for review in reviews] == [f"step {n}" for n in range(20)]
+    assert sum(len(review.steps) == 2 for review in reviews) > 10 and sum(review.correct for review in reviews) > 10
