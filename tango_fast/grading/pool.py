@@ -13,12 +13,7 @@ from typing import Any, Generic, TypeVar
 
 from tango_fast.config import Config
 from tango_fast.errors import InputError, RunError, log
-from tango_fast.grading.worker import (
-    Asked,
-    Failure,
-    Reader,
-    serve,
-)
+from tango_fast.grading.worker import Asked, Failure, Reader, serve
 from tango_fast.runtime.functions import NO_FUNCTION, FunctionSource
 from tango_fast.runtime.processes import Worker
 from tango_fast.runtime.trace import Trace

@@ -94,10 +94,14 @@ def _users(name: str, known: FunctionSource | None) -> tuple[Callable[[Asked], o
     return called, source._replace(parameters=names or _POSITIONAL, is_async=is_async)
 
 
-def _for_each_step(value: object, asked: Asked, what: str) -> list[Any]:
+def _as_list(value: object) -> list[Any]:
     if isinstance(value, str | Mapping) or not isinstance(value, Iterable):
         raise TypeError(f"it returned {type(value).__name__}, not a list")
-    values = [each.item() if hasattr(each, "item") else each for each in value]
+    return [each.item() if hasattr(each, "item") else each for each in value]
+
+
+def _for_each_step(value: object, asked: Asked, what: str) -> list[Any]:
+    values = _as_list(value)
     if len(values) != len(asked.steps):
         raise ValueError(f"it returned {len(values)} {what} for {len(asked.steps)} steps")
     return values
@@ -146,10 +150,8 @@ def read_own_verdict(value: Any, asked: Asked) -> Verdict:
 
 
 def read_steps(value: object, asked: Asked) -> Stepped:
-    if isinstance(value, str | Mapping) or not isinstance(value, Iterable):
-        raise TypeError(f"it returned {type(value).__name__}, not a list")
     spans = [(0, 0)]
-    for step in filter(None, map(str.strip, value)):
+    for step in filter(None, map(str.strip, _as_list(value))):
         start = asked.response.find(step, spans[-1][1])
         if start < 0:
             raise ValueError(f"its step {step!r:.40} is not in the response, after the step before")

@@ -44,9 +44,8 @@ def distill(config: Config) -> None:
         answers = _read_journal(folder / ANSWERS)
         refused_before = {index for index, row in answers.items() if row.get("refused", was_refused(row))}
         answers = {index: row for index, row in answers.items() if index not in refused_before}
-        replace(opening, record=replace(opening.record, paths=service.paths if service else "an endpoint")).made(
-            len(answers)
-        )
+        record = replace(opening.record, paths=service.paths if service else "an endpoint")
+        replace(opening, record=record).made(len(answers))
         paid = {index: Reply(**reply) for index, reply in paid_replies(folder) if index not in answers}
         left = [index for index in range(len(job.problems)) if index not in answers and index not in paid]
         refusals: dict[int, Row] = {}

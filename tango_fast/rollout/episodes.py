@@ -169,10 +169,12 @@ class Rollout:
                 loop.spawn(self._await_grades(self._candidates[number]))
 
     async def _solve(self, problem: Problem, sampling: Awaitable[Completion]) -> _Solved:
-        solution = self._prompter("generator").read_solution(await sampling)
+        prompter = self._prompter("generator")
+        completion = await sampling
+        cut = None
         if "generator.step_style" in self._config.functions:
-            cut = await asyncio.wrap_future(self._workers.graders.cut(solution.text))
-            solution = self._prompter("generator").read_solution(solution.completion, cut)
+            cut = await asyncio.wrap_future(self._workers.graders.cut(prompter.read(completion)))
+        solution = prompter.read_solution(completion, cut)
         grade = self._workers.graders.submit(problem, solution.text)
         return _Solved(solution, grade)
 

@@ -25,7 +25,7 @@ from tango_fast.text.parsing import (
 )
 from tango_fast.text.tokenizer import Tokenizer
 
-_SLOT = re.compile(r"\{(problem|solution|numbered_steps|step_count)\}")
+_SLOT = re.compile(r"\{(problem|solution|numbered_steps|step_count|\0system)\}")
 # In place of transformers' own, which reads the clock: it marks where the run's date goes.
 _CLOCK = "{% macro strftime_now(format) %}\ue000{{ format }}\ue001{% endmacro %}"
 _SYSTEM = "{\0system}"  # a slot that no template file can hold by chance
@@ -122,9 +122,7 @@ class Prompter:
         if scores and config.scorer.step_head:  # `ask_to_score_steps` adds them
             text = text[: text.rindex("{solution}")]
         self._system = settings.system_prompt
-        self._pieces = re.split(
-            r"\{(problem|solution|numbered_steps|step_count|\0system)\}", text
-        )  # fixed text and slots, in turn
+        self._pieces = _SLOT.split(text)  # fixed text and slots, in turn
         self._opening = next(filter(text.rstrip().endswith, (THINK, "[THINK]")), "")  # the prompt may open the thinking
 
     def read(self, completion: Completion) -> str:
