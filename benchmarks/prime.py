@@ -109,16 +109,25 @@ def main() -> None:
             found, expected = (gradient_of(policy, partial(run, step, workload.budgets[0])) for step in (ours, plain))
             error = max(error, harness.require_same("the plain form", found, expected, limit))
         sizes = workload.budgets[:2] if compute.device.type == "cuda" else workload.budgets
-        times = harness.race(
-            {f"{s.__name__} {n}": partial(run, s, n) for s in (plain, ours) for n in sizes}, compute.device, 2
-        )
-    rival, own = (min(times[f"{name} {size}"] for size in sizes) for name in ("plain", "ours"))
-    rows = [{"form_and_micro_batch": name, "seconds": seconds} for name, seconds in times.items()]
+        budgets = {}
+        for step in (plain, ours):
+            tried = {size: harness.seconds(partial(run, step, size), compute.device) for size in sizes}
+            budgets[step] = min(tried, key=tried.__getitem__)
+        entrants = {step.__name__: partial(run, step, budget) for step, budget in budgets.items()}
+        turns = [harness.race(entrants, compute.device, 1) for _ in range(1 if arguments.quick else harness.TURNS)]
+    rows = [
+        {
+            "form": name,
+            "micro_batch": budget,
+            **harness.median_and_range("seconds", [turn[name] for turn in turns]),
+            **harness.median_and_range("time_ratio", [turn["plain"] / turn[name] for turn in turns]),
+        }
+        for name, budget in zip(entrants, budgets.values(), strict=True)
+    ]
     harness.print_table(f"PRIME's two updates: {workload.name}, {workload.problems} problems x 4", rows)
-    print(f"\nThe plain form's best over ours: {rival / own:.2f}. The gradients differ by {error:.1e}.")
-    harness.finish(
-        arguments, compute, {"model": workload.name, "rows": rows, "time_ratio": rival / own, "gradient_error": error}
-    )
+    print(f"\nThe gradients differ by {error:.1e}.")
+    figures = {"model": workload.name, "rows": rows, "gradient_error": error}
+    harness.finish(arguments, compute, figures | harness.renamed(rows[-1], "time_ratio", "time_ratio"))
 
 
 if __name__ == "__main__":

@@ -4,10 +4,12 @@ Each row adds one saving to the row above, and runs at the micro-batch size that
 """
 
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
@@ -140,10 +142,10 @@ def measure(world: World, workload: Workload, folder: Path) -> dict[str, Any]:
     policy = Policy(workload.model(folder, compute), STILL, world, with_reference=True)
     drift(policy.model)
     cycle = [*(workload.batch("generator", seed) for seed in range(3)), workload.batch("verifier", 3)]
-    rounds = 2
+    turns = harness.TURNS
     if workload is QUICK:  # one batch of each role shows that it runs
         cycle = cycle[2:]
-        rounds = 1
+        turns = 1
     limit = 1e-5 if compute.dtype == torch.float32 else 0.1
     errors = {}
     expected = None
@@ -155,12 +157,13 @@ def measure(world: World, workload: Workload, folder: Path) -> dict[str, Any]:
         errors[variant] = harness.require_same(variant.name, found, expected, limit)
     budgets = {variant: fastest_budget(variant, policy, workload, cycle[0]) for variant in VARIANTS}
     ceiling = 0.0
-    times = dict.fromkeys((variant.name for variant in VARIANTS), 0.0)
-    for groups in cycle:  # a race for each batch, so that the turns are short
+    timed = [Counter[str]() for _ in range(turns)]  # each turn's seconds for the cycle
+    for groups in cycle:  # a race for each batch, so that a slow spell on the machine hits all alike
         entrants = {v.name: partial(v.run, policy, budgets[v], groups) for v in VARIANTS}
-        best = harness.race(entrants, compute.device, rounds)
-        times = {name: total + best[name] for name, total in times.items()}
+        for turn in timed:
+            turn.update(harness.race(entrants, compute.device, 1))
         ceiling = max(ceiling, harness.ceilings(compute)[0])
+    times = {variant.name: median(turn[variant.name] for turn in timed) for variant in VARIANTS}
     # The counter turns torch.compile off, which costs memory; the rival's FLOPs are the same at any size.
     counts = {
         v: flops(v, policy, budgets[v] if v.update is our_update else workload.budgets[0], cycle) for v in VARIANTS
@@ -175,7 +178,7 @@ def measure(world: World, workload: Workload, folder: Path) -> dict[str, Any]:
                 "micro_batch": budgets[variant],
                 "seconds": times[variant.name],
                 "tflop": counts[variant] / 1e12,
-                "time_ratio": times[PLAIN.name] / times[variant.name],
+                **harness.median_and_range("time_ratio", [turn[PLAIN.name] / turn[variant.name] for turn in timed]),
                 "flops_ratio": counts[PLAIN] / counts[variant],
                 "share_of_time_saved": above and (times[above.name] - times[variant.name]) / saved,
                 "gradient_error": errors[variant],
@@ -185,9 +188,9 @@ def measure(world: World, workload: Workload, folder: Path) -> dict[str, Any]:
         "model": workload.name,
         "rows": rows,
         "flops_ratio": rows[-1]["flops_ratio"],
-        "time_ratio": rows[-1]["time_ratio"],
+        **harness.renamed(rows[-1], "time_ratio", "time_ratio"),
         "flops_ratio_equal_recomputation": rows[VARIANTS.index(EQUAL)]["flops_ratio"],
-        "time_ratio_equal_recomputation": rows[VARIANTS.index(EQUAL)]["time_ratio"],
+        **harness.renamed(rows[VARIANTS.index(EQUAL)], "time_ratio", "time_ratio_equal_recomputation"),
         "ceiling_tflops": ceiling / 1e12,
         "share_of_ceiling": counts[OURS] / times[OURS.name] / ceiling,
         "tenfold_batch": scaling(policy, workload, budgets[OURS]),
