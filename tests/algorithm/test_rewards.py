@@ -93,3 +93,13 @@ def test_a_users_estimator_gets_a_reward_models_token_rewards():
     responses = tuple(Response(completion([0] * len(row)), token_rewards=np.array(row)) for row in given)
     group = with_own_advantages(Group(0, np.zeros(1, np.int32), responses), lambda token_rewards: -token_rewards, 0.1)
     assert [response.advantages.tolist() for response in group.responses] == [[-1, -2, -3], [-4]]
+
+
+@pytest.mark.parametrize(("share", "chance", "weight"), [(1.0, 1.0, 1), (0.5, 1.0, 2), (0.5, 0.25, 8)])
+def test_step_rewards_weigh_as_much_more_as_they_are_seldom_given(share, chance, weight):
+    scorer = VerifierScorer(build_config({"algorithm.verify_share": share}), ClassAverages())
+    plan = StepPlan(1, "generator", solutions=1, verifications=1, alpha=0.1, verify_chance=chance)
+    (group,) = scorer.score(plan, Arrivals([episode(0, [Verdict((False,), False, 1.0)])], None))
+    assert group.step_weight == weight
+    (response,) = with_own_advantages(group, lambda token_rewards: token_rewards, plan.alpha).responses
+    assert response.advantages.tolist() == [-weight, 0, 0]
