@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 from support import completion, random_groups
 
-from tango_fast.algorithm.schedule import batch_rows, plan_step, staleness_of
+from tango_fast.algorithm.schedule import batch_rows, block_of, plan_step, staleness_of, steps_served
 from tango_fast.config import ROLES
 from tango_fast.config_file import build_config
 from tango_fast.errors import RunError
@@ -107,3 +107,17 @@ def test_a_sample_older_than_the_schedule_allows_stops_the_run(role):
     for age, schedule in [(1, {}), (3, {"mode": "async", "max_staleness": 2}), (3, {"steps_per_wake": 3})]:
         with pytest.raises(RunError, match="updates old"):
             aged(age, **schedule)
+
+
+def test_a_block_of_steps_ends_with_the_run():
+    config = build_config({"run.steps": 10, "schedule.steps_per_wake": 4})
+    assert [block_of(config, step) for step in range(1, 11)] == [range(1, 5)] * 4 + [range(5, 9)] * 4 + [
+        range(9, 11)
+    ] * 2
+
+
+@pytest.mark.parametrize(("block", "ends"), [(1, [64, 128, 151]), (5, [60, 120, 155])])
+def test_a_long_wake_ends_at_the_same_steps_wherever_a_run_resumes(block, ends):
+    config = build_config({"run.steps": 200, "schedule.verifier_warmup": 150, "schedule.steps_per_wake": block})
+    for first in range(1, ends[-1] + 1):
+        assert steps_served(config, "generator", 0, first) == range(first, min(e for e in ends if e >= first) + 1)
