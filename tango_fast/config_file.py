@@ -12,12 +12,10 @@ from pathlib import Path
 from typing import Any, get_args
 
 from tango_fast.config import (
-    GRADE_ALONE,
     LOSSES,
     OFF_POLICY_CAP,
     REINFORCE_PP_DEFAULTS,
     RESERVED_VLLM_OPTIONS,
-    SCORER_KINDS,
     STEP_STYLES,
     Config,
     Settings,
@@ -26,6 +24,7 @@ from tango_fast.config import (
 from tango_fast.errors import InputError
 from tango_fast.foreign_keys import our_name_for
 from tango_fast.runtime.files import open_text
+from tango_fast.scorer_kinds import GRADE_ALONE, SCORER_KINDS
 
 KEY_TYPES = {
     f"{table.name}.{key.name}": key.type for table in fields(Config) for key in fields(getattr(Config, table.name))

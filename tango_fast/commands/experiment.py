@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from tango_fast.algorithm.schedule import version_at
-from tango_fast.config import BUILTIN, ROLES, SCORER_KINDS, Config, Settings, listed
+from tango_fast.config import BUILTIN, ROLES, Config, Settings, listed
 from tango_fast.config_file import build_config, parse_overrides
 from tango_fast.data import letters
 from tango_fast.errors import InputError
@@ -19,6 +19,7 @@ from tango_fast.run.comparison import TRAINING_ACCURACY, Score, curves_of, plot,
 from tango_fast.run.folder import check_folder
 from tango_fast.runtime.devices import choose_compute
 from tango_fast.runtime.files import atomic, write_text
+from tango_fast.scorer_kinds import SCORER_KINDS
 from tango_fast.training.preflight import check_roles, warmed
 from tango_fast.training.start import prepare, run_in_parallel, train, warm_start
 
