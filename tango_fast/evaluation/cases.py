@@ -13,6 +13,7 @@ from tango_fast.data.load import Needs, check_text, read_problems
 from tango_fast.data.named import NAMED
 from tango_fast.data.rows import BadRows
 from tango_fast.errors import InputError
+from tango_fast.evaluation.step_truth import first_wrong
 from tango_fast.records import Problem
 from tango_fast.text.parsing import as_solution
 
@@ -94,8 +95,7 @@ def _cases(source: str, config: Config, needs: Needs, layout: DataConfig) -> Ite
         for n, (problem, solution, _, labels) in enumerate(task.lessons("test", _LETTERS_CASES, config.run.seed)):
             yield Case(name, n, problem, "math")
             if config.scorer.judges_steps:
-                wrong = None if all(labels) else labels.index(False) + 1
-                yield Case(f"{name}_steps", n, problem, "", solution, wrong, labels)
+                yield Case(f"{name}_steps", n, problem, "", solution, first_wrong(labels), labels)
     elif name == "processbench":
         if not config.scorer.judges_steps:
             raise InputError("processbench needs the verifier to be enabled, and generative or a PRM: leave it out")
@@ -144,7 +144,7 @@ def _processbench(place: str, config: Config) -> Iterator[Case]:
 def _labels(labels: object, steps: int, first_wrong_step: int | None, where: str) -> tuple[bool, ...]:
     if not (isinstance(labels, list) and len(labels) == steps and all(isinstance(each, bool) for each in labels)):
         raise InputError(f"{where}: step_labels must be a list of true or false, one for each of its {steps} steps")
-    if (None if all(labels) else labels.index(False) + 1) != first_wrong_step:
+    if first_wrong(labels) != first_wrong_step:
         raise InputError(f"{where}: label is not the place of the first false in step_labels: mend one of them")
     return tuple(labels)
 

@@ -8,6 +8,7 @@ from statistics import fmean
 
 from tango_fast.algorithm.schedule import derive_seed
 from tango_fast.config import Check, Config, Role
+from tango_fast.evaluation.step_truth import first_wrong
 from tango_fast.grading.graders import Graders
 from tango_fast.records import Candidate, Choice, Completion, Problem, Rating, Request, Review, Tokens, Verdict
 from tango_fast.scorers.reward_model import passes
@@ -48,9 +49,8 @@ class InferenceClient:
 
     def solve(self, questions: Sequence[str], draws: Sequence[int | None]) -> list[list[Written]]:
         rows = self._sample("generator", [self.prompters["generator"].ask_to_solve(q) for q in questions], draws)
-        cuts = {
-            each: self.graders.cut(each.text) for row in rows for each in row
-        }  # all are asked before any is awaited
+        # All are asked before any is awaited, so that an async function has many in flight.
+        cuts = {each: self.graders.cut(each.text) for row in rows for each in row}
         return [[replace(each, text=cuts[each].result()) for each in row] for row in rows]
 
     def verify(self, pairs: Sequence[tuple[str, str]], votes: int, greedy: bool = True) -> list[Review]:
@@ -114,7 +114,7 @@ class InferenceClient:
         return Review(
             self._steps(solution),
             judgements or None,
-            first_wrong_step=_first_wrong(judgements),
+            first_wrong_step=first_wrong(judgements),
             correct=None if score is None else passes(score),
             approval=score or 0.0,
             verifications=(),
@@ -132,12 +132,8 @@ def _review(steps: tuple[str, ...], written: Sequence[Written], readings: Sequen
     return Review(
         steps,
         judgements or None,
-        first_wrong_step=_first_wrong(judgements),
+        first_wrong_step=first_wrong(judgements),
         correct=fmean(finals) > 0.5 if finals else None,
         approval=sum(finals) / len(written),
         verifications=tuple(each.text for each in written if not each.too_long),
     )
-
-
-def _first_wrong(judgements: Sequence[bool]) -> int | None:
-    return judgements.index(False) + 1 if False in judgements else None

@@ -11,6 +11,11 @@ RESAMPLES = 1000
 Figure = list[float]  # the value, and its 95% interval's ends
 
 
+def first_wrong(steps: Sequence[bool]) -> int | None:
+    """Counted from 1."""
+    return steps.index(False) + 1 if False in steps else None
+
+
 class Tally(NamedTuple):
     """Counts of steps, or arrays of such counts, by label and judgement."""
 

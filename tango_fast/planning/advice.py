@@ -137,7 +137,7 @@ def _trades(config: Config) -> Iterator[tuple[dict[str, object], str]]:
         yield {"engine.fp8": True}, "samples from rounded weights"
     in_full = [role for role, settings in config.roles.items() if not settings.frozen and not settings.lora_rank]
     if in_full:
-        yield {f"{role}.lora_rank": 32 for role in in_full}, "only adapters learn"
+        yield {f"{role}.lora_rank": _LORA_RANK for role in in_full}, "only adapters learn"
 
 
 def _validated(config: Config) -> Config:
