@@ -10,13 +10,12 @@ INSTALLED := .venv/installed-$(EXTRAS)
 WITH_VLLM := $(findstring vllm,$(EXTRAS))$(wildcard $(BIN)/vllm)
 TORCH ?= $(if $(WITH_VLLM)$(shell command -v nvidia-smi),torch,torch==2.13.0)
 
-.PHONY: install flash-attn demo test test-slow test-standin test-vllm test-long test-install lint gpu-check
+.PHONY: install flash-attn demo test test-slow test-standin test-vllm test-cluster test-long test-install lint gpu-check
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet "$(TORCH)" -e ".[$(EXTRAS)]"
-	$(if $(findstring vllm,$(EXTRAS)),$(BIN)/vllm download-kernels || echo "vLLM will fetch or compile its kernels as it starts")
 	touch $@
 
 flash-attn:
@@ -26,7 +25,7 @@ demo: install
 	$(BIN)/tango-fast demo
 
 test: install
-	$(BIN)/pytest -m "not vllm and not slow and not standin and not long and not install" -n 2 --dist loadfile
+	$(BIN)/pytest -m "not vllm and not slow and not standin and not long and not install and not cluster" -n 2 --dist loadfile
 
 test-slow: install
 	$(BIN)/pytest -m "slow and not vllm and not long" -n 2 --dist loadfile
@@ -42,7 +41,11 @@ test-standin: install
 	touch $@
 
 test-vllm: .venv-vllm/installed
-	. .venv-vllm/env.sh && python -m pytest -m "vllm and not long" --no-skips -n 2 --dist loadfile
+	. .venv-vllm/env.sh && python -m pytest -m "vllm and not long and not cluster" --no-skips -n 2 --dist loadfile
+
+# Several nodes on this machine, and real Slurm. It needs root, and Debian's iproute2, slurm-wlm and munge.
+test-cluster: install
+	$(BIN)/pytest -m "cluster and not vllm" -n 2
 
 # That every extra can be installed. vLLM's environment is the one that has uv.
 test-install: .venv-vllm/installed

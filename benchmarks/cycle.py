@@ -52,11 +52,10 @@ def released_cycles(budgets: tuple[int, ...], world: World, job: Job) -> harness
         workers = built.rollouts.workers
         for role, sampler in workers.samplers.items():
             workers.samplers[role] = ScriptedSampler(**vars(sampler), length=lengths_of(config, role).drawn)
-        engines = {role: sampler.engine for role, sampler in workers.samplers.items()}
         for step in count(1):
             began = time.perf_counter()
             plan = plan_step(config, step)
-            requests = RequestTable(0, engines, {}, workers.loop.notify)
+            requests = RequestTable(0, workers.engines, {}, workers.loop.notify)
             rollout = workers.loop.call(
                 partial(Rollout, config, plan, built.rollouts.batch_at, job.plan, 0, workers, requests)
             )

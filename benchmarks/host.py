@@ -146,8 +146,8 @@ def roll_out(
 ) -> Arrivals:
     graders: Any = SimpleNamespace(submit=grade)
     with closing(EventLoop()) as loop:
-        requests = RequestTable(0, {role: each.engine for role, each in samplers.items()}, {}, loop.notify)
         workers = RolloutWorkers(samplers, graders, loop, {})
+        requests = RequestTable(0, workers.engines, {}, loop.notify)
         rollout = loop.call(
             partial(
                 Rollout, config, plan, lambda *_: problems, Plan(world.size, world.size), world.rank, workers, requests

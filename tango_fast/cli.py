@@ -12,10 +12,10 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-from tango_fast.config import VERSION, Config, EngineConfig, Settings
+from tango_fast.config import VERSION, Config, EngineConfig, RunConfig, Settings
 from tango_fast.config_file import build_config, parse_overrides, read_values
-from tango_fast.errors import InputError, RunError, Stopped, explained, show_log
-from tango_fast.runtime.processes import importing
+from tango_fast.errors import InputError, RunError, Stopped, error_for, error_line, exit_status, show_log
+from tango_fast.runtime.processes import importing, under_torchrun
 from tango_fast.runtime.signals import listening
 
 
@@ -122,8 +122,16 @@ def _listing(key: str, words: Sequence[str]) -> Settings:
 
 
 def _run(a: Namespace) -> None:
-    values = read_values(a.config, a.words) if "config" in a else {}
-    config = build_config(values | ({"run.allow_lr_change": True} if vars(a).get("allow_lr_change") else {}))
+    try:
+        values = read_values(a.config, a.words) if "config" in a else {}
+        config = build_config(values | ({"run.allow_lr_change": True} if vars(a).get("allow_lr_change") else {}))
+    except InputError:
+        if a.command in ("train", "sft") and under_torchrun():
+            from tango_fast.runtime.cluster import cluster_job
+
+            with cluster_job(RunConfig()):  # The other nodes may have a sound config, and would wait for this one.
+                raise
+        raise
     with importing():
         command = _command(a, values, config)
     command()
@@ -198,7 +206,7 @@ def _reader_has_left() -> bool:
 
 def _leave(message: str, status: int) -> NoReturn:
     with suppress(OSError):  # the terminal may be gone
-        print(message, file=sys.stderr)
+        print(message + "\n", end="", file=sys.stderr)  # One write keeps the ranks' lines apart.
     sys.exit(status)
 
 
@@ -208,12 +216,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         with listening(signal.SIGTERM, signal.SIGHUP, exits=True):
             _run(_parse(argv))
     except (InputError, RunError) as error:
-        _leave(f"error: {' '.join(str(error).splitlines())}", 2 if isinstance(error, InputError) else 1)
+        _leave(error_line(error), exit_status(error))
     except Stopped as stop:
         _leave(stop.args[1], 128 + stop.args[0])
     except OSError as error:
         if not (isinstance(error, BrokenPipeError) and _reader_has_left()):
-            _leave(f"error: {explained(error)}", 1)
+            _leave(error_line(error_for(error)), 1)
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     except KeyboardInterrupt:
         _leave("interrupted", 130)

@@ -35,7 +35,7 @@ PaperRow = Literal[
     "grpo_tango_300",
 ]
 Settings = Mapping[str, object]  # by dotted key
-VERSION = "0.4.0"
+VERSION = "0.5.0"
 BUILTIN = "builtin:"  # prefix of the models, data and templates that need no download
 
 
@@ -65,6 +65,7 @@ class RunConfig(_Table):
     liger: bool = True
     max_skipped_steps: int = _ranged(3, ge=1)
     trace: bool = False
+    profile_step: int = _ranged(0, ge=0)
     timeout: float = _ranged(300.0, ge=1, le=86400)
     allow_lr_change: bool = False
     date: str = ""  # that chat templates are told; a run takes the day on which it began
@@ -83,10 +84,16 @@ class DataConfig(_Table):
 
 @dataclass(frozen=True)
 class CheckpointConfig(_Table):
-    every: int = _ranged(10, ge=0)
+    every: int | Literal["auto"] = "auto"
     keep: int = _ranged(2, ge=1)
     snapshots: int = _ranged(0, ge=0)
     best: str = ""
+
+    def may_save_before(self, last_step: int) -> bool:
+        return self.every == "auto" or 0 < self.every < last_step
+
+
+AUTO_CHECKPOINT_SECONDS = 900.0
 
 
 @dataclass(frozen=True)

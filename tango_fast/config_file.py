@@ -101,7 +101,10 @@ def build_config(values: Settings) -> Config:
     except ValidationError as error:
         fault = error.errors()[0]
         key = ".".join(map(str, fault["loc"][:2]))
-        raise InputError(f"{key} = {fault['input']!r}: {fault['msg'].replace('Input', 'it')}") from None
+        # A key that takes several types fails once for each of them.
+        of_key = (other for other in error.errors() if other["loc"][:2] == fault["loc"][:2])
+        rules = (other["msg"].replace("Input", "it") for other in of_key)
+        raise InputError(f"{key} = {fault['input']!r}: {', or '.join(dict.fromkeys(rules))}") from None
     if (config.schedule.staleness or config.engine.fp8) and "algorithm.importance_cap" not in values:
         config = config.changed({"algorithm.importance_cap": OFF_POLICY_CAP})
     clash = next(chain(_clashes(config), _scorer_clashes(config), _trade_clashes(config), _split_clashes(config)), None)
@@ -150,6 +153,10 @@ def _clashes(config: Config) -> Iterator[str]:
     algorithm = config.algorithm
     if not config.run.dir:
         yield "run.dir is empty: name a folder for the run"
+    if config.checkpoint.every != "auto" and config.checkpoint.every < 0:
+        yield f"checkpoint.every = {config.checkpoint.every}: give a number of steps, 0 for none, or 'auto'"
+    if config.run.profile_step > config.run.steps:
+        yield f"run.profile_step = {config.run.profile_step} is after the last step, {config.run.steps}: lower it"
     try:
         date.fromisoformat(config.run.date or "2000-01-01")
     except ValueError:

@@ -19,12 +19,17 @@ class RunError(Exception):
     """A run that started cannot go on. The message gives the cause."""
 
 
+class TransientError(RunError):
+    """A process, a host or a file system failed, so the same command may succeed when it is run again."""
+
+
 @dataclass(frozen=True)
 class Fault:
     """Why a run saves and stops."""
 
     message: str
     function: str = ""  # the key of a user's function that is to blame; a resume may then mend it
+    transient: bool = False  # A process or a file system is to blame, so the job may be restarted.
 
 
 class StepFailed(RunError):
@@ -43,11 +48,23 @@ def described(error: BaseException) -> str:
     return f"{type(error).__name__}: {first_line(error)}"
 
 
-def explained(error: OSError) -> str:
-    """Of a failure that the system reports."""
-    full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-    remedy = "free some space" if full else "mend that"
-    return f"{first_line(error)}: {remedy}, and run the same command again"
+def is_disk_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def error_for(error: OSError) -> RunError:
+    """Return an operating system's error as one of ours, with a remedy. A full disk needs a person."""
+    if is_disk_full(error):
+        return RunError(f"{first_line(error)}: free some space, and run the same command again")
+    return TransientError(f"{first_line(error)}: fix that, and run the same command again")
+
+
+def exit_status(error: InputError | RunError) -> int:
+    return 2 if isinstance(error, InputError) else 1
+
+
+def error_line(error: InputError | RunError) -> str:
+    return f"error: {' '.join(str(error).splitlines())}"
 
 
 def warn(message: str, *arguments: object) -> None:

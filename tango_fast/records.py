@@ -36,10 +36,14 @@ class Request:
     stop: str = ""  # sampling ends with the token that completes this text
     priority: int = 0  # the lowest starts first
 
-    def continuing(self, cut: "Completion") -> "Request":
-        """For the rest of a sample that met its stop text too soon. It has new draws, since the first were used."""
+    def continuing(self, cut: "Completion", number: int, stop: str) -> "Request":
+        """Return the request for the rest of a sample that met its stop text too soon, for the `number`-th time.
+
+        It has a new seed, since the earlier draws were used.
+        """
         prompt = np.concatenate([self.prompt, cut.tokens])
-        return replace(self, prompt=prompt, seed=self.seed ^ 1, max_tokens=self.max_tokens - len(cut.tokens), stop="")
+        max_tokens = self.max_tokens - len(cut.tokens)
+        return replace(self, prompt=prompt, seed=self.seed ^ number, max_tokens=max_tokens, stop=stop)
 
 
 @dataclass(frozen=True, eq=False)

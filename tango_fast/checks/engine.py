@@ -17,11 +17,11 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.utils.logging import disable_progress_bar
 
+from tango_fast.checks.machine import shareable_bucket
 from tango_fast.checks.numerics import Check
 from tango_fast.config import VERSION, Config, EngineConfig, RoleConfig, RunConfig, Settings
 from tango_fast.engines.client import Engine, child_environment
 from tango_fast.engines.spec import EngineKind, EngineSpec, vllm_options
-from tango_fast.engines.weight_sync import Bucket
 from tango_fast.errors import RunError, log, warn
 from tango_fast.model.find import find_model
 from tango_fast.model.packing import pack
@@ -154,7 +154,7 @@ def _rounds(
         )
         log = Path(scratch) / "engine.log"
         with (
-            closing(Bucket([policy.shape], compute.dtype, compute.device)) as bucket,
+            closing(shareable_bucket([policy.shape], compute)) as bucket,
             closing(Engine("engine", spec, bucket, log, Trace())) as engine,
         ):
             try:
@@ -209,7 +209,10 @@ def should_try_drafts(config: Config, compute: Compute, engine: EngineKind) -> b
 
 
 def remembered_fault(config: Config, compute: Compute) -> str:
-    """Why drafts cannot be trusted here, if they cannot. The first rank to come checks, and the others wait."""
+    """Why drafts cannot be trusted here, if they cannot. The first node to come checks, and the others wait.
+
+    Only a finished check's result is remembered. A crash or a time-out says nothing about the next run.
+    """
     own = {key: value for key, value in config.engine.vllm.items() if key == "speculative_config"}
     options = vllm_options(EngineConfig(vllm=own, speculation=True))
     about = describe_machine(compute.device) | {"tango_fast": VERSION, "dtype": str(compute.dtype), "options": options}
@@ -222,6 +225,8 @@ def remembered_fault(config: Config, compute: Compute) -> str:
                 write_json(path, about | {"fault": _check(config.run, compute, options)})
             fault = read_json(path)["fault"]
             return fault and f"{fault}. To check again, remove {path}"
+    except RunError as error:
+        return f"their check did not finish ({error}), and is repeated at the next start"
     except OSError as error:
         return f"their check cannot be kept in {path.parent} ({error.strerror}); set XDG_CACHE_HOME to another folder"
 
@@ -241,12 +246,12 @@ def started_with_drafts(start: Callable[[Config], Engine], config: Config) -> En
 def _check(run: RunConfig, compute: Compute, options: Settings) -> str:
     """In a process of its own, which leaves nothing on the device and needs no other rank."""
     device = {name: value for name, value in child_environment(compute.device).items() if "VISIBLE_DEVICES" in name}
-    try:
-        return call_all([Call("their check", partial(_failed_checks, run, options), outside_torchrun() | device)])[0]
-    except RunError as error:
-        return str(error)
+    return call_all([Call("their check", partial(_failed_checks, run, options), outside_torchrun() | device)])[0]
 
 
 def _failed_checks(run: RunConfig, options: Settings) -> str:
     with alone(run) as world:
-        return "; ".join(str(check) for check in speculation_checks(world, options) if not check.passed)
+        failed = [check for check in speculation_checks(world, options) if not check.passed]
+    if any(check.crash for check in failed):
+        raise RunError("; ".join(map(str, failed)))
+    return "; ".join(map(str, failed))

@@ -8,6 +8,7 @@ import numpy as np
 from transformers import AutoConfig
 
 from tango_fast.checks.engine import engine_checks
+from tango_fast.checks.machine import require_compiler
 from tango_fast.checks.numerics import numerical_checks
 from tango_fast.config import EngineConfig, RunConfig
 from tango_fast.errors import RunError
@@ -36,6 +37,7 @@ def doctor(engine: EngineConfig, as_json: bool) -> None:
     ]
     with alone(RunConfig()) as world:
         kind = choose_engine(engine, world.compute)
+        require_compiler(world.compute, kind)
         machine = describe_machine(world.compute.device)
         print(", ".join(f"{name} {value}" for name, value in machine.items()))
         print(f"{kind} engine, {world.compute}\n\n{'check':40}{'path':22}{'error':>9}{'limit':>9}")

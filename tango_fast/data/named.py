@@ -10,7 +10,7 @@ from tango_fast.data.rows import BadRows, Cells, RowError, Rows
 from tango_fast.data.sources import read_rows
 from tango_fast.errors import InputError, first_line
 from tango_fast.records import Problem
-from tango_fast.runtime.files import once_a_node
+from tango_fast.runtime.hub import fetch_from_hub
 
 Recast = Callable[[Problem, Cells], Problem]
 
@@ -50,7 +50,7 @@ class Named:
 
         try:
             download = partial(hf_hub_download, self.hub, self.file, repo_type="dataset")
-            return once_a_node(self.hub, download) if self.file else self.hub
+            return fetch_from_hub(self.hub, download) if self.file else self.hub
         except Exception as error:  # the Hub's client raises many kinds
             raise InputError(f"{self.hub} did not load ({first_line(error)}): give a copy as {name}:FILE") from None
 

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import pickle
 import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -20,6 +19,7 @@ from tango_fast.data.rows import MAX_DEPTH, BadRows, Cells, Number, Row, RowErro
 from tango_fast.data.tables import table_rows
 from tango_fast.errors import InputError, first_line
 from tango_fast.runtime.files import cache_folder, once_a_node, open_text
+from tango_fast.runtime.hub import fetch_from_hub
 
 MAX_JSON_BYTES = 2**27
 _KINDS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
@@ -202,8 +202,7 @@ def _data_set(source: str, folder: Path, bad: BadRows) -> Rows:
             raise ValueError("`datasets` would retype the golds in its text files, so name those files themselves")
         else:
             load = partial(datasets.load_dataset, name, subset or None, split=split or None)
-            # A data set pickles as the names of its cached files, and only this user can write the answer.
-            found = pickle.loads(bytes.fromhex(once_a_node(source, lambda: pickle.dumps(load()).hex())))
+            found = (once_a_node if folder.is_dir() else fetch_from_hub)(source, load)
         found = _train_split(found)
     except Exception as error:  # the Hub's client raises many kinds, some from its HTTP library
         raise InputError(

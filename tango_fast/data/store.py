@@ -1,4 +1,4 @@
-"""Problems as one block of bytes. A large one is a mapped file, which a node's ranks then share."""
+"""Problems as one block of bytes. A large one is a mapped file on the node's own disk, which its ranks share."""
 
 import filecmp
 import hashlib
@@ -17,7 +17,8 @@ import numpy as np
 
 from tango_fast.errors import InputError
 from tango_fast.records import Problem
-from tango_fast.runtime.files import cache_folder
+from tango_fast.runtime.files import node_folder
+from tango_fast.runtime.progress import note_progress
 
 _SMALL = 2**22  # bytes that are not worth a file
 
@@ -39,7 +40,7 @@ class Problems:
         """The fingerprint is of what is `learned_from` each."""
         digest = hashlib.sha256()
         ends = array("q", [0])
-        folder = cache_folder() / "data"
+        folder = node_folder() / "data"
         try:
             folder.mkdir(parents=True, exist_ok=True)
             with tempfile.NamedTemporaryFile(dir=folder) as file:
@@ -51,7 +52,7 @@ class Problems:
                 file.flush()
                 block = Path(file.name).read_bytes() if ends[-1] < _SMALL else _share(Path(file.name))
         except OSError as error:
-            raise InputError(f"{folder}: {error.strerror}; set XDG_CACHE_HOME to a folder with room") from None
+            raise InputError(f"{folder}: {error.strerror}; set TMPDIR to a folder with room") from None
         return Problems(digest.hexdigest()[:16], block, np.stack([ends[:-1], ends[1:]], axis=1))
 
     def select(self, rows: Iterable[int]) -> "Problems":
@@ -61,6 +62,7 @@ class Problems:
         return len(self.bounds)
 
     def __getitem__(self, row: int) -> Problem:
+        note_progress()  # Checking every row of a large data set takes minutes.
         return Problem(*json.loads(self._bytes[slice(*self.bounds[row])]))
 
     def __iter__(self) -> Iterator[Problem]:
@@ -78,7 +80,7 @@ class Problems:
 
 
 def _share(written: Path) -> Path:
-    """Under torchrun every rank writes the same bytes, and all map those of the first."""
+    """Name the file by its contents, so that every run on the same data maps one copy."""
     with written.open("rb") as file:
         path = written.with_name(hashlib.file_digest(file, "sha256").hexdigest()[:16])
     if path.exists() and not filecmp.cmp(written, path, shallow=False):

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import socket
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
@@ -16,11 +17,12 @@ from tango_fast.engines.compile_cache import CompileCache
 from tango_fast.engines.server import Decoded, serve
 from tango_fast.engines.spec import EngineSpec
 from tango_fast.engines.weight_sync import Bucket
-from tango_fast.errors import RunError
+from tango_fast.errors import RunError, TransientError
 from tango_fast.model.shape import Shape
 from tango_fast.records import Completion, EngineWork, Request
 from tango_fast.runtime.files import node_folder
-from tango_fast.runtime.processes import Worker, outside_torchrun
+from tango_fast.runtime.processes import START_TIMEOUTS, STOPPED_SECONDS, Worker, is_stopped, outside_torchrun
+from tango_fast.runtime.progress import note_progress
 from tango_fast.runtime.trace import Trace
 
 # vLLM's sleep allocator refuses expandable segments, and the kernels' test interpreter is not for it.
@@ -29,6 +31,7 @@ _CHILD_SETTINGS = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # a forked worker would keep the child's socket open
     "TORCHINDUCTOR_COMPILE_THREADS": "1",  # vLLM sets this too, but only after inductor has read it
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",  # Seeded requests never use it, and it would download or compile kernels.
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -161,13 +164,22 @@ class Engine:
 
     def _receive(self) -> object:
         silent = 0
+        stopped = 0
         while not self._worker.connection.poll(1):
             silent = silent + 1 if self._calling or (self._running and self._futures) else 0
-            if silent > self._spec.timeout * (1 if self._started else 3):
-                raise TimeoutError(silent)
+            stopped = stopped + 1 if is_stopped(self._worker.process.pid) else 0
+            if stopped > STOPPED_SECONDS:
+                raise TimeoutError(f"hung: a signal had stopped it for {STOPPED_SECONDS:.0f} s, so it was killed")
+            if silent > self._spec.timeout * (1 if self._started else START_TIMEOUTS):
+                remedy = "if it is only slow, raise run.timeout"
+                raise TimeoutError(f"hung: it was silent for {silent} s, so it was killed ({remedy})")
+            if silent:  # The limit above applies, so the other ranks must not take this wait for a hang.
+                note_progress()
+        note_progress()
         return self._worker.connection.recv()
 
     def _read(self) -> None:
+        kind: type[RunError] = TransientError
         try:
             while not isinstance(message := self._receive(), str):
                 if isinstance(message, Decoded):
@@ -179,12 +191,14 @@ class Engine:
                     self._calling = False
                     self._replies.put(None)
             cause = f"failed with {message}"
+            if not self._started:  # vLLM refuses the model or its arguments, and would do so again.
+                kind = RunError
         except TimeoutError as error:
             self._worker.kill()
-            cause = f"hung: it was silent for {error} s, so it was killed (if it is only slow, raise run.timeout)"
+            cause = str(error)
         except (EOFError, OSError):
             cause = self._worker.ending()
-        self.failure = RunError(f"the {self._name} {cause}; see {self._log}")
+        self.failure = kind(f"the {self._name} {cause}; it ran on {socket.gethostname()}, see {self._log}")
         self._replies.put(None)
         if self.on_failure:
             self.on_failure()

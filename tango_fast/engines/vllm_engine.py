@@ -47,7 +47,7 @@ class _InProcessTransfer(WeightTransferEngine):
 
     def receive_weights(self, update_info: _Weights) -> None:
         # A layerwise reload keeps its inputs until the layer is whole, and by then the bucket is refilled.
-        self.model.load_weights((name, tensor.clone()) for name, tensor in update_info.tensors)
+        self.model.load_weights((name, tensor.to(self.device, copy=True)) for name, tensor in update_info.tensors)
 
     def finish_weight_update(self) -> None:
         finish_reload(self.model, self.model_config, self.device)

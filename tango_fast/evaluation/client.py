@@ -95,9 +95,13 @@ class InferenceClient:
         asked = [each for row in requests for each in row if each]
         sampled = dict(zip(asked, self.ask(role, asked), strict=True))
         if role == "verifier" and not self.config.verifier.verdict:
-            cut = [each for each in asked if self.prompters[role].cut_too_soon(each, sampled[each])]
-            rests = self.ask(role, [each.continuing(sampled[each]) for each in cut])
-            sampled |= {each: sampled[each].followed_by(rest) for each, rest in zip(cut, rests, strict=True)}
+            # In a training run `ask` is a collective, so there are always two rounds, and the last has no stop text.
+            for number, is_last in ((1, False), (2, True)):
+                stops = {first: self.prompters[role].stop_to_continue_to(first, sampled[first]) for first in asked}
+                asked = [first for first in asked if stops[first]]
+                rests = [first.continuing(sampled[first], number, "" if is_last else stops[first]) for first in asked]
+                for first, rest in zip(asked, self.ask(role, rests), strict=True):
+                    sampled[first] = sampled[first].followed_by(rest)
 
         def read(completion: Completion) -> Written:
             return Written(self.prompters[role].read(completion), completion.truncated)

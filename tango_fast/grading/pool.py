@@ -16,6 +16,7 @@ from tango_fast.errors import InputError, RunError, log
 from tango_fast.grading.worker import Asked, Failure, Reader, serve
 from tango_fast.runtime.functions import NO_FUNCTION, FunctionSource
 from tango_fast.runtime.processes import Worker
+from tango_fast.runtime.progress import note_progress
 from tango_fast.runtime.trace import Trace
 
 T = TypeVar("T")
@@ -97,6 +98,7 @@ class Pool(Generic[T]):
                 future.set_exception(error)
             return
         for (asked, future), reply in zip(taken, replies, strict=True):
+            note_progress()
             future.set_result(self._after(reply, asked) if isinstance(reply, Failure) else reply)
 
     def _after(self, failure: Failure, asked: Asked) -> T:

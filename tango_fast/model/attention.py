@@ -22,6 +22,9 @@ from tango_fast.runtime.devices import AttentionKind, Compute, upload
 
 # Padding a bucket by this many query-key pairs costs about as much as one more SDPA call.
 _CALL_COST = 20_000
+# flash-attn 4 compiles another backward kernel when the longest sequence fits in one tile, as a filler batch's does.
+# It needs only an upper bound on the lengths, so it is never given one below two tiles.
+_FLASH_4_LEAST_BOUND = 256
 
 
 def packed_attention(segments: Sequence[Segment], compute: Compute) -> Attend:
@@ -61,7 +64,9 @@ def repeats_keys(kind: AttentionKind) -> bool:
 def _flash_attn_4(q: Tensor, k: Tensor, v: Tensor, *layout: Any, scale: float, window_size: tuple[int, int]) -> Tensor:
     from flash_attn.cute import flash_attn_varlen_func
 
-    named = dict(zip(("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k"), layout, strict=True))
+    q_starts, k_starts, *longest = layout
+    longest_q, longest_k = (max(length, _FLASH_4_LEAST_BOUND) for length in longest)
+    named = {"cu_seqlens_q": q_starts, "cu_seqlens_k": k_starts, "max_seqlen_q": longest_q, "max_seqlen_k": longest_k}
     output, _ = flash_attn_varlen_func(q, k, v, **named, softmax_scale=scale, causal=True, window_size=window_size)
     return output
 

@@ -31,7 +31,8 @@ from tango_fast.model.decoder import Decoder, Unsupported, as_classifier, is_cla
 from tango_fast.model.shape import Shape
 from tango_fast.model.source import ModelSource, has_tokenizer, load_tokenizer
 from tango_fast.model.synthetic import TINY, tiny_tokenizer
-from tango_fast.runtime.files import atomic_folder, cache_folder, fingerprint, once_a_node, read_json
+from tango_fast.runtime.files import atomic_folder, cache_folder, fingerprint, read_json
+from tango_fast.runtime.hub import fetch_from_hub
 
 T = TypeVar("T")
 _HUB_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "model*.safetensors", "adapter_model.safetensors"]
@@ -97,7 +98,7 @@ def _read(name: str, key: str, files: list[str], reader: Callable[[Path, str], T
 def _download(name: str, files: list[str]) -> Path:
     quiet = len(files) <= 2 or isinstance(try_to_load_from_cache(name, "tokenizer_config.json"), str)
     with disable_progress_bars() if quiet else nullcontext():
-        return Path(once_a_node(f"{name} {files}", lambda: str(snapshot_download(name, allow_patterns=files))))
+        return Path(fetch_from_hub(f"{name} {files}", lambda: str(snapshot_download(name, allow_patterns=files))))
 
 
 def _inspect(folder: Path, where: str, trusted: bool) -> ModelSource:

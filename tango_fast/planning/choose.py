@@ -328,7 +328,7 @@ def _host(roles: Collection[Footprint], offload: Offload, peak: float, working: 
     processes = _processes(largest) * _HOST_PROCESS if hardware.gpu else peak
     checkpoint = hardware.node_ranks * sum(map(timing.own_part_of_a_checkpoint, roles))  # whose buffers are kept
     saving = checkpoint + 4 * largest.weights  # at the end, a whole model in fp32
-    if not hardware.gpu and not 0 < config.checkpoint.every < config.run.steps:  # no update runs beside the only save
+    if not hardware.gpu and not config.checkpoint.may_save_before(config.run.steps):  # The only save runs alone.
         saving = max(0, saving - hardware.node_ranks * working)
     return hardware.node_ranks * (processes + offloaded * (offload != "none")) + saving
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from tango_fast.config import Offload
+from tango_fast.config import AUTO_CHECKPOINT_SECONDS, Offload
 from tango_fast.engines.spec import ACCEPTANCE, DRAFTS
 from tango_fast.planning.cards import PCIE
 from tango_fast.planning.memory import Footprint
@@ -185,10 +185,15 @@ def saving(roles: Sequence[Footprint], training: float) -> float:
     when the next is due, and for the last write and the final models."""
     config = roles[0].config
     own = sum(map(own_part_of_a_checkpoint, roles))
-    count = math.ceil(config.run.steps / (config.checkpoint.every or config.run.steps))
     writing = own * roles[0].hardware.ranks / _DISK
+    if config.checkpoint.every == "auto":  # A save is put off until the one before is written.
+        count = 1 + int(training / max(AUTO_CHECKPOINT_SECONDS, writing))
+        stalled = 0.0
+    else:
+        count = math.ceil(config.run.steps / (config.checkpoint.every or config.run.steps))
+        stalled = (count - 1) * max(0, writing - training / count)
     models = sum(4 * role.weights for role in roles if role.trained) / _DISK
-    return count * own / PCIE + (count - 1) * max(0, writing - training / count) + writing + models
+    return count * own / PCIE + stalled + writing + models
 
 
 def waking(role: Footprint) -> float:

@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from itertools import count
 from statistics import fmean
 from typing import NamedTuple
 
@@ -43,7 +44,7 @@ class Sampler:
 
     settings: RoleConfig
     prompter: Prompter
-    engine: Engine
+    engine: Engine | None  # Under `schedule.split` a rank may have only the other role's.
 
     def request(self, prompt: Tokens, seed: int, step: int, stop: str) -> Request:
         role = self.settings
@@ -56,6 +57,10 @@ class RolloutWorkers:
     graders: Graders
     loop: EventLoop
     stored: Mapping[int, Completion]  # what a checkpoint had sampled ahead, by request
+
+    @property
+    def engines(self) -> dict[Role, Engine]:
+        return {role: sampler.engine for role, sampler in self.samplers.items() if sampler.engine}
 
 
 Batches = Callable[[int, int], Sequence[Problem]]  # a step's problems; after 0, those of each further batch
@@ -223,10 +228,10 @@ class Rollout:
 
         async def read() -> Verification:
             completion = await sampling
-            if stop and self._prompter("verifier").cut_too_soon(request, completion):
-                completion = completion.followed_by(
-                    await self._sample("verifier", rank, request.continuing(completion))
-                )
+            continuations = count(1)
+            while stop and (next_stop := self._prompter("verifier").stop_to_continue_to(request, completion)):
+                rest = request.continuing(completion, next(continuations), next_stop)
+                completion = completion.followed_by(await self._sample("verifier", rank, rest))
             verification = self._prompter("verifier").read_verification(completion, solution)
             if not self._config.verifier.verdict:
                 return verification

@@ -58,13 +58,13 @@ class RolloutManager:
         self.workers = workers
         self.batch_at = batch_at
         self._loop = workers.loop
-        self._engines = {role: sampler.engine for role, sampler in workers.samplers.items()}
+        self._engines = workers.engines
         for engine in self._engines.values():
             engine.on_failure = self._loop.notify
         in_waves = config.schedule.mode == "serial"
         self._requests = RequestTable(world.rank, self._engines, workers.stored, self._loop.notify, in_waves)
         self._rollouts: dict[int, Rollout] = {}
-        self._last_started: Mapping[Role, int] = dict.fromkeys(self._engines, 0)
+        self._last_started: Mapping[Role, int] = dict.fromkeys(workers.samplers, 0)
         self._work_counted = {role: engine.work for role, engine in self._engines.items()}
 
     def sample(
@@ -138,8 +138,8 @@ class RolloutManager:
         before = self._work_counted
         self._work_counted = {role: engine.work for role, engine in self._engines.items()}
         work = {}
-        for role in before:
-            ranks = self._world.gather(self._work_counted[role] - before[role])
+        for role in self.workers.samplers:
+            ranks = self._world.gather(self._work_counted[role] - before[role] if role in before else EngineWork())
             work[role] = replace(sum(ranks, EngineWork()), passes=max(each.passes for each in ranks))
         return work
 
@@ -155,7 +155,7 @@ class RolloutManager:
         failures = [str(engine.failure) for engine in self._engines.values() if engine.failure]
         values, stops, failed = zip(*self._world.gather((value, signals.requested(), failures)), strict=True)
         for message in chain(*failed):
-            raise StepFailed(Fault(message))
+            raise StepFailed(Fault(message, transient=True))
         if any(stops):
             raise signals.Interrupted
         return values

@@ -15,7 +15,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from tango_fast.algorithm.schedule import derive_seed
-from tango_fast.config import Role
+from tango_fast.config import ROLES, Role
 from tango_fast.engines.client import Engine
 from tango_fast.records import Completion, Request
 
@@ -94,7 +94,7 @@ class RequestTable:
     def next_wave(self) -> None:
         """Once nothing is decoding, what has been held meanwhile."""
         if self._in_waves and not self.decoding():
-            for role in self._engines:
+            for role in ROLES:
                 self.release(role, sorted(step for released, step in self._released if released == role))
 
     def decoding(self) -> bool:
@@ -109,7 +109,7 @@ class RequestTable:
 
     def forget(self, step: int) -> None:
         self._tickets.pop(step, None)
-        self._released -= {(role, step) for role in self._engines}
+        self._released -= {(role, step) for role in ROLES}
 
     def take_letters(self) -> list[Letter]:
         letters = self._outbox

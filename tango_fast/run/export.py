@@ -40,7 +40,7 @@ def export(
         )
     record = read_record(run)
     config = record.config
-    store = CheckpointStore(run)
+    store = CheckpointStore(run, config.run.timeout)
     if role not in record.models or config.roles[role].frozen:
         raise InputError(f"the run in {run} does not train a {role}: choose the other --role")
     rank = config.roles[role].lora_rank
@@ -51,7 +51,7 @@ def export(
         raise InputError(f"{run} has checkpoints of steps {store.steps()[::-1]}: choose one, or wait for one")
     fault = None if step is None else store.fault(step)
     if fault:
-        raise InputError(f"{fault}: choose another --step")
+        raise InputError(f"{fault.message}: choose another --step")
     step = (store.newest_whole() if step is None else store.state(step)).step
     source = _first_model(record, role, model)
     shape = Shape(source.config)

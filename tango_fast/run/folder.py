@@ -8,8 +8,9 @@ import math
 import os
 import secrets
 import shutil
+import socket
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from tango_fast.errors import InputError, log
 from tango_fast.run.store import CheckpointStore
 from tango_fast.runtime.distributed import World
 from tango_fast.runtime.files import json_lines
+from tango_fast.runtime.progress import note_progress, run_file_io
 
 Row = dict[str, Any]  # a line of a log, as docs/runs.md describes it
 RECORD = "run.json"
@@ -28,7 +30,9 @@ TRACE = "trace.json"
 REWARD = "reward-source.py"
 WARNINGS = "warnings.jsonl"
 BEST = "best"
-LAST_FAULT = "last-fault.txt"  # why the run stopped itself, until it is resumed
+LAST_FAULT = "last-fault.txt"  # why the run ended early, until it is resumed
+PROFILE = "profile"
+_RECORD_SECONDS = 3.0
 _VISIBLE_SECONDS = 90  # NFS remembers for up to 60 that a file or folder is missing
 
 
@@ -54,11 +58,11 @@ def check_empty(out: Path | None) -> None:
 def check_room(config: Config, checkpoint: float, models: float) -> None:
     """For these many bytes. A new checkpoint is whole before the one before it goes, so there may be two."""
     folder = Path(config.run.dir).absolute()
-    every = config.checkpoint.every
     steps = CheckpointStore(folder).steps()
     if steps and steps[0] >= config.run.steps:
         return
-    needed = checkpoint * max(0, (2 if steps or 0 < every < config.run.steps else 1) - len(steps))
+    at_once = 2 if steps or config.checkpoint.may_save_before(config.run.steps) else 1
+    needed = checkpoint * max(0, at_once - len(steps))
     apart = config.checkpoint.snapshots or config.run.steps + 1
     snapshots = config.run.steps // apart - max(steps, default=0) // apart
     needed += models * (1 + snapshots + bool(config.checkpoint.best))
@@ -93,16 +97,39 @@ def check_shared(folder: Path, world: World) -> None:
     deadline = time.monotonic() + _VISIBLE_SECONDS
     while not mark.exists() and time.monotonic() < deadline:
         time.sleep(0.2)
+        note_progress()  # This wait has its own limit, and a better message.
         for each in (folder.parent, folder):  # reading a folder makes NFS look again
             with suppress(OSError):
                 os.listdir(each)
-    seen = world.gather(mark.exists())
+    views = world.gather((socket.gethostname(), mark.exists()))
     if world.rank == 0:
         mark.unlink()
-    if not all(seen):
-        raise InputError(
-            f"rank {seen.index(False)} does not see rank 0's {folder}: put run.dir on a shared file system"
-        )
+    for rank, (host, is_visible) in enumerate(views):
+        if not is_visible:
+            raise InputError(
+                f"rank {rank} does not see rank 0's {folder} from {host}: put run.dir on a shared file system"
+            )
+
+
+def fault_recorder(folder: Path) -> Callable[[str], None]:
+    """Return a function that writes last-fault.txt. Any rank may call it, and the first cause since now is kept."""
+    path = folder / LAST_FAULT
+
+    def written_at() -> int:
+        return path.stat().st_mtime_ns if path.exists() else 0
+
+    def write(message: str) -> None:
+        if (folder / RECORD).exists() and written_at() in (0, earlier):  # Before that, the folder is not a run's.
+            path.write_text(message + "\n", encoding="utf-8")
+
+    def record(message: str) -> None:
+        with suppress(OSError):  # The file system may be what failed, and the error is printed in any case.
+            run_file_io(lambda: write(message), _RECORD_SECONDS)
+
+    earlier = 0
+    with suppress(OSError):  # The folder's own check reports this.
+        earlier = written_at()
+    return record
 
 
 def read_log(path: Path) -> Iterator[Row]:

@@ -41,7 +41,7 @@ def from_format_1(old: dict[str, Any], folder: Path) -> dict[str, object]:
         "command": known["the command"],
         "identity": {"contents": contents, "functions": dict(_functions(config, known["the command"], folder))},
         "dtype": "bfloat16" if "bfloat16" in old["paths"] else "float32",
-        "fault": Fault(fault, *blamed[:1]) if fault else None,
+        "fault": Fault(fault, blamed[0] if blamed else "") if fault else None,
         "version": old.get("version", "0.1.0"),
     }
 

@@ -11,6 +11,7 @@ from tango_fast.run.folder import (
     BEST,
     LAST_FAULT,
     METRICS,
+    PROFILE,
     RECORD,
     REWARD,
     SAMPLES,
@@ -58,7 +59,7 @@ class Opening:
 def check_run_folder(config: Config, *outputs: str) -> None:
     """It must be a run's, or hold nothing that a run writes."""
     folder = Path(config.run.dir)
-    written = [METRICS, SAMPLES, TRACE, WARNINGS, REWARD, LAST_FAULT, BEST, "snapshots", "eval", *config.roles]
+    written = [METRICS, SAMPLES, TRACE, WARNINGS, REWARD, LAST_FAULT, BEST, PROFILE, "snapshots", "eval", *config.roles]
     written = [*(outputs or written), *(template_copy(folder, role).name for role in config.roles)]
     if (folder / RECORD).exists():
         read_record(folder)  # it may be another program's
@@ -69,10 +70,8 @@ def check_run_folder(config: Config, *outputs: str) -> None:
     record = earlier_record(folder)
     if record and not CheckpointStore(folder).steps():
         reached = max((row["step"] for row in read_log(folder / METRICS)), default=0)
-        if (
-            any((folder / name).exists() for name in (SAVED, *ROLES))
-            or 0 < 2 * record.config.checkpoint.every < reached
-        ):
+        every = record.config.checkpoint.every
+        if any((folder / name).exists() for name in (SAVED, *ROLES)) or (every != "auto" and 0 < 2 * every < reached):
             raise InputError(
                 f"{folder} holds a run that reached step {reached}, but its checkpoints are gone, and starting again "
                 "would overwrite its results: restore them, or choose another run.dir"
@@ -84,7 +83,7 @@ def resume(world: World, opening: Opening) -> tuple[RunRecord, RunState]:
     config = opening.record.config
     folder = Path(config.run.dir)
     check_shared(folder, world)
-    start = CheckpointStore(folder).newest_whole(world.gather, world.rank)
+    start = CheckpointStore(folder, config.run.timeout).newest_whole(world.gather, world.rank)
     if start.step > config.run.steps:
         raise InputError(f"run.steps = {config.run.steps}, but {folder} is already at step {start.step}: raise it")
     if world.rank == 0:
@@ -115,7 +114,9 @@ def rewind(record: RunRecord, step: int) -> None:
     for at, path in (*by_step(folder / "eval").items(), *by_step(folder / "snapshots").items()):
         if at > step:
             set_aside(path)
-    (folder / LAST_FAULT).unlink(missing_ok=True)
+    if (folder / LAST_FAULT).exists():  # After an automatic restart nobody has read it, so the warnings keep it.
+        warn("the last attempt ended early: %s", (folder / LAST_FAULT).read_text(encoding="utf-8").strip())
+        (folder / LAST_FAULT).unlink()
     if (folder / TRACE).exists():
         mend_timeline(folder / TRACE)
 

@@ -3,20 +3,23 @@
 import json
 import re
 import shutil
+import socket
 import zlib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from tango_fast.config import Role
-from tango_fast.errors import InputError, first_line, log, warn
+from tango_fast.config import Role, RunConfig
+from tango_fast.errors import InputError, TransientError, first_line, log, warn
 from tango_fast.records import Completion
 from tango_fast.runtime.files import publish, write_json
+from tango_fast.runtime.progress import run_file_io
 
 FORMAT = 1
 SAVED = "saved"
@@ -35,6 +38,11 @@ class RunState:
     skipped_in_a_row: Mapping[Role, int] = field(default_factory=dict)
 
 
+class CheckpointFault(NamedTuple):
+    message: str
+    is_damage: bool  # Its bytes were read and are wrong. Otherwise they could not be read, and may well be right.
+
+
 def checksum(path: Path) -> list[int]:
     """[size, CRC-32]"""
     size = 0
@@ -47,8 +55,10 @@ def checksum(path: Path) -> list[int]:
 
 
 class CheckpointStore:
-    def __init__(self, run: Path) -> None:
+    def __init__(self, run: Path, timeout: float = RunConfig.timeout) -> None:
+        """`timeout` is how long reading or writing a checkpoint may go without progress."""
         self.folder = run / "checkpoints"
+        self.timeout = timeout
 
     def path(self, step: int, suffix: str = "") -> Path:
         return self.folder / f"step-{step:06d}{suffix}"
@@ -60,11 +70,11 @@ class CheckpointStore:
 
     def commit(self, state: RunState, checksums: dict[str, list[int]], keep: int) -> None:
         """Make the `.partial` folder a checkpoint. Only then are older ones deleted."""
-        partial = self.path(state.step, ".partial")
-        write_json(partial / _STATE, {"format": FORMAT, **asdict(state)})
-        checksums = checksums | {path.name: checksum(path) for path in partial.iterdir() if path.name not in checksums}
-        write_json(partial / _MANIFEST, checksums)
-        publish(partial, self.path(state.step))
+        folder = self.path(state.step, ".partial")
+        write_json(folder / _STATE, {"format": FORMAT, **asdict(state)})
+        checksums = checksums | {path.name: checksum(path) for path in folder.iterdir() if path.name not in checksums}
+        write_json(folder / _MANIFEST, checksums)
+        publish(folder, self.path(state.step))
         for step in self.steps()[keep:]:
             self._delete(step)
         with suppress(OSError):  # it outlives this folder, to tell a run that has lost its checkpoints from a new one
@@ -82,32 +92,41 @@ class CheckpointStore:
     def newest_whole(self, gather: Callable[[Any], list[Any]] = lambda value: [value], rank: int = 0) -> RunState:
         """The ranks share the reading. Without any checkpoint, this is the state before the first step."""
         everyones = gather(self.steps())
-        faults: list[str] = []
-        for step in everyones[0]:
-            fault = next(filter(None, gather(self.fault(step, rank, len(everyones)))), None)
-            if not fault:
+        damaged: list[str] = []
+        for step in sorted(set().union(*everyones), reverse=True):  # One node's view of the folder may be stale.
+            faults = [fault for fault in gather(self.fault(step, rank, len(everyones))) if fault]
+            for fault in faults:
+                if not fault.is_damage:
+                    raise TransientError(
+                        f"{fault.message}. Nothing was changed: check that host's mount and run the same command "
+                        "again, or, if the file is lost, move that checkpoint away to resume from the one before"
+                    )
+            if not faults:
                 if rank == 0:
-                    for each in faults:
-                        log.warning("%s; using step %d instead", each, step)
+                    for message in damaged:
+                        log.warning("%s; using step %d instead", message, step)
                 return self.state(step)
-            faults.append(fault)
-        if faults:
-            raise InputError(f"{'; '.join(faults)}. None is whole: restore one, or choose another run.dir")
+            damaged.append(faults[0].message)
+        if damaged:
+            raise InputError(f"{'; '.join(damaged)}. None is whole: restore one, or choose another run.dir")
         return RunState()
 
-    def fault(self, step: int, rank: int = 0, ranks: int = 1) -> str | None:
-        """What is wrong with this rank's share of the files, if anything."""
+    def fault(self, step: int, rank: int = 0, ranks: int = 1) -> CheckpointFault | None:
+        """Return what is wrong with this rank's share of the files, if anything."""
         folder = self.path(step)
         name = _MANIFEST
         try:
-            checksums = json.loads((folder / _MANIFEST).read_bytes())
-            for name in sorted({*checksums, _STATE, ".metadata", *(f.name for f in folder.glob("*.distcp"))})[
-                rank::ranks
-            ]:
-                if Path(name).name != name or checksum(folder / name) != checksums[name]:
+            checksums = json.loads(run_file_io((folder / _MANIFEST).read_bytes, self.timeout))
+            names = sorted({*checksums, _STATE, ".metadata", *(file.name for file in folder.glob("*.distcp"))})
+            for name in names[rank::ranks]:
+                read = partial(checksum, folder / name)
+                if Path(name).name != name or run_file_io(read, self.timeout) != checksums[name]:
                     raise ValueError("its size or checksum is wrong")
-        except (OSError, ValueError, TypeError, LookupError) as error:
-            return f"checkpoint {folder} is damaged ({name}: {getattr(error, 'strerror', None) or first_line(error)})"
+        except OSError as error:
+            cause = f"{name}: {error.strerror or first_line(error)}"
+            return CheckpointFault(f"{socket.gethostname()} cannot read checkpoint {folder} ({cause})", False)
+        except (ValueError, TypeError, LookupError) as error:
+            return CheckpointFault(f"checkpoint {folder} is damaged ({name}: {first_line(error)})", True)
         return None
 
     def state(self, step: int) -> RunState:
@@ -121,8 +140,8 @@ class CheckpointStore:
 
     def tidy(self, step: int) -> None:
         """Before going on from this step: drop unfinished folders, and set the damaged later ones aside."""
-        for partial in self.folder.glob("step-*.partial"):
-            shutil.rmtree(partial)
+        for unfinished in self.folder.glob("step-*.partial"):
+            shutil.rmtree(unfinished)
         for later in (each for each in self.steps() if each > step):
             copies = len(list(self.folder.glob(self.path(later, ".damaged*").name)))
             self.path(later).rename(self.path(later, f".damaged-{copies}" if copies else ".damaged"))

@@ -1,25 +1,17 @@
-"""Tensors to and from torch.distributed.checkpoint, on any number of ranks."""
+"""Loads tensors from torch.distributed.checkpoint, on any number of ranks."""
 
 import pickle
-import shutil
-import threading
+import socket
 import warnings
 from collections.abc import Mapping
-from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any
 
-import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
-from tango_fast.errors import InputError, RunError, first_line
-from tango_fast.records import Completion
-from tango_fast.run.store import CheckpointStore, RunState, checksum, write_samples
-from tango_fast.runtime.distributed import World
+from tango_fast.errors import InputError, TransientError, first_line
 
-_PARTING_SECONDS = 30  # that a failing run still gives a save in progress
 _METADATA = ("Metadata", "MetadataIndex", "StorageMeta", "TensorStorageMetadata", "ChunkStorageMetadata")
 # Not BytesStorageMetadata: the library would unpickle what it describes.
 _HARMLESS = {
@@ -64,69 +56,15 @@ def load(folder: Path, tensors: Mapping[str, Tensor]) -> None:
                 head.copy_(tensors[name.replace("lm_head", "model.embed_tokens")])
     except pickle.UnpicklingError as error:
         raise InputError(
-            f"checkpoint {folder} cannot be loaded ({_cause(error)}): remove it to use the one before"
+            f"checkpoint {folder} cannot be loaded ({first_line(error)}): remove it to use the one before"
         ) from None
     except (Exception, dcp.CheckpointException) as error:
-        raise RunError(
-            f"checkpoint {folder} was not loaded ({_cause(error)}), though its checksums are right: keep it, mend "
-            "that cause, and run the same command again"
+        raise TransientError(
+            f"checkpoint {folder} was not loaded on {socket.gethostname()} ({first_line(root_cause(error))}), though "
+            "its checksums are right: keep it, fix that cause, and run the same command again"
         ) from None
 
 
-def _cause(error: BaseException) -> str:
-    if isinstance(error, dcp.CheckpointException):
-        error = next(iter(error.failures.values()))[0]
-    # That is how torch.save reports any failed write.
-    return "a write failed: is the disk full?" if "unexpected pos" in str(error) else first_line(error)
-
-
-class Saver:
-    """Writes one checkpoint at a time in the background, with collectives on a group of its own."""
-
-    def __init__(self, store: CheckpointStore, world: World, keep: int) -> None:
-        self._store = store
-        self._world = world
-        self._keep = keep
-        self._group = dist.new_group(backend="gloo")
-        self._saving = Future[None]()
-        self._saving.set_result(None)
-
-    def start(self, state: RunState, tensors: Mapping[str, Tensor], samples: Mapping[int, Completion]) -> None:
-        """The tensors must be copies on the host, and the last save must have been waited for."""
-        self._saving = Future()
-        arguments = state, tensors, samples, self._saving
-        threading.Thread(target=self._save, args=arguments, name="saver", daemon=True).start()
-
-    def check(self) -> None:
-        if self._saving.done():
-            self.wait()
-
-    def wait(self) -> None:
-        self._saving.result()
-
-    def close(self) -> None:
-        wait([self._saving], _PARTING_SECONDS)
-
-    def _save(
-        self, state: RunState, tensors: Mapping[str, Tensor], samples: Mapping[int, Completion], outcome: Future[None]
-    ) -> None:
-        folder = self._store.path(state.step, ".partial")
-        rank = self._world.rank
-        try:
-            # One writer thread and no copying ahead, so that nothing here touches the GPU.
-            writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
-            dcp.save(dict(tensors), storage_writer=writer, process_group=self._group)
-            everyones: list[Any] = [None] * self._world.size
-            dist.all_gather_object(everyones, {f.name: checksum(f) for f in folder.glob(f"__{rank}_*")}, self._group)
-            if rank == 0:
-                if samples:
-                    write_samples(folder, samples)
-                self._store.commit(state, {name: sums for each in everyones for name, sums in each.items()}, self._keep)
-            dist.all_reduce(torch.zeros(1), group=self._group)  # no rank leaves before the commit
-            outcome.set_result(None)
-        except (Exception, dcp.CheckpointException) as error:
-            shutil.rmtree(folder, ignore_errors=True)
-            remedy = "the earlier ones are whole, so mend that and run the same command again"
-            outcome.set_exception(
-                RunError(f"the checkpoint of step {state.step} was not saved ({_cause(error)}); {remedy}")
-            )
+def root_cause(error: BaseException) -> BaseException:
+    """Return the first failing rank's own error, where the library has wrapped it."""
+    return next(iter(error.failures.values()))[0] if isinstance(error, dcp.CheckpointException) else error

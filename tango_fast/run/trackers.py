@@ -12,6 +12,7 @@ from tango_fast.errors import InputError, first_line, warn
 from tango_fast.run.folder import Row
 
 Track = Callable[[int, Row], None]  # takes a step and its figures
+_WANDB_SECONDS = 60.0
 
 
 def check_trackers(settings: LogConfig) -> None:
@@ -68,6 +69,7 @@ def _wandb(config: Config, done: int) -> tuple[Track, Callable[[], None]]:
     kept = folder / "wandb-id"
     if not kept.exists() or not done:
         kept.write_text(secrets.token_hex(8))
+    patience = min(_WANDB_SECONDS, config.run.timeout)
     run = wandb.init(
         project=config.log.wandb,
         name=folder.name,
@@ -75,6 +77,8 @@ def _wandb(config: Config, done: int) -> tuple[Track, Callable[[], None]]:
         config=asdict(config.without_secrets()),
         id=kept.read_text(),
         resume="allow",
+        # By default W&B waits for ever for its last upload, while the GPUs idle. `wandb sync` can send the rest later.
+        settings=wandb.Settings(init_timeout=patience, finish_timeout=patience),
     )
     run.define_metric("*", step_metric="step")  # its own step counter cannot go back, as a resumed run does
     return lambda step, numbers: run.log({"step": step, **numbers}), run.finish

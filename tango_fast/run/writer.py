@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -14,17 +15,19 @@ from torch.distributed.tensor import DTensor
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-from tango_fast.config import Config, Role
-from tango_fast.errors import Fault, Note, RunError, explained, log
+from tango_fast.config import AUTO_CHECKPOINT_SECONDS, Config, Role
+from tango_fast.errors import Fault, Note, RunError, TransientError, error_for, is_disk_full, log
 from tango_fast.model.origin import Origin, step_of
 from tango_fast.records import Completion
 from tango_fast.run import tensors
 from tango_fast.run.folder import LAST_FAULT, METRICS, SAMPLES, WARNINGS, Row, append_rows, snapshot_folder
 from tango_fast.run.record import RunRecord
+from tango_fast.run.saver import Saver
 from tango_fast.run.store import CheckpointStore, RunState
 from tango_fast.run.trackers import tracking
 from tango_fast.runtime.distributed import World
 from tango_fast.runtime.files import set_aside, write_text
+from tango_fast.runtime.progress import run_file_io
 from tango_fast.text.prompts import template_of
 from tango_fast.trainer.policy import Policy
 
@@ -42,12 +45,13 @@ class RunWriter:
         self._record = record
         self._config = record.config
         self._notes = notes
-        self._saved = start.step
+        self._saved = start  # This is the state of the last checkpoint that was started.
+        self._saved_at = time.monotonic()
         self._ahead: Mapping[int, Completion] = {}
         self._policies: dict[Role, Policy] = {}
         self._copies: dict[str, DTensor] = {}  # of the last finished step, where the next one may fail half done
-        self._store = CheckpointStore(self.folder)
-        self._saver = tensors.Saver(self._store, world, self._config.checkpoint.keep)
+        self._store = CheckpointStore(self.folder, self._config.run.timeout)
+        self._saver = Saver(self._store, world, self._config.checkpoint.keep)
         self._stack = ExitStack()
         self._stack.callback(self._saver.close)
         self._stack.enter_context(logging_redirect_tqdm())
@@ -100,18 +104,22 @@ class RunWriter:
         for role, count in skipped.items():
             if count >= self._config.run.max_skipped_steps:
                 raise RunError(f"{count} {role} gradients in a row were not finite: lower {role}.lr")
-        self._saver.check()
+        # Rank 0's clock decides for all, and a write that is still going on anywhere puts the next one off.
+        writing, seconds = zip(*self._world.gather((self._saver.is_writing(), self._since_save())), strict=True)
         self.state = RunState(step, class_averages, {role: p.steps for role, p in self._policies.items()}, skipped)
+        every = self._config.checkpoint.every
+        must_not_wait = every == "auto" and any(writing)
         if _may_fail_half_done(self._config):
-            self._copies = self._copied()
-        if self._config.checkpoint.every and step % self._config.checkpoint.every == 0:
+            self._copies = {} if must_not_wait else self._copied()
+        is_due = seconds[0] >= AUTO_CHECKPOINT_SECONDS if every == "auto" else every and step % every == 0
+        if is_due and not must_not_wait:
             self._save()
         if self._config.checkpoint.snapshots and step % self._config.checkpoint.snapshots == 0:
             self.export(snapshot_folder(self.folder, step))
 
     def end(self) -> int:
         """Returns the last step that was finished. After the run's last, it also writes the models."""
-        if self._saved < self.state.step:
+        if self._saved.step < self.state.step:
             self._save()
         self._saver.wait()
         if self.state.step == self._config.run.steps:
@@ -122,31 +130,40 @@ class RunWriter:
     def export(self, folder: Path) -> None:
         """The weights alone, of each role that trains."""
         for role, policy in self._policies.items():
-            policy.save(folder / role, Origin(role, template_of(self._config, role), self._config, self.state.step))
+            origin = Origin(role, template_of(self._config, role), self._config, self.state.step)
+            policy.save(folder / role, origin, self._config.run.timeout)
 
     def write(self, work: Callable[[], object]) -> Fault | None:
         """Rank 0 writes something to the run's folder. On a full disk it makes room and tries again, and says so."""
-        fault = None
+        error = None
         try:
             if self._world.rank == 0:
-                work()
-        except OSError as error:
-            fault = Fault(explained(error))
-        fault = self._world.gather(fault)[0]
-        if fault:
+                run_file_io(work, self._config.run.timeout)
+        except OSError as raised:
+            error = raised
+        error = self._world.gather(error)[0]
+        if not error:
+            return None
+        if is_disk_full(error):
             self._make_room(math.inf)
             with suppress(OSError):
                 if self._world.rank == 0:
-                    work()
-        return fault
+                    run_file_io(work, self._config.run.timeout)
+        return Fault(str(error_for(error)), transient=not is_disk_full(error))
 
     def stop_if(self, fault: Fault | None) -> None:
         """Save the steps so far, and end the run."""
-        if fault:
-            step = self.end()
-            self.write(replace(self._record, fault=fault).write)
-            self.write(partial(write_text, self.folder / LAST_FAULT, fault.message + "\n"))
-            raise RunError(f"the run was saved after step {step}, and stopped: {fault.message}")
+        if not fault:
+            return
+        if fault.transient and self._world.rank == 0:
+            log.info("saving the finished steps, because %s", fault.message)
+        if fault.function.startswith("algorithm.") and _may_fail_half_done(self._config) and not self._copies:
+            self.state = self._saved  # The weights are half updated, and the buffers held that checkpoint meanwhile.
+        step = self.end()
+        self.write(replace(self._record, fault=fault).write)
+        self.write(partial(write_text, self.folder / LAST_FAULT, fault.message + "\n"))
+        kind = TransientError if fault.transient else RunError
+        raise kind(f"the run was saved after step {step}, and stopped: {fault.message}")
 
     def close(self) -> None:
         self._stack.close()
@@ -165,7 +182,7 @@ class RunWriter:
         """Where the disk has not these bytes free, old checkpoints go early. The newest never does."""
         self._saver.wait()
         if self._world.rank == 0:
-            self._store.make_room(size)
+            run_file_io(partial(self._store.make_room, size), self._config.run.timeout)
         self._world.gather(None)
 
     def _copied(self) -> dict[str, DTensor]:
@@ -177,7 +194,11 @@ class RunWriter:
         samples = {key: sample for part in self._world.gather(self._ahead) for key, sample in part.items()}
         self._make_room(sum(self._world.gather(sum(copy.to_local().nbytes for copy in copies.values()))))
         self._saver.start(self.state, copies, samples)
-        self._saved = self.state.step
+        self._saved = self.state
+        self._saved_at = time.monotonic()
+
+    def _since_save(self) -> float:
+        return time.monotonic() - self._saved_at
 
 
 def _may_fail_half_done(config: Config) -> bool:

@@ -1,18 +1,22 @@
 """Calls functions in child processes, and brings back their results or their errors."""
 
+import os
 import pickle
 import signal
+import socket
+import sys
 import traceback
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
-from tango_fast.errors import InputError, RunError, Stopped, described, explained, show_log
+from tango_fast.errors import InputError, RunError, Stopped, described, error_for, error_line, exit_status, show_log
 from tango_fast.runtime import signals
 from tango_fast.runtime.processes import Worker, write_output_to
+from tango_fast.runtime.progress import note_progress
 
 _parent: list[Connection] = []  # in a child
 
@@ -31,6 +35,16 @@ class _Told(NamedTuple):
 def tell_parent(value: object) -> None:
     """For the listener that `call_all` was given."""
     _parent[0].send(_Told(value))
+
+
+def exit_with(error: InputError | RunError) -> NoReturn:
+    """End this process from any thread, without cleaning up. The error goes to the parent, or else to stderr."""
+    with suppress(OSError, EOFError):
+        if _parent:
+            _reply_to_parent(error)
+        else:
+            print(error_line(error) + "\n", end="", file=sys.stderr, flush=True)
+    os._exit(exit_status(error))
 
 
 def call_all(calls: Sequence[Call], at_once: int = 0, listener: Callable[[Any], None] | None = None) -> list[Any]:
@@ -52,6 +66,7 @@ def call_all(calls: Sequence[Call], at_once: int = 0, listener: Callable[[Any], 
                 for worker in running.values():
                     worker.process.terminate()  # again and again, since one that is still starting ignores it
             ready = wait([worker.connection for worker in running.values()], timeout=0.5)
+            note_progress()  # The children have time limits of their own.
             for number in [number for number, worker in running.items() if worker.connection in ready]:
                 reply = _reply(calls, running, number)
                 if isinstance(reply, _Told) and listener:
@@ -67,7 +82,7 @@ def call_all(calls: Sequence[Call], at_once: int = 0, listener: Callable[[Any], 
 def _reply(calls: Sequence[Call], running: Mapping[int, Worker], number: int) -> object:
     def death_of(dead: int) -> RunError:
         where = f"see {calls[dead].output}" if calls[dead].output else "its output is above"
-        return RunError(f"{calls[dead].name} {running[dead].ending()}; {where}")
+        return RunError(f"{calls[dead].name} {running[dead].ending()} on {socket.gethostname()}; {where}")
 
     try:
         reply = running[number].connection.recv()
@@ -90,9 +105,13 @@ def _answer(parent: Connection, call: Call) -> None:
     except (InputError, RunError, Stopped) as error:
         result = error
     except OSError as error:
-        result = RunError(explained(error))
+        result = error_for(error)
     except Exception as error:
         traceback.print_exc()
         result = RunError(f"{call.name} failed with {described(error)}")
-    parent.send_bytes(pickle.dumps(result))  # by value: `send` would try to share any tensors
-    parent.recv()  # stay until killed, so that no peer reports a broken connection
+    _reply_to_parent(result)
+
+
+def _reply_to_parent(result: object) -> None:
+    _parent[0].send_bytes(pickle.dumps(result))  # by value: `send` would try to share any tensors
+    _parent[0].recv()  # stay until killed, so that no peer reports a broken connection

@@ -1,11 +1,10 @@
 """One process a device: starting the ranks, and how they agree."""
 
 import os
-import re
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import partial
@@ -17,16 +16,19 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from tango_fast.config import RunConfig
-from tango_fast.errors import InputError, RunError
+from tango_fast.errors import InputError
 from tango_fast.runtime.calls import Call, call_all, tell_parent
+from tango_fast.runtime.cluster import Membership, cluster_job, local_job
 from tango_fast.runtime.devices import Compute, avoid_cudnn_attention, avoid_fragmentation, choose_compute, synchronize
 from tango_fast.runtime.files import node_folder
 from tango_fast.runtime.processes import under_torchrun
+from tango_fast.runtime.progress import note_progress
+from tango_fast.runtime.trace import Stopwatch
 
 T = TypeVar("T")
 
-# What gloo says when a peer is gone or silent.
-_LOST = re.compile("Timed out waiting|Connection (closed|reset) by peer|Broken pipe")
+# The watchdogs limit every wait. A backend's own limit would blame the rank that waits, and end slow but sound work.
+NO_TIMEOUT = timedelta(days=7)
 _LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 _CONNECTING_VALUES = 2**24
 _PROBE_BYTES = {"cuda": 2**28, "cpu": 2**24}
@@ -44,14 +46,17 @@ class World:
     host_group: dist.ProcessGroup
     replicas: dist.ProcessGroup | None = None  # under hybrid sharding, the ranks that hold this one's shard
     tell: Callable[[object], None] = field(default=lambda value: None, compare=False)  # the listener given to `launch`
-    patience: timedelta = timedelta(minutes=10)  # for a collective
+    local_rank: int = 0
+    waiting: Stopwatch = field(default_factory=Stopwatch, compare=False)  # The time that this rank waits for others.
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, in rank order, over the CPU. Only the main thread may call this."""
+        note_progress()
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, group=self.host_group)
+        with self.waiting.running():
+            dist.all_gather_object(values, value, group=self.host_group)
         return values
 
     def sum(self, values: Tensor) -> Tensor:
@@ -59,19 +64,35 @@ class World:
         return torch.tensor(self.gather(values.tolist()), dtype=torch.float64).sum(0)
 
     def network_gbit(self) -> float:
-        """Into one node, on the slowest rank. An all-gather's ring takes nearly all its bytes through every node."""
+        """Measure the rate into one node. An all-gather's ring takes nearly all of its bytes through every node."""
+        return self._all_gather_gbit(None)
+
+    def node_link_gbit(self) -> float:
+        """Measure the rate between the devices of one node, which is NVLink's or PCIe's."""
+        first_ranks = self.gather(self.rank - self.local_rank)
+        nodes = [[rank for rank, own in enumerate(first_ranks) if own == first] for first in sorted(set(first_ranks))]
+        if len(nodes) == 1:
+            return self._all_gather_gbit(None)
+        group, _ = dist.new_subgroups_by_enumeration(nodes, NO_TIMEOUT)
+        gbit = self._all_gather_gbit(group)
+        dist.destroy_process_group(group)  # This frees NCCL's buffers.
+        return gbit
+
+    def _all_gather_gbit(self, group: dist.ProcessGroup | None) -> float:
+        """Return the rate at which the slowest rank receives, rounded to two digits."""
         device = self.compute.device
-        shard = torch.zeros(_PROBE_BYTES[device.type] // self.size, dtype=torch.uint8, device=device)
-        whole = shard.repeat(self.size)
+        ranks = dist.get_world_size(group)
+        shard = torch.zeros(_PROBE_BYTES[device.type] // ranks, dtype=torch.uint8, device=device)
+        whole = shard.repeat(ranks)
         seconds = []
-        for _ in range(4):  # the first also connects
+        for _ in range(4):  # The first also connects.
             self.gather(None)
             began = time.perf_counter()
-            _all_gather(whole, shard)
+            _all_gather(whole, shard, group=group)
             synchronize(device)
             seconds.append(time.perf_counter() - began)
-        gbit = 8e-9 * (len(whole) - len(shard)) / max(self.gather(min(seconds)))
-        return float(f"{gbit:.2g}")
+        gbit = 8e-9 * (len(whole) - len(shard)) / min(seconds)
+        return float(f"{min(rate for rate in self.gather(gbit) if rate):.2g}")  # A rank that is alone receives nothing.
 
     def sharded_over(self, ranks: int) -> "World":
         """Each run of this many ranks then holds a whole model. A collective."""
@@ -80,7 +101,7 @@ class World:
             shape = (self.size // ranks, ranks)
             mesh = init_device_mesh(self.mesh.device_type, shape, mesh_dim_names=("copy", "shard"))
             for group in mesh.get_all_groups():
-                _set_timeout(self.patience, group)
+                _remove_timeout(group)
             world = replace(self, mesh=mesh["shard"], replicas=mesh.get_group("copy"))
         if self.compute.device.type == "cuda":
             world._connect()
@@ -99,8 +120,9 @@ class World:
         synchronize(self.compute.device)
 
 
-def _set_timeout(patience: timedelta, group: dist.ProcessGroup | None = None) -> None:
-    (getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout)(patience, group)  # public from 2.14
+def _remove_timeout(group: dist.ProcessGroup) -> None:
+    set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout  # It is public from 2.14.
+    set_timeout(NO_TIMEOUT, group)
 
 
 def has_first_rank() -> bool:
@@ -135,28 +157,40 @@ def launch(
     """Call `function(world, *args)` on every rank, and return the first local rank's result."""
     count = process_count(run)
     listener = listener or (lambda value: None)
-    if under_torchrun():
-        rank = int(os.environ["RANK"])
-        size = int(os.environ["WORLD_SIZE"])
-        local = int(os.environ["LOCAL_RANK"])
-        with _joined(run, "env://", rank, size, local, count) as world:
-            return function(replace(world, tell=listener), *args)
+    with cluster_job(run) as membership:
+        if membership:
+            return _as_rank(run, membership, int(os.environ["LOCAL_RANK"]), count, listener, function, args)
     if count == 1:
         with alone(run) as world:
             return function(replace(world, tell=listener), *args)
-    with tempfile.TemporaryDirectory() as folder:  # meeting through a file opens no port
+    with tempfile.TemporaryDirectory() as folder:
         calls = []
         for rank in range(count):
-            joining = partial(_joined, run, f"file://{folder}/store", rank, count, rank, count)
-            calls.append(Call(f"rank {rank}", partial(_as_rank, joining, function, args), _LOOPBACK | os.environ))
+            as_rank = partial(_as_local_rank, run, f"{folder}/store", rank, count, function, args)
+            calls.append(Call(f"rank {rank}", as_rank, _LOOPBACK | os.environ))
         return call_all(calls, listener=listener)[0]
 
 
-def _as_rank(
-    joining: Callable[[], AbstractContextManager[World]], function: Callable[..., T], args: Sequence[object]
+def _as_local_rank(
+    run: RunConfig, store_file: str, rank: int, size: int, function: Callable[..., T], args: Sequence[object]
 ) -> T:
-    with joining() as world:
-        return function(replace(world, tell=tell_parent), *args)
+    with local_job(run, store_file, rank, size) as membership:
+        return _as_rank(run, membership, rank, size, tell_parent, function, args)
+
+
+def _as_rank(
+    run: RunConfig,
+    membership: Membership,
+    local_rank: int,
+    local_size: int,
+    tell: Callable[[object], None],
+    function: Callable[..., T],
+    args: Sequence[object],
+) -> T:
+    membership.barrier("ready")  # A rank that refuses its input never comes, and the others then get its reason.
+    spec = membership.spec
+    with _joined(run, membership.store, spec.rank, len(spec.hosts), local_rank, local_size) as world:
+        return function(replace(world, tell=tell), *args)
 
 
 @contextmanager
@@ -164,7 +198,7 @@ def alone(run: RunConfig) -> Iterator[World]:
     """A world of this process only."""
     for name, value in _LOOPBACK.items():
         os.environ.setdefault(name, value)
-    with tempfile.TemporaryDirectory() as folder, _joined(run, f"file://{folder}/store", 0, 1, 0, 1) as world:
+    with _joined(run, dist.HashStore(), 0, 1, 0, 1) as world:
         yield world
 
 
@@ -188,6 +222,7 @@ def _take_device(run: RunConfig, local_rank: int) -> Compute:
     compute = choose_compute(run, local_rank)
     if compute.device.type == "cuda":
         os.environ.setdefault("TRITON_CACHE_DIR", str(node_folder() / f"triton-{local_rank}"))
+        os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")  # Or flash-attn 4 compiles at every start.
         torch.cuda.set_device(compute.device)
         avoid_cudnn_attention()
         avoid_fragmentation()
@@ -195,29 +230,21 @@ def _take_device(run: RunConfig, local_rank: int) -> Compute:
 
 
 @contextmanager
-def _joined(run: RunConfig, address: str, rank: int, size: int, local_rank: int, local_size: int) -> Iterator[World]:
+def _joined(
+    run: RunConfig, store: dist.Store, rank: int, size: int, local_rank: int, local_size: int
+) -> Iterator[World]:
     compute = _take_device(run, local_rank)
     gpu = compute.device.type == "cuda"
     cores = threads_each(run, local_size)
     threads = torch.get_num_threads()
     torch.set_num_threads(cores)
-    dist.init_process_group("nccl" if gpu else "gloo", address, timedelta(minutes=30), world_size=size, rank=rank)
+    dist.init_process_group("nccl" if gpu else "gloo", timeout=NO_TIMEOUT, world_size=size, rank=rank, store=store)
     try:
-        # Ranks meet after every micro-batch. This is longer than an engine is given, so that its cause comes first.
-        patience = timedelta(seconds=2 * run.timeout)
-        host_group = dist.new_group(backend="gloo", timeout=patience)
-        _set_timeout(patience)
+        host_group = dist.new_group(backend="gloo", timeout=NO_TIMEOUT)
         mesh = init_device_mesh(compute.device.type, (size,))
-        yield World(rank, size, cores, compute, mesh, host_group, patience=patience)
-    except BaseException as error:
-        lost = _LOST.search(str(error)) if isinstance(error, RuntimeError) else None
-        if lost:
-            cause = (
-                f"hung for {patience.seconds} s (if it is only slow, raise run.timeout)"
-                if "Timed" in lost[0]
-                else "died"
-            )
-            raise RunError(f"rank {rank} was waiting for a rank that {cause}") from None
+        _remove_timeout(mesh.get_group())
+        yield World(rank, size, cores, compute, mesh, host_group, local_rank=local_rank)
+    except BaseException:
         if size == 1:  # with peers, a clean shutdown could wait for a collective that never ends
             dist.destroy_process_group()
         raise

@@ -3,21 +3,25 @@
 import hashlib
 import json
 import os
+import pickle
 import shutil
+import socket
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain, count
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, TextIO, TypeVar
 
-import psutil
 from filelock import FileLock
 
-from tango_fast.errors import InputError
-from tango_fast.runtime.processes import under_torchrun
+from tango_fast.errors import InputError, noting, show
+from tango_fast.runtime.progress import note_progress
+
+T = TypeVar("T")
 
 _PARTIAL = ".tango-partial"
+_node_results: list[Path] = []
 
 
 def cache_folder() -> Path:
@@ -38,16 +42,34 @@ def node_folder() -> Path:
     return folder
 
 
-def once_a_node(key: str, fetch: Callable[[], str]) -> str:
-    """Of one torchrun agent's ranks, the first asks the Hub, and the others take its answer."""
-    if not under_torchrun():
-        return fetch()
-    launch = os.getppid(), psutil.Process(os.getppid()).create_time()
-    answer = node_folder() / fingerprint(repr((launch, key)))
-    with FileLock(f"{answer}.lock"):
-        if not answer.exists():
-            write_text(answer, fetch())
-        return answer.read_text(encoding="utf-8")
+@contextmanager
+def sharing_within_node(attempt: str) -> Iterator[None]:
+    """Let the ranks that one launcher has started on this node share the results of `once_a_node`."""
+    folder = node_folder() / f"attempt-{attempt}-{socket.gethostname()}-{os.getppid()}"
+    folder.mkdir(exist_ok=True)
+    _node_results.append(folder)
+    try:
+        yield
+    finally:
+        _node_results.pop()
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def once_a_node(key: str, compute: Callable[[], T]) -> T:
+    """Return `compute()`. Of a node's ranks only the first calls it, and the others get its result and log lines."""
+    if not _node_results:
+        return compute()
+    path = _node_results[-1] / fingerprint(key)
+    with FileLock(f"{path}.lock"):
+        if not path.exists():
+            with noting() as notes:
+                computed = compute()
+            with atomic(path) as partial:
+                partial.write_bytes(pickle.dumps((computed, notes)))
+    result: T
+    result, notes = pickle.loads(path.read_bytes())  # Only this user can write to the folder.
+    show(notes)
+    return result
 
 
 @contextmanager
@@ -137,5 +159,6 @@ def _flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+        note_progress()
     finally:
         os.close(descriptor)

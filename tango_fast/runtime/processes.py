@@ -20,6 +20,8 @@ import psutil
 
 from tango_fast.runtime.signals import STOPS
 
+STOPPED_SECONDS = 30.0  # A process that a signal has stopped for this long counts as dead.
+START_TIMEOUTS = 3  # A rank or an engine may take this many times `run.timeout` to start.
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _START = f"from {__name__} import _main; _main()"  # with -m, this module would be imported twice
@@ -33,6 +35,14 @@ def under_torchrun() -> bool:
 def outside_torchrun() -> dict[str, str]:
     """The environment for a child that must not join the ranks' process group."""
     return {name: value for name, value in os.environ.items() if not name.startswith(_TORCHRUN)}
+
+
+def is_stopped(pid: int) -> bool:
+    """Return whether a signal such as SIGSTOP has stopped the process. A debugger's stop does not count."""
+    try:
+        return bool(psutil.Process(pid).status() == psutil.STATUS_STOPPED)
+    except psutil.NoSuchProcess:
+        return False
 
 
 def write_output_to(log: Path) -> None:

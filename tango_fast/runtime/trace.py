@@ -20,6 +20,19 @@ class Spent(NamedTuple):
     events: list[Event]
 
 
+class Stopwatch:
+    """Adds up the time that is spent inside `running`."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.seconds += time.perf_counter() - start
+
+
 class Trace:
     """Times are `time.time()`, which a rank and its children share. Any thread may record."""
 

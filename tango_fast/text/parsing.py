@@ -13,6 +13,7 @@ from tango_fast.records import Verdict
 
 WELL_FORMED = 0.6  # the least format score of a solution whose steps can be trusted
 VERIFICATION_END = "</final_verification>"
+STEP_JUDGEMENTS_END = "</step_verification>"
 THINK = "<think>"
 PAPERS_THINKING = re.compile(r"\s*+(?:<think>\s*+)?<step>")
 _THINKING_FIRST = re.compile(r"\s*+(?:<think>|\[THINK\])")

@@ -13,7 +13,9 @@ from tango_fast.errors import InputError, first_line
 from tango_fast.records import Completion, Request, Solution, Tokens, Verification
 from tango_fast.runtime.files import open_text
 from tango_fast.text.parsing import (
+    STEP_JUDGEMENTS_END,
     THINK,
+    VERIFICATION_END,
     blocks,
     read_verdict,
     solution_format,
@@ -168,12 +170,15 @@ class Prompter:
         step_ends = self.tokenizer.locate(completion.tokens, text[opened:], ends)
         return Solution(completion, text, step_ends, solution_format(text, self._style))
 
-    def cut_too_soon(self, request: Request, completion: Completion) -> bool:
-        """Whether a verification was stopped at its final judgement with its steps still to be judged."""
+    def stop_to_continue_to(self, request: Request, completion: Completion) -> str:
+        """Return the next stop text for a verification that was stopped before it had judged its steps, or else ""."""
         if len(completion.tokens) == request.max_tokens or completion.tokens[-1] in self.tokenizer.stop_ids:
-            return False
+            return ""
         text = self.read(completion)
-        return not any(blocks(text, "step_verification", thinking_end(text)))
+        start = thinking_end(text)
+        if any(blocks(text, "step_verification", start)):
+            return ""
+        return STEP_JUDGEMENTS_END if any(blocks(text, "final_verification", start)) else VERIFICATION_END
 
     def read_verification(self, completion: Completion, solution: Solution) -> Verification:
         text = self.read(completion)

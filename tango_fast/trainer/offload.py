@@ -2,13 +2,16 @@
 
 import math
 import mmap
+import socket
 import weakref
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tango_fast.errors import warn
 from tango_fast.runtime.devices import synchronize
 
 
@@ -20,6 +23,7 @@ class Offloader:
         self._hosts: dict[str, Tensor] = {}  # kept, since pinning is slow
         self._snapshot: dict[str, Tensor] = {}  # likewise; and fresh memory is six times as slow to fill
         self._away: dict[str, Tensor] = {}
+        self._may_pin = device.type == "cuda"
 
     def offload(self, changing: Mapping[str, Tensor], constant: Mapping[str, Tensor]) -> None:
         """Free the tensors' storage, which no two may share. The constant ones are copied only the first time."""
@@ -70,12 +74,47 @@ class Offloader:
 
     def _host_buffer(self, size: int) -> Tensor:
         """Pinned by hand, because torch's pinned allocator rounds every size up to a power of two."""
-        buffer = torch.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), dtype=torch.uint8)
-        if self._device.type == "cuda":
+        buffer = _mapped(size)
+        self._may_pin = self._may_pin and _pin(buffer, self._device)
+        if self._may_pin:
             runtime = torch.cuda.cudart()
-            torch.cuda.check_error(int(runtime.cudaHostRegister(buffer.data_ptr(), size, 0)))
             weakref.finalize(self, lambda: runtime.cudaHostUnregister(buffer.data_ptr())).atexit = False
         return buffer
+
+
+def can_pin(size: int, device: torch.device) -> bool:
+    """Return whether this many more bytes of host memory can be pinned, by trying it."""
+    if device.type != "cuda":
+        return False
+    buffer = _mapped(size)
+    pinned = _pin(buffer, device)
+    if pinned:
+        torch.cuda.cudart().cudaHostUnregister(buffer.data_ptr())
+    return pinned
+
+
+def _mapped(size: int) -> Tensor:
+    return torch.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), dtype=torch.uint8)
+
+
+def _pin(buffer: Tensor, device: torch.device) -> bool:
+    """Pin the buffer, or warn and return False. Copies to pageable memory are slower, but just as correct."""
+
+    def register() -> int:
+        torch.cuda.set_device(device)
+        return int(torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), len(buffer), 0))
+
+    # CUDA keeps a refusal as the calling thread's last error, which torch would raise at its next kernel launch.
+    with ThreadPoolExecutor(1) as thread:
+        code = thread.submit(register).result()
+    if code:
+        warn(
+            "%s refused to pin more host memory (CUDA error %d), so offloading and checkpoints use pageable memory, "
+            "which is slower; check `ulimit -l` and the container's limits",
+            socket.gethostname(),
+            code,
+        )
+    return not code
 
 
 def accumulate_on_device(unit: Any, ranks: int) -> None:

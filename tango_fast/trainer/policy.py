@@ -16,7 +16,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
-from tango_fast.config import RoleConfig
+from tango_fast.config import RoleConfig, RunConfig
 from tango_fast.model import lora
 from tango_fast.model.attention import packed_attention
 from tango_fast.model.decoder import Attend, Decoder
@@ -29,7 +29,9 @@ from tango_fast.model.source import ModelSource
 from tango_fast.plan import RolePlan
 from tango_fast.runtime.devices import upload
 from tango_fast.runtime.distributed import World
-from tango_fast.trainer.offload import Offloader, accumulate_on_device
+from tango_fast.runtime.progress import note_progress, run_file_io
+from tango_fast.trainer.collectives import time_collectives
+from tango_fast.trainer.offload import Offloader, accumulate_on_device, can_pin
 from tango_kernels import PolicyLoss, policy_loss, token_logprobs
 
 T = TypeVar("T")
@@ -103,7 +105,10 @@ class Policy:
         model: Any = Decoder(source.config, stored, liger=compute.layers == "liger").requires_grad_(trains)
         if rank:
             lora.add_adapters(model, rank, self.settings.lora_alpha)
-        offload = CPUOffloadPolicy(pin_memory=compute.device.type == "cuda") if self._on_host else OffloadPolicy()
+        offload = OffloadPolicy()
+        if self._on_host:  # FSDP2 pins the weights and their gradients, and fails if that is refused.
+            size = sum(weight.nbytes * (1 + weight.requires_grad) for weight in model.parameters()) // mesh.size()
+            offload = CPUOffloadPolicy(pin_memory=can_pin(size, compute.device))
         precision = MixedPrecisionPolicy(compute.dtype, torch.float32, cast_forward_inputs=False)
         layers = list(model.layers)
         # FSDP2 would copy every weight in every pass. Alone, those that are stored as they compute need no copy.
@@ -111,6 +116,8 @@ class Policy:
         unsharded = {weight for weight in model.parameters() if in_place and not weight.requires_grad}
         for unit in (*layers, model):
             fully_shard(unit, mesh=mesh, mp_policy=precision, offload_policy=offload, ignored_params=unsharded)
+            if mesh.size() > 1:
+                time_collectives(unit, self.world.waiting)
             if self._on_host:
                 accumulate_on_device(unit, mesh.size())
         # Backward prefetches by itself; forward would only while the host runs ahead of the device.
@@ -126,6 +133,7 @@ class Policy:
                     shard.copy_(lora.initial(name, parameter.shape, self._seed)[rows])
                 elif len(shard):
                     shard.copy_(source.read(name, rows))
+                note_progress()
         return model
 
     def stage(self, batch: PackedBatch) -> Staged:
@@ -139,6 +147,7 @@ class Policy:
         def on_responses(hidden: Tensor, weight: Tensor) -> T:
             return head(hidden[-len(batch.targets) :], weight, batch.targets)
 
+        note_progress()
         return model(batch.tokens, batch.positions, batch.attend, on_responses, batch.recurrence)
 
     def kernel(self, function: Callable[..., T], **arguments: Any) -> Head[T]:
@@ -212,6 +221,7 @@ class Policy:
                 weight = lora.merged(weight, down, up, settings.lora_alpha)
                 if dtype == torch.bfloat16:
                     weight = stochastically_rounded(name, weight)
+            note_progress()
             yield name, weight
 
     def offload(self) -> None:
@@ -248,12 +258,12 @@ class Policy:
                 state |= {f"{key}/{name}": self.optimizer.state[weight][key] for name, weight in trained.items()}
         return state
 
-    def save(self, folder: Path, origin: Origin) -> None:
+    def save(self, folder: Path, origin: Origin, timeout: float = RunConfig.timeout) -> None:
         first = self.world.rank == 0
         dtype = self.source.saving_dtype(self.settings.lora_rank, self.world.compute.dtype)
         weights = {name: tensor.to("cpu", copy=True) for name, tensor in self.weights(dtype) if first}
         if first:
-            self.source.save_like(weights, folder, origin, dtype)
+            run_file_io(partial(self.source.save_like, weights, folder, origin, dtype), timeout)
         self.world.gather(None)
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from tango_fast.algorithm.rewards import ClassAverages
 from tango_fast.algorithm.schedule import batch_rows, derive_seed
 from tango_fast.checks.engine import should_try_drafts, started_with_drafts
+from tango_fast.checks.machine import shareable_bucket
 from tango_fast.config import Config, Role
 from tango_fast.data.store import Problems
 from tango_fast.engines.client import Engine
@@ -98,10 +99,12 @@ def build_trainer(world: World, job: Job, writer: RunWriter | None = None) -> It
     with ExitStack() as stack:
         graders = stack.enter_context(closing(Graders(config, job.functions, trace)))
         shapes = [Shape(models.sources[role].config) for role in config.sampled_roles]
-        bucket = stack.enter_context(closing(Bucket(shapes, compute.dtype, compute.device)))
-        drafts = should_try_drafts(config, compute, models.engine)
+        bucket = stack.enter_context(closing(shareable_bucket(shapes, compute)))
+        passed = world.local_rank == 0 and should_try_drafts(config, compute, models.engine)
+        drafts = world.gather(passed)[world.rank - world.local_rank]  # One rank checks for its whole node.
         engines = {}
-        for role in config.sampled_roles:
+        # Under a split a rank samples for one role only, except in an evaluation, which uses every rank for both.
+        for role in [role for role in config.sampled_roles if job.cases or world.rank in job.plan.samplers(role)]:
             start_engine = partial(_engine, world, job, role, bucket, trace)
             engine = started_with_drafts(start_engine, config) if drafts else start_engine(config)
             engines[role] = stack.enter_context(closing(engine))
@@ -114,7 +117,8 @@ def build_trainer(world: World, job: Job, writer: RunWriter | None = None) -> It
             memory_limit(compute.device, models.forecast.hardware.device_bytes, models.forecast.engines_beside)
         )
         samplers = {
-            role: Sampler(config.roles[role], models.prompters[role], engine) for role, engine in engines.items()
+            role: Sampler(config.roles[role], models.prompters[role], engines.get(role))
+            for role in config.sampled_roles
         }
         stored = read_samples(CheckpointStore(Path(config.run.dir)).path(start.step))
         workers = RolloutWorkers(samplers, graders, stack.enter_context(closing(EventLoop())), stored)

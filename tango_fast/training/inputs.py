@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from tango_fast.grading.graders import Graders, StepLabellers
 from tango_fast.grading.worker import names_steps, needs_gold, needs_row
 from tango_fast.planning.advice import idle_sharing
 from tango_fast.records import Problem
+from tango_fast.runtime.files import once_a_node
 from tango_fast.runtime.functions import FunctionSource
 from tango_fast.text.parsing import as_solution
 from tango_fast.trainer.losses import check_functions
@@ -34,7 +36,7 @@ class Inputs(NamedTuple):
 def read_inputs(config: Config, command: Command) -> Inputs:
     with closing(Graders(config if command != "sft" else config.changed({"grading.reward": ""}))) as graders:
         if command == "sft":
-            return Inputs(load_examples(config, graders.cut_given))
+            return Inputs(once_a_node("examples", partial(load_examples, config, graders.cut_given)))
         return _for_a_teacher(config, graders) if command == "distill" else _for_rl(config, graders)
 
 
@@ -62,7 +64,8 @@ def _for_rl(config: Config, graders: Graders) -> Inputs:
             "verify_by_alpha: remove one of the two"
         )
     with closing(StepLabellers(config)) as labellers:
-        problems = load_problems(config, Needs.of(reward, labellers.source), fingerprint_rows=needs_row(reward))
+        needs = Needs.of(reward, labellers.source)
+        problems = once_a_node("problems", partial(load_problems, config, needs, fingerprint_rows=needs_row(reward)))
         graders.try_on(made_up_solutions(config, problems))
         labellers.try_on(made_up_solutions(config, problems))
     cases = load_cases(config, Needs.of(reward))

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from tango_fast.checks.machine import require_compiler
 from tango_fast.checks.model import accept
 from tango_fast.config import OFF_POLICY_CAP, ROLES, Config, EngineConfig, Role
 from tango_fast.data import letters
@@ -33,6 +34,7 @@ from tango_fast.text.prompts import Prompter, template_of
 def this_machine(config: Config, trains: bool = True) -> tuple[EngineKind, Hardware]:
     compute = choose_compute(config.run)
     engine = choose_engine(config.engine, compute)
+    require_compiler(compute, engine)
     gpu = compute.device.type == "cuda"
     here = process_count(config.run)
     devices = config.engine.tensor_parallel

@@ -1,7 +1,6 @@
 """The loop of `tango-fast train`: take a step, measure it, save, and score the models when that is due."""
 
 import math
-import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import astuple, dataclass
@@ -19,6 +18,7 @@ from tango_fast.evaluation.scoring import score
 from tango_fast.grading.graders import StepLabellers
 from tango_fast.records import Rating, StepResult
 from tango_fast.rollout.step import Scheduler
+from tango_fast.run.diagnostics import measured_step
 from tango_fast.run.folder import BEST, METRICS, TRACE, evaluation_folder, read_log
 from tango_fast.run.health import Health
 from tango_fast.run.metrics import (
@@ -60,12 +60,12 @@ def take_rl_steps(world: World, job: Job, writer: RunWriter) -> int:
         try:
             evaluate_if_due(writer.state.step)
             for step in writer.steps():
-                began = time.perf_counter()
-                result = scheduler.step(step)
-                seconds = time.perf_counter() - began
+                with measured_step(world, config.run, step) as measured:
+                    result = scheduler.step(step)
 
                 spent = _spent(world, scheduler.trace, writer.folder)
-                row = learning_figures(result) | speed_figures(result, shapes, seconds, spent, ceiling)
+                row = learning_figures(result) | speed_figures(result, shapes, measured["seconds"], spent, ceiling)
+                row |= measured
                 row |= source_figures(result) if len(listed(config.data.train)) > 1 else {}
                 labelled = _labelled(world, labellers, result) if config.eval.step_labels else None
                 row |= {} if labelled is None else step_truth_figures(labelled)

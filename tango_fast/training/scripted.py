@@ -135,8 +135,8 @@ class ScriptedPrompter(Prompter):
         length = len(completion.tokens)
         return Solution(completion, "x" * length, (length - 1,), length % 2)
 
-    def cut_too_soon(self, request: Request, completion: Completion) -> bool:
-        return False
+    def stop_to_continue_to(self, request: Request, completion: Completion) -> str:
+        return ""
 
     def read_verification(self, completion: Completion, solution: Solution) -> Verification:
         judgement = len(completion.tokens) % 2 == 0

@@ -1,7 +1,6 @@
 """Supervised fine-tuning of one role, on the same policy, packing and fused head as RL."""
 
 import math
-import time
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,6 +8,7 @@ import torch
 
 from tango_fast.errors import InputError
 from tango_fast.records import Group, Problem
+from tango_fast.run.diagnostics import measured_step
 from tango_fast.run.writer import RunWriter
 from tango_fast.runtime import signals
 from tango_fast.runtime.distributed import World
@@ -25,14 +25,14 @@ def take_sft_steps(world: World, job: Job, writer: RunWriter) -> int:
         role, load_policy(world.sharded_over(job.plan.shard_ranks), job, role, with_reference=False)
     )
     for step in writer.steps():
-        began = time.perf_counter()
         examples = job.batch(config.run.seed, step, config.sft.batch)
         rate = policy.settings.lr * rate_share(step, config.run.steps, config.sft.warmup)
         try:
-            figures = sft_step(policy, [encoded(job, each) for each in examples], rate)
+            with measured_step(world, config.run, step) as measured:
+                figures = sft_step(policy, [encoded(job, each) for each in examples], rate)
         except signals.Interrupted:
             break
-        fault = writer.log({"step": step, "role": role, **figures, "seconds": time.perf_counter() - began})
+        fault = writer.log({"step": step, "role": role, **figures, **measured})
         writer.finished(step)
         writer.stop_if(fault)
     return writer.end()

@@ -2,8 +2,9 @@
 
 import logging
 import signal
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing, nullcontext
+import socket
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
 from datetime import date
 from functools import partial
@@ -18,20 +19,21 @@ from tango_fast.config import BUILTIN, ROLES, Command, Config, Role, RunConfig
 from tango_fast.data import letters
 from tango_fast.data.load import mixture_of
 from tango_fast.data.store import Problems
-from tango_fast.errors import InputError, Note, RunError, Stopped, log, noting, progress
+from tango_fast.errors import InputError, Note, RunError, Stopped, described, log, noting, progress
 from tango_fast.model.shape import Shape
 from tango_fast.model.synthetic import write_random_model
 from tango_fast.planning.advice import fitting_plan
 from tango_fast.planning.choose import plan_sampling
 from tango_fast.planning.memory import Hardware
-from tango_fast.run.folder import REWARD, Row, held, template_copy
+from tango_fast.run.folder import REWARD, Row, fault_recorder, held, template_copy
 from tango_fast.run.identity import of_data, of_model, of_text
 from tango_fast.run.record import Identity, RunRecord, allowed_changes, earlier_record
 from tango_fast.run.resume import Opening, check_run_folder, resume
 from tango_fast.run.trackers import check_trackers
 from tango_fast.run.writer import RunWriter
-from tango_fast.runtime import signals
+from tango_fast.runtime import restarts, signals
 from tango_fast.runtime.calls import Call, call_all
+from tango_fast.runtime.cluster import cluster_job
 from tango_fast.runtime.distributed import World, has_first_rank, launch
 from tango_fast.runtime.files import fingerprint
 from tango_fast.runtime.processes import outside_torchrun
@@ -60,17 +62,31 @@ TINY_CONFIG = Config(RunConfig(device="cpu", threads=1)).changed(_TINY | {"data.
 
 
 def train(config: Config, on_step: Callable[[Row], None] | None = None) -> None:
-    if config.verifier.reference:
-        raise InputError("verifier.reference is for using a trained PRIME model: remove it for training")
-    _launch(take_rl_steps, *prepare(config, "train"), on_step)
+    with _reporting_failures(config.run):
+        if config.verifier.reference:
+            raise InputError("verifier.reference is for using a trained PRIME model: remove it for training")
+        _launch(take_rl_steps, *prepare(config, "train"), on_step)
 
 
 def sft(config: Config) -> None:
-    role = config.sft.role
-    if config.roles[role].frozen:
-        raise InputError(f"sft.role = {role!r}, but {role}.frozen = true: unfreeze it")
-    config = config.changed({f"{role}.temperature": 1.0})  # it is for sampling, but would scale these logits too
-    _launch(take_sft_steps, *prepare(config, "sft"))
+    with _reporting_failures(config.run):
+        role = config.sft.role
+        if config.roles[role].frozen:
+            raise InputError(f"sft.role = {role!r}, but {role}.frozen = true: unfreeze it")
+        config = config.changed({f"{role}.temperature": 1.0})  # it is for sampling, but would scale these logits too
+        _launch(take_sft_steps, *prepare(config, "sft"))
+
+
+@contextmanager
+def _reporting_failures(run: RunConfig) -> Iterator[None]:
+    """Have a failure reach last-fault.txt, and on a cluster every other node. Bad input leaves the folder as it is."""
+    record_fault = fault_recorder(Path(run.dir))
+    try:
+        with cluster_job(run, record_fault):
+            yield
+    except RunError as error:
+        record_fault(str(error))
+        raise
 
 
 def prepare(config: Config, command: Command) -> tuple[Job, Opening]:
@@ -170,14 +186,18 @@ def _launch(steps: Steps, job: Job, opening: Opening, listener: Callable[[Row], 
         step = launch(run, _on_each_rank, steps, job, opening, listener=guarded)
         if errors:
             errors[0].add_note(f"The run was saved after step {step}: train again to go on.")
+            restarts.forbid_restart(f"on_step raised {described(errors[0])}")
             raise errors[0]
         if step < run.steps:
             number = signals.requested() or signal.SIGTERM  # if only another node was told
+            if not signals.requested():  # `scancel` signals every rank, but a host that shuts down only its own.
+                restarts.leave_note("restart")
             raise Stopped(number, f"stopped and saved after step {step}: run the same command to go on")
 
 
 def _on_each_rank(world: World, steps: Steps, job: Job, opening: Opening) -> int:
-    job = _planned_for_the_network(world, job)
+    _require_same_inputs(world, opening.record)
+    job = _planned_for_the_links(world, job)
     if any(plan != job.plan for plan in world.gather(job.plan)):
         raise RunError("the nodes differ, and planned differently: set memory.gpu_gib and memory.host_gib to the least")
     if world.compute.device.type == "cuda":
@@ -199,13 +219,32 @@ def _on_each_rank(world: World, steps: Steps, job: Job, opening: Opening) -> int
             return steps(world, job, writer)
 
 
-def _planned_for_the_network(world: World, job: Job) -> Job:
+def _require_same_inputs(world: World, record: RunRecord) -> None:
+    """Refuse nodes whose own copies of the data or the models differ, since each reads them by itself."""
+    own = {key: found.as_read for key, found in record.identity.contents.items() if key.endswith((".train", ".model"))}
+    (first_host, first), *others = world.gather((socket.gethostname(), own))
+    for host, inputs in others:
+        for key in (key for key in first if inputs.get(key) != first[key]):
+            raise InputError(
+                f"{key} is {first[key]} on {first_host}, but {inputs.get(key)} on {host}: give all nodes the same files"
+            )
+
+
+def _planned_for_the_links(world: World, job: Job) -> Job:
+    """Plan again with the measured rates between a node's GPUs and between nodes. The first plan assumed NVLink."""
     hardware = job.models.forecast.hardware
-    if hardware.ranks == hardware.node_ranks or job.config.memory.network_gbit:
+    config = job.config
+    if hardware.gpu and any(world.gather(world.local_rank)):
+        gbit = world.node_link_gbit()
+        hardware = replace(hardware, card=hardware.card._replace(link=gbit * 1e9 / 8))
+        if world.rank == 0:
+            log.info("the link between a node's GPUs carries %g Gbit/s", gbit)
+    if hardware.ranks > hardware.node_ranks and not config.memory.network_gbit:
+        config = config.changed({"memory.network_gbit": world.network_gbit()})
+        if world.rank == 0:
+            log.info("the network between nodes carries %g Gbit/s", config.memory.network_gbit)
+    if (config, hardware) == (job.config, job.models.forecast.hardware):
         return job
-    config = job.config.changed({"memory.network_gbit": world.network_gbit()})
-    if world.rank == 0:
-        log.info("the network between nodes carries %g Gbit/s", config.memory.network_gbit)
     shapes = {role: Shape(source.config) for role, source in job.models.sources.items()}
     return replace(job, config=config, models=replace(job.models, forecast=fitting_plan(config, shapes, hardware)))
 

@@ -92,7 +92,7 @@ def test_what_follows_the_thinking_is_read_where_the_template_opens_it(folders):
         said(verifier, whole.replace("{C", "{INC") + "</think>" + whole), solution
     ).verdict
     assert (verdict.judgements, verdict.final, verdict.format_score) == ((True, True), True, 1)
-    assert verifier.cut_too_soon(Request(np.zeros(1, np.int32), 0, 4096), said(verifier, whole))
+    assert verifier.stop_to_continue_to(Request(np.zeros(1, np.int32), 0, 4096), said(verifier, whole))
 
 
 def test_chat_arguments_reach_the_template_and_an_edit_of_it_is_a_difference(folders, tmp_path):

@@ -5,6 +5,7 @@
     misread_by_0_2/       a784854, which took places from 1 for places from 0: `train`, `sft` and `distill`
     adapter_of_0_2/       a784854, which merged an adapter into both ends of a tied model, and missed its end of turn
     lora_of_0_3/          3c8eef6, with adapters, a loss of its own and evaluations
+    defaults_of_0_4/      3ca5f8f, with format 2 of run.json and a checkpoint every 10 steps
 
 Those with no model, reward or problems of their own had format_1's.
 """
@@ -59,7 +60,12 @@ def changes(folder="run"):
 
 @pytest.mark.parametrize(
     ("name", "resumes"),
-    [("format_1", "2 of 6"), ("step_rewards_of_0_2", "4 of 7"), ("lora_of_0_3", "2 of 4")],
+    [
+        ("format_1", "2 of 6"),
+        ("step_rewards_of_0_2", "4 of 7"),
+        ("lora_of_0_3", "2 of 4"),
+        ("defaults_of_0_4", "10 of 12"),
+    ],
 )
 def test_a_released_run_opens_and_resumes_to_the_metrics_that_it_had(released, caplog, name, resumes):
     released(name)

@@ -52,7 +52,7 @@ def _fit_the_trainer():
     from tango_fast.checks import engine as engine_check
     from tango_fast.checks import numerics as selfcheck
     from tango_fast.config import Config
-    from tango_fast.runtime import devices, processes
+    from tango_fast.runtime import devices, distributed, processes
 
     start = processes.Worker.__init__
 
@@ -69,6 +69,7 @@ def _fit_the_trainer():
     if os.environ.get("STANDIN_WITHOUT_LIGER"):  # interpreting it takes a tenth of a second a token
         devices.find_spec = lambda name: None if name == "liger_kernel" else find_spec(name)
     devices._MATMUL_SIDE["cuda"] = 64
+    distributed._PROBE_BYTES["cuda"] = 2**22
     selfcheck._VOCABULARY = 5000
     engine_check._SAMPLES = engine_check._LENGTH = 8
     engine_check._SOLO_SAMPLES = 1

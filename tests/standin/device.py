@@ -15,7 +15,7 @@ from standin.streams import ALL, DeviceError, Event, Stream, host_waits, on_this
 
 FOLDER = "STANDIN_FOLDER"  # the variable that names where a family of processes keeps its ledgers and mapped files
 CARD = SimpleNamespace(name="stand-in", total_memory=80 * 2**30, major=9, minor=0, multi_processor_count=4)
-memory = SimpleNamespace(fraction=1.0)
+memory = SimpleNamespace(fraction=1.0, retries=0)
 
 
 def _visible():
@@ -111,6 +111,7 @@ def install():
         memory_allocated=_allocated,
         memory_reserved=_allocated,
         max_memory_allocated=_peak,
+        memory_stats=lambda device=None: {"reserved_bytes.all.peak": _peak(), "num_alloc_retries": memory.retries},
         reset_peak_memory_stats=lambda device=None: setattr(process, "peak", allocated()),
         empty_cache=_allocated,
         mem_get_info=_memory_info,

@@ -1,0 +1,2 @@
+def score(question, answer, response):
+    return len(response) % 2
