@@ -198,7 +198,7 @@ class Engine:
             cause = str(error)
         except (EOFError, OSError):
             cause = self._worker.ending()
-        self.failure = kind(f"the {self._name} {cause}; it ran on {socket.gethostname()}, see {self._log}")
+        self.failure = kind(f"the {self._name} {cause}; see {self._log} from {socket.gethostname()}")
         self._replies.put(None)
         if self.on_failure:
             self.on_failure()

@@ -169,12 +169,14 @@ def _joined(
     """`open_store` makes the watchdog's own connection to the same store."""
     own = Member(socket.gethostname(), source_address(os.environ["MASTER_ADDR"]) if under_torchrun() else "127.0.0.1")
     attempt, members = meet(store, rank, size, own, _start_seconds(run))
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", interface_to_peers(own, members))
+    interface = interface_to_peers(own, members)
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "2000")  # The watchdog needs the flight recorder to be on.
     spec = WatchdogSpec(
         lambda: dist.PrefixStore(attempt, open_store()),
         rank,
         [member.host for member in members],
+        interface,
         run.timeout,
         os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None,
         record_failure,

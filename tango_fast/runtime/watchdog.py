@@ -18,6 +18,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+import psutil
 import torch.distributed as dist
 
 from tango_fast.errors import InputError, RunError, TransientError, error_line
@@ -67,6 +68,7 @@ class WatchdogSpec:
     open_store: Callable[[], dist.Store]
     rank: int
     hosts: Sequence[str]  # This has each rank's host name.
+    interface: str  # This rank reaches the others through it.
     timeout: float  # This is `run.timeout`.
     launcher_pid: int | None  # This is torchrun's agent, if there is one.
     record_failure: Callable[[Failure], None]
@@ -83,6 +85,12 @@ class _Heartbeat(NamedTuple):
     tick: int = 0
     progress: int = 0
     waiting: bool = False
+
+
+def _parent_of(pid: int) -> int | None:
+    with suppress(psutil.NoSuchProcess):
+        return int(psutil.Process(pid).ppid())
+    return None
 
 
 class Watchdog:
@@ -132,7 +140,8 @@ class Watchdog:
                     exchange = self._store_thread.submit(self._exchange, found)
                 elif self._now - asked_at > _STORE_SILENT_SECONDS:
                     silence = f"has not answered {self._spec.name()} for {_STORE_SILENT_SECONDS:.0f} s"
-                    return Failure(f"{self._spec.hosts[0]} {silence}: it is down or stopped, or their link is down")
+                    cause = f"{self._spec.hosts[0]} {silence}: it is down or stopped, or their link is down"
+                    return self._check_own_link() or Failure(cause)
             if exchange.exception():
                 # At a normal end the store closes too, but this process is then killed during the pause.
                 time.sleep(0 if found else TICK_SECONDS)
@@ -187,7 +196,7 @@ class Watchdog:
 
         for pid in self._running_at:
             who = name if pid == self._rank_pid else f"the launcher of {name}"
-            if not os.path.exists(f"/proc/{pid}"):
+            if pid != self._rank_pid and pid != _parent_of(self._rank_pid):
                 return Failure(f"{who} died")
             if not is_stopped(pid):
                 self._running_at[pid] = self._now
@@ -209,8 +218,20 @@ class Watchdog:
         limit = _BRIEF_SILENCE_SECONDS if self._status.disconnected else SILENT_SECONDS
         if not self._silent_ranks(limit):
             return None
-        silent = self._spec.name(*self._silent_ranks(limit - 4 * TICK_SECONDS))
-        return Failure(f"{silent} sent no heartbeat for {limit:.0f} s: its host or link is down, or it is stopped")
+        silent = self._silent_ranks(limit - 4 * TICK_SECONDS)
+        cause = f"{self._spec.name(*silent)} sent no heartbeat for {limit:.0f} s"
+        own_host = self._spec.hosts[self._spec.rank]
+        other_hosts = set(self._spec.hosts) - {own_host}
+        if len(other_hosts) > 1 and other_hosts == {self._spec.hosts[rank] for rank in silent}:
+            return Failure(f"{own_host} is cut off from every other host: {cause}")
+        return self._check_own_link() or Failure(f"{cause}: its host or link is down, or it is stopped")
+
+    def _check_own_link(self) -> Failure | None:
+        """Blame this host for a peer's silence if its own network interface is down."""
+        interface = psutil.net_if_stats().get(self._spec.interface)
+        if interface and interface.isup:
+            return None
+        return Failure(f"the link of {self._spec.name()} is down, on its interface {self._spec.interface}")
 
     def _check_progress(self) -> Failure | None:
         """Report a hang once no rank at all makes progress. The ranks that are not waiting are the ones at fault."""

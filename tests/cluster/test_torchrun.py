@@ -100,8 +100,8 @@ def test_with_default_settings_the_host_is_named_within_a_minute(two_nodes, sett
     assert statuses(two_nodes, [agents[1 - victim]], 60) == [1]
     print(f"{fault} on {culprit.name}: {time.monotonic() - began:.0f} s, {witness.errors()}")
     assert culprit.name in witness.errors()[0], outputs(two_nodes)
-    # The store's side of a dead link writes first, and cannot know which end has failed.
-    assert ("node1" if fault == "link down" else culprit.name) in (tmp_path / "run/last-fault.txt").read_text()
+    recorded = (tmp_path / "run/last-fault.txt").read_text()
+    assert culprit.name in recorded and (witness.name not in recorded or "has not answered" in recorded)
     if fault != "node stopped":
         assert_no_process_is_left(two_nodes)
 
@@ -115,6 +115,17 @@ def test_of_three_nodes_with_two_ranks_each_only_the_guilty_one_is_named(setting
         said = [line for node in nodes for line in node.errors()]
         assert len(said) == 5 and all("rank 4 on node2 died" in line for line in said), outputs(nodes)
         assert_no_process_is_left(nodes)
+
+
+@pytest.mark.parametrize("fault", ["rank stopped", "engine killed", "link down"])
+def test_torchrun_restarts_after_other_failures_too(two_nodes, settings, tmp_path, fault):
+    agents = start(two_nodes, [*settings, "run.steps=30", "checkpoint.every=2"], options=["--max-restarts=1"])
+    wait_until(CheckpointStore(tmp_path / "run").steps, explain=lambda: outputs(two_nodes))
+    FAULTS[fault](two_nodes[1])
+    wait_until(lambda: all(node.errors() for node in two_nodes), 60, lambda: outputs(two_nodes))
+    two_nodes[1].set_link("up")
+    assert statuses(two_nodes, agents, 240) == [0, 0], outputs(two_nodes)
+    assert "resuming after step" in two_nodes[0].output() and steps_logged(tmp_path / "run") == 30
 
 
 @pytest.mark.parametrize("victim", [0, 1])

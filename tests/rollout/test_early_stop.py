@@ -13,7 +13,7 @@ from tango_fast.records import Problem, StepPlan
 from tango_fast.rollout.episodes import Rollout, RolloutWorkers, Sampler
 from tango_fast.rollout.event_loop import EventLoop
 from tango_fast.rollout.requests import RequestTable
-from tango_fast.text.parsing import VERIFICATION_END
+from tango_fast.text.parsing import STEP_JUDGEMENTS_END, VERIFICATION_END
 from tango_fast.text.prompts import Prompter
 
 STEPS = "<step_verification><step>\\boxed{INCORRECT}</step></step_verification>"
@@ -41,16 +41,17 @@ class Reciter:
     ("said", "stops"),
     [
         (STEPS + FINAL, [VERIFICATION_END]),
-        (FINAL + STEPS, [VERIFICATION_END, ""]),
-        (f"<think>{FINAL}</think>{STEPS}{FINAL}", [VERIFICATION_END, ""]),
+        (FINAL + STEPS, [VERIFICATION_END, STEP_JUDGEMENTS_END]),
+        (f"<think>{FINAL}</think>{STEPS}{FINAL}", [VERIFICATION_END] * 2),
+        (f"<think>{FINAL}</think>{FINAL}{STEPS}", [VERIFICATION_END, VERIFICATION_END, STEP_JUDGEMENTS_END]),
     ],
 )
 def test_the_steps_are_judged_wherever_the_final_judgement_stands(tmp_path, said, stops):
     config, tokenizer = (
-        tiny_config(tmp_path, "algorithm.problems=1", "verifier.max_response_tokens=256"),
+        tiny_config(tmp_path, "algorithm.problems=1", "verifier.max_response_tokens=512"),
         tiny_tokenizer(),
     )
-    engines = {"generator": Reciter(tokenizer, "<step>t</step>"), "verifier": Reciter(tokenizer, said)}
+    engines = {"generator": Reciter(tokenizer, "<step>t</step>"), "verifier": Reciter(tokenizer, said + " runaway" * 9)}
     samplers = {
         role: Sampler(config.roles[role], Prompter(config, role, tokenizer, (tokenizer.eos_token_id,)), engine)
         for role, engine in engines.items()
@@ -72,7 +73,8 @@ def test_the_steps_are_judged_wherever_the_final_judgement_stands(tmp_path, said
     verification = episode.attempts[0].verifications[0]
     assert verification.text == said and len(verification.completion.logprobs) == len(verification.completion.tokens)
     first, *rest = engines["verifier"].requests
-    for request in rest:
+    for number, request in enumerate(rest, 1):
         cut = request.prompt[len(first.prompt) :]
-        assert tokenizer.decode(cut) == said.partition(VERIFICATION_END)[0] + VERIFICATION_END
-        assert request.max_tokens == first.max_tokens - len(cut) and request.seed != first.seed
+        assert tokenizer.decode(cut) == VERIFICATION_END.join([*said.split(VERIFICATION_END)[:number], ""])
+        assert request.max_tokens == first.max_tokens - len(cut)
+    assert len({request.seed for request in (first, *rest)}) == len(stops)

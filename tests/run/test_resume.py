@@ -170,7 +170,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(unbroken, copy
     flipped = bytearray(shard.read_bytes())
     flipped[len(flipped) // 2] ^= 1
     shard.write_bytes(flipped)
-    (store.path(STEPS - 1) / ".metadata").unlink()
+    (store.path(STEPS - 1) / ".metadata").write_bytes(b"")
     (store.path(STEPS - 2) / "manifest.json").write_text("{")
     with (folder / "metrics.jsonl").open("a") as file:
         file.write('{"step": 9')
@@ -178,6 +178,19 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(unbroken, copy
     assert all(f"{store.path(STEPS - back)} is damaged" in caplog.text for back in range(3))
     assert store.path(STEPS, ".damaged").exists() and history(folder) == history(unbroken)
     assert distance(weights(folder), weights(unbroken)) == 0
+
+
+@pytest.mark.parametrize("name", ["__0_0.distcp", "manifest.json"])
+@pytest.mark.parametrize("stand_in", [lambda path: None, Path.mkdir, os.mkfifo], ids=["missing", "error", "stalled"])
+def test_a_checkpoint_that_cannot_be_read_is_not_called_damaged(copy, capfd, name, stand_in):
+    store = CheckpointStore(folder := copy(2))
+    (store.path(2) / name).unlink()
+    stand_in(store.path(2) / name)
+    with exits_with(1):
+        main(arguments(folder, "run.timeout=1"))
+    said = capfd.readouterr().err
+    assert f"cannot read checkpoint {store.path(2)} ({name}" in said and "is damaged" not in said
+    assert sorted(store.folder.iterdir()) == [store.path(1), store.path(2)] and logged(folder) == STEPS
 
 
 def test_with_no_whole_checkpoint_it_does_not_silently_start_again(copy, capfd):

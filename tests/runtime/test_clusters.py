@@ -2,7 +2,8 @@
 
 import os
 import signal
-import subprocess
+import socket
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -10,16 +11,20 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.distributed as dist
-from support import CPU, ROOT, alive, graders_of
-from torch.distributed.run import get_args_parser
+from huggingface_hub import constants
+from support import CPU, alive, graders_of
 
 from tango_fast.config import RunConfig
+from tango_fast.data.store import Problems
 from tango_fast.engines.client import child_environment
-from tango_fast.errors import InputError
+from tango_fast.errors import InputError, RunError, warn
+from tango_fast.model.find import find_model
 from tango_fast.records import Problem
-from tango_fast.runtime import devices
-from tango_fast.runtime.distributed import launch
-from tango_fast.runtime.files import once_a_node
+from tango_fast.runtime import devices, hub
+from tango_fast.runtime.distributed import NO_TIMEOUT, launch
+from tango_fast.runtime.files import node_folder, once_a_node, sharing_within_node
+from tango_fast.runtime.progress import note_progress, run_file_io
+from tango_fast.runtime.rendezvous import Member, meet
 
 
 @pytest.mark.parametrize(("cuda", "advice"), [("13.0", "driver 580 or later"), (None, "has no CUDA")])
@@ -53,36 +58,105 @@ def test_each_engine_compiles_alone_into_a_cache_of_its_own():
     assert first["TRITON_CACHE_DIR"] != second["TRITON_CACHE_DIR"] and first["TORCHINDUCTOR_COMPILE_THREADS"] == "1"
 
 
-def test_one_rank_of_a_node_asks_the_hub(tmp_path, monkeypatch):
-    for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR"):
-        monkeypatch.setenv(name, "1")
-    asked = []
+def test_one_rank_of_a_node_reads_the_data_and_all_get_its_log_lines(caplog):
+    reads = []
 
-    def fetch():
+    def read():
         time.sleep(0.1)
-        asked.append(1)
-        return "folder"
+        reads.append(1)
+        warn("two rows are bad")
+        return {"rows": len(reads)}
 
-    with ThreadPoolExecutor(4) as ranks:
-        assert list(ranks.map(lambda _: once_a_node(str(tmp_path), fetch), range(4))) == ["folder"] * 4 and asked == [1]
+    for attempt in (1, 2):  # The file may have changed before a restart.
+        with sharing_within_node(f"test-{attempt}"), ThreadPoolExecutor(4) as ranks:
+            assert list(ranks.map(lambda _: once_a_node("problems", read), range(4))) == [{"rows": attempt}] * 4
+    assert caplog.text.count("two rows are bad") == 8 and not list(node_folder().glob("attempt-test-*"))
 
 
-def test_the_batch_script_gives_a_save_its_time():
-    script = (ROOT / "configs/paper.sbatch").read_text()
-    subprocess.run(["bash", "-n"], input=script, text=True, check=True)
-    (flag,) = (word for word in script.split() if word.startswith("--shutdown"))
-    assert 600 < get_args_parser().parse_args([flag, "x"]).shutdown_timeout < int(script.split("TERM@")[1].split()[0])
+def test_a_large_data_set_is_stored_on_the_nodes_own_disk(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    problems = Problems.store(Problem("q" * 2**20, str(number)) for number in range(5))
+    assert problems.block.is_relative_to(tmp_path) and problems[4].answer == "4"
+
+
+def test_a_hub_that_never_answers_costs_one_short_wait(tmp_path, monkeypatch, caplog):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    folder = find_model(name).folder
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        monkeypatch.setattr(hub, "_PROBE_SECONDS", 0.2)
+        assert find_model(name).folder == folder
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+        with pytest.raises(InputError, match="download it on a host that has a network"):
+            find_model(name)
+    assert caplog.text.count("Hub does not answer") == 1 and not constants.HF_HUB_OFFLINE
+
+
+def test_a_restarted_rank_does_not_take_the_last_attempt_for_the_new_one():
+    store = dist.HashStore()
+
+    def join(rank):
+        time.sleep(0.2 * (rank == 0))  # The other rank first finds the last attempt's name.
+        return meet(store, rank, 2, Member(f"node{rank}", "127.0.0.1"), 10)
+
+    with ThreadPoolExecutor(2) as ranks:
+        first, second = (list(ranks.map(join, range(2))) for _ in range(2))
+    assert first[0] == first[1] != second[0] == second[1]
+    assert [member.host for member in second[0][1]] == ["node0", "node1"]
+    with pytest.raises(RunError, match=r"ranks \[1\] did not start"):
+        meet(store, 0, 2, Member("node0", "127.0.0.1"), 0.2)
+
+
+def rank_1_is_slow(world, works):
+    for _ in range(14 * world.rank):
+        time.sleep(0.5)
+        if works:
+            note_progress()
+    return world.sharded_over(1).gather(world.rank)
+
+
+@pytest.mark.slow
+def test_a_wait_is_limited_only_while_no_rank_makes_progress(tmp_path):
+    run = replace(CPU, processes=2, timeout=2, dir=str(tmp_path))
+    assert launch(run, rank_1_is_slow, True) == [0, 1]
+    with pytest.raises(RunError, match=f"^rank 1 on {socket.gethostname()} hung: no progress for 4 s"):
+        launch(run, rank_1_is_slow, False)
+    assert "rank_1_is_slow" in (tmp_path / "logs/hang/stacks-rank-0.txt").read_text()
+
+
+def link_of_two_nodes(world):
+    return replace(world, local_rank=world.rank % 2).node_link_gbit(), world.gather(world.rank)
+
+
+@pytest.mark.slow
+def test_each_node_measures_its_own_link_and_the_ranks_go_on():
+    gbit, ranks = launch(replace(CPU, processes=3), link_of_two_nodes)  # The second node has only one rank.
+    assert gbit > 0 and ranks == [0, 1, 2]
 
 
 def timeouts(world):
     hybrid = world.sharded_over(1)
-    groups = hybrid.replicas, hybrid.mesh.get_group(), dist.group.WORLD
-    return [group._get_backend(torch.device("cpu")).options._timeout.total_seconds() for group in groups]
+    groups = hybrid.replicas, hybrid.mesh.get_group(), world.host_group, dist.group.WORLD
+    return [group._get_backend(torch.device("cpu")).options._timeout for group in groups]
 
 
 @pytest.mark.slow
-def test_the_hybrid_meshs_groups_follow_run_timeout():
-    assert launch(replace(CPU, processes=2, timeout=77), timeouts) == [154] * 3
+def test_no_group_times_out_before_the_watchdog():
+    assert launch(replace(CPU, processes=2), timeouts) == [NO_TIMEOUT] * 4
+
+
+def test_file_io_may_be_slow_but_may_not_stall(tmp_path):
+    def trickle():
+        for _ in range(15):
+            (tmp_path / "file").write_text("x")
+            time.sleep(0.1)
+        return "written"
+
+    assert run_file_io(trickle, 0.5) == "written"
+    os.mkfifo(tmp_path / "stalled")
+    with pytest.raises(TimeoutError, match=f"on {socket.gethostname()} made no progress"):
+        run_file_io((tmp_path / "stalled").read_text, 0.5)
+    (tmp_path / "stalled").write_text("This lets the thread end.")
 
 
 SPAWNS = """

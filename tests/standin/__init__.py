@@ -41,9 +41,17 @@ def install(gpus=2):
     calls.install()
 
 
+def _busy(name):
+    if str(name).startswith("cuda"):
+        raise device.DeviceError("CUDA error: CUDA-capable device(s) is/are busy or unavailable")
+    return False
+
+
 def _child(connection, pickled):
     install()
     target, arguments = pickle.loads(pickled)
+    if device.refuses("sharing"):  # In exclusive compute mode, the parent's context is the only one.
+        calls.names_the_device = _busy
     target(connection, *arguments)
 
 

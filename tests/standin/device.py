@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import threading
 from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,6 +17,12 @@ from standin.streams import ALL, DeviceError, Event, Stream, host_waits, on_this
 FOLDER = "STANDIN_FOLDER"  # the variable that names where a family of processes keeps its ledgers and mapped files
 CARD = SimpleNamespace(name="stand-in", total_memory=80 * 2**30, major=9, minor=0, multi_processor_count=4)
 memory = SimpleNamespace(fraction=1.0, retries=0)
+_last_error = threading.local()
+
+
+def refuses(what):
+    """Return whether the machine is to refuse "pinning", "ipc export", "ipc import" or "sharing"."""
+    return os.environ.get("STANDIN_REFUSES") == what
 
 
 def _visible():
@@ -48,6 +55,8 @@ def _memory_info(*_):
 
 
 def _synchronize(device=None):
+    if getattr(_last_error, "code", 0):
+        raise DeviceError("CUDA error: out of memory, left behind by cudaHostRegister")
     _allocated()
     host_waits(ALL)
 
@@ -63,6 +72,8 @@ def _set_device(device):
 def _export(tensor):
     """Moves the tensor into a mapped file. As in torch, the seventh argument is the device."""
     note = note_of(tensor)
+    if refuses("ipc export"):
+        raise DeviceError("CUDA error: operation not supported")
     if not note.device or note.expandable:
         raise DeviceError("only device memory outside an expandable segment has an IPC handle")
     with plain():
@@ -79,9 +90,20 @@ def _export(tensor):
 
 
 def _import(path, size, dtype, offset, shape, stride, device):
+    if refuses("ipc import"):
+        raise DeviceError("CUDA error: invalid resource handle")
     storage = torch.UntypedStorage.from_file(path, True, size)
     storage.note = Note(device=names_the_device(device))
     return torch.empty(0, dtype=dtype).set_(storage, offset, shape, stride)
+
+
+def _register(address, size, flags):
+    """As in CUDA, a refusal stays this thread's last error, and fails its next call that checks for one."""
+    if refuses("pinning"):
+        _last_error.code = 2
+        return 2
+    registered.add(address)
+    return 0
 
 
 def _nothing(*_, **__):
@@ -91,7 +113,7 @@ def _nothing(*_, **__):
 def install():
     process.allocator = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "")
     runtime = SimpleNamespace(
-        cudaHostRegister=lambda address, size, flags: registered.add(address) or 0,
+        cudaHostRegister=_register,
         cudaHostUnregister=registered.discard,
     )
     vars(torch.cuda).update(

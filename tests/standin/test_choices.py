@@ -1,19 +1,24 @@
 """The paths that a machine with two GPUs chooses, what it refuses, and where a failed self-check sends its user."""
 
+import sysconfig
+
 import pytest
 from support import distance, naive_update, plain_model, prepared, random_groups, record_gradients, tiny_config
 from transformers import AutoConfig
 
+from standin import device
 from tango_fast.checks.numerics import numerical_checks
 from tango_fast.config import AlgorithmConfig, RoleConfig, RunConfig
 from tango_fast.errors import InputError
 from tango_fast.model import recurrent
 from tango_fast.model.find import find_model
+from tango_fast.run.diagnostics import measured_step
 from tango_fast.runtime.devices import choose_compute
-from tango_fast.runtime.distributed import alone
+from tango_fast.runtime.distributed import alone, launch
 from tango_fast.runtime.trace import Trace
 from tango_fast.trainer.policy import Policy
 from tango_fast.trainer.update import Update
+from tango_fast.training.start import _planned_for_the_links
 
 pytestmark = pytest.mark.standin
 
@@ -45,6 +50,34 @@ def test_an_update_on_the_tuned_path_is_near_the_naive_one(models):
 def test_a_setting_that_the_gpus_cannot_meet_is_refused(tmp_path, override, message):
     with pytest.raises(InputError, match=message):
         prepared(tiny_config(tmp_path, "run.device=cuda", override))
+
+
+@pytest.mark.parametrize("missing", ["compiler", "headers"])
+def test_a_missing_compiler_is_refused_with_the_packages_to_install(tmp_path, monkeypatch, missing):
+    monkeypatch.delenv("CC", raising=False)
+    if missing == "compiler":
+        monkeypatch.setenv("PATH", str(tmp_path))
+    else:
+        monkeypatch.setattr(sysconfig, "get_path", lambda name: str(tmp_path))
+    cause = "neither gcc nor clang" if missing == "compiler" else "Python.h: No such file"
+    with pytest.raises(InputError, match=rf"{cause}.*apt install gcc libc6-dev python3\.\d+-dev"):
+        prepared(tiny_config(tmp_path / "run", "run.device=cuda", "run.kernels=torch"))  # Liger needs it too.
+
+
+def test_allocator_retries_are_counted_for_each_step(monkeypatch):
+    monkeypatch.setattr(device.memory, "retries", 5)
+    with alone(RunConfig()) as world, measured_step(world, RunConfig(), 1) as row:
+        device.memory.retries += 2
+    assert row["num_alloc_retries"] == 2
+
+
+def planned_link(world, job):
+    return _planned_for_the_links(world, job).models.forecast.hardware.card.link
+
+
+def test_the_plan_uses_the_measured_link_between_a_nodes_gpus(tmp_path):
+    job = prepared(tiny_config(tmp_path, "run.device=cuda"))
+    assert 0 < launch(job.config.run, planned_link, job) < job.models.forecast.hardware.card.link / 4
 
 
 @pytest.mark.parametrize("settings", [{"kernels": "torch", "attention": "sdpa"}, {"dtype": "float32"}], ids=str)

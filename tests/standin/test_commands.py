@@ -68,6 +68,35 @@ def test_train(tmp_path, small, ranks, sharing, offload, more):
         tmp_path, small | {"run.processes": ranks, "memory.sharing": sharing, "memory.offload": offload} | more
     )
     assert [row["role"] for row in rows[:4]] == ["verifier", "generator"] * 2
+    assert all(row["max_memory_reserved_gib"] > 0 and row["num_alloc_retries"] == 0 for row in rows)
+    engines = sorted(path.stem for path in (tmp_path / "logs").glob("*-engine-*"))
+    assert (
+        engines == ["generator-engine-0", "verifier-engine-1"]
+        if "schedule.split" in more
+        else len(engines) == 2 * ranks
+    )
+
+
+@pytest.mark.parametrize(
+    ("refused", "offload", "warning"),
+    [
+        ("pinning", "idle_role", "refused to pin"),
+        pytest.param("pinning", "optimizer", "refused to pin", marks=pytest.mark.long),
+        ("ipc import", "none", "invalid resource handle), so weights reach the engines through host memory"),
+        pytest.param("ipc export", "none", "through host memory", marks=pytest.mark.long),
+    ],
+)
+def test_a_machine_that_refuses_a_fast_path_trains_and_warns(tmp_path, small, monkeypatch, refused, offload, warning):
+    monkeypatch.setenv("STANDIN_REFUSES", refused)
+    trained(tmp_path, small | {"memory.offload": offload})
+    assert warning in (tmp_path / "warnings.jsonl").read_text()
+
+
+def test_a_gpu_in_exclusive_mode_is_refused_before_any_model_loads(tmp_path, small, monkeypatch):
+    monkeypatch.setenv("STANDIN_REFUSES", "sharing")
+    monkeypatch.setattr("tango_fast.training.build.load_policy", None)
+    with pytest.raises(tango_fast.InputError, match="nvidia-smi -c DEFAULT"):
+        trained(tmp_path, small)
 
 
 @pytest.mark.parametrize(("kind", "ranks"), [("orm", 1), ("prime", 2)])

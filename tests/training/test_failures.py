@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -51,7 +52,7 @@ def all_end(family):
         ("engine", signal.SIGKILL, 2, "and stopped: the generator engine was killed by signal 9"),
         ("engine", signal.SIGSTOP, 1, "and stopped: the generator engine hung"),
         ("rank", signal.SIGKILL, 2, "error: rank 0 was killed by signal 9"),
-        ("rank", signal.SIGSTOP, 2, "error: rank 1 was waiting for a rank that hung"),
+        ("rank", signal.SIGSTOP, 2, f"error: rank 0 on {socket.gethostname()} hung"),
     ],
 )
 def test_every_process_ends_with_the_cause(tmp_path, victim, number, ranks, cause):
@@ -65,6 +66,8 @@ def test_every_process_ends_with_the_cause(tmp_path, victim, number, ranks, caus
         finally:
             process.kill()
     assert all_end(family) and cause in (tmp_path / "said").read_text()
+    if victim != "launcher":
+        assert socket.gethostname() in (tmp_path / "last-fault.txt").read_text()
     if victim == "engine":
         assert CheckpointStore(tmp_path).steps()[0] == len(read_jsonl(tmp_path / "metrics.jsonl"))
 

@@ -1,5 +1,6 @@
 """When `engine.speculation = "auto"` turns drafts on. vLLM's CPU runner has none, so there it really fails."""
 
+import math
 from dataclasses import replace
 
 import pytest
@@ -8,6 +9,7 @@ from support import CPU, read_jsonl, tiny_config
 
 import tango_fast
 from tango_fast.checks import engine as speculation
+from tango_fast.checks.numerics import Check
 from tango_fast.config import Config
 from tango_fast.records import EngineWork
 from tango_fast.rollout.manager import RolloutManager
@@ -33,6 +35,16 @@ def test_the_check_runs_once_for_each_card_and_its_versions(monkeypatch, caplog)
         found.append(speculation.should_try_drafts(Config(), GPU, "vllm"))
     assert found == [True, True, False, False, True]
     assert caplog.text.count("without drafts, which is slower: drafts are biased. To check again, remove") == 2
+
+
+def test_a_check_that_crashes_is_not_remembered(monkeypatch, caplog):
+    crashed = Check("speculation", "vllm", math.nan, 0, "leave it off", crash="the engine was killed by signal 9")
+    results = [[crashed], []]
+    monkeypatch.setattr(speculation, "describe_machine", lambda device: {"gpu": "H100", "cpu": "one"})
+    monkeypatch.setattr(speculation, "speculation_checks", lambda *_: results.pop(0))
+    monkeypatch.setattr(speculation, "call_all", lambda calls: [call.function() for call in calls])
+    assert [speculation.should_try_drafts(Config(run=CPU), GPU, "vllm") for _ in range(3)] == [False, True, True]
+    assert "killed by signal 9" in caplog.text and "repeated at the next start" in caplog.text
 
 
 @pytest.mark.parametrize(
