@@ -13,7 +13,17 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
-from tango_fast.errors import InputError, RunError, Stopped, described, error_for, error_line, exit_status, show_log
+from tango_fast.errors import (
+    InputError,
+    RunError,
+    Stopped,
+    TransientError,
+    described,
+    error_for,
+    error_line,
+    exit_status,
+    show_log,
+)
 from tango_fast.runtime import signals
 from tango_fast.runtime.processes import Worker, write_output_to
 from tango_fast.runtime.progress import note_progress
@@ -82,7 +92,7 @@ def call_all(calls: Sequence[Call], at_once: int = 0, listener: Callable[[Any], 
 def _reply(calls: Sequence[Call], running: Mapping[int, Worker], number: int) -> object:
     def death_of(dead: int) -> RunError:
         where = f"see {calls[dead].output}" if calls[dead].output else "its output is above"
-        return RunError(f"{calls[dead].name} {running[dead].ending()} on {socket.gethostname()}; {where}")
+        return TransientError(f"{calls[dead].name} {running[dead].ending()} on {socket.gethostname()}; {where}")
 
     try:
         reply = running[number].connection.recv()

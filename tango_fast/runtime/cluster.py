@@ -186,6 +186,8 @@ def _joined(
         yield membership
         with suppress(dist.DistNetworkError):  # Rank 0 has passed the barrier, and taken the store with it.
             membership.barrier("finished")  # Until then, a rank that left would count as dead.
+        if rank == 0 and under_torchrun():  # It may host the store, which the others are still polling.
+            time.sleep(_LINGER_SECONDS)
     except BaseException as error:
         with signals.listening(*signals.STOPS):  # The rank is ending already, and its reason must still be printed.
             cause, failure = membership.cause_of(error)

@@ -146,6 +146,16 @@ def test_a_rank_that_holds_the_gil_for_over_a_minute_is_left_alone(two_nodes, ob
     assert statuses(two_nodes, agents, 180) == [0, 0], outputs(two_nodes)
 
 
+def test_an_engine_may_take_longer_to_start_than_a_rank_may_hang(two_nodes, settings, tmp_path):
+    slow_start = "import os, time\ntime.sleep(43 * ('VLLM_ENABLE_V1_MULTIPROCESSING' in os.environ))\n"
+    (two_nodes[1].folder / "sitecustomize.py").write_text(slow_start)
+    settings = [*settings, "run.steps=1", "run.timeout=20"]
+    began = time.monotonic()
+    agents = [torchrun(node, 2, *TRAIN, *settings, PYTHONPATH=node.folder) for node in two_nodes]
+    assert statuses(two_nodes, agents, 150) == [0, 0], outputs(two_nodes)
+    assert time.monotonic() - began > 43  # The delay did reach the engine.
+
+
 @pytest.mark.parametrize("hang", ["time.sleep(1000)", "ctypes.PyDLL(None).sleep(1000)"])
 def test_a_hung_rank_is_named_after_twice_the_timeout(two_nodes, obedient, tmp_path, hang):
     agents = start(two_nodes, [*obedient, "run.timeout=10"])

@@ -37,7 +37,7 @@ VARIANTS = {
 def take_steps(world, job):
     """A verifier step and a generator step of each variant, split and serial."""
     steps = {}
-    with build_trainer(world, job) as built:
+    with build_trainer(world, replace(job, cases=["a benchmark"])) as built:  # Every rank then has both engines.
         gradients = {role: record_gradients(policy) for role, policy in built.colocator.policies.items()}
         for name, changes in VARIANTS.items():
             for mode, schedule in (("split", {}), ("serial", SERIAL)):
