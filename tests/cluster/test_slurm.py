@@ -14,18 +14,6 @@ from tango_fast.run.store import CheckpointStore
 
 pytestmark = pytest.mark.cluster
 
-OWN = """
-import pathlib, socket, time
-
-def advantage(rewards):
-    order = pathlib.Path(__file__).with_name("order")
-    if order.exists() and socket.gethostname() == "node1":
-        code = order.read_text()
-        order.unlink()
-        exec(code)
-    return [reward - sum(rewards) / len(rewards) for reward in rewards]
-"""
-
 
 @pytest.fixture
 def slurm(two_nodes, tmp_path):
@@ -34,12 +22,11 @@ def slurm(two_nodes, tmp_path):
 
 
 @pytest.fixture
-def submit(slurm, settings, tmp_path):
+def submit(slurm, obedient, tmp_path):
     """Return a function that submits a run, and waits for its third step."""
-    (tmp_path / "own.py").write_text(OWN)
 
     def submit(*overrides, **keywords):
-        slurm.submit(*settings, f"algorithm.advantage={tmp_path}/own.py:advantage", *overrides, **keywords)
+        slurm.submit(*obedient, *overrides, **keywords)
         wait_until(lambda: steps_logged(tmp_path / "run") >= 3, explain=slurm.explain)
 
     return submit
@@ -55,7 +42,7 @@ def test_after_a_failure_the_job_is_requeued_keeps_its_log_and_finishes(slurm, s
     wait_until(CheckpointStore(tmp_path / "run").steps)
     node = slurm.nodes[fault != "rank 0"]
     if fault == "hang":
-        (tmp_path / "order").write_text("time.sleep(1000)")
+        (tmp_path / "node1.order").write_text("time.sleep(1000)")
     else:
         (node.engine() if fault == "engine" else node.rank()).kill()
     assert slurm.outcome() == ("COMPLETED", 0, 1), slurm.explain()
@@ -110,7 +97,7 @@ def test_bad_input_is_not_requeued(slurm, settings, override):
 
 def test_a_users_function_that_stops_the_run_is_not_requeued(slurm, submit, tmp_path):
     submit()
-    (tmp_path / "order").write_text("1 / 0")
+    (tmp_path / "node1.order").write_text("1 / 0")
     assert slurm.outcome() == ("FAILED", 1, 0), slurm.explain()
     assert "your advantage failed" in slurm.output()
 

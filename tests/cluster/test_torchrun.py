@@ -15,24 +15,6 @@ pytestmark = pytest.mark.cluster
 
 TRAIN = "-m", "tango_fast", "train"
 RESTARTS = "--max-restarts=3"
-ADVANTAGE = """
-import ctypes, os, pathlib, socket, time
-
-def advantage(rewards):
-    order = pathlib.Path(__file__).with_name(socket.gethostname() + ".order")
-    if order.exists():
-        code = order.read_text()
-        order.unlink()
-        exec(code)
-    return [reward - sum(rewards) / len(rewards) for reward in rewards]
-"""
-
-
-@pytest.fixture
-def obedient(tmp_path, settings):
-    """Return settings under which a node runs, once, the Python code that is put in `NODE.order`."""
-    (tmp_path / "own.py").write_text(ADVANTAGE)
-    return [*settings, f"algorithm.advantage={tmp_path}/own.py:advantage"]
 
 
 def start(nodes, settings, **keywords):
@@ -141,9 +123,12 @@ def test_a_link_that_is_down_for_20_seconds_costs_nothing(two_nodes, settings, t
 
 
 def test_a_rank_that_holds_the_gil_for_over_a_minute_is_left_alone(two_nodes, obedient, tmp_path):
-    (tmp_path / "node1.order").write_text("if 'RANK' in os.environ: ctypes.PyDLL(None).sleep(70)")
-    agents = start(two_nodes, [*obedient, "run.steps=3"])
+    agents = start(two_nodes, [*obedient, "run.steps=30"])
+    after_step(two_nodes, tmp_path / "run", 2)
+    (tmp_path / "node1.order").write_text("ctypes.PyDLL(None).sleep(70)")
     assert statuses(two_nodes, agents, 180) == [0, 0], outputs(two_nodes)
+    slowest = max(read_jsonl(tmp_path / "run/metrics.jsonl"), key=lambda row: row["seconds"])
+    assert slowest["slowest_host"] == "node1" and slowest["seconds_slowest_rank"] >= 70
 
 
 def test_an_engine_may_take_longer_to_start_than_a_rank_may_hang(two_nodes, settings, tmp_path):
