@@ -31,7 +31,7 @@ from tango_fast.runtime.calls import Call, call_all
 from tango_fast.runtime.devices import Compute, describe_machine
 from tango_fast.runtime.distributed import World, alone
 from tango_fast.runtime.files import cache_folder, fingerprint, read_json, write_json
-from tango_fast.runtime.processes import outside_torchrun
+from tango_fast.runtime.processes import START_TIMEOUTS, outside_torchrun
 from tango_fast.runtime.trace import Trace
 from tango_fast.trainer.policy import Policy
 
@@ -246,7 +246,9 @@ def started_with_drafts(start: Callable[[Config], Engine], config: Config) -> En
 def _check(run: RunConfig, compute: Compute, options: Settings) -> str:
     """In a process of its own, which leaves nothing on the device and needs no other rank."""
     device = {name: value for name, value in child_environment(compute.device).items() if "VISIBLE_DEVICES" in name}
-    return call_all([Call("their check", partial(_failed_checks, run, options), outside_torchrun() | device)])[0]
+    timeout = 2 * START_TIMEOUTS * run.timeout  # It starts a rank, and then an engine.
+    call = Call("their check", partial(_failed_checks, run, options), outside_torchrun() | device, timeout=timeout)
+    return call_all([call])[0]
 
 
 def _failed_checks(run: RunConfig, options: Settings) -> str:

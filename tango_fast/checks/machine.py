@@ -10,6 +10,7 @@ from functools import partial
 
 import torch
 
+from tango_fast.config import RunConfig
 from tango_fast.engines.client import child_environment
 from tango_fast.engines.spec import EngineKind
 from tango_fast.engines.weight_sync import Bucket, BucketHandle
@@ -17,6 +18,7 @@ from tango_fast.errors import InputError, first_line, warn
 from tango_fast.model.shape import Shape
 from tango_fast.runtime.calls import Call, call_all
 from tango_fast.runtime.devices import Compute
+from tango_fast.runtime.processes import START_TIMEOUTS
 
 _MARK = 3.0
 
@@ -43,17 +45,17 @@ def require_compiler(compute: Compute, engine: EngineKind) -> None:
     )
 
 
-def shareable_bucket(shapes: Sequence[Shape], compute: Compute) -> Bucket:
+def shareable_bucket(shapes: Sequence[Shape], compute: Compute, timeout: float = RunConfig.timeout) -> Bucket:
     """Return a weight buffer that an engine's process can read: on the GPU if CUDA IPC works, and else on the host."""
     bucket = Bucket(shapes, compute.dtype, compute.device)
-    fault = _ipc_fault(bucket, compute) if compute.device.type == "cuda" else ""
+    fault = _ipc_fault(bucket, compute, timeout) if compute.device.type == "cuda" else ""
     if not fault:
         return bucket
     warn("CUDA IPC fails on %s (%s), so weights reach the engines through host memory", socket.gethostname(), fault)
     return Bucket(shapes, compute.dtype, torch.device("cpu"))
 
 
-def _ipc_fault(bucket: Bucket, compute: Compute) -> str:
+def _ipc_fault(bucket: Bucket, compute: Compute, timeout: float) -> str:
     """Have a second process read a value from the bucket, as an engine will. Return what went wrong, if anything."""
     list(bucket.fill([("mark", torch.full((1,), _MARK, device=compute.device))]))
     handle = None
@@ -62,7 +64,8 @@ def _ipc_fault(bucket: Bucket, compute: Compute) -> str:
         handle = bucket.handle()
     except RuntimeError as error:
         fault = first_line(error)
-    call = Call("the check of CUDA IPC", partial(_read_mark, handle), child_environment(compute.device))
+    env = child_environment(compute.device)
+    call = Call("the check of CUDA IPC", partial(_read_mark, handle), env, timeout=START_TIMEOUTS * timeout)
     return call_all([call])[0] or fault
 
 

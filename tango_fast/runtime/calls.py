@@ -1,10 +1,12 @@
 """Calls functions in child processes, and brings back their results or their errors."""
 
+import math
 import os
 import pickle
 import signal
 import socket
 import sys
+import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -36,6 +38,7 @@ class Call(NamedTuple):
     function: Callable[[], object]
     env: Mapping[str, str] | None = None
     output: Path | None = None  # a file for all that it prints
+    timeout: float = math.inf  # This many seconds after `call_all` began, the call counts as hung.
 
 
 class _Told(NamedTuple):
@@ -65,6 +68,7 @@ def call_all(calls: Sequence[Call], at_once: int = 0, listener: Callable[[Any], 
     waiting = deque(enumerate(calls))
     running: dict[int, Worker] = {}
     results: list[object] = [None] * len(calls)
+    began = time.monotonic()
     with ExitStack() as stack:
         while waiting or running:
             while waiting and len(running) < (at_once or len(calls)):
@@ -76,7 +80,9 @@ def call_all(calls: Sequence[Call], at_once: int = 0, listener: Callable[[Any], 
                 for worker in running.values():
                     worker.process.terminate()  # again and again, since one that is still starting ignores it
             ready = wait([worker.connection for worker in running.values()], timeout=0.5)
-            note_progress()  # The children have time limits of their own.
+            note_progress()  # A child watches its own work, or else has a timeout here.
+            for call in (calls[number] for number in running if time.monotonic() - began > calls[number].timeout):
+                raise TransientError(f"{call.name} hung for {call.timeout:g} s on {socket.gethostname()}")
             for number in [number for number, worker in running.items() if worker.connection in ready]:
                 reply = _reply(calls, running, number)
                 if isinstance(reply, _Told) and listener:

@@ -21,7 +21,7 @@ def is_in_collective() -> bool:
 
 
 def write_dump(folder: Path, rank: int) -> None:
-    """Write the records in the format that `torchfrtrace` reads, and the Python stack of every thread."""
+    """Write the records as torch pickles them, and the Python stack of every thread."""
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / f"stacks-rank-{rank}.txt").open("w") as file:
         faulthandler.dump_traceback(file)

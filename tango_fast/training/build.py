@@ -99,7 +99,7 @@ def build_trainer(world: World, job: Job, writer: RunWriter | None = None) -> It
     with ExitStack() as stack:
         graders = stack.enter_context(closing(Graders(config, job.functions, trace)))
         shapes = [Shape(models.sources[role].config) for role in config.sampled_roles]
-        bucket = stack.enter_context(closing(shareable_bucket(shapes, compute)))
+        bucket = stack.enter_context(closing(shareable_bucket(shapes, compute, config.run.timeout)))
         passed = world.local_rank == 0 and should_try_drafts(config, compute, models.engine)
         drafts = world.gather(passed)[world.rank - world.local_rank]  # One rank checks for its whole node.
         engines = {}

@@ -7,6 +7,7 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -21,6 +22,7 @@ from tango_fast.errors import InputError, RunError, warn
 from tango_fast.model.find import find_model
 from tango_fast.records import Problem
 from tango_fast.runtime import devices, hub
+from tango_fast.runtime.calls import Call, call_all
 from tango_fast.runtime.distributed import NO_TIMEOUT, launch
 from tango_fast.runtime.files import node_folder, once_a_node, sharing_within_node
 from tango_fast.runtime.progress import note_progress, run_file_io
@@ -143,6 +145,11 @@ def timeouts(world):
 @pytest.mark.slow
 def test_no_group_times_out_before_the_watchdog():
     assert launch(replace(CPU, processes=2), timeouts) == [NO_TIMEOUT] * 4
+
+
+def test_a_check_in_a_child_process_cannot_hang_for_ever():
+    with pytest.raises(RunError, match=f"the check hung for 1 s on {socket.gethostname()}"):
+        call_all([Call("the check", partial(time.sleep, 1000), timeout=1)])
 
 
 def test_file_io_may_be_slow_but_may_not_stall(tmp_path):
