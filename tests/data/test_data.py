@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import pickle
+import tempfile
 
 import pyarrow as pa
 import pytest
@@ -175,7 +176,7 @@ def test_duplicates_overlap_and_dropped_rows_are_counted(tmp_path, models):
 
 
 def test_a_large_set_is_one_file_that_ranks_map(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     (tmp_path / "a.csv").write_text(table(rows=[(f"{n} " + "x" * 1000, n) for n in range(5000)]))
     first, second = (problems_and_notes(DataConfig(str(tmp_path / "a.csv")))[0] for _ in range(2))
     assert first[4321].answer == "4321" and list(first.block.parent.iterdir()) == [first.block] == [second.block]
