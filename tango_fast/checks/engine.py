@@ -209,9 +209,10 @@ def should_try_drafts(config: Config, compute: Compute, engine: EngineKind) -> b
 
 
 def remembered_fault(config: Config, compute: Compute) -> str:
-    """Why drafts cannot be trusted here, if they cannot. The first node to come checks, and the others wait.
+    """Return why speculative decoding cannot be trusted on this machine, or "" if it can.
 
-    Only a finished check's result is remembered. A crash or a time-out says nothing about the next run.
+    The first node to come runs the check, and the others wait. Only a finished check's result is remembered, since a
+    crash or a time-out says nothing about the next run.
     """
     own = {key: value for key, value in config.engine.vllm.items() if key == "speculative_config"}
     options = vllm_options(EngineConfig(vllm=own, speculation=True))

@@ -45,7 +45,10 @@ class BucketHandle:
 
 class Bucket:
     def __init__(self, shapes: Sequence[Shape], dtype: torch.dtype, device: torch.device) -> None:
-        """On a CPU `device` the buffer is shared host memory, which an engine on a GPU can read too."""
+        """Allocate a buffer that can hold the largest weight of these models.
+
+        On a CPU `device` it is shared host memory, which an engine on a GPU can read too.
+        """
         sizes = [_padded(math.prod(size)) for shape in shapes for size in shape.parameters.values()]
         length = max(*sizes, min(sum(sizes), _TARGET_VALUES))
         self._descriptor: int | None = None

@@ -56,7 +56,7 @@ def checksum(path: Path) -> list[int]:
 
 class CheckpointStore:
     def __init__(self, run: Path, timeout: float = RunConfig.timeout) -> None:
-        """`timeout` is how long reading or writing a checkpoint may go without progress."""
+        """Open the checkpoints of a run. Reading or writing one may go `timeout` seconds without progress."""
         self.folder = run / "checkpoints"
         self.timeout = timeout
 

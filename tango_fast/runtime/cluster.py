@@ -166,7 +166,10 @@ def _joined(
     size: int,
     record_failure: Callable[[Failure], None],
 ) -> Iterator[Membership]:
-    """`open_store` makes the watchdog's own connection to the same store."""
+    """Meet the other ranks and start the watchdog. On an error, tell the other ranks and raise the first cause.
+
+    `open_store` makes the watchdog's own connection to the same store.
+    """
     own = Member(socket.gethostname(), source_address(os.environ["MASTER_ADDR"]) if under_torchrun() else "127.0.0.1")
     attempt, members = meet(store, rank, size, own, _start_seconds(run))
     interface = interface_to_peers(own, members)

@@ -35,10 +35,10 @@ PartitionName=high Nodes=ALL PriorityTier=2 PreemptMode=OFF
 
 
 class Slurm:
-    """Its daemons end with the nodes."""
+    """Starts Slurm's daemons, which end with the nodes, and submits and watches one job."""
 
     def __init__(self, nodes, work, folder):
-        """Jobs are submitted from `work`. The daemons' files go to `folder`, whose path must be short for sockets."""
+        """Start the daemons with their files in `folder`, whose path must be short. Jobs are submitted from `work`."""
         for program in ("slurmctld", "slurmd", "sbatch", "munged"):
             if not shutil.which(program):
                 pytest.skip(f"{program} is missing: install Debian's slurm-wlm and munge")
