@@ -81,8 +81,10 @@ def call_all(calls: Sequence[Call], at_once: int = 0, listener: Callable[[Any], 
                     worker.process.terminate()  # again and again, since one that is still starting ignores it
             ready = wait([worker.connection for worker in running.values()], timeout=0.5)
             note_progress()  # A child watches its own work, or else has a timeout here.
-            for call in (calls[number] for number in running if time.monotonic() - began > calls[number].timeout):
-                raise TransientError(f"{call.name} hung for {call.timeout:g} s on {socket.gethostname()}")
+            for number in running:
+                call = calls[number]
+                if time.monotonic() - began > call.timeout:
+                    raise TransientError(f"{call.name} hung for {call.timeout:g} s on {socket.gethostname()}")
             for number in [number for number, worker in running.items() if worker.connection in ready]:
                 reply = _reply(calls, running, number)
                 if isinstance(reply, _Told) and listener:
