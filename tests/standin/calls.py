@@ -105,6 +105,12 @@ def _enter_modes():
     torch._C._push_on_torch_dispatch_stack(Operations())
 
 
+def _leave_modes():
+    """Pop this thread's modes. Its C++ destructors would need the GIL for that, and abort if Python is exiting."""
+    torch._C._pop_torch_dispatch_stack(None)
+    torch._C._pop_torch_function_stack()
+
+
 def install():
     backward = torch.autograd._engine_run_backward
     start_thread = threading.Thread._bootstrap_inner
@@ -115,7 +121,10 @@ def install():
 
     def start_thread_in_modes(thread):
         _enter_modes()
-        start_thread(thread)
+        try:
+            start_thread(thread)
+        finally:
+            _leave_modes()
 
     torch.Generator = _Generator
     torch.autograd._engine_run_backward = backward_with_hooks_inside
