@@ -125,11 +125,10 @@ def solve(models: Models, questions: Iterable[str], *, samples: int = 8, votes: 
 
 def grade(response: str, answer: str) -> bool:
     """Whether the response's boxed answer equals this one, by the maths grader. Only a reward has a time limit."""
-    from tango_fast.grading.answers import is_correct
-    from tango_fast.text.parsing import answer_boxes
+    from tango_fast.grading.checks import check_response
+    from tango_fast.records import Problem
 
-    boxes = answer_boxes(response)
-    return bool(boxes) and is_correct(str(answer), boxes)
+    return check_response(Problem("", str(answer)), response)
 
 
 def _config(models: Models, given: Settings | None = None, scores: bool = False) -> Config:

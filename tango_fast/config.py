@@ -255,6 +255,7 @@ class GradingConfig(_Table):
     workers: int = _ranged(2, ge=1)
     timeout: float = _ranged(5.0, gt=0, le=3600)
     memory_gib: float = _ranged(2.0, ge=0.5)
+    tolerance: float = _ranged(0.0, ge=0, lt=1)
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ class Problem:
     verification: str = ""
     truncated: bool = False
     source: str = field(default="", compare=False)  # the name of its data set
+    options: str = field(default="", compare=False)  # A multiple-choice row's options, as JSON, for the grader.
 
 
 @dataclass(frozen=True, eq=False)

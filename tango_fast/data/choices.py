@@ -14,6 +14,7 @@ from tango_fast.data.options import Option, in_bare_columns, read_options
 from tango_fast.data.rows import FEW, BadRows, Cells
 from tango_fast.data.sources import read_rows
 from tango_fast.errors import InputError, log
+from tango_fast.records import Problem
 
 LABELS = "labels"
 VALUES = "values"
@@ -72,6 +73,11 @@ class Choices:
         self._source = source
         self._answer = data.answer
         self._active = not data.question
+
+    def with_options(self, problem: Problem, row: Cells, resolve_answer: bool) -> Problem:
+        """Return the problem with the row's options in its question, and with an answer that names one of them."""
+        answer = self.gold(problem.answer, row) if resolve_answer else problem.answer
+        return Problem(self.question(problem.question, row), answer)
 
     def question(self, question: str, row: Cells) -> str:
         """With its options, unless it shows each with its label already."""

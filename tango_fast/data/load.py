@@ -203,8 +203,7 @@ class _RowReader:
             )
         problem = Problem(layout.read_question(row), layout.read_answer(row))
         if not named and layout.question:
-            gold = problem.answer if needs.gold == "unread" else self._choices.gold(problem.answer, row)
-            problem = Problem(self._choices.question(problem.question, row), gold)
+            problem = self._choices.with_options(problem, row, resolve_answer=needs.gold != "unread")
         problem = with_row(problem, row, layout) if needs.row else problem
         problem = _with_solution(problem, row, needs, where) if needs.solution else problem
         fault = needs.question and lost_backslash(problem, row, layout, where)
@@ -296,7 +295,7 @@ def with_row(problem: Problem, row: Cells, layout: Layout) -> Problem:
     """A gold that is a struct, and so has no text of its own, is known by its JSON."""
     gold = typed(layout.whole_gold(row))
     answer = problem.answer or (json.dumps(gold, default=str) if gold and isinstance(gold, dict | list) else "")
-    return Problem(problem.question, answer, json.dumps({"row": typed(row), "gold": gold}, default=str))
+    return replace(problem, answer=answer, row=json.dumps({"row": typed(row), "gold": gold}, default=str))
 
 
 def typed(value: object) -> object:

@@ -12,15 +12,13 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from tango_fast.config import Check, GradingConfig
 from tango_fast.errors import described
-from tango_fast.grading.answers import is_correct
-from tango_fast.grading.beyond_math import same_cells, same_literal, same_truth
+from tango_fast.grading.checks import check_response
 from tango_fast.records import Grade, Problem, StepLabels, Verdict
 from tango_fast.runtime.functions import NO_FUNCTION, FunctionSource, load_function, wanted
 from tango_fast.runtime.processes import end_descendants_with_this_process
-from tango_fast.text.parsing import Stepped, answer_boxes, with_whole_fences
+from tango_fast.text.parsing import Stepped, with_whole_fences
 
 T = TypeVar("T")
-_CHECKS = {"math": is_correct, "truth": same_truth, "literal": same_literal, "table": same_cells}
 _POSITIONAL = ("question", "answer", "response")
 
 
@@ -176,7 +174,7 @@ def serve(
     def call(asked: Asked) -> Any:
         if function and not asked.check:
             return function(asked)
-        return _CHECKS[asked.check or "math"](asked.problem.answer, answer_boxes(asked.response))
+        return check_response(asked.problem, asked.response, asked.check, limits.tolerance)
 
     def answer(asked: Asked) -> object:
         try:
