@@ -15,6 +15,7 @@ from tango_fast.text.parsing import boxes, listed_gold
 
 QUESTIONS = ("question", "problem", "prompt", "messages", "conversations", "query")
 ANSWERS = ("answer", "final_answer", "ground_truth", "reward_model", "expected_answer", "gold", "target", "solution")
+SOLUTIONS = ("response", "solution", "steps", "completion")
 _KEYS = ("label", "answerkey", "answer_key", "answer_index", "answer_idx", "correct_option")  # golds, beside options
 _PAIRS = (("example", "label"), ("code", "output"))  # BoardgameQA and CRUXEval
 # Other trainers' requests for a format, which our template replaces.
@@ -26,15 +27,21 @@ _REQUEST = re.compile(  # DAPO's, before and after the question
     r"\ASolve the following math problem step by step\. The last line of your response should be of the form .{1,120}\n"
     r'|Remember to put your answer on its own line after "Answer:"\.\Z'
 )
-_BEFORE = ("context", "passage", "story", "body")  # parts of a question
+# Columns that hold parts of a question.
+_BEFORE = ("context", "contexts", "passage", "passages", "story", "body")
+_TABLES = ("table", "tables")
 # What data sets and spreadsheets put where there is no gold.
 _NO_GOLD = re.compile(r"proof|notfound|#+|#(?:N/A|[A-Z/0_]+[!?])|Err:\d{3}|<NA>|NaN|nan")
 _STRUCTURE = re.compile(
     r"""\s*+\[?\s*+\{\s*+(["'])(?:role|content|from|ground_truth|style|question|text|label|index|split)\1"""
 )
-_CHATML_TURN = re.compile(r"<\|im_start\|>(user|assistant)\n((?:[^<]++|<(?!\|im_))*+)<\|im_end\|>")
-# (how a rendered prompt ends, what stands before its question)
-_RENDERINGS = (("\nAssistant:", "\nUser: "), ("<|im_end|>\n<|im_start|>assistant", "<|im_start|>user\n"))
+# A complete turn in the chat template of Qwen (ChatML), Llama 3, Gemma or DeepSeek, whose bars are U+FF5C.
+_RENDERED_TURN = re.compile(
+    r"(?:<\|im_start\|>|<\|start_header_id\|>|<start_of_turn>|<\uff5c)((?i:user|assistant|model))"
+    r"(?:\n|<\|end_header_id\|>|\uff5c>)((?:[^<]++|<(?!\|im_|\|eot_id|\|start_header|\w+_of_turn>|\uff5c))*+)(?=<)"
+)
+# What follows "Assistant:" in a base model's prompt: nothing, or a tag such as <think>, perhaps after a line of text.
+_PREFILL = re.compile(r"(?:(?:.*\n)?\s*+<[\w:]+>\s*+(?:</[\w:]+>)?)?")
 
 
 @dataclass(frozen=True)
@@ -79,15 +86,18 @@ class Layout:
         if not question:
             return ""
         question = _REQUEST.sub("", question).strip()
-        before = (row[name].strip() for name in _BEFORE if self.joins and isinstance(row.get(name), str))
-        return " ".join([*(part for part in before if part not in question), question])
+        if not self.joins:
+            return question
+        before = [text for name in _BEFORE if name in row for text in _missing_parts(row[name], question)]
+        tables = [text for name in _TABLES if name in row for text in _missing_parts(_listed(row[name]), question)]
+        return "\n\nTable: ".join([" ".join([*before, question]), *tables])
 
     def read_context(self, row: Cells) -> tuple[list[str], list[str]]:
         """The system messages, and the turns before the question, if its column is a chat."""
         chat = structured(self._at(row, self.question))
         turns = [_turn(each) for each in chat if isinstance(each, dict)] if isinstance(chat, list) else []
-        if isinstance(chat, str):
-            turns = _CHATML_TURN.findall(chat)
+        turns = [("user", chat)] if isinstance(chat, str) else turns
+        turns = [inner for turn in turns for inner in _rendered_turns(turn[1]) or [turn]]
         asked = max((n for n, (role, _) in enumerate(turns) if role in ("user", "human")), default=0)
         turns = [("system", row["system"]), *turns[:asked]] if isinstance(row.get("system"), str) else turns[:asked]
         said = [(role in ("system", "developer"), role, text.strip()) for role, text in turns if text.strip()]
@@ -99,7 +109,7 @@ class Layout:
         value = self._at(row, self.question)
         if self.question in ("prompt", "messages", "conversations"):
             return _unprompted(structured(value), self._at(row, "extra_info.question"))
-        if not isinstance(value, str):
+        if not isinstance(value, str) or (value.startswith("<") and _rendered_turns(value)):
             return _unprompted(value, None)
         if self.question == "code" and "input" in row:
             return f"What does f({row['input']}) return?\n\n{value}"
@@ -169,11 +179,41 @@ def structured(value: Any) -> Any:
     return value
 
 
+def _listed(cell: object) -> object:
+    """Return the list that a table's cell spells as JSON, or else the cell."""
+    with suppress(ValueError):
+        if isinstance(cell, str) and cell.startswith("["):
+            return json.loads(cell, parse_int=Number, parse_float=Number)
+    return cell
+
+
+def _missing_parts(cell: object, question: str) -> list[str]:
+    """Return the texts of a cell that the question does not show yet. A struct or a grid is given as its JSON."""
+    if not isinstance(cell, str | list | dict):
+        return []
+    is_grid = isinstance(cell, list) and not all(isinstance(item, str) for item in cell)
+    parts = cell if isinstance(cell, list) and not is_grid else [cell]
+    missing = (part for part in parts if not _is_shown(part, question))
+    return [
+        part.strip() if isinstance(part, str) else json.dumps(part, ensure_ascii=False, default=str) for part in missing
+    ]
+
+
+def _is_shown(part: object, question: str) -> bool:
+    if isinstance(part, dict | list):
+        return all(_is_shown(inner, question) for inner in (part.values() if isinstance(part, dict) else part))
+    return part is None or part != part or str(part).strip() in question  # NaN is a missing cell.
+
+
 def _turn(turn: Cells) -> tuple[str, str]:
     text = turn.get("content", turn.get("value"))
     if isinstance(text, list):  # a message in parts
         text = "\n".join(str(part.get("text") or "") for part in text if isinstance(part, dict))
     return str(turn.get("role", turn.get("from"))), text if isinstance(text, str) else ""
+
+
+def _rendered_turns(text: str) -> list[tuple[str, str]]:
+    return [(role.lower(), said) for role, said in _RENDERED_TURN.findall(text)]
 
 
 def _unprompted(prompt: object, bare: object) -> str:
@@ -184,10 +224,13 @@ def _unprompted(prompt: object, bare: object) -> str:
     if not isinstance(prompt, str):
         return ""
     prompt = prompt.strip()
-    for ending, opening in _RENDERINGS:
-        if prompt.endswith(ending) and opening in "\n" + prompt:
-            if isinstance(bare, str) and bare.strip() and bare.strip() in prompt:
-                return bare.strip()
-            prompt = ("\n" + prompt).removesuffix(ending).rpartition(opening)[2].strip()
+    asked = [text for role, text in _rendered_turns(prompt) if role == "user"]
+    before, _, after = f"\n{prompt}".rpartition("\nAssistant:")
+    if not asked and _PREFILL.fullmatch(after):
+        asked = before.split("\nUser:")[1:]
+    if asked:
+        if isinstance(bare, str) and bare.strip() and bare.strip() in prompt:
+            return bare.strip()
+        prompt = asked[-1].strip()
     closing = _CLOSING.search(prompt, max(0, len(prompt) - 120))
     return prompt[: closing.start()].rstrip() if closing else prompt

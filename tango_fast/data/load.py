@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,12 +13,14 @@ from typing import Literal
 from tango_fast.config import BUILTIN, Config, DataConfig, StepStyle, listed
 from tango_fast.data import letters
 from tango_fast.data.choices import Choices
-from tango_fast.data.layouts import ANSWERS, QUESTIONS, Layout, has_column, structured
+from tango_fast.data.files import JSON_FORMATS, TABLE_FORMATS, format_of
+from tango_fast.data.layouts import ANSWERS, QUESTIONS, SOLUTIONS, Layout, has_column, structured
 from tango_fast.data.named import NAMED
-from tango_fast.data.rows import MAX_ROW_CHARACTERS, BadRows, Cells, Number, RowError, Rows, fold, row_names
+from tango_fast.data.rows import FEW, MAX_ROW_CHARACTERS, BadRows, Cells, Number, RowError, Rows, fold, row_names
 from tango_fast.data.sources import read_rows
+from tango_fast.data.splits import with_split
 from tango_fast.data.store import Problems
-from tango_fast.data.tables import DecimalComma
+from tango_fast.data.tables import DecimalCheck
 from tango_fast.errors import InputError, log, noting, warn
 from tango_fast.grading.worker import needs_gold, needs_row
 from tango_fast.records import Problem
@@ -31,7 +33,7 @@ _MANGLED = re.compile(
     r"|\n(?:eq[ \d]|abla)"
 )
 _BLANK = "blank or a title"
-_SOLUTIONS = ("response", "solution", "steps", "completion")
+_LACKING = "with no "
 _BUILT_IN = 20_000  # problems of a built-in task
 
 
@@ -46,6 +48,7 @@ class Needs:
     question: bool = True
     other_file: bool = False  # the data keys were set for another, so they count only where their columns are
     every_row: bool = False  # each has a line in the output, so none may be left out
+    split: str = ""  # the one to read of a source that has several; without it, such a source is refused
 
     @staticmethod
     def of(reward: FunctionSource, *others: FunctionSource) -> "Needs":
@@ -53,7 +56,7 @@ class Needs:
 
 
 _USUAL = Needs()
-_HELD_OUT = Needs("unread", other_file=True)
+_HELD_OUT = Needs("unread", other_file=True, split="test")
 
 
 class _LeftOut(Exception):
@@ -63,7 +66,7 @@ class _LeftOut(Exception):
 def load_problems(config: Config, needs: Needs = _USUAL, fingerprint_rows: bool = True) -> Problems:
     """Rows that training never reads are to be no part of a run's identity."""
     data = config.data
-    read = _of_every_source(data, lambda source: read_problems(source, data, needs))
+    read = _of_every_source(data, partial(read_problems, data=data, needs=replace(needs, split="train")))
     problems = Problems.store(read, lambda each: (each.question, each.answer, each.row * fingerprint_rows))
     questions = Counter(map(_likeness, problems))
     log.info(
@@ -80,13 +83,14 @@ def load_examples(config: Config, cut: Callable[[str], str] = str) -> Problems:
     """For `sft`. A verifier's solutions are cut into steps, as `verify` shows them."""
     style = config.generator.step_style
     verifying = config.sft.role == "verifier"
+    needs = Needs("unread", solution=style, verification=verifying, split="train")
 
     def examples(source: str) -> Iterator[Problem]:
         if source in letters.TASKS:
             for problem, solution, verification, _ in letters.TASKS[source].lessons("sft", _BUILT_IN, config.run.seed):
                 yield replace(problem, solution=solution, verification=verification)
             return
-        for each in read_problems(source, config.data, Needs("unread", solution=style, verification=verifying)):
+        for each in read_problems(source, config.data, needs):
             yield (
                 replace(each, solution=with_steps(cut(each.solution), style))
                 if verifying and each.solution.strip()
@@ -103,7 +107,7 @@ def load_examples(config: Config, cut: Callable[[str], str] = str) -> Problems:
 def load_solutions(config: Config, needs: Needs, cut: Callable[[str], str] = str) -> Problems:
     """With their golds, for a teacher to verify."""
     style = config.generator.step_style
-    needs = replace(needs, solution=style)
+    needs = replace(needs, solution=style, split="train")
     read = _of_every_source(config.data, lambda source: read_problems(source, config.data, needs))
     in_steps = (replace(each, solution=with_steps(cut(each.solution), style)) for each in read)
     return Problems.store(in_steps, lambda each: (each.question, json.dumps([each.answer, each.solution]), each.row))
@@ -149,7 +153,8 @@ def read_problems(source: str, data: DataConfig, needs: Needs = _USUAL) -> Itera
         return
     reader = _RowReader(source, data, needs)
     bad = BadRows(source, strict=needs.every_row)
-    left_out: dict[str, list[int]] = defaultdict(list)
+    left_out: Counter[str] = Counter()
+    first_rows: dict[str, int] = {}
     kept = 0
     for number, row in reader.rows(bad):
         try:
@@ -157,15 +162,20 @@ def read_problems(source: str, data: DataConfig, needs: Needs = _USUAL) -> Itera
                 yield reader.read(number, row)
                 kept += 1
         except _LeftOut as reason:
-            left_out[str(reason)].append(number)
-    bad.account(kept + sum(len(rows) for reason, rows in left_out.items() if reason != _BLANK))
-    reasons = [f"{len(rows)} {reason} (first: row {rows[0]})" for reason, rows in left_out.items()]
+            left_out[str(reason)] += 1
+            first_rows.setdefault(str(reason), number)
+    bad.account(kept + left_out.total() - left_out[_BLANK])
+    reasons = [f"{count} {reason} (first: row {first_rows[reason]})" for reason, count in left_out.items()]
     reasons += [f"{len(bad.faults)} bad"] if bad.faults else []
     omitted = f"rows left out: {', '.join(reasons) or 'none'}"
     if not kept:
-        wanted = f"a question and one of {', '.join(_SOLUTIONS)}" if needs.solution else "a question and an answer"
+        wanted = f"a question and one of {', '.join(SOLUTIONS)}" if needs.solution else "a question and an answer"
         raise InputError(f"{source} holds no problems ({omitted}): it needs rows with {wanted}")
     reader.report(kept, omitted)
+    lacking = sum(count for reason, count in left_out.items() if reason.startswith(_LACKING))
+    if lacking > FEW * (kept + lacking):
+        remedy = "fill them in, or name the right columns in data.question and data.answer"
+        warn("%d of %d rows of %s are incomplete (%s): %s", lacking, kept + lacking, source, omitted, remedy)
 
 
 class _RowReader:
@@ -173,17 +183,23 @@ class _RowReader:
         self._source = source
         self._data = data
         self._needs = needs
-        self._named = NAMED.get(source.partition(":")[0])
-        self._choices = Choices(source, data)
-        self._first: Layout | None = None
+        self._name, _, place = source.partition(":")
+        self._named = NAMED.get(self._name)
+        if self._named:  # The named sets are benchmarks, unless they are trained on.
+            self._located = self._named.locate(self._name, place, needs.split or "test")
+        else:
+            self._located = with_split(source, needs.split)
+        self._path = Path(self._located)
+        self._choices = Choices(self._located, data)
+        self._decimals = DecimalCheck()
+        self._layouts: dict[Path, Layout] = {}  # each file's first
         self._contexts = 0
         self._mangled: list[int] = []
 
     def rows(self, bad: BadRows) -> Rows:
-        name, _, place = self._source.partition(":")
         if self._named:
-            return self._named.rows(name, place, bad)
-        return read_rows(self._source, lambda header: bool(self._find(header)), bad)
+            return self._named.rows(self._name, self._located, bad)
+        return read_rows(self._located, lambda header: bool(self._find(header)), bad)
 
     def read(self, number: int, row: Cells | None) -> Problem:
         where = f"{self._source}, row {number}"
@@ -195,19 +211,17 @@ class _RowReader:
             raise _LeftOut(f"without {self._data.where}")
         if named and named.only and row[named.only[0]] not in named.only[1:]:
             raise _LeftOut(f"of another {named.only[0]}")
-        layout = self._layout(row, where)
-        if isinstance(row.get(layout.answer), DecimalComma):
-            raise InputError(
-                f"{where} has the gold {row[layout.answer]!r}, whose comma may be a decimal one: write decimals with a "
-                "point, thousands without commas, and lists with a space after each comma"
-            )
+        file = getattr(number, "file", self._path)
+        layout = self._layout(row, file, where)
+        if needs.gold != "unread" and layout.answer in row and format_of(file) in TABLE_FORMATS:
+            self._decimals.add(file, row[layout.answer], where)
         problem = Problem(layout.read_question(row), layout.read_answer(row))
         if not named and layout.question:
             problem = self._choices.with_options(problem, row, resolve_answer=needs.gold != "unread")
         problem = with_row(problem, row, layout) if needs.row else problem
         problem = _with_solution(problem, row, needs, where) if needs.solution else problem
         fault = needs.question and lost_backslash(problem, row, layout, where)
-        if fault and is_json(self._source) and not needs.every_row:
+        if fault and format_of(file) in JSON_FORMATS and not needs.every_row:
             raise RowError(fault)
         self._mangled += [number] if fault else []
         self._require_parts(problem, where)
@@ -219,8 +233,9 @@ class _RowReader:
         return problem
 
     def report(self, kept: int, omitted: str) -> None:
-        assert self._first
-        columns = f"{self._first.question or 'response'} and {self._first.answer or 'no gold'}"
+        self._decimals.finish()
+        first = next(iter(self._layouts.values()))
+        columns = f"{first.question or 'response'} and {first.answer or 'no gold'}"
         log.info("%s: %d problems from the columns %s; %s", self._source, kept, columns, omitted)
         self._choices.report()
         if self._mangled:
@@ -237,7 +252,7 @@ class _RowReader:
         needs = self._needs
         if needs.solution and needs.question:  # a solution to be judged is not its own gold
             cells = columns if isinstance(columns, Mapping) else dict.fromkeys(columns, True)
-            columns = {name: cell for name, cell in cells.items() if name not in _SOLUTIONS}
+            columns = {name: cell for name, cell in cells.items() if name not in SOLUTIONS}
         question, answer = (
             key if not needs.other_file or has_column(columns, fold(key)) else ""
             for key in (self._data.question, self._data.answer)
@@ -246,10 +261,10 @@ class _RowReader:
         unasked = None if needs.question else find("response")
         return find(question) or (unasked and Layout("", unasked.answer))
 
-    def _layout(self, row: Cells, where: str) -> Layout:
+    def _layout(self, row: Cells, file: Path, where: str) -> Layout:
         layout = self._named.layout(row) if self._named else self._find(row)  # joined files may mix layouts
-        if not layout and self._first and not self._needs.every_row:
-            raise _LeftOut("with no question")
+        if not layout and file in self._layouts and not self._needs.every_row:
+            raise _LeftOut(_LACKING + "question")
         if not layout:
             asked = self._data.question or " or ".join(QUESTIONS[:3]) if self._needs.question else "response"
             gold = f", and {self._data.answer or ' or '.join(ANSWERS[:3])}" * (self._needs.gold == "required")
@@ -257,7 +272,7 @@ class _RowReader:
                 f"{where} has the columns {list(row)}: it needs {asked}{gold}; "
                 "data.question and data.answer name others"
             )
-        self._first = self._first or layout
+        self._layouts.setdefault(file, layout)
         return layout
 
     def _require_parts(self, problem: Problem, where: str) -> None:
@@ -269,13 +284,13 @@ class _RowReader:
             "response": needs.solution and needs.question and not (needs.verification or problem.solution.strip()),
         }
         for part in filter(lacks.get, lacks):
-            raise RowError(f"{where} has no {part}: fill it in") if needs.every_row else _LeftOut(f"with no {part}")
+            raise RowError(f"{where} has no {part}: fill it in") if needs.every_row else _LeftOut(_LACKING + part)
 
 
 def _with_solution(problem: Problem, row: Cells, needs: Needs, where: str) -> Problem:
-    name = next((name for name in _SOLUTIONS if name in row), "")
+    name = next((name for name in SOLUTIONS if name in row), "")
     if not name or (needs.verification and "verification" not in row):
-        wanted = "a verifier's examples also need verification" if name else f"it needs one of {', '.join(_SOLUTIONS)}"
+        wanted = "a verifier's examples also need verification" if name else f"it needs one of {', '.join(SOLUTIONS)}"
         raise RowError(f"{where} has the columns {list(row)}: {wanted}")
     solution = row[name]
     if name == "steps" and isinstance(solution, list) and needs.solution:
@@ -306,10 +321,6 @@ def typed(value: object) -> object:
     if isinstance(value, list):
         return list(map(typed, value))
     return json.loads(value) if isinstance(value, Number) else value
-
-
-def is_json(source: str) -> bool:
-    return source.lower().endswith((".json", ".jsonl", ".ndjson"))
 
 
 def lost_backslash(problem: Problem, row: Cells, layout: Layout, where: str) -> str:

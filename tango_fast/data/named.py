@@ -8,6 +8,7 @@ from tango_fast.config import Check
 from tango_fast.data.layouts import Layout
 from tango_fast.data.rows import BadRows, Cells, RowError, Rows
 from tango_fast.data.sources import read_rows
+from tango_fast.data.splits import with_split
 from tango_fast.errors import InputError, first_line
 from tango_fast.records import Problem
 from tango_fast.runtime.hub import fetch_from_hub
@@ -19,22 +20,22 @@ _VERDICTS = {"proved": "True", "disproved": "False", "unknown": "Uncertain", "":
 
 @dataclass(frozen=True)
 class Named:
-    hub: str
+    hub: str  # Without an @, training gets its train split and evaluation its test split.
     columns: tuple[str, ...]  # the question's, the gold's, then others that it needs; "a|b" is either
     check: Check = "math"
     only: tuple[str, ...] = ()  # a column, then the values that are kept
     file: str = ""  # within the Hub's repository, where `datasets` cannot tell which is meant
     recast: Recast = lambda problem, row: problem
 
-    def rows(self, name: str, place: str, bad: BadRows) -> Rows:
-        """From a local file or folder, or else the Hub."""
-        source = place or self._on_the_hub(name)
+    def locate(self, name: str, place: str, split: str) -> str:
+        """Return the source to read: a local file or folder, or else the Hub's copy, with its split."""
+        return with_split(place or self._on_the_hub(name), split)
+
+    def rows(self, name: str, source: str, bad: BadRows) -> Rows:
         for number, row in read_rows(source, lambda header: not self._lacks(header), bad):
             if row and self._lacks(row):
                 expected = ", ".join(filter(None, self.columns)).replace("|", " or ")
-                bad.add(
-                    number, f"{place or self.hub}, row {number} has the columns {list(row)}: {name} needs {expected}"
-                )
+                bad.add(number, f"{source}, row {number} has the columns {list(row)}: {name} needs {expected}")
             else:
                 yield number, row
 
@@ -83,14 +84,14 @@ NAMED = {
         "PRIME-RL/Eurus-2-RL-Data@train", ("prompt", "reward_model", "ability"), only=("ability", "math")
     ),
     "eurus2_sft": Named("PRIME-RL/Eurus-2-SFT-Data@train", ("conversations", "", "task"), only=("task", "Math")),
-    "gsm8k": Named("openai/gsm8k:main@test", ("question", "answer")),
-    "math500": Named("HuggingFaceH4/MATH-500@test", ("problem", "answer")),
+    "gsm8k": Named("openai/gsm8k:main", ("question", "answer")),
+    "math500": Named("HuggingFaceH4/MATH-500", ("problem", "answer")),
     "aime2024": Named("Maxwell-Jia/AIME_2024@train", ("problem", "answer")),
     "aime2025": Named("yentinglin/aime_2025@train", ("problem", "answer")),
-    "amc2023": Named("math-ai/amc23@test", ("question", "answer")),
+    "amc2023": Named("math-ai/amc23", ("question", "answer")),
     "olympiadbench": Named("knoveleng/OlympiadBench@train", ("question", "answer|final_answer")),
-    "boardgameqa": Named("tasksource/Boardgame-QA@test", ("example", "label"), "truth", recast=_boardgame),
-    "cruxeval": Named("cruxeval-org/cruxeval@test", ("code", "output", "input"), "literal", recast=_crux),
+    "boardgameqa": Named("tasksource/Boardgame-QA", ("example", "label"), "truth", recast=_boardgame),
+    "cruxeval": Named("cruxeval-org/cruxeval", ("code", "output", "input"), "literal", recast=_crux),
     "strategyqa": Named(
         "voidful/StrategyQA", ("question", "answer", "facts"), "truth", file="strategyqa_train.json", recast=_strategy
     ),

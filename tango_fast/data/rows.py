@@ -27,6 +27,15 @@ class Number(str):
     """A number in a JSON file, as it is spelt."""
 
 
+class RowInFile(int):
+    """The number of a row in one of a source's several files. A message shows it as "3 of FILE"."""
+
+    file: Path
+
+    def __str__(self) -> str:
+        return f"{int(self)} of {self.file}"
+
+
 class RowError(InputError):
     """A fault of one row, which says nothing of the others."""
 

@@ -7,7 +7,6 @@ import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -15,28 +14,43 @@ from typing import Any
 import numpy as np
 from pyarrow import ArrowException, DataType, Field, RecordBatch, parquet
 
-from tango_fast.data.rows import MAX_DEPTH, BadRows, Cells, Number, Row, RowError, Rows, fold, read_lines
+from tango_fast.data import files
+from tango_fast.data.files import COMPRESSIONS, FORMATS, TABLE_FORMATS, format_of, open_bytes, open_lines
+from tango_fast.data.rows import MAX_DEPTH, BadRows, Cells, Number, Row, RowError, RowInFile, Rows, fold, read_lines
+from tango_fast.data.splits import is_one_file, parts_of
 from tango_fast.data.tables import table_rows
 from tango_fast.errors import InputError, first_line
-from tango_fast.runtime.files import cache_folder, once_a_node, open_text
-from tango_fast.runtime.hub import fetch_from_hub
+from tango_fast.runtime.files import cache_folder
 
-MAX_JSON_BYTES = 2**27
-_KINDS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined keep their byte-order marks
 _NARROW = {"float": np.float32, "halffloat": np.float16}  # by Arrow's names
 
 
 def read_rows(source: str, is_header: Callable[[list[str]], bool], bad: BadRows) -> Rows:
-    path = Path(source).expanduser()
-    suffix = path.suffix.lower()
-    if path.is_dir() or not (path.exists() or suffix in _KINDS or re.match(r"[./~]|.*/.*/|$", source)):
-        return _data_set(source, path, bad)
+    """Yield the rows of a file, or of the one split that the source names or has."""
+    if is_one_file(source):
+        yield from _file_rows(Path(source).expanduser(), is_header, bad)
+        return
+    for part in parts_of(source):
+        if isinstance(part, Path):
+            for number, row in _file_rows(part, is_header, bad):
+                place = RowInFile(number)
+                place.file = part
+                yield place, row
+        else:
+            yield from _numbered(_arrow_rows(part.with_format("arrow").iter(1024)), source, bad)
+
+
+def _file_rows(path: Path, is_header: Callable[[list[str]], bool], bad: BadRows) -> Rows:
+    suffix = format_of(path)
     if not path.is_file():
-        raise InputError(f"{source!r} is not a file: check the path")
-    if suffix not in _KINDS:
-        raise InputError(f"{source} is not of a kind that is read: save it as {', '.join(_KINDS)}")
-    if suffix in (".csv", ".tsv"):
+        raise InputError(f"{str(path)!r} is not a file: check the path")
+    if suffix not in FORMATS:
+        raise InputError(
+            f"{path} is not of a kind that is read: save it as {', '.join(FORMATS)}, plain or compressed as "
+            f"{', '.join(COMPRESSIONS)}"
+        )
+    if suffix in TABLE_FORMATS:
         return table_rows(path, is_header, bad)
     if suffix == ".parquet":
         return _parquet(path, bad)
@@ -113,7 +127,7 @@ def _values(text: str, path: Path, line: int) -> Iterator[Any]:
 
 
 def _jsonl(path: Path, bad: BadRows) -> Rows:
-    with open_text(path) as file:
+    with open_lines(path) as file:
         if re.match(r"\s*(\[|\{\s*\n)", file.read(1000)):  # an array or indented objects, under the wrong name
             yield from _json(path, bad)
             return
@@ -125,13 +139,12 @@ def _jsonl(path: Path, bad: BadRows) -> Rows:
 
 
 def _json(path: Path, bad: BadRows) -> Rows:
-    size = path.stat().st_size
-    if size > MAX_JSON_BYTES:
+    if files.is_too_large_for_json(path):
         raise InputError(
-            f"{path} is {size >> 20} MiB of JSON, which is read whole only up to {MAX_JSON_BYTES >> 20} MiB: save it "
-            "as .parquet, or as .jsonl with one object a line"
+            f"{path} holds over {files.MAX_JSON_BYTES >> 20} MiB of JSON, which is too much to read as one value: save "
+            "it as .parquet, or as .jsonl with one object a line"
         )
-    with open_text(path) as file:
+    with open_lines(path) as file:
         values = list(_values(file.read(), path, 1))
     if len(values) == 1 and isinstance(values[0], dict):
         values = _from_pandas(values[0]) or values
@@ -167,9 +180,10 @@ def _numbered(rows: Iterable[object], name: str, bad: BadRows) -> Rows:
 
 def _parquet(path: Path, bad: BadRows) -> Rows:
     try:
-        batches = parquet.ParquetFile(path).iter_batches(64)  # a batch's nested column cannot pass 2 GiB
-        yield from _numbered(_arrow_rows(batches), str(path), bad)
-    except (OSError, ArrowException, UnicodeError) as error:
+        with open_bytes(path) as file:
+            batches = parquet.ParquetFile(file).iter_batches(64)  # a batch's nested column cannot pass 2 GiB
+            yield from _numbered(_arrow_rows(batches), str(path), bad)
+    except (ArrowException, UnicodeError) as error:
         raise InputError(f"{path} is not readable Parquet ({first_line(error)}): download or save it again") from None
 
 
@@ -177,39 +191,6 @@ def _arrow_rows(batches: Iterable[RecordBatch]) -> Iterator[Cells]:
     for batch in batches:
         types = narrow_fields(batch.schema)
         yield from (with_short_floats(row, types) for row in batch.to_pylist())
-
-
-def _train_split(found: Any) -> Any:
-    if not isinstance(found, dict):
-        return found
-    if "train" not in found and len(found) > 1:
-        raise ValueError(f"it has no train split, but {list(found)}")
-    return found["train"] if "train" in found else next(iter(found.values()))
-
-
-def _data_set(source: str, folder: Path, bad: BadRows) -> Rows:
-    """A folder, or NAME[:SUBSET][@SPLIT] on the Hub."""
-    import datasets
-
-    datasets.disable_progress_bars()
-    datasets.logging.set_verbosity(datasets.logging.CRITICAL)  # it logs what it then raises
-    name, _, split = (str(folder), "", "") if folder.is_dir() else source.partition("@")
-    name, _, subset = (name, "", "") if folder.is_dir() else name.partition(":")
-    try:
-        if (folder / "state.json").exists() or (folder / "dataset_dict.json").exists():
-            found = datasets.load_from_disk(name)
-        elif any(file.suffix.lower() in set(_KINDS) - {".parquet"} for file in folder.glob("[!.]*")):
-            raise ValueError("`datasets` would retype the golds in its text files, so name those files themselves")
-        else:
-            load = partial(datasets.load_dataset, name, subset or None, split=split or None)
-            found = (once_a_node if folder.is_dir() else fetch_from_hub)(source, load)
-        found = _train_split(found)
-    except Exception as error:  # the Hub's client raises many kinds, some from its HTTP library
-        raise InputError(
-            f"{source!r} is not a file, and not a data set that loads ({first_line(error)}): "
-            "check it, or give a local copy"
-        ) from None
-    return _numbered(_arrow_rows(found.with_format("arrow").iter(1024)), source, bad)
 
 
 def narrow_fields(fields: Iterable[Field]) -> dict[str, DataType]:

@@ -4,25 +4,58 @@ import csv
 import re
 from collections import deque
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import chain, islice
+from operator import itemgetter
 from pathlib import Path
 
+from tango_fast.data.files import open_lines
+from tango_fast.data.layouts import ANSWERS, QUESTIONS, SOLUTIONS
 from tango_fast.data.rows import MAX_ROW_CHARACTERS, BadRows, Rows, fold, read_lines
-from tango_fast.errors import InputError
-from tango_fast.runtime.files import open_text
+from tango_fast.errors import InputError, warn
 
 _TITLE_ROWS = 50  # that may stand above the header
 # Spreadsheets part cells with semicolons where the comma is decimal.
 _DECIMAL = {";": re.compile(r"[-+]?[\d. ]+,(?!000$)\d+ ?%?"), "\t": re.compile(r"[-+]?0,\d+")}
+_MAYBE_DECIMAL = re.compile(
+    r"(?![^\d]*[1-9]\d{0,2},\d{3}(?!\d))[-+−$€£ ]*+\d[\d. ]*+,\d++(?:[eE][-+]?\d+)?[^,\d]{0,8}\d?"
+)
+_DECIMAL_POINT = re.compile(r"\d\.(?!\d{3}\b)\d|\b0\.\d")  # 1.234 may be thousands.
+_USUAL_COLUMNS = {*QUESTIONS, *ANSWERS, *SOLUTIONS}
 
 
 class DecimalComma(str):
     """A cell that may be one number, though the grader would read a list or thousands."""
 
 
+class DecimalCheck:
+    """Refuses a table whose answers may have decimal commas. `2,75` is a list only where others have decimal points."""
+
+    _REMEDY = "write decimals with a point, thousands without commas, and lists with a space after each comma"
+
+    def __init__(self) -> None:
+        self._doubts: dict[Path, str] = {}
+        self._with_points: set[Path] = set()
+
+    def add(self, table: Path, answer: str, where: str) -> None:
+        if isinstance(answer, DecimalComma) or _MAYBE_DECIMAL.fullmatch(answer.strip()):
+            doubt = f"{where} has the answer {answer!r}, whose comma may be a decimal one: {self._REMEDY}"
+            if isinstance(answer, DecimalComma):
+                raise InputError(doubt)
+            self._doubts.setdefault(table, doubt)
+        elif _DECIMAL_POINT.search(answer):
+            self._with_points.add(table)
+
+    def finish(self) -> None:
+        for table, doubt in self._doubts.items():
+            if table not in self._with_points:
+                raise InputError(doubt)
+            warn("%s; it is read as a list, since other answers have decimal points", doubt)
+
+
 def table_rows(path: Path, is_header: Callable[[list[str]], bool], bad: BadRows) -> Rows:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
-    with open_text(path) as file:
+    with open_lines(path) as file:
         lines = read_lines(file, path)
         top = list(islice(lines, _TITLE_ROWS))
         above, delimiter, header = _find_header(top, path, is_header)
@@ -90,17 +123,32 @@ def _records(
 
 
 def _find_header(top: list[str], path: Path, is_header: Callable[[list[str]], bool]) -> tuple[int, str, list[str]]:
+    """Return the number of lines above the header, its delimiter and its columns.
+
+    A title such as `Problem, set 3` names a column too. So a line that names two known columns wins over one that names
+    fewer, and then a line that is as wide as the row below it. A tie is refused.
+    """
+    candidates: dict[frozenset[str], tuple[tuple[bool, bool], int, str, list[str]]] = {}
+    quotes = 0  # since the first candidate; while their number is odd, a line is part of a cell
     for above, line in enumerate(top):
-        for delimiter in ",\t;|":
-            header = [
-                fold(cell) for cell in next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), [])
-            ]
+        for delimiter in ",\t;|" if quotes % 2 == 0 else "":
+            reader = partial(csv.reader, delimiter=delimiter, skipinitialspace=True)
+            header = [fold(cell.strip('\ufeff"')) for cell in next(reader([line[:10_000]]), [])]
             if is_header(header):
-                twice = [name for name in header if name and header.count(name) > 1]
-                if twice:
-                    raise InputError(f"{path}, row {above + 1} has the column {twice[0]!r} twice: rename one")
-                return above, delimiter, header
-    start = next((line.strip()[:80] for line in top if line.strip()), "")
-    raise InputError(
-        f"{path} has no header that names the columns needed, such as question and answer; it starts {start!r}"
-    )
+                below = next(filter(any, reader(later[:10_000] for later in top[above + 1 :])), [])
+                rank = len(_USUAL_COLUMNS.intersection(header)) > 1, len(below) == len(header)
+                candidates.setdefault(frozenset(header), (rank, above, delimiter, header))
+                break
+        quotes += line.count('"') if candidates else 0
+    if not candidates:
+        start = next((line.strip()[:80] for line in top if line.strip()), "")
+        raise InputError(
+            f"{path} has no header that names the columns needed, such as question and answer; it starts {start!r}"
+        )
+    (rank, above, delimiter, header), *others = sorted(candidates.values(), key=itemgetter(0), reverse=True)
+    if others and others[0][0] == rank:
+        raise InputError(f"{path}: row {above + 1} or row {others[0][1] + 1} may be its header: remove one of them")
+    twice = [name for name in header if name and header.count(name) > 1]
+    if twice:
+        raise InputError(f"{path}, row {above + 1} has the column {twice[0]!r} twice: rename one")
+    return above, delimiter, header

@@ -9,9 +9,11 @@ from pathlib import Path
 
 from tango_fast.config import BUILTIN, Check, Config, DataConfig, PaperRow, listed
 from tango_fast.data import letters
+from tango_fast.data.files import uncompressed
 from tango_fast.data.load import Needs, check_text, read_problems
 from tango_fast.data.named import NAMED
 from tango_fast.data.rows import BadRows
+from tango_fast.data.splits import folder_of
 from tango_fast.errors import InputError
 from tango_fast.evaluation.step_truth import first_wrong
 from tango_fast.records import Problem
@@ -56,7 +58,7 @@ class Case:
 def load_cases(config: Config, needs: Needs, where: str = "") -> list[Case]:
     """A file is read as the training data is, where it has those columns. `data.where` is for that data alone."""
     layout = replace(config.data, where=where)
-    needs = replace(needs, other_file=bool(config.data.train))
+    needs = replace(needs, other_file=bool(config.data.train), split="test")
     found: dict[str, list[Case]] = {}
     for source in _sources(config):
         fresh: dict[str, list[Case]] = {}
@@ -99,12 +101,9 @@ def _cases(source: str, config: Config, needs: Needs, layout: DataConfig) -> Ite
     elif name == "processbench":
         if not config.scorer.judges_steps:
             raise InputError("processbench needs the verifier to be enabled, and generative or a PRM: leave it out")
-        files = sorted(Path(place).expanduser().glob("*.json*")) if place else []
-        saved = {"state.json", "dataset_dict.json"} & {file.name for file in files}  # by `datasets`, which reads it
-        for file in map(str, files) if files and not saved else [place]:
-            yield from _processbench(file, config)
-    elif name in _NAMES or os.path.exists(source):
-        name, check = (name, NAMED[name].check) if name in _NAMES else (Path(source).resolve().stem, "")
+        yield from _processbench(place, config)
+    elif name in _NAMES or os.path.exists(source) or folder_of(source):
+        name, check = (name, NAMED[name].check) if name in _NAMES else (uncompressed(Path(source).resolve()).stem, "")
         problems = read_problems(source, layout, needs)
         yield from (Case(name, n, replace(problem, source=name), check) for n, problem in enumerate(problems))
     else:
@@ -117,14 +116,12 @@ def _cases(source: str, config: Config, needs: Needs, layout: DataConfig) -> Ite
 
 
 def _processbench(place: str, config: Config) -> Iterator[Case]:
-    rows = [
-        (number, row)
-        for number, row in NAMED["processbench"].rows("processbench", place, BadRows(place, strict=True))
-        if row
-    ]
+    named = NAMED["processbench"]
+    source = named.locate("processbench", place, split=named.hub.partition("@")[2])
+    rows = [(number, row) for number, row in named.rows("processbench", source, BadRows(place, strict=True)) if row]
     if not rows:
         raise InputError(f"{place} holds no rows: processbench needs problem, steps, label")
-    labelled = any("step_labels" in row for _, row in rows)
+    labelled_files = {getattr(number, "file", None) for number, row in rows if "step_labels" in row}
     for number, row in rows:
         steps = row["steps"]
         where = f"{place or 'processbench'}, row {number}"
@@ -137,8 +134,9 @@ def _processbench(place: str, config: Config) -> Iterator[Case]:
         name = f"processbench_{subset[1]}" if subset else "processbench"
         solution = as_solution(steps, config.generator.step_style)
         first_wrong_step = int(row["label"]) + 1 or None
+        labelled = getattr(number, "file", None) in labelled_files
         labels = _labels(row.get("step_labels"), len(steps), first_wrong_step, where) if labelled else ()
-        yield Case(name, number, Problem(row["problem"], ""), "", solution, first_wrong_step, labels)
+        yield Case(name, int(number), Problem(row["problem"], ""), "", solution, first_wrong_step, labels)
 
 
 def _labels(labels: object, steps: int, first_wrong_step: int | None, where: str) -> tuple[bool, ...]:

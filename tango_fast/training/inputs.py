@@ -1,5 +1,6 @@
 """Reads and tries what the user gave, before any model loads: functions, problems and benchmarks."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -10,6 +11,7 @@ from typing import NamedTuple
 from tango_fast.config import Command, Config
 from tango_fast.data import letters
 from tango_fast.data.load import Needs, load_examples, load_problems, load_solutions
+from tango_fast.data.rows import FEW
 from tango_fast.data.store import Problems
 from tango_fast.errors import InputError, log, warn
 from tango_fast.evaluation.cases import Case, load_cases
@@ -107,5 +109,9 @@ def short_enough(problems: Problems, limit: int, tokens: Callable[[Problem], int
     if not kept:
         raise InputError(f"{setting} = {limit} is too few for every problem: raise it")
     if len(kept) < len(problems):
-        log.info("%d of %d problems exceed %s and are left out", len(problems) - len(kept), len(problems), setting)
+        sizes = Counter(problem.source for problem in problems)
+        for source, lost in (sizes - Counter(problem.source for problem in kept)).items():
+            say = warn if lost > FEW * sizes[source] else log.info
+            message = "%s: %d of %d problems exceed %s = %d and are left out; raise it to keep them"
+            say(message, source, lost, sizes[source], setting, limit)
     return kept

@@ -1,8 +1,9 @@
 """A few bad rows are left out and named; many refuse the file."""
 
 import pytest
-from support import CASES, logged, problems_and_notes
+from support import CASES, ROOT, logged, problems_and_notes, read_jsonl
 
+from tango_fast.cli import main
 from tango_fast.config import Config, DataConfig
 from tango_fast.data.load import load_examples
 from tango_fast.errors import InputError
@@ -45,6 +46,27 @@ def test_a_few_and_many(tmp_path, reader, line):
     path.write_text("\n".join([line, line, line, *GOOD]))
     with pytest.raises(InputError, match=r"row 1\b.*3 of 23 rows are bad"):
         READERS[reader](path)
+
+
+def test_many_incomplete_rows_are_warned_of_but_not_a_few_or_the_unwanted(tmp_path):
+    path = tmp_path / "a.csv"
+    path.write_text("question,answer,part\n" + "q,1,x\n" * 9 + "q,,x\n" + "q,1,y\n" * 30 + "\n" * 30)
+    assert "warning" not in "".join(problems_and_notes(DataConfig(str(path), where="part=x"))[1])
+    path.write_text("question,answer,response\nq,1,r\n,2,r\nq,3,\n")
+    assert f"warning: 2 of 3 rows of {path} are incomplete" in "".join(examples_and_notes(path)[1])
+
+
+def test_the_report_says_when_most_rows_are_too_long_or_have_no_answer(tmp_path, monkeypatch, models):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "blank.csv").write_text("question,answer\n" + "q,1\n" * 40 + "q,\n" * 60)
+    (tmp_path / "long.csv").write_text("question,answer\nq,1\n" + f"{'c' * 2000},1\n" * 2)
+    settings = ["run.dir=run", "run.device=cpu", "run.steps=1", "verifier.enabled=false", "algorithm.problems=2"]
+    settings += [f"generator.model={models['llama']}", 'data.train=["blank.csv", "long.csv"]']
+    main(["train", str(ROOT / "configs/tiny.toml"), *settings])
+    main(["report", "run"])
+    for warning in ("60 of 100 rows of blank.csv are incomplete", "long: 2 of 3 problems exceed"):
+        assert any(warning in row["message"] for row in read_jsonl("run/warnings.jsonl"))
+        assert warning in (tmp_path / "run/report.html").read_text()
 
 
 def test_no_half_of_a_broken_table_row_is_kept(tmp_path):

@@ -1,5 +1,6 @@
 """Files that could be misread in silence, each with its right value."""
 
+import csv
 import json
 import tracemalloc
 
@@ -9,7 +10,7 @@ from pyarrow import parquet
 from support import CASES, problems_and_notes, read_jsonl, shared_file
 
 from tango_fast.config import DataConfig
-from tango_fast.data import sources
+from tango_fast.data import files
 from tango_fast.errors import InputError
 
 SUMS = [("What is 2+2?", "4"), ("What is 3+3?", "6")]
@@ -102,13 +103,13 @@ def test_nested_cells_that_pass_2_gib_in_a_thousand_rows(tmp_path):
 
 
 def test_a_large_json_file_is_refused_with_advice(monkeypatch):
-    monkeypatch.setattr(sources, "MAX_JSON_BYTES", 10)
+    monkeypatch.setattr(files, "MAX_JSON_BYTES", 10)
     with pytest.raises(InputError, match=r"save it as \.parquet, or as \.jsonl"):
         read(CASES / "pandas_columns.json")
 
 
 @pytest.mark.timeout(30)  # at this size a quadratic reader would take hours
-@pytest.mark.parametrize("piece", ["#", " ####", " ", "[", "\\boxed{"])
+@pytest.mark.parametrize("piece", ["#", " ####", " ", "[", "\\boxed{", "<a", "\n"])
 def test_a_million_of_anything_in_a_cell(tmp_path, piece):
     row = {"prompt": piece * 10**6 + "x", "answer": f"x{piece * 10**6}\n1"}
     (tmp_path / "a.jsonl").write_text(json.dumps(row))
@@ -146,3 +147,105 @@ def test_a_huge_or_deep_cell_is_a_bad_row_in_little_memory(tmp_path, column, cel
         assert tracemalloc.get_traced_memory()[1] < 40 * 2**20
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("answer", ["2,75", "-0,125", "1234,567", "1.234,5", "12,5 %", "2,75 €", "9,81 m/s2", "1,5e-3"])
+@pytest.mark.parametrize("delimiter", [",", "\t", "|"])
+def test_a_table_whose_fractions_all_have_commas_is_refused(tmp_path, answer, delimiter):
+    (tmp_path / "a.csv").write_text(f'question@answer\nq@3\nq@"{answer}"\nq@1.000'.replace("@", delimiter))
+    with pytest.raises(InputError, match=r"row 3 .* comma may be a decimal one"):
+        read(tmp_path / "a.csv")
+
+
+def test_thousands_and_lists_are_no_decimal_commas(tmp_path):
+    answers = ["2,125", "$114,200", "1,450,000", "1,000.5", "3, 5", "(3,5)", "1,-2", "3,5,7"]
+    table = "question,answer\n" + "".join(f'q,"{answer}"\n' for answer in answers)
+    (tmp_path / "a.csv").write_text(table.replace("1,000.5", "1"))
+    assert len(read(tmp_path / "a.csv")) == len(answers) and "warning" not in "".join(read.notes)
+    (tmp_path / "a.csv").write_text(table + 'q,"3,5"')
+    assert [answer for _, answer in read(tmp_path / "a.csv")] == [*answers, "3,5"]
+    assert "row 10 has the answer '3,5'" in read.notes[0] and "read as a list" in read.notes[0]
+
+
+@pytest.mark.parametrize("title", ["Problem, set 3", "Question", "Prompt;May\nby the class\n", 'Query,"a 5"" nail",,'])
+@pytest.mark.parametrize("gold", ["required", "optional", "unread"])
+def test_a_title_that_names_a_column_is_skipped(tmp_path, title, gold):
+    (tmp_path / "a.csv").write_text(f"{title}\nquestion,answer\nWhat is 2+2?,4\nWhat is 3+3?,6")
+    problems, _ = problems_and_notes(DataConfig(str(tmp_path / "a.csv")), gold)
+    assert [(problem.question, problem.answer) for problem in problems] == SUMS
+
+
+@pytest.mark.parametrize(
+    ("table", "expected"),
+    [
+        ("Problem, set 3\nquestion\nWhy?", [("Why?", "")]),
+        ("Problem, set 3\nid,question,level\n1,Why?,2", [("Why?", "")]),
+        ("Problem, solution\nid,question,answer\n1,Why?,2", [("Why?", "2")]),
+        ("Problem, set 3\nquestion,option_a,option_b,answer\nWhy?,x,y,0", [("Why?\nA) x\nB) y", "A")]),
+        ('question\n"Fill in:\n|problem|answer|\n|1|2|"', [("Fill in:\n|problem|answer|\n|1|2|", "")]),
+    ],
+)
+def test_the_header_is_told_from_a_title_and_from_a_cell(tmp_path, table, expected):
+    (tmp_path / "a.csv").write_text(table)
+    problems, _ = problems_and_notes(DataConfig(str(tmp_path / "a.csv")), "optional")
+    assert [(problem.question, problem.answer) for problem in problems] == expected
+
+
+def test_two_lines_that_may_each_be_the_header_are_refused(tmp_path):
+    (tmp_path / "a.csv").write_text("Problem, set 3\nquestion,id\nWhy?,1")
+    with pytest.raises(InputError, match="row 1 or row 2 may be its header"):
+        problems_and_notes(DataConfig(str(tmp_path / "a.csv")), "unread")
+
+
+def test_tables_are_in_the_question(tmp_path):
+    rows = read_jsonl(CASES / "tables.jsonl")
+    expected = [(f"{rows[0]['question']}\n\nTable: {rows[0]['tables'][0]}", "765.0"), ("What is 5% of 80?", "4.0")]
+    with (tmp_path / "a.csv").open("w") as file:
+        cells = ([row["question"], json.dumps(row["tables"]), row["ground_truth"]] for row in rows)
+        csv.writer(file).writerows([list(rows[0]), *cells])
+    assert read(CASES / "tables.jsonl") == read(tmp_path / "a.csv") == expected
+
+
+@pytest.mark.parametrize(
+    ("row", "question"),
+    [
+        ({"problem": "Q", "table": "x|y"}, "Q\n\nTable: x|y"),
+        ({"question": "Q", "table": "x|y"}, "Q\n\nTable: x|y"),
+        ({"prompt": "Q", "tables": ["x|y", "u|v"]}, "Q\n\nTable: x|y\n\nTable: u|v"),
+        ({"query": "Q", "table": [["é", "y"]]}, 'Q\n\nTable: [["é", "y"]]'),
+        ({"question": "Q", "context": ["One.", "Two."]}, "One. Two. Q"),
+        ({"prompt": "Q | x | y", "table": {"columns": ["x", "y"]}}, "Q | x | y"),
+        ({"question": "Q", "table": False, "tables": None}, "Q"),
+    ],
+)
+def test_the_parts_of_a_question_are_joined_once(tmp_path, row, question):
+    (tmp_path / "a.jsonl").write_text(json.dumps(row | {"answer": 1}))
+    assert read(tmp_path / "a.jsonl") == [(question, "1")]
+
+
+def test_a_prompt_that_opens_the_thinking():
+    assert read(CASES / "prompt_opens_thinking.jsonl") == [("How many legs have 3 spiders?", "24")]
+
+
+@pytest.mark.parametrize(
+    ("column", "prompt"),
+    [
+        ("prompt", "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"),
+        ("prompt", "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\nLet me solve this step by step.\n<think>"),
+        ("question", "<|im_start|>user\nQ<|im_end|>\n"),
+        ("prompt", "Be brief.\n\nUser:Q\nAssistant: <think>"),
+        ("prompt", "User: Q\nAssistant: Let me solve this step by step.\n<think>"),
+        ("prompt", "<\uff5cUser\uff5c>Q<\uff5cAssistant\uff5c><think>\n"),
+        ("prompt", "<|start_header_id|>user<|end_header_id|>\n\nQ<|eot_id|><|start_header_id|>assistant"),
+        ("prompt", "<bos><start_of_turn>user\nQ<end_of_turn>\n<start_of_turn>model\n"),
+    ],
+)
+def test_a_rendered_prompt_is_cut_back_however_it_ends(tmp_path, column, prompt):
+    (tmp_path / "a.jsonl").write_text(json.dumps({column: prompt, "answer": 1}))
+    assert read(tmp_path / "a.jsonl") == [("Q", "1")]
+
+
+def test_a_question_that_quotes_a_dialogue_stays_whole(tmp_path):
+    prompt = "User: Hello.\nAssistant: Hi.\nCount the letters in <div>"
+    (tmp_path / "a.jsonl").write_text(json.dumps({"prompt": prompt, "answer": 3}))
+    assert read(tmp_path / "a.jsonl") == [(prompt, "3")]
