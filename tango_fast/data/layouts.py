@@ -29,7 +29,6 @@ _REQUEST = re.compile(  # DAPO's, before and after the question
 )
 # Columns that hold parts of a question.
 _BEFORE = ("context", "contexts", "passage", "passages", "story", "body")
-_TABLES = ("table", "tables")
 # What data sets and spreadsheets put where there is no gold.
 _NO_GOLD = re.compile(r"proof|notfound|#+|#(?:N/A|[A-Z/0_]+[!?])|Err:\d{3}|<NA>|NaN|nan")
 _STRUCTURE = re.compile(
@@ -89,7 +88,8 @@ class Layout:
         if not self.joins:
             return question
         before = [text for name in _BEFORE if name in row for text in _missing_parts(row[name], question)]
-        tables = [text for name in _TABLES if name in row for text in _missing_parts(_listed(row[name]), question)]
+        names = ("tables",) if self.question == "question" else ("table", "tables")  # `_own_question` adds the other.
+        tables = [text for name in names if name in row for text in _missing_parts(_listed(row[name]), question)]
         return "\n\nTable: ".join([" ".join([*before, question]), *tables])
 
     def read_context(self, row: Cells) -> tuple[list[str], list[str]]:

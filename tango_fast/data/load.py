@@ -213,9 +213,9 @@ class _RowReader:
             raise _LeftOut(f"of another {named.only[0]}")
         file = getattr(number, "file", self._path)
         layout = self._layout(row, file, where)
-        if needs.gold != "unread" and layout.answer in row and format_of(file) in TABLE_FORMATS:
-            self._decimals.add(file, row[layout.answer], where)
         problem = Problem(layout.read_question(row), layout.read_answer(row))
+        if needs.gold != "unread" and format_of(file) in TABLE_FORMATS:
+            self._decimals.add(file, row.get(layout.answer), problem.answer, where)
         if not named and layout.question:
             problem = self._choices.with_options(problem, row, resolve_answer=needs.gold != "unread")
         problem = with_row(problem, row, layout) if needs.row else problem

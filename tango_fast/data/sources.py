@@ -1,4 +1,4 @@
-"""The rows of a file, a `datasets` folder or a Hub set. In text files numbers stay text, as spelt."""
+"""The rows of a file, a folder or a Hub set. In text files numbers stay text, as spelt."""
 
 import hashlib
 import json
@@ -14,8 +14,16 @@ from typing import Any
 import numpy as np
 from pyarrow import ArrowException, DataType, Field, RecordBatch, parquet
 
-from tango_fast.data import files
-from tango_fast.data.files import COMPRESSIONS, FORMATS, TABLE_FORMATS, format_of, open_bytes, open_lines
+from tango_fast.data.files import (
+    COMPRESSIONS,
+    FORMATS,
+    MAX_JSON_BYTES,
+    TABLE_FORMATS,
+    format_of,
+    is_too_large_for_json,
+    open_bytes,
+    open_lines,
+)
 from tango_fast.data.rows import MAX_DEPTH, BadRows, Cells, Number, Row, RowError, RowInFile, Rows, fold, read_lines
 from tango_fast.data.splits import is_one_file, parts_of
 from tango_fast.data.tables import table_rows
@@ -139,9 +147,9 @@ def _jsonl(path: Path, bad: BadRows) -> Rows:
 
 
 def _json(path: Path, bad: BadRows) -> Rows:
-    if files.is_too_large_for_json(path):
+    if is_too_large_for_json(path):
         raise InputError(
-            f"{path} holds over {files.MAX_JSON_BYTES >> 20} MiB of JSON, which is too much to read as one value: save "
+            f"{path} holds over {MAX_JSON_BYTES >> 20} MiB of JSON, which is too much to read as one value: save "
             "it as .parquet, or as .jsonl with one object a line"
         )
     with open_lines(path) as file:

@@ -47,7 +47,7 @@ def with_split(source: str, wanted: str) -> str:
             warn("%s has no train split, so training gets its %s split", source, splits[0])
         return source
     if not set(wanted.split("+")) <= set(splits):
-        raise InputError(f"{source} has the splits {splits}: name the one to read, as in {source}@{splits[-1]}")
+        raise InputError(f"{source} has the splits {splits}: name the one to read, as in {source}@SPLIT")
     log.info("%s has the splits %s, of which %s is read", source, splits, wanted)
     return f"{source}@{wanted}"
 
@@ -129,7 +129,7 @@ def _on_the_hub(name: str, subset: str, split: str) -> Splits:
     """Download a data set. `datasets` retypes the cells of text files, so those are returned as files."""
     datasets = _datasets()
     splits = _as_splits(datasets.load_dataset(name, subset or None, split=split or None), split)
-    (first,) = next(iter(splits.values()))
+    first = next(iter(splits.values()))[0]
     if first.info.builder_name not in ("csv", "json"):
         return splits
     listing = Path(first.cache_files[0]["filename"]).with_name("source_files.json")  # for hosts with no network

@@ -37,10 +37,10 @@ class DecimalCheck:
         self._doubts: dict[Path, str] = {}
         self._with_points: set[Path] = set()
 
-    def add(self, table: Path, answer: str, where: str) -> None:
-        if isinstance(answer, DecimalComma) or _MAYBE_DECIMAL.fullmatch(answer.strip()):
+    def add(self, table: Path, cell: object, answer: str, where: str) -> None:
+        if isinstance(cell, DecimalComma) or _MAYBE_DECIMAL.fullmatch(answer):
             doubt = f"{where} has the answer {answer!r}, whose comma may be a decimal one: {self._REMEDY}"
-            if isinstance(answer, DecimalComma):
+            if isinstance(cell, DecimalComma):
                 raise InputError(doubt)
             self._doubts.setdefault(table, doubt)
         elif _DECIMAL_POINT.search(answer):
@@ -129,7 +129,7 @@ def _find_header(top: list[str], path: Path, is_header: Callable[[list[str]], bo
     fewer, and then a line that is as wide as the row below it. A tie is refused.
     """
     candidates: dict[frozenset[str], tuple[tuple[bool, bool], int, str, list[str]]] = {}
-    quotes = 0  # since the first candidate; while their number is odd, a line is part of a cell
+    quotes = 0  # below the first candidate; while their number is odd, a line is part of a cell
     for above, line in enumerate(top):
         for delimiter in ",\t;|" if quotes % 2 == 0 else "":
             reader = partial(csv.reader, delimiter=delimiter, skipinitialspace=True)
@@ -139,7 +139,8 @@ def _find_header(top: list[str], path: Path, is_header: Callable[[list[str]], bo
                 rank = len(_USUAL_COLUMNS.intersection(header)) > 1, len(below) == len(header)
                 candidates.setdefault(frozenset(header), (rank, above, delimiter, header))
                 break
-        quotes += line.count('"') if candidates else 0
+        else:
+            quotes += line.count('"') if candidates else 0
     if not candidates:
         start = next((line.strip()[:80] for line in top if line.strip()), "")
         raise InputError(

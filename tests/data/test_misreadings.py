@@ -149,7 +149,9 @@ def test_a_huge_or_deep_cell_is_a_bad_row_in_little_memory(tmp_path, column, cel
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize("answer", ["2,75", "-0,125", "1234,567", "1.234,5", "12,5 %", "2,75 €", "9,81 m/s2", "1,5e-3"])
+@pytest.mark.parametrize(
+    "answer", ["2,75", "So #### 2,75", "-0,125", "1234,567", "1.234,5", "12,5 %", "2,75 €", "9,81 m/s2", "1,5e-3"]
+)
 @pytest.mark.parametrize("delimiter", [",", "\t", "|"])
 def test_a_table_whose_fractions_all_have_commas_is_refused(tmp_path, answer, delimiter):
     (tmp_path / "a.csv").write_text(f'question@answer\nq@3\nq@"{answer}"\nq@1.000'.replace("@", delimiter))
@@ -167,7 +169,7 @@ def test_thousands_and_lists_are_no_decimal_commas(tmp_path):
     assert "row 10 has the answer '3,5'" in read.notes[0] and "read as a list" in read.notes[0]
 
 
-@pytest.mark.parametrize("title", ["Problem, set 3", "Question", "Prompt;May\nby the class\n", 'Query,"a 5"" nail",,'])
+@pytest.mark.parametrize("title", ["Problem, set 3", "Question", "Prompt;May\nby the class\n", 'Query,5" nails,,'])
 @pytest.mark.parametrize("gold", ["required", "optional", "unread"])
 def test_a_title_that_names_a_column_is_skipped(tmp_path, title, gold):
     (tmp_path / "a.csv").write_text(f"{title}\nquestion,answer\nWhat is 2+2?,4\nWhat is 3+3?,6")
@@ -210,7 +212,7 @@ def test_tables_are_in_the_question(tmp_path):
     ("row", "question"),
     [
         ({"problem": "Q", "table": "x|y"}, "Q\n\nTable: x|y"),
-        ({"question": "Q", "table": "x|y"}, "Q\n\nTable: x|y"),
+        ({"question": "Q", "table": [["é"]]}, 'Q\n\nTable: [["\\u00e9"]]'),  # as stored runs have it
         ({"prompt": "Q", "tables": ["x|y", "u|v"]}, "Q\n\nTable: x|y\n\nTable: u|v"),
         ({"query": "Q", "table": [["é", "y"]]}, 'Q\n\nTable: [["é", "y"]]'),
         ({"question": "Q", "context": ["One.", "Two."]}, "One. Two. Q"),
