@@ -119,7 +119,8 @@ def _by_file_name(folder: Path) -> Splits:
 
 def _split_in_name(name: Path) -> str:
     """Return the split that the outermost part of the path names, "" for none, or "A or B" for several."""
-    if shard := _SHARD.fullmatch(name.as_posix()):
+    shard = _SHARD.fullmatch(name.as_posix())
+    if shard:
         return shard[1]
     words = ({str(found.lastgroup) for found in _SPLIT_WORD.finditer(part.lower())} for part in name.parts)
     return " or ".join(sorted(next(filter(None, words), ())))
