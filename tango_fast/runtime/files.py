@@ -20,7 +20,7 @@ from tango_fast.runtime.progress import note_progress
 
 T = TypeVar("T")
 
-_PARTIAL = ".tango-partial"
+PARTIAL = ".tango-partial"
 _node_results: list[Path] = []
 
 
@@ -86,23 +86,38 @@ def open_text(path: Path) -> Iterator[TextIO]:
 
 
 @contextmanager
-def atomic(path: Path, replaces: bool = True) -> Iterator[Path]:
+def atomic(path: Path) -> Iterator[Path]:
     """Yields a place to write a file or a folder, which then takes the path's place. A link there is not followed."""
-    partial = path.with_name(f".{path.name}{_PARTIAL}")
-    _remove(partial)
     path.parent.mkdir(parents=True, exist_ok=True)
-    try:
+    with _scratch(path.with_name(f".{path.name}{PARTIAL}")) as partial:
         yield partial
-        publish(partial, path, replaces)
-    finally:
-        _remove(partial)
+        publish(partial, path)
 
 
 @contextmanager
 def atomic_folder(path: Path, replaces: bool = True) -> Iterator[Path]:
-    with atomic(path, replaces) as partial:
+    """Yield an empty folder, whose files appear at `path` once all of them are written.
+
+    With `replaces=False`, an existing folder is filled and loses nothing. It is never renamed, since it may be a mount
+    point or someone's working directory. The JSON files arrive last, because readers take them to mean completeness.
+    """
+    fills = not replaces and path.is_dir() and not path.is_symlink()
+    with _scratch(path / PARTIAL) if fills else atomic(path) as partial:
         partial.mkdir()
         yield partial
+        for file in sorted(partial.iterdir(), key=lambda file: file.suffix == ".json") if fills else ():
+            if os.path.lexists(path / file.name):
+                set_aside(path / file.name)
+            publish(file, path / file.name)
+
+
+@contextmanager
+def _scratch(path: Path) -> Iterator[Path]:
+    _remove(path)
+    try:
+        yield path
+    finally:
+        _remove(path)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -123,8 +138,8 @@ def json_lines(rows: Iterable[object]) -> str:
     return "".join(json.dumps(row) + "\n" for row in rows)
 
 
-def publish(partial: Path, path: Path, replaces: bool = True) -> None:
-    """Of a folder that is there, only what the new one `replaces` is lost."""
+def publish(partial: Path, path: Path) -> None:
+    """Move `partial` to `path`. A folder that is there keeps its other files, apart from older weights."""
     for each in (*partial.glob("*"), partial):
         _flush(each)
     if path.is_symlink():
@@ -134,8 +149,8 @@ def publish(partial: Path, path: Path, replaces: bool = True) -> None:
     _flush(path.parent)
     if old:
         for each in old.iterdir():
-            if not (replaces and (os.path.lexists(path / each.name) or each.match("model*.safetensors*"))):
-                each.rename(unused(path / each.name))
+            if not (os.path.lexists(path / each.name) or each.match("model*.safetensors*")):
+                each.rename(path / each.name)
         shutil.rmtree(old)
 
 
