@@ -2,6 +2,7 @@
 
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -22,7 +23,7 @@ from tango_fast.run.folder import check_empty, template_copy
 from tango_fast.run.identity import of_model
 from tango_fast.run.record import RunRecord, read_record
 from tango_fast.run.store import CheckpointStore
-from tango_fast.runtime.files import atomic_folder, open_text
+from tango_fast.runtime.files import atomic_folder, open_text, read_json
 
 
 def export(
@@ -33,6 +34,7 @@ def export(
     merge: bool = True,
     model: str | None = None,
     dtype: str = "auto",
+    trust_remote_code: bool = False,
 ) -> None:
     if role not in ROLES or dtype not in ("auto", "float32", "bfloat16"):
         raise InputError(
@@ -53,7 +55,7 @@ def export(
     if fault:
         raise InputError(f"{fault.message}: choose another --step")
     step = (store.newest_whole() if step is None else store.state(step)).step
-    source = _first_model(record, role, model)
+    source = _with_tokenizer_code(record, role, model, trust_remote_code)
     shape = Shape(source.config)
     sizes = lora.adapter_shapes(shape, rank) if rank else shape.parameters
     weights = {name: torch.empty(size) for name, size in sizes.items()}
@@ -70,12 +72,28 @@ def export(
     log.info("wrote the %s of step %d to %s", role, step, out)
 
 
-def _first_model(record: RunRecord, role: Role, moved_to: str | None) -> ModelSource:
+def _with_tokenizer_code(record: RunRecord, role: Role, moved_to: str | None, trusted: bool) -> ModelSource:
+    """Return the role's first model. Tokenizer code that the run trusted is exported, but runs only if `trusted`."""
+    if trusted or not record.config.roles[role].trust_remote_code:
+        return _first_model(record, role, moved_to, trusted)
+    try:
+        source = _first_model(record, role, moved_to, trusted=False)
+        if "auto_map" in read_json(source.folder / "tokenizer_config.json") and not any(source.folder.glob("*.py")):
+            raise InputError(f"{source.folder} lacks its tokenizer's code")
+    except InputError as error:
+        raise InputError(
+            f"{error}. The run had {role}.trust_remote_code = true, but saved runs do not load custom code: if the "
+            "tokenizer needs it, give that setting again, or --trust-remote-code to `export`"
+        ) from None
+    return replace(source, trusted=True)  # From here on, its files are only copied.
+
+
+def _first_model(record: RunRecord, role: Role, moved_to: str | None, trusted: bool) -> ModelSource:
     settings = record.config.roles[role]
     was = record.identity.contents[f"{role}.model"]
     found = [name for name in (record.models[role], settings.model) if os.path.isdir(name)]
     for name in [moved_to] if moved_to else found or [settings.model]:
-        source = find_model(name, "--model", dtype=getattr(torch, record.dtype))
+        source = find_model(name, "--model", trusted, getattr(torch, record.dtype))
         source = with_turn_end(source, settings.chat_arguments) if settings.chat else source
         now = of_model(source)
         if now.as_read == was.as_read or record.same_files(was, now):
