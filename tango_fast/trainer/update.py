@@ -249,7 +249,8 @@ class Update:
             gap = batch.old - sampler
             truncated = (gap > math.log(algorithm.importance_cap or math.inf)).float()
             figures = (gap.abs(), result.entropy, result.kl, result.clipped, advantages.abs(), truncated)
-            self._sums += torch.stack(figures).sum(1)  # in the order of _TOKEN_MEANS
+            stands_for = per_token([self._loss_weights[response] for response in responses])
+            self._sums += (torch.stack(figures) * stands_for).sum(1)  # in the order of _TOKEN_MEANS
 
     def _loss_weight(self, response: Response) -> float:
         weight = self._loss_weights[response]
@@ -278,10 +279,14 @@ class Update:
     def _summary(self, steps: list[tuple[float, float]]) -> UpdateStats:
         world = self._policy.world
         tokens = sum(map(len, self._loss_weights))
-        means = world.sum(self._sums) / max(1, tokens * self._algorithm.epochs)
+        sums = dict(zip(_TOKEN_MEANS, (world.sum(self._sums) / self._algorithm.epochs).tolist(), strict=True))
+        # A group that was trained by chance stands for 1/share groups. Those left out have no advantage, so that mean
+        # is exact over the whole batch; the others are weighted means of the tokens that were measured.
+        weighted = sum(weight * len(response) for response, weight in self._loss_weights.items())
+        in_batch = sum(len(response) for group in self.groups for response in self._unmasked(group))
+        figures = {key: total / max(1, in_batch if key == "advantage_abs" else weighted) for key, total in sums.items()}
         losses, norms = zip(*steps or [(0.0, 0.0)], strict=True)
         skipped = sum(not math.isfinite(norm) for norm in norms)
-        figures = dict(zip(_TOKEN_MEANS, means.tolist(), strict=True))
         if self._algorithm.reference_share < 1 and not self._algorithm.kl_coef:
             figures["kl"] = math.nan  # it was not measured
         return UpdateStats(

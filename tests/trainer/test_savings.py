@@ -89,6 +89,27 @@ def test_what_an_update_computes(world, models, recompute, passes):
     assert seen == [[once] * count for count in (*passes, 1)]
 
 
+def test_logged_means_count_a_group_that_was_kept_by_chance_as_often_as_it_stands_for(world, models, monkeypatch):
+    policy = policy_for(world, models["qwen2"])
+    drift(policy.model)
+    useful, level = random_groups([[5, 9], [12, 7]], verifications=1)
+    useful = replace(useful, responses=tuple(replace(r, reward=n) for n, r in enumerate(useful.responses)))
+    copies = [Group(n, level.prompt, tuple(Response(r.completion) for r in level.responses)) for n in range(1, 5)]
+
+    def stats(share, kept=()):
+        monkeypatch.setattr("tango_fast.trainer.update.chance", lambda share, _, index: share == 1 or index in kept)
+        update = Update(policy, AlgorithmConfig(problems=5, zero_advantage_share=share), 0.1, Trace())
+        update.add([useful, *copies])
+        return update.finish()
+
+    exact, sampled = stats(1.0), stats(0.25, [2])
+    assert sampled.tokens < exact.tokens
+    for key in ("advantage_abs", "entropy", "kl", "logprob_gap"):
+        assert getattr(sampled, key) == pytest.approx(getattr(exact, key), rel=1e-5), key
+    for kept in ([], [1, 2, 3]):
+        assert stats(0.25, kept).advantage_abs == pytest.approx(exact.advantage_abs, rel=1e-5)
+
+
 def test_no_reference_is_loaded_when_beta_is_0(models, tmp_path):
     switches = "algorithm.kl_coef=0", "verifier.enabled=false", "engine.kind=torch"
     job = prepared(tiny_config(tmp_path, f"generator.model={models['llama']}", *switches))
