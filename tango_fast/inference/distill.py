@@ -9,14 +9,15 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 from pathlib import Path
 from queue import Empty, SimpleQueue
+from threading import Event
 
 from tqdm import tqdm
 
 from tango_fast.config import Config
-from tango_fast.errors import InputError, Stopped, log, warn
+from tango_fast.errors import Fault, InputError, RunError, Stopped, log, warn
 from tango_fast.grading.graders import Graders
 from tango_fast.grading.worker import needs_gold
 from tango_fast.inference.service import InferenceService
@@ -24,6 +25,7 @@ from tango_fast.inference.teachers import Reply, Teacher, local_teacher, remote_
 from tango_fast.records import Problem
 from tango_fast.run.folder import Row, held
 from tango_fast.run.migrate import paid_replies, was_refused
+from tango_fast.run.record import read_record
 from tango_fast.runtime import signals
 from tango_fast.runtime.files import json_lines, write_text
 from tango_fast.text.parsing import WELL_FORMED, solution_format, step_texts
@@ -31,6 +33,7 @@ from tango_fast.training.build import Job
 from tango_fast.training.start import ANSWERS, KEPT, prepare
 
 _MOST_REFUSALS = 64  # in a row; more are not the rows' fault
+_FEWEST_GRADES = 32  # Failures of the user's function stop a run early only after this many answers.
 
 
 def distill(config: Config) -> None:
@@ -47,25 +50,37 @@ def distill(config: Config) -> None:
         record = replace(opening.record, paths=service.paths if service else "an endpoint")
         replace(opening, record=record).made(len(answers))
         paid = {index: Reply(**reply) for index, reply in paid_replies(folder) if index not in answers}
+        paid |= {index: _reply_in(row) for index, row in answers.items() if row.get("failed")}  # to be graded again
+        answers = {index: row for index, row in answers.items() if index not in paid}
         left = [index for index in range(len(job.problems)) if index not in answers and index not in paid]
         refusals: dict[int, Row] = {}
+        failures = Counter[str]()
+        fault = None
+        stop = Event()
         with (folder / ANSWERS).open("a", buffering=1) as journal, ExitStack() as stack:
-            replies: Iterable[tuple[int, Reply]] = paid.items()
+            replies: Iterable[tuple[int, Reply]] = takewhile(lambda _: not (fault or signals.requested()), paid.items())
             if left:
-                teacher = (
+                teacher = stack.enter_context(
                     local_teacher(config, service, job.plan.roles[role].live_requests)
                     if service
                     else remote_teacher(config)
                 )
-                replies = chain(replies, _replies(stack.enter_context(teacher), job, left, refused_before))
+                stop = teacher.stop
+                replies = chain(replies, _replies(teacher, job, left, refused_before))
             for index, reply in tqdm(
                 replies, total=len(job.problems), initial=len(answers), unit="answer", disable=None
             ):
                 row = _row(config, graders, index, job.problems[index], reply)
                 (refusals if reply.refused else answers)[index] = row
                 journal.write("" if reply.refused else json_lines([row]))
+                failures.update([row["failed"]] if "failed" in row else [])
+                if len(answers) >= _FEWEST_GRADES and (fault := fault or _function_fault(failures, len(answers))):
+                    stop.set()
         if signals.requested():
             raise Stopped(signals.requested(), "stopped: run the same command to go on")
+        if fault := fault or _function_fault(failures, len(answers)):
+            replace(read_record(folder), fault=fault).write()  # A resume then accepts the fixed function.
+            raise RunError(fault.message)
         rows = [row for _, row in sorted((answers | refusals).items())]
         by_chance = [index for index, row in refusals.items() if row["refused"] >= 500 and index not in refused_before]
         if len(refusals) <= len(answers):  # more are not the rows' fault
@@ -74,6 +89,20 @@ def distill(config: Config) -> None:
             first = min(by_chance or refusals)
             raise unanswered(config, f"row {first + 1} and {len(refusals) - 1} more", refusals[first]["fault"])
         _select(rows, folder / KEPT, config.distill.keep if role == "generator" else "agrees")
+
+
+def _function_fault(failures: Counter[str], answers: int) -> Fault | None:
+    """Return why the run must stop, if one of the user's functions failed on most of the answers."""
+    for key, count in failures.items():
+        if 2 * count > answers:
+            remedy = "fix it, and run the same command to grade the saved answers again"
+            return Fault(f"{key} failed or timed out on {count} of {answers} answers: {remedy}", key)
+    return None
+
+
+def _reply_in(row: Row) -> Reply:
+    text = row["verification" if "verification" in row else "response"]
+    return Reply(text, row["truncated"], row.get("fault", ""), row.get("reasoning", ""))
 
 
 def _read_journal(path: Path) -> dict[int, Row]:
@@ -107,7 +136,9 @@ def _replies(
     failure: BaseException | None = None
     in_a_row = 0
     while True:
-        stopping = failure or signals.requested()
+        if failure or signals.requested():
+            teacher.stop.set()
+        stopping = teacher.stop.is_set()
         for index in islice(unasked, 0 if stopping else teacher.window - len(flying)):
             future = teacher.ask(index, job.problems[index])
             flying[future] = index
@@ -119,7 +150,8 @@ def _replies(
         except Empty:
             continue
         index = flying.pop(future)
-        failure = failure or future.exception()
+        if not isinstance(future.exception(), signals.Interrupted):
+            failure = failure or future.exception()
         if not future.exception():
             reply = future.result()
             in_a_row = in_a_row + (index not in refused_before) if reply.refused else 0
@@ -137,16 +169,20 @@ def _row(config: Config, graders: Graders, index: int, problem: Problem, reply: 
     grade = graders.submit(problem, solution).result() if problem.answer or not needs_gold(graders.source) else None
     row: Row = {"index": index, "question": problem.question, "answer": problem.answer, "response": solution}
     row["truncated"] = reply.truncated
+    failed = "grading.reward" if grade and not grade.known else ""
+    correct = grade.correct if grade and grade.known else None
     if solving:
         row["well_formed"] = not reply.truncated and solution_format(solution, style) >= WELL_FORMED
-        row["right"] = grade and grade.correct and not reply.truncated
+        row["right"] = correct and not reply.truncated
     else:
-        assert grade
         verdict = graders.read(reply.text, step_texts(solution, style), solution_format(solution, style)).result()
+        failed = failed or ("verifier.verdict" if verdict.failed else "")
         row["verification"] = reply.text
         row["well_formed"] = not reply.truncated and verdict.format_score >= WELL_FORMED
-        row["right"] = grade.correct
-        row["agrees"] = row["well_formed"] and grade.known and verdict.final == grade.correct
+        row["right"] = correct
+        row["agrees"] = row["well_formed"] and not failed and verdict.final == correct
+    if failed and not reply.refused:
+        row["failed"] = failed
     return row | {key: getattr(reply, key) for key in ("fault", "reasoning", "refused") if getattr(reply, key)}
 
 
@@ -160,6 +196,8 @@ def _select(rows: Sequence[Row], path: Path, keep: str) -> None:
     if faults:
         again = f"; the same command asks again for the {counts['refused']} that were refused" * bool(counts["refused"])
         warn("%d rows have no whole answer, such as %s%s", len(faults), ", ".join(faults[:3]), again)
+    for key, count in Counter(row["failed"] for row in rows if "failed" in row).items():
+        warn("%s failed or timed out on %d answers; the same command grades them again", key, count)
     if counts["reasoning"]:
         warn("%d answers have a think block, so their reasoning has a column that sft ignores", counts["reasoning"])
     if keep == "agrees":

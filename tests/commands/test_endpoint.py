@@ -16,6 +16,7 @@ import pytest
 from support import exits_with, read_jsonl
 
 from tango_fast.cli import main
+from tango_fast.config import DistillConfig
 from tango_fast.config_file import load_config
 from tango_fast.data.load import load_examples
 
@@ -26,7 +27,7 @@ WHOLE = f"<think>{STEPS}</think>{ANSWER}"
 
 
 class Handler(BaseHTTPRequestHandler):
-    """`server.script` has, by row, a status to fail with, or what differs in the reply."""
+    """`server.script` has, by row, a status to fail with, a (status, body, headers), or what differs in the reply."""
 
     def do_POST(self):
         asked = self.rfile.read(int(self.headers["Content-Length"])).decode()
@@ -34,7 +35,11 @@ class Handler(BaseHTTPRequestHandler):
         script = self.server.script.get(row, {})
         self.server.asked.append(json.loads(asked))
         script = script(json.loads(asked)) if callable(script) else script
-        if isinstance(script, int):
+        self.server.paths.add(self.path)
+        headers = {}
+        if isinstance(script, tuple):
+            status, body, headers = script
+        elif isinstance(script, int):
             status, body = script, {"error": {"message": f"No: {self.headers['Authorization']}"}}
         elif "param" in script:
             status, body = 400, {"error": {"message": "No.", "code": "unsupported_parameter"} | script}
@@ -44,7 +49,8 @@ class Handler(BaseHTTPRequestHandler):
             choice = {"finish_reason": message.pop("finish_reason", "stop"), "index": 0, "message": message}
             status, body = 200, {"choices": [choice]}
         self.send_response(status)
-        self.send_header("Content-Type", "application/json")
+        for name, value in ({"Content-Type": "application/json"} | headers).items():
+            self.send_header(name, value)
         self.end_headers()
         self.wfile.write(json.dumps(body).encode())
 
@@ -52,12 +58,28 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
+class Server(ThreadingHTTPServer):
+    request_queue_size = 64  # The default of 5 would drop some of 16 connections that come at once.
+
+
+def write_rows(count, **columns):
+    Path("rows.json").write_text(json.dumps([{"question": f"Row{n}", "answer": 1} | columns for n in range(count)]))
+
+
+def error(status, message, headers=None, **fields):
+    return status, {"error": {"message": message} | fields}, headers or {}
+
+
+def gemini_error(status, message, *details):
+    return status, [{"error": {"code": status, "message": message, "details": details}}], {}
+
+
 @pytest.fixture
 def server(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Path("rows.json").write_text(json.dumps([{"question": f"Row{n}", "answer": 1} for n in range(ROWS)]))
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.script, server.answered, server.asked = {}, [], []
+    write_rows(ROWS)
+    with Server(("127.0.0.1", 0), Handler) as server:
+        server.script, server.answered, server.asked, server.paths = {}, [], [], set()
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
@@ -177,3 +199,167 @@ def test_no_secret_is_stored_or_shown(server, monkeypatch, capfd, caplog, login,
     main(["report", "run"])
     shown = [*capfd.readouterr(), caplog.text, *(path.read_text() for path in Path("run").rglob("*") if path.is_file())]
     assert "No: " in "".join(shown) and not re.search("SECRET|bWU6U0VDUkVU", "".join(shown))
+
+
+@pytest.mark.slow
+def test_a_limit_of_eight_requests_a_second_is_waited_out_with_default_settings(server):
+    served, lock = Counter(), threading.Lock()
+
+    def limited(_):
+        with lock:
+            second = int(time.monotonic())
+            served[second] += 1
+            return {} if served[second] <= 8 else error(429, "Rate limit reached.", {"retry-after-ms": "20"})
+
+    write_rows(200)
+    server.script = dict.fromkeys(range(200), limited)
+    assert len(distill(server, f"distill.retries={DistillConfig.retries}")) == len(server.answered) == 200
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        error(429, "Slow down.", {"retry-after-ms": "1"}),
+        error(429, "Slow down.", {"Retry-After": "0"}),
+        error(429, "Slow down.", {"Retry-After": "Wed, 21 Oct 2015 07:28:00 GMT"}),
+        error(429, "Slow down. Please try again in 6ms."),
+        error(200, "Slow down.", {"retry-after-ms": "1"}, code=429),
+        gemini_error(429, "Slow down. You exceeded your current quota.", {"retryDelay": "0.01s"}),
+    ],
+)
+def test_waits_that_the_server_names_are_not_counted(server, caplog, reply):
+    server.script = {0: lambda _: reply if len(server.asked) < 10 else {}}
+    assert all(row["right"] for row in distill(server, "distill.concurrency=1"))
+    assert caplog.text.count("Slow down.") == 1
+
+
+def test_a_limit_with_no_named_wait_is_waited_out_while_another_request_is_served(server):
+    turned_away = threading.Event()
+
+    def slow(_):
+        turned_away.wait()
+        time.sleep(0.3)
+        return {}
+
+    def limited(_):
+        turned_away.set()
+        return {} if 0 in server.answered else error(429, "Too many concurrent requests.")
+
+    write_rows(2)
+    server.script = {0: slow, 1: limited}
+    assert [row["right"] for row in distill(server)] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("reply", "retries", "requests"),
+    [
+        (error(429, "Out of credit.", {"retry-after-ms": "1"}, code="insufficient_quota"), 6, 1),
+        (gemini_error(429, "Out of credit.", {"quotaId": "GenerateRequestsPerDay"}, {"retryDelay": "0s"}), 6, 1),
+        (error(429, "Out of credit."), 1, 2),
+    ],
+)
+def test_a_quota_that_does_not_return_stops_the_run_with_its_cause(server, capfd, reply, retries, requests):
+    server.script = {2: reply}
+    with exits_with(1):
+        distill(server, "distill.concurrency=1", f"distill.retries={retries}")
+    last = capfd.readouterr().err.splitlines()[-1]
+    assert "Out of credit." in last and "raise its quota" in last and "model's name" not in last
+    assert len(server.asked) == 2 + requests and len(read_jsonl("run/answers.jsonl")) == 2
+
+
+@pytest.mark.parametrize("status", [143, 1])
+def test_a_signal_or_another_rows_failure_ends_a_long_wait(server, status):
+    def end(_):
+        time.sleep(0.3)
+        return 401 if status == 1 else os.kill(os.getpid(), signal.SIGTERM) or {}
+
+    write_rows(2)
+    server.script = {0: error(429, "Tomorrow.", {"Retry-After": "86400"}), 1: end}
+    with exits_with(status):
+        distill(server)
+    assert len(server.asked) == 2
+
+
+BOTH = "`temperature` and `top_p` cannot both be specified for this model. Please use only one."
+TOP_P = "Input validation error: `top_p` must be > 0.0 and < 1.0"
+TOO_LONG = error(400, "'max_tokens' or 'max_completion_tokens' is too large for 'The temperature of a seed is'")
+
+
+@pytest.mark.parametrize(
+    ("name", "reply"),
+    [
+        ("seed", gemini_error(400, 'Invalid JSON payload received. Unknown name "seed": Cannot find field.')),
+        ("seed", (422, {"detail": [{"loc": ["body", "seed"], "msg": "Extra inputs are not permitted"}]}, {})),
+        ("top_p", error(400, BOTH)),
+        ("top_p", (422, {"error": TOP_P, "error_type": "validation"}, {})),
+        ("temperature", error(400, "Provider returned error", metadata={"raw": "Temperature is fixed."})),
+    ],
+)
+def test_a_refused_parameter_is_dropped_with_one_warning(server, caplog, name, reply):
+    server.script = dict.fromkeys(range(ROWS), lambda asked: reply if name in asked else {})
+    assert all(row["right"] for row in distill(server, "distill.concurrency=2"))
+    assert {"seed", "top_p", "temperature", "max_tokens"} - server.asked[-1].keys() == {name}
+    assert len(server.asked) <= ROWS + 2
+    assert caplog.text.count("the teacher refuses") == caplog.text.count(f"the teacher refuses {name} (status 4") == 1
+
+
+@pytest.mark.parametrize("reply", [TOO_LONG, error(429, "Request too large for this model on tokens per min")])
+def test_a_rows_own_refusal_drops_no_parameter(server, caplog, reply):
+    server.script = {0: reply, 3: reply}
+    rows = distill(server, "distill.concurrency=1")
+    assert [row["index"] for row in rows if "too large" in row.get("fault", "")] == [0, 3]
+    assert {"seed", "top_p", "temperature", "max_tokens"} <= server.asked[-1].keys()
+    assert "the teacher refuses" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        gemini_error(400, "First line.\nThe true cause."),
+        (422, {"error": "The true cause."}, {}),
+        (400, "<h1>\n\x1b[31mThe true cause.</h1>", {}),
+        error(200, "The true cause."),
+    ],
+)
+def test_the_servers_reason_is_shown(server, capfd, reply):
+    server.script = dict.fromkeys(range(ROWS), reply)
+    with exits_with(1):
+        distill(server)
+    shown = capfd.readouterr().err
+    assert "The true cause." in shown and "\x1b" not in shown
+
+
+@pytest.mark.parametrize("path", ["/v1", "/v1/", "/v1/chat/completions"])
+def test_a_query_is_sent_but_neither_shown_nor_stored(server, capfd, caplog, path):
+    query = "api-version=1&code=SECRET%2Fa%3D"
+    server.script = {0: error(400, f"Over 8192 tokens at ?{query}, with SECRET/a=")}
+    rows = distill(server, f"distill.endpoint=http://127.0.0.1:{server.server_port}{path}?{query}")
+    assert server.paths == {f"/v1/chat/completions?{query}"} and "8192" in rows[0]["fault"]
+    stored = [file.read_text() for file in Path("run").rglob("*") if file.is_file()]
+    assert "SECRET" not in "".join([*capfd.readouterr(), caplog.text, *stored])
+
+
+def write_reward(fails):
+    Path("own.py").write_text(f"def score(question, response):\n    assert not ({fails})\n    return 1\n")
+    shutil.rmtree("__pycache__", ignore_errors=True)
+    return "grading.reward=own.py:score"
+
+
+@pytest.mark.parametrize("role", ["generator", "verifier"])
+def test_a_failed_reward_call_is_no_grade(server, caplog, role):
+    write_rows(ROWS, **({"response": WHOLE} if role == "verifier" else {}))
+    rows = distill(server, write_reward("question == 'Row1'"), f"distill.role={role}")
+    assert [row["right"] for row in rows] == [None if n == 1 else True for n in range(ROWS)]
+    assert not rows[1].get("agrees") and "grading.reward failed or timed out on 1 answers" in caplog.text
+
+
+@pytest.mark.parametrize("count", [ROWS, 80])
+def test_a_reward_that_mostly_fails_stops_the_run_and_loses_no_answer(server, capfd, count):
+    write_rows(count)
+    with exits_with(1):
+        distill(server, write_reward("question != 'Row0'"))
+    assert "grading.reward failed" in capfd.readouterr().err and not Path("run/distilled.jsonl").exists()
+    assert len(read_jsonl("run/answers.jsonl")) == len(server.answered) < 80
+    rows = distill(server, write_reward("False"))
+    assert [(row["response"], row["right"], row.get("failed")) for row in rows] == [(WHOLE, True, None)] * count
+    assert Counter(server.answered) == Counter(range(count))
