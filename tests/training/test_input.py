@@ -12,7 +12,8 @@ from support import ROOT, exits_with, tiny_config
 
 from tango_fast.cli import main
 from tango_fast.config import Config
-from tango_fast.config_file import KEY_TYPES, load_config
+from tango_fast.config_file import KEY_TYPES, load_config, refuse_unused
+from tango_fast.errors import InputError
 from tango_fast.model.find import find_model
 
 TINY = str(ROOT / "configs/tiny.toml")
@@ -22,6 +23,49 @@ TINY = str(ROOT / "configs/tiny.toml")
 def test_every_shipped_config_loads(path):
     config = load_config(path, ["data.train=x", "generator.model=y"])
     assert (config.generator.model, config.data.train) == ("y", "x")
+    for command in ("train", "sft", "distill"):
+        refuse_unused(config, command)
+    refuse_unused(config.changed({"schedule.mode": "serial", "verifier.enabled": False}), "train")
+
+
+@pytest.mark.parametrize(
+    ("setting", "without_effect", "with_effect"),
+    [
+        ("schedule.max_staleness=4", "", "schedule.mode=async"),
+        ("algorithm.dual_clip=3", "algorithm.loss=cispo", "algorithm.loss=gspo"),
+        ("algorithm.dual_clip=3", "algorithm.loss=own:loss", ""),
+        ("algorithm.clip=0.1", "algorithm.loss=cispo algorithm.clip_high=0.3", "algorithm.loss=cispo"),
+        ("algorithm.clip_high=0.3", "algorithm.loss=own:loss", "algorithm.loss=cispo"),
+        ("algorithm.estimator=rloo", "algorithm.advantage=own:advantage", ""),
+        ("algorithm.divide_by_std=false", "algorithm.estimator=reinforce_pp", ""),
+        ("algorithm.divide_by_std=false", "verifier.kind=prime", "verifier.kind=orm"),
+        ("algorithm.kl_kind=mse", "algorithm.kl_coef=0", ""),
+        ("algorithm.overlong_penalty=2", "", "algorithm.overlong_tokens=8"),
+        ("algorithm.max_batches=3", "", "algorithm.keep_accuracy=[0.1,0.9]"),
+        ("algorithm.verifications=2", "verifier.kind=prm", ""),
+        ("algorithm.verify_share=0.5", "verifier.enabled=false", ""),
+        ("algorithm.shuffle_labels=true", "verifier.frozen=true", ""),
+        ("algorithm.class_weights=inverse", "verifier.kind=prime", "verifier.kind=orm"),
+        ("algorithm.class_decay=0.5", "algorithm.class_weights=none", ""),
+        ("generator.lora_alpha=8", "", "generator.lora_rank=4"),
+        ("verifier.beta=0.1", "", "verifier.kind=prime"),
+        ("verifier.step_separator=;", "", "verifier.kind=prm"),
+        ("verifier.verdict=own:verdict", "verifier.kind=orm", ""),
+        ("verifier.top_p=0.9", "verifier.kind=orm", ""),
+        ("eval.every=2", "", "eval.benchmarks=math500"),
+        ("distill.keep=right", "distill.role=verifier", ""),
+        ("distill.concurrency=2", "", "distill.endpoint=http://127.0.0.1/v1"),
+    ],
+)
+def test_a_setting_without_effect_is_refused_unless_the_run_began_with_it(setting, without_effect, with_effect):
+    command = "distill" if setting.startswith("distill.") else "train"
+    refuse_unused(tiny_config("run", setting, *with_effect.split()), command)
+    config = tiny_config("run", setting, *without_effect.split())
+    plain = tiny_config("run", *without_effect.split())
+    for stored in (None, plain):
+        with pytest.raises(InputError, match=f"^{setting.partition('=')[0]} = .* has no effect without"):
+            refuse_unused(config, command, stored)
+    assert refuse_unused(config, command, config) == refuse_unused(plain, command, config) == config
 
 
 def test_the_docs_give_every_key_with_its_default():
