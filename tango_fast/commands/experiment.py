@@ -5,13 +5,14 @@ import math
 import os
 import re
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from pathlib import Path
 
 import numpy as np
 
 from tango_fast.algorithm.schedule import version_at
 from tango_fast.config import BUILTIN, ROLES, Config, Settings, listed
-from tango_fast.config_file import build_config, parse_overrides
+from tango_fast.config_file import build_config, parse_overrides, unused_settings
 from tango_fast.data import letters
 from tango_fast.errors import InputError
 from tango_fast.run.charts import VERIFIER_ACCURACY, History
@@ -44,7 +45,7 @@ def arms_of(config: Config) -> dict[str, dict[str, object]]:
     alone = {"run.steps": generator, "eval.every": every}
     return {
         "tango": {},
-        "grpo": alone | {"verifier.enabled": False, "eval.votes": 0},
+        "grpo": alone | {"verifier.enabled": False, "eval.votes": 0, "algorithm.alpha": 0.0},  # no step rewards
         "orm": alone | {"verifier.kind": "orm"},
         "prime": alone | {"verifier.kind": "prime"} | {f"verifier.{key}": each for key, each in prime.items()},
         "frozen_verifier": alone | {"verifier.frozen": True, "verifier.lora_rank": 0},
@@ -66,7 +67,15 @@ def experiment(values: Settings, seeds: Sequence[int], names: Sequence[str], def
     if on_letters:
         check_roles(config, ROLES)
         values = {**values, "eval.benchmarks": config.data.train, "eval.samples": 1, "eval.votes": 0}
-    arms = {name: _arm(values, name, own) for name, own in _overrides(config, names, defined).items()}
+    overrides = _overrides(config, names, defined)
+    arms = {name: _arm(values, name, own) for name, own in overrides.items()}
+    # An arm may turn off what a shared setting is for. `prepare` refuses one that it sets itself, or that no arm uses.
+    never_used = set(unused_settings(config, "train")).intersection(
+        *(unused_settings(a, "train") for a in arms.values())
+    )
+    for name, arm in arms.items():
+        shared = unused_settings(arm, "train").keys() - never_used - overrides[name].keys()
+        arms[name] = arm.changed({key: attrgetter(key)(Config()) for key in shared})
     on_cpu = choose_compute(config.run).device.type == "cpu" and config.run.threads
     at_once = max(1, len(os.sched_getaffinity(0)) // config.run.threads) if on_cpu else 1
 
@@ -119,7 +128,8 @@ def _arm(values: Settings, name: str, overrides: Settings) -> Config:
     if arm.scorer.judges_steps or "processbench" not in str(arm.eval.benchmarks):
         return arm
     words = [word for each in listed(arm.eval.benchmarks) for word in each.split(",")]
-    return arm.changed({"eval.benchmarks": tuple(word for word in words if not word.startswith("processbench"))})
+    kept = tuple(word for word in words if not word.startswith("processbench"))
+    return arm.changed({"eval.benchmarks": kept, "eval.every": arm.eval.every if kept else 0})
 
 
 def _letters_scores(config: Config) -> dict[str, Score]:

@@ -57,10 +57,10 @@ def _point(config: Config, run: History, role: Role, step: int, score: float) ->
 
 
 def table(curves: Curves, titles: Sequence[str]) -> Iterator[str]:
-    """The first score is also given where every arm has come as far, between the evaluations on either side."""
+    """Yield the lines of a Markdown table. The first score is also compared at the costs that every arm reached."""
     first = {name: scores[titles[0]] for name, scores in curves.items() if titles[0] in scores}
     budgets = {axis: _common_budget(list(first.values()), axis) for axis in _AXES}
-    equal = [f"At {budget:,.{2 if axis == TFLOP else 0}f} {_AXES[axis]}" for axis, budget in budgets.items()]
+    equal = [f"At {_cost(axis, budget)} {_AXES[axis]}" for axis, budget in budgets.items()]
     header = ["Arm", *titles, *equal, "Sampled tokens", "TFLOP"]
 
     def row(*cells: str) -> str:
@@ -73,19 +73,31 @@ def table(curves: Curves, titles: Sequence[str]) -> Iterator[str]:
     yield "|---" * len(header) + "|"
     yield row("start", *at(max(curves.values(), key=len), 0))
     for name, scores in curves.items():
-        levels = [_spread(_level(first[name], axis, budgets[axis])) if name in first else "" for axis in budgets]
+        levels = [_score_within(first[name], axis, budgets[axis]) if name in first else "" for axis in budgets]
         spent = next(iter(scores.values()))[:, -1].mean(0)
         yield row(name, *at(scores, -1), *levels, f"{spent[TOKENS]:,.0f}", f"{spent[TFLOP]:.3g}")
-    yield f"\nThe columns at equal cost are of: {titles[0]}."
+    yield (
+        f"\nThe columns at equal cost are of: {titles[0]}. Each has an arm's last measurement within that cost, and "
+        "says where it was made if that was earlier; a lower eval.every brings them closer."
+    )
 
 
 def _common_budget(arms: Sequence[np.ndarray], axis: int) -> float:
     """An arm that never updates the role does not hold the others to their start."""
-    return min((end for points in arms for end in points[:, -1, axis] if end), default=0.0)
+    return min(filter(None, (points[..., axis].mean(0)[-1] for points in arms)), default=0.0)
 
 
-def _level(points: np.ndarray, axis: int, budget: float) -> np.ndarray:
-    return np.array([np.interp(budget, seed[:, axis], seed[:, SCORE]) for seed in points])
+def _score_within(points: np.ndarray, axis: int, budget: float) -> str:
+    """Return the last score that was measured within the budget, by the seeds' mean cost. Nothing is interpolated."""
+    costs = points[..., axis].mean(0)
+    last = np.count_nonzero(costs <= budget) - 1
+    if last < 0 or not points[:, last, TOKENS].any():  # The score before training has its own row.
+        return "not measured"
+    return _spread(points[:, last, SCORE]) + (f" (at {_cost(axis, costs[last])})" if costs[last] < budget else "")
+
+
+def _cost(axis: int, value: float) -> str:
+    return f"{value:,.{2 if axis == TFLOP else 0}f}"
 
 
 def _spread(values: np.ndarray) -> str:

@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 from support import ROOT, exits_with, read_jsonl, write_model
 
+from tango_fast.algorithm.schedule import plan_step
 from tango_fast.cli import main
 from tango_fast.config_file import load_config
 from tango_fast.evaluation.figures import BenchmarkScore, Summary, save_evaluation
@@ -32,12 +33,35 @@ def test_arms_are_compared_where_all_have_come_as_far():
     def arm(*points):  # each is (updates, TFLOP, score, tokens)
         return {"score": np.array([[(0, 0, 0.1, 0), *points]])}
 
-    curves = {"dear": arm((10, 8, 0.9, 200)), "cheap": arm((20, 2, 0.5, 400))}
+    curves = {"dear": arm((10, 8, 0.9, 200)), "cheap": arm((8, 1, 0.4, 160), (20, 2, 0.5, 400))}
     header, _, start, dear, cheap, _ = table(curves, ["score"])
     assert "| At 10 updates | At 200 sampled tokens | At 2.00 TFLOP |" in header
     assert start.startswith("| start | 0.100 |")
-    assert dear == "| dear | 0.900 | 0.900 | 0.900 | 0.300 | 200 | 8 |"
-    assert cheap == "| cheap | 0.500 | 0.300 | 0.300 | 0.500 | 400 | 2 |"
+    assert dear == "| dear | 0.900 | 0.900 | 0.900 | not measured | 200 | 8 |"
+    assert cheap == "| cheap | 0.500 | 0.400 (at 8) | 0.400 (at 160) | 0.500 | 400 | 2 |"
+
+
+def test_the_seeds_of_the_cheapest_arm_all_give_their_last_score():
+    seeds = np.array([[(0, 0, 0.1, 0), (10, 2, 0.5, 190)], [(0, 0, 0.1, 0), (10, 4, 0.7, 210)]])
+    assert list(table({"only": {"score": seeds}}, ["score"]))[3].count("| 0.600 ± 0.141 ") == 4
+
+
+@pytest.mark.parametrize("name", ["grpo", "rloo", "reinforce_pp", "dapo"])
+def test_an_outcome_only_config_gives_step_rewards_no_weight(name):
+    assert plan_step(load_config(name), 1, own_step_rewards=True).alpha == 0
+
+
+@pytest.mark.slow
+def test_the_grpo_arm_does_not_train_on_step_rewards():
+    Path("steps.py").write_text(
+        "def score(response, steps):\n"
+        "    return {'score': 0, 'step_rewards': [sum(map(ord, step)) % 7 for step in steps]}\n"
+    )
+    shared = ["run.dir=compared", "run.steps=3", "grading.reward=steps.py:score", "algorithm.verifications=2"]
+    arms = ["--arm", "grpo", "--arm", "own", "verifier.enabled=false"]
+    main(["experiment", "config.toml", *shared, "--seeds", "1", *arms])
+    grpo, own = (read_jsonl(f"compared/seed-1/{name}/metrics.jsonl") for name in ("grpo", "own"))
+    assert [row["advantage_abs"] for row in grpo] == [0, 0] and own[0]["advantage_abs"] > 0
 
 
 @pytest.mark.parametrize(
