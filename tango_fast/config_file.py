@@ -133,7 +133,8 @@ def unused_settings(config: Config, command: Command) -> dict[str, str]:
     if command == "train":
         clips = algorithm.loss in ("ppo", "gspo")
         estimates = not (algorithm.advantage or kind.mirrors_generator)
-        own_kl_kind = algorithm.estimator == "reinforce_pp" and algorithm.kl_kind == REINFORCE_PP_DEFAULTS["kl_kind"]
+        sets_defaults = algorithm.estimator == "reinforce_pp"
+        own_kl_kind = sets_defaults and algorithm.kl_kind == REINFORCE_PP_DEFAULTS["kl_kind"]
         needs |= {
             "schedule.max_staleness": (config.schedule.mode == "async", "schedule.mode=async"),
             "algorithm.dual_clip": (clips, "algorithm.loss=ppo or gspo"),
@@ -142,7 +143,7 @@ def unused_settings(config: Config, command: Command) -> dict[str, str]:
                 "algorithm.loss=ppo or gspo, or cispo with no clip_high",
             ),
             "algorithm.clip_high": (algorithm.loss in LOSSES, "a built-in algorithm.loss"),
-            "algorithm.estimator": (estimates or algorithm.estimator != "rloo", "the built-in advantages"),
+            "algorithm.estimator": (estimates or sets_defaults, "the built-in advantages"),
             "algorithm.divide_by_std": (estimates and algorithm.estimator == "grpo", "the built-in GRPO advantages"),
             "algorithm.kl_kind": (algorithm.kl_coef or own_kl_kind, "algorithm.kl_coef"),
             "algorithm.overlong_penalty": (algorithm.overlong_tokens, "algorithm.overlong_tokens"),
