@@ -62,11 +62,12 @@ def export(
     step: int | None = None,
     merge: bool = True,
     dtype: str = "auto",
+    trust_remote_code: bool = False,
 ) -> Path:
     """Write one role of a checkpoint as a Hugging Face folder, which is returned."""
     from tango_fast.run import export
 
-    export.export(Path(run), role, Path(out), step, merge, dtype=dtype)
+    export.export(Path(run), role, Path(out), step, merge, dtype=dtype, trust_remote_code=trust_remote_code)
     return Path(out)
 
 

@@ -87,6 +87,7 @@ def _parser() -> ArgumentParser:
     export.add_argument("--no-merge", dest="merge", action="store_false", help="write only the LoRA adapters, for peft")
     export.add_argument("--dtype", choices=["auto", "float32", "bfloat16"], default="auto", help="default: the run's")
     export.add_argument("--model", help="the model that the role started from, if it has moved")
+    export.add_argument("--trust-remote-code", action="store_true", help="run that model's own tokenizer code")
 
     experiment = command("experiment", "train several arms of a config over seeds, and compare them", "config")
     experiment.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3], help="default: 1 2 3")
@@ -175,7 +176,7 @@ def _command(a: Namespace, values: Settings, config: Config) -> Callable[[], Non
         "audit": lambda: audit.print_audit(models(), a.problems, a.continuations, a.out, a.json),
         "verify": lambda: ask.print_reviews(models(), (a.question, a.solution), a.file, a.votes, a.json),
         "solve": lambda: ask.print_choices(models(), a.question, a.file, a.samples, a.votes, a.json),
-        "export": lambda: export(a.folder, a.role, a.out, a.step, a.merge, a.model, a.dtype),
+        "export": lambda: export(a.folder, a.role, a.out, a.step, a.merge, a.model, a.dtype, a.trust_remote_code),
         "plan": lambda: plan.plan(
             values,
             plan.Target(a.gpus, a.gpus_per_node, a.card, a.mps),

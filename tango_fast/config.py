@@ -382,7 +382,8 @@ class Config(_Table):
 
     def without_secrets(self) -> "Config":
         """As it may be stored or shown."""
-        endpoint = re.sub(r"(?:^(?!\w+://)|(?<=://)).*(?=@)|(?<=\?).*", "***", self.distill.endpoint)
+        # With an @ after a ?, either may be part of a secret, so all that follows the scheme is hidden.
+        endpoint = re.sub(r"(?:^(?!\w+://)|(?<=://))(?:.*\?.*@.*|.*(?=@))|(?<=\?).*", "***", self.distill.endpoint)
         return self.changed({"engine.vllm": _redacted(self.engine.vllm), "distill.endpoint": endpoint})
 
     def changed(self, values: Settings) -> "Config":

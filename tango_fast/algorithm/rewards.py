@@ -21,7 +21,8 @@ def generator_group(episode: Episode, config: Config, verifications: int = 0, st
         solution = attempt.solution
         reward = attempt.grade.reward + config.generator.format_weight * solution.format_score
         reward -= overlong_penalty(config, len(solution.completion.tokens))
-        judgements = attempt.step_rewards(verifications)
+        # At α₀ = 0 a run is outcome-only, so a user's own advantage gets no step rewards either.
+        judgements = attempt.step_rewards(verifications) if config.algorithm.alpha else (None,)
         responses.append(Response(solution.completion, reward, step_ends=solution.step_ends, judgements=judgements))
     return Group(episode.index, episode.prompt, tuple(responses), step_weight)
 

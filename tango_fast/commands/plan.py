@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tango_fast.config import Config, Role, Settings
-from tango_fast.config_file import build_config
+from tango_fast.config_file import build_config, refuse_unused
 from tango_fast.errors import InputError, RunError, log
 from tango_fast.model.attention import repeats_keys
 from tango_fast.planning.advice import Saving, cautions, fitting_plan, idle_sharing, remedies, savings, shortfall
@@ -38,6 +38,8 @@ def plan(values: Settings, target: Target, rows: int, to_measure: int | None, as
     """A config that sets `sft` or `distill` keys is for that command."""
     config = build_config(values)
     command = next((key.split(".")[0] for key in values if key.startswith(("sft.", "distill."))), "train")
+    if command == "train":
+        refuse_unused(config, "train")
     if config.engine.tensor_parallel > 1 and command != "distill":
         raise InputError("engine.tensor_parallel is for commands that only sample: set it to 1 for training")
     if command == "distill" and (config.distill.endpoint or rows < 1):

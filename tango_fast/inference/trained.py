@@ -52,7 +52,7 @@ def _config(target: str | Path, asked: dict[str, object]) -> Config:
     if run == folder:
         return _stored(_of_run(folder, asked), asked)
     if run:
-        models = _exported(run, folder) if folder.resolve().parent.name == "checkpoints" else folder
+        models = _exported(run, folder, asked) if folder.resolve().parent.name == "checkpoints" else folder
         weights = {f"{role}.model": str(models / role) for role in ROLES if (models / role).is_dir()}
         if weights:
             return _stored(_of_run(run, {**weights, **asked}) | weights, asked)
@@ -82,7 +82,7 @@ def _stored(values: Settings, asked: Settings) -> Config:
     return config
 
 
-def _exported(run: Path, checkpoint: Path) -> Path:
+def _exported(run: Path, checkpoint: Path, asked: Settings) -> Path:
     named = re.fullmatch(r"step-(\d+)", checkpoint.resolve().name)
     if not named:
         raise InputError(f"{checkpoint} is no whole checkpoint: choose one named step-NNNNNN")
@@ -90,7 +90,7 @@ def _exported(run: Path, checkpoint: Path) -> Path:
     record = read_record(run)
     atexit.register(shutil.rmtree, out, ignore_errors=True)
     for role in (role for role in record.models if not record.config.roles[role].frozen):
-        export(run, role, out / role, int(named[1]))
+        export(run, role, out / role, int(named[1]), trust_remote_code=asked.get(f"{role}.trust_remote_code") is True)
     return out
 
 

@@ -19,7 +19,7 @@ from tango_fast.config import Config
 from tango_fast.errors import InputError, log
 from tango_fast.run.store import CheckpointStore
 from tango_fast.runtime.distributed import World
-from tango_fast.runtime.files import json_lines
+from tango_fast.runtime.files import PARTIAL, json_lines
 from tango_fast.runtime.progress import note_progress, run_file_io
 
 Row = dict[str, Any]  # a line of a log, as docs/runs.md describes it
@@ -51,8 +51,9 @@ def check_folder(folder: Path, key: str, *outputs: str) -> None:
 
 
 def check_empty(out: Path | None) -> None:
-    """None is a new folder under runs/."""
-    check_folder(out or Path("runs"), "--out", *(path.name for path in (out.glob("*") if out else ())))
+    """None is a new folder under runs/. What a killed command or a new file system leaves there does not count."""
+    names = {path.name for path in out.glob("*")} if out else set()
+    check_folder(out or Path("runs"), "--out", *sorted(names - {PARTIAL, "lost+found"}))
 
 
 def check_room(config: Config, checkpoint: float, models: float) -> None:

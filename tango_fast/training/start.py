@@ -16,10 +16,12 @@ from filelock import FileLock
 from tango_fast.algorithm.schedule import derive_seed
 from tango_fast.checks.numerics import require_agreement
 from tango_fast.config import BUILTIN, ROLES, Command, Config, Role, RunConfig
+from tango_fast.config_file import refuse_unused
 from tango_fast.data import letters
 from tango_fast.data.load import mixture_of
 from tango_fast.data.store import Problems
 from tango_fast.errors import InputError, Note, RunError, Stopped, described, log, noting, progress
+from tango_fast.grading.worker import names_steps
 from tango_fast.model.shape import Shape
 from tango_fast.model.synthetic import write_random_model
 from tango_fast.planning.advice import fitting_plan
@@ -98,7 +100,10 @@ def prepare(config: Config, command: Command) -> tuple[Job, Opening]:
         earlier = earlier_record(Path(config.run.dir))
         began = earlier.config.run.date if earlier else ""  # a chat template that prints the day is told that one
         config = config.changed({"run.date": config.run.date or began or date.today().isoformat()})
+        config = refuse_unused(config, command, earlier.config if earlier else None)
         problems, functions, cases = read_inputs(config, command)
+        if earlier and command == "train" and not (config.scorer.blended or names_steps(functions["grading.reward"])):
+            config = config.changed({"algorithm.alpha": earlier.config.algorithm.alpha})  # It has nothing to weigh.
         check_roles(config, roles)
         config, models = find_models(config, [] if command == "distill" and config.distill.endpoint else roles, command)
         job = Job(config, problems, models, functions, cases)

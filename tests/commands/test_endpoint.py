@@ -339,6 +339,11 @@ def test_a_query_is_sent_but_neither_shown_nor_stored(server, capfd, caplog, pat
     assert "SECRET" not in "".join([*capfd.readouterr(), caplog.text, *stored])
 
 
+def test_an_at_sign_in_the_query_shows_no_part_of_it():
+    config = load_config("tiny", ["distill.endpoint=http://127.0.0.1/v1?key=a@SECRET"])
+    assert "SECRET" not in config.without_secrets().distill.endpoint
+
+
 def write_reward(fails):
     Path("own.py").write_text(f"def score(question, response):\n    assert not ({fails})\n    return 1\n")
     shutil.rmtree("__pycache__", ignore_errors=True)

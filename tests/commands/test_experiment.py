@@ -52,13 +52,16 @@ def test_an_outcome_only_config_gives_step_rewards_no_weight(name):
 
 
 @pytest.mark.slow
-def test_the_grpo_arm_does_not_train_on_step_rewards():
+@pytest.mark.parametrize("own_advantage", [False, True])
+def test_the_grpo_arm_does_not_train_on_step_rewards(own_advantage):
     Path("steps.py").write_text(
         "def score(response, steps):\n"
         "    return {'score': 0, 'step_rewards': [sum(map(ord, step)) % 7 for step in steps]}\n"
     )
     shared = ["run.dir=compared", "run.steps=3", "grading.reward=steps.py:score", "algorithm.verifications=2"]
-    arms = ["--arm", "grpo", "--arm", "own", "verifier.enabled=false"]
+    Path("sums.py").write_text("def advantage(token_rewards):\n    return token_rewards.sum(1)\n")
+    arms = ["--arm", "grpo", "algorithm.advantage=" + ("sums.py:advantage" if own_advantage else "")]
+    arms += ["--arm", "own", "verifier.enabled=false"]
     main(["experiment", "config.toml", *shared, "--seeds", "1", *arms])
     grpo, own = (read_jsonl(f"compared/seed-1/{name}/metrics.jsonl") for name in ("grpo", "own"))
     assert [row["advantage_abs"] for row in grpo] == [0, 0] and own[0]["advantage_abs"] > 0
@@ -68,6 +71,8 @@ def test_the_grpo_arm_does_not_train_on_step_rewards():
     ("words", "message"),
     [
         ("--arm a generator.rate=1", "in the arm a, unknown key"),
+        ("--arm a --arm b algorithm.loss=cispo algorithm.dual_clip=3", "dual_clip = 3.0 has no effect"),
+        ("schedule.max_staleness=4 --arm a --arm grpo", "max_staleness = 4 has no effect"),
         ("--arm ../a", "a plain name"),
         ("--arm generator.lr=1", "a plain name"),
         ("--arm a run.seed=3", "--seeds"),
@@ -181,3 +186,15 @@ def test_a_figure_that_a_run_stopped_giving_is_not_its_final_one():
         save_evaluation(evaluation_folder(Path("run"), step), Summary({}, None, step, {}, {"b": score}), [])
     scores = {kind: Score("generator", f"b/{kind}") for kind in ("pass@1", "avg@1")}
     assert list(curves_of([load_config("config.toml")], scores)) == ["avg@1"]
+
+
+@pytest.mark.slow
+def test_a_baseline_that_began_with_settings_without_effect_resumes():
+    command = ["train", "config.toml", "run.dir=old", "verifier.enabled=false"]
+    main([*command, "run.steps=1"])
+    record = json.loads(Path("old/run.json").read_text())
+    record["config"]["algorithm"]["verifications"] = 2  # as an earlier release accepted it
+    Path("old/run.json").write_text(json.dumps(record))
+    main([*command, "run.steps=2", "algorithm.verifications=2"])
+    main([*command, "run.steps=3", "algorithm.alpha=0"])
+    assert len(read_jsonl("old/metrics.jsonl")) == 3

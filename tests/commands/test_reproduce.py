@@ -58,7 +58,7 @@ def test_each_row_of_the_table_has_its_overlay(estimator, capsys):
     assert "It fits" in capsys.readouterr().out
     plain, tango = load_config(estimator), load_config(f"{estimator}_tango")
     assert updates(plain) == (200, 0) and updates(tango)[0] == 200
-    assert plain.algorithm == tango.algorithm and tango.algorithm.estimator == estimator
+    assert plain.algorithm == replace(tango.algorithm, alpha=0) and tango.algorithm.estimator == estimator
     special = (0.5, "mse", 0) if estimator == "reinforce_pp" else (0.1, "low_var_kl", 0.001)
     assert (tango.algorithm.alpha, tango.algorithm.kl_kind, tango.algorithm.entropy_coef) == special
     for config, name in ((plain, estimator), (tango, f"{estimator}_tango")):

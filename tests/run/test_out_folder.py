@@ -51,6 +51,13 @@ def test_an_empty_folder_is_filled_in_place(tmp_path, monkeypatch, command, writ
     assert written in os.listdir(name) and not list(out.glob(".*"))
 
 
+def test_a_new_file_system_and_a_killed_export_leave_a_folder_that_counts_as_empty():
+    for name in ("lost+found", ".tango-partial"):
+        Path("out", name).mkdir(parents=True)
+    main(["export", "run", "--out", "out"])
+    assert Path("out/lost+found").exists() and Path("out/config.json").exists() and not list(Path("out").glob(".*"))
+
+
 def test_a_failure_leaves_the_folder_empty():
     Path("out").mkdir()
     with pytest.raises(ZeroDivisionError), atomic_folder(Path("out"), replaces=False) as partial:
@@ -73,7 +80,7 @@ def trusting_run():
 
 @pytest.mark.parametrize("trusted", [False, True])
 def test_tokenizer_code_is_exported_and_runs_only_on_request(trusting_run, trusted):
-    export(Path("run"), "generator", Path("out"), trust_remote_code=trusted)
+    main(["export", "run", "--out", "out", *(["--trust-remote-code"] if trusted else [])])
     assert Path("out/own.py").read_text() == TOKENIZER_CODE and Path("code-ran").exists() == trusted
 
 

@@ -170,6 +170,8 @@ def files(tmp_path, models, monkeypatch):
         ("engine.tensor_parallel=2", "set it to 1 for training"),
         ("run.dir=", "name a folder"),
         ("run.date=31.1.2026", "write it as 2026-01-31"),
+        ("schedule.max_staleness=4", "has no effect without schedule.mode=async"),
+        ("algorithm.dual_clip=3 algorithm.loss=cispo", "has no effect without algorithm.loss=ppo"),
         ("algorithm.dual_clip=1.1", "within the usual clip"),
         ("algorithm.overlong_tokens=9000", "exceeds generator.max_response_tokens"),
         ("algorithm.alpha_min=0", "cannot be reached by the exp schedule"),
