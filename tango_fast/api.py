@@ -1,8 +1,8 @@
 """The Python API. docs/api.md describes it. Heavy imports wait until a call needs them."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -32,10 +32,10 @@ def train(
 
     if not isinstance(config, Config):
         raise InputError(f"train needs a Config, not {config!r}: pass it through load_config")
-    given = _named({"grading.reward": reward, "algorithm.advantage": advantage, "algorithm.loss": loss})
-    given |= _named({"eval.step_labels": step_labels})
-    given |= {} if data is None else {"data.train": str(save_rows(data))}
-    start.train(_config(config, given), on_step)
+    functions = {"grading.reward": reward, "algorithm.advantage": advantage, "algorithm.loss": loss}
+    with _named(functions | {"eval.step_labels": step_labels}) as given:
+        given |= {} if data is None else {"data.train": str(save_rows(data))}
+        start.train(_config(config, given), on_step)
     return Path(config.run.dir)
 
 
@@ -49,8 +49,9 @@ def evaluate(
     """Score the models, by default on their own `eval.benchmarks`. Returns what `summary.json` holds."""
     from tango_fast.inference import evaluate
 
-    given = _named({"grading.reward": reward}) | ({"eval.benchmarks": benchmarks} if benchmarks else {})
-    summary = evaluate.evaluate(_config(models, given, scores=True), Path(out) if out else None)
+    with _named({"grading.reward": reward}) as given:
+        given |= {"eval.benchmarks": benchmarks} if benchmarks else {}
+        summary = evaluate.evaluate(_config(models, given, scores=True), Path(out) if out else None)
     return json.loads(json.dumps(asdict(summary)))
 
 
@@ -142,7 +143,11 @@ def _config(models: Models, given: Settings | None = None, scores: bool = False)
     )
 
 
-def _named(functions: Mapping[str, Function | None]) -> dict[str, object]:
-    from tango_fast.runtime.functions import name_callable
+@contextmanager
+def _named(functions: Mapping[str, Function | None]) -> Iterator[dict[str, object]]:
+    """Yield the settings that name the callables which were given."""
+    from tango_fast.runtime.functions import named_callable
 
-    return {key: name_callable(function, key) for key, function in functions.items() if function is not None}
+    given = {key: function for key, function in functions.items() if function is not None}
+    with ExitStack() as stack:
+        yield {key: stack.enter_context(named_callable(function, key)) for key, function in given.items()}

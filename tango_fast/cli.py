@@ -29,6 +29,7 @@ _FIRST = {
     "models": "a run's folder or one of its checkpoints, a model's folder or Hugging Face name, or a config",
     "file": "rows of answer and response",
 }
+_ALLOW_CHANGES = "resume although settings, data or functions have changed, and record the changes in run.json"
 
 
 def _parser() -> ArgumentParser:
@@ -53,7 +54,9 @@ def _parser() -> ArgumentParser:
     for name, about in (("train", "train both roles, or resume"), ("sft", "fine-tune one role on examples, or resume")):
         trains = command(name, about, "config")
         trains.add_argument("--allow-lr-change", action="store_true", help="resume with another learning rate")
-    command("distill", "have a teacher solve or verify, or resume", "config")
+        trains.add_argument("--allow-changes", action="store_true", help=_ALLOW_CHANGES)
+    distill = command("distill", "have a teacher solve or verify, or resume", "config")
+    distill.add_argument("--allow-changes", action="store_true", help=_ALLOW_CHANGES)
 
     benchmarks = "BENCHMARK[:FILE] | key=value"
     evaluate = command("eval", "score models on benchmarks", "models", benchmarks)
@@ -125,7 +128,8 @@ def _listing(key: str, words: Sequence[str]) -> Settings:
 def _run(a: Namespace) -> None:
     try:
         values = read_values(a.config, a.words) if "config" in a else {}
-        config = build_config(values | ({"run.allow_lr_change": True} if vars(a).get("allow_lr_change") else {}))
+        flags = {f"run.{flag}": True for flag in ("allow_lr_change", "allow_changes") if vars(a).get(flag)}
+        config = build_config(values | flags)
     except InputError:
         if a.command in ("train", "sft") and under_torchrun():
             from tango_fast.runtime.cluster import cluster_job

@@ -68,6 +68,7 @@ class RunConfig(_Table):
     profile_step: int = _ranged(0, ge=0)
     timeout: float = _ranged(300.0, ge=1, le=86400)
     allow_lr_change: bool = False
+    allow_changes: bool = False
     date: str = ""  # that chat templates are told; a run takes the day on which it began
 
 
@@ -354,6 +355,11 @@ class Config(_Table):
     def sampled_roles(self) -> tuple[Role, ...]:
         """Those that have an engine."""
         return ROLES if self.scorer.generative else ("generator",)
+
+    @property
+    def learns_from_labels(self) -> bool:
+        """Return whether training depends on which solutions are right, and not only on their rewards."""
+        return self.algorithm.filters_groups or (self.verifier.enabled and not self.verifier.frozen)
 
     def holds_reference(self, role: Role) -> bool:
         if self.scorer.mirrors_generator:

@@ -129,7 +129,9 @@ def unused_settings(config: Config, command: Command) -> dict[str, str]:
         needs["distill.concurrency"] = needs["distill.retries"] = config.distill.endpoint, "distill.endpoint"
     else:
         for role in config.roles if command == "train" else [config.sft.role]:
-            needs[f"{role}.lora_alpha"] = getattr(config, role).lora_rank, f"{role}.lora_rank"
+            settings = getattr(config, role)
+            needs[f"{role}.lora_rank"] = not settings.frozen, f"{role}.frozen=false"
+            needs[f"{role}.lora_alpha"] = settings.lora_rank and not settings.frozen, f"{role}.lora_rank"
     if command == "train":
         clips = algorithm.loss in ("ppo", "gspo")
         estimates = not (algorithm.advantage or kind.mirrors_generator)
@@ -254,8 +256,6 @@ def _clashes(config: Config) -> Iterator[str]:
     for role, settings in config.roles.items():
         if (settings.system_prompt or settings.chat_arguments) and not (settings.chat or config.distill.endpoint):
             yield f"{role}.system_prompt and chat_arguments are for a chat template: set {role}.chat = true"
-        if settings.frozen and settings.lora_rank:
-            yield f"{role}.lora_rank = {settings.lora_rank}, but the {role} is frozen: set it to 0"
         if settings.mean_response_tokens > settings.max_response_tokens:
             yield f"{role}.mean_response_tokens exceeds max_response_tokens = {settings.max_response_tokens}: lower it"
         if settings.top_p < 1 and algorithm.importance_cap:

@@ -12,6 +12,11 @@ from tango_fast.config import Role
 Tokens = NDArray[np.int32]
 StepLabels = tuple[bool | None, ...]  # the truth about each step of a solution; None where it is not known
 Rating = float | tuple[float, ...] | None  # a reward model's, of a solution or of each step; None if it is too long
+FAILED = ("timeout", "error")  # the statuses of a call that gave no grade
+NEEDS_CORRECT = (
+    "and on such a scale the score does not tell which solutions are right: return a dict with `correct`, as in "
+    '{"score": 7.0, "correct": False}'
+)
 
 
 @dataclass(frozen=True)
@@ -74,8 +79,13 @@ class Grade:
 
     @property
     def known(self) -> bool:
-        """A grader's failure says nothing of the solution, so no verifier may learn from it."""
-        return self.status not in ("timeout", "error")
+        """Return whether the call succeeded. If it did not, neither `reward` nor `correct` means anything."""
+        return self.status not in FAILED
+
+    @property
+    def is_ambiguous(self) -> bool:
+        """Return whether the score shows a scale on which even 1 need not mean right. A small bonus does not."""
+        return self.reward >= 2 and "correct" not in self.parts
 
 
 @dataclass(frozen=True, eq=False)
@@ -161,6 +171,7 @@ class Response:
     token_rewards: NDArray[np.floating] | None = None  # a reward model's, in place of judgements
     advantages: NDArray[np.floating] | None = None  # of every token, where the scorer has its own estimator
     ref_logprobs: NDArray[np.floating] | None = None  # where the scorer has computed them already
+    failed: bool = False  # The function that scores it failed, so its advantages are never positive.
 
     def __len__(self) -> int:
         return len(self.completion.tokens)
@@ -193,6 +204,19 @@ class StepPlan:
     verifications: int  # for each solution
     alpha: float
     verify_chance: float = 1.0  # that this generator step had of being verified at all
+
+
+@dataclass(frozen=True)
+class Position:
+    """How far a run has come. It cannot be worked out from the step, since a resume may change the settings."""
+
+    step: int = 0
+    problems: int = 0  # drawn from the data
+    by_source: tuple[int, ...] = ()  # drawn from each source, if the sources have weights
+    generator_updates: int = 0
+
+
+START = Position()
 
 
 @dataclass(frozen=True)
@@ -253,6 +277,7 @@ class Review:
     verifications: tuple[str, ...]  # empty if the solution was too long to verify
     score: float | None = None  # a reward model's probability that the solution is right; a PRM's least
     step_scores: tuple[float, ...] = ()  # a PRM's, for each step
+    failed: bool = False  # whether `verifier.verdict` failed on most of the verifications
 
 
 @dataclass(frozen=True)

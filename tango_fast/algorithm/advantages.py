@@ -25,15 +25,18 @@ def needs_whole_batch(estimator: Estimator) -> bool:
 
 def assign_credit(groups: Sequence[Group], estimator: Estimator, by_std: bool = True) -> dict[Response, Credit]:
     """A reward model's token rewards are summed into a second outcome, which is normalised apart and is A_step."""
+    nothing = {response: Credit(0.0, 0.0, 0.0) for group in groups for response in group.responses}
+    # A group in which every call failed has no reward, so it must not move the batch's baseline.
+    groups = [group for group in groups if not all(response.failed for response in group.responses)]
     credit = _of_outcomes_and_steps(groups, estimator, by_std)
     if not groups or groups[0].responses[0].token_rewards is None:
-        return credit
+        return nothing | credit
     scored = {
         response: replace(response, reward=float(np.asarray(response.token_rewards).sum())) for response in credit
     }
     scored_groups = [replace(group, responses=tuple(scored[each] for each in group.responses)) for group in groups]
     second = _of_outcomes_and_steps(scored_groups, estimator, by_std)
-    return {
+    return nothing | {
         response: Credit(first.outcome, centre=0.0, scale=0.0, offset=second[scored[response]].outcome)
         for response, first in credit.items()
     }
@@ -64,8 +67,15 @@ def token_advantages(
 ) -> Tensor:
     """A = (1 - α) A_out + α A_step for the responses' tokens, laid end to end."""
     if responses[0].advantages is not None:
-        return upload(np.concatenate([np.asarray(r.advantages, np.float32) for r in responses]), device)
-    return step_advantages(**scatter_arguments(responses, credit, device), alpha=alpha, backend=backend)
+        advantages = upload(np.concatenate([np.asarray(r.advantages, np.float32) for r in responses]), device)
+    else:
+        advantages = step_advantages(**scatter_arguments(responses, credit, device), alpha=alpha, backend=backend)
+    failed = [response.failed for response in responses]
+    if not any(failed):
+        return advantages
+    # The lowest reward is not enough: step rewards, a batch-wide baseline or a user's estimator may still lift it.
+    on_tokens = upload(np.repeat(failed, [len(response) for response in responses]), device)
+    return torch.where(on_tokens, advantages.clamp(max=0), advantages)
 
 
 def with_own_advantages(group: Group, function: Callable[..., object], alpha: float) -> Group:
@@ -87,6 +97,8 @@ def with_own_advantages(group: Group, function: Callable[..., object], alpha: fl
             f"it returned the shape {list(found.shape)}, where {list(rewards.shape)} or {list(mask.shape)} is needed"
         )
     rows = found.reshape(len(rewards), -1).expand(mask.shape).float().numpy()
+    if not np.isfinite(rows[mask.numpy()]).all():
+        raise ValueError(f"it returned NaN or infinity for a group with the rewards {rewards.tolist()}")
     responses = tuple(replace(r, advantages=row[: len(r)]) for r, row in zip(group.responses, rows, strict=True))
     return replace(group, responses=responses)
 

@@ -31,7 +31,7 @@ def next_candidates(algorithm: AlgorithmConfig, accuracies: Mapping[int, float],
             Fault(
                 f"step {step} kept {found} of the {algorithm.problems} groups that it needs, from {sampled} problems: "
                 f"{below} were below algorithm.keep_accuracy = [{low}, {high}] and {above} above it. Raise "
-                f"algorithm.max_batches to go on, or start a run with a wider range or "
+                f"algorithm.max_batches to go on, or resume with --allow-changes and a wider range or "
                 f"{'easier' if below > above else 'harder'} problems"
             )
         )

@@ -1,6 +1,7 @@
 """The generator's reward for a solution, and the class weights of whatever learns to judge solutions."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from tango_fast.config import ClassWeighting, Config
 from tango_fast.records import Episode, Group, Response
@@ -23,8 +24,15 @@ def generator_group(episode: Episode, config: Config, verifications: int = 0, st
         reward -= overlong_penalty(config, len(solution.completion.tokens))
         # At α₀ = 0 a run is outcome-only, so a user's own advantage gets no step rewards either.
         judgements = attempt.step_rewards(verifications) if config.algorithm.alpha else (None,)
-        responses.append(Response(solution.completion, reward, step_ends=solution.step_ends, judgements=judgements))
-    return Group(episode.index, episode.prompt, tuple(responses), step_weight)
+        response = Response(solution.completion, reward, step_ends=solution.step_ends, judgements=judgements)
+        responses.append(response if attempt.grade.known else replace(response, failed=True))
+    return Group(episode.index, episode.prompt, with_failures_lowest(responses), step_weight)
+
+
+def with_failures_lowest(responses: Sequence[Response]) -> tuple[Response, ...]:
+    """Give each response that could not be scored the lowest reward among the others of its group."""
+    lowest = min((response.reward for response in responses if not response.failed), default=0.0)
+    return tuple(replace(response, reward=lowest) if response.failed else response for response in responses)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What each step does. Everything here is a pure function of the config and the step's number."""
+"""What each step does, as a pure function of the config, the step's number and where the run resumed."""
 
 import hashlib
 import math
@@ -6,12 +6,13 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from functools import lru_cache
+from itertools import chain, repeat
 
 import numpy as np
 
 from tango_fast.config import AlphaSchedule, Config, Role
 from tango_fast.errors import RunError
-from tango_fast.records import Episode, StepPlan
+from tango_fast.records import START, Episode, Position, StepPlan
 
 # Samples wait in host memory until their step, so a wake that could serve the whole run serves this many.
 _MOST_STEPS_A_WAKE = 64
@@ -46,16 +47,22 @@ def version_at(config: Config, role: Role, step: int) -> int:
     return generator if role == "generator" else step - 1 - generator
 
 
-def plan_step(config: Config, step: int, own_step_rewards: bool = False) -> StepPlan:
+def plan_step(config: Config, step: int, own_step_rewards: bool = False, update_offset: int = 0) -> StepPlan:
+    """Return the role that a step trains, what it samples, and its α.
+
+    `update_offset` is how many more generator updates the run has made than this config would have. It is 0 unless a
+    resume has changed the schedule or frozen a role, and keeps α and the learning rates from jumping when it has.
+    """
     algorithm = config.algorithm
     warmup = config.schedule.generator_warmup
     earlier = _generator_updates(config, step - 1)
     if _generator_updates(config, step) == earlier:
         return StepPlan(step, "verifier", solutions=1, verifications=algorithm.group_size, alpha=0.0)
     alpha = 0.0
-    if (config.scorer.blended or own_step_rewards) and earlier >= warmup:
-        total = _generator_updates(config, config.run.steps) - warmup
-        alpha = alpha_at(algorithm.alpha_schedule, algorithm.alpha, algorithm.alpha_min, earlier - warmup, total)
+    done = earlier + update_offset - warmup
+    if (config.scorer.blended or own_step_rewards) and done >= 0:
+        total = _generator_updates(config, config.run.steps) + update_offset - warmup
+        alpha = alpha_at(algorithm.alpha_schedule, algorithm.alpha, algorithm.alpha_min, done, max(1, total))
     share = alpha / algorithm.alpha if alpha and algorithm.verify_by_alpha else 1.0
     verified = bool(alpha) and config.scorer.generative and chance(share, config.run.seed, "verify", step)
     return StepPlan(step, "generator", algorithm.group_size, algorithm.verifications if verified else 0, alpha, share)
@@ -67,12 +74,13 @@ def kl_coef_at(config: Config, step: int) -> float:
     return config.algorithm.kl_coef / share if chance(share, config.run.seed, "reference", step) else 0.0
 
 
-def lr_at(config: Config, role: Role, step: int) -> float:
+def lr_at(config: Config, role: Role, step: int, update_offset: int = 0) -> float:
     """Over the role's own steps: a linear warm-up, and then the rate stays, or falls towards 0."""
     settings = config.roles[role]
     counted: Role = "generator" if config.scorer.rates else role
-    done = version_at(config, counted, step)
-    total = version_at(config, counted, config.run.steps + 1)
+    offset = update_offset if counted == "generator" else -update_offset
+    done = version_at(config, counted, step) + offset
+    total = version_at(config, counted, config.run.steps + 1) + offset
     if done < settings.lr_warmup:
         return settings.lr * (done + 1) / settings.lr_warmup
     progress = (done - settings.lr_warmup) / max(1, total - settings.lr_warmup)
@@ -151,12 +159,36 @@ def _shares(count: int, weights: Sequence[float]) -> Iterator[int]:
         yield own
 
 
-def batch_rows(seed: int, step: int, batch: int, rows: int, mixture: Sequence[tuple[int, float]] = ()) -> list[int]:
-    """`mixture` has each source's rows and weight. Each then goes through its own epochs."""
+def _source_places(start: Position, problems: int, weights: Sequence[float]) -> list[int]:
+    """Return how far each weighted source has been read, once this many problems have been drawn in all."""
+    earlier = chain(start.by_source, repeat(0))
+    shares = zip(earlier, _shares(start.problems, weights), _shares(problems, weights), strict=False)
+    return [place + now - before for place, before, now in shares]
+
+
+def position_after(config: Config, batch: int, step: int, start: Position = START) -> Position:
+    """Return the position after a step, for a run that has had this config and batch size since `start`."""
+    problems = start.problems + (step - start.step) * batch
+    by_source = tuple(_source_places(start, problems, config.data.weights))
+    return Position(step, problems, by_source, _generator_updates(config, step) + update_offset_of(config, start))
+
+
+def update_offset_of(config: Config, start: Position) -> int:
+    return start.generator_updates - _generator_updates(config, start.step)
+
+
+def batch_rows(
+    seed: int, step: int, batch: int, rows: int, mixture: Sequence[tuple[int, float]] = (), start: Position = START
+) -> list[int]:
+    """Return the rows of a step's batch, which go on from `start` whatever the batch size was before it.
+
+    `mixture` has each source's rows and weight. Each source then goes through its own epochs.
+    """
+    drawn = start.problems + (step - 1 - start.step) * batch
     if not mixture:
-        return _rows(seed, range((step - 1) * batch, step * batch), rows)
+        return _rows(seed, range(drawn, drawn + batch), rows)
     sizes, weights = zip(*mixture, strict=True)
-    spans = map(range, _shares((step - 1) * batch, weights), _shares(step * batch, weights))
+    spans = map(range, _source_places(start, drawn, weights), _source_places(start, drawn + batch, weights))
     chosen = []
     for source, places in enumerate(spans):
         first = sum(sizes[:source])

@@ -29,6 +29,7 @@ def print_grades(source: str, config: Config) -> None:
         for future in [graders.submit(case, case.solution) for case in cases]:
             grade = future.result()
             parts = {"parts": grade.parts} if grade.parts else {}
-            print(json.dumps({"correct": grade.correct, "reward": grade.reward, "status": grade.status} | parts))
+            reward = grade.reward if grade.known else None
+            print(json.dumps({"correct": grade.correct, "reward": reward, "status": grade.status} | parts))
             counts[("right" if grade.correct else "wrong") if grade.status == "graded" else grade.status] += 1
     print(*(note.text for note in notes), f"{len(cases)} rows: {dict(counts)}", sep="\n", file=sys.stderr)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -27,11 +28,27 @@ def question_and_gold(problem: Problem) -> tuple[str, str, str]:
     return problem.question, problem.answer, problem.row
 
 
+@dataclass(frozen=True)
+class Source:
+    """What a run records of one source of its data."""
+
+    name: str
+    problems: int
+    fingerprint: str  # of the questions and answers
+    row_fingerprint: str  # of the whole rows, if a function of the user's reads them
+
+    def has_rows_of(self, other: "Source") -> bool:
+        """Return whether both have the same rows, as far as both were read."""
+        read = {self.row_fingerprint, other.row_fingerprint} - {""}
+        return self.fingerprint == other.fingerprint and len(read) < 2
+
+
 @dataclass(frozen=True, eq=False)
 class Problems:
     fingerprint: str  # of all that were stored, in order
     block: bytes | Path  # each as a JSON array of its fields
     bounds: np.ndarray = field(repr=False)  # [problems, 2]
+    sources: tuple[Source, ...] = ()
 
     @staticmethod
     def store(
@@ -40,20 +57,31 @@ class Problems:
         """The fingerprint is of what is `learned_from` each."""
         digest = hashlib.sha256()
         ends = array("q", [0])
+        sources = []
         folder = node_folder() / "data"
         try:
             folder.mkdir(parents=True, exist_ok=True)
             with tempfile.NamedTemporaryFile(dir=folder) as file:
-                for problem in problems:
-                    digest.update(b"\xff".join(map(str.encode, learned_from(problem))))  # no UTF-8 text holds this byte
-                    ends.append(
-                        ends[-1] + file.write(json.dumps([*vars(problem).values()], ensure_ascii=False).encode())
-                    )
+                for name, own in groupby(problems, lambda problem: problem.source):
+                    first = len(ends)
+                    texts = hashlib.sha256()
+                    rows = hashlib.sha256()
+                    has_rows = False
+                    for problem in own:
+                        question, answer, row = map(str.encode, learned_from(problem))
+                        digest.update(b"\xff".join((question, answer, row)))  # No UTF-8 text holds this byte.
+                        texts.update(b"\xff".join((question, answer, b"")))
+                        rows.update(row)
+                        has_rows |= bool(row)
+                        stored = json.dumps([*vars(problem).values()], ensure_ascii=False).encode()
+                        ends.append(ends[-1] + file.write(stored))
+                    of_rows = rows.hexdigest()[:16] if has_rows else ""
+                    sources.append(Source(name, len(ends) - first, texts.hexdigest()[:16], of_rows))
                 file.flush()
                 block = Path(file.name).read_bytes() if ends[-1] < _SMALL else _share(Path(file.name))
         except OSError as error:
             raise InputError(f"{folder}: {error.strerror}; set TMPDIR to a folder with room") from None
-        return Problems(digest.hexdigest()[:16], block, np.stack([ends[:-1], ends[1:]], axis=1))
+        return Problems(digest.hexdigest()[:16], block, np.stack([ends[:-1], ends[1:]], axis=1), tuple(sources))
 
     def select(self, rows: Iterable[int]) -> "Problems":
         return replace(self, bounds=self.bounds[list(rows)])
@@ -69,7 +97,7 @@ class Problems:
         return map(self.__getitem__, range(len(self)))
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Problems, (self.fingerprint, self.block, self.bounds)
+        return Problems, (self.fingerprint, self.block, self.bounds, self.sources)
 
     @cached_property
     def _bytes(self) -> bytes | mmap.mmap:

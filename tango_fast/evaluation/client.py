@@ -140,4 +140,5 @@ def _review(steps: tuple[str, ...], written: Sequence[Written], readings: Sequen
         correct=fmean(finals) > 0.5 if finals else None,
         approval=sum(finals) / len(written),
         verifications=tuple(each.text for each in written if not each.too_long),
+        failed=2 * sum(verdict.failed for verdict in verdicts) > len(verdicts),
     )

@@ -12,10 +12,12 @@ from typing import Any
 import numpy as np
 
 from tango_fast.config import Config, Role, Settings
+from tango_fast.errors import warn
 from tango_fast.evaluation.cases import Case
 from tango_fast.evaluation.scoring import Judged, Solved
 from tango_fast.evaluation.step_truth import RESAMPLES, Figure, Tally, step_figures, with_ends
 from tango_fast.model.origin import step_of
+from tango_fast.records import FAILED, NEEDS_CORRECT
 from tango_fast.runtime.files import atomic_folder, json_lines, write_json, write_text
 
 FORMAT = 1
@@ -33,6 +35,7 @@ class BenchmarkScore:
     role: Role
     figures: Mapping[str, Figure]
     counts: Mapping[str, int]  # of samples that went wrong, by the cause
+    unscored: str = ""  # why some or all of the figures are missing
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,11 @@ class Summary:
         stored = json.loads((folder / SUMMARY).read_bytes())
         benchmarks = {name: BenchmarkScore(**each) for name, each in stored["benchmarks"].items()}
         return Summary(stored["models"], stored.get("run"), stored.get("step"), stored["settings"], benchmarks)
+
+    def warn_of_missing_scores(self) -> None:
+        for name, benchmark in self.benchmarks.items():
+            if benchmark.unscored:
+                warn("%s has no score, because %s", name, benchmark.unscored)
 
     @property
     def flat(self) -> dict[str, float]:
@@ -134,7 +142,21 @@ def _of_generator(rows: Sequence[Solved]) -> BenchmarkScore:
     samples = [sample for row in rows for sample in (row.greedy, *row.samples) if sample]
     counts = {"truncated": sum(each.truncated for each in samples), "too_long": sum(each.too_long for each in samples)}
     counts |= {key: sum(sample.status == key for sample in samples) for key in ("no_answer", "timeout", "error")}
-    return BenchmarkScore(len(rows), "generator", {name: wilson(each) for name, each in scores.items() if each}, counts)
+    unscored = _mostly_failed("verifier.verdict", [sample.review.failed for sample in samples if sample.review])
+    if unscored:
+        scores.pop(f"verifier@{k}", None)
+    ungraded = _mostly_failed("grading.reward", [sample.status in FAILED for sample in samples])
+    if any(sample.status == "ambiguous" for sample in samples):
+        ungraded = f"grading.reward gave a score of 2 or more, {NEEDS_CORRECT}"
+    figures = {name: wilson(values) for name, values in scores.items() if values and not ungraded}
+    return BenchmarkScore(len(rows), "generator", figures, counts, ungraded or unscored)
+
+
+def _mostly_failed(key: str, failed: Sequence[bool]) -> str:
+    """Return the reason why there is no score if over half of a function's calls failed, and otherwise nothing."""
+    return (
+        f"{key} failed or timed out on {sum(failed)} of {len(failed)} samples" if 2 * sum(failed) > len(failed) else ""
+    )
 
 
 def _of_verifier(rows: Sequence[Judged]) -> BenchmarkScore:
@@ -153,7 +175,9 @@ def _of_verifier(rows: Sequence[Judged]) -> BenchmarkScore:
     if rows[0].labels and not sound.all():
         figures["step_f1"] = step_figures([Tally.of(row.labels, row.review.judgements) for row in rows])["step_f1"]
     too_long = sum(not row.review.verifications and row.review.score is None for row in rows)
-    return BenchmarkScore(len(rows), "verifier", figures, {"unreadable": int((~read).sum()), "too_long": too_long})
+    counts = {"unreadable": int((~read).sum()), "too_long": too_long}
+    unscored = _mostly_failed("verifier.verdict", [row.review.failed for row in rows])
+    return BenchmarkScore(len(rows), "verifier", {} if unscored else figures, counts, unscored)
 
 
 def _bootstrap(combine: Callable[[Any, Any], Any], hits: np.ndarray, sound: np.ndarray) -> Figure:

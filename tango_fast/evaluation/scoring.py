@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from tango_fast.evaluation.cases import Case
 from tango_fast.evaluation.client import InferenceClient, Written
-from tango_fast.records import Review
+from tango_fast.records import Grade, Review
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,10 +58,7 @@ def _solved(client: InferenceClient, cases: Sequence[Case]) -> Iterator[Solved]:
     sampled = [(case.problem.question, each.text) for case, row in pairs for each in row[greedy:]]
     reviews = iter(client.verify(sampled, settings.votes) if settings.votes else ())
     for (case, row), futures in zip(pairs, grades, strict=True):
-        graded = [
-            Sample(**vars(each), correct=future.result().correct, status=future.result().status)
-            for each, future in zip(row, futures, strict=True)
-        ]
+        graded = [_graded(sample, future.result()) for sample, future in zip(row, futures, strict=True)]
         samples = [replace(sample, review=next(reviews, None)) for sample in graded[greedy:]]
         question = case.problem.question
         solved = Solved(
@@ -72,6 +69,10 @@ def _solved(client: InferenceClient, cases: Sequence[Case]) -> Iterator[Solved]:
             choice = client.choose(question, [sample.text for sample in samples], own, case.check or "math")
             solved = replace(solved, majority=choice.majority, chosen=choice.chosen if own else None)
         yield solved
+
+
+def _graded(written: Written, grade: Grade) -> Sample:
+    return Sample(**vars(written), correct=grade.correct, status="ambiguous" if grade.is_ambiguous else grade.status)
 
 
 def _judged(client: InferenceClient, cases: Sequence[Case]) -> Iterator[Judged]:

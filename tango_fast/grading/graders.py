@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 from typing import TypeVar
 
 from tango_fast.config import Check, Config
+from tango_fast.errors import InputError
 from tango_fast.grading.pool import Pool
 from tango_fast.grading.worker import (
     Asked,
@@ -17,7 +18,7 @@ from tango_fast.grading.worker import (
     read_own_verdict,
     read_steps,
 )
-from tango_fast.records import Grade, Problem, StepLabels, Verdict
+from tango_fast.records import NEEDS_CORRECT, Grade, Problem, StepLabels, Verdict
 from tango_fast.runtime.functions import FunctionSource
 from tango_fast.runtime.trace import Trace
 from tango_fast.text.parsing import Stepped, answer_boxes, read_verdict, step_texts
@@ -51,6 +52,10 @@ class Graders:
     def submit(self, problem: Problem, response: str, check: Check = "") -> Future[Grade]:
         if (check or not self._rewards.function) and not answer_boxes(response):
             return _done(Grade(0.0, "no_answer"))
+        if names_steps(self.source) and not check:
+            response = self.cut(response).result()
+            if getattr(response, "failed", False):  # The reward would score a solution without its steps.
+                return _done(Grade(0.0, "error"))
         return self._rewards.ask(self._asked(problem, response, check))
 
     def cut(self, solution: str) -> Future[str]:
@@ -68,13 +73,19 @@ class Graders:
             return _done(read_verdict(verification, len(steps), solution_format))
         return self._readers.ask(Asked(_NO_PROBLEM, verification, steps=steps))
 
-    def try_on(self, solutions: Iterable[tuple[Problem, str]]) -> None:
+    def try_on(self, solutions: Iterable[tuple[Problem, str]], needs_labels: bool = False) -> None:
+        """Refuse a function of the user's that fails on all of these solutions."""
         solutions = list(solutions)
         texts = (Asked(_NO_PROBLEM, text) for _, text in solutions)
         self._cutters.refuse_if_all_fail(texts, "it must return parts of the response, in order")
         unreadable = Asked(_NO_PROBLEM, "I cannot tell.", steps=["First this.", "Then that."])
         self._readers.refuse_if_all_fail([unreadable], "it must return a judgement for each step, or None")
-        self._rewards.refuse_if_all_fail((self._asked(*each) for each in solutions), "mend it")
+        self.try_reward(solutions, "fix it", needs_labels)
+
+    def try_reward(self, solutions: Iterable[tuple[Problem, str]], remedy: str, needs_labels: bool) -> None:
+        grade = self._rewards.refuse_if_all_fail((self._asked(*solution) for solution in solutions), remedy)
+        if needs_labels and grade and grade.is_ambiguous:
+            raise InputError(f"grading.reward gave the score {grade.reward:g}, {NEEDS_CORRECT}")
 
     def _asked(self, problem: Problem, response: str, check: Check = "") -> Asked:
         wanted = names_steps(self.source) and not check

@@ -4,25 +4,30 @@ One that overruns is killed and replaced.
 """
 
 import os
+import sys
 import threading
+import time
 from collections import deque
-from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 from tango_fast.config import Config
-from tango_fast.errors import InputError, RunError, log
+from tango_fast.errors import InputError, log
 from tango_fast.grading.worker import Asked, Failure, Reader, serve
 from tango_fast.runtime.functions import NO_FUNCTION, FunctionSource
 from tango_fast.runtime.processes import Worker
 from tango_fast.runtime.progress import note_progress
+from tango_fast.runtime.redaction import redacted
 from tango_fast.runtime.trace import Trace
 
 T = TypeVar("T")
 _START_SECONDS = 120
 _REPORTED = 20  # different errors, after which a pool only counts them
 _IN_FLIGHT = 64  # calls of an async function, in each process
+_RETRY_GROUPS = 8
+_ASYNC_SPARE_SECONDS = 1.0
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
@@ -50,28 +55,39 @@ class Pool(Generic[T]):
         self._reported: set[str] = set()
         self._waiting: deque[tuple[Asked, Future[T]]] = deque()
         self.source = source or NO_FUNCTION
+        self._output = _OutputRelay()
+        self._failed_start: tuple[float, Failure | None] = 0.0, None
+        self._is_closed = False
         if self.function and not source:
-            self._threads.submit(self._start, None).result()
+            started = self._threads.submit(self._start, None).result()
+            if isinstance(started, Failure):
+                self.close()
+                raise InputError(
+                    f"a grader did not start ({started.cause or 'it hung'}): check {key} = {self.function!r}"
+                )
 
     def close(self) -> None:
+        self._is_closed = True
         self._threads.shutdown(cancel_futures=True)
         for _, future in self._waiting:
             future.cancel()
         for worker in self._workers.values():
             worker.kill()
+        self._output.close()
 
-    def refuse_if_all_fail(self, calls: Iterable[Asked], remedy: str) -> None:
-        """Tries the user's function before any model loads."""
+    def refuse_if_all_fail(self, calls: Iterable[Asked], remedy: str) -> T | None:
+        """Try the user's function before any model loads, and return its first answer."""
         causes = []
         for asked in calls if self.function else ():
-            (reply,) = self._threads.submit(self._exchange, [asked]).result()
+            ((_, reply),) = self._threads.submit(list, self._exchange({0: asked})).result()
             if not isinstance(reply, Failure):
-                return
+                return reply
             causes.append(reply.cause or f"it takes longer than grading.timeout = {self._limits.timeout:g} seconds")
         if causes:
             raise InputError(
                 f"{self._key} = {self.function!r} fails on every row that was tried ({causes[0]}): {remedy}"
             )
+        return None
 
     def ask(self, asked: Asked) -> Future[T]:
         future: Future[T] = Future()
@@ -92,14 +108,14 @@ class Pool(Generic[T]):
                     taken.append((asked, future))
         try:
             with self._trace.span("grade", lane=threading.current_thread().name):
-                replies = self._exchange([asked for asked, _ in taken]) if taken else []
+                for index, reply in self._exchange({index: asked for index, (asked, _) in enumerate(taken)}):
+                    note_progress()
+                    asked, future = taken[index]
+                    future.set_result(self._after(reply, asked) if isinstance(reply, Failure) else reply)
         except Exception as error:
             for _, future in taken:
-                future.set_exception(error)
-            return
-        for (asked, future), reply in zip(taken, replies, strict=True):
-            note_progress()
-            future.set_result(self._after(reply, asked) if isinstance(reply, Failure) else reply)
+                if not future.done():
+                    future.set_exception(error)
 
     def _after(self, failure: Failure, asked: Asked) -> T:
         """Each cause is logged once."""
@@ -111,26 +127,92 @@ class Pool(Generic[T]):
             )
         return self._failed(failure, asked)
 
-    def _exchange(self, calls: list[Asked]) -> list[T | Failure]:
-        worker = self._workers.get(threading.get_ident())
-        if worker is None or worker.process.poll() is not None:
-            worker = self._start(self.source)
-        with suppress(OSError):  # its death is told below
-            worker.connection.send(calls)
-        # An async call times out by itself, unless it blocks its loop.
-        replies = _reply(worker, 2 * self._limits.timeout + 1 if self.source.is_async else self._limits.timeout)
-        return [replies] * len(calls) if isinstance(replies, Failure) else replies
+    def _exchange(self, calls: Mapping[int, Asked]) -> Iterator[tuple[int, T | Failure]]:
+        """Yield the number and the answer of each call, as they come.
 
-    def _start(self, known: FunctionSource | None) -> Worker:
-        worker = Worker(serve, self._read, self.function, known, self._limits, env=os.environ | _ONE_THREAD)
+        A call that blocks or ends its process takes the unanswered ones with it. Those are run again in smaller
+        groups, until the call that is to blame fails alone.
+        """
+        if not calls:
+            return
+        worker = self._running_worker()
+        if isinstance(worker, Failure):
+            yield from ((number, worker) for number in calls)
+            return
+        with suppress(OSError):  # its death is reported below
+            worker.connection.send(list(calls.values()))
+        numbers = list(calls)
+        unanswered = list(calls)
+        while unanswered:
+            if self._is_closed:
+                raise CancelledError
+            # An async call times out by itself, unless it blocks its loop.
+            reply = _reply(worker, self._limits.timeout + (_ASYNC_SPARE_SECONDS if self.source.is_async else 0))
+            if isinstance(reply, Failure):
+                break
+            unanswered.remove(numbers[reply[0]])
+            yield numbers[reply[0]], reply[1]
+        if len(unanswered) == 1:
+            yield unanswered[0], reply
+            return
+        size = max(1, len(unanswered) // _RETRY_GROUPS)
+        for first in range(0, len(unanswered), size):
+            yield from self._exchange({number: calls[number] for number in unanswered[first : first + size]})
+
+    def _running_worker(self) -> Worker | Failure:
+        """Return this thread's process, which is started if it has none.
+
+        If it fails to start twice in a row, calls fail at once for a while, so that the run can save and stop soon.
+        """
+        worker = self._workers.get(threading.get_ident())
+        if worker and worker.process.poll() is None:
+            return worker
+        failed_at, failure = self._failed_start
+        if failure and time.monotonic() < failed_at + self._limits.timeout:
+            return failure
+        started = self._start(self.source)
+        if isinstance(started, Failure):
+            started = self._start(self.source)
+        if isinstance(started, Worker):
+            return started
+        failure = Failure("error", f"its process did not start: {started.cause or 'it hung'}")
+        self._failed_start = time.monotonic(), failure
+        return failure
+
+    def _start(self, known: FunctionSource | None) -> Worker | Failure:
+        output = self._output.descriptor()
+        arguments = self._key, self._read, self.function, known, self._limits, output
+        worker = Worker(serve, *arguments, env=os.environ | _ONE_THREAD, fds=[output])
         reply = _reply(worker, _START_SECONDS)
-        if isinstance(reply, Failure):  # scoring every answer 0 would train on noise
+        note_progress()
+        if isinstance(reply, Failure):
             worker.kill()
-            failure = RunError if known else InputError
-            raise failure(f"a grader did not start ({reply.cause or 'it hung'}): check {self._key} = {self.function!r}")
+            return reply
         self.source = reply
         self._workers[threading.get_ident()] = worker
         return worker
+
+
+class _OutputRelay:
+    """A pipe whose lines go to stderr as redacted plain text, so that a `print` cannot spoil a command's output."""
+
+    def __init__(self) -> None:
+        self._reading, self._writing = (os.fdopen(end, mode) for end, mode in zip(os.pipe(), ("rb", "wb"), strict=True))
+        self._thread = threading.Thread(target=self._relay, name="grader output", daemon=True)
+        self._thread.start()
+
+    def descriptor(self) -> int:
+        return self._writing.fileno()
+
+    def close(self) -> None:
+        self._writing.close()
+        self._thread.join(1.0)  # A process that the user's code has detached may keep the pipe open.
+
+    def _relay(self) -> None:
+        with self._reading:
+            while line := self._reading.readline(2**16):
+                with suppress(OSError, ValueError):  # The terminal may be gone, but the pipe must still be emptied.
+                    sys.stderr.write(redacted(line.decode(errors="replace")))
 
 
 def _reply(worker: Worker, seconds: float) -> Any:

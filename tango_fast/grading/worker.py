@@ -3,23 +3,30 @@
 import asyncio
 import inspect
 import json
-import math
+import os
 import resource
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import sys
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from multiprocessing.connection import Connection
 from numbers import Real
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from tango_fast.config import Check, GradingConfig
-from tango_fast.errors import described
 from tango_fast.grading.checks import check_response
 from tango_fast.records import Grade, Problem, StepLabels, Verdict
-from tango_fast.runtime.functions import NO_FUNCTION, FunctionSource, load_function, wanted
+from tango_fast.runtime.functions import NO_FUNCTION, FunctionSource, RecordedModules, load_function, wanted
 from tango_fast.runtime.processes import end_descendants_with_this_process
+from tango_fast.runtime.redaction import describe_user_error
 from tango_fast.text.parsing import Stepped, with_whole_fences
 
 T = TypeVar("T")
 _POSITIONAL = ("question", "answer", "response")
+# These functions run where there may be no problem, and must never see its answer.
+_TEXT_ARGUMENTS = {
+    "generator.step_style": ("response", "text", "solution_str"),
+    "verifier.verdict": ("text", "steps", "response", "solution_str"),
+}
+_LARGEST_REWARD = 1e15  # Its square is still finite in float32.
 
 
 class Asked(NamedTuple):
@@ -68,7 +75,7 @@ def _arguments(asked: Asked) -> dict[str, object]:
     }
 
 
-def _users(name: str, known: FunctionSource | None) -> tuple[Callable[[Asked], object], FunctionSource]:
+def _users(key: str, name: str, known: FunctionSource | None) -> tuple[Callable[[Asked], object], FunctionSource]:
     """A function whose names are not ours gets the question, the answer and the response in that order."""
     function, source = load_function(name, known)
     try:
@@ -79,6 +86,10 @@ def _users(name: str, known: FunctionSource | None) -> tuple[Callable[[Asked], o
         except TypeError:
             raise unnamed from None
         names = ()
+    offered = _TEXT_ARGUMENTS.get(key)
+    if offered and not (names and set(names) <= set(offered)):
+        taken = ", ".join(names or inspect.signature(function).parameters)
+        raise TypeError(f"it takes {taken}, but may ask only for {', '.join(offered)}")
 
     def called(asked: Asked) -> object:
         arguments = _arguments(asked)
@@ -106,8 +117,8 @@ def _for_each_step(value: object, asked: Asked, what: str) -> list[Any]:
 
 
 def _finite(value: Any) -> float:
-    if not math.isfinite(float(value)):
-        raise ValueError(f"the reward is {float(value)}")
+    if not abs(float(value)) <= _LARGEST_REWARD:
+        raise ValueError(f"the reward is {float(value):g}, but must be a number within ±{_LARGEST_REWARD:g}")
     return float(value)
 
 
@@ -116,7 +127,7 @@ def read_grade(value: Any, asked: Asked) -> Grade:
     step_rewards = []
     if isinstance(value, Mapping):
         numbers = ((str(name), part) for name, part in value.items() if isinstance(part, Real) and name != "score")
-        parts = {name: float(part) for name, part in numbers if math.isfinite(part)}
+        parts = {name: float(part) for name, part in numbers if abs(float(part)) <= _LARGEST_REWARD}
         if value.get("correct") is not None:
             if value["correct"] not in (True, False):
                 raise TypeError(f"its correct is {value['correct']!r:.40}, not true or false")
@@ -160,15 +171,28 @@ def read_steps(value: object, asked: Asked) -> Stepped:
 
 
 def serve(
-    parent: Connection, read: Reader[object], name: str, known: FunctionSource | None, limits: GradingConfig
+    parent: Connection,
+    key: str,
+    read: Reader[object],
+    name: str,
+    known: FunctionSource | None,
+    limits: GradingConfig,
+    output: int,
 ) -> None:
-    """Sends first the function's source or a Failure, and then a list of answers to each list of calls."""
+    """Send the function's source or a Failure, and then answer each list of calls with one (index, answer) a call.
+
+    All that the process prints goes to the file descriptor `output`.
+    """
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(output, stream.fileno())
+    sys.stdout = sys.stderr  # It is line-buffered, so nothing is lost when the process is killed.
     try:
         if name:
             end_descendants_with_this_process()
-        function, source = _users(name, known) if name else (None, NO_FUNCTION)
-    except Exception as error:
-        parent.send(Failure("error", described(error)))
+            sys.meta_path.insert(0, RecordedModules(known.modules if known else {}))
+        function, source = _users(key, name, known) if name else (None, NO_FUNCTION)
+    except BaseException as error:
+        parent.send(Failure("error", describe_user_error(error)))
         return
 
     def call(asked: Asked) -> Any:
@@ -179,17 +203,14 @@ def serve(
     def answer(asked: Asked) -> object:
         try:
             return read(call(asked), asked)
-        except Exception as error:
-            return Failure("error", described(error))
+        except BaseException as error:
+            return Failure("error", describe_user_error(error))
 
     async def awaited(asked: Asked) -> object:
         try:
-            return read(await asyncio.wait_for(call(asked), limits.timeout), asked)
-        except Exception as error:
-            return Failure("timeout") if isinstance(error, TimeoutError) else Failure("error", described(error))
-
-    async def together(calls: Sequence[Asked]) -> list[object]:
-        return await asyncio.gather(*map(awaited, calls))
+            return read(await call(asked), asked)
+        except BaseException as error:
+            return Failure("error", describe_user_error(error))
 
     limit = int(limits.memory_gib * 2**30)
     resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
@@ -197,4 +218,32 @@ def serve(
     runner = asyncio.Runner()  # one loop for good, since a user's client may keep its connections
     while True:
         calls = parent.recv()
-        parent.send(runner.run(together(calls)) if source.is_async and not calls[0].check else [answer(*calls)])
+        if source.is_async and not calls[0].check:
+            runner.run(_answer_together(parent, list(map(awaited, calls)), limits.timeout))
+        else:
+            parent.send((0, answer(*calls)))
+
+
+async def _answer_together(parent: Connection, calls: Sequence[Awaitable[object]], timeout: float) -> None:
+    """Run async calls at once, and send each answer as soon as it is ready.
+
+    A call may be waiting for the user's own rate limit, so none times out while others keep finishing. When none has
+    finished for `timeout` seconds, only the oldest is cancelled, since it may hold the slot that the rest wait for.
+    The wait halves with each further cancellation in a row, so calls that all hang end within three timeouts.
+    """
+
+    async def run(index: int) -> None:
+        answer = await calls[index]
+        if unanswered.pop(index, None):  # Otherwise it has timed out.
+            parent.send((index, answer))
+
+    unanswered = {index: asyncio.create_task(run(index)) for index in range(len(calls))}
+    cancelled_in_a_row = 0
+    while unanswered:
+        seconds = timeout / 2 ** max(0, cancelled_in_a_row - 1)
+        finished, _ = await asyncio.wait(unanswered.values(), timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        cancelled_in_a_row = 0 if finished else cancelled_in_a_row + 1
+        if not finished:
+            oldest = min(unanswered)
+            unanswered.pop(oldest).cancel()
+            parent.send((oldest, Failure("timeout")))

@@ -13,6 +13,7 @@ from tango_fast.evaluation.client import InferenceClient
 from tango_fast.inference.service import InferenceService
 from tango_fast.records import Choice, Review
 from tango_fast.run.folder import Row
+from tango_fast.runtime.redaction import plain_text
 from tango_fast.text.parsing import answer_boxes, as_solution, solution_steps, split_steps, thinking_end
 
 
@@ -138,5 +139,5 @@ def _print(record: Row, lines: Sequence[str], as_json: bool) -> None:
     print(
         json.dumps(json.loads(json.dumps(record, default=str), parse_constant=lambda _: None))  # an id may be NaN
         if as_json
-        else re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", "\n".join(lines)) + "\n"
+        else plain_text("\n".join(lines)) + "\n"
     )

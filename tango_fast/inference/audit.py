@@ -17,7 +17,7 @@ import numpy as np
 
 from tango_fast.config import ROLES, Config
 from tango_fast.data.load import Needs, load_problems
-from tango_fast.errors import InputError, log
+from tango_fast.errors import InputError, RunError, log
 from tango_fast.evaluation.cases import Case, load_cases, spread
 from tango_fast.evaluation.client import InferenceClient, request
 from tango_fast.evaluation.figures import SUMMARY
@@ -85,6 +85,10 @@ def audit(client: InferenceClient, cases: Sequence[Case], continuations: int) ->
     grades = [_worth(client, case, row) for case, row in zip(cases, sampled, strict=True)]
     pairs = list(zip(cases, solutions, strict=True))
     reviews = client.verify([(case.problem.question, solution.text) for case, solution in pairs], votes=1)
+    failures = {"grading.reward": grades.count(None), "verifier.verdict": sum(review.failed for review in reviews)}
+    for key, failed in failures.items():
+        if 2 * failed > len(cases):
+            raise RunError(f"{key} failed or timed out on {failed} of {len(cases)} solutions: fix what the log shows")
     starts = [(case, prefix) for case, solution in pairs for prefix in _prefixes(solution)]
     continued = _continued(client, starts, range(continuations))
     worths = (_worth(client, case, row) for (case, _), row in zip(starts, continued, strict=True))

@@ -4,8 +4,8 @@ answers.jsonl is the journal: each answer is added as it comes, and the file is 
 """
 
 import json
-from collections import Counter
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -24,15 +24,16 @@ from tango_fast.inference.service import InferenceService
 from tango_fast.inference.teachers import Reply, Teacher, local_teacher, remote_teacher, unanswered
 from tango_fast.records import Problem
 from tango_fast.run.folder import Row, held
-from tango_fast.run.migrate import paid_replies, was_refused
+from tango_fast.run.migrate import PAID_REPLIES, paid_replies, was_refused
 from tango_fast.run.record import read_record
 from tango_fast.runtime import signals
-from tango_fast.runtime.files import json_lines, write_text
+from tango_fast.runtime.files import json_lines, set_aside, unused, write_text
 from tango_fast.text.parsing import WELL_FORMED, solution_format, step_texts
 from tango_fast.training.build import Job
 from tango_fast.training.start import ANSWERS, KEPT, prepare
 
 _MOST_REFUSALS = 64  # in a row; more are not the rows' fault
+_DECIDE_GRADES = ("data.train", "grading.tolerance")  # as do the user's functions
 _FEWEST_GRADES = 32  # Failures of the user's function stop a run early only after this many answers.
 
 
@@ -45,12 +46,14 @@ def distill(config: Config) -> None:
     service = None if config.distill.endpoint else InferenceService(config, job.models, reward)
     with held(folder), signals.listening(*signals.STOPS), closing(Graders(config, job.functions)) as graders:
         answers = _read_journal(folder / ANSWERS)
+        if any(change.key in (*_DECIDE_GRADES, *job.functions) for change in opening.changes):
+            answers = _match_to_problems(answers, job, folder)
         refused_before = {index for index, row in answers.items() if row.get("refused", was_refused(row))}
         answers = {index: row for index, row in answers.items() if index not in refused_before}
         record = replace(opening.record, paths=service.paths if service else "an endpoint")
         replace(opening, record=record).made(len(answers))
         paid = {index: Reply(**reply) for index, reply in paid_replies(folder) if index not in answers}
-        paid |= {index: _reply_in(row) for index, row in answers.items() if row.get("failed")}  # to be graded again
+        paid |= {index: _reply_in(row) for index, row in answers.items() if row.get("failed") or row.get("regrade")}
         answers = {index: row for index, row in answers.items() if index not in paid}
         left = [index for index in range(len(job.problems)) if index not in answers and index not in paid]
         refusals: dict[int, Row] = {}
@@ -74,11 +77,14 @@ def distill(config: Config) -> None:
                 (refusals if reply.refused else answers)[index] = row
                 journal.write("" if reply.refused else json_lines([row]))
                 failures.update([row["failed"]] if "failed" in row else [])
-                if len(answers) >= _FEWEST_GRADES and (fault := fault or _function_fault(failures, len(answers))):
+                if len(answers) >= _FEWEST_GRADES:
+                    fault = fault or _function_fault(failures, len(answers))
+                if fault:
                     stop.set()
         if signals.requested():
             raise Stopped(signals.requested(), "stopped: run the same command to go on")
-        if fault := fault or _function_fault(failures, len(answers)):
+        fault = fault or _function_fault(failures, len(answers))
+        if fault:
             replace(read_record(folder), fault=fault).write()  # A resume then accepts the fixed function.
             raise RunError(fault.message)
         rows = [row for _, row in sorted((answers | refusals).items())]
@@ -89,6 +95,29 @@ def distill(config: Config) -> None:
             first = min(by_chance or refusals)
             raise unanswered(config, f"row {first + 1} and {len(refusals) - 1} more", refusals[first]["fault"])
         _select(rows, folder / KEPT, config.distill.keep if role == "generator" else "agrees")
+
+
+def _match_to_problems(answers: Mapping[int, Row], job: Job, folder: Path) -> dict[int, Row]:
+    """Give each saved answer to the problem that now has its question, and mark it to be graded again.
+
+    If any answer has moved or lost its problem, the old journal is kept under another name.
+    """
+    verifying = job.config.distill.role == "verifier"
+    by_prompt: dict[tuple[str, str], deque[Row]] = defaultdict(deque)
+    for _, row in sorted(answers.items()):
+        by_prompt[row["question"], row["response"] if verifying else ""].append(row)
+    matched = {}
+    for index, problem in enumerate(job.problems):
+        rows = by_prompt.get((problem.question, problem.solution if verifying else ""))
+        if rows:
+            matched[index] = rows.popleft()
+    if matched != answers:
+        write_text(unused(folder / ANSWERS), json_lines(answers.values()))
+        if (folder / PAID_REPLIES).exists():  # It knows its rows only by their numbers.
+            set_aside(folder / PAID_REPLIES)
+    matched = {index: row | {"index": index, "regrade": True} for index, row in matched.items()}
+    write_text(folder / ANSWERS, json_lines(matched.values()))
+    return matched
 
 
 def _function_fault(failures: Counter[str], answers: int) -> Fault | None:

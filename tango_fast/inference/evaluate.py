@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import fmean
@@ -12,9 +13,10 @@ from tango_fast.errors import InputError, log, noting, show
 from tango_fast.evaluation.cases import MEANS, load_cases, published
 from tango_fast.evaluation.figures import Summary, save_evaluation, summary_of
 from tango_fast.evaluation.scoring import score
-from tango_fast.grading.graders import reward_of
+from tango_fast.grading.graders import Graders
 from tango_fast.inference.service import InferenceService
 from tango_fast.run.folder import check_empty, new_folder
+from tango_fast.training.inputs import try_reward_on_benchmarks
 
 _PUBLISHED = ("pass@1", "f1")  # the kinds of figure that the paper gives
 
@@ -31,18 +33,20 @@ def evaluate(config: Config, out: Path | None) -> Summary:
     if not config.eval.benchmarks:
         raise InputError("no benchmark is named: add some, as in `math out_of_domain processbench` or math500:FILE")
     check_empty(out)
-    with noting() as notes:
-        reward = reward_of(config)
+    with noting() as notes, closing(Graders(config)) as graders:
+        reward = graders.source
         cases = load_cases(config, Needs.of(reward), config.data.where)
         if config.grading.reward:
             log.info("answers are graded by %s, not by the benchmarks' own checks", config.grading.reward)
             cases = [replace(case, check="") for case in cases]
+        try_reward_on_benchmarks(config, graders, cases)
         roles: set[Role] = {"generator" if case.solution is None else "verifier" for case in cases}
         service = InferenceService.of(config, sorted(roles | {"verifier"} if config.eval.votes else roles), reward)
     show(notes)
     with service.started() as (client, _):
         rows = score(client, cases)
     summary = summary_of(config, rows)
+    summary.warn_of_missing_scores()
     out = out or new_folder("eval")
     save_evaluation(out.resolve(), summary, rows)
     log.info("every sample is in %s", out)
@@ -60,6 +64,8 @@ def table(summary: Summary, row: PaperRow) -> Iterator[str]:
     last = f"paper ({row})" if paper else ""
     yield f"{'benchmark':28}{'cases':>6}  {'figure':23}{'%':>6}  {'95% interval':14}{last}"
     for name, each in benchmarks.items():
+        if each.unscored:
+            yield f"{name:28}{each.cases:>6}  no score: {each.unscored}"
         for kind, (value, low, high) in each.figures.items():
             yield line(name, each.cases, kind, value, f"{100 * low:.1f} to {100 * high:.1f}")
     for group, names in MEANS.items():

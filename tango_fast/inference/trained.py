@@ -17,6 +17,7 @@ from tango_fast.model.origin import PROMPT_KEYS, settings_of
 from tango_fast.run.export import export
 from tango_fast.run.folder import METRICS, RECORD, read_log, template_copy
 from tango_fast.run.record import read_record
+from tango_fast.runtime.functions import PICKLED
 
 
 def config_for(target: str | Path, overrides: Overrides = (), scores: bool = False) -> Config:
@@ -28,8 +29,9 @@ def config_for(target: str | Path, overrides: Overrides = (), scores: bool = Fal
     run = _run_of(Path(target).expanduser())
     own = run and read_record(run).config.grading.reward
     if own and "grading.reward" not in asked and not have_own_checks(config):
+        named = "FILE.py:function (reward=… in Python)" if f"{PICKLED}:" in own else own
         raise InputError(
-            f"the run was graded by its own reward, and a folder never makes code run: add grading.reward={own}, or "
+            f"the run was graded by its own reward, and a folder never makes code run: add grading.reward={named}, or "
             "grading.reward= for the maths grader"
         )
     if not config.eval.benchmarks:
@@ -89,7 +91,7 @@ def _exported(run: Path, checkpoint: Path, asked: Settings) -> Path:
     out = Path(tempfile.mkdtemp(prefix="tango-export-", dir=run if os.access(run, os.W_OK) else None))
     record = read_record(run)
     atexit.register(shutil.rmtree, out, ignore_errors=True)
-    for role in (role for role in record.models if not record.config.roles[role].frozen):
+    for role in (role for role in record.trained if role in record.config.roles):
         export(run, role, out / role, int(named[1]), trust_remote_code=asked.get(f"{role}.trust_remote_code") is True)
     return out
 
@@ -110,7 +112,7 @@ def _of_run(folder: Path, asked: Settings) -> dict[str, object]:
         }
         if role in record.models:
             values[f"{role}.template"] = str(template_copy(folder, role))
-        if record.command == "distill" or role not in record.models or settings.frozen:
+        if role not in record.trained or role not in stored.roles:
             values[f"{role}.model"] = record.models.get(role, settings.model)
         elif (folder / role).is_dir():
             values[f"{role}.model"] = str(folder / role)

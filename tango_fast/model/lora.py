@@ -90,6 +90,11 @@ def adapter_names(name: str) -> tuple[str, str]:
     return f"{module}.lora_A.default.{kind}", f"{module}.lora_B.default.{kind}"
 
 
+def trained_shapes(shape: Shape, rank: int) -> dict[str, tuple[int, ...]]:
+    """Return the shapes of the weights that a role with this LoRA rank trains, and its checkpoints hold."""
+    return adapter_shapes(shape, rank) if rank else shape.parameters
+
+
 def adapter_shapes(shape: Shape, rank: int) -> dict[str, tuple[int, ...]]:
     shapes: dict[str, tuple[int, ...]] = {}
     for module in targets(shape.skeleton):

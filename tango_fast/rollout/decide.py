@@ -39,6 +39,7 @@ class Progress(NamedTuple):
     step: int
     missing: int  # episodes
     last_started: Mapping[Role, int]  # the last step that each engine has begun
+    update_offset: int = 0  # as `plan_step` takes it
     rounds: int = 0
     idle_rounds: int = 0  # in a row, with no engine busy
 
@@ -90,7 +91,8 @@ def decide(config: Config, plan: Plan, progress: Progress, reports: Sequence[Rep
         """The steps up to `last` that need the role's engine, and that it could begin."""
         last = min(last, last_started["generator"] if role == "verifier" else config.run.steps)
         steps = range(max(step, last_started[role] + 1), last + 1)
-        return [each for each in steps if role == "generator" or plan_step(config, each).verifications]
+        plans = (plan_step(config, number, update_offset=progress.update_offset) for number in steps)
+        return [planned.step for planned in plans if role == "generator" or planned.verifications]
 
     starts = []
     for role in last_started:
@@ -103,7 +105,8 @@ def decide(config: Config, plan: Plan, progress: Progress, reports: Sequence[Rep
             busy |= {role}
 
     idle_rounds = 0 if busy else progress.idle_rounds + 1
-    progress = Progress(step, progress.missing - len(arrived.episodes), last_started, progress.rounds + 1, idle_rounds)
+    missing = progress.missing - len(arrived.episodes)
+    progress = Progress(step, missing, last_started, progress.update_offset, progress.rounds + 1, idle_rounds)
     actions: list[Action] = [*filters(config, reports), *starts, Score(arrived)]
     free_ranks = _free_ranks(plan, busy)
     sampling = progress.missing or busy_engines(reports, block_of(config, step))

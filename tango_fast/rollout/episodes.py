@@ -5,6 +5,7 @@ and requests.py takes its requests to the engines.
 """
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
@@ -133,13 +134,20 @@ class Rollout:
         return self._filtering and bool(self.unfinished) and self._requests.is_released("generator", self._plan.step)
 
     def accuracies(self) -> dict[int, float] | None:
-        """While the batch is being filled: of this rank's candidates, once all are graded."""
+        """Return the accuracy of each of this rank's candidates, once all are graded and the batch is being filled.
+
+        A failed call is no label. A group that has no label gets NaN, which no range keeps.
+        """
         if not self._filtering or self.unfinished:
             return None
         return {
-            number: fmean(attempt.grade.correct for attempt in candidate.graded())
-            for number, candidate in self._candidates.items()
+            episode.index: fmean([a.grade.correct for a in episode.attempts if a.grade.known] or [math.nan])
+            for episode in self.graded_candidates()
         }
+
+    def graded_candidates(self) -> list[Episode]:
+        candidates = self._candidates.items()
+        return [Episode(number, own.problem, own.prompt, own.graded()) for number, own in candidates]
 
     def filter(self, accuracies: Mapping[int, float]) -> None:
         """Given every rank's, sample more candidates, or go on with those that are kept. Only they are verified."""
@@ -148,11 +156,11 @@ class Rollout:
             self._solve_all(more)
             return
         places = {number: index for index, number in enumerate(group_filter.kept(self._config.algorithm, accuracies))}
-        for number, candidate in self._candidates.items():
-            if number in places:
-                self._keep(number, places[number])
+        for episode in self.graded_candidates():
+            if episode.index in places:
+                self._keep(episode.index, places[episode.index])
             else:
-                self._dropped.append(Episode(number, candidate.problem, candidate.prompt, candidate.graded()))
+                self._dropped.append(episode)
         self._filtering = False
 
     def _solve_all(self, numbers: range) -> None:

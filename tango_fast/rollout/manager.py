@@ -30,6 +30,7 @@ from tango_fast.rollout.decide import (
     filters,
 )
 from tango_fast.rollout.episodes import Batches, Rollout, RolloutWorkers
+from tango_fast.rollout.failures import CallCounts, count_calls, require_working_functions
 from tango_fast.rollout.requests import RequestTable
 from tango_fast.runtime import signals
 from tango_fast.runtime.distributed import World
@@ -49,8 +50,10 @@ class RolloutManager:
         workers: RolloutWorkers,
         batch_at: Batches,
         trace: Trace,
+        update_offset: int = 0,  # as `plan_step` takes it
     ) -> None:
         self._config = config
+        self.update_offset = update_offset
         self._plan = plan
         self._world = world
         self._colocator = colocator
@@ -72,14 +75,14 @@ class RolloutManager:
     ) -> Arrivals:
         """Until the step's episodes have all arrived, and every device is free for the update."""
         self._loop.call(partial(self._open, step))
-        progress = Progress(step, self._config.algorithm.problems, self._last_started)
+        progress = Progress(step, self._config.algorithm.problems, self._last_started, self.update_offset)
         arrivals = []
         while True:
             progress, actions = decide(self._config, self._plan, progress, self._pool_reports(step))
             for action in actions:
                 match action:
                     case Filter():
-                        self._loop.call(partial(self._filter, action))
+                        self._check_and_filter(action)
                     case Start(role, version, steps, busy):
                         self._start(role, version, busy, partial(self._release, role, steps))
                     case Score(arrived):
@@ -123,7 +126,7 @@ class RolloutManager:
         while True:
             reports = self._pool_reports(None)
             for action in filters(self._config, reports):
-                self._loop.call(partial(self._filter, action))
+                self._check_and_filter(action)
             if not busy_engines(reports):
                 return
             self._colocator.run(self._here(busy_engines(reports)))
@@ -142,6 +145,13 @@ class RolloutManager:
             ranks = self._world.gather(self._work_counted[role] - before[role] if role in before else EngineWork())
             work[role] = replace(sum(ranks, EngineWork()), passes=max(each.passes for each in ranks))
         return work
+
+    def _check_and_filter(self, action: Filter) -> None:
+        """Filter the candidates, unless a failing reward is the reason why too few of them would pass."""
+        for step in action.accuracies if self._config.functions else ():
+            own = count_calls(self._loop.call(self._rollouts[step].graded_candidates))
+            require_working_functions(self._config, step, sum(self._world.gather(own), CallCounts()))
+        self._loop.call(partial(self._filter, action))
 
     def _pool_reports(self, step: int | None) -> Sequence[Report]:
         with self._trace.span("wait for ranks"):
@@ -194,7 +204,7 @@ class RolloutManager:
             config = self._config
             self._rollouts[step] = Rollout(
                 config,
-                plan_step(config, step),
+                plan_step(config, step, update_offset=self.update_offset),
                 self.batch_at,
                 self._plan,
                 self._world.rank,

@@ -20,6 +20,7 @@ from tango_fast.algorithm.schedule import derive_seed, kl_coef_at, lr_at, plan_s
 from tango_fast.config import Config
 from tango_fast.records import Arrivals, StepResult
 from tango_fast.rollout.colocate import Colocator
+from tango_fast.rollout.failures import count_calls, require_working_functions
 from tango_fast.rollout.manager import RolloutManager
 from tango_fast.runtime.trace import Trace
 from tango_fast.scorers.base import Scorer
@@ -40,9 +41,9 @@ class Scheduler:
     def step(self, number: int) -> StepResult:
         """Raises `Interrupted` if a rank is asked to stop. No weight has then changed."""
         config = self.config
-        plan = plan_step(config, number, self.own_step_rewards)
+        plan = plan_step(config, number, self.own_step_rewards, self.rollouts.update_offset)
         for role, policy in self.colocator.policies.items():
-            policy.lr = lr_at(config, role, number)
+            policy.lr = lr_at(config, role, number, self.rollouts.update_offset)
         policy = self.colocator.policies[plan.role]
         seed = derive_seed(config.run.seed, "keep", number)
         algorithm = replace(config.algorithm, kl_coef=kl_coef_at(config, number))
@@ -53,6 +54,7 @@ class Scheduler:
 
         # Solve, grade and verify. The update runs forward and backward on whichever devices are free meanwhile.
         sampled = self.rollouts.sample(number, learn_from, update, self.scorer.computes_as or plan.role)
+        require_working_functions(config, number, count_calls([*sampled.episodes, *sampled.dropped]))
         with self.trace.span("update of the scorer"):
             update.add(self.scorer.finish(plan))  # any rewards that needed the whole batch
         self.colocator.make_resident(plan.role)

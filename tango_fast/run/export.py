@@ -41,10 +41,12 @@ def export(
             f"role = {role!r} and dtype = {dtype!r}: use generator or verifier, and auto, float32 or bfloat16"
         )
     record = read_record(run)
+    if role not in record.trained:
+        raise InputError(f"the run in {run} does not train a {role}: choose the other --role")
+    if role not in record.config.roles:  # A resume has disabled it.
+        record = replace(record, config=record.config.changed({"verifier.enabled": True}))
     config = record.config
     store = CheckpointStore(run, config.run.timeout)
-    if role not in record.models or config.roles[role].frozen:
-        raise InputError(f"the run in {run} does not train a {role}: choose the other --role")
     rank = config.roles[role].lora_rank
     if not merge and not rank:
         raise InputError(f"--no-merge, but the {role} has no LoRA adapters: leave it out")
@@ -54,10 +56,12 @@ def export(
     fault = None if step is None else store.fault(step)
     if fault:
         raise InputError(f"{fault.message}: choose another --step")
-    step = (store.newest_whole() if step is None else store.state(step)).step
+    state = store.newest_whole() if step is None else store.state(step)
+    step = state.step
+    if role not in state.optimizer_steps:
+        raise InputError(f"the run in {run} had not trained its {role} by step {step}: choose a later --step")
     source = _with_tokenizer_code(record, role, model, trust_remote_code)
-    shape = Shape(source.config)
-    sizes = lora.adapter_shapes(shape, rank) if rank else shape.parameters
+    sizes = lora.trained_shapes(Shape(source.config), rank)
     weights = {name: torch.empty(size) for name, size in sizes.items()}
     tensors.load(store.path(step), {f"{role}/weights/{name}": weight for name, weight in weights.items()})
     with open_text(template_copy(run, role)) as file:
@@ -95,8 +99,7 @@ def _first_model(record: RunRecord, role: Role, moved_to: str | None, trusted: b
     for name in [moved_to] if moved_to else found or [settings.model]:
         source = find_model(name, "--model", trusted, getattr(torch, record.dtype))
         source = with_turn_end(source, settings.chat_arguments) if settings.chat else source
-        now = of_model(source)
-        if now.as_read == was.as_read or record.same_files(was, now):
+        if of_model(source) == was or role in record.identity.misread_models:
             return source.with_score_head() if role == "verifier" and record.config.scorer.scalar_head else source
     raise InputError(f"{name} is not the model that the {role} started from: give that one as --model")
 

@@ -27,7 +27,6 @@ RECORD = "run.json"
 METRICS = "metrics.jsonl"
 SAMPLES = "samples.jsonl"
 TRACE = "trace.json"
-REWARD = "reward-source.py"
 WARNINGS = "warnings.jsonl"
 BEST = "best"
 LAST_FAULT = "last-fault.txt"  # why the run ended early, until it is resumed
@@ -57,13 +56,19 @@ def check_empty(out: Path | None) -> None:
 
 
 def check_room(config: Config, checkpoint: float, models: float) -> None:
-    """For these many bytes. A new checkpoint is whole before the one before it goes, so there may be two."""
+    """Refuse a folder that lacks room for the checkpoints and models to come, which take this many bytes each.
+
+    The last checkpoint stays until the next is complete. With `checkpoint.every="auto"` their number is not known.
+    """
     folder = Path(config.run.dir).absolute()
     steps = CheckpointStore(folder).steps()
     if steps and steps[0] >= config.run.steps:
         return
-    at_once = 2 if steps or config.checkpoint.may_save_before(config.run.steps) else 1
-    needed = checkpoint * max(0, at_once - len(steps))
+    every = config.checkpoint.every
+    to_come = (
+        2 if every == "auto" else math.ceil((config.run.steps - max(steps, default=0)) / (every or config.run.steps))
+    )
+    needed = checkpoint * max(0, min(to_come, max(2, config.checkpoint.keep) - len(steps)))
     apart = config.checkpoint.snapshots or config.run.steps + 1
     snapshots = config.run.steps // apart - max(steps, default=0) // apart
     needed += models * (1 + snapshots + bool(config.checkpoint.best))
@@ -71,7 +76,7 @@ def check_room(config: Config, checkpoint: float, models: float) -> None:
     if needed > free:
         raise InputError(
             f"run.dir = {config.run.dir!r} has {free / 2**30:.3g} GiB free, but its checkpoints and models need "
-            f"{needed / 2**30:.3g}: free some space, keep fewer snapshots, or choose another run.dir"
+            f"{needed / 2**30:.3g}: free some space, keep fewer snapshots or checkpoints, or choose another run.dir"
         )
 
 

@@ -6,12 +6,11 @@ from statistics import fmean, median
 
 from tango_fast.algorithm.schedule import version_at
 from tango_fast.config import Config
-from tango_fast.errors import Fault
+from tango_fast.records import NEEDS_CORRECT
 from tango_fast.run.folder import Row
 from tango_fast.run.metrics import CONFUSION, balanced_accuracy
 
 _QUIET_STEPS = 50  # before the same warning is given again
-_FAILING_STEPS = 3
 _SILENT_STEPS = 8
 _CHANCE_STEPS = 40
 _NEAR_CHANCE = 0.55
@@ -25,8 +24,11 @@ _SHARES = {  # (the share at which it is a fault, what to say)
         "verifications cannot be parsed into step judgements: if that lasts, fine-tune the verifier first",
     ),
     "too_long_to_verify": (0.1, "solutions are too long to verify: raise verifier.max_prompt_tokens"),
-    "grader_timeouts": (0.05, "answers timed out in grading and scored 0: raise grading.timeout"),
-    "grader_errors": (0.05, "answers made the grader fail and scored 0: see the log above"),
+    "grader_timeouts": (
+        0.05,
+        "answers timed out in grading, and got their group's lowest reward: raise grading.timeout",
+    ),
+    "grader_errors": (0.05, "answers made the grader fail, and got their group's lowest reward: see the log above"),
 }
 _COUNTS = ("no_answer", "too_long_to_verify", "grader_timeouts", "grader_errors")
 _ENDS = 5  # generator steps at the start of the span, and as many at its end
@@ -47,7 +49,6 @@ class Health:
         self._gaming = GamingWatch(self._rows)
         self._gaps: dict[tuple[str, int], list[float]] = defaultdict(list)
         self._verdicts: deque[tuple[float, float]] = deque(maxlen=_WINDOW)
-        self._failing = 0  # steps in a row
         self._without_signal = Counter[str]()  # steps in a row
         self._warned: dict[str, int] = {}
 
@@ -67,18 +68,6 @@ class Health:
             if row["step"] >= self._warned.get(kind, -_QUIET_STEPS) + _QUIET_STEPS:
                 self._warned[kind] = row["step"]
                 yield f"warning, step {row['step']}: {message}"
-
-    def fault(self, row: Row) -> Fault | None:
-        """Why the run must stop, if it must: a reward that keeps failing would have it train on noise."""
-        solutions = self._solutions(row)
-        failed = row["grader_errors"] + row["grader_timeouts"]
-        self._failing = self._failing + 1 if failed > solutions / 2 else 0
-        if self._failing < _FAILING_STEPS and row["grader_errors"] < max(solutions, 8):
-            return None
-        remedy = "raise grading.timeout" if row["grader_timeouts"] > row["grader_errors"] else "mend grading.reward"
-        return Fault(
-            f"grading failed or timed out on {failed} of its {solutions} solutions; {remedy}", "grading.reward"
-        )
 
     def _solutions(self, row: Row) -> int:
         algorithm = self._config.algorithm
@@ -167,9 +156,11 @@ def _function_errors(row: Row) -> Iterator[tuple[str, str]]:
     for figure, key in (("step_style_errors", "generator.step_style"), ("verdict_errors", "verifier.verdict")):
         if row.get(figure):
             yield key, f"{key} failed or timed out on {row[figure]} texts, which have no step rewards: see the log"
+    if row.get("ambiguous_scores"):
+        yield "scale", f"the logged accuracy may be wrong: grading.reward gave a score of 2 or more, {NEEDS_CORRECT}"
     if row.get("step_label_errors"):
         failed = f"eval.step_labels failed or timed out on {row['step_label_errors']} solutions"
-        yield "step labels", f"{failed}, which step_f1 leaves out: mend it, or raise grading.timeout"
+        yield "step labels", f"{failed}, which step_f1 leaves out: fix it, or raise grading.timeout"
 
 
 class GamingWatch:

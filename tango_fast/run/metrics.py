@@ -58,8 +58,9 @@ def learning_figures(result: StepResult) -> Row:
     plan = result.plan
     attempts = [attempt for episode in episodes for attempt in episode.attempts]
     checks = [(attempt, sample) for attempt in attempts for sample in attempt.verifications]
-    finals = [(attempt.grade.correct, sample.verdict.final) for attempt, sample in checks if attempt.grade.known]
-    rewards = [float(response.reward) for group in result.groups for response in group.responses]
+    read = [(attempt.grade, sample.verdict) for attempt, sample in checks if not sample.verdict.failed]
+    finals = [(grade.correct, verdict.final) for grade, verdict in read if grade.known]
+    rewards = [float(r.reward) for group in result.groups for r in group.responses if not r.failed]
     parts = [attempt.grade.parts for attempt in attempts]
     return {
         "step": plan.step,
@@ -75,7 +76,7 @@ def learning_figures(result: StepResult) -> Row:
         "groups_sampled": len(episodes),
         "staleness": max(result.staleness.values()),
         "alpha": plan.alpha,
-        "accuracy": _mean(attempt.grade.correct for attempt in attempts),
+        "accuracy": _mean(attempt.grade.correct for attempt in attempts if attempt.grade.known),
         "solution_tokens": _mean(len(attempt.solution.completion.tokens) for attempt in attempts),
         "solution_format": _mean(attempt.solution.format_score for attempt in attempts),
         "solution_truncated": _mean(attempt.solution.completion.truncated for attempt in attempts),
@@ -87,13 +88,14 @@ def learning_figures(result: StepResult) -> Row:
         **_step_reward_figures(attempts),
         **{name: finals.count(pair) for name, pair in CONFUSION.items()},
         "verification_tokens": _mean(len(sample.completion.tokens) for _, sample in checks),
-        "verification_format": _mean(sample.verdict.format_score for _, sample in checks),
+        "verification_format": _mean(verdict.format_score for _, verdict in read),
         "verification_truncated": _mean(sample.completion.truncated for _, sample in checks),
-        "verification_usable": _mean(sample.verdict.judgements is not None for _, sample in checks),
+        "verification_usable": _mean(verdict.judgements is not None for _, verdict in read),
         "too_long_to_verify": sum(a.verifier_prompt is not None and not a.verifications for a in attempts),
         "no_answer": sum(attempt.grade.status == "no_answer" for attempt in attempts),
         "grader_timeouts": sum(attempt.grade.status == "timeout" for attempt in attempts),
         "grader_errors": sum(attempt.grade.status == "error" for attempt in attempts),
+        "ambiguous_scores": sum(attempt.grade.is_ambiguous for attempt in attempts),
         "step_style_errors": sum(getattr(attempt.solution.text, "failed", False) for attempt in attempts),
         "verdict_errors": sum(sample.verdict.failed for _, sample in checks),
     }
@@ -102,8 +104,8 @@ def learning_figures(result: StepResult) -> Row:
 def source_figures(result: StepResult) -> Row:
     grades: dict[str, list[bool]] = defaultdict(list)
     for episode in (*result.episodes, *result.dropped):
-        grades[episode.problem.source] += [attempt.grade.correct for attempt in episode.attempts]
-    return {f"accuracy/{name}": fmean(grades[name]) for name in sorted(grades)}
+        grades[episode.problem.source] += [attempt.grade.correct for attempt in episode.attempts if attempt.grade.known]
+    return {f"accuracy/{name}": _mean(grades[name]) for name in sorted(grades)}
 
 
 def _step_reward_figures(attempts: Sequence[Attempt]) -> Row:
@@ -121,7 +123,7 @@ def step_truth_figures(labelled: Labelled) -> Row:
         Tally.of(labels, sample.verdict.judgements)
         for attempt, labels in labelled.items()
         for sample in attempt.verifications
-        if labels
+        if labels and not sample.verdict.failed
     ]
     return {**step_scores(tallies), "step_label_errors": sum(labels is None for labels in labelled.values())}
 
@@ -167,7 +169,8 @@ def sample_rows(result: StepResult, count: int, labelled: Labelled | None = None
 
     def disagree(group: Group) -> bool:
         attempts = episodes[group.index].attempts
-        return any(each.verdict.final == (not a.grade.correct) for a in attempts for each in a.verifications)
+        labelled = (attempt for attempt in attempts if attempt.grade.known)
+        return any(each.verdict.final == (not a.grade.correct) for a in labelled for each in a.verifications)
 
     for group in (*result.groups[:count], *islice(filter(disagree, result.groups[count:]), count)):
         episode = episodes[group.index]
@@ -185,7 +188,7 @@ def sample_rows(result: StepResult, count: int, labelled: Labelled | None = None
                 "question": episode.problem.question,
                 "answer": episode.problem.answer,
                 "solution": text,
-                "correct": attempt.grade.correct,
+                "correct": attempt.grade.correct if attempt.grade.known else None,
                 "reward": float(response.reward),
                 "advantage": advantage.mean().item(),
                 "verification": check and check.text,

@@ -107,6 +107,6 @@ def _sample(row: Row, style: StepStyle) -> Row:
     labels = row.get("step_labels") or []
     misjudged = [label == (not judgement) for label, judgement in zip(labels, judgements, strict=False)]
     matched = zip_longest(steps, judgements, reasons if len(reasons) == len(steps) else [], misjudged)
-    kind = "unjudged" if row["final"] is None else "agree" if row["final"] == row["correct"] else None
+    kind = "unjudged" if None in (row["final"], row["correct"]) else "agree" if row["final"] == row["correct"] else None
     kind = kind or ("passed-wrong" if row["final"] else "failed-right")
     return row | {"steps": list(matched), "kind": kind, "misjudged": any(misjudged)}

@@ -4,19 +4,23 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
-from tango_fast.config import ROLES, Config
+from tango_fast.config import ROLES, Config, Role
 from tango_fast.errors import InputError, Note, log, show, warn
 from tango_fast.evaluation.figures import SUMMARY
+from tango_fast.model.origin import step_of
+from tango_fast.model.shape import Sizes
+from tango_fast.records import Completion
+from tango_fast.run.changes import Difference, changes_sampling, differences
 from tango_fast.run.folder import (
     BEST,
     LAST_FAULT,
     METRICS,
     PROFILE,
     RECORD,
-    REWARD,
     SAMPLES,
     TRACE,
     WARNINGS,
+    append_rows,
     by_step,
     check_folder,
     check_shared,
@@ -24,12 +28,14 @@ from tango_fast.run.folder import (
     read_log,
     template_copy,
 )
-from tango_fast.run.record import Change, RunRecord, differences, earlier_record, read_record
-from tango_fast.run.store import SAVED, CheckpointStore, RunState
+from tango_fast.run.record import Change, RunRecord, earlier_record, read_record
+from tango_fast.run.store import SAVED, CheckpointStore, RunState, read_samples
+from tango_fast.run.tensors import stored_shapes
 from tango_fast.runtime.distributed import World
 from tango_fast.runtime.files import json_lines, read_json, set_aside, unused, write_text
 from tango_fast.runtime.trace import mend_timeline
 
+_HEAD = "lm_head.weight"  # A checkpoint of a model whose head was tied to its embedding has none.
 _SCORING = ("limit", "greedy", "samples", "votes", "temperature")  # the eval keys that change what a figure means
 
 
@@ -38,28 +44,32 @@ class Opening:
     """What a command is to write and say as it takes its folder up."""
 
     record: RunRecord
-    changes: Sequence[str] = ()  # since the run was last there
-    copies: Mapping[str, str] = field(default_factory=dict)  # of the templates and the reward, by their files' names
+    changes: Sequence[Difference] = ()  # since the run was last there
+    copies: Mapping[str, str] = field(default_factory=dict)  # of the templates, by their files' names
     notes: Sequence[Note] = ()
+    weight_shapes: Mapping[Role, Sizes] = field(default_factory=dict)  # that a role with another model would train
+
+    def record_after(self, step: int) -> RunRecord:
+        """Return the record with the new changes. If the run has gone back, the later ones now apply from here too."""
+        earlier = (replace(change, after_step=min(step, change.after_step)) for change in self.record.changes)
+        return replace(self.record, changes=[*earlier, *(Change(step, new.text, new.key) for new in self.changes)])
 
     def made(self, after_step: int, first_rank: bool = True) -> RunRecord:
-        record = replace(
-            self.record, changes=[*self.record.changes, *(Change(after_step, each) for each in self.changes)]
-        )
+        record = self.record_after(after_step)
         if first_rank:
             record.write()
             for name, text in self.copies.items():  # so that the trained models stay usable without the first files
                 write_text(Path(record.config.run.dir, name), text)
             show(self.notes)
             for change in self.changes:
-                warn("from step %d on, %s", after_step + 1, change)
+                warn("from step %d on, %s", after_step + 1, change.text)
         return record
 
 
 def check_run_folder(config: Config, *outputs: str) -> None:
     """It must be a run's, or hold nothing that a run writes."""
     folder = Path(config.run.dir)
-    written = [METRICS, SAMPLES, TRACE, WARNINGS, REWARD, LAST_FAULT, BEST, PROFILE, "snapshots", "eval", *config.roles]
+    written = [METRICS, SAMPLES, TRACE, WARNINGS, LAST_FAULT, BEST, PROFILE, "snapshots", "eval", *config.roles]
     written = [*(outputs or written), *(template_copy(folder, role).name for role in config.roles)]
     if (folder / RECORD).exists():
         read_record(folder)  # it may be another program's
@@ -79,15 +89,19 @@ def check_run_folder(config: Config, *outputs: str) -> None:
 
 
 def resume(world: World, opening: Opening) -> tuple[RunRecord, RunState]:
-    """From the newest whole checkpoint."""
+    """Return the run's record, and the state of its newest complete checkpoint."""
     config = opening.record.config
     folder = Path(config.run.dir)
     check_shared(folder, world)
     start = CheckpointStore(folder, config.run.timeout).newest_whole(world.gather, world.rank)
     if start.step > config.run.steps:
         raise InputError(f"run.steps = {config.run.steps}, but {folder} is already at step {start.step}: raise it")
+    _require_fitting_weights(opening, start)
+    trained = [role for role in ROLES if role in start.optimizer_steps or _trains(opening.record, role)]
+    opening = replace(opening, record=replace(opening.record, trained=trained))
+    start = replace(start, position=start.position or opening.record.position_after(start.step, None))
     if world.rank == 0:
-        rewind(opening.record, start.step)
+        rewind(opening.record_after(start.step), start)
     record = opening.made(start.step, world.rank == 0)
     if world.rank == 0:
         log.info("%s; ranks: %d; writing to %s", record.paths, world.size, folder)
@@ -99,19 +113,52 @@ def resume(world: World, opening: Opening) -> tuple[RunRecord, RunState]:
     return record, start
 
 
-def rewind(record: RunRecord, step: int) -> None:
-    """Set aside what came after this step, and what another run scored at its start. A line cut short is dropped."""
+def _trains(record: RunRecord, role: Role) -> bool:
+    return role in record.models and role in record.config.roles and not record.config.roles[role].frozen
+
+
+def _require_fitting_weights(opening: Opening, start: RunState) -> None:
+    """Refuse a model that the checkpoint does not fit. A run from before 0.5 recorded no architecture to compare."""
+    checkpoint = CheckpointStore(Path(opening.record.config.run.dir)).path(start.step)
+    for role in opening.weight_shapes.keys() & start.optimizer_steps.keys():
+        prefix = f"{role}/weights/"
+        stored = {key.removeprefix(prefix): size for key, size in stored_shapes(checkpoint).items() if prefix in key}
+        wanted = {name: size for name, size in opening.weight_shapes[role].items() if name in stored or name != _HEAD}
+        if stored != wanted:
+            raise InputError(
+                f"{role}.model has another architecture than the {role} in {checkpoint}: put the earlier model back, "
+                "or choose another run.dir"
+            )
+
+
+def samples_made_ahead(record: RunRecord, step: int) -> dict[int, Completion]:
+    """Return what the step's checkpoint had sampled for later steps, unless the sampling has changed since."""
+    if any(change.after_step == step and changes_sampling(change.key) for change in record.changes):
+        return {}
+    return read_samples(CheckpointStore(Path(record.config.run.dir)).path(step))
+
+
+def rewind(record: RunRecord, start: RunState) -> None:
+    """Set aside what came after the checkpoint, and what another run scored at its start.
+
+    A line that was cut short is dropped, and rows that only the checkpoint holds are added.
+    """
+    step = start.step
     folder = Path(record.config.run.dir)
     if (folder / RECORD).exists() and not earlier_record(folder) and any(differences(read_record(folder), record)):
         step = -1
     CheckpointStore(folder).tidy(step)
-    _set_aside_a_stale_best(record.config, step)
+    _set_aside_a_stale_best(record, step)
     for log_file in filter(Path.exists, (folder / METRICS, folder / SAMPLES, folder / WARNINGS)):
         later = json_lines(row for row in read_log(log_file) if row["step"] > step)
         if later:
             write_text(unused(log_file), later)
         write_text(log_file, json_lines(row for row in read_log(log_file) if row["step"] <= step))
-    for at, path in (*by_step(folder / "eval").items(), *by_step(folder / "snapshots").items()):
+    for name in start.unwritten_rows.keys() & {METRICS, SAMPLES, WARNINGS}:
+        if not any(row["step"] == step for row in read_log(folder / name)):
+            append_rows(folder / name, map(dict, start.unwritten_rows[name]))
+    final_models = [(step_of(folder / role) or 0, folder / role) for role in ROLES if (folder / role).is_dir()]
+    for at, path in (*by_step(folder / "eval").items(), *by_step(folder / "snapshots").items(), *final_models):
         if at > step:
             set_aside(path)
     if (folder / LAST_FAULT).exists():  # After an automatic restart nobody has read it, so the warnings keep it.
@@ -121,8 +168,9 @@ def rewind(record: RunRecord, step: int) -> None:
         mend_timeline(folder / TRACE)
 
 
-def _set_aside_a_stale_best(config: Config, step: int) -> None:
-    """One from a step that is to be taken again, or whose score cannot be compared with those to come."""
+def _set_aside_a_stale_best(record: RunRecord, step: int) -> None:
+    """Set `best/` aside if its step is to be taken again, or if its score cannot be compared with those to come."""
+    config = record.config
     best = Path(config.run.dir, BEST)
     found = read_json(best / "best.json")
     if not found:
@@ -131,6 +179,8 @@ def _set_aside_a_stale_best(config: Config, step: int) -> None:
     scored = asdict(read_record(best.parent).config.eval) | summary.get("settings", {})
     changed = [f"eval.{key}" for key in _SCORING if scored[key] != getattr(config.eval, key)]
     changed += ["checkpoint.best"] * (found["figure"] != config.checkpoint.best)
+    recorded = len(read_record(best.parent).changes)
+    changed += [change.key for change in record.changes[recorded:] if change.key.startswith("grading.")]
     if found["step"] > step or (changed and config.checkpoint.best):
         aside = set_aside(best)
         cause = (

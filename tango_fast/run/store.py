@@ -5,7 +5,7 @@ import re
 import shutil
 import socket
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import partial
@@ -13,11 +13,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from pydantic import TypeAdapter
 from safetensors.numpy import load_file, save_file
 
 from tango_fast.config import Role, RunConfig
 from tango_fast.errors import InputError, TransientError, first_line, log, warn
-from tango_fast.records import Completion
+from tango_fast.records import START, Completion, Position
 from tango_fast.runtime.files import publish, write_json
 from tango_fast.runtime.progress import run_file_io
 
@@ -30,12 +31,14 @@ _AHEAD = "samples.safetensors"
 
 @dataclass(frozen=True)
 class RunState:
-    """All that a run carries besides tensors. Its data position, schedule and seeds follow from `step`."""
+    """All that a run carries besides tensors. Its seeds follow from `step`."""
 
     step: int = 0  # the last one that was finished
     class_averages: tuple[float, float] = (0.0, 0.0)  # right, wrong
     optimizer_steps: Mapping[Role, int] = field(default_factory=dict)
     skipped_in_a_row: Mapping[Role, int] = field(default_factory=dict)
+    position: Position | None = START  # None in a checkpoint of a version before 0.5
+    unwritten_rows: Mapping[str, Sequence[Mapping[str, Any]]] = field(default_factory=dict)  # by the log's name
 
 
 class CheckpointFault(NamedTuple):
@@ -80,11 +83,21 @@ class CheckpointStore:
         with suppress(OSError):  # it outlives this folder, to tell a run that has lost its checkpoints from a new one
             self.folder.with_name(SAVED).touch()
 
-    def make_room(self, size: float) -> None:
-        for step in self.steps()[:0:-1]:
-            if shutil.disk_usage(self.folder).free < size:
-                warn("the disk is nearly full, so the checkpoint of step %d is deleted early", step)
+    def make_room(self, size: float, keep: int) -> None:
+        """Retire checkpoints ahead of a save of this many bytes, if that save needs their room and would then fit.
+
+        Only those that the save would retire may go, and never the newest.
+        """
+        retiring = self.steps()[max(1, keep - 1) :]
+        missing = size - shutil.disk_usage(self.folder).free if retiring else 0
+        sizes = {step: sum(file.stat().st_size for file in self.path(step).iterdir()) for step in retiring}
+        for step in reversed(retiring) if missing <= sum(sizes.values()) else ():
+            if missing > 0:
+                warn(
+                    "the disk is nearly full, so the checkpoint of step %d is retired before the next is written", step
+                )
                 self._delete(step)
+                missing -= sizes[step]
 
     def _delete(self, step: int) -> None:
         shutil.rmtree(self.path(step).rename(self.path(step, ".partial")))
@@ -136,7 +149,7 @@ class CheckpointStore:
             raise InputError(
                 f"checkpoint {self.path(step)} has format {written}, newer than {FORMAT}: upgrade tango-fast"
             )
-        return RunState(**stored | {"class_averages": tuple(stored["class_averages"])})
+        return TypeAdapter(RunState).validate_python({"position": None} | stored)
 
     def tidy(self, step: int) -> None:
         """Before going on from this step: drop unfinished folders, and set the damaged later ones aside."""

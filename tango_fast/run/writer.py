@@ -1,11 +1,10 @@
 """What `train` and `sft` do alike after each step, so that no run is lost: log it, and save when it is due."""
 
 import logging
-import math
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -42,15 +41,20 @@ class RunWriter:
         self.state = start
         self.folder = Path(record.config.run.dir)
         self._world = world
-        self._record = record
+        self.record = record
         self._config = record.config
         self._notes = notes
         self._saved = start  # This is the state of the last checkpoint that was started.
         self._saved_at = time.monotonic()
         self._ahead: Mapping[int, Completion] = {}
         self._policies: dict[Role, Policy] = {}
+        self._frozen: dict[Role, Policy] = {}  # These were trained before a resume froze them.
         self._copies: dict[str, DTensor] = {}  # of the last finished step, where the next one may fail half done
         self._store = CheckpointStore(self.folder, self._config.run.timeout)
+        # A role that no longer trains is copied from each checkpoint to the next, with its optimizer state.
+        idle = [role for role in record.trained if role not in self._config.roles or self._config.roles[role].frozen]
+        self._carried = tensors.load_whole(self._store.path(start.step), idle, world.rank, world.size)
+        self._unwritten_rows: dict[str, Sequence[Row]] = {}
         self._saver = Saver(self._store, world, self._config.checkpoint.keep)
         self._stack = ExitStack()
         self._stack.callback(self._saver.close)
@@ -58,12 +62,14 @@ class RunWriter:
         self.track = self._stack.enter_context(tracking(self._config, start.step, world.rank))
 
     def restored(self, role: Role, policy: Policy) -> Policy:
-        """From the checkpoint. Unless it is frozen, it is saved from now on."""
+        """Load the checkpoint's state into the policy, and include the policy in later checkpoints and exports."""
         if role in self.state.optimizer_steps:
             state = policy.to_restore(self.state.optimizer_steps[role], self.state.skipped_in_a_row[role])
             tensors.load(self._store.path(self.state.step), {f"{role}/{name}": each for name, each in state.items()})
         if not policy.settings.frozen:
             self._policies[role] = policy
+        elif role in self.state.optimizer_steps:
+            self._frozen[role] = policy
         return policy
 
     def steps(self) -> Iterator[int]:
@@ -83,17 +89,25 @@ class RunWriter:
         self._bar.set_postfix(shown, refresh=False)
         if self._bar.disable and self._world.rank == 0:
             log.info("step %d of %d: %s", step, self._config.run.steps, ", ".join(map(" ".join, shown.items())))
+        return self._append({METRICS: [row], SAMPLES: samples, WARNINGS: self._new_warnings(step)})
+
+    def _new_warnings(self, step: int) -> list[Row]:
         warned = self._world.gather([note.text for note in self._notes if note.level >= logging.WARNING])
         self._notes.clear()
-        warnings = [{"step": step, "message": message} for message in dict.fromkeys(chain(*warned))]
-        logs = {SAMPLES: samples, METRICS: [row], WARNINGS: warnings}
+        return [{"step": step, "message": message} for message in dict.fromkeys(chain(*warned))]
+
+    def _append(self, logs: Mapping[str, Sequence[Row]]) -> Fault | None:
+        """Add rows to the logs. Any that cannot be written go into the next checkpoint, for a resume to add."""
+        unwritten = {name: rows for name, rows in logs.items() if rows}
 
         def append() -> None:
-            for name in [name for name in logs if logs[name]]:
-                append_rows(self.folder / name, logs[name])
-                del logs[name]  # it is called again after a full disk
+            for name in list(unwritten):
+                append_rows(self.folder / name, unwritten[name])
+                del unwritten[name]
 
-        return self.write(append)
+        fault = self.write(append)
+        self._unwritten_rows = dict(unwritten) if fault else {}  # Only rank 0's reach the checkpoint.
+        return fault
 
     def finished(
         self, step: int, class_averages: tuple[float, float] = (0.0, 0.0), ahead: Mapping[int, Completion] | None = None
@@ -106,7 +120,14 @@ class RunWriter:
                 raise RunError(f"{count} {role} gradients in a row were not finite: lower {role}.lr")
         # Rank 0's clock decides for all, and a write that is still going on anywhere puts the next one off.
         writing, seconds = zip(*self._world.gather((self._saver.is_writing(), self._since_save())), strict=True)
-        self.state = RunState(step, class_averages, {role: p.steps for role, p in self._policies.items()}, skipped)
+        self.state = RunState(
+            step,
+            class_averages,
+            {**self.state.optimizer_steps, **{role: policy.steps for role, policy in self._policies.items()}},
+            {**self.state.skipped_in_a_row, **skipped},
+            self.record.position_after(step, self.state.position),
+            self._unwritten_rows,
+        )
         every = self._config.checkpoint.every
         must_not_wait = every == "auto" and any(writing)
         if _may_fail_half_done(self._config):
@@ -122,19 +143,21 @@ class RunWriter:
         if self._saved.step < self.state.step:
             self._save()
         self._saver.wait()
+        warnings = [*self._unwritten_rows.get(WARNINGS, ()), *self._new_warnings(self.state.step)]
+        self._append(self._unwritten_rows | {WARNINGS: warnings})
         if self.state.step == self._config.run.steps:
             self.write(self._keep_earlier_models)
             self.export(self.folder)
         return self.state.step
 
     def export(self, folder: Path) -> None:
-        """The weights alone, of each role that trains."""
-        for role, policy in self._policies.items():
+        """Write the weights of each role that has been trained, as Hugging Face folders."""
+        for role, policy in (self._policies | self._frozen).items():
             origin = Origin(role, template_of(self._config, role), self._config, self.state.step)
             policy.save(folder / role, origin, self._config.run.timeout)
 
     def write(self, work: Callable[[], object]) -> Fault | None:
-        """Rank 0 writes something to the run's folder. On a full disk it makes room and tries again, and says so."""
+        """Have rank 0 write something to the run's folder, and return why the run must stop if that fails."""
         error = None
         try:
             if self._world.rank == 0:
@@ -142,14 +165,7 @@ class RunWriter:
         except OSError as raised:
             error = raised
         error = self._world.gather(error)[0]
-        if not error:
-            return None
-        if is_disk_full(error):
-            self._make_room(math.inf)
-            with suppress(OSError):
-                if self._world.rank == 0:
-                    run_file_io(work, self._config.run.timeout)
-        return Fault(str(error_for(error)), transient=not is_disk_full(error))
+        return Fault(str(error_for(error)), transient=not is_disk_full(error)) if error else None
 
     def stop_if(self, fault: Fault | None) -> None:
         """Save the steps so far, and end the run."""
@@ -160,7 +176,7 @@ class RunWriter:
         if fault.function.startswith("algorithm.") and _may_fail_half_done(self._config) and not self._copies:
             self.state = self._saved  # The weights are half updated, and the buffers held that checkpoint meanwhile.
         step = self.end()
-        self.write(replace(self._record, fault=fault).write)
+        self.write(replace(self.record, fault=fault).write)
         self.write(partial(write_text, self.folder / LAST_FAULT, fault.message + "\n"))
         kind = TransientError if fault.transient else RunError
         raise kind(f"the run was saved after step {step}, and stopped: {fault.message}")
@@ -170,7 +186,7 @@ class RunWriter:
 
     def _keep_earlier_models(self) -> None:
         """Those that a run ended with before it was extended become a snapshot."""
-        for model in filter(Path.exists, (self.folder / role for role in self._policies)):
+        for model in filter(Path.exists, (self.folder / role for role in self._policies | self._frozen)):
             step = step_of(model)
             snapshot = snapshot_folder(self.folder, step or 0) / model.name
             if step is None:
@@ -179,10 +195,9 @@ class RunWriter:
                 os.renames(model, snapshot)
 
     def _make_room(self, size: float) -> None:
-        """Where the disk has not these bytes free, old checkpoints go early. The newest never does."""
         self._saver.wait()
         if self._world.rank == 0:
-            run_file_io(partial(self._store.make_room, size), self._config.run.timeout)
+            run_file_io(partial(self._store.make_room, size, self._config.checkpoint.keep), self._config.run.timeout)
         self._world.gather(None)
 
     def _copied(self) -> dict[str, DTensor]:
@@ -192,8 +207,9 @@ class RunWriter:
     def _save(self) -> None:
         copies = self._copies or self._copied()
         samples = {key: sample for part in self._world.gather(self._ahead) for key, sample in part.items()}
-        self._make_room(sum(self._world.gather(sum(copy.to_local().nbytes for copy in copies.values()))))
-        self._saver.start(self.state, copies, samples)
+        own = [*(copy.to_local() for copy in copies.values()), *self._carried.values()]
+        self._make_room(sum(self._world.gather(sum(tensor.nbytes for tensor in own))))
+        self._saver.start(self.state, {**copies, **self._carried}, samples)
         self._saved = self.state
         self._saved_at = time.monotonic()
 

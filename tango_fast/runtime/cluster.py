@@ -28,6 +28,7 @@ from tango_fast.runtime.calls import exit_with
 from tango_fast.runtime.files import sharing_within_node
 from tango_fast.runtime.processes import START_TIMEOUTS, under_torchrun
 from tango_fast.runtime.progress import progress_count, run_file_io
+from tango_fast.runtime.redaction import redacted
 from tango_fast.runtime.rendezvous import POLL_SECONDS, Member, interface_to_peers, meet, source_address
 from tango_fast.runtime.watchdog import TICK_SECONDS, Failure, RankStatus, Watchdog, WatchdogSpec
 
@@ -154,7 +155,7 @@ def failure_from(error: BaseException, who: str) -> Failure:
         return failure._replace(kind="transient") if isinstance(error, TransientError) else failure
     if isinstance(error, SystemExit | KeyboardInterrupt):
         return Failure(f"{who} was told to exit", "signal")
-    return Failure(f"{who} failed with {described(error)}", grace_seconds=_CLEAN_UP_SECONDS)
+    return Failure(f"{who} failed with {redacted(described(error))}", grace_seconds=_CLEAN_UP_SECONDS)
 
 
 @contextmanager

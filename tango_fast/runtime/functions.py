@@ -1,37 +1,40 @@
 """Users' functions: named in a config as FILE.py:function or module:function, or given to the API as callables."""
 
-import ast
 import inspect
 import pickle
 import sys
-import textwrap
-from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+import tempfile
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from importlib import import_module
+from importlib.abc import SourceLoader
+from importlib.machinery import ModuleSpec
+from importlib.util import spec_from_file_location
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple, TypeVar
 
-from tango_fast.errors import InputError, first_line
-from tango_fast.runtime.files import atomic, cache_folder, fingerprint, open_text
+from tango_fast.errors import InputError
+from tango_fast.runtime.files import node_folder, open_text
+from tango_fast.runtime.fingerprints import (
+    FunctionPrint,
+    LocalModule,
+    local_modules,
+    print_of_callable,
+    print_of_named,
+)
+from tango_fast.runtime.redaction import describe_user_error
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class FunctionPrint:
-    """What a resume compares. Comments, docstrings and layout do not count; "" is not known."""
-
-    name: str = ""
-    code: str = ""  # a fingerprint of its own syntax tree
-    file: str = ""  # and of its whole file's
-    values: Mapping[str, str] = field(default_factory=dict)  # that a partial, a closure or an object gives it
+PICKLED = ".pickle"  # the suffix of the file that holds a callable
 
 
 class FunctionSource(NamedTuple):
+    """A function as it was when the command started. This stays in memory, and only `print` is stored."""
+
     print: FunctionPrint = FunctionPrint()
-    text: str = ""  # of the file that defines it, or of a callable alone
+    text: str = ""  # of the file that a config names
+    modules: Mapping[str, LocalModule] = {}  # the local ones that it imports
     parameters: tuple[str, ...] = ()  # that it is given by name
     is_async: bool = False
 
@@ -39,11 +42,30 @@ class FunctionSource(NamedTuple):
 NO_FUNCTION = FunctionSource()
 
 
+class RecordedModules(SourceLoader):
+    """An entry for `sys.meta_path` that imports modules as they were recorded, whatever their files now hold."""
+
+    def __init__(self, modules: Mapping[str, LocalModule]) -> None:
+        self._modules = modules
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        return spec_from_file_location(name, loader=self) if name in self._modules else None
+
+    def get_filename(self, fullname: str) -> str:
+        return self._modules[fullname].path
+
+    def get_data(self, path: str) -> bytes:
+        return dict(self._modules.values()).get(path) or Path(path).read_bytes()
+
+
 def load_function(name: str, known: FunctionSource | None = None) -> tuple[Callable[..., Any], FunctionSource]:
-    """With `known`, a file is not read again, so that an edit does not reach a process that starts later."""
+    """Load a function by its name in a config.
+
+    With `known`, a file is not read again, so that an edit does not reach a process that starts later.
+    """
     place, _, function = name.rpartition(":")
     sys.path.append("")  # a module in the working directory
-    if place.endswith(".pickle"):
+    if place.endswith(PICKLED):
         found, source = pickle.loads(Path(place).read_bytes())
         return found, known or source
     if place.endswith(".py"):
@@ -57,68 +79,31 @@ def load_function(name: str, known: FunctionSource | None = None) -> tuple[Calla
     found = getattr(module, function, None)
     if not callable(found):
         raise LookupError(f"{place} has no function {function}")
-    return found, known or FunctionSource(_print_of(found, function, text), text)
+    if known:
+        return found, known
+    fingerprint, modules = print_of_named(found, function, text, module.__package__)
+    return found, FunctionSource(fingerprint, text, modules | local_modules([module.__name__]))
 
 
-def print_in(text: str, name: str, line: int = 0) -> FunctionPrint:
-    """Of the function or class with this name in a file's text, or of the lambda on this line."""
-    try:
-        tree = ast.parse(textwrap.dedent(text))
-    except SyntaxError:  # as a notebook's cell may have
-        return FunctionPrint(name)
-    own: list[ast.AST] = []
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
-            node.body = node.body[1:] if ast.get_docstring(node) else node.body
-            own += [node] if getattr(node, "name", "") == name else []
-        elif isinstance(node, ast.Lambda) and name == "<lambda>" and node.lineno == line:
-            own.append(node)
-    return FunctionPrint(name, fingerprint(*map(ast.unparse, own)) if own else "", fingerprint(ast.unparse(tree)))
-
-
-def _print_of(function: Callable[..., object], name: str, text: str = "") -> FunctionPrint:
-    """`text` is of the file that names it. Without, it is the file that defines it."""
-    values = {f"argument {n}": each for n, each in enumerate(getattr(function, "args", ()), 1)} | getattr(
-        function, "keywords", {}
-    )
-    inner = inspect.unwrap(getattr(function, "func", function))
-    code = getattr(inner, "__code__", None)
-    values |= getattr(getattr(inner, "__self__", inner), "__dict__", {})
-    if inspect.isfunction(inner):
-        variables = inspect.getclosurevars(inner)
-        values |= {**variables.globals, **variables.nonlocals}
-    with suppress(OSError, TypeError):  # typed at a prompt
-        text = text or "".join(inspect.findsource(inner if code else type(inner))[0])
-    found = print_in(text, getattr(inner, "__name__", type(inner).__name__), code.co_firstlineno if code else 0)
-    plain = {str(key): f"{value!r:.60}" for key, value in values.items() if isinstance(value, bool | int | float)}
-    plain |= {
-        str(key): f"text {fingerprint(value)}" for key, value in values.items() if isinstance(value, str)
-    }  # it may be a key
-    return replace(found, name=name, values=plain)
-
-
-def name_callable(function: Callable[..., object], what: str) -> str:
-    """Stores it, with all that it refers to, where other processes can load it by the name that is returned."""
+@contextmanager
+def named_callable(function: Callable[..., object], key: str) -> Iterator[str]:
+    """Yield a name by which other processes can load a callable. Its file is temporary, since it may hold a key."""
     import cloudpickle
 
-    text = ""
-    with suppress(OSError, TypeError):  # typed at a prompt, or no plain function
-        text = inspect.getsource(getattr(function, "func", function))
     if not callable(function):
-        raise InputError(f"{what} = {function!r}: give a function")
+        raise InputError(f"{key} = {function!r}: give a function")
     name = getattr(function, "__name__", "function")
-    source = FunctionSource(_print_of(function, name), text)
+    fingerprint, modules = print_of_callable(function, name)
     try:
-        stored = cloudpickle.dumps((function, source))
+        stored = cloudpickle.dumps((function, FunctionSource(fingerprint, modules=modules)))
     except Exception as error:  # pickling calls the objects' own code
         raise InputError(
-            f"{what} cannot be sent to other processes ({first_line(error)}): give a plain function"
+            f"{key} cannot be sent to other processes ({describe_user_error(error)}): give a plain function"
         ) from None
-    path = cache_folder() / "functions" / f"{fingerprint(stored)}.pickle"
-    if not path.exists():
-        with atomic(path) as partial:
-            partial.write_bytes(stored)
-    return f"{path}:{name}"
+    with tempfile.NamedTemporaryFile(dir=node_folder(), suffix=PICKLED) as file:
+        file.write(stored)
+        file.flush()
+        yield f"{file.name}:{name}"
 
 
 def wanted(function: Callable[..., object], offered: Collection[str]) -> tuple[str, ...]:

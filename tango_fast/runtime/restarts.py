@@ -18,6 +18,11 @@ _stores: list[dist.Store] = []
 _is_first_attempt = True  # A program that catches an error and trains again has not been restarted.
 
 
+def is_automatic() -> bool:
+    """Return whether Slurm or torchrun has restarted the job, so that no person has asked for this attempt."""
+    return any(os.environ.get(name, "0") != "0" for name in ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"))
+
+
 def leave_note(name: str) -> None:
     """Create `stop` or `restart` in the folder that configs/paper.sbatch reads, if the job runs under that script."""
     folder = os.environ.get("TANGO_REQUEUE_DIR")

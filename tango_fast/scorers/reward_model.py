@@ -118,6 +118,7 @@ def _ranking_accuracy(episodes: Sequence[Episode], groups: Sequence[Group]) -> f
     for episode, group in zip(episodes, groups, strict=True):
         scores = np.array([np.asarray(response.token_rewards).sum() for response in group.responses])
         right = np.array([attempt.grade.correct for attempt in episode.attempts])
-        margins = scores[right, None] - scores[~right]
+        known = np.array([attempt.grade.known for attempt in episode.attempts])
+        margins = scores[right, None] - scores[known & ~right]
         wins += ((np.sign(margins) + 1) / 2).ravel().tolist()
     return fmean(wins) if wins else None

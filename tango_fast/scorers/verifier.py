@@ -2,7 +2,7 @@
 
 import random
 
-from tango_fast.algorithm.rewards import ClassAverages, generator_group
+from tango_fast.algorithm.rewards import ClassAverages, generator_group, with_failures_lowest
 from tango_fast.algorithm.schedule import derive_seed
 from tango_fast.config import Config
 from tango_fast.records import Arrivals, Episode, Group, Response, StepPlan, Verdict
@@ -18,11 +18,11 @@ def verifier_reward(verdict: Verdict, label: bool, format_weight: float) -> floa
 def verifier_group(episode: Episode, label: bool, format_weight: float, class_weight: float) -> Group:
     (attempt,) = episode.attempts
     assert attempt.verifier_prompt is not None
-    responses = tuple(
-        Response(sample.completion, verifier_reward(sample.verdict, label, format_weight), class_weight)
-        for sample in attempt.verifications
-    )
-    return Group(episode.index, attempt.verifier_prompt, responses)
+    responses = []
+    for sample in attempt.verifications:
+        reward = verifier_reward(sample.verdict, label, format_weight)
+        responses.append(Response(sample.completion, reward, class_weight, failed=sample.verdict.failed))
+    return Group(episode.index, attempt.verifier_prompt, with_failures_lowest(responses))
 
 
 class VerifierScorer(Scorer):

@@ -33,6 +33,9 @@ class Tokenizer:
         self._appends = isinstance(self._markup.decoder, decoders.ByteLevel | decoders.Metaspace | decoders.Sequence)
         self._pieces: dict[int, str] = {}
 
+    def vocabulary(self) -> dict[str, int]:
+        return self._markup.get_vocab()
+
     def encode(self, pieces: Sequence[str], *, add_bos: bool = False) -> Tokens:
         """Encode markup and content in turn: `[markup, content, markup, …]`.
 

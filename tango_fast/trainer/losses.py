@@ -14,10 +14,11 @@ from torch import Tensor
 
 from tango_fast.algorithm.advantages import with_own_advantages
 from tango_fast.config import AlgorithmConfig, Config
-from tango_fast.errors import InputError, described
+from tango_fast.errors import InputError
 from tango_fast.model.packing import filler
 from tango_fast.records import Group, Response
 from tango_fast.runtime.functions import FunctionSource, by_name, load_function
+from tango_fast.runtime.redaction import describe_user_error
 from tango_fast.trainer.policy import Head, Policy
 from tango_kernels import PolicyLoss, token_logprobs
 
@@ -96,6 +97,8 @@ def policy_head(
         with noting_failure() if users_loss else nullcontext():  # the pass goes on, since the other ranks are in it
             total = (loss_weights * weights * by_name(term, offered)).sum()
             slopes = torch.autograd.grad(total, logprobs)[0] / loss_weights.where(loss_weights > 0, 1)
+            if users_loss and logprobs.isfinite().all() and not (total.isfinite() & slopes.isfinite().all()):
+                raise ValueError("its value or its gradient is NaN or infinite")
         result = fused(-slopes)(hidden, weight, tokens)
         loss = result.loss + total.detach() - (loss_weights * slopes).sum()  # the term's value, in place of the slopes'
         clipped = ((slopes == 0) & (advantages != 0)).float()
@@ -118,8 +121,9 @@ def check_functions(config: Config) -> dict[str, FunctionSource]:
                 _try_advantage(function)
             else:
                 _try_loss(function, config.algorithm)
-        except Exception as error:
-            raise InputError(f"{key} = {config.functions[key]!r} failed ({described(error)}): mend it") from None
+        except (Exception, SystemExit) as error:
+            cause = describe_user_error(error)
+            raise InputError(f"{key} = {config.functions[key]!r} failed ({cause}): fix it") from None
     return sources
 
 

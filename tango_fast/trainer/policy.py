@@ -105,6 +105,8 @@ class Policy:
         model: Any = Decoder(source.config, stored, liger=compute.layers == "liger").requires_grad_(trains)
         if rank:
             lora.add_adapters(model, rank, self.settings.lora_alpha)
+        for weight in model.parameters() if rank and not trains else ():  # A resume has frozen trained adapters.
+            weight.requires_grad_(False).data = weight.data.to(stored)
         offload = OffloadPolicy()
         if self._on_host:  # FSDP2 pins the weights and their gradients, and fails if that is refused.
             size = sum(weight.nbytes * (1 + weight.requires_grad) for weight in model.parameters()) // mesh.size()
@@ -242,6 +244,9 @@ class Policy:
 
     def to_restore(self, steps: int, skipped_in_a_row: int) -> dict[str, Tensor]:
         """The tensors that a snapshot taken after this many optimizer steps is to be read into."""
+        if self.settings.frozen:
+            names = lora.trained_shapes(self.shape, self.settings.lora_rank)
+            return {f"weights/{name}": self.model.get_parameter(name).detach() for name in names}
         self.steps = steps
         self.skipped_in_a_row = skipped_in_a_row
         for weight in self.model.parameters():

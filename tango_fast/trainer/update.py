@@ -29,10 +29,11 @@ from tango_fast.algorithm.advantages import (
 )
 from tango_fast.algorithm.schedule import chance
 from tango_fast.config import AlgorithmConfig
-from tango_fast.errors import Fault, StepFailed, described, log
+from tango_fast.errors import Fault, StepFailed, log
 from tango_fast.model.packing import PackedBatch
 from tango_fast.records import Credit, Group, Response, UpdateStats
 from tango_fast.runtime.devices import upload
+from tango_fast.runtime.redaction import describe_user_error, user_traceback
 from tango_fast.runtime.trace import Trace
 from tango_fast.trainer.losses import Functions, policy_head
 from tango_fast.trainer.micro_batches import Round, balance, forward_flops, own_batches
@@ -126,11 +127,11 @@ class Update:
         """Only some ranks may see a user's function fail, so all go on until they meet before the optimizer."""
         try:
             yield
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             if not self._failure:
-                log.exception("algorithm.%s failed", key)
-                remedy = f"mend algorithm.{key}, and run the same command again"
-                self._failure = Fault(f"your {key} failed ({described(error)}); {remedy}", f"algorithm.{key}")
+                log.error("algorithm.%s failed:\n%s", key, user_traceback(error))
+                remedy = f"fix algorithm.{key}, and run the same command again"
+                self._failure = Fault(f"your {key} failed ({describe_user_error(error)}); {remedy}", f"algorithm.{key}")
 
     def _share_trained(self, group: Group) -> float:
         share = self._algorithm.zero_advantage_share

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from tango_fast.algorithm.rewards import ClassAverages
-from tango_fast.algorithm.schedule import batch_rows, derive_seed
+from tango_fast.algorithm.schedule import batch_rows, derive_seed, update_offset_of
 from tango_fast.checks.engine import should_try_drafts, started_with_drafts
 from tango_fast.checks.machine import shareable_bucket
 from tango_fast.config import Config, Role
@@ -23,13 +23,14 @@ from tango_fast.model.shape import Shape
 from tango_fast.model.source import ModelSource
 from tango_fast.plan import Plan
 from tango_fast.planning.choose import Forecast
-from tango_fast.records import Problem
+from tango_fast.records import START, Position, Problem
 from tango_fast.rollout.colocate import Colocator
 from tango_fast.rollout.episodes import RolloutWorkers, Sampler
 from tango_fast.rollout.event_loop import EventLoop
 from tango_fast.rollout.manager import RolloutManager
 from tango_fast.rollout.step import Scheduler
-from tango_fast.run.store import CheckpointStore, RunState, read_samples
+from tango_fast.run.resume import samples_made_ahead
+from tango_fast.run.store import RunState
 from tango_fast.run.writer import RunWriter
 from tango_fast.runtime.devices import memory_limit
 from tango_fast.runtime.distributed import World
@@ -62,8 +63,8 @@ class Job:
     def plan(self) -> Plan:
         return self.models.forecast.plan
 
-    def batch(self, seed: int, step: int, size: int) -> list[Problem]:
-        return [self.problems[row] for row in batch_rows(seed, step, size, len(self.problems), self.mixture)]
+    def batch(self, seed: int, step: int, size: int, start: Position = START) -> list[Problem]:
+        return [self.problems[row] for row in batch_rows(seed, step, size, len(self.problems), self.mixture, start)]
 
 
 def load_policy(world: World, job: Job, role: Role, with_reference: bool) -> Policy:
@@ -85,6 +86,7 @@ def build_trainer(world: World, job: Job, writer: RunWriter | None = None) -> It
     models = job.models
     compute = world.compute
     start = writer.state if writer else RunState()
+    position = start.position or START
     world = world.sharded_over(job.plan.shard_ranks)
     trace = Trace(world.rank, config.run.trace)
 
@@ -94,7 +96,7 @@ def build_trainer(world: World, job: Job, writer: RunWriter | None = None) -> It
 
     def batch_at(step: int, refill: int) -> list[Problem]:
         seed = derive_seed(config.run.seed, "refill", refill) if refill else config.run.seed
-        return job.batch(seed, step, config.algorithm.problems)
+        return job.batch(seed, step, config.algorithm.problems, position)
 
     with ExitStack() as stack:
         graders = stack.enter_context(closing(Graders(config, job.functions, trace)))
@@ -120,9 +122,11 @@ def build_trainer(world: World, job: Job, writer: RunWriter | None = None) -> It
             role: Sampler(config.roles[role], models.prompters[role], engines.get(role))
             for role in config.sampled_roles
         }
-        stored = read_samples(CheckpointStore(Path(config.run.dir)).path(start.step))
+        stored = samples_made_ahead(writer.record, start.step) if writer else {}
         workers = RolloutWorkers(samplers, graders, stack.enter_context(closing(EventLoop())), stored)
-        rollouts = RolloutManager(config, job.plan, world, colocator, workers, batch_at, trace)
+        rollouts = RolloutManager(
+            config, job.plan, world, colocator, workers, batch_at, trace, update_offset_of(config, position)
+        )
         scorer = make_scorer(config, ClassAverages(*start.class_averages), colocator.policies, models.prompters)
         functions = load_functions(config, job.functions)
         yield Scheduler(config, colocator, rollouts, scorer, trace, functions, names_steps(graders.source))

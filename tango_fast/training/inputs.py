@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import groupby, islice
 from typing import NamedTuple
 
 from tango_fast.config import Command, Config
@@ -68,9 +68,10 @@ def _for_rl(config: Config, graders: Graders) -> Inputs:
     with closing(StepLabellers(config)) as labellers:
         needs = Needs.of(reward, labellers.source)
         problems = once_a_node("problems", partial(load_problems, config, needs, fingerprint_rows=needs_row(reward)))
-        graders.try_on(made_up_solutions(config, problems))
+        graders.try_on(made_up_solutions(config, problems), config.learns_from_labels)
         labellers.try_on(made_up_solutions(config, problems))
     cases = load_cases(config, Needs.of(reward))
+    try_reward_on_benchmarks(config, graders, cases)
     names = figure_names(config, cases)
     if config.checkpoint.best not in ("", *names):
         raise InputError(
@@ -86,6 +87,14 @@ def _for_rl(config: Config, graders: Graders) -> Inputs:
     if idle_sharing(config):
         warn("%s", idle_sharing(config))
     return Inputs(problems, functions | graders.sources | {"eval.step_labels": labellers.source}, cases)
+
+
+def try_reward_on_benchmarks(config: Config, graders: Graders, cases: Sequence[Case]) -> None:
+    """Refuse a reward that cannot grade one of the benchmarks, as when it reads a column that the benchmark lacks."""
+    graded = (case for case in cases if case.solution is None and not case.check)
+    for name, own in groupby(graded, lambda case: case.benchmark):
+        solutions = made_up_solutions(config, (case.problem for case in own))
+        graders.try_reward(solutions, f"make it work on the benchmark {name}, or leave that out", needs_labels=True)
 
 
 def made_up_solutions(config: Config, problems: Iterable[Problem]) -> Iterator[tuple[Problem, str]]:

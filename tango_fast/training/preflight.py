@@ -1,7 +1,7 @@
 """What can be found wrong with a command's machine and models before any weights load."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -123,8 +123,10 @@ def suited_to_models(config: Config, shapes: dict[Role, Shape]) -> Config:
     return config
 
 
-def find_roles(config: Config, roles: Iterable[Role]) -> tuple[dict[Role, ModelSource], dict[Role, Prompter]]:
-    """Downloads the models if need be, and checks their files."""
+def find_roles(
+    config: Config, roles: Iterable[Role], trained: Container[Role] = ()
+) -> tuple[dict[Role, ModelSource], dict[Role, Prompter]]:
+    """Download the models if need be, and check their files. The run's checkpoints hold the `trained` roles."""
     compute = choose_compute(config.run)
     sources: dict[Role, ModelSource] = {}
     for role in roles:
@@ -134,7 +136,7 @@ def find_roles(config: Config, roles: Iterable[Role]) -> tuple[dict[Role, ModelS
         source = with_turn_end(source, settings.chat_arguments) if settings.chat else source
         accept(Shape(source.config), role, settings.model)
         if role == "verifier" and config.scorer.scalar_head:
-            if settings.frozen and not is_classifier(source.config):
+            if settings.frozen and role not in trained and not is_classifier(source.config):
                 raise InputError(
                     f"verifier.frozen = true, but {name} has no trained head: give a …ForSequenceClassification folder"
                 )

@@ -52,13 +52,13 @@ def take_rl_steps(world: World, job: Job, writer: RunWriter) -> int:
         shapes = {role: policy.shape for role, policy in scheduler.colocator.policies.items()}
         evaluation = PeriodicEval(world, job, scheduler, writer)
 
-        def evaluate_if_due(step: int) -> None:
-            if evaluation.is_due(step):
+        def evaluate_if_due(step: int, at_start: bool = False) -> None:
+            if evaluation.is_due(step, at_start):
                 writer.stop_if(evaluation.run(step))
                 _spent(world, scheduler.trace, writer.folder)  # it is no part of the next step's figures
 
         try:
-            evaluate_if_due(writer.state.step)
+            evaluate_if_due(writer.state.step, at_start=True)
             for step in writer.steps():
                 with measured_step(world, config.run, step) as measured:
                     result = scheduler.step(step)
@@ -71,11 +71,11 @@ def take_rl_steps(world: World, job: Job, writer: RunWriter) -> int:
                 row |= {} if labelled is None else step_truth_figures(labelled)
                 for warning in health.warnings(row) if world.rank == 0 else ():
                     log.warning("%s", warning)
-                full_disk = writer.log(row, list(sample_rows(result, config.log.samples, labelled)))
+                log_fault = writer.log(row, list(sample_rows(result, config.log.samples, labelled)))
                 _stop_if_unsound(config, result)
 
                 writer.finished(step, astuple(scheduler.scorer.averages), scheduler.rollouts.sampled_ahead())
-                writer.stop_if(full_disk or health.fault(row))
+                writer.stop_if(log_fault)
                 evaluate_if_due(step)
                 if world.rank == 0:
                     world.tell(row)
@@ -125,14 +125,14 @@ class PeriodicEval:
     scheduler: Scheduler
     writer: RunWriter
 
-    def is_due(self, step: int) -> bool:
+    def is_due(self, step: int, at_start: bool) -> bool:
         """At the start, every `eval.every` steps and at the end, unless the folder has it already.
 
         A run that is to keep its best, and has none, is scored at once.
         """
         config = self.job.config
         due = step == config.run.steps or step % (config.eval.every or config.run.steps) == 0
-        lacks_best = bool(config.checkpoint.best) and not self._best.exists()
+        lacks_best = at_start and bool(config.checkpoint.best) and not self._best.exists()
         scored = evaluation_folder(self.writer.folder, step).exists()
         return bool(self.job.cases) and self.world.gather(lacks_best or (due and not scored))[0]
 
@@ -146,9 +146,11 @@ class PeriodicEval:
         )
         rows = list(chain(*self.world.gather(score(client, self.job.cases[self.world.rank :: self.world.size]))))
         summary = summary_of(config, rows, step)
-        if config.checkpoint.best:
+        if config.checkpoint.best in summary.flat:
             self._keep_if_best(step, summary.flat[config.checkpoint.best])
         if self.world.rank == 0:
+            summary.warn_of_missing_scores()
+        if self.world.rank == 0 and summary.flat:
             log.info("step %d: %s", step, ", ".join(f"{name} {value:.3f}" for name, value in summary.flat.items()))
         self.writer.track(step, {f"eval/{name}": value for name, value in summary.flat.items()})
         return self.writer.write(partial(save_evaluation, evaluation_folder(self.writer.folder, step), summary, rows))

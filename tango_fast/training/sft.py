@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from tango_fast.errors import InputError
-from tango_fast.records import Group, Problem
+from tango_fast.records import START, Group, Problem
 from tango_fast.run.diagnostics import measured_step
 from tango_fast.run.writer import RunWriter
 from tango_fast.runtime import signals
@@ -25,7 +25,7 @@ def take_sft_steps(world: World, job: Job, writer: RunWriter) -> int:
         role, load_policy(world.sharded_over(job.plan.shard_ranks), job, role, with_reference=False)
     )
     for step in writer.steps():
-        examples = job.batch(config.run.seed, step, config.sft.batch)
+        examples = job.batch(config.run.seed, step, config.sft.batch, writer.state.position or START)
         rate = policy.settings.lr * rate_share(step, config.run.steps, config.sft.warmup)
         try:
             with measured_step(world, config.run, step) as measured:

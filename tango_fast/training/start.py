@@ -15,21 +15,23 @@ from filelock import FileLock
 
 from tango_fast.algorithm.schedule import derive_seed
 from tango_fast.checks.numerics import require_agreement
-from tango_fast.config import BUILTIN, ROLES, Command, Config, Role, RunConfig
+from tango_fast.config import ROLES, Command, Config, Role, RunConfig
 from tango_fast.config_file import refuse_unused
 from tango_fast.data import letters
 from tango_fast.data.load import mixture_of
 from tango_fast.data.store import Problems
 from tango_fast.errors import InputError, Note, RunError, Stopped, described, log, noting, progress
 from tango_fast.grading.worker import names_steps
+from tango_fast.model.lora import trained_shapes
 from tango_fast.model.shape import Shape
 from tango_fast.model.synthetic import write_random_model
 from tango_fast.planning.advice import fitting_plan
 from tango_fast.planning.choose import plan_sampling
 from tango_fast.planning.memory import Hardware
-from tango_fast.run.folder import REWARD, Row, fault_recorder, held, template_copy
-from tango_fast.run.identity import of_data, of_model, of_text
-from tango_fast.run.record import Identity, RunRecord, allowed_changes, earlier_record
+from tango_fast.run.changes import accepted_changes
+from tango_fast.run.folder import Row, fault_recorder, held, template_copy
+from tango_fast.run.identity import Identity, of_architecture, of_data, of_model, of_text
+from tango_fast.run.record import RunRecord, earlier_record
 from tango_fast.run.resume import Opening, check_run_folder, resume
 from tango_fast.run.trackers import check_trackers
 from tango_fast.run.writer import RunWriter
@@ -37,7 +39,7 @@ from tango_fast.runtime import restarts, signals
 from tango_fast.runtime.calls import Call, call_all
 from tango_fast.runtime.cluster import cluster_job
 from tango_fast.runtime.distributed import World, has_first_rank, launch
-from tango_fast.runtime.files import fingerprint
+from tango_fast.runtime.functions import NO_FUNCTION
 from tango_fast.runtime.processes import outside_torchrun
 from tango_fast.text.prompts import template_of
 from tango_fast.training.build import Job, Models
@@ -92,32 +94,42 @@ def _reporting_failures(run: RunConfig) -> Iterator[None]:
 
 
 def prepare(config: Config, command: Command) -> tuple[Job, Opening]:
-    """Nothing is written or said yet."""
+    """Validate the config, data and models, and compare them with any earlier run, without touching its folder."""
     roles = {"train": list(config.roles), "sft": [config.sft.role], "distill": [config.distill.role]}[command]
     with noting() as notes:
         check_run_folder(config, *(ANSWERS, KEPT) * (command == "distill"))
         check_trackers(config.log)
         earlier = earlier_record(Path(config.run.dir))
+        trained = earlier.trained if earlier else ()
         began = earlier.config.run.date if earlier else ""  # a chat template that prints the day is told that one
         config = config.changed({"run.date": config.run.date or began or date.today().isoformat()})
         config = refuse_unused(config, command, earlier.config if earlier else None)
+        if earlier and "verifier" in trained and not config.verifier.enabled:  # Its checkpoints still need these.
+            config = replace(config, verifier=replace(earlier.config.verifier, enabled=False))
         problems, functions, cases = read_inputs(config, command)
-        if earlier and command == "train" and not (config.scorer.blended or names_steps(functions["grading.reward"])):
+        reward = functions.get("grading.reward", NO_FUNCTION)
+        if earlier and not (config.algorithm.alpha or config.scorer.blended or names_steps(reward)):
             config = config.changed({"algorithm.alpha": earlier.config.algorithm.alpha})  # It has nothing to weigh.
         check_roles(config, roles)
-        config, models = find_models(config, [] if command == "distill" and config.distill.endpoint else roles, command)
+        loaded = [] if command == "distill" and config.distill.endpoint else roles
+        config, models = find_models(config, loaded, command, trained)
         job = Job(config, problems, models, functions, cases)
-        record = _record(job, command, roles)
-        changes = allowed_changes(earlier, record) if earlier else []
+        record = _record(job, command, roles, earlier)
+        changes = accepted_changes(earlier, record, reward) if earlier else []
         usable = _usable_problems(job, command)
         job = replace(job, problems=usable, mixture=mixture_of(config.data, usable))
     copies = {template_copy(Path(), role).name: template_of(config, role) for role in models.sources}
-    if config.grading.reward and command != "sft":
-        copies[REWARD] = functions["grading.reward"].text
-    return job, Opening(replace(record, changes=earlier.changes if earlier else ()), changes, copies, notes)
+    weight_shapes = {
+        role: trained_shapes(Shape(source.config), config.roles[role].lora_rank)
+        for role, source in models.sources.items()
+        if any(change.key == f"{role}.model" for change in changes)
+    }
+    return job, Opening(record, changes, copies, notes, weight_shapes)
 
 
-def find_models(config: Config, roles: Sequence[Role], command: Command = "distill") -> tuple[Config, Models]:
+def find_models(
+    config: Config, roles: Sequence[Role], command: Command = "distill", trained: Sequence[Role] = ()
+) -> tuple[Config, Models]:
     """With the defaults that the models change. A command that only samples is planned as `distill` is."""
     if not roles:  # an endpoint answers
         hardware = Hardware(1, 1, 0, 0)
@@ -134,28 +146,37 @@ def find_models(config: Config, roles: Sequence[Role], command: Command = "disti
         check_disk(config, shapes, hardware)
     built_in = [role for role in roles if config.roles[role].model == letters.NAME]
     if built_in and not all(folder.exists() for folder in warmed(builtin_folder()).values()):
-        find_roles(config, [role for role in roles if role not in built_in])  # a mistake is told before the wait
+        find_roles(
+            config, [role for role in roles if role not in built_in], trained
+        )  # a mistake is told before the wait
         make_builtin_models()
-    return config, Models(*find_roles(config, roles), engine, forecast)
+    return config, Models(*find_roles(config, roles, trained), engine, forecast)
 
 
-def _record(job: Job, command: Command, roles: Sequence[Role]) -> RunRecord:
+def _record(job: Job, command: Command, roles: Sequence[Role], earlier: RunRecord | None) -> RunRecord:
     config = job.config
-    contents = {"data.train": of_data(config.data, job.problems)}
-    for role in roles:
-        named = config.roles[role].template or BUILTIN
-        contents[f"{role}.template"] = of_text(template_of(config, role), named if named.startswith(BUILTIN) else "")
+    contents = {"data.train": of_data(job.problems)}
+    contents |= {f"{role}.template": of_text(template_of(config, role)) for role in roles}
+    architectures = {}
+    folders = {}
     for role, source in job.models.sources.items():
-        chat = job.models.prompters[role].rendered.replace(template_of(config, role), "") * config.roles[role].chat
-        contents[f"the {role}'s chat prompt"] = of_text(
-            job.models.prompters[role].rendered * config.roles[role].chat, fingerprint(chat)
-        )
+        prompter = job.models.prompters[role]
+        contents[f"the {role}'s chat prompt"] = of_text(prompter.rendered if config.roles[role].chat else "")
         contents[f"{role}.model"] = of_model(source)
+        architectures[role] = of_architecture(source, prompter.tokenizer.vocabulary())
+        folders[role] = str(source.folder)
     functions = {
-        key: each.print for key, each in job.functions.items() if each.print.name and key != "eval.step_labels"
+        key: source.print for key, source in job.functions.items() if source.print.name and key != "eval.step_labels"
     }
-    folders = {role: str(source.folder) for role, source in job.models.sources.items()}
-    return RunRecord(command, config.without_secrets(), Identity(contents, functions), folders)
+    if earlier:  # A trained role that is now disabled stays in the record, as it does in the checkpoints.
+        contents = {**earlier.identity.contents, **contents}
+        architectures = {**earlier.identity.architectures, **architectures}
+        folders |= {role: earlier.models[role] for role in earlier.trained if role not in folders}
+    identity = Identity(contents, functions, job.problems.sources, architectures)
+    record = RunRecord(command, config.without_secrets(), identity, folders)
+    if not earlier:
+        return record
+    return replace(record, changes=earlier.changes, config_before_format_3=earlier.config_before_format_3)
 
 
 def _usable_problems(job: Job, command: Command) -> Problems:
@@ -226,7 +247,7 @@ def _on_each_rank(world: World, steps: Steps, job: Job, opening: Opening) -> int
 
 def _require_same_inputs(world: World, record: RunRecord) -> None:
     """Refuse nodes whose own copies of the data or the models differ, since each reads them by itself."""
-    own = {key: found.as_read for key, found in record.identity.contents.items() if key.endswith((".train", ".model"))}
+    own = {key: found for key, found in record.identity.contents.items() if key.endswith((".train", ".model"))}
     (first_host, first), *others = world.gather((socket.gethostname(), own))
     for host, inputs in others:
         for key in (key for key in first if inputs.get(key) != first[key]):

@@ -151,12 +151,16 @@ def test_no_answer_is_paid_for_twice(server):
     assert Counter(server.answered) == Counter(range(ROWS))
 
 
-def test_a_changed_value_that_the_reward_reads_is_told(server, caplog):
-    for bonus in (1, 22):
-        Path("own.py").write_text(f"BONUS = {bonus}\ndef score(response):\n    return BONUS\n")
-        shutil.rmtree("__pycache__", ignore_errors=True)
+def test_a_changed_reward_grades_the_saved_answers_again_once_that_is_allowed(server, caplog):
+    Path("own.py").write_text("BONUS = 1\ndef score(response):\n    return BONUS\n")
+    distill(server, "grading.reward=own.py:score")
+    Path("own.py").write_text("BONUS = 0\ndef score(response):\n    return BONUS\n")
+    with exits_with(2):
         distill(server, "grading.reward=own.py:score")
-    assert "BONUS was 1 and is now 22" in caplog.text
+    assert all(row["right"] for row in read_jsonl("run/answers.jsonl"))
+    distill(server, "grading.reward=own.py:score", "--allow-changes")
+    assert {row["right"] for row in read_jsonl("run/answers.jsonl")} == {False}
+    assert "grading.reward has changed, in BONUS" in caplog.text
 
 
 def test_a_wrong_length_stops_the_run_and_all_is_asked_again_once_it_is_mended(server):

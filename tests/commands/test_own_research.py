@@ -100,7 +100,7 @@ def test_training_from_python_on_two_ranks_and_choosing_among_its_weights(capfd)
     tango_fast.train(load_config("config.toml", faster | {"run.allow_lr_change": True}), data=data, reward=reward)
     assert read_jsonl(run / "metrics.jsonl")[3]["lr"] == pytest.approx(0.075)
     assert json.loads((run / "run.json").read_text())["changes"] == [
-        {"after_step": 3, "change": "generator.lr was 0.01 and is now 0.1"}
+        {"after_step": 3, "change": "generator.lr was 0.01 and is now 0.1", "key": "generator.lr"}
     ]
 
 

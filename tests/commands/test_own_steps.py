@@ -211,10 +211,11 @@ def test_a_run_with_all_of_them_resumes_as_it_would_have_gone(verifier):
 @pytest.mark.slow
 def test_failures_during_a_run_are_counted():
     Path("own.py").write_text(
-        "def cut(response): return [response] if 'First' in response or len(response) % 2 else 0\n"
-        "def read(text): return None if text == 'I cannot tell.' else [True] * 9\n"
+        "import itertools\ncalls = itertools.count(1)\n"
+        "def cut(response): return [response] if next(calls) % 3 else 0\n"
+        "def read(text): return None if next(calls) % 3 else [True] * 9\n"
     )
     own = {"generator.step_style": "own.py:cut", "verifier.verdict": "own.py:read", "run.dir": "new", "run.steps": 2}
     last = read_jsonl(tango_fast.train(load_config("config.toml", own)) / "metrics.jsonl")[-1]
-    assert 0 < last["step_style_errors"] == 9 - last["verdict_errors"] < 9
+    assert (last["step_style_errors"], last["verdict_errors"]) == (3, 2)  # A solution without steps is not verified.
     assert "verifier.verdict failed or timed out" in Path("new/warnings.jsonl").read_text()

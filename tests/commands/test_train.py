@@ -105,15 +105,14 @@ def test_a_solution_too_long_to_verify_is_counted_not_cut(tmp_path):
     assert generator_row["too_long_to_verify"] > 70 and generator_row["optimizer_steps"] == 1
 
 
-def test_a_run_of_bad_gradients_stops_and_grader_faults_are_counted(tmp_path, capfd):
+def test_a_run_of_bad_gradients_stops(tmp_path, capfd):
     (tmp_path / "data.jsonl").write_text(json.dumps({"question": "frog fish crab", "answer": "1"}))
-    overrides = "algorithm.entropy_coef=1e38", "grading.timeout=1e-6", "algorithm.problems=1", "verifier.enabled=false"
+    overrides = "algorithm.entropy_coef=1e38", "algorithm.problems=1", "verifier.enabled=false"
     with exits_with(1):
         train(tmp_path / "run", f"data.train={tmp_path}/data.jsonl", "algorithm.group_size=2", *overrides)
     assert "error: 3 generator gradients in a row were not finite" in capfd.readouterr().err
     rows = read_jsonl(tmp_path / "run/metrics.jsonl")
     assert [(row["skipped_steps"], row["grad_norm"]) for row in rows] == [(1, None)] * 3
-    assert sum(row["grader_timeouts"] for row in rows) > 0
 
 
 def test_two_torchrun_agents_with_hybrid_sharding_equal_one_process(tmp_path):

@@ -180,5 +180,5 @@ def test_a_users_own_reward(tmp_path, capfd):
     assert [tuple(row.values()) for row in rows] == [
         (True, 0.75, "graded"),
         (False, 0.25, "graded"),
-        (False, 0, "error"),
+        (False, None, "error"),
     ]

@@ -17,7 +17,7 @@ from tango_fast.inference.trained import config_for
 from tango_fast.model.origin import Origin
 from tango_fast.model.packing import pack
 from tango_fast.records import Request
-from tango_fast.run.record import differences
+from tango_fast.run.changes import Rule, differences
 from tango_fast.text.parsing import answer_boxes
 from tango_fast.trainer.policy import Policy
 from tango_fast.training.preflight import find_roles, find_shapes
@@ -101,8 +101,8 @@ def test_chat_arguments_reach_the_template_and_an_edit_of_it_is_a_difference(fol
     )
     before, path = prepare(config, "train")[1].record, folders / "plain/tokenizer_config.json"
     path.write_text(path.read_text().replace("{% endfor %}", "{% endfor %}{{ enable_thinking }}!"))
-    ((text, verdict),) = differences(before, prepare(config, "train")[1].record)
-    assert "chat prompt was" in text and verdict == "refused"
+    ((_, text, rule),) = differences(before, prepare(config, "train")[1].record)
+    assert "chat prompt was" in text and rule is Rule.NEEDS_ALLOW_CHANGES
     assert found(folders / "plain", chat=True, chat_arguments={"enable_thinking": False})[2].rendered.endswith(
         "False!<bot>"
     )

@@ -16,6 +16,7 @@ from tango_fast.inference import audit, evaluate
 from tango_fast.model.origin import step_of
 from tango_fast.run.record import read_record
 from tango_fast.run.resume import rewind
+from tango_fast.run.store import RunState
 from tango_fast.runtime.files import atomic_folder
 
 REWARD = "grading.reward=reward.py:score"
@@ -88,7 +89,7 @@ def test_a_report_replaces_a_link_and_its_own_page_but_no_other():
     assert Path("outside.html").read_text() == "mine"
 
 
-@pytest.mark.parametrize("name", ["run.json", "warnings.jsonl", "reward-source.py", "generator-template.txt"])
+@pytest.mark.parametrize("name", ["run.json", "warnings.jsonl", "generator-template.txt"])
 def test_a_new_run_leaves_a_file_of_one_of_its_names_alone(name):
     mine = put(f"new/{name}")
     with exits_with(2):
@@ -100,7 +101,7 @@ def test_going_back_sets_later_results_aside_each_time():
     for _ in range(2):
         put("run/snapshots/step-000005/weights"), put("run/eval/step-000005/summary.json", "{}")
         put("run/best/best.json", json.dumps({"step": 5, "figure": "", "value": 1}))
-        rewind(read_record(Path("run")), 4)
+        rewind(read_record(Path("run")), RunState(4))
     for pattern in ("snapshots/step-000005-superseded*", "eval/step-000005-superseded*", "best-superseded*"):
         assert len(list(Path("run").glob(pattern))) == 2
 
@@ -111,7 +112,7 @@ def test_going_back_sets_later_log_rows_aside(name):
     for attempt in (1, 2, None):
         with log.open("a") as file:
             file.write(json.dumps({"step": 3, "attempt": attempt}) + "\n" if attempt else '{"step": 3, "cut sh')
-        rewind(read_record(Path("run")), 2)
+        rewind(read_record(Path("run")), RunState(2))
         assert read_jsonl(log) == [{"step": 2}]
     aside = [read_jsonl(path) for path in sorted(Path("run").glob(f"{name}-superseded*"))]
     assert aside == [[{"step": 3, "attempt": 1}], [{"step": 3, "attempt": 2}]]

@@ -87,14 +87,18 @@ def test_an_error_in_a_users_function_keeps_the_finished_steps_and_it_may_be_men
 
 
 @pytest.mark.slow
-def test_a_comment_in_a_reward_is_free_and_a_constant_is_told():
+def test_a_comment_in_a_reward_is_free_and_a_constant_needs_the_flag():
     Path("reward.py").write_text("TOP = 2\n\ndef score(response):\n    return len(response) % TOP\n")
     train(NEW | {"run.steps": 1})
-    Path("reward.py").write_text("TOP = 3\n\ndef score(response):\n    # by length\n    return len(response) % TOP\n")
+    Path("reward.py").write_text("TOP = 2\n\ndef score(response):\n    # by length\n    return len(response) % TOP\n")
     train(NEW | {"run.steps": 2})
-    told = "in grading.reward, TOP was 2 and is now 3"
-    assert json.loads(Path("new/run.json").read_text())["changes"] == [{"after_step": 1, "change": told}]
-    assert told in Path("new/warnings.jsonl").read_text()
+    Path("reward.py").write_text(Path("reward.py").read_text().replace("2", "3"))
+    shown = "the code of grading.reward has changed, in TOP"
+    with pytest.raises(InputError, match=shown):
+        train(NEW | {"run.steps": 3})
+    train(NEW | {"run.steps": 3, "run.allow_changes": True})
+    recorded = json.loads(Path("new/run.json").read_text())["changes"]
+    assert recorded == [{"after_step": 2, "change": shown, "key": "grading.reward"}]
 
 
 @pytest.mark.slow
@@ -109,7 +113,8 @@ def test_the_best_and_the_snapshots_follow_a_rewind_and_a_new_limit():
     shutil.rmtree("new/checkpoints/step-000004")
     train(settings | {"run.steps": 3})
     kept = [path.name.removeprefix("step-00000") for path in sorted(Path("new/snapshots").iterdir())]
-    assert kept == ["1", "2", "3", "3-superseded", "4", "4-superseded"]  # "4" has the models that it first ended with
+    assert kept == ["1", "2", "3", "3-superseded", "4-superseded"]
+    assert json.loads(Path("new/generator-superseded/tango_fast.json").read_text())["step"] == 4
     assert best()["step"] in (2, 3) and best("best-superseded")["step"] == 4
 
     Path("new/best/best.json").write_text(json.dumps(best() | {"value": 3.0}))

@@ -21,7 +21,6 @@ from support import plain_model, prepared, read_jsonl
 
 from tango_fast.cli import main
 from tango_fast.config_file import load_config
-from tango_fast.data.layouts import Layout
 from tango_fast.errors import InputError
 from tango_fast.training.start import prepare
 
@@ -91,12 +90,14 @@ def test_losing_the_step_rewards_would_show(released, monkeypatch):
 
 
 @pytest.mark.parametrize(("command", "folder"), [("train", "run"), ("sft", "sft")])
-def test_a_run_whose_data_were_misread_goes_on_with_them_corrected(released, command, folder):
+def test_a_run_whose_data_were_misread_goes_on_with_them_corrected_once_that_is_allowed(released, command, folder):
     released("misread_by_0_2")
-    main([command, "config.toml", f"run.dir={folder}"])
+    with pytest.raises(InputError, match=r"data\.train was '4 problems.*--allow-changes"):
+        prepared(load_config("config.toml", {"run.dir": folder}), command)
+    main([command, "config.toml", f"run.dir={folder}", "--allow-changes"])
     rows = read_jsonl(f"{folder}/metrics.jsonl")
     assert len(rows) == 4 and rows[:2] == read_jsonl(HERE / "misread_by_0_2" / folder / "metrics.jsonl")[:2]
-    assert len(changes(folder)) == 2 and "data.train is read otherwise" in changes(folder)[1]
+    assert len(changes(folder)) == 2 and "data.train was" in changes(folder)[1]
     job, opening = prepare(load_config("config.toml", {"run.dir": folder}), command)
     assert not opening.changes and job.problems[3].answer == (
         "C" if command == "train" else "3"
@@ -109,9 +110,10 @@ def test_distilling_keeps_its_answers_and_those_that_an_endpoint_was_paid_for(re
     Path("distill/answers.jsonl").write_text("".join(json.dumps(row) + "\n" for row in answers[:3]))
     paid = {"index": 3, "reply": {"text": "Paid for.", "truncated": False, "fault": "", "reasoning": ""}}
     Path("distill/arrived.jsonl").write_text(json.dumps(paid) + '\n{"index": 4, "fai')
-    main(["distill", "config.toml", "run.dir=distill"])
+    main(["distill", "config.toml", "run.dir=distill", "--allow-changes"])
     *kept, last = read_jsonl("distill/distilled.jsonl")
-    assert kept == answers[:3] and last["response"] == "Paid for."
+    assert [row["response"] for row in kept] == [row["response"] for row in answers[:3]]
+    assert last["response"] == "Paid for."
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -121,14 +123,14 @@ def test_a_checkpoint_of_a_tied_model_opens_where_its_adapter_now_unties_it(rele
     main(["export", "run", "--out", "exported"])
     exported = plain_model("exported")
     assert torch.equal(exported.lm_head.weight, exported.model.embed_tokens.weight)
-    main(["sft", "config.toml"])
-    assert len(read_jsonl("run/metrics.jsonl")) == 2 and "generator.model is read otherwise" in changes()[-1]
+    main(["sft", "config.toml", "--allow-changes"])
+    assert len(read_jsonl("run/metrics.jsonl")) == 2 and "generator.model was" in changes()[-1]
     moved = plain_model("run/generator").lm_head.weight - exported.lm_head.weight
     assert 0 < moved.abs().max() < 0.02  # one step from the checkpoint, at a rate of at most 0.01
 
 
-@pytest.mark.parametrize("name", ["format_1", "lora_of_0_3"])
-def test_other_data_or_another_model_is_still_refused(released, name):
+@pytest.mark.parametrize("name", ["format_1", "lora_of_0_3", "defaults_of_0_4"])
+def test_other_data_or_another_model_is_refused_after_an_upgrade(released, name):
     released(name)
     Path("other.jsonl").write_text(Path("problems.jsonl").read_text() * 2)
     with pytest.raises(InputError, match=r"data\.train was '7 problems"):
@@ -138,13 +140,24 @@ def test_other_data_or_another_model_is_still_refused(released, name):
         prepared(load_config("config.toml"))
 
 
-def test_the_next_corrected_reader_needs_no_migration_and_a_changed_file_is_refused(released, monkeypatch):
-    released("format_1")
-    main(["train", "config.toml", "run.steps=2"])
-    read = Layout.read_answer
-    monkeypatch.setattr(Layout, "read_answer", lambda layout, row: read(layout, row) + "0")
-    (change,) = prepare(load_config("config.toml"), "train")[1].changes
-    assert "data.train is read otherwise" in change
-    Path("problems.jsonl").write_text(Path("problems.jsonl").read_text() * 2)
+@pytest.mark.parametrize("name", ["format_1", "lora_of_0_3", "defaults_of_0_4"])
+@pytest.mark.parametrize("source", ["problems.jsonl", "folder"])
+def test_other_rows_are_not_blamed_on_the_new_reader(released, name, source):
+    released(name)
+    Path("folder").mkdir()
+    shutil.copy("problems.jsonl", "folder")
+    prepared(load_config("config.toml", {"data.train": source}))
+    for path in (Path("problems.jsonl"), Path("folder/problems.jsonl")):
+        path.write_text(path.read_text().replace("What", "How much"))
     with pytest.raises(InputError, match=r"data\.train was '7 problems"):
+        prepared(load_config("config.toml", {"data.train": source}))
+
+
+@pytest.mark.parametrize("name", ["lora_of_0_3", "defaults_of_0_4"])
+def test_a_change_around_the_reward_is_refused_after_an_upgrade_and_a_comment_is_not(released, name):
+    released(name)
+    Path("reward.py").write_text("# By length.\n" + Path("reward.py").read_text())
+    prepared(load_config("config.toml"))
+    Path("reward.py").write_text("len = hash\n" + Path("reward.py").read_text())
+    with pytest.raises(InputError, match=r"the code of grading\.reward has changed, in its file"):
         prepared(load_config("config.toml"))

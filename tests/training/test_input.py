@@ -157,7 +157,7 @@ def files(tmp_path, models, monkeypatch):
         ("schedule.mode=async algorithm.importance_cap=0", "need importance weights"),
         ("schedule.mode=serial memory.sharing=all", "one thing at a time"),
         ("algorithm.verify_share=0.5 algorithm.estimator=reinforce_pp", "would bias reinforce_pp"),
-        ("verifier.frozen=true verifier.lora_rank=4", "is frozen"),
+        ("verifier.frozen=true verifier.lora_rank=4", "no effect without verifier.frozen=false"),
         ("engine.speculation=true", "needs vLLM on a GPU"),
         ("engine.vllm.speculative_config.rejection_sample_method=synthetic", "would not have sampled"),
         ("schedule.steps_per_wake=2 schedule.mode=async", "use one"),

@@ -13,11 +13,12 @@ from support import ROOT, exits_with, prepared, read_jsonl
 
 from tango_fast.cli import main
 from tango_fast.config_file import load_config
+from tango_fast.errors import InputError
 from tango_fast.run import writer as training
 from tango_fast.run.folder import append_rows
 from tango_fast.run.record import read_record
 from tango_fast.run.resume import rewind
-from tango_fast.run.store import CheckpointStore, checksum
+from tango_fast.run.store import CheckpointStore, RunState, checksum
 from tango_fast.run.trackers import tracking
 from tango_fast.runtime import signals
 from tango_fast.runtime.trace import append_events
@@ -56,15 +57,14 @@ def test_a_checkpoint_must_fit_on_the_disk(capfd, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_reward_counts_by_its_source_and_a_folder_keeps_it(capfd, monkeypatch):
+def test_a_reward_counts_by_its_code_and_may_move(capfd, monkeypatch):
     monkeypatch.delattr(os, "memfd_create")  # as in conda-forge's Python
-    main([*TRAIN, "run.steps=3"])
-    assert Path("run/reward-source.py").read_text() == Path("reward.py").read_text()
+    main(TRAIN)
     assert json.loads(Path("run/run.json").read_text())["version"] > "0.1"
     Path("reward.py").rename("moved.py")
     prepared(load_config("config.toml", ["grading.reward=moved.py:score"]))
-    Path("moved.py").write_text(Path("moved.py").read_text().replace("% 2", "% 3"))
-    assert "grading.reward had other code" in last_line(capfd, 2, *TRAIN, "grading.reward=moved.py:score")
+    Path("moved.py").write_text(Path("moved.py").read_text().replace("% 2", "% 2 / 2"))
+    assert "the code of grading.reward has changed" in last_line(capfd, 2, *TRAIN, "grading.reward=moved.py:score")
     shutil.rmtree("run/checkpoints")
     assert "checkpoints are gone" in last_line(capfd, 2, *TRAIN)
 
@@ -73,27 +73,35 @@ def test_a_reward_counts_by_its_source_and_a_folder_keeps_it(capfd, monkeypatch)
 def test_a_reward_that_keeps_failing_stops_the_run(capfd):
     Path("reward.py").write_text("def score(question, answer, response):\n    return 1 / ('<think>' in response)\n")
     said = last_line(capfd, 1, *TRAIN)
-    assert "saved after step 3" in said and "failed or timed out on 9 of its 9 solutions; mend grading.reward" in said
+    assert (
+        "saved after step 2" in said and "'reward.py:score' failed or timed out on 9 of its 9 calls in step 3" in said
+    )
     Path("reward.py").write_text("def score(question, answer, response):\n    return 1\n")
-    assert prepare(load_config("config.toml"), "train")[1].changes == ["grading.reward is mended"]
+    (change,) = prepare(load_config("config.toml"), "train")[1].changes
+    assert change.key == "grading.reward"
+    with pytest.raises(InputError, match=r"algorithm\.clip was"):  # The fault allows that one fix, and nothing else.
+        prepared(load_config("config.toml", ["algorithm.clip=0.1"]))
 
 
 @pytest.mark.slow
-def test_a_full_disk_saves_the_steps_and_leaves_nothing_partial(capfd, monkeypatch):
-    append = training.append_rows
-    faults = [OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))]
+@pytest.mark.parametrize(("number", "times"), [(errno.ENOSPC, 1), (errno.ENOSPC, 9), (errno.EIO, 9)])
+def test_an_error_in_writing_a_log_costs_no_step_checkpoint_or_row(capfd, monkeypatch, number, times):
+    faults = [OSError(number, os.strerror(number))] * times
 
-    def full_once(path, rows):
-        if rows[0]["step"] == 3 and faults:
+    def failing(path, rows):
+        if rows[0]["step"] == 5 and faults:
             raise faults.pop()
-        append(path, rows)
+        append_rows(path, rows)
 
-    monkeypatch.setattr(training, "append_rows", full_once)
-    assert "saved after step 3, and stopped: [Errno 28] No space left on device: free some" in last_line(
-        capfd, 1, *TRAIN
-    )
-    assert CheckpointStore(Path("run")).steps()[0] == len(read_jsonl("run/metrics.jsonl")) == 3
-    assert not list(Path("run").rglob("*.partial"))
+    command = [*TRAIN, "checkpoint.keep=50", "checkpoint.every=1"]
+    with monkeypatch.context() as broken:
+        broken.setattr(training, "append_rows", failing)
+        assert f"saved after step 5, and stopped: [Errno {number}]" in last_line(capfd, 1, *command)
+    assert CheckpointStore(Path("run")).steps() == [5, 4, 3, 2] and not list(Path("run").rglob("*.partial"))
+    assert len(read_jsonl("run/metrics.jsonl")) == (5 if times == 1 else 4)
+    main(command)
+    assert [row["step"] for row in read_jsonl("run/metrics.jsonl")] == [1, 2, 3, 4, 5, 6]
+    assert {row["step"] for row in read_jsonl("run/samples.jsonl")} == {1, 2, 3, 4, 5, 6}
 
 
 @pytest.mark.parametrize("earlier", [0, 2])
@@ -118,20 +126,40 @@ def test_a_timeline_that_a_kill_cut_short_is_mended_on_resuming():
     path = Path("run/trace.json")
     append_events(path, [{"ts": 1}, {"ts": 2}, {"ts": 3}])
     path.write_bytes(path.read_bytes()[:-6])
-    rewind(read_record(Path("run")), 2)
+    rewind(read_record(Path("run")), RunState(2))
     append_events(path, [{"ts": 4}])
     assert json.loads(path.read_text()) == [{"ts": 1}, {"ts": 2}, {"ts": 4}]
 
 
-@pytest.mark.parametrize(("wanted", "left"), [(0, [6, 4, 2]), (1, [6, 4]), (9, [6])])
-def test_to_make_room_the_oldest_checkpoints_go_and_never_the_newest(monkeypatch, wanted, left):
+@pytest.mark.parametrize(
+    ("keep", "lacking", "left"),
+    [
+        (3, 0, [6, 4, 2]),
+        (3, 0.5, [6, 4]),
+        (3, 1.5, [6, 4, 2]),  # The save would not fit even so.
+        (4, 0.5, [6, 4, 2]),
+        (50, 0.5, [6, 4, 2]),
+        (1, 0.5, [6, 4]),
+        (1, 1.5, [6]),
+        (1, 2.5, [6, 4, 2]),  # The newest never goes early.
+    ],
+)
+def test_only_a_checkpoint_that_the_save_would_retire_makes_room_for_it(monkeypatch, keep, lacking, left):
     store = CheckpointStore(Path("run"))
     for step in (4, 6):
         shutil.copytree(store.path(2), store.path(step))
+    size = sum(file.stat().st_size for file in store.path(2).iterdir())
     usage = shutil.disk_usage(".")
-    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=3 - len(store.steps())))
-    store.make_room(wanted)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=0))
+    store.make_room(lacking * size, keep)
     assert store.steps() == left
+
+
+def test_a_run_is_refused_if_the_checkpoints_that_it_is_to_keep_do_not_fit(monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path, real=shutil.disk_usage: real(path)._replace(free=2**21))
+    prepared(load_config("config.toml", ["run.steps=1000"]))
+    with pytest.raises(InputError, match="keep fewer snapshots or checkpoints"):
+        prepared(load_config("config.toml", ["run.steps=1000", "checkpoint.keep=500"]))
 
 
 @pytest.mark.parametrize("name", ["run.json", "checkpoints/step-000002/state.json"])

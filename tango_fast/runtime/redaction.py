@@ -1,0 +1,69 @@
+"""Makes text that comes from a user's code or a model safe to print and to store."""
+
+import os
+import re
+import traceback
+from collections.abc import Mapping
+
+_SECRET_NAME = re.compile(r"(?i)(token|key|secret|password|passwd|credentials?|auth|authorization)(?![a-z])")
+_SECRET_TEXT = re.compile(
+    r"""(?ix)
+      (?<=://) [^/\s@]{1,256} (?=@)                                  # the login of a URL
+    | (?<=\S\?) [\w.-]{1,64} = [^\s'"]*                              # the query of a URL
+    | (?<=bearer\ ) [\w.~+/=-]{8,}
+    | (?P<name> (?:token|key|secret|password) ['"]? \ ?[=:]\ ? ['"]? ) [\w.~+/=-]{8,}
+    | \b sk- [\w-]{8,}
+    | (?<![a-z\d]) (?=[a-z]*\d) (?=\d*[a-z]) [a-z\d]{20,}            # a long random string
+    """
+)
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_SHORTEST_SECRET = 4
+_SHORTEST_UNNAMED_SECRET = 12
+_LONGEST_DESCRIPTION = 500
+
+
+def is_secret_name(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name))
+
+
+def plain_text(text: str) -> str:
+    """Replace the control characters that a terminal would obey."""
+    return _CONTROL.sub("\ufffd", text)
+
+
+def redacted(text: str, variables: Mapping[str, object] = {}) -> str:
+    """Return the text without control characters, and without anything that may be a secret.
+
+    Any long value from the environment, except a path, may be a key whatever its name is. It is replaced by the
+    variable's name, and so is the value of any of `variables` that is named like a secret.
+    """
+    names = {
+        value: name
+        for name, value in os.environ.items()
+        if len(value) >= _SHORTEST_UNNAMED_SECRET and not os.path.isabs(value)
+    }
+    for name, variable in (*os.environ.items(), *variables.items()):
+        if isinstance(variable, str) and len(variable.strip()) >= _SHORTEST_SECRET and is_secret_name(name):
+            names[variable.strip()] = name
+    for value in sorted(names, key=len, reverse=True):
+        text = text.replace(value, f"${names[value]}")
+    return plain_text(_SECRET_TEXT.sub(r"\g<name>***", text))
+
+
+def describe_user_error(error: BaseException) -> str:
+    """Return one redacted line with the type and message of an exception from the user's code."""
+    variables = {
+        name: value
+        for frame, _ in traceback.walk_tb(error.__traceback__)
+        for name, value in (*frame.f_globals.items(), *frame.f_locals.items())
+        if name != "key"  # A variable of this name nearly always holds the key of a dict.
+    }
+    message = redacted(str(error), variables).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {message[:_LONGEST_DESCRIPTION]}".removesuffix(": ")
+
+
+def user_traceback(error: BaseException) -> str:
+    """Return the places that an exception passed through, without their source lines, which may hold a key."""
+    frames = traceback.extract_tb(error.__traceback__)
+    places = [f'  File "{frame.filename}", line {frame.lineno}, in {frame.name}' for frame in frames]
+    return "\n".join([*places, describe_user_error(error)])
