@@ -1,18 +1,17 @@
 """Opens a data file, which may be compressed, and tells its format by its name."""
 
-import json
 import lzma
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache
-from io import TextIOWrapper
 from pathlib import Path
 from typing import BinaryIO, TextIO
 
 import fsspec  # type: ignore[import-untyped]
 
 from tango_fast.errors import InputError, first_line
+from tango_fast.runtime.files import open_text
 
 JSON_FORMATS = (".jsonl", ".ndjson", ".json")
 TABLE_FORMATS = (".csv", ".tsv")
@@ -44,17 +43,8 @@ def open_bytes(path: Path) -> Iterator[BinaryIO]:
         ) from None
 
 
-@contextmanager
-def open_lines(path: Path) -> Iterator[TextIO]:
-    """Open the file as UTF-8, UTF-16 or UTF-32 text, with any line ends."""
-    try:
-        with open_bytes(path) as file:
-            encoding = json.detect_encoding(file.read(4))
-            file.seek(0)
-            yield TextIOWrapper(file, encoding)
-    except UnicodeDecodeError as error:
-        near = error.object[max(0, error.start - 30) : error.end]
-        raise InputError(f"{path} is not UTF-8 or UTF-16 text (at {near!r}): save it as UTF-8") from None
+def open_lines(path: Path) -> AbstractContextManager[TextIO]:
+    return open_text(path, open_bytes)
 
 
 def is_too_large_for_json(path: Path) -> bool:

@@ -4,7 +4,6 @@ One that overruns is killed and replaced.
 """
 
 import os
-import sys
 import threading
 import time
 from collections import deque
@@ -19,7 +18,7 @@ from tango_fast.grading.worker import Asked, Failure, Reader, serve
 from tango_fast.runtime.functions import NO_FUNCTION, FunctionSource
 from tango_fast.runtime.processes import Worker
 from tango_fast.runtime.progress import note_progress
-from tango_fast.runtime.redaction import redacted
+from tango_fast.runtime.redaction import OutputRelay
 from tango_fast.runtime.trace import Trace
 
 T = TypeVar("T")
@@ -55,7 +54,7 @@ class Pool(Generic[T]):
         self._reported: set[str] = set()
         self._waiting: deque[tuple[Asked, Future[T]]] = deque()
         self.source = source or NO_FUNCTION
-        self._output = _OutputRelay()
+        self._output = OutputRelay()
         self._failed_start: tuple[float, Failure | None] = 0.0, None
         self._is_closed = False
         if self.function and not source:
@@ -191,28 +190,6 @@ class Pool(Generic[T]):
         self.source = reply
         self._workers[threading.get_ident()] = worker
         return worker
-
-
-class _OutputRelay:
-    """A pipe whose lines go to stderr as redacted plain text, so that a `print` cannot spoil a command's output."""
-
-    def __init__(self) -> None:
-        self._reading, self._writing = (os.fdopen(end, mode) for end, mode in zip(os.pipe(), ("rb", "wb"), strict=True))
-        self._thread = threading.Thread(target=self._relay, name="grader output", daemon=True)
-        self._thread.start()
-
-    def descriptor(self) -> int:
-        return self._writing.fileno()
-
-    def close(self) -> None:
-        self._writing.close()
-        self._thread.join(1.0)  # A process that the user's code has detached may keep the pipe open.
-
-    def _relay(self) -> None:
-        with self._reading:
-            while line := self._reading.readline(2**16):
-                with suppress(OSError, ValueError):  # The terminal may be gone, but the pipe must still be emptied.
-                    sys.stderr.write(redacted(line.decode(errors="replace")))
 
 
 def _reply(worker: Worker, seconds: float) -> Any:

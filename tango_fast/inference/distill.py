@@ -20,8 +20,9 @@ from tango_fast.config import Config
 from tango_fast.errors import Fault, InputError, RunError, Stopped, log, warn
 from tango_fast.grading.graders import Graders
 from tango_fast.grading.worker import needs_gold
+from tango_fast.inference.endpoint import Reply, unanswered
 from tango_fast.inference.service import InferenceService
-from tango_fast.inference.teachers import Reply, Teacher, local_teacher, remote_teacher, unanswered
+from tango_fast.inference.teachers import Teacher, local_teacher, remote_teacher
 from tango_fast.records import Problem
 from tango_fast.run.folder import Row, held
 from tango_fast.run.migrate import PAID_REPLIES, paid_replies, was_refused

@@ -8,10 +8,11 @@ import shutil
 import socket
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from io import TextIOWrapper
 from itertools import chain, count
 from pathlib import Path
-from typing import Any, TextIO, TypeVar
+from typing import Any, BinaryIO, TextIO, TypeVar
 
 from filelock import FileLock
 
@@ -73,11 +74,16 @@ def once_a_node(key: str, compute: Callable[[], T]) -> T:
 
 
 @contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
-    """For data, configs and templates: UTF-8, UTF-16 or UTF-32, with any line ends."""
+def open_text(
+    path: Path, opener: Callable[[Path], AbstractContextManager[BinaryIO]] = lambda path: path.open("rb")
+) -> Iterator[TextIO]:
+    """Open data, a config or a template as UTF-8, UTF-16 or UTF-32 text, with any line ends."""
     try:
-        with path.open("rb") as raw, path.open(encoding=json.detect_encoding(raw.read(4))) as file:
-            yield file
+        with opener(path) as file:
+            encoding = json.detect_encoding(file.read(4))
+            file.seek(0)
+            with TextIOWrapper(file, encoding) as text:
+                yield text
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}; give the path of a readable file") from None
     except UnicodeDecodeError as error:

@@ -12,17 +12,22 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from importlib.util import find_spec, resolve_name
-from pathlib import Path
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any
 
 from tango_fast.runtime.files import fingerprint
 from tango_fast.runtime.redaction import is_secret_name
+from tango_fast.runtime.user_modules import (
+    DEFINITIONS,
+    Modules,
+    imported_names,
+    is_local,
+    local_modules,
+    parse,
+    without_main_block,
+)
 
 _TOP_LEVEL = "the file's top-level code"
-_NEVER_LOCAL = {"tango_fast", "tango_kernels", *sys.stdlib_module_names}
-_DEFINITIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
 
 @dataclass(frozen=True)
@@ -44,21 +49,13 @@ class FunctionPrint:
         return list(dict.fromkeys(changed))
 
 
-class LocalModule(NamedTuple):
-    path: str
-    source: bytes
-
-
-Modules = dict[str, LocalModule]  # by name
-
-
 def print_in(text: str, name: str, line: int = 0) -> FunctionPrint:
     """Fingerprint the function or class with this name in a file's text, or the lambda on this line."""
-    tree = _parse(textwrap.dedent(text))
+    tree = parse(textwrap.dedent(text))
     own = [
         node
         for node in ast.walk(tree)
-        if (isinstance(node, _DEFINITIONS) and node.name == name)
+        if (isinstance(node, DEFINITIONS) and node.name == name)
         or (isinstance(node, ast.Lambda) and name == "<lambda>" and node.lineno == line)
     ]
     return FunctionPrint(name, _of_trees(own) if own else "", _of_trees([tree]) if tree.body else "")
@@ -68,10 +65,10 @@ def print_of_named(
     function: Callable[..., object], name: str, text: str, package: str | None
 ) -> tuple[FunctionPrint, Modules]:
     """Fingerprint a function that a config names. All of its file's top-level code runs, so all of it counts."""
-    statements = _without_main_block(_parse(text))
+    statements = without_main_block(parse(text))
     used = _used_statements(statements, [name, _TOP_LEVEL])
     imports = [statement for statement in statements if isinstance(statement, ast.Import | ast.ImportFrom)]
-    modules = local_modules(_imported_names([*imports, *(node for nodes in used.values() for node in nodes)], package))
+    modules = local_modules(imported_names([*imports, *(node for nodes in used.values() for node in nodes)], package))
     parts = {key: _of_trees(nodes) for key, nodes in used.items()} | _of_modules(modules)
     parts["the local modules that it imports"] = fingerprint(*sorted(modules))
     return replace(_own_print(_definition_of(function), text), name=name, parts=parts), modules
@@ -85,27 +82,27 @@ def print_of_callable(function: Callable[..., object], name: str) -> tuple[Funct
     """
     parts: dict[str, str] = {}
     imported: list[str] = []
-    texts = {_source_file_of(frame.frame) for frame in inspect.stack(0) if _is_local(frame.filename)}
+    texts = {_source_file_of(frame.frame) for frame in inspect.stack(0) if is_local(frame.filename)}
     for reached in _reached_from(function):
         if inspect.ismodule(reached):
             imported.append(reached.__name__)
-        elif inspect.isclass(reached) and _is_local(_file_of(reached)):
-            parts[f"class {reached.__qualname__}"] = _of_trees([_parse(_own_source(reached))])
-        elif inspect.isfunction(reached) and _is_local(reached.__code__.co_filename):
+        elif inspect.isclass(reached) and is_local(_file_of(reached)):
+            parts[f"class {reached.__qualname__}"] = _of_trees([parse(_own_source(reached))])
+        elif inspect.isfunction(reached) and is_local(reached.__code__.co_filename):
             text = _source_file_of(reached)
             texts.add(text)
-            used = _used_statements(_flattened(_parse(text).body), _global_names(reached.__code__))
+            used = _used_statements(_flattened(parse(text).body), _global_names(reached.__code__))
             parts |= {key: _of_trees(nodes) for key, nodes in used.items()}
             # The lines of a lambda also hold the call that it is written in, so its bytecode is compared instead.
-            own = _parse("" if reached.__name__ == "<lambda>" else _own_source(reached))
+            own = parse("" if reached.__name__ == "<lambda>" else _own_source(reached))
             if own.body:
                 parts[f"{reached.__qualname__}()"] = _of_trees([own])
             else:
                 parts[f"{reached.__qualname__} on {sys.implementation.cache_tag}"] = _of_bytecode(reached.__code__)
             nodes = [own, *(node for statements in used.values() for node in statements)]
-            imported += _imported_names(nodes, reached.__globals__.get("__package__"))
+            imported += imported_names(nodes, reached.__globals__.get("__package__"))
     modules = local_modules(imported)
-    literals = {node.value for text in texts for node in ast.walk(_parse(text)) if isinstance(node, ast.Constant)}
+    literals = {node.value for text in texts for node in ast.walk(parse(text)) if isinstance(node, ast.Constant)}
     values = {
         key: f"text {fingerprint(value)}" if isinstance(value, str) else f"{value!r:.60}"
         for key, value in _bound_values(function).items()
@@ -115,54 +112,6 @@ def print_of_callable(function: Callable[..., object], name: str) -> tuple[Funct
     definition = _definition_of(function)
     code = _own_print(definition, _source_file_of(definition)).code
     return FunctionPrint(name, code, "", values, parts | _of_modules(modules)), modules
-
-
-def local_modules(names: Iterable[str]) -> Modules:
-    """Return the user's own modules among these names, and those that they import in turn. None is run."""
-    found: Modules = {}
-    pending = list(names)
-    while pending:
-        for name, path in _module_files(pending.pop()):
-            if name not in found:
-                found[name] = LocalModule(str(path), path.read_bytes())
-                package = name if path.stem == "__init__" else name.rpartition(".")[0]
-                pending += _imported_names(_without_main_block(_parse(found[name].source)), package)
-    return found
-
-
-def _module_files(name: str) -> Iterator[tuple[str, Path]]:
-    """Yield the local files that importing a dotted name runs."""
-    top, *rest = name.split(".")
-    with suppress(ImportError, ValueError):  # The module is optional, or was made at run time.
-        spec = None if top in _NEVER_LOCAL else find_spec(top)
-        if spec and spec.origin and spec.origin.endswith(".py") and _is_local(spec.origin):
-            yield top, Path(spec.origin).absolute()
-        for folder in filter(_is_local, (spec and spec.submodule_search_locations) or ()):
-            for depth in range(1, len(rest) + 1):
-                stem = Path(folder, *rest[:depth]).absolute()
-                for path in filter(Path.is_file, (stem / "__init__.py", stem.with_suffix(".py"))):
-                    yield ".".join([top, *rest[:depth]]), path
-
-
-def _is_local(path: str) -> bool:
-    """Return whether a file is the user's own, and not part of Python, an installed package or this one."""
-    foreign = (Path(ast.__file__).parent, Path(__file__).parents[1])
-    is_installed = {"site-packages", "dist-packages"} & set(Path(path).parts)
-    return not is_installed and not any(map(Path(path).is_relative_to, foreign))
-
-
-def _imported_names(trees: Iterable[ast.AST], package: str | None) -> Iterator[str]:
-    for node in (node for tree in trees for node in ast.walk(tree)):
-        match node:
-            case ast.Import(names=aliases):
-                yield from (alias.name for alias in aliases)
-            case ast.ImportFrom(module=module, names=aliases, level=level):
-                with suppress(ImportError):  # A relative import outside a package fails when it runs.
-                    base = resolve_name("." * level + (module or ""), package)
-                    yield from (f"{base}.{alias.name}" for alias in aliases)
-            case ast.Call(func=called, args=[ast.Constant(value=str(name))]):
-                if ast.unparse(called).endswith(("import_module", "__import__")):
-                    yield name
 
 
 def _used_statements(statements: Iterable[ast.stmt], names: Iterable[str]) -> dict[str, list[ast.stmt]]:
@@ -217,7 +166,7 @@ def _reached_from(function: object) -> Iterable[object]:
         if id(item) not in reached and (callable(item) or inspect.ismodule(item)):
             reached[id(item)] = item
             definition = _definition_of(item)
-            if not inspect.ismodule(item) and _is_local(_file_of(definition)):
+            if not inspect.ismodule(item) and is_local(_file_of(definition)):
                 pending += [definition, *vars(definition).values(), *_bound_values(item).values()]
                 pending += [type(getattr(item, "__self__", item)), *getattr(item, "__bases__", ())]
     return reached.values()
@@ -268,22 +217,6 @@ def _own_print(definition: Any, text: str) -> FunctionPrint:
     return print_in(text, definition.__name__, line)
 
 
-def _parse(source: str | bytes) -> ast.Module:
-    """Return the syntax tree without docstrings. It is empty if the text is not Python, as a notebook's cell may be."""
-    try:
-        tree = ast.parse(source)
-    except SyntaxError:
-        return ast.parse("")
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Module | _DEFINITIONS) and ast.get_docstring(node):
-            node.body = node.body[1:]
-    return tree
-
-
-def _without_main_block(tree: ast.Module) -> list[ast.stmt]:
-    return [node for node in tree.body if not ast.unparse(node).startswith("if __name__ == '__main__':")]
-
-
 def _flattened(statements: Iterable[ast.AST]) -> Iterator[ast.stmt]:
     """Yield a script's statements, with those inside its `if`, `try` and `with` blocks in place of the blocks."""
     for statement in statements:
@@ -310,5 +243,5 @@ def _of_bytecode(code: CodeType) -> str:
 
 def _of_modules(modules: Modules) -> dict[str, str]:
     return {
-        f"the module {name}": _of_trees(_without_main_block(_parse(module.source))) for name, module in modules.items()
+        f"the module {name}": _of_trees(without_main_block(parse(module.source))) for name, module in modules.items()
     }

@@ -16,14 +16,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from tango_fast.errors import InputError
 from tango_fast.runtime.files import node_folder, open_text
-from tango_fast.runtime.fingerprints import (
-    FunctionPrint,
-    LocalModule,
-    local_modules,
-    print_of_callable,
-    print_of_named,
-)
+from tango_fast.runtime.fingerprints import FunctionPrint, print_of_callable, print_of_named
 from tango_fast.runtime.redaction import describe_user_error
+from tango_fast.runtime.user_modules import LocalModule, local_modules
 
 T = TypeVar("T")
 PICKLED = ".pickle"  # the suffix of the file that holds a callable

@@ -2,8 +2,11 @@
 
 import os
 import re
+import sys
+import threading
 import traceback
 from collections.abc import Mapping
+from contextlib import suppress
 
 _SECRET_NAME = re.compile(r"(?i)(token|key|secret|password|passwd|credentials?|auth|authorization)(?![a-z])")
 _SECRET_TEXT = re.compile(
@@ -67,3 +70,25 @@ def user_traceback(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     places = [f'  File "{frame.filename}", line {frame.lineno}, in {frame.name}' for frame in frames]
     return "\n".join([*places, describe_user_error(error)])
+
+
+class OutputRelay:
+    """A pipe whose lines go to stderr as redacted plain text, so that a `print` cannot spoil a command's output."""
+
+    def __init__(self) -> None:
+        self._reading, self._writing = (os.fdopen(end, mode) for end, mode in zip(os.pipe(), ("rb", "wb"), strict=True))
+        self._thread = threading.Thread(target=self._relay, name="grader output", daemon=True)
+        self._thread.start()
+
+    def descriptor(self) -> int:
+        return self._writing.fileno()
+
+    def close(self) -> None:
+        self._writing.close()
+        self._thread.join(1.0)  # A process that the user's code has detached may keep the pipe open.
+
+    def _relay(self) -> None:
+        with self._reading:
+            while line := self._reading.readline(2**16):
+                with suppress(OSError, ValueError):  # The terminal may be gone, but the pipe must still be emptied.
+                    sys.stderr.write(redacted(line.decode(errors="replace")))
