@@ -1,5 +1,6 @@
 """Decides once for a whole source what its multiple-choice golds are: labels, values or places."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Collection
@@ -75,9 +76,13 @@ class Choices:
         self._active = not data.question
 
     def with_options(self, problem: Problem, row: Cells, resolve_answer: bool) -> Problem:
-        """Return the problem with the row's options in its question, and with an answer that names one of them."""
+        """Return the problem with the row's options in its question, and with an answer that names one of them.
+
+        `Problem.options` maps each label to its text, so that the grader accepts either.
+        """
         answer = self.gold(problem.answer, row) if resolve_answer else problem.answer
-        return Problem(self.question(problem.question, row), answer)
+        texts = {option.label: option.text for option in self._options(row) if option.text}
+        return Problem(self.question(problem.question, row), answer, options=json.dumps(texts) if texts else "")
 
     def question(self, question: str, row: Cells) -> str:
         """With its options, unless it shows each with its label already."""

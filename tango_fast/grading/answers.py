@@ -9,32 +9,37 @@ from itertools import product
 from typing import Any
 
 from tango_fast.grading.beyond_math import plain
-from tango_fast.grading.quantities import same_quantity
+from tango_fast.grading.quantities import same_quantity, with_near_values_replaced
 from tango_fast.grading.sets import Interval, as_intervals
 from tango_fast.grading.spelling import AND, OR, WORD, Tokens, readings, spelling, split
-from tango_fast.grading.structure import FLIPPED, cells, is_finite_set, is_name, items, solutions, with_systems_inline
-from tango_fast.grading.values import INTEGRATED_OVER, is_constant, nearly, same_relation, same_value
+from tango_fast.grading.structure import EQUAL, FLIPPED, cells, inline_systems, is_finite_set, is_name, items, solutions
+from tango_fast.grading.text import is_formula, same_word
+from tango_fast.grading.values import is_constant, nearly, same_relation, same_value
 from tango_fast.text.parsing import answer_boxes, listed_gold
 
-_EQUAL = {"=", r"\approx"}
 _ORDER = {"<", ">", r"\le", r"\ge"}
-_ARBITRARY_CONSTANT = re.compile(  # c_1, a factor of a solution, a numerator, or a term by itself
-    r"\b[cC](?= _ \d| e \^)|(?:^|(?<=[+=] ))[cC](?=$| [-+)}x\\])|(?<=\\frac \{ )[cC](?= \})"
-)
 _IN_Z = (r"\in", r"\mathbb", "{", "Z", "}")
-_WORDS = re.compile(r"[^\W\d_]{2,}(?:[ ,;'-]+[^\W\d_]{2,})*")
+_WORDS = re.compile(r"[^\W\d_]{2,}(?:[ ,;'-]+[^\W\d_]{2,})*\.?")
 _CODE = re.compile(r"-?(?=\w*\d)(?!\d+(?:e\d+|[xyz]+|pi|st|nd|rd|th)?$)[a-zA-Z\d]+")
 _CROSS = re.compile(r"(?<![a-zA-Z\\])[a-zA-Z][\s})]*(?:\\times|×)[\s(]*(?:\\\w+\s*\{)?[a-zA-Z](?![a-zA-Z])")
 _OPTION = re.compile(r"\(?([A-Ja-j])(?:[).:] *(?!(?<=[.:])\d)(.*)|$)")
 _OTHER_OPTION = re.compile(
     r"\b[A-J][).:]|(?:^|\b(?:or|and|not|maybe|perhaps)\b|[,/&]) *[A-J]\b(?! [a-z]{3})|^(?:is )?(?:wrong|incorrect)"
 )
-_SAME_WORD = {"yes": "true", "no": "false"}
+_LABELS = re.compile(r"[A-J]{2,}")
+# A float's 16 or 17 digits, of which the last are an error of rounding, as in 0.30000000000000004.
+_FLOAT_NOISE = re.compile(r"(?<![\d.])(?=[0.]*+(?:\.?\d){16,17}(?!\d))\d+\.\d*(?:0{8}|9{8})\d{1,3}(?!\d)")
+_ASKS_FOR_ORDER = re.compile(
+    r"(?i)\b(?:sort|arrang|rank|ascend|descend|chronolog|respective|sequence|permutation|orden|ordn|ordre|reihenfolge)"
+    r"|(?<!any )\border\b(?! to| does)|(?:st|left|top) (?:to|first)\b|\b(?:first|next) \w+ (?:terms|numbers|digits)"
+    r"|[顺排]序|排列|依次|分别|从.到.|порядк"
+)
+_COUNTED = re.compile(r"(?i)(?:how many|number of) (\w+(?: \w+s| of \w+)?)\b")
 _LONGEST = 5000  # characters; a longer answer matches only itself
 
 
-def is_correct(gold: str, boxes: list[str]) -> bool:
-    """Whether the last box is the gold answer, or the boxes together are where the gold is a list."""
+def is_correct(gold: str, boxes: list[str], question: str = "", tolerance: float = 0.0) -> bool:
+    """Return whether the last box is the reference answer, or all the boxes together are where that is a list."""
     answer = boxes[-1]
     gold = gold.strip()
     if answer == gold:
@@ -47,12 +52,29 @@ def is_correct(gold: str, boxes: list[str]) -> bool:
         return as_text
     if _CROSS.search(gold):
         gold, answer = (re.sub(r"(?<![\d ]) *(\\times|×)", r"\\cross ", each) for each in (gold, answer))
-    golds = readings(gold)
-    candidates = [answer]
-    if len(boxes) > 1 and sum(map(len, boxes)) < _LONGEST and len(items(golds[0])) > 1:
-        candidates += {", ".join(each) for each in (filter(None, boxes), dict.fromkeys(filter(None, boxes)))}
-    pairs = (pair for each in candidates for pair in product(golds, readings(each)))
-    return any(found and same(expected, _with_the_golds_constant(expected, found)) for expected, found in pairs)
+    golds = {gold, _FLOAT_NOISE.sub(lambda found: f"{float(found[0]):.12g}", gold)}
+    answers = {answer}
+    if _LABELS.fullmatch(plain(gold)):  # BD is also B, D.
+        golds.add(", ".join(plain(gold)))
+    elif _LABELS.fullmatch(plain(answer)):
+        answers.add(", ".join(plain(answer)))
+    if len(boxes) > 1 and sum(map(len, boxes)) < _LONGEST and len(items(readings(gold)[0])) > 1:
+        answers |= {", ".join(each) for each in (filter(None, boxes), dict.fromkeys(filter(None, boxes)))}
+    pairs = product(*({reading for text in texts for reading in readings(text)} for texts in (golds, answers)))
+    return any(found and _answers_question(expected, found, question, tolerance) for expected, found in pairs)
+
+
+def _answers_question(gold: Tokens, answer: Tokens, question: str, tolerance: float) -> bool:
+    """Compare one reading of each, given what the question counts and whether it asks for an order."""
+    if not all(WORD in "".join(each) for each in (gold, answer)):  # What is counted may be left out.
+        counted = "|".join(" ".join(_COUNTED.findall(question)).split())
+        gold, answer = (
+            tuple(re.sub(rf"( {WORD}({counted}))+$", "", " ".join(each)).split()) for each in (gold, answer)
+        )
+    answer = with_near_values_replaced(gold, answer, tolerance) if tolerance else answer
+    if min(len(items(gold)), len(items(answer))) > 1 and _ASKS_FOR_ORDER.search(question) and not solutions(gold):
+        return same(gold, answer) and _ordered(items(gold), items(answer))
+    return same(gold, answer)
 
 
 def _same_text(gold: str, answer: str) -> bool | None:
@@ -62,8 +84,9 @@ def _same_text(gold: str, answer: str) -> bool | None:
     option = _OPTION.fullmatch(expected)
     chosen = _OPTION.fullmatch(found)
     if option and chosen and (option[1].isupper() or not (option[2] or chosen[2])):  # either may spell it out
-        agrees = not (option[2] and chosen[2]) or is_correct(option[2], [chosen[2]])
-        return option[1].upper() == chosen[1].upper() and agrees and not _OTHER_OPTION.search(chosen[2] or "")
+        rest = chosen[2] or ""
+        agrees = is_correct(option[2], [rest]) if option[2] and rest else not _OTHER_OPTION.search(rest)
+        return option[1].upper() == chosen[1].upper() and agrees
     if re.match(r"-?0[xbo]", expected):
         return expected.lower() == found.lower()
     if "," in expected and (found[:1] == "[" or (expected[0] == "[" and expected.count(",") > 1)):  # a stored list
@@ -74,20 +97,10 @@ def _same_text(gold: str, answer: str) -> bool | None:
         return expected == found
     if not (_WORDS.fullmatch(expected) and _WORDS.fullmatch(found)):
         return None
-    words = (re.findall(r"\w+", each.casefold()) for each in (expected, found))
-    in_any_order = expected.isupper() or re.search(r"\b(?:and|or)\b", expected)  # others may have been sorted
-    return len({" ".join(_SAME_WORD.get(word, word) for word in each) for each in words}) == 1 or (
-        None if in_any_order else False
-    )
-
-
-def _with_the_golds_constant(gold: Tokens, answer: Tokens) -> Tokens:
-    """An arbitrary constant may be c or C, where neither expression has both."""
-    ours = {"c", "C"} & set(gold)
-    theirs = {"c", "C"} & set(answer)
-    if len(ours) != 1 or len(theirs) != 1 or not INTEGRATED_OVER & set(gold):
-        return answer
-    return tuple(_ARBITRARY_CONSTANT.sub(ours.pop(), " ".join(answer)).split())
+    words, theirs = (re.findall(r"\w+", each) for each in (expected, found))
+    if len(words) == len(theirs) and all(map(same_word, words, theirs)):
+        return True
+    return None if re.search(r"\b(?:and|or)\b|[a-z][A-Z]", expected) or expected.isupper() else False
 
 
 def accepts_itself(gold: str) -> bool:
@@ -101,14 +114,14 @@ def accepts_itself(gold: str) -> bool:
 def same(gold: Tokens, answer: Tokens) -> bool:
     if spelling(gold) == spelling(answer):
         return True
-    if not gold or not answer:
+    if not gold or not answer or any(is_formula(each) and len(items(each)) == 1 for each in (gold, answer)):
         return False
     if len(gold) == len(answer) == 1 and gold[0].isdigit() and answer[0].isdigit():  # most answers are whole numbers
         return gold[0].lstrip("0") == answer[0].lstrip("0")
     if (gold[-5:] == _IN_Z) != (answer[-5:] == _IN_Z):  # that k is any whole number may go without saying
         return same(_unquantified(gold), _unquantified(answer))
-    gold = with_systems_inline(gold)
-    answer = with_systems_inline(answer)
+    gold = inline_systems(gold)
+    answer = inline_systems(answer)
     ours = solutions(gold)
     theirs = ours and solutions(answer)
     if ours and theirs:
@@ -174,12 +187,24 @@ def _same_list(gold: Tokens, answer: Tokens) -> bool:
     if len(without_choice) == 1 and _is_conjunction(without_choice[0], AND in without_choice[0]):
         return False
     if len(solutions(gold)) > 1 or len(solutions(answer)) > 1:
-        return _unordered(
-            _tuples(gold) if solutions(gold) else expected, _tuples(answer) if solutions(answer) else found
-        )
-    if len(_left_sides(expected)) > 1 and not _left_sides(found):  # x = 1, y = 2 is not 2, 1
-        return _ordered(expected, found)
-    return _unordered(expected, found)
+        return _unordered(*(_tuples(each) if solutions(each) else items(each) for each in (gold, answer)))
+    named_on_one_side = len(_left_sides(expected)) > 1 and not _left_sides(found)  # x = 1, y = 2 is not 2, 1
+    return (_ordered if named_on_one_side or _is_sequence(gold) else _unordered)(expected, found)
+
+
+def _is_sequence(tokens: Tokens) -> bool:
+    """Return whether a list keeps its order: it repeats an item, or holds truth values or several words.
+
+    Words in a set or joined by "and" or "or" do not, and neither do the labels of options in alphabetical order.
+    """
+    listed = items(tokens)
+    texts = [spelling(item).strip("()") for item in listed]
+    if is_finite_set(tokens) or OR in tokens or re.fullmatch("A?B?C?D?E?F?G?H?I?J?", "".join(texts)):
+        return False
+    if len(set(texts)) < len(texts) or {text.lower() for text in texts} <= {"t", "f", "true", "false", "yes", "no"}:
+        return True
+    worded = (item[0][0] == WORD or is_formula(item) or not re.search(r"[\d\\=]", "".join(item)) for item in listed)
+    return AND not in tokens and sum(worded) > 1
 
 
 def _left_sides(listed: Sequence[Tokens]) -> set[Tokens]:
@@ -215,7 +240,7 @@ def _tuples(tokens: Tokens) -> list[Tokens]:
 
 def _results(sides: Sequence[Tokens], marks: Sequence[str]) -> list[Tokens]:
     """What a chain of equalities gives as the answer. Nothing, if it is false on its face or states a condition."""
-    if not set(marks) <= _EQUAL:
+    if not set(marks) <= EQUAL:
         return []
     for left, mark, right in zip(sides, marks, sides[1:], strict=False):
         checkable = is_constant(left) and is_constant(right) and not is_name(left)
@@ -223,15 +248,14 @@ def _results(sides: Sequence[Tokens], marks: Sequence[str]) -> list[Tokens]:
             return []
     if len(sides) == 2 and sides[1] == ("0",) and not is_name(sides[0]) and not is_constant(sides[0]):
         return []
-    return (
-        [sides[-1], sides[-2]]
-        if r"\approx" in marks[-1:] and (len(sides) > 2 or is_constant(sides[0]))
-        else [sides[-1]]
-    )
+    is_rounded = r"\approx" in marks[-1:] and (len(sides) > 2 or is_constant(sides[0]))
+    return list(sides[-2:] if is_rounded else sides[-1:])
 
 
 def _same_relation(gold: Tokens, answer: Tokens) -> bool:
     (sides, marks), (theirs, their_marks) = (split(each, set(FLIPPED)) for each in (gold, answer))
+    if {*marks, *their_marks} <= EQUAL and len(marks) == len(their_marks) == 1 and is_name(sides[0]):
+        marks = their_marks = ["="]  # k ≈ 0.35 gives k the same value as k = 0.35 does.
     if marks == their_marks == ["="] and re.fullmatch(r"y\w\(x\)|\w\(x\)y", spelling(sides[0] + theirs[0])):
         return same(sides[1], theirs[1])
     if len(sides) != len(theirs):

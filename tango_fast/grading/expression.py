@@ -11,12 +11,11 @@ from mpmath import mp
 from tango_fast.grading.spelling import CLOSING, OPENING, Tokens, first_group, is_number, spelling, split
 
 _MOST_BITS = 60_000
+_MOST_INEXACT_BITS = 2500  # At a higher precision, a factorial of a fraction takes seconds.
 _TRIGONOMETRY = ("sin", "cos", "tan", "cot", "sec", "csc", "sinh", "cosh", "tanh")
 _FUNCTIONS: dict[str, Callable[[Any], Any]] = {rf"\{name}": getattr(mp, name) for name in (*_TRIGONOMETRY, "exp", "ln")}
-_FUNCTIONS |= {rf"\arc{name}": getattr(mp, f"a{name}") for name in _TRIGONOMETRY[:4]} | {
-    r"\log": mp.log10,
-    r"\lg": mp.log10,
-}
+_FUNCTIONS |= {rf"\arc{name}": getattr(mp, f"a{name}") for name in _TRIGONOMETRY[:4]}
+_FUNCTIONS |= {r"\log": mp.log10, r"\lg": mp.log10}
 _BRACKETS: dict[str, tuple[str, Callable[[Any], Any]]] = {
     **{opening: (closing, mp.mpmathify) for opening, closing in ("()", "[]", "{}")},
     "|": ("|", abs),
@@ -29,11 +28,14 @@ _CONSTANTS = {r"\pi": mp.pi, "e": mp.e, "i": mp.j, r"\infty": mp.inf}
 _ENDS_A_PRODUCT = {"", "+", "-", r"\rfloor", r"\rceil", *CLOSING, ","}
 _EXTREMES = {r"\max": max, r"\min": min}
 _WHOLE = "jklmnpqKMN"  # the letters that stand for whole numbers beside a floor or a ceiling
-_SEGMENTS = re.compile(r"\b[A-Z] [A-Z] \\cdot [A-Z] [A-Z]\b")  # AB · CD is a product of two lengths
-# What no one writes as a value: dates, ranges and scores; a number with a leading 0; a digit after a letter; 0 times.
+_ACCENTS = {r"\vec", r"\hat", r"\bar", r"\overline", r"\dot", r"\ddot", r"\tilde", r"\mathcal"}
 _NO_MATHS = re.compile(
-    r"^(- )?\d+( - \d+)+$|\d / \d+ / \d|(?<![.\d])0\d+ [-/]|\d [-/] 0\d"
-    r"|(?<![\w\\])(?<![\^_] )[a-zA-Z] [\d.]+(?![\d.]| \^)|(?<![\d.])(?<![\^_] )0 (?:[a-hj-zA-Z]\b|\\cdot)"
+    r"^(- )?\d+( - \d+)+$|\d / \d+ / \d|(?<![.\d])0\d+ [-/]|\d [-/] 0\d"  # dates, ranges and scores
+    r"|(?<![\w\\])(?<![\^_] )[a-zA-Z]( \^ (\d|\{ \d+ \}))? [\d.]+(?![\d.]| \^)"  # a number after a letter: 3d^7 4s^2
+    r"|(?<![\d.])(?<![\^_] )0 (?:[a-hj-zA-Z]\b|\\cdot)"  # 0 times something
+    r"|\b[A-Z] [A-Z] \\cdot [A-Z] [A-Z]\b"  # the lengths of two segments
+    r"|\b(?P<capital>[A-Z]) (\^ (\w|\{ [^{}]*\}) )?(?P=capital)\b(?! _)"  # a capital twice in a row: X^A X^a
+    r"|\b([A-Z]|[A-Z] [A-Z] \)) \^ ([tH]|\{ - 1 \})|\b([a-df-zA-Z]|[A-Z] \)) \^ T"  # matrices, which do not commute
 )
 FIRST_POINTS = 3
 
@@ -78,7 +80,7 @@ class Evaluation:
         self.variables: set[str] = set()
         self.bits = 0  # that a sum of these numbers could need
         self.radicands: list[Any] = []
-        if _NO_MATHS.search(" ".join(tokens)):
+        if _NO_MATHS.search(" ".join(tokens)) or (mp.prec > _MOST_INEXACT_BITS and _FUNCTIONS.keys() & tokens):
             raise NoValue
         try:
             self.value = self._sum()
@@ -127,15 +129,10 @@ class Evaluation:
                 raise NoValue
             else:
                 total *= self._power()
-            self._check_vectors(self._tokens[start:middle], self._tokens[middle : self._place])
+            factors = self._tokens[start:middle], self._tokens[middle : self._place]
+            if factors[1][0] != "/" and all({r"\vec", r"\hat"} & set(factor) for factor in factors):
+                raise NoValue  # Vectors and operators do not multiply as numbers do.
         return total
-
-    def _check_vectors(self, left: Tokens, right: Tokens) -> None:
-        """Of the products of vectors, only one dot product behaves as a product of numbers does."""
-        if r"\vec" in left and r"\vec" in right and right[0] != "/":
-            one_dot = right[0] == r"\cdot" and r"\cdot" not in left + right[1:]
-            if not one_dot or "|" in self._tokens:
-                raise NoValue
 
     def _signed(self) -> Any:
         sign = self._take("+", "-")
@@ -162,7 +159,8 @@ class Evaluation:
         return value
 
     def _small(self, value: Any) -> Any:
-        if abs(value) > _MOST_BITS:
+        """Return the argument of a function or a power, unless the result would take too long to compute."""
+        if abs(value) > _MOST_BITS or (mp.prec > _MOST_INEXACT_BITS and not mp.isint(value)):
             raise NoValue
         return value
 
@@ -217,20 +215,18 @@ class Evaluation:
             if not self._take(")", r"\}"):
                 raise NoValue
             return _EXTREMES[token](values)
-        if token == r"\angle":
-            return self._variable(token + self._angle())
         return self._symbol(token)
 
     def _symbol(self, token: str) -> Any:
         name = token
-        if token in (r"\vec", r"\hat", r"\bar", r"\overline") or self._is_differential(token):
+        if token in _ACCENTS or self._is_differential(token):
             name += self._raw()
         elif not is_letter(token):
             return self._named(token)
-        elif token.isupper() and self._next.isupper() and _SEGMENTS.search(" ".join(self._tokens)):
-            name = "".join(sorted([token, self._take()]))
         name += self._marks()
-        if self._is_called(token):  # an unknown function: any will do that keeps its arguments apart
+        if self._is_called(
+            "f" if token in _ACCENTS else token
+        ):  # an unknown function: any will do that keeps its arguments apart
             return mp.sin(self._variable(name) * self._atom() + self._variable(name + "()")) + 2
         return self._named(name) if name in _CONSTANTS else self._variable(name)
 
@@ -239,13 +235,6 @@ class Evaluation:
         while mark := self._take("_", "'"):
             marks += mark + (self._raw() if mark == "_" else "")
         return marks
-
-    def _angle(self) -> str:
-        """Its name: ABC is CBA, but not ACB."""
-        corners = []
-        while is_letter(self._next):
-            corners.append(self._take() + self._marks())
-        return "".join(min(corners, corners[::-1])) or self._raw() + self._marks()
 
     def _is_differential(self, token: str) -> bool:
         """Whether this and the next letter are one thing, as dx and Δx are."""
@@ -258,10 +247,13 @@ class Evaluation:
         """Whether brackets follow that hold this letter's argument, as in I(0), and not a factor, as in k(k + 3)."""
         if self._next not in ("(", "[") or not is_letter(letter):
             return False
-        if self._next == "(" and (letter in ("f", "g", r"\Gamma", r"\zeta") or self._tokens[self._place - 1] == "'"):
-            return True
         group = first_group(self._tokens[self._place :])
         inside = group[1:-1]
+        before = self._tokens[: self._place - 1][-1:]
+        is_gravity = re.fullmatch(r"[\w.)}]+|\\mu|\\rho", "".join(before)) and set(filter(is_letter, inside)) - {*"xtn"}
+        is_function = letter in ("f", r"\Gamma", r"\zeta") or (letter == "g" and not is_gravity)  # as in mg(d + x)
+        if self._next == "(" and (is_function or self._tokens[self._place - 1] == "'"):
+            return True
         after = self._tokens[self._place + len(group) :][:2]
         if letter in inside or (inside[:1] == (r"\frac",) and any(map(is_letter, inside))):
             return False
@@ -299,14 +291,10 @@ class Evaluation:
         return self._raised(function(value if "l" in name else self._small(value)), power)
 
     def _raw(self) -> str:
-        """A group as it is spelt."""
-        start = self._place
-        depth = 0
-        while token := self._take():
-            depth += (token == "{") - (token == "}")
-            if not depth:
-                break
-        return spelling([each for each in self._tokens[start : self._place] if each not in ("{", "}")])
+        """Take a group, and return its spelling."""
+        group = first_group(self._tokens[self._place :])
+        self._place += max(1, len(group))
+        return spelling([token for token in group if token not in ("{", "}")])
 
     def _named(self, token: str) -> Any:
         if token in _CONSTANTS:

@@ -1,5 +1,6 @@
 """Reads a set of real numbers as intervals, however it is written."""
 
+import re
 from functools import reduce
 from itertools import product
 from typing import NamedTuple
@@ -7,7 +8,7 @@ from typing import NamedTuple
 from tango_fast.grading.expression import NoValue, is_letter
 from tango_fast.grading.spelling import AND, OR, WORD, Tokens, is_enclosed, split
 from tango_fast.grading.structure import FLIPPED, cells, is_finite_set, items
-from tango_fast.grading.values import is_constant, real, same_value, variables
+from tango_fast.grading.values import is_constant, real, same_value
 
 _BELOW_ALL = ("-", r"\infty")
 _ABOVE_ALL = (r"\infty",)
@@ -34,25 +35,21 @@ def as_intervals(tokens: Tokens) -> list[Interval]:
 def _intervals(tokens: Tokens) -> list[Interval]:
     if tokens[-1:] == (",",):
         tokens = tokens[:-1]
-    if tokens[1:2] in ((r"\in",), (r"\notin",)) and is_letter(tokens[0]) and not split(tokens, {",", AND, OR})[1]:
-        members = _intervals(tokens[2:])
-        if members and tokens[1] == r"\notin":
-            members = reduce(_intersection, map(_complement, members))
-        return [each._replace(name=tokens[0]) for each in members]
+    if tokens[1:2] == (r"\in",) and is_letter(tokens[0]) and not split(tokens, {",", AND, OR})[1]:
+        return [each._replace(name=tokens[0]) for each in _intervals(tokens[2:])]
     if tokens[:4] == _REALS and len(tokens) > 5 and is_letter(tokens[4]):  # all real x except 0; all real x > 0
         return _intervals((*_REALS, *tokens[5:]) if tokens[5] in _EXCEPT else tokens[4:])
     if tokens[:6] == (*_REALS, "-", r"\{"):
         tokens = (*_REALS, r"\setminus", *tokens[5:])
     parts, marks = split(tokens, _EXCEPT)
     if len(marks) == 1:
-        return reduce(_intersection, map(_complement, _left_out(parts[1])), _intervals(parts[0]))
+        points = re.sub(rf"{WORD}for |\b[a-z] = ", "", " ".join(parts[1])).split()  # except for x = 1 and x = 2
+        left_out = _single(parts[1]) if is_enclosed(parts[1]) else _single((r"\{", *points, r"\}"))
+        return left_out and reduce(_intersection, map(_complement, left_out), _intervals(parts[0]))
     parts, marks = split(tokens, {r"\cup", OR})
     if marks:
         unions = [_intervals(part) for part in parts]
         return [each for union in unions for each in union] if all(unions) else []
-    parts, marks = split(tokens, {r"\cap"})
-    if marks:
-        return reduce(_intersection, map(_intervals, parts))
     conditions = items(tokens)
     if len(conditions) > 1 and not is_finite_set(tokens):
         return _all_of(conditions) if r"\pm" not in tokens or r"\ne" in tokens else []
@@ -82,8 +79,6 @@ def _inequality(tokens: Tokens) -> list[Interval]:
     if marks and set(marks) <= {">", r"\ge"}:
         sides = sides[::-1]
         marks = [FLIPPED[mark] for mark in reversed(marks)]
-    if len(sides) == 2 and marks[0] in ("<", r"\le") and "|" in tokens:
-        return _by_distance(sides, marks[0])
     if len(sides) == 2 and len(sides[0]) == 1 and is_letter(sides[0][0]) and is_constant(sides[1]):
         if marks == [r"\ne"]:
             return _complement(Interval(sides[0][0], "[]", sides[1], sides[1]))
@@ -97,29 +92,6 @@ def _inequality(tokens: Tokens) -> list[Interval]:
     return [Interval(sides[1][0], "(["[marks[0] != "<"] + ")]"[marks[1] != "<"], sides[0], sides[2])]
 
 
-def _by_distance(sides: list[Tokens], mark: str) -> list[Interval]:
-    """Of |ax + b| < r, or of r < |ax + b|."""
-    within = sides[0][:1] == ("|",)
-    bars, radius = sides if within else sides[::-1]
-    inner = bars[1:-1]
-    names = variables(inner)
-    if bars != ("|", *inner, "|") or len(names) != 1 or real(radius) <= 0:
-        return []
-    name = names.pop()
-    at_0 = _substituted(inner, name, "0")
-    at_1 = _substituted(inner, name, "1")
-    slope = ("(", *at_1, "-", *at_0, ")")
-    if not same_value(inner, (*slope, name, "+", *at_0)):
-        return []
-    ends = sorted((("(", sign, "(", *radius, ")", "-", *at_0, ")", "/", *slope) for sign in "+-"), key=real)
-    between = Interval(name, "()" if (mark == "<") == within else "[]", *ends)
-    return [between] if within else _complement(between)
-
-
-def _substituted(tokens: Tokens, name: str, number: str) -> Tokens:
-    return ("(", *(each for token in tokens for each in (("(", number, ")") if token == name else (token,))), ")")
-
-
 def _all_of(conditions: list[Tokens]) -> list[Interval]:
     """Of conditions on one variable. In `x ≠ 1, 2` the second goes on from the first."""
     sets = []
@@ -130,19 +102,6 @@ def _all_of(conditions: list[Tokens]) -> list[Interval]:
         if not sets[-1] or not (sets[-1][0].name or condition == _REALS):
             return []
     return reduce(_intersection, sets)
-
-
-def _left_out(tokens: Tokens) -> list[Interval]:
-    """What follows "except": a set, or a list such as `for x = 1 and x = 2`."""
-    if tokens[:1] == (WORD + "for",):
-        tokens = tokens[1:]
-    found = _single(tokens) if is_enclosed(tokens) else None
-    if found:
-        return found
-    points = [item[2:] if item[1:2] == ("=",) else item for item in items(tokens)]
-    if not all(map(is_constant, points)):
-        raise NoValue
-    return [Interval("", "[]", point, point) for point in points]
 
 
 def _complement(interval: Interval) -> list[Interval]:

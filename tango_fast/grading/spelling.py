@@ -8,7 +8,7 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
-from tango_fast.grading.words import is_bare_word
+from tango_fast.grading.words import CONNECTIVES, is_bare_word
 
 Tokens = tuple[str, ...]
 WORD = "`"
@@ -22,9 +22,10 @@ _SYMBOLS = {
     "≤⩽≦": r"\le ", "≥⩾≧": r"\ge ", "≠": r"\ne ", "≈": r"\approx ", "±": r"\pm ", "∓": r"\mp ", "°": r"^\circ ",
     "√": r"\root ", "∛": r"\root[3]", "∅": r"\emptyset ", "∠": r"\angle ", "△": r"\triangle ", "…⋯": r"\dots ",
     "ℝ": r"\mathbb{R}", "ℤ": r"\mathbb{Z}", "ℕ": r"\mathbb{N}", "ℚ": r"\mathbb{Q}", "′’": "'", "∣": "|", "、": ",",
-    "⌊": r"\lfloor ", "⌋": r"\rfloor ", "⌈": r"\lceil ", "⌉": r"\rceil ", "。": ".", "→": r"\to ", "~€£¥\u200b": " ",
+    "⌊": r"\lfloor ", "⌋": r"\rfloor ", "⌈": r"\lceil ", "⌉": r"\rceil ", "。": ".", "→": r"\to ", "~\u200b": " ",
     "×": r"\times ", "≡": r"\equiv ", "∖": r"\setminus ", "℃": r"^\circ C", "℉": r"^\circ F", "\u00b5": r"\mu ",
-    "\u2126": r"\Omega ",
+    "\u2126": r"\Omega ", "ℏħ": r"\hbar ", "ℓ": r"\ell ", "€": r"\text{ euro} ", "£": r"\text{ gbp} ",
+    "¥￥": r"\text{ yen} ", "₹": r"\text{ rupee} ", "₩": r"\text{ won} ", "₽": r"\text{ ruble} ", "¢": r"\text{ cent} ",
 }  # fmt: skip
 _TRANSLATION = {ord(symbol): latex for symbols, latex in _SYMBOLS.items() for symbol in symbols}
 _SYNONYMS = {
@@ -33,6 +34,7 @@ _SYNONYMS = {
     "|": r"\mid \vert \lvert \rvert", "%": r"\%", r"\dots": r"\ldots \cdots", r"\emptyset": r"\varnothing",
     r"\{": r"\lbrace", r"\}": r"\rbrace", r"\phi": r"\varphi", r"\epsilon": r"\varepsilon", r"\lambda": r"\lamda",
     r"\to": r"\rightarrow", r"\vec": r"\overrightarrow", ":": r"\colon", "'": r"\prime", r"\setminus": r"\backslash",
+    WORD + "Å": r"\AA",
 }  # fmt: skip
 _CANONICAL = {other: token for token, others in _SYNONYMS.items() for other in others.split()}
 _BALANCED = r"(?:[^{}]|\{" * 4 + r"[^{}]*+" + r"\})*+" * 4  # what a group may hold: more groups, four deep
@@ -46,7 +48,10 @@ _REWRITES = [
     (r"([_^]|\\sqrt) *(\d+)(?!\.?\d)", r"\1{\2}"),  # these digits start no group of three, as in \log_2 128
     (r"(?<=\d)(?:\{,\}|,\\!\s*|\\[,;: ]\s?| )(?=\d{3}(?![\d/]))", "\1"),  # between digit groups, beyond doubt
     (r"\\(?:left|right)\.|\\(?:left|right|[bB]igg?[lr]?|displaystyle|textstyle|q?quad|rm|bf)(?![a-zA-Z])", " "),
-    (r"\\?\$|\\[,;:! ()\[\]]|\\(?=\d)", " "),
+    (r"(?<=\d)\\(?:text|mathrm)\{([KT])\}", r"\1"),  # Without a space, this may be a scale rather than a unit.
+    (r"\\\$|\$(?=\d(?:[^$]|\$\d)*+$)|^([^$]*\d ?)\$$", r"\1\\text{ dollar} "),  # Any other $ delimits maths.
+    (r"\(\$\)|\$|\\[,;:! ()\[\]]|^\\(?=\d)", " "),
+    (r"\^ *(\{[^{}]*\}|\w) *_ *(\{[^{}]*\}|\w)", r"_\2^\1"),
     *[(_STYLE, r" \1")] * 2,  # one style may hold another
     (rf"{_BOLD}|\\(?:no)?limits|\\color\{{\w+\}}", " "),
     (r"\\begin\{array\}\s*\{[lcr| ]*\}", r"\\begin{matrix}"),
@@ -68,10 +73,8 @@ _REWRITES = [
     (r"\*\*", "^"),
     (r"(?<=\d) *x *(?=10 *\^)", r"\\cdot "),
     (r"(?<=\d)\.(?=[-+*/)eE}])|(?<=\d)(?:\^ *\{?)?(?:\\(?:text|mathrm)\{)?(?:st|nd|rd|th)\}*$", ""),  # 5./4, and 7th
-    (
-        r"^([\d.,/ -]+) \((?![abxyz]+\))((?:[a-zA-Z]{2,}+[ '/-]*)+|[mgsLlh ]|\\?%)\^?[23]?\)$",
-        r"\1\\text{ \2}",
-    ),  # 26 (jars of honey)
+    # A unit in brackets, as in 26 (square feet).
+    (r"^([\d.,/ -]+) \((?![abxyz]+\))((?:[a-zA-Z]{2,}+[ '/-]*)+|[mgsLlh]|\\?%)\^?[23]?\)$", r"\1\\text{ \2}"),
     (r"(?<![\d.\1])(\d{1,3}(?:\1\d{3})+)".replace(r"\1", "\1"), lambda found: found[1].replace("\1", "")),
     ("\1", " "),
     (r"(?<![\w.^}])(\d+\.?\d*)[eE]([-+]?\d+)(?![\w.])", r"(\1\\cdot 10^{\2})"),
@@ -88,13 +91,17 @@ _GROUPED = re.compile(r"(?<![\d.,(\[])[1-9]\d{0,2}(?:,\d{3})+(?![\d,]*\d)")
 _BOLD_LETTER = re.compile(rf"{_BOLD}\s*(?:\{{\s*([a-zA-Z]|\\[a-z]+)\s*\}}|([a-zA-Z]))")
 _TOKEN = re.compile(
     rf"\\(?:text(?:bf|it|rm|normal|tt)?|mathrm|mbox)\s*\{{(?P<text>{_BALANCED})\}}|\\(?:begin|end)|\\[a-zA-Z]+|\\.|[<>]="
-    r"|\d+\.\d+|\.\d+|\d+|(?P<letters>[a-zA-Z]+)|\S"
+    r"|\d+\.\d+|\.\d+|\d+|(?P<letters>[^\W\d_]+)|\S"
 )
 
 
 @lru_cache(maxsize=256)  # a group's solutions share their gold
 def readings(answer: str) -> list[Tokens]:
-    """One, or two where commas may part a list as well as a number's digits, as in 120,130."""
+    """Return each way to read an answer as tokens.
+
+    A comma may part a list or the digits of a number, as in 120,130. Beside a fraction, a few letters may be a unit or
+    a product, as in \\frac{1}{3} ml^2.
+    """
     if answer.isascii() and answer.isdigit():
         return [(answer,)]
     text = "".join(map(_latex, re.sub("[⁰¹²³⁴-⁹⁺⁻ⁿ]+|[₀-₉]+", _script, answer))).translate(_TRANSLATION)
@@ -102,11 +109,14 @@ def readings(answer: str) -> list[Tokens]:
     for pattern, replacement in _COMPILED:
         text = pattern.sub(replacement, text)  # type: ignore[call-overload]
     text = text.strip().removesuffix(".")
-    joined = _GROUPED.sub(lambda found: found[0].replace(",", ""), text)
-    return [
-        _with_numbered_indices(_bare(list(_tokens(each))))
-        for each in dict.fromkeys([joined] if re.search(r",0\d\d", text) and joined != text else [joined, text])
-    ]
+    grouped = _GROUPED.sub(lambda found: found[0].replace(",", ""), text)
+    texts = [grouped] if re.search(r",0\d\d", text) else [grouped, text]
+    texts += [_TOKEN.sub(_as_product, grouped)] if "frac" in text else []
+    return [_bare(_tokens(each)) for each in dict.fromkeys(texts)]
+
+
+def _as_product(token: re.Match[str]) -> str:
+    return " ".join(token[0]) if token["letters"] and len(token[0]) < 4 and token[0] not in CONNECTIVES else token[0]
 
 
 def spelling(tokens: Sequence[str]) -> str:
@@ -114,6 +124,11 @@ def spelling(tokens: Sequence[str]) -> str:
     return "".join(
         f"[{token}]" if is_number(token) or token[0] == "\\" else token.removeprefix(WORD) for token in tokens
     )
+
+
+def joined(parts: Sequence[Tokens], marks: Sequence[str]) -> Tokens:
+    """Undo `split`."""
+    return tuple(token for part, mark in zip(parts, [*marks, ""], strict=True) for token in (*part, mark) if token)
 
 
 def is_number(token: str) -> bool:
@@ -172,25 +187,13 @@ def _with_vectors(text: str) -> str:
     return re.sub(r"\\times(?!\s*\d)", r"\\cross ", marked) if multiplied else text
 
 
-def _with_numbered_indices(tokens: Tokens) -> Tokens:
-    """The letter that a sum or a product runs over makes no difference."""
-    starts = [place for place, token in enumerate(tokens) if token in (r"\sum", r"\prod")]
-    for number, start in enumerate(starts):
-        if tokens[start + 1 : start + 3] == ("_", "{") and tokens[start + 4 : start + 5] in (("=",), (r"\ge",)):
-            index = tokens[start + 3]
-            tokens = (*tokens[:start], *(rf"\index{number}" if token == index else token for token in tokens[start:]))
-    return tokens
-
-
 def _tokens(text: str, as_text: bool = False, previous: str = "") -> Iterator[str]:
     for found in _TOKEN.finditer(text):
         if found["text"] is not None:
             tokens = list(_tokens(found["text"], True, previous))
         elif found["letters"]:
             letters = found["letters"]
-            follows_a_value = bool(previous) and (
-                is_number(previous) or previous[0] in WORD + "}" or previous == r"\pi"
-            )
+            follows_a_value = bool(re.fullmatch(rf"[\d.]*\d|{WORD}.+|\}}|\\pi", previous))
             if as_text:
                 word = len(letters) > 1 or ((follows_a_value or previous == r"\mu") and letters not in "ei")
             else:
@@ -202,17 +205,6 @@ def _tokens(text: str, as_text: bool = False, previous: str = "") -> Iterator[st
         yield from tokens
 
 
-def _bare(tokens: list[str]) -> Tokens:
-    """Without the braces around one character, so that x^{2} is x^2."""
-    kept: list[str] = []
-    for token in tokens:
-        if (
-            token == "}"
-            and kept[-2:-1] == ["{"]
-            and (len(kept[-1]) == 1 or kept[-1][0] == "\\")
-            and kept[-3:-2] in (["^"], ["_"])
-        ):
-            del kept[-2]
-        else:
-            kept.append(token)
-    return tuple(kept)
+def _bare(tokens: Iterator[str]) -> Tokens:
+    """Remove the braces around an index or an exponent of one character, so that x^{2} is x^2."""
+    return tuple(re.sub(r"(?<=[\^_] )\{ (\S|\\\S+) \}", r"\1", " ".join(tokens)).split())

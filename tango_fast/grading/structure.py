@@ -2,23 +2,25 @@
 
 import re
 
-from tango_fast.grading.spelling import AND, OR, Tokens, is_enclosed, is_number, spelling, split
+from tango_fast.grading.spelling import AND, OR, Tokens, first_group, is_enclosed, is_number, joined, spelling, split
 
 FLIPPED = {"=": "=", r"\approx": r"\approx", r"\ne": r"\ne", "<": ">", ">": "<", r"\le": r"\ge", r"\ge": r"\le"}
-_SEPARATORS = {",", ";", AND, OR}
+EQUAL = {"=", r"\approx"}
+SEPARATORS = {",", ";", AND, OR}
 
 
 def is_name(tokens: Tokens) -> bool:
-    """Such as x, f(3), (a, b) or S_{cone}, rather than something computed."""
+    """Return whether the tokens are a name, such as x, f(3), (a, b) or V_2/V_1, rather than something computed."""
     tokens = tokens[:1] + tokens[6:] if tokens[1:7] == ("^", "{", "-", "1", "}", "(") else tokens  # an inverse function
-    computed = split(tokens, {"+", "-", "^", "/", r"\cdot", r"\frac", r"\sqrt"})[1]
-    return bool(tokens) and not computed and not is_number(tokens[0])
+    numerator = first_group(tokens[1:])
+    if tokens[:1] == (r"\frac",) and is_enclosed(tokens[1 + len(numerator) :]):
+        tokens = (*numerator[1:-1], "/", *tokens[2 + len(numerator) : -1])
+    computed = split(tokens, {"+", "-", "^", r"\cdot", r"\frac", r"\sqrt"})[1]
+    return not computed and all(part and not is_number(part[0]) for part in split(tokens, {"/"})[0])
 
 
 def is_finite_set(tokens: Tokens) -> bool:
-    return (
-        tokens[:1] == (r"\{",) and tokens[-1] == r"\}" and is_enclosed(tokens) and len(tokens) > 2 and "|" not in tokens
-    )
+    return tokens[:1] + tokens[-1:] == (r"\{", r"\}") and is_enclosed(tokens) and len(tokens) > 2 and "|" not in tokens
 
 
 def items(tokens: Tokens) -> list[Tokens]:
@@ -29,7 +31,7 @@ def items(tokens: Tokens) -> list[Tokens]:
     if is_finite_set(tokens):
         tokens = tokens[1:-1]
     found = []
-    for item in filter(None, split(tokens, _SEPARATORS)[0]):
+    for item in filter(None, split(tokens, SEPARATORS)[0]):
         signs = ({r"\pm": "+", r"\mp": "-"}, {r"\pm": "-", r"\mp": "+"}) if item.count(r"\pm") == 1 else ({},)
         found += [tuple(sign.get(token, token) for token in item) for sign in signs]
     return found or [tokens]
@@ -70,31 +72,24 @@ def cells(tokens: Tokens) -> tuple[str, list[Tokens]]:
     return "", []
 
 
-def with_systems_inline(tokens: Tokens) -> Tokens:
+def inline_systems(tokens: Tokens) -> Tokens:
     """Relations that stand one above another all hold: they are joined with "and"."""
-    if r"\begin" not in tokens:
-        return tokens
-    parts, marks = split(tokens, _SEPARATORS)
-    inline = [(*_system(part), mark) for part, mark in zip(parts, [*marks, ""], strict=True)]
-    return tuple(token for part in inline for token in part if token)
+    parts, marks = split(tokens, SEPARATORS)
+    return joined([_system(part) for part in parts], marks)
 
 
 def _system(tokens: Tokens) -> Tokens:
     name, rows = _environment(tokens)
     if name not in ("cases", "aligned"):
         return tokens
-    joined: list[str] = []
+    inline: list[str] = []
     for row in rows:
-        sides, marks = split(row[:-1] if row[-1] in (",", ".", ";") else row, set(FLIPPED))
-        if not marks or any(split(_trimmed(side), {"&", *_SEPARATORS})[1] for side in sides):  # a function's pieces
+        text = re.sub(r"& (?=[=<>]|\\[lgn]e\b)|(?<=[=<>]) &|^& | [,.;]$", "", " ".join(row))  # without its alignment
+        relation = tuple(text.split())
+        if not split(relation, set(FLIPPED))[1] or split(relation, {"&", *SEPARATORS})[1]:  # a function's pieces
             return tokens
-        joined += [AND, *(token for token in row if token not in ("&", "."))]
-    return tuple(joined[1:])
-
-
-def _trimmed(side: Tokens) -> Tokens:
-    """Without the marks that align it."""
-    return side[side[:1] == ("&",) : -1 if side[-1:] == ("&",) else None]
+        inline += [AND, *relation]
+    return tuple(inline[1:])
 
 
 def solutions(tokens: Tokens) -> list[dict[Tokens, Tokens]]:

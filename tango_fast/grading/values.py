@@ -16,8 +16,8 @@ from tango_fast.grading.spelling import Tokens, is_number
 
 _STEPS = {r"\lfloor", r"\lceil"}
 _CORNERS = {"|", *_STEPS, r"\max", r"\min"}
-_OF_NUMBERS = {"/", r"\frac", r"\sqrt", r"\pi", r"\angle"}  # beside these, capitals are no matrices
-INTEGRATED_OVER = {*"nrstuvwxyz", r"\theta"}
+_OF_NUMBERS = {"/", r"\frac", r"\sqrt", r"\pi"}  # beside these, capitals are no matrices
+_INTEGRATED_OVER = {*"nrstuvwxyz", r"\theta"}
 _WIDE_POINTS = 54
 
 
@@ -86,11 +86,9 @@ def _close(a: Any, b: Any, tolerance: Any) -> bool:
 
 
 def same_value(gold: Tokens, answer: Tokens) -> bool:
-    """Exactly; or one is a decimal of six places or more, and the other no decimal, which rounds to it."""
-    if _STEPS & set(gold) & set(answer) and any(map(is_letter, gold)):
-        digits = [
-            sorted(filter(is_number, each)) for each in (gold, answer)
-        ]  # wide steps may agree at every point tried
+    """Return whether the values are equal, or one is a decimal of six places or more to which the other rounds."""
+    if _STEPS & set(gold) & set(answer) and any(map(is_letter, gold)):  # Wide steps may agree at every point tried.
+        digits = [sorted(filter(is_number, each)) for each in (gold, answer)]
         wide = any(float(number) > 6 for number in digits[0] + digits[1])
         if wide and len(digits[0]) == len(digits[1]) and digits[0] != digits[1]:
             return False
@@ -109,8 +107,8 @@ def same_value(gold: Tokens, answer: Tokens) -> bool:
 
 def same_maths(gold: Tokens, answer: Tokens) -> bool:
     """The same value, where that says all: no symbol cancels, and factors that may be matrices keep their order."""
-    integrals = gold[-2:] == answer[-2:] in (("+", "C"), ("+", "c")) and INTEGRATED_OVER & set(gold) and "b" not in gold
-    equal = _compared((gold, answer), _differ_by_a_constant) if integrals else same_value(gold, answer)
+    integrals = {gold[-2:], answer[-2:]} <= {("+", "C"), ("+", "c")} and _INTEGRATED_OVER & {*gold} and "b" not in gold
+    equal = _compared((gold, answer[:-1] + gold[-1:]), _differ_by_a_constant) if integrals else same_value(gold, answer)
     if not (equal and any(map(is_letter, gold + answer))):
         return equal
     orders = [_order_of_matrices(each) for each in (gold, answer)]
@@ -125,8 +123,7 @@ def _differ_by_a_constant(points: Iterator[list[Any]], tolerance: Any) -> bool:
 def _order_of_matrices(tokens: Tokens) -> set[tuple[str, ...]]:
     text = re.sub(r"\^ (?:\{[^}]*\}|\S+)|\\cdot|[()]", "", " ".join(tokens))
     products = () if _OF_NUMBERS & set(tokens) else re.findall(r"(?:\b[A-DMPQSUXY]\b *)+", text)
-    pairs = {pair for each in products for pair in combinations(each.split(), 2) if pair[0] != pair[1]}
-    return {pair for pair in pairs if variables(tokens).issuperset(pair)}  # in AB · CD, they are lengths
+    return {pair for each in products for pair in combinations(each.split(), 2) if pair[0] != pair[1]}
 
 
 def _loses_a_symbol(tokens: Tokens) -> bool:
@@ -135,11 +132,8 @@ def _loses_a_symbol(tokens: Tokens) -> bool:
         return False
     with mp.workprec(400):
         whole = Evaluation(tokens, Point())
-        moved = (
-            Evaluation(tokens, Point(moved=name)).value
-            for name in whole.variables
-            if f"{name}()" not in whole.variables
-        )
+        names = (name for name in whole.variables if f"{name}()" not in whole.variables)
+        moved = (Evaluation(tokens, Point(moved=name)).value for name in names)
         return whole.bits < 300 and any(mp.almosteq(whole.value, value, 2**-350) for value in moved)
 
 
@@ -157,6 +151,15 @@ def same_relation(gold: tuple[Tokens, Tokens], answer: tuple[Tokens, Tokens], si
         return all(_close(a, factor * b, tolerance) for a, b in differences)
 
     return _compared((*gold, *answer), proportional)
+
+
+def is_within(gold: Tokens, answer: Tokens, tolerance: float) -> bool:
+    """Return whether the answer is a constant within this relative error of the reference answer."""
+
+    def close(points: Iterator[list[Any]], rounding: Any) -> bool:
+        return all(abs(a - b) <= abs(a) * (mp.mpf(str(tolerance)) + rounding) < mp.inf for a, b in points)
+
+    return is_constant(gold) and is_constant(answer) and _compared((gold, answer), close)
 
 
 def nearly(first: Tokens, second: Tokens) -> bool:

@@ -1,4 +1,7 @@
-"""Which letters are words, and which words after a value are only its unit."""
+"""Decides which letters are words, and which words after a value are only its unit.
+
+Only a known word is a unit. Any other, in any language, may be a scale or a hedge, so it stays part of the value.
+"""
 
 import re
 from collections import Counter
@@ -6,14 +9,19 @@ from collections.abc import Sequence
 from itertools import product
 
 # Each measure's spellings. A single letter counts only where it is set as text, since 4m may be four times m.
-_PREFIXES = "p pico|n nano|u micro|m milli|c centi|d deci|k kilo|M mega|G giga|T tera"
+_PREFIXES = "f femto|p pico|n nano|u micro|m milli|c centi|d deci|k kilo|M mega|G giga|T tera"
 _METRIC = """
     m meter metre|g gram|s second sec|L liter litre l|N newton|J joule|W watt|V volt|A ampere amp|ohm ohm|Hz hertz
     |Pa pascal|C coulomb|F farad|H henry|T tesla|S siemens|K kelvin|mol mole|M molar|eV electronvolt|cal calorie|B byte
+    |Wb weber|Gy gray|Sv sievert|Bq becquerel|Ci curie|Da dalton|pc parsec|bar|bit|rad radian
+"""
+_CURRENCIES = """
+    dollar usd|euro eur|gbp|yen jpy|yuan cny rmb 元|rupee inr|won krw|ruble rub|peso|cent|chf|cad|aud|hkd|sgd|mxn|brl
 """
 _OTHERS = """
     in inch inches|ft foot feet|yd yard|mi mile|lb pound|oz ounce|t ton tonne|gal gallon|min minute|h hr hour|day|week
-    |month|yr year|deg degree|rad radian|mph|am|pm|dollar usd|cent|% percent pct|atm atmosphere|light|nautical|fluid
+    |month|yr year|deg degree|mph|am|pm|% percent pct|atm atmosphere|light|nautical|fluid|Å angstrom|cd|sr|erg|dyn dyne
+    |torr|mmHg|psi|rpm|ppm|amu|AU au|ly|hp|gauss|lux lx|acre|ha hectare|米|厘米|千米|克|千克|秒|分钟|小时|度
 """
 _MEASURE = {
     prefix + word: prefixes[0] + words[0]
@@ -22,65 +30,57 @@ _MEASURE = {
     for prefix, word in product(prefixes, words)
     if prefix == prefixes[0] or word != words[0] or word == "ohm"
 }
-_MEASURE |= {word: words[0] for words in map(str.split, _OTHERS.split("|")) for word in words}
+_MEASURE |= {word: words[0] for words in map(str.split, f"{_OTHERS}|{_CURRENCIES}".split("|")) for word in words}
 _SPELT_OUT = {"mph": "mi / h", "kph": "km / h", "Nm": "N m", "kWh": "kW h", "per": "/"}
 _SCALES = {"C": "celsius", "F": "fahrenheit"}
 _POWER_BEFORE = {"sq": 2, "square": 2, "cubic": 3}
 _POWER_AFTER = {"squared": 2, "cubed": 3}
-_MEANINGFUL = """
-    and or not no nor but perhaps maybe possibly probably either least most more less fewer than over under above below
-    plus minus negative times divided half halves twice double triple root factorial if unless when for
-    zero one two three four five six seven eight nine eleven twelve is are wrong incorrect except to
-    doubled tripled quadrupled halved negated inverted inverse reciprocal repeating recurring power gross bn
+# Things that are counted, and other words that leave a value as it is.
+_HARMLESS = """
+    unit item piece people person men women children student boy girl player worker way point step game book page card
+    ticket coin marble ball toy apple orange onion egg cookie slice cup jar bag box bottle car tree flower animal dog
+    cat fish side edge face vertices solution integer number multiple digit term share atom molecule electron each old
+    of total per square sq cubic squared cubed celsius fahrenheit año día hora metro persona jahre tage stunden an jour
+    heure 个 人 天 年 岁 次 种 只 本 件 条 张 名 лет 個 개 명
 """
-_MONTHS = "january february march april may june july august september october november december"
-MEANINGFUL = frozenset(f"{_MEANINGFUL} {_MONTHS}".split())  # these change or hedge a value, so they are never a unit
-# What is counted, though it has no plural in s.
-_COUNTED = re.compile(r"\w+s|\w*(?:people|children|men|fish|teeth|geese|mice|dice|sheep|deer|yuan|yen|euro|unit)")
-_NUMERAL = re.compile(
-    r"(?:third|quarter|(?:four|fif|six|seven|eigh|nin|eleven|twelf)th|ten(?:th)?|dozen|lakh|crore"
-    r"|(?:twen|thir|four|for|fif|six|seven|eigh|nine)(?:teen(?:th)?|ty|tieth)|(?:hundred|thousand|[a-z]+ill?i[oa][nr])(?:th)?)s?"
-    r"|mill?[iho]\w*(?:nen|nes|ni|oes|rds?|rden)|\w+wards?|tops"
-)
-_BARE = {"or", "and", "if", "for", "not", "cm", "km", "mm", "dm", "kg", "ml", "mL", "ft", "hr", "lb", "oz", "sq", "of"}
+_NOT_ALONE = {"k", "M", "B", "squared", "cubed"}  # 4k is 4000, and 4 squared is 16.
+CONNECTIVES = {"or", "and", "if", "for", "not"}
+_BARE = {"am", "pm", "AM", "PM", "cm", "km", "mm", "dm", "kg", "ml", "mL", "ft", "hr", "lb", "oz", "sq", "of"}
 
 
 def is_bare_word(letters: str, spaced: bool, follows_a_value: bool) -> bool:
     """Outside \\text, letters are a product unless they read as a word: `5 apples`, but not `2 xyz`."""
-    if letters in _BARE or letters in ("AM", "PM", "am", "pm"):
-        return follows_a_value or letters in ("or", "and", "if", "for", "not")
-    if len(letters) < 3 or not spaced or not letters[1:].islower():
-        return False
-    alphabetical = list(letters) == sorted(set(letters))
-    word = letters.lower()
-    known = word in _MEASURE or word in _SPELT_OUT or word in MEANINGFUL or bool(_NUMERAL.fullmatch(word))
-    return known or (len(letters) > 3 - follows_a_value and not alphabetical and bool(re.search("[aeiou]", letters)))
-
-
-def is_measure(word: str) -> bool:
-    return word in _MEASURE
-
-
-def changes_the_value(words: Sequence[str]) -> bool:
-    """As `fifths` does. `4 squared` is 16, though `4 cm squared` is 4, and `4k` is 4000."""
-    lowered = [word.lower() for word in words]
-    if list(words) == ["k"] or (lowered[0] in _POWER_AFTER and len(words) == 1):
+    if letters in CONNECTIVES or not letters.isascii():
         return True
-    return any(word in MEANINGFUL or _NUMERAL.fullmatch(word) for word in lowered)
+    if len(letters) < 3 or not spaced or not letters[1:].islower():
+        return (letters in _BARE and follows_a_value) or is_currency(letters)
+    alphabetical = list(letters) == sorted(set(letters))
+    pronounced = len(letters) > 3 - follows_a_value and not alphabetical and bool(re.search("[aeiou]", letters))
+    return pronounced or letters.lower() in _MEASURE or letters in _SPELT_OUT
+
+
+def is_currency(word: str) -> bool:
+    return _measure(word) in re.findall(r"\w+", _CURRENCIES)
+
+
+def is_unit(words: Sequence[str]) -> bool:
+    """Return whether these words are all known to leave the value before them as it is."""
+    return all(map(_is_known, words)) and not (len(words) == 1 and words[0] in _NOT_ALONE)
+
+
+def _is_known(word: str) -> bool:
+    forms = {word.lower().removesuffix(plural) for plural in ("", "s", "es")}
+    return _measure(word) in _MEASURE or word in _SPELT_OUT or not forms.isdisjoint(_HARMLESS.split())
 
 
 def same_unit(first: Sequence[str], second: Sequence[str]) -> bool:
-    """A unit may be left out, but an answer may add only a measure or things that are counted.
-
-    Two must name the same measures, and one's other words must be among the other's.
-    """
-    if not first or not second:
-        return not second or any(
-            word.isdigit() or _measure(word) or _COUNTED.fullmatch(word.lower()) for word in second
-        )
+    """Return whether one unit is left out, or both name the same measures and one has all the other's words."""
     (measures, words) = _read_unit(first)
     (their_measures, theirs) = _read_unit(second)
-    return measures == their_measures and (words <= theirs or theirs <= words)
+    if first and second:
+        return measures == their_measures and (words <= theirs or theirs <= words)
+    factors = [measure for measure, power in (measures | their_measures).items() if power > 0]
+    return len(factors) < 2 or not any(map(is_currency, factors))  # In $8 m, the m is a scale.
 
 
 def _measure(word: str) -> str:
@@ -112,9 +112,9 @@ def _read_unit(unit: Sequence[str]) -> tuple[dict[str, int], set[str]]:
         else:
             power = sign * before * (_POWER_AFTER.get(after) or int(after.replace(" ", "") or 1))
             before = 1
-            measure = word if word.isdigit() else _measure(word)
+            measure = _measure(word)
             if measure or power != 1:
-                powers[measure] += power
+                powers[measure] = power if is_currency(word) else powers[measure] + power  # $5 USD names it twice.
             if not measure:
                 others.add(word.lower().removesuffix("s"))
     return dict(powers), others

@@ -16,10 +16,19 @@ VERIFICATION_END = "</final_verification>"
 STEP_JUDGEMENTS_END = "</step_verification>"
 THINK = "<think>"
 PAPERS_THINKING = re.compile(r"\s*+(?:<think>\s*+)?<step>")
-_THINKING_FIRST = re.compile(r"\s*+(?:<think>|\[THINK\])")
+# Model families name their thinking alike, and differ in the brackets and in a namespace, as in <seed:think>.
+_THINKING = r"(?:[a-z]{1,16}:)?(?:think(?:ing)?|thoughts?|reason(?:ing)?)"
+THINKING_OPENS = (
+    rf"(?i:<\|?(?:(?:begin|start)_(?:of_)?)?{_THINKING}\|?>|◁think▷|<\|channel\|?>(?:analysis|thought))|\[THINK\]"
+)
+_THINKING_CLOSES = (
+    rf"(?i:<\|?(?:/|end_(?:of_)?){_THINKING}\|?>|◁/think▷|<\|channel\|>final<\|message\|>|<channel\|>)|\[/THINK\]"
+)
+_THINK_TAG = re.compile(f"{THINKING_OPENS}|{_THINKING_CLOSES}")
+_THINKING_FIRST = re.compile(rf"\s*+(?:{THINKING_OPENS})")
 _VERIFICATION_FIRST = re.compile(r"\s*+<(?:step|final)_verification>")
 _OUTLINE = re.compile(
-    r"(?P<open><think>|\[THINK\])|(?P<close></think>|\[/THINK\])|(?P<example>^(?:Example p|P)roblem:)"
+    rf"(?P<open>{THINKING_OPENS})|(?P<close>{_THINKING_CLOSES})|(?P<example>^(?:Example p|P)roblem:)"
     r"|(?P<box>\\boxed\s*+\{[^}])|(?P<block></answer>|<step_verification>)",
     re.MULTILINE,
 )
@@ -27,11 +36,10 @@ _STEPS_FIRST = re.compile(r"\s*+(?:<think>\s*+)*+(?:<step>|</think>)")
 _STEPS_LAST = re.compile(r"</step>\s*+</think>\s*+<answer>")
 _JUDGEMENT = re.compile(r"\\box(?:ed)?\{(in)?correct\}\s*+\.?\s*+\Z", re.IGNORECASE)
 _BOX_OR_BRACE = re.compile(r"\\boxed\s*+\{|\\.|[{}]", re.DOTALL)
-_MARKUP = re.compile(r"<(?=/?(?:step|answer|think)>)|\[(?=/?THINK\])|^(?:Example p|P)roblem(?=:)", re.MULTILINE)
+_MARKUP = re.compile(rf"(?=</?(?:step|answer)>|{_THINK_TAG.pattern}).|^(?:Example p|P)roblem(?=:)", re.MULTILINE)
 _PARAGRAPH = re.compile(r"\S[^\n]*+(?:\n[^\S\n]*+\S[^\n]*+)*+")
 _LINE = re.compile(r"\S[^\n]*+")
 _FENCE = re.compile(r"^[^\S\n]*+(?P<mark>`{3,}+|~{3,}+)(?P<language>[^`\n]*+)$", re.MULTILINE)
-_THINK_TAG = re.compile(r"</?think>|\[/?THINK\]")
 _MOST_THOUGHTS = 32  # steps of the style "thinking", so that a verification has about 128 tokens for each
 
 
