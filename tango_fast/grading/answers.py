@@ -22,17 +22,18 @@ _IN_Z = (r"\in", r"\mathbb", "{", "Z", "}")
 _WORDS = re.compile(r"[^\W\d_]{2,}(?:[ ,;'-]+[^\W\d_]{2,})*\.?")
 _CODE = re.compile(r"-?(?=\w*\d)(?!\d+(?:e\d+|[xyz]+|pi|st|nd|rd|th)?$)[a-zA-Z\d]+")
 _CROSS = re.compile(r"(?<![a-zA-Z\\])[a-zA-Z][\s})]*(?:\\times|×)[\s(]*(?:\\\w+\s*\{)?[a-zA-Z](?![a-zA-Z])")
-_OPTION = re.compile(r"\(?([A-Ja-j])(?:[).:] *(?!(?<=[.:])\d)(.*)|$)")
+_OPTION = re.compile(r"\(?([A-Ja-j])(?:[).:] *(?!(?<=[.:])\d)|$)(.*)")
 _OTHER_OPTION = re.compile(
     r"\b[A-J][).:]|(?:^|\b(?:or|and|not|maybe|perhaps)\b|[,/&]) *[A-J]\b(?! [a-z]{3})|^(?:is )?(?:wrong|incorrect)"
 )
+_WORDED = re.compile(rf"{WORD}|[a-zA-Z]{{2}}[^=]*$|[^\d\\=]*$")  # It starts with a word, or holds no maths.
 _LABELS = re.compile(r"[A-J]{2,}")
 # A float's 16 or 17 digits, of which the last are an error of rounding, as in 0.30000000000000004.
 _FLOAT_NOISE = re.compile(r"(?<![\d.])(?=[0.]*+(?:\.?\d){16,17}(?!\d))\d+\.\d*(?:0{8}|9{8})\d{1,3}(?!\d)")
 _ASKS_FOR_ORDER = re.compile(
-    r"(?i)\b(?:sort|arrang|rank|ascend|descend|chronolog|respective|sequence|permutation|orden|ordn|ordre|reihenfolge)"
-    r"|(?<!any )\border\b(?! to| does)|(?:st|left|top) (?:to|first)\b|\b(?:first|next) \w+ (?:terms|numbers|digits)"
-    r"|[顺排]序|排列|依次|分别|从.到.|порядк"
+    r"(?i)\b(?:sort|arrange\b|rank|ascend|descend|chronolog|respective|orden|ordn|ordre|reihenfolge)|[顺排]序|排列|依次"
+    r"|(?<!any )(?<!some )\border\b(?! to| does)|(?:est|least|first|left|top) to\b|(?:er|st) first\b|分别|从.到.|порядк"
+    r"|\b(?:first|next) \w+ (?:terms|numbers)|\b(?:write|list|give|find|what)(?: \w+){0,3} (?:sequence|permutation)"
 )
 _COUNTED = re.compile(r"(?i)(?:how many|number of) (\w+(?: \w+s| of \w+)?)\b")
 _LONGEST = 5000  # characters; a longer answer matches only itself
@@ -65,12 +66,14 @@ def is_correct(gold: str, boxes: list[str], question: str = "", tolerance: float
 
 
 def _answers_question(gold: Tokens, answer: Tokens, question: str, tolerance: float) -> bool:
-    """Compare one reading of each, given what the question counts and whether it asks for an order."""
+    """Compare one reading of each, given what the question counts, and whether it names a base or asks for an order."""
     if not all(WORD in "".join(each) for each in (gold, answer)):  # What is counted may be left out.
         counted = "|".join(" ".join(_COUNTED.findall(question)).split())
         gold, answer = (
             tuple(re.sub(rf"( {WORD}({counted}))+$", "", " ".join(each)).split()) for each in (gold, answer)
         )
+    if re.search(r"\bbase\b", question) and re.fullmatch(r"\d+_\{?\d+\}?", "".join(gold)) and len(answer) == 1:
+        gold = gold[:1]  # The question has named the base.
     answer = with_near_values_replaced(gold, answer, tolerance) if tolerance else answer
     if min(len(items(gold)), len(items(answer))) > 1 and _ASKS_FOR_ORDER.search(question) and not solutions(gold):
         return same(gold, answer) and _ordered(items(gold), items(answer))
@@ -84,14 +87,13 @@ def _same_text(gold: str, answer: str) -> bool | None:
     option = _OPTION.fullmatch(expected)
     chosen = _OPTION.fullmatch(found)
     if option and chosen and (option[1].isupper() or not (option[2] or chosen[2])):  # either may spell it out
-        rest = chosen[2] or ""
-        agrees = is_correct(option[2], [rest]) if option[2] and rest else not _OTHER_OPTION.search(rest)
+        agrees = is_correct(option[2], [chosen[2]]) if option[2] and chosen[2] else not _OTHER_OPTION.search(chosen[2])
         return option[1].upper() == chosen[1].upper() and agrees
     if re.match(r"-?0[xbo]", expected):
         return expected.lower() == found.lower()
     if "," in expected and (found[:1] == "[" or (expected[0] == "[" and expected.count(",") > 1)):  # a stored list
         return len({re.sub(r"^\[|\]$|[\s\"']", "", each) for each in (expected, found)}) == 1 or None
-    if gold[0] == "$" and expected.isalnum() and not expected.isupper():
+    if gold[:1] == "$" and expected.isalnum() and not expected.isupper():
         return (expected.isalpha() and sorted(expected) == sorted(found)) or None
     if _CODE.fullmatch(expected) and found.lstrip("-").isalnum():
         return expected == found
@@ -203,8 +205,8 @@ def _is_sequence(tokens: Tokens) -> bool:
         return False
     if len(set(texts)) < len(texts) or {text.lower() for text in texts} <= {"t", "f", "true", "false", "yes", "no"}:
         return True
-    worded = (item[0][0] == WORD or is_formula(item) or not re.search(r"[\d\\=]", "".join(item)) for item in listed)
-    return AND not in tokens and sum(worded) > 1
+    worded = [is_formula(item) or _WORDED.match("".join(item)) for item in listed]
+    return AND not in tokens and sum(map(bool, worded)) > 1
 
 
 def _left_sides(listed: Sequence[Tokens]) -> set[Tokens]:
@@ -267,7 +269,7 @@ def _same_relation(gold: Tokens, answer: Tokens) -> bool:
             return False  # a = 2 is only half of a = b = 2
         return any(same(*pair) for pair in product(_results(sides, marks), _results(theirs, their_marks)))
     readings_of_it = [(theirs, their_marks), (theirs[::-1], [FLIPPED[mark] for mark in reversed(their_marks)])]
-    for found in (found for found, found_marks in readings_of_it if found_marks == marks):
+    for found in (found for found, found_marks in readings_of_it if found_marks == marks and any(sides)):
         if "(" in sides[0] and is_name(sides[0]) and spelling(sides[0]) != spelling(found[0]):
             continue  # h(0) is not 0 times h
         if _ordered(sides, found):

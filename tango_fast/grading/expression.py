@@ -11,7 +11,7 @@ from mpmath import mp
 from tango_fast.grading.spelling import CLOSING, OPENING, Tokens, first_group, is_number, spelling, split
 
 _MOST_BITS = 60_000
-_MOST_INEXACT_BITS = 2500  # At a higher precision, a factorial of a fraction takes seconds.
+_MOST_INEXACT_BITS = 2500  # At a higher precision, functions and fractional powers can take minutes.
 _TRIGONOMETRY = ("sin", "cos", "tan", "cot", "sec", "csc", "sinh", "cosh", "tanh")
 _FUNCTIONS: dict[str, Callable[[Any], Any]] = {rf"\{name}": getattr(mp, name) for name in (*_TRIGONOMETRY, "exp", "ln")}
 _FUNCTIONS |= {rf"\arc{name}": getattr(mp, f"a{name}") for name in _TRIGONOMETRY[:4]}
@@ -26,7 +26,6 @@ _GREEK = "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu 
 _LETTERS = {rf"\{name}" for name in (*_GREEK.split(), *_GREEK.title().split(), "ell", "hbar")}
 _CONSTANTS = {r"\pi": mp.pi, "e": mp.e, "i": mp.j, r"\infty": mp.inf}
 _ENDS_A_PRODUCT = {"", "+", "-", r"\rfloor", r"\rceil", *CLOSING, ","}
-_EXTREMES = {r"\max": max, r"\min": min}
 _WHOLE = "jklmnpqKMN"  # the letters that stand for whole numbers beside a floor or a ceiling
 _ACCENTS = {r"\vec", r"\hat", r"\bar", r"\overline", r"\dot", r"\ddot", r"\tilde", r"\mathcal"}
 _NO_MATHS = re.compile(
@@ -37,6 +36,7 @@ _NO_MATHS = re.compile(
     r"|\b(?P<capital>[A-Z]) (\^ (\w|\{ [^{}]*\}) )?(?P=capital)\b(?! _)"  # a capital twice in a row: X^A X^a
     r"|\b([A-Z]|[A-Z] [A-Z] \)) \^ ([tH]|\{ - 1 \})|\b([a-df-zA-Z]|[A-Z] \)) \^ T"  # matrices, which do not commute
 )
+_SLOW = re.compile("|".join(map(re.escape, [*_FUNCTIONS, r"\binom", "! !", r"\sqrt ["])))
 FIRST_POINTS = 3
 
 
@@ -80,7 +80,8 @@ class Evaluation:
         self.variables: set[str] = set()
         self.bits = 0  # that a sum of these numbers could need
         self.radicands: list[Any] = []
-        if _NO_MATHS.search(" ".join(tokens)) or (mp.prec > _MOST_INEXACT_BITS and _FUNCTIONS.keys() & tokens):
+        text = " ".join(tokens)
+        if _NO_MATHS.search(text) or (mp.prec > _MOST_INEXACT_BITS and _SLOW.search(text)):
             raise NoValue
         try:
             self.value = self._sum()
@@ -136,9 +137,7 @@ class Evaluation:
 
     def _signed(self) -> Any:
         sign = self._take("+", "-")
-        if sign:
-            return self._signed() * (1 if sign == "+" else -1)
-        return self._power()
+        return self._signed() * (1 if sign == "+" else -1) if sign else self._power()
 
     def _power(self) -> Any:
         first = self._next
@@ -208,13 +207,6 @@ class Evaluation:
             return -mp.power(-value, 1 / mp.mpf(degree)) if odd_of_negative else mp.power(value, 1 / mp.mpf(degree))
         if token in _FUNCTIONS:
             return self._call(token)
-        if token in _EXTREMES and self._take("(", r"\{"):
-            values = [self._sum()]
-            while self._take(","):
-                values.append(self._sum())
-            if not self._take(")", r"\}"):
-                raise NoValue
-            return _EXTREMES[token](values)
         return self._symbol(token)
 
     def _symbol(self, token: str) -> Any:

@@ -22,7 +22,7 @@ _SYMBOLS = {
     "≤⩽≦": r"\le ", "≥⩾≧": r"\ge ", "≠": r"\ne ", "≈": r"\approx ", "±": r"\pm ", "∓": r"\mp ", "°": r"^\circ ",
     "√": r"\root ", "∛": r"\root[3]", "∅": r"\emptyset ", "∠": r"\angle ", "△": r"\triangle ", "…⋯": r"\dots ",
     "ℝ": r"\mathbb{R}", "ℤ": r"\mathbb{Z}", "ℕ": r"\mathbb{N}", "ℚ": r"\mathbb{Q}", "′’": "'", "∣": "|", "、": ",",
-    "⌊": r"\lfloor ", "⌋": r"\rfloor ", "⌈": r"\lceil ", "⌉": r"\rceil ", "。": ".", "→": r"\to ", "~\u200b": " ",
+    "⌊": r"\lfloor ", "⌋": r"\rfloor ", "⌈": r"\lceil ", "⌉": r"\rceil ", "。": ".", "→": r"\to ", "~`\u200b": " ",
     "×": r"\times ", "≡": r"\equiv ", "∖": r"\setminus ", "℃": r"^\circ C", "℉": r"^\circ F", "\u00b5": r"\mu ",
     "\u2126": r"\Omega ", "ℏħ": r"\hbar ", "ℓ": r"\ell ", "€": r"\text{ euro} ", "£": r"\text{ gbp} ",
     "¥￥": r"\text{ yen} ", "₹": r"\text{ rupee} ", "₩": r"\text{ won} ", "₽": r"\text{ ruble} ", "¢": r"\text{ cent} ",
@@ -74,7 +74,7 @@ _REWRITES = [
     (r"(?<=\d) *x *(?=10 *\^)", r"\\cdot "),
     (r"(?<=\d)\.(?=[-+*/)eE}])|(?<=\d)(?:\^ *\{?)?(?:\\(?:text|mathrm)\{)?(?:st|nd|rd|th)\}*$", ""),  # 5./4, and 7th
     # A unit in brackets, as in 26 (square feet).
-    (r"^([\d.,/ -]+) \((?![abxyz]+\))((?:[a-zA-Z]{2,}+[ '/-]*)+|[mgsLlh]|\\?%)\^?[23]?\)$", r"\1\\text{ \2}"),
+    (r"^([\d.,/ -]+)(?: |(?=.\w{4}))\(((?:[a-zA-Z]{2,}+[ /]*)+|[mgsLlh]|\\?%)\^?[23]?\)$", r"\1\\text{ \2}"),
     (r"(?<![\d.\1])(\d{1,3}(?:\1\d{3})+)".replace(r"\1", "\1"), lambda found: found[1].replace("\1", "")),
     ("\1", " "),
     (r"(?<![\w.^}])(\d+\.?\d*)[eE]([-+]?\d+)(?![\w.])", r"(\1\\cdot 10^{\2})"),

@@ -15,20 +15,16 @@ from tango_fast.grading.expression import FIRST_POINTS, Evaluation, NoValue, Poi
 from tango_fast.grading.spelling import Tokens, is_number
 
 _STEPS = {r"\lfloor", r"\lceil"}
-_CORNERS = {"|", *_STEPS, r"\max", r"\min"}
+_CORNERS = {"|", *_STEPS}
 _OF_NUMBERS = {"/", r"\frac", r"\sqrt", r"\pi"}  # beside these, capitals are no matrices
 _INTEGRATED_OVER = {*"nrstuvwxyz", r"\theta"}
 _WIDE_POINTS = 54
 
 
-def variables(tokens: Tokens) -> set[str]:
-    with mp.workprec(100):
-        return Evaluation(tokens, Point()).variables
-
-
 def is_constant(tokens: Tokens) -> bool:
     try:
-        return (len(tokens) == 1 and is_number(tokens[0])) or not variables(tokens)
+        with mp.workprec(100):
+            return (len(tokens) == 1 and is_number(tokens[0])) or not Evaluation(tokens, Point()).variables
     except NoValue:
         return False
 
@@ -97,10 +93,8 @@ def same_value(gold: Tokens, answer: Tokens) -> bool:
     rounded = places >= 6 and not any("." in token for token in (*gold, *answer) if token not in decimals)
 
     def equal(points: Iterator[list[Any]], tolerance: Any) -> bool:
-        return all(
-            _close(a, b, tolerance) or (rounded and abs(a - b) <= min(mp.mpf(10) ** -places / 2, abs(a) / 10**4))
-            for a, b in points
-        )
+        rounding = mp.mpf(10) ** -places / 2 if rounded else 0
+        return all(_close(a, b, tolerance) or abs(a - b) <= min(rounding, abs(a) / 10**4) for a, b in points)
 
     return _compared((gold, answer), equal)
 

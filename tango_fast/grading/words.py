@@ -21,7 +21,7 @@ _CURRENCIES = """
 _OTHERS = """
     in inch inches|ft foot feet|yd yard|mi mile|lb pound|oz ounce|t ton tonne|gal gallon|min minute|h hr hour|day|week
     |month|yr year|deg degree|mph|am|pm|% percent pct|atm atmosphere|light|nautical|fluid|Å angstrom|cd|sr|erg|dyn dyne
-    |torr|mmHg|psi|rpm|ppm|amu|AU au|ly|hp|gauss|lux lx|acre|ha hectare|米|厘米|千米|克|千克|秒|分钟|小时|度
+    |torr|mmHg|psi|rpm|ppm|amu|AU au|ly|hp|gauss|lux lx|acre|ha hectare|米|厘米|千米|克|秒|分钟|小时|度
 """
 _MEASURE = {
     prefix + word: prefixes[0] + words[0]
@@ -32,7 +32,7 @@ _MEASURE = {
 }
 _MEASURE |= {word: words[0] for words in map(str.split, f"{_OTHERS}|{_CURRENCIES}".split("|")) for word in words}
 _SPELT_OUT = {"mph": "mi / h", "kph": "km / h", "Nm": "N m", "kWh": "kW h", "per": "/"}
-_SCALES = {"C": "celsius", "F": "fahrenheit"}
+_TEMPERATURES = {"C": "celsius", "F": "fahrenheit"}
 _POWER_BEFORE = {"sq": 2, "square": 2, "cubic": 3}
 _POWER_AFTER = {"squared": 2, "cubed": 3}
 # Things that are counted, and other words that leave a value as it is.
@@ -43,7 +43,8 @@ _HARMLESS = """
     of total per square sq cubic squared cubed celsius fahrenheit año día hora metro persona jahre tage stunden an jour
     heure 个 人 天 年 岁 次 种 只 本 件 条 张 名 лет 個 개 명
 """
-_NOT_ALONE = {"k", "M", "B", "squared", "cubed"}  # 4k is 4000, and 4 squared is 16.
+# Known words that change the value where they come first: 4k is 4000, 4 squared is 16, and 4 K shares are 4000.
+_SCALE = re.compile(r"(?:[kMB]|MM|squared|cubed)\b|[KTm] (?!squared|cubed)[a-z]{4}")
 CONNECTIVES = {"or", "and", "if", "for", "not"}
 _BARE = {"am", "pm", "AM", "PM", "cm", "km", "mm", "dm", "kg", "ml", "mL", "ft", "hr", "lb", "oz", "sq", "of"}
 
@@ -65,7 +66,7 @@ def is_currency(word: str) -> bool:
 
 def is_unit(words: Sequence[str]) -> bool:
     """Return whether these words are all known to leave the value before them as it is."""
-    return all(map(_is_known, words)) and not (len(words) == 1 and words[0] in _NOT_ALONE)
+    return all(map(_is_known, words)) and not _SCALE.match(" ".join(words))
 
 
 def _is_known(word: str) -> bool:
@@ -98,7 +99,7 @@ def _measure(word: str) -> str:
 def _read_unit(unit: Sequence[str]) -> tuple[dict[str, int], set[str]]:
     """The power of each measure, and the other words. A power of one of those, as in `square units`, has no name."""
     text = " ".join(_SPELT_OUT.get(word, word) for word in unit)
-    text = re.sub(r"\b(?:deg|degrees?) ([CF])\b", lambda found: _SCALES[found[1]], text)
+    text = re.sub(r"\b(?:deg|degrees?) ([CF])\b", lambda found: _TEMPERATURES[found[1]], text)
     text = re.sub(r"(?i)\b(?:degrees? )?(celsius|fahrenheit)", r"deg \1", text)
     powers: Counter[str] = Counter()
     others = set()

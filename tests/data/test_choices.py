@@ -11,6 +11,7 @@ from tango_fast.config import Config, DataConfig
 from tango_fast.data.load import Needs, load_examples, load_solutions
 from tango_fast.errors import InputError
 from tango_fast.evaluation.cases import load_cases
+from tango_fast.grading.checks import check_response
 
 SHAPES = ["triangle", "square", "hexagon"]
 
@@ -77,6 +78,42 @@ def test_the_cases_in_training_and_evaluation(name, options, expected):
 )
 def test_other_spellings(save, rows, golds):
     assert [problem.answer for problem in read(save(rows))] == list(golds)
+
+
+@pytest.mark.parametrize(
+    ("options", "gold", "right", "wrong"),
+    [
+        (SHAPES, "B", ["B", "b", r"\text{(B) square}", r"\text{Square}"], ["A", "hexagon", "B) hexagon", "A, B"]),
+        (SHAPES, "square", ["B", "(B)", "square"], ["C", "triangle", "square or hexagon"]),
+        (["7", r"\frac{15}{2}", "8"], "B", ["7.5", "x = 15/2", "B) 7.5"], ["7", "B) 8", "7.6"]),
+        (["20 cm", "30 cm"], "20", ["A", "20", r"20 \text{ cm}"], ["B", r"20 \text{ km}"]),
+        (["Tt", "TT", "tt"], "tt", ["C", "tt"], ["A", "Tt", "TT"]),
+        # A value that is another option's label could mean either.
+        (["B", "O", "A"], "(A)", ["(A)", "A) B"], ["A", "B", "C", "(B)", "(B) B"]),
+        (["A", "B", "C"], "B", ["B", "(B)"], ["A"]),
+        (["a", "c", "b"], "(B)", ["B", "c"], ["b"]),
+        ({"label": ["1", "2", "3"], "text": ["3", "7", "1"]}, "(1)", ["(1)"], ["1", "3", "2"]),
+        # So could a value that equals two options, unless it is spelt as one of them.
+        (["1/2", "2/4", "3"], "A", ["A", "1/2"], ["2/4", "0.5"]),
+        (["5", "5", "6"], "A", ["A"], ["5", "B"]),
+        (["2, 5, 9", "9, 5, 2"], "A", ["2,5,9"], ["9,5,2", "5, 2, 9"]),
+        (["x", "y", "z", "A and C"], "D", ["D", r"\text{A and C}", r"\text{(D) A and C}"], ["A"]),
+        (["x", "y", "z", "A and C"], "A, C", ["AC", "C, A"], ["D", "A", "x", "ABC"]),
+        ([*SHAPES, "kite"], "BD", ["B, D", "D and B", "BD"], ["B", "square", "B, C, D", "B or D"]),
+    ],
+)
+def test_the_right_option_counts_by_label_or_value_in_training_and_evaluation(save, options, gold, right, wrong):
+    path = save(with_golds(options, gold))
+    (case,) = load_cases(Config().changed({"eval.benchmarks": str(path)}), Needs())
+    for problem in (*read(path), case.problem):
+        assert [answer for answer in right + wrong if check_response(problem, rf"\boxed{{{answer}}}")] == right
+
+
+def test_a_tolerance_chooses_an_option_only_where_one_is_near(save):
+    (problem,) = read(save(with_golds(["100", "101", "200"], "A")))
+    answers = ["99.5", "100", "100.5", "101", "B"]
+    accepted = [answer for answer in answers if check_response(problem, rf"\boxed{{{answer}}}", tolerance=0.01)]
+    assert accepted == ["99.5", "100"]
 
 
 def test_options_are_shown_once_and_a_zero_is_one(save):

@@ -6,6 +6,7 @@ import pytest
 from support import CASES, graders_of, read_jsonl, shared_file
 
 from tango_fast.cli import main
+from tango_fast.grading.checks import check_response
 from tango_fast.records import Grade, Problem
 
 TOWER = r"\boxed{\dfrac{7^{\left(7^{\left(7^{\left(7^7\right)}\right)} - 2\right)} - 7}{12}}"
@@ -140,15 +141,89 @@ def test_the_public_cases_with_no_wrong_answer_accepted(capfd, name, misses):
     assert {truth["answer"] for truth in wrong if not truth["correct"]} <= {r"\text{4:30 p.m.}"}
 
 
+def is_accepted(case):
+    """Return the grade that a case must get. A right answer that the grader cannot confirm has `accepted: false`."""
+    return case.get("accepted", case["correct"])
+
+
 @pytest.mark.parametrize("case", KINDS, ids=lambda case: case["kind"])
 def test_each_kind_of_hole(graders, case):
-    assert graders.submit(Problem("", case["answer"]), case["response"]).result() == Grade(case["correct"])
+    assert graders.submit(Problem("", case["answer"]), case["response"]).result() == Grade(is_accepted(case))
 
 
-def test_an_answer_is_text_unless_it_reads_as_maths(capfd):
-    cases = read_jsonl(CASES / "grading_text.jsonl")
-    grades = graded(capfd, CASES / "grading_text.jsonl")
-    assert [case for case, grade in zip(cases, grades, strict=True) if grade["correct"] != case["correct"]] == []
+@pytest.mark.parametrize("name", ["text", "strict", "strict_variants", "gold_is_label", "gold_is_value", "slow"])
+def test_each_row_of_a_case_file_gets_its_label(capfd, name):
+    cases = read_jsonl(CASES / f"grading_{name}.jsonl")
+    grades = graded(capfd, CASES / f"grading_{name}.jsonl")
+    assert [case for case, grade in zip(cases, grades, strict=True) if grade["correct"] != is_accepted(case)] == []
+    assert {grade["status"] for grade in grades} <= {"graded", "no_answer"}
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        r"\binom{50000}{3} 2^{20000}",
+        r"n! / 3^{12000}",
+        r"(1/2)! \cdot 7^{9000}",
+        "2^{20000}" + r"\sin x \ln x" * 200,
+        "3^{12000}" + r"\sqrt[7]{x}" * 400,
+    ],
+    ids=lambda answer: answer[:20],
+)
+def test_a_function_beside_a_huge_number_is_wrong_within_the_time_limit(graders, answer):
+    assert graders.submit(Problem("", r"\frac{1}{3^n}"), rf"\boxed{{{answer}}}").result() == Grade(False)
+
+
+@pytest.mark.parametrize(
+    ("gold", "answer", "within_one_percent"),
+    [
+        ("100", "101", True),
+        ("100", "99", True),
+        ("100", "101.01", False),
+        ("-9.81", "-9.8", True),
+        ("-9.81", "9.8", False),
+        ("0", "0.001", False),
+        (r"\infty", "10^{99}", False),
+        (r"\pi", "3.14", True),
+        ("6.022e23", r"6.0 \times 10^{23}", True),
+        ("1.6e-19", r"1.7 \times 10^{-19}", False),
+        (r"9.81 \text{ m/s}^2", r"9.8 \, \mathrm{m/s^2}", True),
+        (r"9.81 \text{ m}", r"9.8 \text{ km}", False),
+        (r"2000 \text{ J/K}", "2001 J/K", True),
+        (r"12.34\%", r"12.3\%", True),
+        ("0.1234", r"12.3\%", True),
+        (r"\$1,234.56", r"\$1,235", True),
+        (r"\$1,234.56", "€1,235", False),
+        (r"\$1.234 \text{ million}", r"\$1.23 \text{ million}", True),
+        ("1.234", r"1.23 \text{ million}", False),
+        ("k = 0.351", r"k \approx 0.35", True),
+        ("k = 0.351", "m = 0.35", False),
+        ("x = 1.001, y = 2.001", "y = 2, x = 1", True),
+        ("x = 1.001, y = 2.001", "x = 2, y = 1", False),
+        ("(1.001, 2.001)", "(1, 2)", True),
+        ("(1.001, 2.001)", "(2, 1)", False),
+        ("x^{200}", "x^{201}", False),
+        ("200x", "201x", False),
+        ("2019-02-07", "2020-02-07", False),
+        ("Feb 7, 2019", "Feb 7, 2020", False),
+        ("7 March 2019", "7 March 2020", False),
+        ("2019 AD", "2020 AD", False),
+        ("12:58", "12:59", False),
+        ("A1000", "A1001", False),
+        ("007123", "007124", False),
+        ("1000_2", "1001_2", False),
+    ],
+)
+def test_a_tolerance_applies_to_numbers_only_and_is_off_by_default(gold, answer, within_one_percent):
+    response = rf"\boxed{{{answer}}}"
+    assert check_response(Problem("", gold), response, tolerance=0.01) is within_one_percent
+    assert not check_response(Problem("", gold), response)
+
+
+def test_the_tolerance_setting_reaches_the_grader(tmp_path, capfd):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"answer": "9.81", "response": r"\boxed{9.8}"}))
+    assert graded(capfd, tmp_path / "a.jsonl", "grading.tolerance=0.01")[0]["correct"]
+    assert not graded(capfd, tmp_path / "a.jsonl")[0]["correct"]
 
 
 @pytest.mark.parametrize(

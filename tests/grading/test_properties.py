@@ -69,6 +69,14 @@ def test_a_changed_digit_is_never_accepted(golds):
     assert not accepted
 
 
+def test_no_jumble_of_marks_raises_an_error():
+    marks = r"1 0 3.5 x g C O \$ € , ; = \approx < ( ) \{ \} { } ^ _ - / \frac \text{m} \text{or} \dot ! % \pm : 元"
+    rng = random.Random(0)
+    for _ in range(5000):
+        gold, answer = (" ".join(rng.choices(marks.split(), k=rng.randint(1, 5))) for _ in range(2))
+        assert is_correct(gold, [answer], "Sort them.", tolerance=0.01) in (True, False)
+
+
 def _drawn(rng, alphabet, least, most):
     return "".join(rng.choices(alphabet, k=rng.randint(least, most)))
 

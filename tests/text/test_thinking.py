@@ -65,6 +65,30 @@ def test_the_papers_format_is_shown_whole(text, steps):
     assert f"\n{text}\nSteps to check: {steps}" in verifier.tokenizer.decode(verifier.ask_to_verify("q", text))
 
 
+@pytest.mark.parametrize(
+    ("opens", "closes"),
+    [
+        ("<seed:think>", "</seed:think>"),
+        ("<mm:think>", "</mm:think>"),
+        ("<thinking>", "</thinking>"),
+        ("<Thought>", "</Thought>"),
+        ("<reasoning>", "</reasoning>"),
+        ("[THINK]", "[/THINK]"),
+        ("◁think▷", "◁/think▷"),
+        ("<|begin_of_thought|>", "<|end_of_thought|>"),
+        ("<|START_THINKING|>", "<|END_THINKING|>"),
+        ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"),
+        ("<|channel>thought\n", "<channel|>"),
+    ],
+)
+def test_a_box_in_any_familys_thinking_is_no_answer(opens, closes):
+    thought = "Perhaps \\boxed{12}."
+    assert answer_boxes(opens + thought) == answer_boxes(f"{opens}{thought}{closes}I cannot tell.") == []
+    assert answer_boxes(f"{opens}{thought}{closes}So \\boxed{{7}}.") == ["7"]
+    assert answer_boxes(f"{thought}{closes}So \\boxed{{7}}.") == ["7"]  # The prompt has opened the thinking.
+    assert len(solution_steps(as_solution([opens, closes, "So."], "paragraphs"), "paragraphs")) == 3
+
+
 def test_a_given_solution_loses_its_thinking():
     text = "<think>Hm\nno</think>So 7."
     assert with_steps(text, "tags") == as_solution(["So 7."], "tags")
