@@ -189,7 +189,8 @@ def _same_list(gold: Tokens, answer: Tokens) -> bool:
     if len(without_choice) == 1 and _is_conjunction(without_choice[0], AND in without_choice[0]):
         return False
     if len(solutions(gold)) > 1 or len(solutions(answer)) > 1:
-        return _unordered(*(_tuples(each) if solutions(each) else items(each) for each in (gold, answer)))
+        expected, found = (_tuples(each) if solutions(each) else items(each) for each in (gold, answer))
+        return _unordered(expected, found)
     named_on_one_side = len(_left_sides(expected)) > 1 and not _left_sides(found)  # x = 1, y = 2 is not 2, 1
     return (_ordered if named_on_one_side or _is_sequence(gold) else _unordered)(expected, found)
 

@@ -80,8 +80,7 @@ class Evaluation:
         self.variables: set[str] = set()
         self.bits = 0  # that a sum of these numbers could need
         self.radicands: list[Any] = []
-        text = " ".join(tokens)
-        if _NO_MATHS.search(text) or (mp.prec > _MOST_INEXACT_BITS and _SLOW.search(text)):
+        if _NO_MATHS.search(" ".join(tokens)) or (mp.prec > _MOST_INEXACT_BITS and _SLOW.search(" ".join(tokens))):
             raise NoValue
         try:
             self.value = self._sum()
