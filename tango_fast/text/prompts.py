@@ -14,7 +14,7 @@ from tango_fast.records import Completion, Request, Solution, Tokens, Verificati
 from tango_fast.runtime.files import open_text
 from tango_fast.text.parsing import (
     STEP_JUDGEMENTS_END,
-    THINK,
+    THINKING_OPENS,
     VERIFICATION_END,
     blocks,
     read_verdict,
@@ -30,6 +30,7 @@ from tango_fast.text.tokenizer import Tokenizer
 _SLOT = re.compile(r"\{(problem|solution|numbered_steps|step_count|\0system)\}")
 # In place of transformers' own, which reads the clock: it marks where the run's date goes.
 _CLOCK = "{% macro strftime_now(format) %}\ue000{{ format }}\ue001{% endmacro %}"
+_OPENS_THINKING = re.compile(rf"(?:{THINKING_OPENS})(?:<\|message\|>)?\Z")  # at the end of a prompt
 _SYSTEM = "{\0system}"  # a slot that no template file can hold by chance
 
 
@@ -125,7 +126,8 @@ class Prompter:
             text = text[: text.rindex("{solution}")]
         self._system = settings.system_prompt
         self._pieces = _SLOT.split(text)  # fixed text and slots, in turn
-        self._opening = next(filter(text.rstrip().endswith, (THINK, "[THINK]")), "")  # the prompt may open the thinking
+        opening = _OPENS_THINKING.search(text.rstrip())
+        self._opening = opening[0] if opening else ""
 
     def read(self, completion: Completion) -> str:
         """Its text, with any thinking between both its tags."""

@@ -89,6 +89,19 @@ def test_a_box_in_any_familys_thinking_is_no_answer(opens, closes):
     assert len(solution_steps(as_solution([opens, closes, "So."], "paragraphs"), "paragraphs")) == 3
 
 
+@pytest.mark.parametrize("opens", ["<think>", "[THINK]", "<seed:think>", "◁think▷", "<|channel|>analysis<|message|>"])
+@pytest.mark.parametrize(("ending", "boxes"), [("\n", []), (" is not needed.\n", ["12"])])
+def test_a_template_may_end_by_opening_any_familys_thinking(tmp_path, opens, ending, boxes):
+    (tmp_path / "template.txt").write_text("{problem}\n" + opens + ending)
+    config = Config(generator=GeneratorConfig(template=str(tmp_path / "template.txt")))
+    tokenizer = tiny_tokenizer()
+    generator = Prompter(config, "generator", tokenizer, (tokenizer.eos_token_id,))
+    tokens = generator.tokenizer.encode(["", "Perhaps \\boxed{12}."])
+    text = generator.read(completion(tokens))
+    assert answer_boxes(text) == boxes
+    assert list(generator.as_response(text)) == list(tokens)
+
+
 def test_a_given_solution_loses_its_thinking():
     text = "<think>Hm\nno</think>So 7."
     assert with_steps(text, "tags") == as_solution(["So 7."], "tags")
