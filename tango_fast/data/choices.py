@@ -176,7 +176,7 @@ def _named_labels(options: list[Option], gold: str) -> dict[str, str]:
     """The label of the option that a gold names, as each kind of gold that it can be."""
     plain = _plain(gold)
     used = [option for option in options if option.text]
-    named = {LABELS: _as_label(used, gold), VALUES: _as_value(used, plain)}
+    named = {LABELS: _as_label(used, gold), VALUES: _as_value(used, gold)}
     for kind, first in PLACES.items():
         at_place = (option for place, option in enumerate(options, first) if str(place) == plain and option.text)
         named[kind] = next((option.label for option in at_place), "")
@@ -189,20 +189,27 @@ def _as_label(options: list[Option], gold: str) -> str:
     """As in B, (b) or `B) square`; or several letters, as in `A, C`."""
     found = re.fullmatch(r"[(\[]?(\w++)(?:[)\].:](.*))?", _plain(gold))
     for option in options:
-        if found and found[1] == option.label.casefold() and found[2] in (None, "", _plain(option.text)):
+        has_label = found and found[1].casefold() == option.label.casefold()
+        if found and has_label and (not found[2] or option in _options_spelt(options, found[2])):
             return option.label
     letters = re.sub(r"[\s,;]", "", gold)
     several = letters.isalpha() and len(set(letters)) == len(letters) > 1
     return gold if several and set(letters) <= {option.label for option in options} else ""
 
 
-def _as_value(options: list[Option], plain: str) -> str:
-    """The option's text, or else its one number, as 2 is of `2 cm`."""
-    same = [option for option in options if _plain(option.text) == plain]
-    same = same or [option for option in options if _NUMBER.findall(option.text) == [plain]]
-    return same[0].label if same else ""
+def _as_value(options: list[Option], gold: str) -> str:
+    """Return the label of the option that has this text, or else this one number, as `2 cm` has 2."""
+    plain = _plain(gold)
+    same = _options_spelt(options, plain) or [option for option in options if _NUMBER.findall(option.text) == [plain]]
+    return same[0].label if len({_plain(option.text) for option in same}) == 1 else ""
+
+
+def _options_spelt(options: list[Option], plain: str) -> list[Option]:
+    """Return the options with exactly this text, or else those that differ from it only in case."""
+    exact = [option for option in options if _plain(option.text) == plain]
+    return exact or [option for option in options if _plain(option.text).casefold() == plain.casefold()]
 
 
 def _plain(text: str) -> str:
-    text = _DRESS.sub("", text).casefold().rstrip(".")
+    text = _DRESS.sub("", text).rstrip(".")
     return text.rstrip("0").rstrip(".") if "." in text and _NUMBER.fullmatch(text) else text

@@ -155,6 +155,19 @@ def test_one_gold_that_names_no_option_is_left_out(save):
     assert "row 13: its gold '7' names no option" in "".join(read.notes)
 
 
+@pytest.mark.parametrize(("options", "gold"), [(["Ab", "AB", "aB"], "AB"), (["Co", "CO", "C"], "CO")])
+def test_a_value_names_the_option_of_the_same_case(save, options, gold):
+    *_, problem = read(save([*with_golds(SHAPES, "square", "Hexagon"), *with_golds(options, gold)]))
+    answers = [*options, "(A)", "(B)"]
+    assert [answer for answer in answers if check_response(problem, rf"\boxed{{{answer}}}")] == [gold, "(B)"]
+
+
+@pytest.mark.parametrize(("options", "gold"), [(["Tt", "TT"], "tt"), (["2 cm", "2 m"], "2")])
+def test_a_value_that_could_name_two_options_is_left_out(save, options, gold):
+    assert len(read(save([*with_golds(SHAPES, *SHAPES * 4), *with_golds(options, gold)]))) == 12
+    assert f"row 13: its gold {gold!r} names no option" in "".join(read.notes)
+
+
 def test_rows_with_solutions_are_read_alike(save, capfd):
     path = save([row | {"response": r"\boxed{C}"} for row in with_golds(SHAPES, 3, 1)])
     config = Config().changed({"data.train": str(path)})
