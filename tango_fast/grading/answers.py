@@ -14,10 +14,13 @@ from tango_fast.grading.sets import Interval, as_intervals
 from tango_fast.grading.spelling import AND, OR, WORD, Tokens, readings, spelling, split
 from tango_fast.grading.structure import EQUAL, FLIPPED, cells, inline_systems, is_finite_set, is_name, items, solutions
 from tango_fast.grading.text import is_formula, same_word
-from tango_fast.grading.values import is_constant, nearly, same_relation, same_value
+from tango_fast.grading.values import INTEGRATED_OVER, is_constant, nearly, same_relation, same_value
 from tango_fast.text.parsing import answer_boxes, listed_gold
 
 _ORDER = {"<", ">", r"\le", r"\ge"}
+_ARBITRARY_CONSTANT = re.compile(  # c_1, a factor of a solution, a numerator, or a term by itself
+    r"\b[cC](?= _ \d| e \^)|(?:^|(?<=[+=] ))[cC](?=$| [-+)}x\\])|(?<=\\frac \{ )[cC](?= \})"
+)
 _IN_Z = (r"\in", r"\mathbb", "{", "Z", "}")
 _WORDS = re.compile(r"[^\W\d_]{2,}(?:[ ,;'-]+[^\W\d_]{2,})*\.?")
 _CODE = re.compile(r"-?(?=\w*\d)(?!\d+(?:e\d+|[xyz]+|pi|st|nd|rd|th)?$)[a-zA-Z\d]+")
@@ -26,16 +29,24 @@ _OPTION = re.compile(r"\(?([A-Ja-j])(?:[).:] *(?!(?<=[.:])\d)|$)(.*)")
 _OTHER_OPTION = re.compile(
     r"\b[A-J][).:]|(?:^|\b(?:or|and|not|maybe|perhaps)\b|[,/&]) *[A-J]\b(?! [a-z]{3})|^(?:is )?(?:wrong|incorrect)"
 )
-_WORDED = re.compile(rf"{WORD}|[a-zA-Z]{{2}}[^=]*$|[^\d\\=]*$")  # It starts with a word, or holds no maths.
+_WORDED = re.compile(
+    rf"{WORD}|[a-zA-Z]{{2}}[^=]*$|(?!.*[-+/][a-z])[^\d\\=]*$"
+)  # It starts with a word, or is no maths.
 _LABELS = re.compile(r"[A-J]{2,}")
 # A float's 16 or 17 digits, of which the last are an error of rounding, as in 0.30000000000000004.
 _FLOAT_NOISE = re.compile(r"(?<![\d.])(?=[0.]*+(?:\.?\d){16,17}(?!\d))\d+\.\d*(?:0{8}|9{8})\d{1,3}(?!\d)")
 _ASKS_FOR_ORDER = re.compile(
-    r"(?i)\b(?:sort|arrange\b|rank|ascend|descend|chronolog|respective|orden|ordn|ordre|reihenfolge)|[顺排]序|排列|依次"
+    r"(?i)\b(?:sort|arrange\b|rank|ascend|descend|chronolog|orden|ordn|ordre|reihenfolge)|[顺排]序|排列|依次"
     r"|(?<!any )(?<!some )\border\b(?! to| does)|(?:est|least|first|left|top) to\b|(?:er|st) first\b|分别|从.到.|порядк"
-    r"|\b(?:first|next) \w+ (?:terms|numbers)|\b(?:write|list|give|find|what)(?: \w+){0,3} (?:sequence|permutation)"
+    r"|\b(?:write|list|give|find|what)(?: \w+){0,3} (?:sequence|permutation)"
 )
-_COUNTED = re.compile(r"(?i)(?:how many|number of) (\w+(?: \w+s| of \w+)?)\b")
+_IMPLIES_ORDER = re.compile(r"(?i)\brespective|\b(?:first|next) \w+ (?:terms|numbers)")
+_ASKS_FOR_ALL = re.compile(r"(?i)\b(?:find|determine) all\b[^.?]*")
+_ALLOWS_ANY_ORDER = re.compile(r"(?i)\bany order|multiplicit")
+_COUNTED = re.compile(r"(?i)(?:how many|number of) (\w+(?:[ -]\w+[^u\W]s| of \w+)?)\b")
+_PLURAL = re.compile(r"(?<=\w{3})(?:(?<=[hsx])es|s)\b")
+_NAMES_A_BASE = re.compile(r"(?i)\b(?:base|binary|ternary|octal|hexadecimal)\b|\d_\{?\d")
+_ASKS_FOR_BASE = re.compile(r"(?i)(?:\bto|\bas a|express[^.?]{0,80} in) base\W*(\d+)\$?(?: integer| number)?\$?[.?]")
 _LONGEST = 5000  # characters; a longer answer matches only itself
 
 
@@ -68,16 +79,38 @@ def is_correct(gold: str, boxes: list[str], question: str = "", tolerance: float
 def _answers_question(gold: Tokens, answer: Tokens, question: str, tolerance: float) -> bool:
     """Compare one reading of each, given what the question counts, and whether it names a base or asks for an order."""
     if not all(WORD in "".join(each) for each in (gold, answer)):  # What is counted may be left out.
-        counted = "|".join(" ".join(_COUNTED.findall(question)).split())
+        plurals = " ".join(_COUNTED.findall(question))
+        counted = "|".join(re.findall(r"\w+", f"{plurals} {_PLURAL.sub('', plurals)}"))
         gold, answer = (
             tuple(re.sub(rf"( {WORD}({counted}))+$", "", " ".join(each)).split()) for each in (gold, answer)
         )
-    if re.search(r"\bbase\b", question) and re.fullmatch(r"\d+_\{?\d+\}?", "".join(gold)) and len(answer) == 1:
-        gold = gold[:1]  # The question has named the base.
+    bases = _ASKS_FOR_BASE.findall(question)
+    if len(answer) == 1 and re.fullmatch(r"\d+_\{?\d+\}?", "".join(gold)) and _NAMES_A_BASE.search(question):
+        gold = gold[:1]
+    elif len(gold) == 1 and any(re.fullmatch(rf"\d+_{{?{base}}}?", "".join(answer)) for base in bases):
+        answer = answer[:1]
+    answer = _with_constant_renamed(gold, answer, question)
     answer = with_near_values_replaced(gold, answer, tolerance) if tolerance else answer
-    if min(len(items(gold)), len(items(answer))) > 1 and _ASKS_FOR_ORDER.search(question) and not solutions(gold):
+    if min(len(items(gold)), len(items(answer))) > 1 and _asks_for_order(question) and not solutions(gold):
         return same(gold, answer) and _ordered(items(gold), items(answer))
-    return same(gold, answer)
+    in_any_order = _ALLOWS_ANY_ORDER.search(question) and all(map(is_constant, items(gold)))
+    return same(gold, answer) or bool(in_any_order and _unordered(items(gold), items(answer)))
+
+
+def _asks_for_order(question: str) -> bool:
+    """Return whether a list must keep its order. Outside a request to "find all", "respectively" is only setup."""
+    request = " ".join(_ASKS_FOR_ALL.findall(question)) or question
+    return bool(_ASKS_FOR_ORDER.search(question) or _IMPLIES_ORDER.search(request))
+
+
+def _with_constant_renamed(gold: Tokens, answer: Tokens, question: str) -> Tokens:
+    """Spell an arbitrary constant, c or C, as the reference answer does, unless the question uses the other letter."""
+    ours, theirs = ({"c", "C"} & set(tokens) for tokens in (gold, answer))
+    if len(ours) != 1 or len(theirs) != 1 or not INTEGRATED_OVER & set(gold):
+        return answer
+    if theirs & set(re.split(r"[\W_]", question)):
+        return answer
+    return tuple(_ARBITRARY_CONSTANT.sub(ours.pop(), " ".join(answer)).split())
 
 
 def _same_text(gold: str, answer: str) -> bool | None:

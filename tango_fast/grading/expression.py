@@ -26,13 +26,15 @@ _GREEK = "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu 
 _LETTERS = {rf"\{name}" for name in (*_GREEK.split(), *_GREEK.title().split(), "ell", "hbar")}
 _CONSTANTS = {r"\pi": mp.pi, "e": mp.e, "i": mp.j, r"\infty": mp.inf}
 _ENDS_A_PRODUCT = {"", "+", "-", r"\rfloor", r"\rceil", *CLOSING, ","}
+_EXTREMES = {r"\max": max, r"\min": min}
+_SEGMENTS = re.compile(r"\b[A-Z] [A-Z] \\cdot [A-Z] [A-Z]\b")  # AB · CD is a product of two lengths.
 _WHOLE = "jklmnpqKMN"  # the letters that stand for whole numbers beside a floor or a ceiling
 _ACCENTS = {r"\vec", r"\hat", r"\bar", r"\overline", r"\dot", r"\ddot", r"\tilde", r"\mathcal"}
 _NO_MATHS = re.compile(
     r"^(- )?\d+( - \d+)+$|\d / \d+ / \d|(?<![.\d])0\d+ [-/]|\d [-/] 0\d"  # dates, ranges and scores
     r"|(?<![\w\\])(?<![\^_] )[a-zA-Z]( \^ (\d|\{ \d+ \}))? [\d.]+(?![\d.]| \^)"  # a number after a letter: 3d^7 4s^2
     r"|(?<![\d.])(?<![\^_] )0 (?:[a-hj-zA-Z]\b|\\cdot)"  # 0 times something
-    r"|\b[A-Z] [A-Z] \\cdot [A-Z] [A-Z]\b"  # the lengths of two segments
+    r"|\\vec \{ [A-Z] \} \\cdot \\vec \{ [A-Z] \}"  # bold capitals, which may be matrices
     r"|\b(?P<capital>[A-Z]) (\^ (\w|\{ [^{}]*\}) )?(?P=capital)\b(?! _)"  # a capital twice in a row: X^A X^a
     r"|\b([A-Z]|[A-Z] [A-Z] \)) \^ ([tH]|\{ - 1 \})|\b([a-df-zA-Z]|[A-Z] \)) \^ T"  # matrices, which do not commute
 )
@@ -129,10 +131,15 @@ class Evaluation:
                 raise NoValue
             else:
                 total *= self._power()
-            factors = self._tokens[start:middle], self._tokens[middle : self._place]
-            if factors[1][0] != "/" and all({r"\vec", r"\hat"} & set(factor) for factor in factors):
-                raise NoValue  # Vectors and operators do not multiply as numbers do.
+            self._check_vectors(self._tokens[start:middle], self._tokens[middle : self._place])
         return total
+
+    def _check_vectors(self, left: Tokens, right: Tokens) -> None:
+        """Refuse a product of vectors or operators, except one dot product, which behaves as a product of numbers."""
+        if right[0] != "/" and all({r"\vec", r"\hat"} & set(factor) for factor in (left, right)):
+            one_dot = right[0] == r"\cdot" and r"\cdot" not in left + right[1:]
+            if not one_dot or {"|", "^", "/", r"\frac", r"\sqrt", r"\hat"} & set(self._tokens):
+                raise NoValue
 
     def _signed(self) -> Any:
         sign = self._take("+", "-")
@@ -206,7 +213,23 @@ class Evaluation:
             return -mp.power(-value, 1 / mp.mpf(degree)) if odd_of_negative else mp.power(value, 1 / mp.mpf(degree))
         if token in _FUNCTIONS:
             return self._call(token)
-        return self._symbol(token)
+        if token in _EXTREMES and self._take("(", r"\{"):
+            values = [self._sum()]
+            while self._take(","):
+                values.append(self._sum())
+            if len(values) < 2 or not self._take(")", r"\}"):
+                raise NoValue
+            return _EXTREMES[token](values)
+        return self._angle() if token == r"\angle" else self._symbol(token)
+
+    def _angle(self) -> Any:
+        """Return the variable that an angle's points or its number name. ABC is CBA, but not ACB."""
+        points = [self._take()] if self._next.isdigit() else []
+        while is_letter(self._next):
+            points.append(self._take() + self._marks())
+        if not points:
+            raise NoValue
+        return self._variable(r"\angle" + "".join(min(points, points[::-1])))
 
     def _symbol(self, token: str) -> Any:
         name = token
@@ -214,10 +237,13 @@ class Evaluation:
             name += self._raw()
         elif not is_letter(token):
             return self._named(token)
+        elif token.isupper() and self._next.isupper() and _SEGMENTS.search(" ".join(self._tokens)):
+            name = "".join(sorted([token, self._take()]))
+            if self._next.isupper() or self._next in ("_", "'"):  # ABC is no segment, and CD_1 is not DC_1.
+                raise NoValue
         name += self._marks()
-        if self._is_called(
-            "f" if token in _ACCENTS else token
-        ):  # an unknown function: any will do that keeps its arguments apart
+        # For an unknown function, any will do that keeps its arguments apart.
+        if self._is_called("f" if token in _ACCENTS else token):
             return mp.sin(self._variable(name) * self._atom() + self._variable(name + "()")) + 2
         return self._named(name) if name in _CONSTANTS else self._variable(name)
 

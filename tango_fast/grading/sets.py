@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tango_fast.grading.expression import NoValue, is_letter
 from tango_fast.grading.spelling import AND, OR, WORD, Tokens, is_enclosed, split
 from tango_fast.grading.structure import FLIPPED, cells, is_finite_set, items
-from tango_fast.grading.values import is_constant, real, same_value
+from tango_fast.grading.values import is_constant, real, same_value, variables
 
 _BELOW_ALL = ("-", r"\infty")
 _ABOVE_ALL = (r"\infty",)
@@ -35,8 +35,11 @@ def as_intervals(tokens: Tokens) -> list[Interval]:
 def _intervals(tokens: Tokens) -> list[Interval]:
     if tokens[-1:] == (",",):
         tokens = tokens[:-1]
-    if tokens[1:2] == (r"\in",) and is_letter(tokens[0]) and not split(tokens, {",", AND, OR})[1]:
-        return [each._replace(name=tokens[0]) for each in _intervals(tokens[2:])]
+    if tokens[1:2] in ((r"\in",), (r"\notin",)) and is_letter(tokens[0]) and not split(tokens, {",", AND, OR})[1]:
+        members = _intervals(tokens[2:])
+        if members and tokens[1] == r"\notin":
+            members = reduce(_intersection, map(_complement, members))
+        return [member._replace(name=tokens[0]) for member in members]
     if tokens[:4] == _REALS and len(tokens) > 5 and is_letter(tokens[4]):  # all real x except 0; all real x > 0
         return _intervals((*_REALS, *tokens[5:]) if tokens[5] in _EXCEPT else tokens[4:])
     if tokens[:6] == (*_REALS, "-", r"\{"):
@@ -50,6 +53,9 @@ def _intervals(tokens: Tokens) -> list[Interval]:
     if marks:
         unions = [_intervals(part) for part in parts]
         return [each for union in unions for each in union] if all(unions) else []
+    parts, marks = split(tokens, {r"\cap"})
+    if marks:
+        return reduce(_intersection, map(_intervals, parts))
     conditions = items(tokens)
     if len(conditions) > 1 and not is_finite_set(tokens):
         return _all_of(conditions) if r"\pm" not in tokens or r"\ne" in tokens else []
@@ -79,6 +85,8 @@ def _inequality(tokens: Tokens) -> list[Interval]:
     if marks and set(marks) <= {">", r"\ge"}:
         sides = sides[::-1]
         marks = [FLIPPED[mark] for mark in reversed(marks)]
+    if marks in (["<"], [r"\le"]) and "|" in tokens and "z" not in tokens:  # |z| < 1 is usually a complex disc.
+        return _solve_absolute_value(sides, marks[0])
     if len(sides) == 2 and len(sides[0]) == 1 and is_letter(sides[0][0]) and is_constant(sides[1]):
         if marks == [r"\ne"]:
             return _complement(Interval(sides[0][0], "[]", sides[1], sides[1]))
@@ -90,6 +98,28 @@ def _inequality(tokens: Tokens) -> list[Interval]:
     if len(sides) != 3 or not set(marks) <= {"<", r"\le"} or len(sides[1]) != 1 or not is_letter(sides[1][0]):
         return []
     return [Interval(sides[1][0], "(["[marks[0] != "<"] + ")]"[marks[1] != "<"], sides[0], sides[2])]
+
+
+def _solve_absolute_value(sides: list[Tokens], mark: str) -> list[Interval]:
+    """Return the solutions of |ax + b| < r or of r < |ax + b|."""
+    within = sides[0][:1] == ("|",)
+    bars, radius = sides if within else sides[::-1]
+    inner = bars[1:-1]
+    names = variables(inner)
+    if bars != ("|", *inner, "|") or len(names) != 1 or real(radius) <= 0:
+        return []
+    name = names.pop()
+    at_0, at_1 = (_substituted(inner, name, number) for number in "01")
+    slope = ("(", *at_1, "-", *at_0, ")")
+    if not same_value(inner, (*slope, name, "+", *at_0)):
+        return []
+    ends = sorted((("(", sign, "(", *radius, ")", "-", *at_0, ")", "/", *slope) for sign in "+-"), key=real)
+    between = Interval(name, "()" if (mark == "<") == within else "[]", *ends)
+    return [between] if within else _complement(between)
+
+
+def _substituted(tokens: Tokens, name: str, number: str) -> Tokens:
+    return ("(", *(part for token in tokens for part in (("(", number, ")") if token == name else (token,))), ")")
 
 
 def _all_of(conditions: list[Tokens]) -> list[Interval]:

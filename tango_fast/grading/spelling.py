@@ -49,6 +49,7 @@ _REWRITES = [
     (r"(?<=\d)(?:\{,\}|,\\!\s*|\\[,;: ]\s?| )(?=\d{3}(?![\d/]))", "\1"),  # between digit groups, beyond doubt
     (r"\\(?:left|right)\.|\\(?:left|right|[bB]igg?[lr]?|displaystyle|textstyle|q?quad|rm|bf)(?![a-zA-Z])", " "),
     (r"(?<=\d)\\(?:text|mathrm)\{([KT])\}", r"\1"),  # Without a space, this may be a scale rather than a unit.
+    (r"\$ ?, ?\$(?=\d)", ", "),  # One formula ends and the next begins, so this $ is no dollar.
     (r"\\\$|\$(?=\d(?:[^$]|\$\d)*+$)|^([^$]*\d ?)\$$", r"\1\\text{ dollar} "),  # Any other $ delimits maths.
     (r"\(\$\)|\$|\\[,;:! ()\[\]]|^\\(?=\d)", " "),
     (r"\^ *(\{[^{}]*\}|\w) *_ *(\{[^{}]*\}|\w)", r"_\2^\1"),
@@ -73,7 +74,10 @@ _REWRITES = [
     (r"\*\*", "^"),
     (r"(?<=\d) *x *(?=10 *\^)", r"\\cdot "),
     (r"(?<=\d)\.(?=[-+*/)eE}])|(?<=\d)(?:\^ *\{?)?(?:\\(?:text|mathrm)\{)?(?:st|nd|rd|th)\}*$", ""),  # 5./4, and 7th
-    # A unit in brackets, as in 26 (square feet).
+    (r"(?<![\\\w])([a-z]{1,9}[aeiou][a-z]{1,9})-(?=[a-z]{2,}s\b)", r"\1 "),  # light-years, pull-ups
+    (r" an? (?=hour|day|week|month|year)", " per "),
+    # A unit in brackets, as in 26 (°C) or 26 (square feet).
+    (r"(?<=\d) *\((\^\\circ *[CF]?)\)$", r"\1"),
     (r"^([\d.,/ -]+)(?: |(?=.\w{4}))\(((?:[a-zA-Z]{2,}+[ /]*)+|[mgsLlh]|\\?%)\^?[23]?\)$", r"\1\\text{ \2}"),
     (r"(?<![\d.\1])(\d{1,3}(?:\1\d{3})+)".replace(r"\1", "\1"), lambda found: found[1].replace("\1", "")),
     ("\1", " "),
@@ -112,7 +116,7 @@ def readings(answer: str) -> list[Tokens]:
     grouped = _GROUPED.sub(lambda found: found[0].replace(",", ""), text)
     texts = [grouped] if re.search(r",0\d\d", text) else [grouped, text]
     texts += [_TOKEN.sub(_as_product, grouped)] if "frac" in text else []
-    return [_bare(_tokens(each)) for each in dict.fromkeys(texts)]
+    return [_with_numbered_indices(_bare(_tokens(each))) for each in dict.fromkeys(texts)]
 
 
 def _as_product(token: re.Match[str]) -> str:
@@ -185,6 +189,17 @@ def _with_vectors(text: str) -> str:
     several = len(re.findall(r"\\(?:vec|hat|overrightarrow)", marked)) > 1 or r"\nabla" in text
     multiplied = several and re.search(r"\\times(?!\s*\d)|\\cross|(?:\\cdot|\\vec\{\w\})[\s(]*\\vec", marked)
     return re.sub(r"\\times(?!\s*\d)", r"\\cross ", marked) if multiplied else text
+
+
+def _with_numbered_indices(tokens: Tokens) -> Tokens:
+    """Rename the index of each sum or product within its own term, since its letter makes no difference."""
+    starts = [place for place, token in enumerate(tokens) if token in (r"\sum", r"\prod")]
+    for number, start in enumerate(starts):
+        term = split(first_group(("(", *tokens[start:], ")"))[1:-1], {"+", "-", "=", ","})[0][0]
+        if term[1:3] == ("_", "{") and term[4:5] in (("=",), (r"\ge",)) and not is_number(term[3]):
+            renamed = (rf"\index{number}" if token == term[3] else token for token in term)
+            tokens = (*tokens[:start], *renamed, *tokens[start + len(term) :])
+    return tokens
 
 
 def _tokens(text: str, as_text: bool = False, previous: str = "") -> Iterator[str]:

@@ -15,16 +15,20 @@ from tango_fast.grading.expression import FIRST_POINTS, Evaluation, NoValue, Poi
 from tango_fast.grading.spelling import Tokens, is_number
 
 _STEPS = {r"\lfloor", r"\lceil"}
-_CORNERS = {"|", *_STEPS}
-_OF_NUMBERS = {"/", r"\frac", r"\sqrt", r"\pi"}  # beside these, capitals are no matrices
-_INTEGRATED_OVER = {*"nrstuvwxyz", r"\theta"}
+_CORNERS = {"|", *_STEPS, r"\max", r"\min"}
+_OF_NUMBERS = {"/", r"\frac", r"\sqrt", r"\pi", r"\angle"}  # beside these, capitals are no matrices
+INTEGRATED_OVER = {*"nrstuvwxyz", r"\theta"}
 _WIDE_POINTS = 54
+
+
+def variables(tokens: Tokens) -> set[str]:
+    with mp.workprec(100):
+        return Evaluation(tokens, Point()).variables
 
 
 def is_constant(tokens: Tokens) -> bool:
     try:
-        with mp.workprec(100):
-            return (len(tokens) == 1 and is_number(tokens[0])) or not Evaluation(tokens, Point()).variables
+        return (len(tokens) == 1 and is_number(tokens[0])) or not variables(tokens)
     except NoValue:
         return False
 
@@ -101,7 +105,7 @@ def same_value(gold: Tokens, answer: Tokens) -> bool:
 
 def same_maths(gold: Tokens, answer: Tokens) -> bool:
     """The same value, where that says all: no symbol cancels, and factors that may be matrices keep their order."""
-    integrals = {gold[-2:], answer[-2:]} <= {("+", "C"), ("+", "c")} and _INTEGRATED_OVER & {*gold} and "b" not in gold
+    integrals = {gold[-2:], answer[-2:]} <= {("+", "C"), ("+", "c")} and INTEGRATED_OVER & {*gold} and "b" not in gold
     equal = _compared((gold, answer[:-1] + gold[-1:]), _differ_by_a_constant) if integrals else same_value(gold, answer)
     if not (equal and any(map(is_letter, gold + answer))):
         return equal
@@ -117,7 +121,8 @@ def _differ_by_a_constant(points: Iterator[list[Any]], tolerance: Any) -> bool:
 def _order_of_matrices(tokens: Tokens) -> set[tuple[str, ...]]:
     text = re.sub(r"\^ (?:\{[^}]*\}|\S+)|\\cdot|[()]", "", " ".join(tokens))
     products = () if _OF_NUMBERS & set(tokens) else re.findall(r"(?:\b[A-DMPQSUXY]\b *)+", text)
-    return {pair for each in products for pair in combinations(each.split(), 2) if pair[0] != pair[1]}
+    pairs = {pair for each in products for pair in combinations(each.split(), 2) if pair[0] != pair[1]}
+    return {pair for pair in pairs if variables(tokens).issuperset(pair)}  # In AB · CD, the letters are points.
 
 
 def _loses_a_symbol(tokens: Tokens) -> bool:

@@ -22,6 +22,7 @@ _OTHERS = """
     in inch inches|ft foot feet|yd yard|mi mile|lb pound|oz ounce|t ton tonne|gal gallon|min minute|h hr hour|day|week
     |month|yr year|deg degree|mph|am|pm|% percent pct|atm atmosphere|light|nautical|fluid|Å angstrom|cd|sr|erg|dyn dyne
     |torr|mmHg|psi|rpm|ppm|amu|AU au|ly|hp|gauss|lux lx|acre|ha hectare|米|厘米|千米|克|秒|分钟|小时|度
+    |qt quart|pint|tsp teaspoon|tbsp tablespoon|cc|knot|rev revolution|arcsec arcsecond|arcmin arcminute|Myr|Gyr|dB
 """
 _MEASURE = {
     prefix + word: prefixes[0] + words[0]
@@ -41,8 +42,11 @@ _HARMLESS = """
     ticket coin marble ball toy apple orange onion egg cookie slice cup jar bag box bottle car tree flower animal dog
     cat fish side edge face vertices solution integer number multiple digit term share atom molecule electron each old
     of total per square sq cubic squared cubed celsius fahrenheit año día hora metro persona jahre tage stunden an jour
-    heure 个 人 天 年 岁 次 种 只 本 件 条 张 名 лет 個 개 명
+    heure 个 人 天 年 岁 次 种 只 本 件 条 张 名 лет 個 개 명 remaining long tall wide away word value
+    divisor arrangement percentage photon solar mass magnitude
 """
+# After a container, a weight or a volume, any word names the contents, as in 26 jars of honey.
+_CONTENTS = re.compile(r"\b((?:piece|slice|cup|jar|bag|box|bottle|kg|\w*gram|\w*liter|pound|ounce|gallon)e?s?) of \w+$")
 # Known words that change the value where they come first: 4k is 4000, 4 squared is 16, and 4 K shares are 4000.
 _SCALE = re.compile(r"(?:[kMB]|MM|squared|cubed)\b|[KTm] (?!squared|cubed)[a-z]{4}")
 CONNECTIVES = {"or", "and", "if", "for", "not"}
@@ -66,7 +70,8 @@ def is_currency(word: str) -> bool:
 
 def is_unit(words: Sequence[str]) -> bool:
     """Return whether these words are all known to leave the value before them as it is."""
-    return all(map(_is_known, words)) and not _SCALE.match(" ".join(words))
+    text = _CONTENTS.sub(r"\1", " ".join(words))
+    return all(map(_is_known, text.split())) and not _SCALE.match(text)
 
 
 def _is_known(word: str) -> bool:

@@ -4,6 +4,7 @@ sympy builds, rewrites, prints and judges each pair, so the test shares no code 
 """
 
 import random
+from itertools import product
 
 import pytest
 import sympy
@@ -84,7 +85,20 @@ def set_pairs(rng):
             yield latex(sympy.Union(*gold)), rng.choice(notations)(answer), sympy.Union(*gold) == sympy.Union(*answer)
 
 
-@pytest.mark.parametrize("draw_pairs", [expression_pairs, set_pairs])
+def condition_pairs(rng):
+    relations = [sympy.Lt, sympy.Le, sympy.Gt, sympy.Ge]
+    for _ in range(60):
+        distance = sympy.Abs(rng.choice([-2, 1, 3]) * X + rng.randint(-5, 5), evaluate=False)
+        radius = rng.randint(1, 6)
+        conditions = [relation(distance, radius) for relation in rng.sample(relations, 2)]
+        solved = {latex(condition): sympy.solveset(condition, X, sympy.Reals) for condition in conditions}
+        excluded = sympy.Union(*draw_intervals(rng))
+        solved[rf"x \notin {latex(excluded)}"] = sympy.Reals - excluded
+        for gold, answer in product(solved.values(), solved):
+            yield latex(gold), answer, gold == solved[answer]
+
+
+@pytest.mark.parametrize("draw_pairs", [expression_pairs, set_pairs, condition_pairs])
 def test_the_grader_agrees_with_sympy(draw_pairs):
     pairs = [pair for pair in draw_pairs(random.Random(0)) if pair[0] != pair[1]]
     equal = [(gold, answer) for gold, answer, same in pairs if same]
