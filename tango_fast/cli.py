@@ -93,6 +93,7 @@ def _parser() -> ArgumentParser:
     export.add_argument("--trust-remote-code", action="store_true", help="run that model's own tokenizer code")
 
     experiment = command("experiment", "train several arms of a config over seeds, and compare them", "config")
+    experiment.add_argument("--allow-changes", action="store_true", help=_ALLOW_CHANGES)
     experiment.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3], help="default: 1 2 3")
     experiment.add_argument("--arms", nargs="+", default=[], help="built-in arms (default: all eight, unless --arm)")
     experiment.add_argument(
@@ -129,7 +130,8 @@ def _run(a: Namespace) -> None:
     try:
         values = read_values(a.config, a.words) if "config" in a else {}
         flags = {f"run.{flag}": True for flag in ("allow_lr_change", "allow_changes") if vars(a).get(flag)}
-        config = build_config(values | flags)
+        values |= flags
+        config = build_config(values)
     except InputError:
         if a.command in ("train", "sft") and under_torchrun():
             from tango_fast.runtime.cluster import cluster_job

@@ -17,6 +17,12 @@ NEEDS_CORRECT = (
     "and on such a scale the score does not tell which solutions are right: return a dict with `correct`, as in "
     '{"score": 7.0, "correct": False}'
 )
+LARGEST_REWARD = 1e15  # It also limits an advantage. Its square is still finite in float32.
+
+
+def mostly_failed(failed: int, calls: int) -> bool:
+    """Return whether so many of a function's calls failed that nothing may be concluded from the others."""
+    return 2 * failed > calls
 
 
 @dataclass(frozen=True)

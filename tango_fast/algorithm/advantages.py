@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tango_fast.config import Estimator
-from tango_fast.records import Credit, Group, Response
+from tango_fast.records import LARGEST_REWARD, Credit, Group, Response
 from tango_fast.runtime.devices import upload
 from tango_fast.runtime.functions import by_name
 from tango_kernels import Backend, step_advantages
@@ -97,8 +97,8 @@ def with_own_advantages(group: Group, function: Callable[..., object], alpha: fl
             f"it returned the shape {list(found.shape)}, where {list(rewards.shape)} or {list(mask.shape)} is needed"
         )
     rows = found.reshape(len(rewards), -1).expand(mask.shape).float().numpy()
-    if not np.isfinite(rows[mask.numpy()]).all():
-        raise ValueError(f"it returned NaN or infinity for a group with the rewards {rewards.tolist()}")
+    if not (np.abs(rows[mask.numpy()]) <= LARGEST_REWARD).all():
+        raise ValueError(f"it returned NaN or a huge number for a group with the rewards {rewards.tolist()}")
     responses = tuple(replace(r, advantages=row[: len(r)]) for r, row in zip(group.responses, rows, strict=True))
     return replace(group, responses=responses)
 

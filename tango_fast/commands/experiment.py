@@ -138,13 +138,13 @@ def _letters_scores(config: Config) -> dict[str, Score]:
 
 
 def _scores(runs: Mapping[str, Sequence[Config]]) -> dict[str, Score]:
-    """All that the arms were scored on, the generator's first. An arm with no benchmark has its training accuracy."""
+    """All that the arms were scored on, the generator's first. An arm with no score has its training accuracy."""
     scores = {}
     for configs in runs.values():
         evaluations = History.read(Path(configs[0].run.dir)).scores.values()
         for key in (key for figures in evaluations for key in figures if "/accuracy_with" not in key):
             scores[key] = Score("verifier" if key.rpartition("/")[2] in _OF_THE_VERIFIER else "generator", key)
-        if not evaluations:
+        if not any(evaluations):
             scores["Accuracy on the training batch"] = Score("generator", TRAINING_ACCURACY)
     if all(score.role == "generator" for score in scores.values()):
         scores["Verifier balanced accuracy in training"] = Score("verifier", VERIFIER_ACCURACY)

@@ -10,7 +10,18 @@ from tango_fast.algorithm.schedule import derive_seed
 from tango_fast.config import Check, Config, Role
 from tango_fast.evaluation.step_truth import first_wrong
 from tango_fast.grading.graders import Graders
-from tango_fast.records import Candidate, Choice, Completion, Problem, Rating, Request, Review, Tokens, Verdict
+from tango_fast.records import (
+    Candidate,
+    Choice,
+    Completion,
+    Problem,
+    Rating,
+    Request,
+    Review,
+    Tokens,
+    Verdict,
+    mostly_failed,
+)
 from tango_fast.scorers.reward_model import passes
 from tango_fast.text.parsing import VERIFICATION_END, answer_boxes, step_texts
 from tango_fast.text.prompts import Prompter
@@ -140,5 +151,5 @@ def _review(steps: tuple[str, ...], written: Sequence[Written], readings: Sequen
         correct=fmean(finals) > 0.5 if finals else None,
         approval=sum(finals) / len(written),
         verifications=tuple(each.text for each in written if not each.too_long),
-        failed=2 * sum(verdict.failed for verdict in verdicts) > len(verdicts),
+        failed=mostly_failed(sum(verdict.failed for verdict in verdicts), len(verdicts)),
     )

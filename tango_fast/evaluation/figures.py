@@ -17,7 +17,7 @@ from tango_fast.evaluation.cases import Case
 from tango_fast.evaluation.scoring import Judged, Solved
 from tango_fast.evaluation.step_truth import RESAMPLES, Figure, Tally, step_figures, with_ends
 from tango_fast.model.origin import step_of
-from tango_fast.records import FAILED, NEEDS_CORRECT
+from tango_fast.records import FAILED, NEEDS_CORRECT, mostly_failed
 from tango_fast.runtime.files import atomic_folder, json_lines, write_json, write_text
 
 FORMAT = 1
@@ -142,21 +142,20 @@ def _of_generator(rows: Sequence[Solved]) -> BenchmarkScore:
     samples = [sample for row in rows for sample in (row.greedy, *row.samples) if sample]
     counts = {"truncated": sum(each.truncated for each in samples), "too_long": sum(each.too_long for each in samples)}
     counts |= {key: sum(sample.status == key for sample in samples) for key in ("no_answer", "timeout", "error")}
-    unscored = _mostly_failed("verifier.verdict", [sample.review.failed for sample in samples if sample.review])
+    unscored = _why_unscored("verifier.verdict", [sample.review.failed for sample in samples if sample.review])
     if unscored:
         scores.pop(f"verifier@{k}", None)
-    ungraded = _mostly_failed("grading.reward", [sample.status in FAILED for sample in samples])
+    ungraded = _why_unscored("grading.reward", [sample.status in FAILED for sample in samples])
     if any(sample.status == "ambiguous" for sample in samples):
         ungraded = f"grading.reward gave a score of 2 or more, {NEEDS_CORRECT}"
     figures = {name: wilson(values) for name, values in scores.items() if values and not ungraded}
     return BenchmarkScore(len(rows), "generator", figures, counts, ungraded or unscored)
 
 
-def _mostly_failed(key: str, failed: Sequence[bool]) -> str:
+def _why_unscored(key: str, failed: Sequence[bool]) -> str:
     """Return the reason why there is no score if over half of a function's calls failed, and otherwise nothing."""
-    return (
-        f"{key} failed or timed out on {sum(failed)} of {len(failed)} samples" if 2 * sum(failed) > len(failed) else ""
-    )
+    reason = f"{key} failed or timed out on {sum(failed)} of {len(failed)} samples"
+    return reason if mostly_failed(sum(failed), len(failed)) else ""
 
 
 def _of_verifier(rows: Sequence[Judged]) -> BenchmarkScore:
@@ -176,7 +175,7 @@ def _of_verifier(rows: Sequence[Judged]) -> BenchmarkScore:
         figures["step_f1"] = step_figures([Tally.of(row.labels, row.review.judgements) for row in rows])["step_f1"]
     too_long = sum(not row.review.verifications and row.review.score is None for row in rows)
     counts = {"unreadable": int((~read).sum()), "too_long": too_long}
-    unscored = _mostly_failed("verifier.verdict", [row.review.failed for row in rows])
+    unscored = _why_unscored("verifier.verdict", [row.review.failed for row in rows])
     return BenchmarkScore(len(rows), "verifier", {} if unscored else figures, counts, unscored)
 
 

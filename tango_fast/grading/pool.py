@@ -26,6 +26,7 @@ _START_SECONDS = 120
 _REPORTED = 20  # different errors, after which a pool only counts them
 _IN_FLIGHT = 64  # calls of an async function, in each process
 _RETRY_GROUPS = 8
+_MOST_FAILURES_IN_A_ROW = 7
 _ASYNC_SPARE_SECONDS = 1.0
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
@@ -57,6 +58,7 @@ class Pool(Generic[T]):
         self._output = OutputRelay()
         self._failed_start: tuple[float, Failure | None] = 0.0, None
         self._is_closed = False
+        self._failures_in_a_row = 0  # of whole groups of calls, with no answer between them
         if self.function and not source:
             started = self._threads.submit(self._start, None).result()
             if isinstance(started, Failure):
@@ -129,8 +131,8 @@ class Pool(Generic[T]):
     def _exchange(self, calls: Mapping[int, Asked]) -> Iterator[tuple[int, T | Failure]]:
         """Yield the number and the answer of each call, as they come.
 
-        A call that blocks or ends its process takes the unanswered ones with it. Those are run again in smaller
-        groups, until the call that is to blame fails alone.
+        A call that hangs, blocks its loop or ends its process holds up the unanswered ones. Those are run again in
+        smaller groups, until the call that is to blame fails alone, or until it is plain that no call works.
         """
         if not calls:
             return
@@ -148,15 +150,18 @@ class Pool(Generic[T]):
             # An async call times out by itself, unless it blocks its loop.
             reply = _reply(worker, self._limits.timeout + (_ASYNC_SPARE_SECONDS if self.source.is_async else 0))
             if isinstance(reply, Failure):
+                self._failures_in_a_row += 1
                 break
+            self._failures_in_a_row = 0
             unanswered.remove(numbers[reply[0]])
             yield numbers[reply[0]], reply[1]
-        if len(unanswered) == 1:
-            yield unanswered[0], reply
-            return
         size = max(1, len(unanswered) // _RETRY_GROUPS)
         for first in range(0, len(unanswered), size):
-            yield from self._exchange({number: calls[number] for number in unanswered[first : first + size]})
+            group = unanswered[first : first + size]
+            if len(unanswered) == 1 or self._failures_in_a_row >= _MOST_FAILURES_IN_A_ROW:
+                yield from ((number, reply) for number in group)
+            else:
+                yield from self._exchange({number: calls[number] for number in group})
 
     def _running_worker(self) -> Worker | Failure:
         """Return this thread's process, which is started if it has none.

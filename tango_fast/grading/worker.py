@@ -13,10 +13,10 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from tango_fast.config import Check, GradingConfig
 from tango_fast.grading.checks import check_response
-from tango_fast.records import Grade, Problem, StepLabels, Verdict
+from tango_fast.records import LARGEST_REWARD, Grade, Problem, StepLabels, Verdict
 from tango_fast.runtime.functions import NO_FUNCTION, FunctionSource, RecordedModules, load_function, wanted
 from tango_fast.runtime.processes import end_descendants_with_this_process
-from tango_fast.runtime.redaction import describe_user_error
+from tango_fast.runtime.redaction import RedactingWriter, describe_user_error
 from tango_fast.text.parsing import Stepped, with_whole_fences
 
 T = TypeVar("T")
@@ -26,7 +26,6 @@ _TEXT_ARGUMENTS = {
     "generator.step_style": ("response", "text", "solution_str"),
     "verifier.verdict": ("text", "steps", "response", "solution_str"),
 }
-_LARGEST_REWARD = 1e15  # Its square is still finite in float32.
 
 
 class Asked(NamedTuple):
@@ -117,8 +116,8 @@ def _for_each_step(value: object, asked: Asked, what: str) -> list[Any]:
 
 
 def _finite(value: Any) -> float:
-    if not abs(float(value)) <= _LARGEST_REWARD:
-        raise ValueError(f"the reward is {float(value):g}, but must be a number within ±{_LARGEST_REWARD:g}")
+    if not abs(float(value)) <= LARGEST_REWARD:
+        raise ValueError(f"the reward is {float(value):g}, but must be a number within ±{LARGEST_REWARD:g}")
     return float(value)
 
 
@@ -127,7 +126,7 @@ def read_grade(value: Any, asked: Asked) -> Grade:
     step_rewards = []
     if isinstance(value, Mapping):
         numbers = ((str(name), part) for name, part in value.items() if isinstance(part, Real) and name != "score")
-        parts = {name: float(part) for name, part in numbers if abs(float(part)) <= _LARGEST_REWARD}
+        parts = {name: float(part) for name, part in numbers if abs(float(part)) <= LARGEST_REWARD}
         if value.get("correct") is not None:
             if value["correct"] not in (True, False):
                 raise TypeError(f"its correct is {value['correct']!r:.40}, not true or false")
@@ -185,7 +184,7 @@ def serve(
     """
     for stream in (sys.stdout, sys.stderr):
         os.dup2(output, stream.fileno())
-    sys.stdout = sys.stderr  # It is line-buffered, so nothing is lost when the process is killed.
+    sys.stdout = sys.stderr = RedactingWriter(open(output, "wb"), errors="replace", line_buffering=True)  # noqa: SIM115
     try:
         if name:
             end_descendants_with_this_process()
@@ -228,22 +227,18 @@ async def _answer_together(parent: Connection, calls: Sequence[Awaitable[object]
     """Run async calls at once, and send each answer as soon as it is ready.
 
     A call may be waiting for the user's own rate limit, so none times out while others keep finishing. When none has
-    finished for `timeout` seconds, only the oldest is cancelled, since it may hold the slot that the rest wait for.
-    The wait halves with each further cancellation in a row, so calls that all hang end within three timeouts.
+    finished for `timeout` seconds, all are cancelled, and a Failure is sent in place of their answers.
     """
 
     async def run(index: int) -> None:
         answer = await calls[index]
-        if unanswered.pop(index, None):  # Otherwise it has timed out.
+        if unanswered.pop(index, None):  # Otherwise it has been cancelled.
             parent.send((index, answer))
 
     unanswered = {index: asyncio.create_task(run(index)) for index in range(len(calls))}
-    cancelled_in_a_row = 0
     while unanswered:
-        seconds = timeout / 2 ** max(0, cancelled_in_a_row - 1)
-        finished, _ = await asyncio.wait(unanswered.values(), timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
-        cancelled_in_a_row = 0 if finished else cancelled_in_a_row + 1
+        finished, _ = await asyncio.wait(unanswered.values(), timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
         if not finished:
-            oldest = min(unanswered)
-            unanswered.pop(oldest).cancel()
-            parent.send((oldest, Failure("timeout")))
+            while unanswered:
+                unanswered.popitem()[1].cancel()
+            parent.send(Failure("timeout"))

@@ -24,7 +24,7 @@ from tango_fast.evaluation.figures import SUMMARY
 from tango_fast.evaluation.step_truth import Figure, Tally, step_figures
 from tango_fast.grading.graders import StepLabellers, reward_of
 from tango_fast.inference.service import InferenceService
-from tango_fast.records import Completion, Solution, StepLabels, Tokens
+from tango_fast.records import Completion, Solution, StepLabels, Tokens, mostly_failed
 from tango_fast.run.folder import check_empty, new_folder
 from tango_fast.runtime.files import atomic_folder, json_lines, write_json, write_text
 from tango_fast.training.inputs import made_up_solutions
@@ -87,7 +87,7 @@ def audit(client: InferenceClient, cases: Sequence[Case], continuations: int) ->
     reviews = client.verify([(case.problem.question, solution.text) for case, solution in pairs], votes=1)
     failures = {"grading.reward": grades.count(None), "verifier.verdict": sum(review.failed for review in reviews)}
     for key, failed in failures.items():
-        if 2 * failed > len(cases):
+        if mostly_failed(failed, len(cases)):
             raise RunError(f"{key} failed or timed out on {failed} of {len(cases)} solutions: fix what the log shows")
     starts = [(case, prefix) for case, solution in pairs for prefix in _prefixes(solution)]
     continued = _continued(client, starts, range(continuations))

@@ -23,7 +23,7 @@ from tango_fast.grading.worker import needs_gold
 from tango_fast.inference.endpoint import Reply, unanswered
 from tango_fast.inference.service import InferenceService
 from tango_fast.inference.teachers import Teacher, local_teacher, remote_teacher
-from tango_fast.records import Problem
+from tango_fast.records import NEEDS_CORRECT, Problem, mostly_failed
 from tango_fast.run.folder import Row, held
 from tango_fast.run.migrate import PAID_REPLIES, paid_replies, was_refused
 from tango_fast.run.record import read_record
@@ -78,6 +78,8 @@ def distill(config: Config) -> None:
                 (refusals if reply.refused else answers)[index] = row
                 journal.write("" if reply.refused else json_lines([row]))
                 failures.update([row["failed"]] if "failed" in row else [])
+                if row.get("regrade"):
+                    fault = Fault(f"grading.reward gave a score of 2 or more, {NEEDS_CORRECT}", "grading.reward")
                 if len(answers) >= _FEWEST_GRADES:
                     fault = fault or _function_fault(failures, len(answers))
                 if fault:
@@ -124,7 +126,7 @@ def _match_to_problems(answers: Mapping[int, Row], job: Job, folder: Path) -> di
 def _function_fault(failures: Counter[str], answers: int) -> Fault | None:
     """Return why the run must stop, if one of the user's functions failed on most of the answers."""
     for key, count in failures.items():
-        if 2 * count > answers:
+        if mostly_failed(count, answers):
             remedy = "fix it, and run the same command to grade the saved answers again"
             return Fault(f"{key} failed or timed out on {count} of {answers} answers: {remedy}", key)
     return None
@@ -200,7 +202,10 @@ def _row(config: Config, graders: Graders, index: int, problem: Problem, reply: 
     row: Row = {"index": index, "question": problem.question, "answer": problem.answer, "response": solution}
     row["truncated"] = reply.truncated
     failed = "grading.reward" if grade and not grade.known else ""
+    failed = "generator.step_style" if getattr(solution, "failed", False) else failed
     correct = grade.correct if grade and grade.known else None
+    if grade and grade.is_ambiguous and (config.distill.keep == "right" or not solving):
+        row["regrade"] = True  # The run stops, and the reward that it resumes with grades all the answers again.
     if solving:
         row["well_formed"] = not reply.truncated and solution_format(solution, style) >= WELL_FORMED
         row["right"] = correct and not reply.truncated

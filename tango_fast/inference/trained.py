@@ -17,6 +17,7 @@ from tango_fast.model.origin import PROMPT_KEYS, settings_of
 from tango_fast.run.export import export
 from tango_fast.run.folder import METRICS, RECORD, read_log, template_copy
 from tango_fast.run.record import read_record
+from tango_fast.run.store import CheckpointStore
 from tango_fast.runtime.functions import PICKLED
 
 
@@ -57,7 +58,10 @@ def _config(target: str | Path, asked: dict[str, object]) -> Config:
         models = _exported(run, folder, asked) if folder.resolve().parent.name == "checkpoints" else folder
         weights = {f"{role}.model": str(models / role) for role in ROLES if (models / role).is_dir()}
         if weights:
-            return _stored(_of_run(run, {**weights, **asked}) | weights, asked)
+            record = read_record(run)
+            # A role that is missing here, but not disabled, had not been trained by then.
+            first = {f"{role}.model": record.models[role] for role in record.trained if role in record.config.roles}
+            return _stored(_of_run(run, {**weights, **asked}) | first | weights, asked)
     name = str(target)
     if (
         not os.path.exists(folder)
@@ -89,9 +93,12 @@ def _exported(run: Path, checkpoint: Path, asked: Settings) -> Path:
     if not named:
         raise InputError(f"{checkpoint} is no whole checkpoint: choose one named step-NNNNNN")
     out = Path(tempfile.mkdtemp(prefix="tango-export-", dir=run if os.access(run, os.W_OK) else None))
-    record = read_record(run)
     atexit.register(shutil.rmtree, out, ignore_errors=True)
-    for role in (role for role in record.trained if role in record.config.roles):
+    store = CheckpointStore(run)
+    fault = store.fault(int(named[1]))
+    if fault:
+        raise InputError(f"{fault.message}: choose another checkpoint")
+    for role in store.state(int(named[1])).optimizer_steps:
         export(run, role, out / role, int(named[1]), trust_remote_code=asked.get(f"{role}.trust_remote_code") is True)
     return out
 
@@ -112,8 +119,10 @@ def _of_run(folder: Path, asked: Settings) -> dict[str, object]:
         }
         if role in record.models:
             values[f"{role}.template"] = str(template_copy(folder, role))
-        if role not in record.trained or role not in stored.roles:
+        if role not in record.trained:
             values[f"{role}.model"] = record.models.get(role, settings.model)
+        elif role not in stored.roles:  # A resume has disabled it, so only the checkpoints have its last weights.
+            values[f"{role}.model"] = ""
         elif (folder / role).is_dir():
             values[f"{role}.model"] = str(folder / role)
             if not finished and f"{role}.model" not in asked:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from tango_fast.config import Config
 from tango_fast.errors import Fault, StepFailed
-from tango_fast.records import NEEDS_CORRECT, Episode
+from tango_fast.records import NEEDS_CORRECT, Episode, mostly_failed
 
 # A reward that takes `steps` fails whenever the step function does, so that function is checked first.
 _KEYS = ("generator.step_style", "grading.reward", "verifier.verdict")
@@ -32,7 +32,7 @@ def require_working_functions(config: Config, step: int, counts: CallCounts) -> 
     """Raise `StepFailed` if over half of a function's calls failed, or if the reward gave no label where one is due."""
     for key in _KEYS:
         failed = counts[key, "failed"]
-        if 2 * failed > counts[key, "calls"]:
+        if mostly_failed(failed, counts[key, "calls"]):
             is_users = key in config.functions
             name = f"{key} = {config.functions[key]!r}" if is_users else "the built-in grader"
             remedy = "raise grading.timeout" if 2 * counts[key, "timeout"] > failed else "fix what the log shows"

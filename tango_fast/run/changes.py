@@ -91,14 +91,22 @@ def differences(earlier: RunRecord, now: RunRecord, reward: FunctionSource = NO_
         is_same_model = earlier.identity.contents[f"{role}.model"] == now.identity.contents.get(f"{role}.model")
         if was and architecture and was != architecture and not is_same_model:
             yield _changed(f"the architecture of {role}.model", was, architecture, Rule.REFUSE)
+    yield from _function_differences(earlier, now)
+
+
+def _function_differences(earlier: RunRecord, now: RunRecord) -> Iterator[Difference]:
+    """Yield the changed functions. Fixing the one that stopped the run may also change code that another shares."""
+    stopped = earlier.fault.function if earlier.fault else ""
+    fixed = now.identity.functions.get(stopped, FunctionPrint())
     for key in sorted({*earlier.identity.functions, *now.identity.functions}):
         old, new = (record.identity.functions.get(key, FunctionPrint()) for record in (earlier, now))
-        stopped_the_run = earlier.fault and earlier.fault.function == key
-        rule = Rule.ALLOW_AND_RECORD if stopped_the_run else Rule.NEEDS_ALLOW_CHANGES
+        changed = new.changes_since(old)
+        is_shared = old.name == new.name and all(new.parts.get(part, "") == fixed.parts.get(part) for part in changed)
+        rule = Rule.ALLOW_AND_RECORD if key == stopped or is_shared else Rule.NEEDS_ALLOW_CHANGES
         if old.name != new.name:
             yield _changed(key, old.name, new.name, rule)
-        elif new.changes_since(old):
-            yield Difference(key, f"the code of {key} has changed, in {', '.join(new.changes_since(old))}", rule)
+        elif changed:
+            yield Difference(key, f"the code of {key} has changed, in {', '.join(changed)}", rule)
 
 
 def _changed(key: str, was: object, now: object, rule: Rule = Rule.NEEDS_ALLOW_CHANGES) -> Difference:

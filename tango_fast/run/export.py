@@ -23,7 +23,7 @@ from tango_fast.run.folder import check_empty, template_copy
 from tango_fast.run.identity import of_model
 from tango_fast.run.record import RunRecord, read_record
 from tango_fast.run.store import CheckpointStore
-from tango_fast.runtime.files import atomic_folder, open_text, read_json
+from tango_fast.runtime.files import atomic_folder, read_json
 
 
 def export(
@@ -43,13 +43,7 @@ def export(
     record = read_record(run)
     if role not in record.trained:
         raise InputError(f"the run in {run} does not train a {role}: choose the other --role")
-    if role not in record.config.roles:  # A resume has disabled it.
-        record = replace(record, config=record.config.changed({"verifier.enabled": True}))
-    config = record.config
-    store = CheckpointStore(run, config.run.timeout)
-    rank = config.roles[role].lora_rank
-    if not merge and not rank:
-        raise InputError(f"--no-merge, but the {role} has no LoRA adapters: leave it out")
+    store = CheckpointStore(run, record.config.run.timeout)
     check_empty(out)
     if not store.steps() or step not in (None, *store.steps()):
         raise InputError(f"{run} has checkpoints of steps {store.steps()[::-1]}: choose one, or wait for one")
@@ -60,12 +54,19 @@ def export(
     step = state.step
     if role not in state.optimizer_steps:
         raise InputError(f"the run in {run} had not trained its {role} by step {step}: choose a later --step")
+    stage = record.stage_at(step, run)
+    config = stage.config if role in stage.config.roles else stage.config.changed({"verifier.enabled": True})
+    record = replace(record, config=config, identity=stage.identity, models=stage.models)
+    rank = config.roles[role].lora_rank
+    if not merge and not rank:
+        raise InputError(f"--no-merge, but the {role} has no LoRA adapters: leave it out")
+    if role not in stage.templates:
+        raise InputError(f"{template_copy(run, role)} is missing: restore it")
     source = _with_tokenizer_code(record, role, model, trust_remote_code)
     sizes = lora.trained_shapes(Shape(source.config), rank)
     weights = {name: torch.empty(size) for name, size in sizes.items()}
     tensors.load(store.path(step), {f"{role}/weights/{name}": weight for name, weight in weights.items()})
-    with open_text(template_copy(run, role)) as file:
-        origin = Origin(role, file.read(), config, step)
+    origin = Origin(role, stage.templates[role], config, step)
     base = model or (record.models[role] if origin.base_model.startswith(BUILTIN) else origin.base_model)
     with atomic_folder(out.resolve(), replaces=False) as partial:
         if merge:

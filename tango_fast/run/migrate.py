@@ -32,7 +32,6 @@ def _from_format_2(old: dict[str, Any]) -> dict[str, Any]:
     return old | {
         "identity": old["identity"] | {"contents": contents},
         "trained": [role for role in old["models"] if old["command"] != "distill" and not config[role]["frozen"]],
-        "config_before_format_3": config,
     }
 
 

@@ -12,7 +12,7 @@ from tango_fast.algorithm.schedule import position_after
 from tango_fast.config import ROLES, VERSION, Command, Config, Role
 from tango_fast.errors import Fault, InputError, first_line
 from tango_fast.records import START, Position
-from tango_fast.run.folder import RECORD, WARNINGS
+from tango_fast.run.folder import RECORD, WARNINGS, template_copy
 from tango_fast.run.identity import Identity
 from tango_fast.run.migrate import migrated
 from tango_fast.run.store import CheckpointStore
@@ -29,6 +29,17 @@ class Change:
 
 
 @dataclass(frozen=True)
+class Stage:
+    """What the checkpoints up to a step were written under, before a resume changed it."""
+
+    last_step: int
+    config: Config
+    identity: Identity
+    models: Mapping[Role, str]
+    templates: Mapping[Role, str]
+
+
+@dataclass(frozen=True)
 class RunRecord:
     command: Command
     config: Config  # with the planner's choices, and no secrets
@@ -41,14 +52,23 @@ class RunRecord:
     changes: Sequence[Change] = ()
     fault: Fault | None = None  # why it stopped itself, until it is resumed
     version: str = VERSION
-    config_before_format_3: Config | None = None  # under which any checkpoints without a position were written
+    earlier_stages: Sequence[Stage] = ()  # oldest first
 
     def write(self) -> None:
         write_json(Path(self.config.run.dir, RECORD), {"format": FORMAT, **asdict(self), "trades": self.config.trades})
 
+    def stage_at(self, step: int, folder: Path) -> Stage:
+        """Return what the checkpoint of this step was written under. `folder` is where the run is now."""
+        for stage in self.earlier_stages:
+            if step <= stage.last_step:
+                return stage
+        copies = {role: template_copy(folder, role) for role in self.models}
+        templates = {role: path.read_text(encoding="utf-8") for role, path in copies.items() if path.exists()}
+        return Stage(step, self.config, self.identity, self.models, templates)
+
     def position_after(self, step: int, start: Position | None) -> Position:
         """Return the position after a step. Without `start`, it is that of an older version's checkpoint."""
-        config = self.config if start else self.config_before_format_3 or self.config
+        config = self.config if start else self.stage_at(step, Path(self.config.run.dir)).config
         batch = config.sft.batch if self.command == "sft" else config.algorithm.problems
         return position_after(config, batch, step, start or START)
 

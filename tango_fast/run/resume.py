@@ -52,7 +52,9 @@ class Opening:
     def record_after(self, step: int) -> RunRecord:
         """Return the record with the new changes. If the run has gone back, the later ones now apply from here too."""
         earlier = (replace(change, after_step=min(step, change.after_step)) for change in self.record.changes)
-        return replace(self.record, changes=[*earlier, *(Change(step, new.text, new.key) for new in self.changes)])
+        changes = [*earlier, *(Change(step, new.text, new.key) for new in self.changes)]
+        stages = [replace(stage, last_step=min(step, stage.last_step)) for stage in self.record.earlier_stages]
+        return replace(self.record, changes=changes, earlier_stages=stages)
 
     def made(self, after_step: int, first_rank: bool = True) -> RunRecord:
         record = self.record_after(after_step)
@@ -176,11 +178,11 @@ def _set_aside_a_stale_best(record: RunRecord, step: int) -> None:
     if not found:
         return
     summary = read_json(evaluation_folder(best.parent, found["step"]) / SUMMARY)
-    scored = asdict(read_record(best.parent).config.eval) | summary.get("settings", {})
+    earlier = read_record(best.parent)
+    scored = asdict(earlier.config.eval) | summary.get("settings", {})
     changed = [f"eval.{key}" for key in _SCORING if scored[key] != getattr(config.eval, key)]
     changed += ["checkpoint.best"] * (found["figure"] != config.checkpoint.best)
-    recorded = len(read_record(best.parent).changes)
-    changed += [change.key for change in record.changes[recorded:] if change.key.startswith("grading.")]
+    changed += [change.key for change in record.changes[len(earlier.changes) :] if change.key.startswith("grading.")]
     if found["step"] > step or (changed and config.checkpoint.best):
         aside = set_aside(best)
         cause = (

@@ -15,7 +15,7 @@ from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from tango_fast.config import AUTO_CHECKPOINT_SECONDS, Config, Role
-from tango_fast.errors import Fault, Note, RunError, TransientError, error_for, is_disk_full, log
+from tango_fast.errors import Fault, Note, RunError, TransientError, error_for, log
 from tango_fast.model.origin import Origin, step_of
 from tango_fast.records import Completion
 from tango_fast.run import tensors
@@ -111,8 +111,11 @@ class RunWriter:
 
     def finished(
         self, step: int, class_averages: tuple[float, float] = (0.0, 0.0), ahead: Mapping[int, Completion] | None = None
-    ) -> None:
-        """`ahead` is what this rank has sampled for later steps."""
+    ) -> Fault | None:
+        """Count the step as finished, save whatever is due, and return why the run must stop, if it must.
+
+        `ahead` is what this rank has sampled for later steps.
+        """
         self._ahead = ahead or {}
         skipped = {role: policy.skipped_in_a_row for role, policy in self._policies.items()}
         for role, count in skipped.items():
@@ -136,7 +139,8 @@ class RunWriter:
         if is_due and not must_not_wait:
             self._save()
         if self._config.checkpoint.snapshots and step % self._config.checkpoint.snapshots == 0:
-            self.export(snapshot_folder(self.folder, step))
+            return self.export(snapshot_folder(self.folder, step))
+        return None
 
     def end(self) -> int:
         """Returns the last step that was finished. After the run's last, it also writes the models."""
@@ -146,15 +150,20 @@ class RunWriter:
         warnings = [*self._unwritten_rows.get(WARNINGS, ()), *self._new_warnings(self.state.step)]
         self._append(self._unwritten_rows | {WARNINGS: warnings})
         if self.state.step == self._config.run.steps:
-            self.write(self._keep_earlier_models)
-            self.export(self.folder)
+            fault = self.write(self._keep_earlier_models) or self.export(self.folder)
+            if fault:
+                raise self._error_after_saving(fault)
         return self.state.step
 
-    def export(self, folder: Path) -> None:
-        """Write the weights of each role that has been trained, as Hugging Face folders."""
+    def export(self, folder: Path) -> Fault | None:
+        """Write each role that has been trained as a Hugging Face folder, and return the fault if that fails."""
         for role, policy in (self._policies | self._frozen).items():
             origin = Origin(role, template_of(self._config, role), self._config, self.state.step)
-            policy.save(folder / role, origin, self._config.run.timeout)
+            try:
+                policy.save(folder / role, origin, self._config.run.timeout)
+            except (OSError, RunError) as error:
+                return _fault_of(error)
+        return None
 
     def write(self, work: Callable[[], object]) -> Fault | None:
         """Have rank 0 write something to the run's folder, and return why the run must stop if that fails."""
@@ -165,7 +174,7 @@ class RunWriter:
         except OSError as raised:
             error = raised
         error = self._world.gather(error)[0]
-        return Fault(str(error_for(error)), transient=not is_disk_full(error)) if error else None
+        return _fault_of(error) if error else None
 
     def stop_if(self, fault: Fault | None) -> None:
         """Save the steps so far, and end the run."""
@@ -175,11 +184,14 @@ class RunWriter:
             log.info("saving the finished steps, because %s", fault.message)
         if fault.function.startswith("algorithm.") and _may_fail_half_done(self._config) and not self._copies:
             self.state = self._saved  # The weights are half updated, and the buffers held that checkpoint meanwhile.
-        step = self.end()
+        self.end()
         self.write(replace(self.record, fault=fault).write)
         self.write(partial(write_text, self.folder / LAST_FAULT, fault.message + "\n"))
+        raise self._error_after_saving(fault)
+
+    def _error_after_saving(self, fault: Fault) -> RunError:
         kind = TransientError if fault.transient else RunError
-        raise kind(f"the run was saved after step {step}, and stopped: {fault.message}")
+        return kind(f"the run was saved after step {self.state.step}, and stopped: {fault.message}")
 
     def close(self) -> None:
         self._stack.close()
@@ -215,6 +227,11 @@ class RunWriter:
 
     def _since_save(self) -> float:
         return time.monotonic() - self._saved_at
+
+
+def _fault_of(error: OSError | RunError) -> Fault:
+    error = error_for(error) if isinstance(error, OSError) else error
+    return Fault(str(error), transient=isinstance(error, TransientError))
 
 
 def _may_fail_half_done(config: Config) -> bool:

@@ -29,6 +29,7 @@ from tango_fast.errors import (
 from tango_fast.runtime import signals
 from tango_fast.runtime.processes import Worker, write_output_to
 from tango_fast.runtime.progress import note_progress
+from tango_fast.runtime.redaction import redacted
 
 _parent: list[Connection] = []  # in a child
 
@@ -126,7 +127,7 @@ def _answer(parent: Connection, call: Call) -> None:
         result = error_for(error)
     except Exception as error:
         traceback.print_exc()
-        result = RunError(f"{call.name} failed with {described(error)}")
+        result = RunError(f"{call.name} failed with {redacted(described(error))}")
     _reply_to_parent(result)
 
 

@@ -6,17 +6,20 @@ Only syntax trees are hashed, so comments, docstrings, formatting and values com
 import ast
 import dis
 import inspect
+import re
 import sys
 import textwrap
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
 from types import CodeType
 from typing import Any
 
 from tango_fast.runtime.files import fingerprint
-from tango_fast.runtime.redaction import is_secret_name
+from tango_fast.runtime.reachable import definition_of, global_names, is_local_class, reached_from
 from tango_fast.runtime.user_modules import (
     DEFINITIONS,
     Modules,
@@ -28,6 +31,9 @@ from tango_fast.runtime.user_modules import (
 )
 
 _TOP_LEVEL = "the file's top-level code"
+_LOOKS_UP_ANY_NAME = re.compile(r"(?<![.\w])(globals\(\)|vars\(\)|sys\.modules\[)")
+_IMPORTS = ast.Import | ast.ImportFrom
+_ASSIGNMENTS = ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR")
 
 
 @dataclass(frozen=True)
@@ -42,7 +48,10 @@ class FunctionPrint:
 
     def changes_since(self, earlier: "FunctionPrint") -> list[str]:
         """Return the names of the parts that differ."""
+        # Where both have a name's definition, that decides, since its value may have been computed at run time.
+        defined = earlier.parts.keys() & self.parts.keys()
         was = {self.name: earlier.code, "its file": "" if earlier.parts else earlier.file, **earlier.values}
+        was = {name: value for name, value in was.items() if name.partition(".")[0] not in defined}
         now = {self.name: self.code, "its file": self.file, **self.values}
         pairs = ((earlier.parts, self.parts), (was, now))
         changed = (name for old, new in pairs for name in new if old.get(name) and new[name] not in ("", old[name]))
@@ -58,7 +67,8 @@ def print_in(text: str, name: str, line: int = 0) -> FunctionPrint:
         if (isinstance(node, DEFINITIONS) and node.name == name)
         or (isinstance(node, ast.Lambda) and name == "<lambda>" and node.lineno == line)
     ]
-    return FunctionPrint(name, _of_trees(own) if own else "", _of_trees([tree]) if tree.body else "")
+    code = fingerprint(*map(ast.unparse, own)) if own else ""
+    return FunctionPrint(name, code, fingerprint(ast.unparse(tree)) if tree.body else "")
 
 
 def print_of_named(
@@ -67,11 +77,13 @@ def print_of_named(
     """Fingerprint a function that a config names. All of its file's top-level code runs, so all of it counts."""
     statements = without_main_block(parse(text))
     used = _used_statements(statements, [name, _TOP_LEVEL])
-    imports = [statement for statement in statements if isinstance(statement, ast.Import | ast.ImportFrom)]
-    modules = local_modules(imported_names([*imports, *(node for nodes in used.values() for node in nodes)], package))
+    imports = [statement for statement in statements if isinstance(statement, _IMPORTS)]
+    names = imported_names([*imports, *(node for nodes in used.values() for node in nodes)], package)
+    modules = local_modules([*names, *([package] if package else [])])
     parts = {key: _of_trees(nodes) for key, nodes in used.items()} | _of_modules(modules)
     parts["the local modules that it imports"] = fingerprint(*sorted(modules))
-    return replace(_own_print(_definition_of(function), text), name=name, parts=parts), modules
+    parts |= _of_other_files((value for _, value in reached_from(function)), modules)
+    return replace(_own_print(definition_of(function), text), name=name, parts=parts), modules
 
 
 def print_of_callable(function: Callable[..., object], name: str) -> tuple[FunctionPrint, Modules]:
@@ -83,35 +95,52 @@ def print_of_callable(function: Callable[..., object], name: str) -> tuple[Funct
     parts: dict[str, str] = {}
     imported: list[str] = []
     texts = {_source_file_of(frame.frame) for frame in inspect.stack(0) if is_local(frame.filename)}
-    for reached in _reached_from(function):
+    found = list(reached_from(function))
+    for _, reached in found:
         if inspect.ismodule(reached):
             imported.append(reached.__name__)
-        elif inspect.isclass(reached) and is_local(_file_of(reached)):
-            parts[f"class {reached.__qualname__}"] = _of_trees([parse(_own_source(reached))])
+        elif inspect.isclass(reached) and is_local_class(reached):
+            parts[reached.__qualname__] = _of_trees(parse(_own_source(reached)).body)
         elif inspect.isfunction(reached) and is_local(reached.__code__.co_filename):
             text = _source_file_of(reached)
             texts.add(text)
-            used = _used_statements(_flattened(parse(text).body), _global_names(reached.__code__))
+            used = _used_statements(_flattened(parse(text).body), global_names(reached.__code__))
             parts |= {key: _of_trees(nodes) for key, nodes in used.items()}
             # The lines of a lambda also hold the call that it is written in, so its bytecode is compared instead.
-            own = parse("" if reached.__name__ == "<lambda>" else _own_source(reached))
+            own = parse("" if reached.__name__ == "<lambda>" else _own_source(reached.__code__))
             if own.body:
-                parts[f"{reached.__qualname__}()"] = _of_trees([own])
+                parts[reached.__code__.co_qualname] = _of_trees(own.body)
             else:
                 parts[f"{reached.__qualname__} on {sys.implementation.cache_tag}"] = _of_bytecode(reached.__code__)
             nodes = [own, *(node for statements in used.values() for node in statements)]
             imported += imported_names(nodes, reached.__globals__.get("__package__"))
     modules = local_modules(imported)
     literals = {node.value for text in texts for node in ast.walk(parse(text)) if isinstance(node, ast.Constant)}
-    values = {
-        key: f"text {fingerprint(value)}" if isinstance(value, str) else f"{value!r:.60}"
-        for key, value in _bound_values(function).items()
-        if isinstance(value, str | int | float) and not is_secret_name(key)
-        if (value if isinstance(value, str) else abs(value)) in literals
-    }
-    definition = _definition_of(function)
+    parts |= _of_modules(modules) | _of_other_files((value for _, value in found), modules)
+    definition = definition_of(function)
     code = _own_print(definition, _source_file_of(definition)).code
-    return FunctionPrint(name, code, "", values, parts | _of_modules(modules)), modules
+    return FunctionPrint(name, code, "", _written_values(found, literals), parts), modules
+
+
+def _written_values(reached: Sequence[tuple[str, object]], literals: Container[object]) -> dict[str, str]:
+    """Describe the values that the user has written as literals, except those that the functions assign as they run."""
+    functions = (value for _, value in reached if inspect.isfunction(value) and value.__name__ != "__init__")
+    instructions = (instruction for function in functions for instruction in dis.get_instructions(function))
+    assigned = {instruction.argval for instruction in instructions if instruction.opname in _ASSIGNMENTS}
+    values = {}
+    for path, value in reached:
+        if not path or assigned.intersection(path.split(".")):
+            continue
+        if isinstance(value, str) and value in literals:
+            values[path] = f"text {fingerprint(value)}"  # It may be a key.
+        elif value is None or (isinstance(value, int | float) and abs(value) in literals):
+            values[path] = f"{value!r:.60}"
+        elif inspect.isfunction(value):
+            values.setdefault(path, value.__qualname__)
+    for path, value in reached:
+        if isinstance(value, partial):
+            values[f"the arguments of {path or 'the partial'}"] = f"{len(value.args)}, {sorted(value.keywords)}"
+    return values
 
 
 def _used_statements(statements: Iterable[ast.stmt], names: Iterable[str]) -> dict[str, list[ast.stmt]]:
@@ -119,18 +148,20 @@ def _used_statements(statements: Iterable[ast.stmt], names: Iterable[str]) -> di
     defining: dict[str, list[ast.stmt]] = defaultdict(list, {_TOP_LEVEL: []})
     for statement in statements:
         for name in _defined_names(statement):
-            defining[name].append(statement)
+            is_module = name != _TOP_LEVEL and any(isinstance(earlier, _IMPORTS) for earlier in defining[name])
+            if not (is_module and isinstance(statement, ast.Expr)):  # `tango_fast.train(…)` does not define it.
+                defining[name].append(statement)
     used: dict[str, list[ast.stmt]] = {}
     pending = list(names)
     while pending:
         name = pending.pop()
-        if name in ("globals", "eval", "vars"):  # It may look up any name.
-            pending += defining.keys() - used.keys() - {name}
         if name in defining and name not in used:
             used[name] = defining[name]
             for statement in defining[name]:
+                if _LOOKS_UP_ANY_NAME.search(ast.unparse(statement)):
+                    pending += defining
                 with suppress(SyntaxError):  # A notebook allows statements, such as `await`, that a module does not.
-                    pending += _global_names(compile(ast.unparse(statement), "<statement>", "exec"))
+                    pending += global_names(compile(ast.unparse(statement), "<statement>", "exec"))
     return used
 
 
@@ -139,7 +170,10 @@ def _defined_names(statement: ast.stmt) -> list[str]:
     match statement:
         case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
             declared = [name for node in ast.walk(statement) if isinstance(node, ast.Global) for name in node.names]
-            return [statement.name, *declared, *([_TOP_LEVEL] if statement.decorator_list else [])]
+            may_register = statement.decorator_list or getattr(statement, "bases", None)
+            return [statement.name, *declared, *([_TOP_LEVEL] if may_register else [])]
+        case ast.Expr(value=ast.Call(func=ast.Attribute(value=ast.Name(id=name)))):  # as in `CHECKS.append(check)`
+            return [name, _TOP_LEVEL]
         case ast.Import() | ast.ImportFrom():
             names = [(alias.asname or alias.name).partition(".")[0] for alias in statement.names]
             return [_TOP_LEVEL] if names == ["*"] else names
@@ -148,54 +182,6 @@ def _defined_names(statement: ast.stmt) -> list[str]:
             names = [node.id for target in targets for node in ast.walk(target) if isinstance(node, ast.Name)]
             return names if all(isinstance(target, ast.Name) for target in targets) else [*names, _TOP_LEVEL]
     return [_TOP_LEVEL]
-
-
-def _global_names(code: CodeType) -> Iterator[str]:
-    loads = ("LOAD_GLOBAL", "LOAD_NAME")
-    yield from (instruction.argval for instruction in dis.get_instructions(code) if instruction.opname in loads)
-    for inner in filter(inspect.iscode, code.co_consts):
-        yield from _global_names(inner)
-
-
-def _reached_from(function: object) -> Iterable[object]:
-    """Return the callables and modules that a callable refers to, directly or through the user's other callables."""
-    reached: dict[int, object] = {}
-    pending = [function]
-    while pending:
-        item = pending.pop()
-        if id(item) not in reached and (callable(item) or inspect.ismodule(item)):
-            reached[id(item)] = item
-            definition = _definition_of(item)
-            if not inspect.ismodule(item) and is_local(_file_of(definition)):
-                pending += [definition, *vars(definition).values(), *_bound_values(item).values()]
-                pending += [type(getattr(item, "__self__", item)), *getattr(item, "__bases__", ())]
-    return reached.values()
-
-
-def _bound_values(function: Any) -> dict[str, object]:
-    """Return the arguments of a partial, the attributes of an object, and the variables that a function reads."""
-    values: dict[str, object] = {f"argument {n}": value for n, value in enumerate(getattr(function, "args", ()), 1)}
-    values |= getattr(function, "keywords", {})
-    inner = inspect.unwrap(getattr(function, "func", function))
-    values |= getattr(getattr(inner, "__self__", inner), "__dict__", {})
-    if inspect.isfunction(inner):
-        values |= {name: inner.__globals__.get(name) for name in _global_names(inner.__code__)}
-        values |= inspect.getclosurevars(inner).nonlocals
-    return values
-
-
-def _definition_of(function: Any) -> Any:
-    """Return the function or class whose code a callable runs."""
-    inner = inspect.unwrap(getattr(function, "func", function))
-    inner = getattr(inner, "__func__", inner)
-    return inner if inspect.isfunction(inner) or inspect.isclass(inner) else type(inner)
-
-
-def _file_of(definition: Any) -> str:
-    try:
-        return inspect.getfile(definition)
-    except (OSError, TypeError):  # It is built in, or a class of a notebook.
-        return "" if definition.__module__ == "__main__" else ast.__file__
 
 
 def _source_file_of(definition: Any) -> str:
@@ -226,8 +212,27 @@ def _flattened(statements: Iterable[ast.AST]) -> Iterator[ast.stmt]:
             yield statement
 
 
-def _of_trees(trees: Iterable[ast.AST]) -> str:
-    return fingerprint(*map(ast.unparse, trees))
+def _of_trees(statements: Iterable[ast.stmt]) -> str:
+    """Fingerprint statements, whatever the order and grouping of their imports."""
+    imports = set()
+    others = []
+    for statement in statements:
+        if isinstance(statement, _IMPORTS):
+            origin = getattr(statement, "level", 0), getattr(statement, "module", "")
+            imports |= {f"{origin} {ast.unparse(alias)}" for alias in statement.names}
+        else:
+            others.append(ast.unparse(statement))
+    return fingerprint(*sorted(imports), *others)
+
+
+def _of_other_files(reached: Iterable[object], modules: Modules) -> dict[str, str]:
+    """Fingerprint the local modules that were loaded without an import statement, as by `spec_from_file_location`."""
+    loaded = (vars(value).get("__file__") or "" for value in reached if inspect.ismodule(value))
+    paths = {Path(file).absolute() for file in loaded if file.endswith(".py") and is_local(file)}
+    return {
+        f"the file {path.name}": _of_trees(without_main_block(parse(path.read_bytes())))
+        for path in sorted(paths - {Path(module.path) for module in modules.values()})
+    }
 
 
 def _of_bytecode(code: CodeType) -> str:

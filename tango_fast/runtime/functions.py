@@ -7,11 +7,10 @@ import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from importlib import import_module
-from importlib.abc import SourceLoader
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import spec_from_file_location
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any, NamedTuple, TypeVar
 
 from tango_fast.errors import InputError
@@ -37,20 +36,24 @@ class FunctionSource(NamedTuple):
 NO_FUNCTION = FunctionSource()
 
 
-class RecordedModules(SourceLoader):
+class RecordedModules:
     """An entry for `sys.meta_path` that imports modules as they were recorded, whatever their files now hold."""
 
     def __init__(self, modules: Mapping[str, LocalModule]) -> None:
         self._modules = modules
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        return spec_from_file_location(name, loader=self) if name in self._modules else None
+        module = self._modules.get(name)
+        return spec_from_file_location(name, module.path, loader=_RecordedLoader(name, module)) if module else None
 
-    def get_filename(self, fullname: str) -> str:
-        return self._modules[fullname].path
 
-    def get_data(self, path: str) -> bytes:
-        return dict(self._modules.values()).get(path) or Path(path).read_bytes()
+class _RecordedLoader(SourceFileLoader):
+    def __init__(self, name: str, module: LocalModule) -> None:
+        super().__init__(name, module.path)
+        self._source = module.source
+
+    def get_code(self, fullname: str) -> CodeType:
+        return compile(self._source, self.path, "exec")
 
 
 def load_function(name: str, known: FunctionSource | None = None) -> tuple[Callable[..., Any], FunctionSource]:

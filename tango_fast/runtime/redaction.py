@@ -5,17 +5,21 @@ import re
 import sys
 import threading
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from io import TextIOWrapper
+from types import FrameType
+from urllib.parse import quote, quote_plus
 
 _SECRET_NAME = re.compile(r"(?i)(token|key|secret|password|passwd|credentials?|auth|authorization)(?![a-z])")
 _SECRET_TEXT = re.compile(
     r"""(?ix)
-      (?<=://) [^/\s@]{1,256} (?=@)                                  # the login of a URL
+      (?<=://) [^\s@]{1,256} (?=@)                                   # the login of a URL
     | (?<=\S\?) [\w.-]{1,64} = [^\s'"]*                              # the query of a URL
-    | (?<=bearer\ ) [\w.~+/=-]{8,}
+    | (?: (?<=bearer\ ) | (?<=basic\ ) (?=\S*[\d=]) ) [\w.~+/=-]{8,}
     | (?P<name> (?:token|key|secret|password) ['"]? \ ?[=:]\ ? ['"]? ) [\w.~+/=-]{8,}
     | \b sk- [\w-]{8,}
+    | \b [\da-f]{8} (?: -[\da-f]{4} ){3} -[\da-f]{12} \b
     | (?<![a-z\d]) (?=[a-z]*\d) (?=\d*[a-z]) [a-z\d]{20,}            # a long random string
     """
 )
@@ -49,20 +53,27 @@ def redacted(text: str, variables: Mapping[str, object] = {}) -> str:
         if isinstance(variable, str) and len(variable.strip()) >= _SHORTEST_SECRET and is_secret_name(name):
             names[variable.strip()] = name
     for value in sorted(names, key=len, reverse=True):
-        text = text.replace(value, f"${names[value]}")
+        for spelling in (value, quote(value, safe="", errors="replace"), quote_plus(value, errors="replace")):
+            text = text.replace(spelling, f"${names[value]}")
     return plain_text(_SECRET_TEXT.sub(r"\g<name>***", text))
 
 
 def describe_user_error(error: BaseException) -> str:
     """Return one redacted line with the type and message of an exception from the user's code."""
-    variables = {
-        name: value
-        for frame, _ in traceback.walk_tb(error.__traceback__)
-        for name, value in (*frame.f_globals.items(), *frame.f_locals.items())
-        if name != "key"  # A variable of this name nearly always holds the key of a dict.
-    }
+    variables = _variables_in(frame for frame, _ in traceback.walk_tb(error.__traceback__))
     message = redacted(str(error), variables).strip().partition("\n")[0]
     return f"{type(error).__name__}: {message[:_LONGEST_DESCRIPTION]}".removesuffix(": ")
+
+
+def _variables_in(frames: Iterable[FrameType]) -> dict[str, object]:
+    """Return the variables of these frames, with the attributes of `self` and the items of small dicts."""
+    variables: dict[str, object] = {}
+    for frame in frames:
+        own = {**frame.f_globals, **getattr(frame.f_locals.get("self"), "__dict__", {}), **frame.f_locals}
+        for table in (*(value for value in own.values() if isinstance(value, dict) and len(value) < 100), own):
+            variables |= {str(name): value for name, value in table.items() if isinstance(value, str)}
+    variables.pop("key", None)  # A variable of this name nearly always holds the key of a dict.
+    return variables
 
 
 def user_traceback(error: BaseException) -> str:
@@ -70,6 +81,14 @@ def user_traceback(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     places = [f'  File "{frame.filename}", line {frame.lineno}, in {frame.name}' for frame in frames]
     return "\n".join([*places, describe_user_error(error)])
+
+
+class RedactingWriter(TextIOWrapper):
+    """A stream that redacts the secrets of the function that prints to it, which only its own process knows."""
+
+    def write(self, text: str) -> int:
+        super().write(redacted(text, _variables_in([sys._getframe(1)])))
+        return len(text)
 
 
 class OutputRelay:

@@ -34,7 +34,7 @@ def local_modules(names: Iterable[str]) -> Modules:
 
 
 def _module_files(name: str) -> Iterator[tuple[str, Path]]:
-    """Yield the local files that importing a dotted name runs."""
+    """Yield the local files that importing a dotted name runs. A `*` in the name stands for any text."""
     top, *rest = name.split(".")
     with suppress(ImportError, ValueError):  # The module is optional, or was made at run time.
         spec = None if top in _NEVER_LOCAL else find_spec(top)
@@ -42,16 +42,17 @@ def _module_files(name: str) -> Iterator[tuple[str, Path]]:
             yield top, Path(spec.origin).absolute()
         for folder in filter(is_local, (spec and spec.submodule_search_locations) or ()):
             for depth in range(1, len(rest) + 1):
-                stem = Path(folder, *rest[:depth]).absolute()
-                for path in filter(Path.is_file, (stem / "__init__.py", stem.with_suffix(".py"))):
-                    yield ".".join([top, *rest[:depth]]), path
+                pattern = "/".join(rest[:depth])
+                for path in sorted([*Path(folder).glob(f"{pattern}/__init__.py"), *Path(folder).glob(f"{pattern}.py")]):
+                    parts = path.relative_to(folder).with_suffix("").parts
+                    yield ".".join([top, *parts]).removesuffix(".__init__"), path.absolute()
 
 
 def is_local(path: str) -> bool:
     """Return whether a file is the user's own, and not part of Python, an installed package or this one."""
     foreign = (Path(ast.__file__).parent, Path(__file__).parents[1])
     is_installed = {"site-packages", "dist-packages"} & set(Path(path).parts)
-    return not is_installed and not any(map(Path(path).is_relative_to, foreign))
+    return not is_installed and not path.startswith("<frozen") and not any(map(Path(path).is_relative_to, foreign))
 
 
 def imported_names(trees: Iterable[ast.AST], package: str | None) -> Iterator[str]:
@@ -66,6 +67,9 @@ def imported_names(trees: Iterable[ast.AST], package: str | None) -> Iterator[st
             case ast.Call(func=called, args=[ast.Constant(value=str(name))]):
                 if ast.unparse(called).endswith(("import_module", "__import__")):
                     yield name
+            case ast.Call(func=called, args=[ast.JoinedStr(values=[ast.Constant(value=str(prefix)), *_])]):
+                if ast.unparse(called).endswith("import_module"):  # as in `import_module(f"tasks.{name}")`
+                    yield f"{prefix}*"
 
 
 def parse(source: str | bytes) -> ast.Module:
@@ -81,4 +85,6 @@ def parse(source: str | bytes) -> ast.Module:
 
 
 def without_main_block(tree: ast.Module) -> list[ast.stmt]:
-    return [node for node in tree.body if not ast.unparse(node).startswith("if __name__ == '__main__':")]
+    """Return the statements that have an effect on import, so also without strings that serve as comments."""
+    kept = (node for node in tree.body if not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)))
+    return [node for node in kept if not ast.unparse(node).startswith("if __name__ == '__main__':")]

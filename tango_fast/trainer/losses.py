@@ -16,7 +16,7 @@ from tango_fast.algorithm.advantages import with_own_advantages
 from tango_fast.config import AlgorithmConfig, Config
 from tango_fast.errors import InputError
 from tango_fast.model.packing import filler
-from tango_fast.records import Group, Response
+from tango_fast.records import LARGEST_REWARD, Group, Response
 from tango_fast.runtime.functions import FunctionSource, by_name, load_function
 from tango_fast.runtime.redaction import describe_user_error
 from tango_fast.trainer.policy import Head, Policy
@@ -97,14 +97,19 @@ def policy_head(
         with noting_failure() if users_loss else nullcontext():  # the pass goes on, since the other ranks are in it
             total = (loss_weights * weights * by_name(term, offered)).sum()
             slopes = torch.autograd.grad(total, logprobs)[0] / loss_weights.where(loss_weights > 0, 1)
-            if users_loss and logprobs.isfinite().all() and not (total.isfinite() & slopes.isfinite().all()):
-                raise ValueError("its value or its gradient is NaN or infinite")
+            if users_loss and logprobs.isfinite().all():  # Otherwise the model is to blame.
+                _require_usable(total, slopes)
         result = fused(-slopes)(hidden, weight, tokens)
         loss = result.loss + total.detach() - (loss_weights * slopes).sum()  # the term's value, in place of the slopes'
         clipped = ((slopes == 0) & (advantages != 0)).float()
         return result._replace(loss=loss, clipped=clipped)
 
     return head
+
+
+def _require_usable(loss: Tensor, slopes: Tensor) -> None:
+    if not (loss.isfinite() & (slopes.abs() <= LARGEST_REWARD).all()):
+        raise ValueError("its value or its gradient is NaN, infinite or huge")
 
 
 def load_functions(config: Config, known: Mapping[str, FunctionSource]) -> Functions:

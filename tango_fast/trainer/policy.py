@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from tango_fast.config import RoleConfig, RunConfig
+from tango_fast.errors import RunError
 from tango_fast.model import lora
 from tango_fast.model.attention import packed_attention
 from tango_fast.model.decoder import Attend, Decoder
@@ -264,12 +265,19 @@ class Policy:
         return state
 
     def save(self, folder: Path, origin: Origin, timeout: float = RunConfig.timeout) -> None:
+        """Have rank 0 write a Hugging Face folder. If that fails, every rank raises its error."""
         first = self.world.rank == 0
         dtype = self.source.saving_dtype(self.settings.lora_rank, self.world.compute.dtype)
         weights = {name: tensor.to("cpu", copy=True) for name, tensor in self.weights(dtype) if first}
-        if first:
-            run_file_io(partial(self.source.save_like, weights, folder, origin, dtype), timeout)
-        self.world.gather(None)
+        error = None
+        try:
+            if first:
+                run_file_io(partial(self.source.save_like, weights, folder, origin, dtype), timeout)
+        except (OSError, RunError) as raised:
+            error = raised
+        error = self.world.gather(error)[0]
+        if error:
+            raise error
 
 
 def _local(sharded: Any) -> Tensor:

@@ -74,8 +74,9 @@ def take_rl_steps(world: World, job: Job, writer: RunWriter) -> int:
                 log_fault = writer.log(row, list(sample_rows(result, config.log.samples, labelled)))
                 _stop_if_unsound(config, result)
 
-                writer.finished(step, astuple(scheduler.scorer.averages), scheduler.rollouts.sampled_ahead())
-                writer.stop_if(log_fault)
+                averages = astuple(scheduler.scorer.averages)
+                save_fault = writer.finished(step, averages, scheduler.rollouts.sampled_ahead())
+                writer.stop_if(log_fault or save_fault)
                 evaluate_if_due(step)
                 if world.rank == 0:
                     world.tell(row)
@@ -147,7 +148,7 @@ class PeriodicEval:
         rows = list(chain(*self.world.gather(score(client, self.job.cases[self.world.rank :: self.world.size]))))
         summary = summary_of(config, rows, step)
         if config.checkpoint.best in summary.flat:
-            self._keep_if_best(step, summary.flat[config.checkpoint.best])
+            self.writer.stop_if(self._keep_if_best(step, summary.flat[config.checkpoint.best]))
         if self.world.rank == 0:
             summary.warn_of_missing_scores()
         if self.world.rank == 0 and summary.flat:
@@ -159,12 +160,13 @@ class PeriodicEval:
     def _best(self) -> Path:
         return self.writer.folder / BEST / "best.json"
 
-    def _keep_if_best(self, step: int, value: float) -> None:
+    def _keep_if_best(self, step: int, value: float) -> Fault | None:
         figure = self.job.config.checkpoint.best
         best = read_json(self._best)
-        if self.world.gather(not best or value > best["value"])[0]:
-            self.writer.export(self._best.parent)
-            self.writer.write(partial(write_json, self._best, {"step": step, "figure": figure, "value": value}))
+        if not self.world.gather(not best or value > best["value"])[0]:
+            return None
+        describe = partial(write_json, self._best, {"step": step, "figure": figure, "value": value})
+        return self.writer.export(self._best.parent) or self.writer.write(describe)
 
     def _rate(self, pairs: Sequence[tuple[str, str]]) -> list[Rating]:
         """A reward model is sharded, so all ranks score all ranks' solutions together."""

@@ -32,9 +32,9 @@ def take_sft_steps(world: World, job: Job, writer: RunWriter) -> int:
                 figures = sft_step(policy, [encoded(job, each) for each in examples], rate)
         except signals.Interrupted:
             break
-        fault = writer.log({"step": step, "role": role, **figures, **measured})
-        writer.finished(step)
-        writer.stop_if(fault)
+        log_fault = writer.log({"step": step, "role": role, **figures, **measured})
+        save_fault = writer.finished(step)
+        writer.stop_if(log_fault or save_fault)
     return writer.end()
 
 

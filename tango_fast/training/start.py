@@ -3,6 +3,7 @@
 import logging
 import signal
 import socket
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
@@ -20,7 +21,7 @@ from tango_fast.config_file import refuse_unused
 from tango_fast.data import letters
 from tango_fast.data.load import mixture_of
 from tango_fast.data.store import Problems
-from tango_fast.errors import InputError, Note, RunError, Stopped, described, log, noting, progress
+from tango_fast.errors import InputError, Note, RunError, Stopped, log, noting, progress
 from tango_fast.grading.worker import names_steps
 from tango_fast.model.lora import trained_shapes
 from tango_fast.model.shape import Shape
@@ -41,6 +42,7 @@ from tango_fast.runtime.cluster import cluster_job
 from tango_fast.runtime.distributed import World, has_first_rank, launch
 from tango_fast.runtime.functions import NO_FUNCTION
 from tango_fast.runtime.processes import outside_torchrun
+from tango_fast.runtime.redaction import describe_user_error
 from tango_fast.text.prompts import template_of
 from tango_fast.training.build import Job, Models
 from tango_fast.training.inputs import read_inputs, short_enough
@@ -124,6 +126,9 @@ def prepare(config: Config, command: Command) -> tuple[Job, Opening]:
         for role, source in models.sources.items()
         if any(change.key == f"{role}.model" for change in changes)
     }
+    if earlier and trained and changes:  # The resume lowers this step to that of the checkpoint which it starts from.
+        last_stage = earlier.stage_at(sys.maxsize, Path(config.run.dir))
+        record = replace(record, earlier_stages=[*record.earlier_stages, last_stage])
     return job, Opening(record, changes, copies, notes, weight_shapes)
 
 
@@ -174,9 +179,7 @@ def _record(job: Job, command: Command, roles: Sequence[Role], earlier: RunRecor
         folders |= {role: earlier.models[role] for role in earlier.trained if role not in folders}
     identity = Identity(contents, functions, job.problems.sources, architectures)
     record = RunRecord(command, config.without_secrets(), identity, folders)
-    if not earlier:
-        return record
-    return replace(record, changes=earlier.changes, config_before_format_3=earlier.config_before_format_3)
+    return replace(record, changes=earlier.changes, earlier_stages=earlier.earlier_stages) if earlier else record
 
 
 def _usable_problems(job: Job, command: Command) -> Problems:
@@ -212,7 +215,7 @@ def _launch(steps: Steps, job: Job, opening: Opening, listener: Callable[[Row], 
         step = launch(run, _on_each_rank, steps, job, opening, listener=guarded)
         if errors:
             errors[0].add_note(f"The run was saved after step {step}: train again to go on.")
-            restarts.forbid_restart(f"on_step raised {described(errors[0])}")
+            restarts.forbid_restart(f"on_step raised {describe_user_error(errors[0])}")
             raise errors[0]
         if step < run.steps:
             number = signals.requested() or signal.SIGTERM  # if only another node was told

@@ -51,16 +51,17 @@ async def score(response):
     assert statuses(source, timeout=0.5) == {40: status}
 
 
-@pytest.mark.parametrize(("slots", "hanging"), [(2, []), (1, [10]), (2, [10, 11])])
-def test_waiting_for_the_users_own_rate_limit_is_no_timeout(slots, hanging):
+@pytest.mark.parametrize(("slots", "turns", "hanging"), [(2, 1, []), (1, 2, [30]), (2, 1, [0, 1, 2])])
+def test_waiting_for_the_users_own_rate_limit_is_no_timeout(slots, turns, hanging):
     source = f"""
 limit = asyncio.Semaphore({slots})
 async def score(response):
-    async with limit:
-        await asyncio.sleep(1000 if int(response) in {hanging} else {0.05 * slots})
+    for _ in range({turns}):
+        async with limit:
+            await asyncio.sleep(1000 if int(response) in {hanging} else {0.03 * slots / turns})
     return int(response)
 """
-    assert statuses(source, calls=40, timeout=1) == dict.fromkeys(hanging, "timeout")  # All 40 need two seconds.
+    assert statuses(source, calls=40, timeout=0.5) == dict.fromkeys(hanging, "timeout")  # All 40 need 1.2 seconds.
 
 
 def test_async_calls_that_all_hang_all_time_out():
@@ -100,6 +101,16 @@ def score(response):
     assert statuses(source, calls=4) == {1: "error"}
 
 
+def test_a_local_package_can_still_read_its_own_files():
+    Path("mine").mkdir()
+    Path("mine/one.txt").write_text("1")
+    Path("mine/__init__.py").write_text(
+        "from importlib.resources import files\nONE = int(files('mine').joinpath('one.txt').read_text())\n"
+    )
+    source = "import mine\ndef score(response):\n    return os._exit(1) if response == '0' else mine.ONE\n"
+    assert statuses(source, calls=2) == {0: "error"}  # The second process imports the recorded package.
+
+
 @pytest.mark.parametrize("key", ["verifier.verdict", "generator.step_style"])
 @pytest.mark.parametrize("parameters", ["text, question", "text, answer=None", "text, row", "a, b, c"])
 def test_a_function_that_names_an_argument_which_it_would_not_get_is_refused(key, parameters):
@@ -128,6 +139,23 @@ def test_what_a_reward_prints_or_raises_reaches_only_stderr_and_as_plain_text(ca
     assert not {"\x1b", "\x9b"} & set(err + caplog.text)
 
 
+def test_a_key_that_only_the_function_knows_is_not_printed_or_quoted(capfd, caplog):
+    source = """
+TOKEN = "first hidden"
+HEADERS = {"Authorization": "second hidden"}
+class Judge:
+    def __init__(self):
+        self.api_key = "third/hidden"
+    def __call__(self, response):
+        print("using", TOKEN, HEADERS)
+        raise OSError("no route to /third%2Fhidden/")
+score = Judge()
+"""
+    assert statuses(source, calls=1) == {0: "error"}
+    shown = capfd.readouterr().err + caplog.text
+    assert "using $TOKEN" in shown and "/$api_key/" in shown and "hidden" not in shown
+
+
 def test_a_key_in_an_error_on_import_is_not_shown(capfd):
     Path("own.py").write_text("API_KEY = 'open sesame'\nraise OSError(f'{API_KEY} was refused')\n")
     with exits_with(2):
@@ -140,12 +168,13 @@ def test_a_key_in_an_error_on_import_is_not_shown(capfd):
     [
         ("401 for http://judge/v1?api-version=1&code=abc now", "401 for http://judge/v1?*** now"),
         ("Max retries with url: /v1/score?sig=abc (Caused by", "Max retries with url: /v1/score?*** (Caused by"),
-        ("postgres://ann:hunter2@db/x", "postgres://***@db/x"),
+        ("postgres://ann:hun/ter2@db/x", "postgres://***@db/x"),
         ("{'Authorization': 'Bearer abc.def-ghi'}", "{'Authorization': 'Bearer ***'}"),
         ("{'api_key': 'abcdefgh'}", "{'api_key': '***'}"),
         ("Incorrect key sk-proj-abc_defghi.", "Incorrect key ***."),
         ("GET /hooks/a1B2c3D4e5F6g7H8i9J0k/send", "GET /hooks/***/send"),
         ("GET /bot/quite-a-long-phrase/send", "GET /bot/$JUDGE/send"),
+        ("GET /hooks/123e4567-e89b-12d3-a456-426614174000", "GET /hooks/***"),
         ("login with pw12 failed", "login with $DB_PASSWORD failed"),
         ("KeyError: 'target_word_of_the_row' in /usr/lib/x.py", "KeyError: 'target_word_of_the_row' in /usr/lib/x.py"),
         ("What is x? It is y = 2", "What is x? It is y = 2"),

@@ -6,7 +6,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from support import ROOT, distance, exits_with, prepared, read_jsonl
 
 import tango_fast
@@ -14,6 +14,7 @@ from tango_fast import InputError, load_config
 from tango_fast.algorithm.schedule import batch_rows, lr_at, plan_step, position_after, update_offset_of
 from tango_fast.cli import main
 from tango_fast.config import Config
+from tango_fast.inference.trained import config_for
 from tango_fast.records import START
 from tango_fast.run import tensors
 from tango_fast.run.store import CheckpointStore
@@ -199,6 +200,39 @@ def test_a_trained_role_stays_in_the_checkpoints_when_it_no_longer_trains(start,
         assert read_jsonl("new/metrics.jsonl")[2]["alpha"] == load_config("config.toml").algorithm.alpha
     train(settings | ALLOWED | {"run.steps": 8})
     assert distance(checkpoint(8, "verifier"), learned) > 0
+
+
+@pytest.mark.slow
+def test_an_earlier_checkpoint_is_exported_and_evaluated_as_it_was_written():
+    settings = NEW | {"generator.lora_rank": 4, "verifier.frozen": True, "run.steps": 2}
+    train(settings)
+    main(["export", "new", "--out", "before"])
+    Path("other.txt").write_text("Solve: {problem}")
+    other = shutil.copytree("model", "other")
+    weights = load_file("other/model.safetensors")
+    save_file({name: 2 * weight for name, weight in weights.items()}, "other/model.safetensors", {"format": "pt"})
+    change = {"generator.lora_alpha": 64.0, "generator.model": other, "generator.template": "other.txt"}
+    settings |= change | ALLOWED | {"verifier.frozen": False}
+    train(settings | {"run.steps": 6})
+    assert config_for("new/checkpoints/step-000002").verifier.model == "model"
+    train(settings | {"run.steps": 8, "verifier.enabled": False})
+    main(["export", "new", "--step", "2", "--out", "after"])
+    for name in ("model.safetensors", "prompt_template.txt"):
+        assert Path("after", name).read_bytes() == Path("before", name).read_bytes()
+    enabled = {"verifier.enabled": True}
+    assert config_for("new/checkpoints/step-000008", enabled).verifier.model.endswith("/verifier")
+    assert config_for("new", enabled).verifier.model == ""
+
+
+@pytest.mark.slow
+def test_a_fix_in_a_helper_is_allowed_for_every_function_that_imports_it():
+    Path("own.py").write_text(Path("own.py").read_text() + "def cut(response):\n    return [response]\n")
+    edit("parity.py", "    return", "    assert 'First' in text\n    return")
+    settings = {"grading.reward": "own.py:score", "generator.step_style": "own.py:cut"}
+    with pytest.raises(tango_fast.RunError, match="saved after step 2"):
+        train(settings | ALLOWED)
+    edit("parity.py", "'First' in text", "True")
+    assert len(changes(settings)) == 2
 
 
 def test_a_new_run_cannot_freeze_adapters():

@@ -10,7 +10,7 @@ import pytest
 from tango_fast.runtime.functions import load_function
 
 SOURCE = """
-import functools, os, re, time, numpy
+import functools, importlib, os, re, time, numpy
 import helpers.signs
 BONUS = 0.5
 WORDS = {"b", "a"}
@@ -37,6 +37,25 @@ class Scorer:
     def inner(response): return 7
 def closing_over(limit):
     return lambda response: len(response) < limit
+def exact(response): return 1
+def fuzzy(response): return 0.75
+def best_of(checks):
+    def best(response): return max(check(response) for check in checks)
+    return best
+def doubled(function):
+    @functools.wraps(function)
+    def wrapper(response): return 2 * function(response)
+    return wrapper
+class Judge:
+    def __init__(self, inner): self.inner, self.args, self.keywords, self.calls = inner, object(), ["so"], 0
+    def __call__(self, response):
+        self.calls += 1
+        return self.inner.inner(response)
+CHECKS = []
+CHECKS.append(exact)
+def listed(response): return CHECKS[0](response)
+def by_source(response, data_source):
+    return importlib.import_module(f"helpers.{data_source}").ONE
 score = FUNCTION
 steps = 4
 if __name__ == "__main__":
@@ -93,6 +112,9 @@ def changes(request, tmp_path, monkeypatch):
         ("plain", "ONE = 100", '"""A docstring."""\nONE = (100)  # and a comment'),
         ("plain", "def unused(): return 1", "import json\nLIMIT = 3\ndef labels(steps): return json.dumps(LIMIT)"),
         ("plain", "steps = 4", "steps = 8"),
+        ("plain", "os, re, time", "time, re, os"),
+        ("Judge(Scorer(1))", "steps = 4", "steps = 8"),
+        ("Judge(Scorer(1))", "    from tango_fast.runtime", "    score('')\n    from tango_fast.runtime"),
         ("plain", "print(steps, 20)", "print(steps, 30)"),
         ("Scorer(1)", "BONUS = 0.5", "BONUS = 0.25"),
         ("closing_over(3)", "def closing", "\n\ndef closing"),
@@ -123,6 +145,15 @@ def test_comments_run_time_values_and_unused_code_are_no_difference(changes, fun
         ("Scorer(1).__call__", "FLOOR = 0", "FLOOR = 1", "Scorer"),
         ("closing_over(3)", "over(3)", "over(4)", ""),
         ("closing_over(3)", "< limit", "> limit", "clos"),
+        ("functools.partial(plain, scale=(1, 0))", "=(1, 0)", "=(0, 1)", "sc"),
+        ("functools.partial(plain, scale=None)", "=None", "=100", "sc"),
+        ("functools.partial(plain)", "partial(plain)", "partial(plain, scale=3)", ""),
+        ("best_of([exact])", "[exact]", "[fuzzy]", ""),
+        ("best_of([fuzzy])", "0.75", "0.85", "fuzzy"),
+        ("doubled(exact)", "2 * function", "3 * function", "doubled"),
+        ("Judge(Scorer(1))", "return 7", "return 8", "Scorer"),
+        ("listed", "append(exact)", "append(fuzzy)", "CHECKS"),
+        ("by_source", "ONE = 100", "ONE = 200", "the module helpers.deep"),
     ],
 )
 def test_a_change_to_what_the_function_uses_is_named(changes, function, old, new, part):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import ROOT, completion, distance, prepared, read_jsonl
+from support import ROOT, completion, distance, exits_with, prepared, read_jsonl
 
 import tango_fast
 from tango_fast import InputError, RunError, load_config
@@ -44,6 +44,8 @@ def verdict(text, steps):
     return [len(text) % 2 == 0] * len(steps)
 def advantage(rewards):
     return rewards - rewards.mean() + (float("nan") if is_late() else 0)
+def huge(rewards):
+    return (rewards - rewards.mean() + is_late()) * (1e38 if is_late() else 1)
 def loss(logprobs, advantages):
     return -advantages * logprobs * (float("inf") if is_late() else 1)
 """
@@ -130,6 +132,7 @@ def test_a_run_neither_rewards_nor_counts_a_failed_call():
         ("generator.step_style", "cut", {}),
         ("verifier.verdict", "verdict", {}),
         ("algorithm.advantage", "advantage", {}),
+        ("algorithm.advantage", "huge", {}),
         ("algorithm.loss", "loss", {}),
     ],
     ids=str,
@@ -188,6 +191,20 @@ def test_a_score_out_of_ten_that_shows_only_in_training_stops_the_run_before_any
     )
     with pytest.raises(RunError, match=r"saved after step 0, and stopped: grading\.reward gave a score of 2 or more"):
         train(NEW)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("setting", "cause"),
+    [("grading.reward=own.py:score", "a score of 2 or more"), ("generator.step_style=own.py:cut", "step_style failed")],
+)
+def test_distill_selects_nothing_by_a_score_out_of_ten_or_by_steps_that_failed(capfd, setting, cause):
+    Path("own.py").write_text(
+        "def score(answer):\n    return 9 if answer == '7' else 1\ndef cut(response):\n    1 / 0\n"
+    )
+    with exits_with(1):
+        main(["distill", "config.toml", "run.dir=new", "distill.keep=right", setting])
+    assert cause in capfd.readouterr().err and not Path("new/distilled.jsonl").exists()
 
 
 @pytest.mark.slow

@@ -104,6 +104,15 @@ def test_an_error_in_writing_a_log_costs_no_step_checkpoint_or_row(capfd, monkey
     assert {row["step"] for row in read_jsonl("run/samples.jsonl")} == {1, 2, 3, 4, 5, 6}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_snapshot_that_cannot_be_written_costs_no_step(capfd, ranks):
+    Path("run/snapshots").touch()  # where its folder would be
+    settings = "checkpoint.every=auto", "checkpoint.snapshots=4", f"run.processes={ranks}"
+    assert "saved after step 4, and stopped" in last_line(capfd, 1, *TRAIN, *settings)
+    assert CheckpointStore(Path("run")).steps() == [4, 2]
+
+
 @pytest.mark.parametrize("earlier", [0, 2])
 @pytest.mark.parametrize("append", [append_rows, append_events])
 def test_a_write_that_runs_out_of_room_leaves_a_log_as_it_was(append, earlier):
