@@ -214,7 +214,7 @@ def test_an_earlier_checkpoint_is_exported_and_evaluated_as_it_was_written():
     change = {"generator.lora_alpha": 64.0, "generator.model": other, "generator.template": "other.txt"}
     settings |= change | ALLOWED | {"verifier.frozen": False}
     train(settings | {"run.steps": 6})
-    assert config_for("new/checkpoints/step-000002").verifier.model == "model"
+    assert Path(config_for("new/checkpoints/step-000002").verifier.model).samefile("model")
     train(settings | {"run.steps": 8, "verifier.enabled": False})
     main(["export", "new", "--step", "2", "--out", "after"])
     for name in ("model.safetensors", "prompt_template.txt"):
