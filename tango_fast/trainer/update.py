@@ -228,16 +228,17 @@ class Update:
             credit = self.credit if batch.real else dict.fromkeys(responses, Credit(0, 0, 0))
             advantages = token_advantages(responses, credit, self._alpha, compute.device, compute.kernels)
             sampler = upload(np.concatenate([r.completion.logprobs for r in responses]), compute.device)
-            weights = [self._loss_weight(response) if batch.real else 0 for response in responses]
+            lengths = [len(response) for response in responses]
+            weights = per_token([self._loss_weights[response] if batch.real else 0 for response in responses])
             loss = policy_head(
                 self._policy,
                 algorithm,
                 self._functions.get("algorithm.loss"),
                 advantages,
-                [len(response) for response in responses],
+                lengths,
                 partial(self._noting_failure, "loss"),
                 policy_weights=per_token([response.weight for response in responses]),
-                loss_weights=per_token(weights),
+                loss_weights=weights / per_token(lengths) if algorithm.loss_mean == "sequence" else weights,
                 old_logprobs=batch.old,
                 ref_logprobs=batch.ref,
                 sampler_logprobs=sampler if algorithm.importance_cap else None,
@@ -250,12 +251,7 @@ class Update:
             gap = batch.old - sampler
             truncated = (gap > math.log(algorithm.importance_cap or math.inf)).float()
             figures = (gap.abs(), result.entropy, result.kl, result.clipped, advantages.abs(), truncated)
-            stands_for = per_token([self._loss_weights[response] for response in responses])
-            self._sums += (torch.stack(figures) * stands_for).sum(1)  # in the order of _TOKEN_MEANS
-
-    def _loss_weight(self, response: Response) -> float:
-        weight = self._loss_weights[response]
-        return weight / len(response) if self._algorithm.loss_mean == "sequence" else weight
+            self._sums += (torch.stack(figures) * weights).sum(1)  # in the order of _TOKEN_MEANS
 
     def _step(self, part: int) -> tuple[float, float]:
         if self._functions:
