@@ -91,7 +91,7 @@ def _answers_question(gold: Tokens, answer: Tokens, question: str, tolerance: fl
         answer = answer[:1]
     answer = _with_constant_renamed(gold, answer, question)
     answer = with_near_values_replaced(gold, answer, tolerance) if tolerance else answer
-    if min(len(items(gold)), len(items(answer))) > 1 and _asks_for_order(question) and not solutions(gold):
+    if len(items(gold)) > 1 and len(items(answer)) > 1 and _asks_for_order(question) and not solutions(gold):
         return same(gold, answer) and _ordered(items(gold), items(answer))
     in_any_order = _ALLOWS_ANY_ORDER.search(question) and all(map(is_constant, items(gold)))
     return same(gold, answer) or bool(in_any_order and _unordered(items(gold), items(answer)))

@@ -74,6 +74,8 @@ def cells(tokens: Tokens) -> tuple[str, list[Tokens]]:
 
 def inline_systems(tokens: Tokens) -> Tokens:
     """Relations that stand one above another all hold: they are joined with "and"."""
+    if r"\begin" not in tokens:
+        return tokens
     parts, marks = split(tokens, SEPARATORS)
     return joined([_system(part) for part in parts], marks)
 

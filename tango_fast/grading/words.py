@@ -45,6 +45,8 @@ _HARMLESS = """
     heure 个 人 天 年 岁 次 种 只 本 件 条 张 名 лет 個 개 명 remaining long tall wide away word value
     divisor arrangement percentage photon solar mass magnitude
 """
+_HARMLESS_WORDS = set(_HARMLESS.split())
+_CURRENCY_WORDS = set(re.findall(r"\w+", _CURRENCIES))
 # After a container, a weight or a volume, any word names the contents, as in 26 jars of honey.
 _CONTENTS = re.compile(r"\b((?:piece|slice|cup|jar|bag|box|bottle|kg|\w*gram|\w*liter|pound|ounce|gallon)e?s?) of \w+$")
 # Known words that change the value where they come first: 4k is 4000, 4 squared is 16, and 4 K shares are 4000.
@@ -65,7 +67,7 @@ def is_bare_word(letters: str, spaced: bool, follows_a_value: bool) -> bool:
 
 
 def is_currency(word: str) -> bool:
-    return _measure(word) in re.findall(r"\w+", _CURRENCIES)
+    return _measure(word) in _CURRENCY_WORDS
 
 
 def is_unit(words: Sequence[str]) -> bool:
@@ -76,7 +78,7 @@ def is_unit(words: Sequence[str]) -> bool:
 
 def _is_known(word: str) -> bool:
     forms = {word.lower().removesuffix(plural) for plural in ("", "s", "es")}
-    return _measure(word) in _MEASURE or word in _SPELT_OUT or not forms.isdisjoint(_HARMLESS.split())
+    return _measure(word) in _MEASURE or word in _SPELT_OUT or not forms.isdisjoint(_HARMLESS_WORDS)
 
 
 def same_unit(first: Sequence[str], second: Sequence[str]) -> bool:
