@@ -90,14 +90,16 @@ class CheckpointStore:
         """
         retiring = self.steps()[max(1, keep - 1) :]
         missing = size - shutil.disk_usage(self.folder).free if retiring else 0
+        if missing <= 0:
+            return
         sizes = {step: sum(file.stat().st_size for file in self.path(step).iterdir()) for step in retiring}
-        for step in reversed(retiring) if missing <= sum(sizes.values()) else ():
-            if missing > 0:
-                warn(
-                    "the disk is nearly full, so the checkpoint of step %d is retired before the next is written", step
-                )
-                self._delete(step)
-                missing -= sizes[step]
+        if missing > sum(sizes.values()):
+            return
+        while missing > 0:
+            step = retiring.pop()
+            warn("the disk is nearly full, so the checkpoint of step %d is retired before the next is written", step)
+            self._delete(step)
+            missing -= sizes[step]
 
     def _delete(self, step: int) -> None:
         shutil.rmtree(self.path(step).rename(self.path(step, ".partial")))
