@@ -110,7 +110,8 @@ def test_a_restarted_rank_does_not_take_the_last_attempt_for_the_new_one():
 
 
 def rank_1_is_slow(world, works):
-    for _ in range(14 * world.rank):
+    # A hung rank must outlast the watchdog's grace period, or it may still finish the job.
+    for _ in range((14 if works else 120) * world.rank):
         time.sleep(0.5)
         if works:
             note_progress()
