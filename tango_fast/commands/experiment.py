@@ -12,7 +12,7 @@ import numpy as np
 
 from tango_fast.algorithm.schedule import version_at
 from tango_fast.config import BUILTIN, ROLES, Config, Settings, listed
-from tango_fast.config_file import build_config, parse_overrides, unused_settings
+from tango_fast.config_file import build_config, parse_overrides
 from tango_fast.data import letters
 from tango_fast.errors import InputError
 from tango_fast.run.charts import VERIFIER_ACCURACY, History
@@ -23,6 +23,7 @@ from tango_fast.runtime.files import atomic, write_text
 from tango_fast.scorer_kinds import SCORER_KINDS
 from tango_fast.training.preflight import check_roles, warmed
 from tango_fast.training.start import prepare, run_in_parallel, train, warm_start
+from tango_fast.unused_settings import unused_settings
 
 _LETTERS_SCORES = {  # each key follows the task's name
     "Generator greedy accuracy": Score("generator", "/pass@1"),

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tango_fast.config import Config, Role, Settings
-from tango_fast.config_file import build_config, refuse_unused
+from tango_fast.config_file import build_config
 from tango_fast.errors import InputError, RunError, log
 from tango_fast.model.attention import repeats_keys
 from tango_fast.planning.advice import Saving, cautions, fitting_plan, idle_sharing, remedies, savings, shortfall
@@ -22,6 +22,7 @@ from tango_fast.runtime.devices import choose_compute, describe_machine
 from tango_fast.runtime.processes import under_torchrun
 from tango_fast.training.measure import Measurement, candidates, measure, timed_steps
 from tango_fast.training.preflight import find_shapes, suited_to_models, this_machine
+from tango_fast.unused_settings import refuse_unused
 
 _HOST_GIB_PER_GPU = 128
 _NO_SPLIT = "schedule.split = true cannot be timed by playing one rank, since its halves wait for each other"

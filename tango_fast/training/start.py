@@ -17,7 +17,6 @@ from filelock import FileLock
 from tango_fast.algorithm.schedule import derive_seed
 from tango_fast.checks.numerics import require_agreement
 from tango_fast.config import ROLES, Command, Config, Role, RunConfig
-from tango_fast.config_file import refuse_unused
 from tango_fast.data import letters
 from tango_fast.data.load import mixture_of
 from tango_fast.data.store import Problems
@@ -59,6 +58,7 @@ from tango_fast.training.preflight import (
 )
 from tango_fast.training.rl import take_rl_steps
 from tango_fast.training.sft import example_tokens, take_sft_steps
+from tango_fast.unused_settings import refuse_unused
 
 Steps = Callable[[World, Job, RunWriter], int]  # runs on every rank, and returns the last step that it finished
 ANSWERS = "answers.jsonl"  # of `distill`
