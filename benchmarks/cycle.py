@@ -21,14 +21,14 @@ from benchmarks import cycles, harness
 from benchmarks.plain import plain_update
 from benchmarks.workload import ScriptedSampler
 from tango_fast.algorithm.schedule import plan_step, version_at
-from tango_fast.config import RunConfig
+from tango_fast.commands.plan_measure import Cycle, timed_cycles, timed_steps, warm_up_steps
+from tango_fast.commands.startup.build import Job, build_trainer
+from tango_fast.config.schema import RunConfig
 from tango_fast.planning.memory import lengths_of
 from tango_fast.records import StepResult, UpdateStats
 from tango_fast.rollout.episodes import Rollout
 from tango_fast.rollout.requests import RequestTable
 from tango_fast.runtime.distributed import World, alone
-from tango_fast.training.build import Job, build_trainer
-from tango_fast.training.measure import Cycle, timed_cycles, timed_steps, warm_up_steps
 
 RELEASED = "released recipe"
 OURS = "ours"

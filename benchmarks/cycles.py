@@ -11,16 +11,16 @@ import torch
 
 from benchmarks import harness
 from benchmarks.workload import Workload, workload_for
-from tango_fast.config import OFF_POLICY_CAP, EngineConfig, RunConfig
+from tango_fast.commands.plan_measure import Cycle, cycling
+from tango_fast.commands.plan_scripted import scripted_job
+from tango_fast.commands.startup.build import Job
+from tango_fast.commands.startup.preflight import choose_engine, this_machine
+from tango_fast.config.schema import OFF_POLICY_CAP, EngineConfig, RunConfig
 from tango_fast.errors import InputError
 from tango_fast.model.shape import Shape
 from tango_fast.planning.advice import fitting_plan
 from tango_fast.runtime.devices import choose_compute
 from tango_fast.runtime.distributed import World
-from tango_fast.training.build import Job
-from tango_fast.training.measure import Cycle, cycling
-from tango_fast.training.preflight import choose_engine, this_machine
-from tango_fast.training.scripted import scripted_job
 
 SERIAL = {"schedule.mode": "serial"}
 ASYNC = {"schedule.mode": "async", "algorithm.importance_cap": OFF_POLICY_CAP}

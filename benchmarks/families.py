@@ -21,7 +21,7 @@ from benchmarks import harness
 from benchmarks.update import ALPHA, OURS, STILL, drift, fastest_budget, gradient_of
 from benchmarks.workload import Workload, workload_for
 from tango_fast.algorithm.advantages import assign_credit, token_advantages
-from tango_fast.config import AlgorithmConfig, RunConfig
+from tango_fast.config.schema import AlgorithmConfig, RunConfig
 from tango_fast.model.find import find_model
 from tango_fast.model.synthetic import write_random_model
 from tango_fast.records import Group, Response

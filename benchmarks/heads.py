@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.plain import softmax_statistics, token_losses
-from tango_fast.config import AlgorithmConfig
+from tango_fast.config.schema import AlgorithmConfig
 from tango_fast.runtime.devices import Compute
 from tango_kernels import policy_loss, token_logprobs
 

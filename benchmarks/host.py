@@ -29,7 +29,8 @@ from transformers import AutoConfig, AutoTokenizer
 from benchmarks import harness
 from tango_fast.algorithm.rewards import ClassAverages
 from tango_fast.algorithm.schedule import plan_step
-from tango_fast.config import Config, Role, RunConfig
+from tango_fast.checkpoint.folder import append_rows
+from tango_fast.config.schema import Config, Role, RunConfig
 from tango_fast.engines.spec import StopTexts
 from tango_fast.model.attention import Varlen
 from tango_fast.model.find import QWEN_7B
@@ -39,11 +40,10 @@ from tango_fast.model.synthetic import tiny_tokenizer
 from tango_fast.plan import Plan, RolePlan
 from tango_fast.planning.memory import lengths_of
 from tango_fast.records import Arrivals, Completion, Grade, Problem, Request, StepPlan, StepResult
+from tango_fast.reporting.metrics import learning_figures, sample_rows, speed_figures
 from tango_fast.rollout.episodes import Rollout, RolloutWorkers, Sampler
 from tango_fast.rollout.event_loop import EventLoop
 from tango_fast.rollout.requests import RequestTable
-from tango_fast.run.folder import append_rows
-from tango_fast.run.metrics import learning_figures, sample_rows, speed_figures
 from tango_fast.runtime.devices import choose_compute, upload
 from tango_fast.runtime.trace import Trace
 from tango_fast.scorers.verifier import VerifierScorer

@@ -16,7 +16,7 @@ from torch import Tensor
 from benchmarks import harness, heads
 from benchmarks.workload import GPU
 from tango_fast.algorithm.advantages import assign_credit, scatter_arguments
-from tango_fast.config import RunConfig
+from tango_fast.config.schema import RunConfig
 from tango_fast.errors import first_line
 from tango_fast.runtime.devices import Compute, choose_compute
 from tango_kernels import _tuning, step_advantages, token_logprobs, token_returns

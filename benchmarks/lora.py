@@ -25,7 +25,7 @@ from torch.utils._pytree import tree_leaves
 from benchmarks import harness
 from benchmarks.update import ALPHA, STILL, gradient_of, our_update
 from benchmarks.workload import GPU, Workload, workload_for
-from tango_fast.config import AlgorithmConfig, RunConfig
+from tango_fast.config.schema import AlgorithmConfig, RunConfig
 from tango_fast.model.decoder import Decoder
 from tango_fast.model.find import find_shape
 from tango_fast.model.packing import pack

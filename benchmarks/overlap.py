@@ -14,10 +14,10 @@ from typing import Any
 import torch
 
 from benchmarks import cycles, harness
-from tango_fast.config import RunConfig
+from tango_fast.commands.plan_measure import timed_cycles
+from tango_fast.config.schema import RunConfig
 from tango_fast.runtime.devices import choose_compute
 from tango_fast.runtime.distributed import launch, rank_count
-from tango_fast.training.measure import timed_cycles
 
 MODES: dict[str, Any] = {
     "serial": cycles.SERIAL,

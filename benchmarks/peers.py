@@ -28,7 +28,9 @@ from torch import Tensor
 from benchmarks import harness
 from benchmarks.update import STILL, drift, gradient_of, matmul_counter, matmul_flops, our_update
 from benchmarks.workload import GROUP_SIZE, PROBLEM, SOLUTION, TEMPLATE_TOKENS, ScriptedSampler, Workload, workload_for
-from tango_fast.config import AlgorithmConfig, Config, EngineConfig, GeneratorConfig, RunConfig, VerifierConfig
+from tango_fast.commands.startup.build import Job, Models, build_trainer
+from tango_fast.commands.startup.preflight import choose_engine, this_machine
+from tango_fast.config.schema import AlgorithmConfig, Config, EngineConfig, GeneratorConfig, RunConfig, VerifierConfig
 from tango_fast.data.store import Problems
 from tango_fast.engines.client import child_environment
 from tango_fast.engines.spec import EngineKind
@@ -42,8 +44,6 @@ from tango_fast.runtime.distributed import World, alone
 from tango_fast.runtime.processes import Worker, write_output_to
 from tango_fast.text.prompts import Prompter
 from tango_fast.trainer.policy import Policy
-from tango_fast.training.build import Job, Models, build_trainer
-from tango_fast.training.preflight import choose_engine, this_machine
 
 BETA = 0.001
 TRL = "TRL"

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from tango_fast.algorithm.advantages import assign_credit, token_advantages
-from tango_fast.config import AlgorithmConfig
+from tango_fast.config.schema import AlgorithmConfig
 from tango_fast.model.attention import varlen_kernel
 from tango_fast.records import Group, Response, Tokens
 from tango_fast.runtime.devices import Compute, upload

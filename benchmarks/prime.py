@@ -21,7 +21,7 @@ from benchmarks.plain import MicroBatch, micro_batches, only_logprobs, tuned
 from benchmarks.update import STILL, drift, gradient_of, our_update
 from benchmarks.workload import workload_for
 from tango_fast.algorithm.rewards import ClassAverages
-from tango_fast.config import Config, RunConfig
+from tango_fast.config.schema import Config, RunConfig
 from tango_fast.records import Arrivals, Attempt, Episode, Grade, Group, Problem, Response, Solution, StepPlan
 from tango_fast.runtime.distributed import alone
 from tango_fast.scorers.prime import Prime

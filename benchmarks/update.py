@@ -19,7 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks import harness
 from benchmarks.plain import plain_update
 from benchmarks.workload import QUICK, Workload, workload_for
-from tango_fast.config import AlgorithmConfig, RoleConfig, RunConfig
+from tango_fast.config.schema import AlgorithmConfig, RoleConfig, RunConfig
 from tango_fast.model.packing import pack
 from tango_fast.records import Group
 from tango_fast.runtime.distributed import World, alone

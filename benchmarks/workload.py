@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tango_fast.config import Config, Role
+from tango_fast.config.schema import Config, Role
 from tango_fast.model.find import QWEN_1_5B, dimensions, find_model
 from tango_fast.model.source import ModelSource
 from tango_fast.model.synthetic import write_random_model

@@ -1,8 +1,8 @@
 """A trainer for RL Tango. These names are all of the package that is public."""
 
 from tango_fast.api import Loaded, evaluate, export, grade, solve, train, verify
-from tango_fast.config import VERSION, Config
-from tango_fast.config_file import load_config
+from tango_fast.config.load import load_config
+from tango_fast.config.schema import VERSION, Config
 from tango_fast.errors import InputError, RunError, Stopped
 from tango_fast.records import Candidate, Choice, Review
 

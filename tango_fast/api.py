@@ -7,8 +7,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from tango_fast.config import ROLES, Config, Role, Settings
-from tango_fast.config_file import build_config
+from tango_fast.config.load import build_config
+from tango_fast.config.schema import ROLES, Config, Role, Settings
 from tango_fast.errors import InputError
 from tango_fast.records import Choice, Review
 
@@ -27,8 +27,8 @@ def train(
     on_step: Callable[[dict[str, Any]], None] | None = None,
 ) -> Path:
     """Train, or resume what `run.dir` holds. Returns that folder. The keywords stand in for the config's own."""
+    from tango_fast.commands.startup import launch as start
     from tango_fast.data.sources import save_rows
-    from tango_fast.training import start
 
     if not isinstance(config, Config):
         raise InputError(f"train needs a Config, not {config!r}: pass it through load_config")
@@ -47,7 +47,7 @@ def evaluate(
     out: str | Path | None = None,
 ) -> dict[str, Any]:
     """Score the models, by default on their own `eval.benchmarks`. Returns what `summary.json` holds."""
-    from tango_fast.inference import evaluate
+    from tango_fast.commands import evaluate
 
     with _named({"grading.reward": reward}) as given:
         given |= {"eval.benchmarks": benchmarks} if benchmarks else {}
@@ -66,7 +66,7 @@ def export(
     trust_remote_code: bool = False,
 ) -> Path:
     """Write one role of a checkpoint as a Hugging Face folder, which is returned."""
-    from tango_fast.run import export
+    from tango_fast.checkpoint import export
 
     export.export(Path(run), role, Path(out), step, merge, dtype=dtype, trust_remote_code=trust_remote_code)
     return Path(out)
@@ -76,7 +76,7 @@ class Loaded:
     """Keeps models loaded between calls, until `close` or the end of a `with`. Its thread must outlive it."""
 
     def __init__(self, models: Models, roles: Sequence[Role] = ("verifier",)) -> None:
-        from tango_fast.inference.service import InferenceService
+        from tango_fast.commands.startup.service import InferenceService
 
         if not roles or not set(roles) <= set(ROLES):
             raise InputError(f"roles = {roles!r}: give a list of generator, verifier or both")
@@ -86,12 +86,12 @@ class Loaded:
         self._closed = False
 
     def verify(self, pairs: Iterable[tuple[str, str | Sequence[str]]], *, votes: int = 1) -> list[Review]:
-        from tango_fast.inference import ask
+        from tango_fast.commands import verify as ask
 
         return ask.verify(self._config, pairs, votes, self._open())
 
     def solve(self, questions: Iterable[str], *, samples: int = 8, votes: int = 1) -> list[Choice]:
-        from tango_fast.inference import ask
+        from tango_fast.commands import verify as ask
 
         return ask.solve(self._config, questions, samples, votes, self._open())
 
@@ -113,14 +113,14 @@ class Loaded:
 
 def verify(models: Models, pairs: Iterable[tuple[str, str | Sequence[str]]], *, votes: int = 1) -> list[Review]:
     """Judge each (question, solution) step by step. A solution is a text, or a list of its steps."""
-    from tango_fast.inference import ask
+    from tango_fast.commands import verify as ask
 
     return ask.verify(_config(models), pairs, votes)
 
 
 def solve(models: Models, questions: Iterable[str], *, samples: int = 8, votes: int = 1) -> list[Choice]:
     """Sample solutions to each question, and pick one by the verifier's votes; with no votes, by majority."""
-    from tango_fast.inference import ask
+    from tango_fast.commands import verify as ask
 
     return ask.solve(_config(models), questions, samples, votes)
 
@@ -134,7 +134,7 @@ def grade(response: str, answer: str) -> bool:
 
 
 def _config(models: Models, given: Settings | None = None, scores: bool = False) -> Config:
-    from tango_fast.inference.trained import config_for
+    from tango_fast.commands.startup.trained import config_for
 
     given = given or {}
     # `dataclasses.replace` checks nothing, so a Config is validated again.

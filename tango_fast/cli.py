@@ -12,8 +12,8 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-from tango_fast.config import VERSION, Config, EngineConfig, RunConfig, Settings
-from tango_fast.config_file import build_config, parse_overrides, read_values
+from tango_fast.config.load import build_config, parse_overrides, read_values
+from tango_fast.config.schema import VERSION, Config, EngineConfig, RunConfig, Settings
 from tango_fast.errors import InputError, RunError, Stopped, error_for, error_line, exit_status, show_log
 from tango_fast.runtime.processes import importing, under_torchrun
 from tango_fast.runtime.signals import listening
@@ -154,22 +154,23 @@ def _command(a: Namespace, values: Settings, config: Config) -> Callable[[], Non
                 return partial(print_problems, build_config(_listing("data.train", a.words)))
             return partial(print_grades, a.file, build_config(parse_overrides(a.words)))
         case "distill":
-            from tango_fast.inference.distill import distill
+            from tango_fast.commands.distill import distill
 
             return partial(distill, config)
         case "demo" | "experiment" | "report":
             from tango_fast.commands import demo, experiment
-            from tango_fast.run.report import report
+            from tango_fast.reporting.report import report
 
             return {
                 "demo": lambda: demo.demo(a.out, a.seed, a.words),
                 "experiment": lambda: experiment.experiment(values, a.seeds, a.arms, a.arm),
                 "report": lambda: print(report(a.runs, a.out, a.align)),
             }[a.command]
-    from tango_fast.commands import doctor, plan
-    from tango_fast.inference import ask, audit, evaluate, trained
-    from tango_fast.run.export import export
-    from tango_fast.training import start
+    from tango_fast.checkpoint.export import export
+    from tango_fast.commands import audit, doctor, evaluate, plan
+    from tango_fast.commands import verify as ask
+    from tango_fast.commands.startup import launch as start
+    from tango_fast.commands.startup import trained
 
     def models() -> Config:
         scores = a.command in ("eval", "audit")

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from tango_fast.config import Offload, Role, Sharing
+from tango_fast.config.schema import Offload, Role, Sharing
 
 Component = Literal["generator", "verifier", "trainer"]  # the two engines, and an update's working memory
 # For each memory.sharing, the sets of components that may hold a device together.

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tango_fast.config import Role
+from tango_fast.config.schema import Role
 
 Tokens = NDArray[np.int32]
 StepLabels = tuple[bool | None, ...]  # the truth about each step of a solution; None where it is not known

@@ -128,7 +128,6 @@ def _become_a_worker(asker):
 if __name__ == "__main__":
     signal.pthread_sigmask(signal.SIG_BLOCK, processes.STOPS)
     with processes.importing():
-        import tango_fast.engines.torch_engine
-        import tango_fast.training.start  # noqa: F401
+        import tango_fast.commands.startup.launch  # noqa: F401
     install()
     _become_a_worker(socket.socket(fileno=int(sys.argv[1])))

@@ -9,16 +9,16 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from tango_fast.config import Config, GradingConfig, RunConfig
-from tango_fast.config_file import load_config
+from tango_fast.commands.startup.launch import make_builtin_models, prepare
+from tango_fast.commands.startup.preflight import builtin_folder, warmed
+from tango_fast.config.load import load_config
+from tango_fast.config.schema import Config, GradingConfig, RunConfig
 from tango_fast.data.load import Needs, load_problems
 from tango_fast.errors import log, noting
 from tango_fast.grading.graders import Graders
 from tango_fast.model.origin import Origin
 from tango_fast.model.synthetic import random_model, tiny_tokenizer
 from tango_fast.records import Completion, Group, Response
-from tango_fast.training.preflight import builtin_folder, warmed
-from tango_fast.training.start import make_builtin_models, prepare
 
 ROOT = Path(__file__).parent.parent
 CPU = RunConfig(device="cpu")

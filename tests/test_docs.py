@@ -5,10 +5,10 @@ import re
 import pytest
 from support import ROOT
 
-from tango_fast.config import VERSION
-from tango_fast.config_file import KEY_TYPES, load_config
+from tango_fast.config.foreign_keys import THEIR_NAMES
+from tango_fast.config.load import KEY_TYPES, load_config
+from tango_fast.config.schema import VERSION
 from tango_fast.errors import InputError
-from tango_fast.foreign_keys import THEIR_NAMES
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 TABLES = "|".join({key.split(".")[0] for key in KEY_TYPES})

@@ -13,8 +13,8 @@ from typing import Any
 from benchmarks import harness
 from benchmarks.simulation.bound import critical_path
 from benchmarks.simulation.cluster import Cluster
-from tango_fast.config import ROLES
-from tango_fast.config_file import build_config
+from tango_fast.config.load import build_config
+from tango_fast.config.schema import ROLES
 from tango_fast.model.find import find_shape
 from tango_fast.planning.advice import fitting_plan
 from tango_fast.planning.memory import GIB, Hardware

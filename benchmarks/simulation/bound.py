@@ -16,7 +16,7 @@ from benchmarks.simulation.cluster import Cluster
 from benchmarks.simulation.parts import Ledger, VirtualEngine, VirtualLoop
 from benchmarks.workload import TEMPLATE_TOKENS
 from tango_fast.algorithm.schedule import oldest_version, version_at
-from tango_fast.config import Role
+from tango_fast.config.schema import Role
 from tango_fast.planning import timing
 from tango_fast.records import Attempt, Completion, Episode, Request, StepResult, Tokens
 

@@ -16,7 +16,8 @@ from benchmarks.simulation.parts import Ledger, Network, VirtualEngine, VirtualL
 from benchmarks.workload import ScriptedSampler
 from tango_fast.algorithm.rewards import ClassAverages
 from tango_fast.algorithm.schedule import batch_rows
-from tango_fast.config import Config, Role, RunConfig
+from tango_fast.commands.plan_scripted import PROBLEMS, Script, ScriptedPrompter
+from tango_fast.config.schema import Config, Role, RunConfig
 from tango_fast.model.shape import Shape
 from tango_fast.plan import Plan
 from tango_fast.planning.choose import make_plan
@@ -31,7 +32,6 @@ from tango_fast.runtime.distributed import World
 from tango_fast.runtime.trace import Trace
 from tango_fast.scorers.base import Scorer
 from tango_fast.scorers.verifier import VerifierScorer
-from tango_fast.training.scripted import PROBLEMS, Script, ScriptedPrompter
 
 GRADING = 0.02  # seconds
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tango_fast.config import Estimator
+from tango_fast.config.schema import Estimator
 from tango_fast.records import LARGEST_REWARD, Credit, Group, Response
 from tango_fast.runtime.devices import upload
 from tango_fast.runtime.functions import by_name

@@ -7,7 +7,7 @@ depends neither on the ranks nor on how many candidates each round samples.
 import math
 from collections.abc import Mapping
 
-from tango_fast.config import AlgorithmConfig
+from tango_fast.config.schema import AlgorithmConfig
 from tango_fast.errors import Fault, StepFailed
 
 _SPARE = 1.25  # every round pays a long tail, so one asks for more than it expects to need

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tango_fast.config import ClassWeighting, Config
+from tango_fast.config.schema import ClassWeighting, Config
 from tango_fast.records import Episode, Group, Response
 
 

@@ -10,7 +10,7 @@ from itertools import chain, repeat
 
 import numpy as np
 
-from tango_fast.config import AlphaSchedule, Config, Role
+from tango_fast.config.schema import AlphaSchedule, Config, Role
 from tango_fast.errors import RunError
 from tango_fast.records import START, Episode, Position, StepPlan
 

@@ -19,7 +19,7 @@ from transformers.utils.logging import disable_progress_bar
 
 from tango_fast.checks.machine import shareable_bucket
 from tango_fast.checks.numerics import Check
-from tango_fast.config import VERSION, Config, EngineConfig, RoleConfig, RunConfig, Settings
+from tango_fast.config.schema import VERSION, Config, EngineConfig, RoleConfig, RunConfig, Settings
 from tango_fast.engines.client import Engine, child_environment
 from tango_fast.engines.spec import EngineKind, EngineSpec, vllm_options
 from tango_fast.errors import RunError, log, warn

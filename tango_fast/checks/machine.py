@@ -10,7 +10,7 @@ from functools import partial
 
 import torch
 
-from tango_fast.config import RunConfig
+from tango_fast.config.schema import RunConfig
 from tango_fast.engines.client import child_environment
 from tango_fast.engines.spec import EngineKind
 from tango_fast.engines.weight_sync import Bucket, BucketHandle

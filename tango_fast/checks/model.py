@@ -8,7 +8,7 @@ import torch
 from transformers import PreTrainedModel
 
 from tango_fast.checks.numerics import LOGPROBS, against_transformers, made_up_groups, stock_logprobs
-from tango_fast.config import Role
+from tango_fast.config.schema import Role
 from tango_fast.engines.spec import EngineSpec
 from tango_fast.engines.torch_engine import TorchEngine
 from tango_fast.errors import first_line

@@ -4,16 +4,16 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from tango_fast.config_file import SHIPPED, load_config, parse_overrides
+from tango_fast.checkpoint.folder import METRICS, RECORD, Row, check_folder, evaluation_folder, new_folder
+from tango_fast.commands.startup.launch import TINY_CONFIG, train, warm_start
+from tango_fast.commands.startup.preflight import warmed
+from tango_fast.config.load import SHIPPED, load_config, parse_overrides
 from tango_fast.data import letters
 from tango_fast.errors import InputError, log
 from tango_fast.evaluation.figures import SUMMARY
-from tango_fast.run.charts import History
-from tango_fast.run.folder import METRICS, RECORD, Row, check_folder, evaluation_folder, new_folder
-from tango_fast.run.report import report
+from tango_fast.reporting.charts import History
+from tango_fast.reporting.report import report
 from tango_fast.runtime.files import write_json
-from tango_fast.training.preflight import warmed
-from tango_fast.training.start import TINY_CONFIG, train, warm_start
 
 _SCORES = {
     "generator_greedy_accuracy": "letters/pass@1",

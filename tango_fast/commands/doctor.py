@@ -10,11 +10,11 @@ from transformers import AutoConfig
 from tango_fast.checks.engine import engine_checks
 from tango_fast.checks.machine import require_compiler
 from tango_fast.checks.numerics import numerical_checks
-from tango_fast.config import EngineConfig, RunConfig
+from tango_fast.commands.startup.preflight import choose_engine
+from tango_fast.config.schema import EngineConfig, RunConfig
 from tango_fast.errors import RunError
 from tango_fast.runtime.devices import describe_machine
 from tango_fast.runtime.distributed import alone
-from tango_fast.training.preflight import choose_engine
 
 # Query heads and key heads, of a real model of each family.
 _HEADS = {

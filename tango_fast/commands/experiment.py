@@ -11,19 +11,19 @@ from pathlib import Path
 import numpy as np
 
 from tango_fast.algorithm.schedule import version_at
-from tango_fast.config import BUILTIN, ROLES, Config, Settings, listed
-from tango_fast.config_file import build_config, parse_overrides
+from tango_fast.checkpoint.folder import check_folder
+from tango_fast.commands.startup.launch import prepare, run_in_parallel, train, warm_start
+from tango_fast.commands.startup.preflight import check_roles, warmed
+from tango_fast.config.load import build_config, parse_overrides
+from tango_fast.config.schema import BUILTIN, ROLES, Config, Settings, listed
+from tango_fast.config.scorer_kinds import SCORER_KINDS
+from tango_fast.config.unused import unused_settings
 from tango_fast.data import letters
 from tango_fast.errors import InputError
-from tango_fast.run.charts import VERIFIER_ACCURACY, History
-from tango_fast.run.comparison import TRAINING_ACCURACY, Score, curves_of, plot, table
-from tango_fast.run.folder import check_folder
+from tango_fast.reporting.charts import VERIFIER_ACCURACY, History
+from tango_fast.reporting.comparison import TRAINING_ACCURACY, Score, curves_of, plot, table
 from tango_fast.runtime.devices import choose_compute
 from tango_fast.runtime.files import atomic, write_text
-from tango_fast.scorer_kinds import SCORER_KINDS
-from tango_fast.training.preflight import check_roles, warmed
-from tango_fast.training.start import prepare, run_in_parallel, train, warm_start
-from tango_fast.unused_settings import unused_settings
 
 _LETTERS_SCORES = {  # each key follows the task's name
     "Generator greedy accuracy": Score("generator", "/pass@1"),

@@ -6,7 +6,7 @@ from collections import Counter
 from contextlib import closing
 from dataclasses import replace
 
-from tango_fast.config import Config
+from tango_fast.config.schema import Config
 from tango_fast.data.load import Needs, load_problems, read_problems
 from tango_fast.errors import noting
 from tango_fast.grading.graders import Graders

@@ -8,8 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from tango_fast.config import Config, Role, Settings
-from tango_fast.config_file import build_config
+from tango_fast.commands.plan_measure import Measurement, candidates, measure, timed_steps
+from tango_fast.commands.startup.preflight import find_shapes, suited_to_models, this_machine
+from tango_fast.config.load import build_config
+from tango_fast.config.schema import Config, Role, Settings
+from tango_fast.config.unused import refuse_unused
 from tango_fast.errors import InputError, RunError, log
 from tango_fast.model.attention import repeats_keys
 from tango_fast.planning.advice import Saving, cautions, fitting_plan, idle_sharing, remedies, savings, shortfall
@@ -20,9 +23,6 @@ from tango_fast.planning.steps import NO_SIGNAL
 from tango_fast.planning.timing import ASSUMED_GBIT
 from tango_fast.runtime.devices import choose_compute, describe_machine
 from tango_fast.runtime.processes import under_torchrun
-from tango_fast.training.measure import Measurement, candidates, measure, timed_steps
-from tango_fast.training.preflight import find_shapes, suited_to_models, this_machine
-from tango_fast.unused_settings import refuse_unused
 
 _HOST_GIB_PER_GPU = 128
 _NO_SPLIT = "schedule.split = true cannot be timed by playing one rank, since its halves wait for each other"

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import permutations
 
-from tango_fast.config import DataConfig
+from tango_fast.config.schema import DataConfig
 from tango_fast.data.layouts import Layout
 from tango_fast.data.options import Option, in_bare_columns, read_options
 from tango_fast.data.rows import FEW, BadRows, Cells

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from tango_fast.config import BUILTIN
+from tango_fast.config.schema import BUILTIN
 from tango_fast.records import Problem
 
 Split = Literal["sft", "train", "test"]

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from tango_fast.config import BUILTIN, Config, DataConfig, StepStyle, listed
+from tango_fast.config.schema import BUILTIN, Config, DataConfig, StepStyle, listed
 from tango_fast.data import letters
 from tango_fast.data.choices import Choices
 from tango_fast.data.files import JSON_FORMATS, TABLE_FORMATS, format_of

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import partial
 
-from tango_fast.config import Check
+from tango_fast.config.schema import Check
 from tango_fast.data.layouts import Layout
 from tango_fast.data.rows import BadRows, Cells, RowError, Rows
 from tango_fast.data.sources import read_rows

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from tango_fast.config import Config, EngineConfig, Role
+from tango_fast.config.schema import Config, EngineConfig, Role
 from tango_fast.model.source import ModelSource
 from tango_fast.plan import RolePlan
 from tango_fast.records import Completion, Request

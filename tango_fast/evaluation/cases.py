@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tango_fast.config import BUILTIN, Check, Config, DataConfig, PaperRow, listed
+from tango_fast.config.schema import BUILTIN, Check, Config, DataConfig, PaperRow, listed
 from tango_fast.data import letters
 from tango_fast.data.files import uncompressed
 from tango_fast.data.load import Needs, check_text, read_problems

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 
 from tango_fast.algorithm.schedule import derive_seed
-from tango_fast.config import Check, Config, Role
+from tango_fast.config.schema import Check, Config, Role
 from tango_fast.evaluation.step_truth import first_wrong
 from tango_fast.grading.graders import Graders
 from tango_fast.records import (

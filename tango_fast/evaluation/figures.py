@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tango_fast.config import Config, Role, Settings
+from tango_fast.config.schema import Config, Role, Settings
 from tango_fast.errors import warn
 from tango_fast.evaluation.cases import Case
 from tango_fast.evaluation.scoring import Judged, Solved

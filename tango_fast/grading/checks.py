@@ -3,7 +3,7 @@
 import json
 import re
 
-from tango_fast.config import Check
+from tango_fast.config.schema import Check
 from tango_fast.grading.answers import is_correct
 from tango_fast.grading.beyond_math import plain, same_cells, same_literal, same_truth
 from tango_fast.records import Problem

@@ -5,7 +5,7 @@ from concurrent.futures import Future, wait
 from contextlib import ExitStack, closing
 from typing import TypeVar
 
-from tango_fast.config import Check, Config
+from tango_fast.config.schema import Check, Config
 from tango_fast.errors import InputError
 from tango_fast.grading.pool import Pool
 from tango_fast.grading.worker import (

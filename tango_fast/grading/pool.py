@@ -12,7 +12,7 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
-from tango_fast.config import Config
+from tango_fast.config.schema import Config
 from tango_fast.errors import InputError, log
 from tango_fast.grading.worker import Asked, Failure, Reader, serve
 from tango_fast.runtime.functions import NO_FUNCTION, FunctionSource

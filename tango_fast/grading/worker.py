@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection
 from numbers import Real
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from tango_fast.config import Check, GradingConfig
+from tango_fast.config.schema import Check, GradingConfig
 from tango_fast.grading.checks import check_response
 from tango_fast.records import LARGEST_REWARD, Grade, Problem, StepLabels, Verdict
 from tango_fast.runtime.functions import NO_FUNCTION, FunctionSource, RecordedModules, load_function, wanted

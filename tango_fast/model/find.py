@@ -23,7 +23,7 @@ from transformers import (
     PreTrainedConfig,
 )
 
-from tango_fast.config import BUILTIN
+from tango_fast.config.schema import BUILTIN
 from tango_fast.data import letters
 from tango_fast.errors import InputError, first_line, warn
 from tango_fast.model.adapters import ADAPTER, base_of, merged_folder

@@ -4,10 +4,10 @@ import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from tango_fast.config import SHARED_WITH_PRIME, Config, Role
+from tango_fast.config.schema import SHARED_WITH_PRIME, Config, Role
+from tango_fast.config.scorer_kinds import GRADE_ALONE, SCORER_KINDS
 from tango_fast.errors import InputError, first_line
 from tango_fast.runtime.files import write_json, write_text
-from tango_fast.scorer_kinds import GRADE_ALONE, SCORER_KINDS
 
 ORIGIN = "tango_fast.json"
 _TEMPLATE = "prompt_template.txt"

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 from typing import NamedTuple
 
-from tango_fast.config import OFF_POLICY_CAP, Config, Role, Settings
-from tango_fast.config_file import build_config
+from tango_fast.config.load import build_config
+from tango_fast.config.schema import OFF_POLICY_CAP, Config, Role, Settings
 from tango_fast.errors import InputError
 from tango_fast.model.find import thinks
 from tango_fast.model.shape import Shape

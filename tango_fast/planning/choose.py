@@ -11,7 +11,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from tango_fast.algorithm.advantages import needs_whole_batch
-from tango_fast.config import Config, MemoryConfig, Offload, Role, Settings, Sharing
+from tango_fast.config.schema import Config, MemoryConfig, Offload, Role, Settings, Sharing
 from tango_fast.errors import InputError
 from tango_fast.model.shape import Shape
 from tango_fast.plan import PHASES, Component, Plan, RolePlan

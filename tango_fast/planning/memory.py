@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from tango_fast.config import Config, Role, RoleConfig
+from tango_fast.config.schema import Config, Role, RoleConfig
 from tango_fast.engines.spec import DRAFTS, PREFILL_TOKENS, longest_draft
 from tango_fast.model import lora
 from tango_fast.model.decoder import Decoder

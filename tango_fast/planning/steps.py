@@ -13,7 +13,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from tango_fast.algorithm.schedule import plan_step, steps_served, version_at
-from tango_fast.config import Config, Role, Sharing
+from tango_fast.config.schema import Config, Role, Sharing
 from tango_fast.plan import PHASES, Component
 from tango_fast.planning import timing
 from tango_fast.planning.memory import Footprint

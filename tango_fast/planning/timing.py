@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from tango_fast.config import AUTO_CHECKPOINT_SECONDS, Offload
+from tango_fast.config.schema import AUTO_CHECKPOINT_SECONDS, Offload
 from tango_fast.engines.spec import ACCEPTANCE, DRAFTS
 from tango_fast.planning.cards import PCIE
 from tango_fast.planning.memory import Footprint

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping
 
 import torch
 
-from tango_fast.config import Role
+from tango_fast.config.schema import Role
 from tango_fast.engines.client import Engine
 from tango_fast.plan import Component, Plan
 from tango_fast.runtime.devices import synchronize

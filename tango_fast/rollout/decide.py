@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tango_fast.algorithm.schedule import block_of, plan_step, steps_served, version_at
-from tango_fast.config import Config, Role
+from tango_fast.config.schema import Config, Role
 from tango_fast.plan import Plan
 from tango_fast.records import Arrivals
 from tango_fast.rollout.requests import Letter

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from tango_fast.algorithm import group_filter
 from tango_fast.algorithm.schedule import chance, derive_seed
-from tango_fast.config import Config, Role, RoleConfig
+from tango_fast.config.schema import Config, Role, RoleConfig
 from tango_fast.engines.client import Engine
 from tango_fast.grading.graders import Graders
 from tango_fast.plan import Plan

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from tango_fast.config import Config
+from tango_fast.config.schema import Config
 from tango_fast.errors import Fault, StepFailed
 from tango_fast.records import NEEDS_CORRECT, Episode, mostly_failed
 

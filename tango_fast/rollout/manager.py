@@ -11,7 +11,7 @@ from itertools import chain
 from typing import TypeVar
 
 from tango_fast.algorithm.schedule import plan_step, version_at
-from tango_fast.config import Config, Role
+from tango_fast.config.schema import Config, Role
 from tango_fast.errors import Fault, StepFailed
 from tango_fast.plan import Plan
 from tango_fast.records import Arrivals, Completion, EngineWork, Request

@@ -15,7 +15,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from tango_fast.algorithm.schedule import derive_seed
-from tango_fast.config import ROLES, Role
+from tango_fast.config.schema import ROLES, Role
 from tango_fast.engines.client import Engine
 from tango_fast.records import Completion, Request
 

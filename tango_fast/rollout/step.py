@@ -17,7 +17,7 @@ the device, lies one level down, in decide.py and colocate.py.
 from dataclasses import dataclass, replace
 
 from tango_fast.algorithm.schedule import derive_seed, kl_coef_at, lr_at, plan_step, staleness_of
-from tango_fast.config import Config
+from tango_fast.config.schema import Config
 from tango_fast.records import Arrivals, StepResult
 from tango_fast.rollout.colocate import Colocator
 from tango_fast.rollout.failures import count_calls, require_working_functions

@@ -21,7 +21,7 @@ from typing import NoReturn
 
 import torch.distributed as dist
 
-from tango_fast.config import RunConfig
+from tango_fast.config.schema import RunConfig
 from tango_fast.errors import InputError, RunError, Stopped, TransientError, described, error_for
 from tango_fast.runtime import flight_recorder, restarts, signals
 from tango_fast.runtime.calls import exit_with

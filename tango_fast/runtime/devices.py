@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tango_fast.config import RunConfig
+from tango_fast.config.schema import RunConfig
 from tango_fast.errors import InputError
 
 AttentionKind = Literal["flash-attn-4", "flash-attn-2", "varlen", "sdpa"]

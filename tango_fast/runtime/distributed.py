@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from tango_fast.config import RunConfig
+from tango_fast.config.schema import RunConfig
 from tango_fast.errors import InputError
 from tango_fast.runtime.calls import Call, call_all, tell_parent
 from tango_fast.runtime.cluster import Membership, cluster_job, local_job

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from tango_fast.algorithm.rewards import ClassAverages
-from tango_fast.config import Config, Role
+from tango_fast.config.schema import Config, Role
 from tango_fast.scorers.base import Scorer
 from tango_fast.scorers.orm import OutcomeRewardModel
 from tango_fast.scorers.prime import Prime

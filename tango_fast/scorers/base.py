@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tango_fast.algorithm.rewards import ClassAverages, generator_group
-from tango_fast.config import Config, Role
+from tango_fast.config.schema import Config, Role
 from tango_fast.records import Arrivals, Episode, Group, Rating, StepPlan
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from tango_fast.algorithm.rewards import ClassAverages, generator_group
-from tango_fast.config import Config
+from tango_fast.config.schema import Config
 from tango_fast.model.packing import PackedBatch
 from tango_fast.records import Arrivals, Completion, Episode, Group, Response, StepPlan, Tokens
 from tango_fast.runtime.devices import upload

@@ -4,7 +4,7 @@ import random
 
 from tango_fast.algorithm.rewards import ClassAverages, generator_group, with_failures_lowest
 from tango_fast.algorithm.schedule import derive_seed
-from tango_fast.config import Config
+from tango_fast.config.schema import Config
 from tango_fast.records import Arrivals, Episode, Group, Response, StepPlan, Verdict
 from tango_fast.scorers.base import Scorer
 

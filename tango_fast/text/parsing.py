@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import groupby
 from typing import NamedTuple
 
-from tango_fast.config import StepStyle
+from tango_fast.config.schema import StepStyle
 from tango_fast.records import Verdict
 
 WELL_FORMED = 0.6  # the least format score of a solution whose steps can be trusted

@@ -8,7 +8,7 @@ import numpy as np
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerFast
 
-from tango_fast.config import BUILTIN, Config, Role, StepStyle
+from tango_fast.config.schema import BUILTIN, Config, Role, StepStyle
 from tango_fast.errors import InputError, first_line
 from tango_fast.records import Completion, Request, Solution, Tokens, Verification
 from tango_fast.runtime.files import open_text

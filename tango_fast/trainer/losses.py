@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from tango_fast.algorithm.advantages import with_own_advantages
-from tango_fast.config import AlgorithmConfig, Config
+from tango_fast.config.schema import AlgorithmConfig, Config
 from tango_fast.errors import InputError
 from tango_fast.model.packing import filler
 from tango_fast.records import LARGEST_REWARD, Group, Response

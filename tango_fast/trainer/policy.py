@@ -16,7 +16,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
-from tango_fast.config import RoleConfig, RunConfig
+from tango_fast.config.schema import RoleConfig, RunConfig
 from tango_fast.errors import RunError
 from tango_fast.model import lora
 from tango_fast.model.attention import packed_attention

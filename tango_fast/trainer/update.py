@@ -28,7 +28,7 @@ from tango_fast.algorithm.advantages import (
     with_own_advantages,
 )
 from tango_fast.algorithm.schedule import chance
-from tango_fast.config import AlgorithmConfig
+from tango_fast.config.schema import AlgorithmConfig
 from tango_fast.errors import Fault, StepFailed, log
 from tango_fast.model.packing import PackedBatch
 from tango_fast.records import Credit, Group, Response, UpdateStats

@@ -7,8 +7,8 @@ from support import completion
 from tango_fast.algorithm.advantages import with_own_advantages
 from tango_fast.algorithm.group_filter import kept, next_candidates
 from tango_fast.algorithm.rewards import ClassAverages, generator_group
-from tango_fast.config import AlgorithmConfig
-from tango_fast.config_file import build_config
+from tango_fast.config.load import build_config
+from tango_fast.config.schema import AlgorithmConfig
 from tango_fast.errors import StepFailed
 from tango_fast.records import (
     Arrivals,

@@ -6,13 +6,13 @@ import pytest
 from support import completion, random_groups
 
 from tango_fast.algorithm.schedule import batch_rows, block_of, plan_step, staleness_of, steps_served
-from tango_fast.config import ROLES
-from tango_fast.config_file import build_config
+from tango_fast.commands.sft import rate_share
+from tango_fast.config.load import build_config
+from tango_fast.config.schema import ROLES
 from tango_fast.errors import RunError
 from tango_fast.model.packing import pack
 from tango_fast.records import Attempt, Episode, Grade, Problem, Solution, Verdict, Verification
 from tango_fast.trainer.micro_batches import balance, cost
-from tango_fast.training.sft import rate_share
 
 
 def plans(**values):

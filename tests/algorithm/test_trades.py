@@ -11,8 +11,8 @@ from benchmarks.simulation.cluster import Cluster
 from benchmarks.update import STILL, drift, our_update
 from tango_fast.algorithm.rewards import ClassAverages
 from tango_fast.algorithm.schedule import chance, kl_coef_at
-from tango_fast.config import AlgorithmConfig
-from tango_fast.config_file import build_config
+from tango_fast.config.load import build_config
+from tango_fast.config.schema import AlgorithmConfig
 from tango_fast.model.find import find_model, find_shape
 from tango_fast.planning.choose import make_plan
 from tango_fast.planning.memory import GIB, Hardware
@@ -134,7 +134,7 @@ def test_vllm_knows_the_fp8_method_and_every_option_that_is_reserved():
     from vllm import EngineArgs
     from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
 
-    from tango_fast.config import RESERVED_VLLM_OPTIONS, EngineConfig
+    from tango_fast.config.schema import RESERVED_VLLM_OPTIONS, EngineConfig
     from tango_fast.engines.spec import vllm_options
 
     assert vllm_options(EngineConfig(fp8=True))["quantization"] in QUANTIZATION_METHODS
@@ -146,7 +146,7 @@ def test_vllm_takes_our_speculation_and_drafts_less_as_more_are_live():
     from vllm.config import SpeculativeConfig
     from vllm.v1.spec_decode.dynamic.utils import build_dynamic_sd_schedule_lookup
 
-    from tango_fast.config import EngineConfig
+    from tango_fast.config.schema import EngineConfig
     from tango_fast.engines.spec import vllm_options
 
     options = vllm_options(EngineConfig(speculation=True))["speculative_config"]

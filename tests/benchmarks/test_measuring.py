@@ -8,14 +8,7 @@ from support import tiny_config
 from benchmarks import gpu_check
 from benchmarks.simulation.cluster import Cluster
 from tango_fast.cli import main
-from tango_fast.config_file import load_config
-from tango_fast.engines.client import Engine
-from tango_fast.model.find import find_shape
-from tango_fast.planning.advice import fitting_plan
-from tango_fast.planning.choose import make_plan
-from tango_fast.planning.memory import GIB, Hardware, lengths_of
-from tango_fast.text.parsing import VERIFICATION_END
-from tango_fast.training.measure import (
+from tango_fast.commands.plan_measure import (
     _seconds_and_peak,
     candidates,
     cycling,
@@ -23,8 +16,15 @@ from tango_fast.training.measure import (
     timed_steps,
     warm_up_steps,
 )
-from tango_fast.training.preflight import this_machine
-from tango_fast.training.scripted import RandomSource, Script, scripted_job
+from tango_fast.commands.plan_scripted import RandomSource, Script, scripted_job
+from tango_fast.commands.startup.preflight import this_machine
+from tango_fast.config.load import load_config
+from tango_fast.engines.client import Engine
+from tango_fast.model.find import find_shape
+from tango_fast.planning.advice import fitting_plan
+from tango_fast.planning.choose import make_plan
+from tango_fast.planning.memory import GIB, Hardware, lengths_of
+from tango_fast.text.parsing import VERIFICATION_END
 
 H100S = Hardware(8, 8, 79.2 * GIB, 8 * 128 * GIB, concurrent=False)
 # Allowances, in seconds. None has been measured on a GPU.

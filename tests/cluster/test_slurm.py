@@ -9,8 +9,8 @@ from nodes import steps_logged, wait_until
 from slurm import Slurm
 from support import ROOT, read_jsonl, shared_file
 
+from tango_fast.checkpoint.store import CheckpointStore
 from tango_fast.model.find import find_model
-from tango_fast.run.store import CheckpointStore
 
 pytestmark = pytest.mark.cluster
 

@@ -9,7 +9,7 @@ import pytest
 from nodes import nodes_in, steps_logged, torchrun, wait_until
 from support import read_jsonl
 
-from tango_fast.run.store import CheckpointStore
+from tango_fast.checkpoint.store import CheckpointStore
 
 pytestmark = pytest.mark.cluster
 

@@ -16,8 +16,8 @@ import pytest
 from support import exits_with, read_jsonl
 
 from tango_fast.cli import main
-from tango_fast.config import DistillConfig
-from tango_fast.config_file import load_config
+from tango_fast.config.load import load_config
+from tango_fast.config.schema import DistillConfig
 from tango_fast.data.load import load_examples
 
 ROWS = 8

@@ -16,12 +16,12 @@ import pytest
 from support import ROOT, exits_with, read_jsonl, write_model
 
 from tango_fast.algorithm.schedule import plan_step
+from tango_fast.checkpoint.folder import evaluation_folder
+from tango_fast.checkpoint.store import CheckpointStore
 from tango_fast.cli import main
-from tango_fast.config_file import load_config
+from tango_fast.config.load import load_config
 from tango_fast.evaluation.figures import BenchmarkScore, Summary, save_evaluation
-from tango_fast.run.comparison import Score, curves_of, table
-from tango_fast.run.folder import evaluation_folder
-from tango_fast.run.store import CheckpointStore
+from tango_fast.reporting.comparison import Score, curves_of, table
 
 
 @pytest.fixture(autouse=True)

@@ -12,9 +12,9 @@ from support import ROOT, distance, exits_with, plain_model, read_jsonl
 
 import tango_fast
 from tango_fast.cli import main
-from tango_fast.config_file import load_config
+from tango_fast.commands.startup.trained import config_for
+from tango_fast.config.load import load_config
 from tango_fast.data.load import load_examples
-from tango_fast.inference.trained import config_for
 
 VERL = """
 def compute_score(data_source, solution_str, ground_truth, extra_info=None):

@@ -16,14 +16,14 @@ from examples.think_prm import verdict
 from tango_fast.algorithm.advantages import assign_credit, token_advantages
 from tango_fast.algorithm.rewards import generator_group
 from tango_fast.algorithm.schedule import batch_rows
-from tango_fast.config import Config
-from tango_fast.config_file import build_config, load_config
+from tango_fast.commands.startup.trained import config_for
+from tango_fast.config.load import build_config, load_config
+from tango_fast.config.schema import Config
 from tango_fast.errors import InputError
 from tango_fast.grading.graders import Graders
-from tango_fast.inference.trained import config_for
 from tango_fast.planning.advice import beyond_the_verifier
 from tango_fast.records import Attempt, Episode, Grade, Problem, Solution, Verdict, Verification
-from tango_fast.run.charts import History, learning_charts
+from tango_fast.reporting.charts import History, learning_charts
 from tango_fast.text.parsing import as_solution, split_steps, step_texts
 from tango_fast.text.prompts import prompt_text
 

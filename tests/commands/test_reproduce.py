@@ -10,9 +10,11 @@ from support import cached_model, distance, exits_with, plain_model, read_jsonl,
 from transformers import AutoTokenizer
 
 from tango_fast.algorithm.schedule import version_at
+from tango_fast.checkpoint.store import CheckpointStore
 from tango_fast.cli import main
 from tango_fast.commands.experiment import arms_of
-from tango_fast.config_file import load_config
+from tango_fast.commands.sft import rate_share
+from tango_fast.config.load import load_config
 from tango_fast.data.letters import NAME, TASKS
 from tango_fast.data.load import load_examples
 from tango_fast.errors import InputError
@@ -20,8 +22,6 @@ from tango_fast.evaluation.cases import published
 from tango_fast.model.find import find_shape
 from tango_fast.planning.choose import make_plan, plan_sampling
 from tango_fast.planning.memory import GIB, Hardware
-from tango_fast.run.store import CheckpointStore
-from tango_fast.training.sft import rate_share
 
 CPU = "run.device=cpu", "engine.kind=torch"
 

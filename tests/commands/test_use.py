@@ -14,9 +14,9 @@ from support import ROOT, exits_with, read_jsonl
 
 import tango_fast
 from tango_fast.cli import main
-from tango_fast.config_file import build_config
+from tango_fast.commands.startup.trained import config_for
+from tango_fast.config.load import build_config
 from tango_fast.data.letters import NAME, TASKS
-from tango_fast.inference.trained import config_for
 from tango_fast.text.prompts import read_template
 
 pytestmark = pytest.mark.slow
@@ -191,7 +191,7 @@ def test_the_wheel_holds_its_configs_and_help_imports_nothing_heavy(tmp_path):
         with contextlib.suppress(SystemExit):
             tango_fast.cli.main(["--help"])
         print(sorted({"torch", "transformers", "pydantic", "matplotlib"} & sys.modules.keys()))
-        print(tango_fast.load_config("rloo").run.steps, tango_fast.config_file.SHIPPED)
+        print(tango_fast.load_config("rloo").run.steps, tango_fast.config.load.SHIPPED)
     """
     said = subprocess.check_output(
         [sys.executable, "-c", code], cwd=site, env=os.environ | {"PYTHONPATH": site}, text=True

@@ -4,7 +4,7 @@ import pytest
 from support import CASES, ROOT, logged, problems_and_notes, read_jsonl
 
 from tango_fast.cli import main
-from tango_fast.config import Config, DataConfig
+from tango_fast.config.schema import Config, DataConfig
 from tango_fast.data.load import load_examples
 from tango_fast.errors import InputError
 

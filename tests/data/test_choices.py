@@ -7,7 +7,7 @@ import pytest
 from support import CASES, problems_and_notes
 
 from tango_fast.cli import main
-from tango_fast.config import Config, DataConfig
+from tango_fast.config.schema import Config, DataConfig
 from tango_fast.data.load import Needs, load_examples, load_solutions
 from tango_fast.errors import InputError
 from tango_fast.evaluation.cases import load_cases

@@ -12,8 +12,8 @@ from pyarrow import parquet
 from support import notes_of, prepared, problems_and_notes, shared_file, tiny_config
 
 from tango_fast.cli import main
-from tango_fast.config import DataConfig
-from tango_fast.config_file import load_config
+from tango_fast.config.load import load_config
+from tango_fast.config.schema import DataConfig
 from tango_fast.errors import InputError
 from tango_fast.records import Problem
 

@@ -13,7 +13,7 @@ from pyarrow import parquet
 from support import logged, problems_and_notes
 
 from tango_fast.cli import main
-from tango_fast.config import Config, DataConfig
+from tango_fast.config.schema import Config, DataConfig
 from tango_fast.data import files
 from tango_fast.data.load import Needs, load_examples, load_solutions, read_problems
 from tango_fast.errors import InputError

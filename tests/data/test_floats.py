@@ -6,7 +6,7 @@ import torch
 from datasets import Dataset, Features, Value
 from support import problems_and_notes
 
-from tango_fast.config import DataConfig
+from tango_fast.config.schema import DataConfig
 from tango_fast.data.sources import save_rows
 
 

@@ -15,7 +15,7 @@ from huggingface_hub import constants
 from pyarrow import parquet
 from support import problems_and_notes
 
-from tango_fast.config import Config, DataConfig
+from tango_fast.config.schema import Config, DataConfig
 from tango_fast.data.load import Needs, load_examples
 from tango_fast.errors import InputError
 from tango_fast.evaluation.cases import load_cases

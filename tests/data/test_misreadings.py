@@ -9,7 +9,7 @@ import pytest
 from pyarrow import parquet
 from support import CASES, problems_and_notes, read_jsonl, shared_file
 
-from tango_fast.config import DataConfig
+from tango_fast.config.schema import DataConfig
 from tango_fast.data import files
 from tango_fast.errors import InputError
 

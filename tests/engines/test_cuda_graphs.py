@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from tango_fast.config import EngineConfig
+from tango_fast.config.schema import EngineConfig
 from tango_fast.engines.spec import PREFILL_TOKENS, vllm_options, with_decoding_graphs
 
 pytestmark = pytest.mark.vllm

@@ -16,7 +16,7 @@ from tango_fast.checks.engine import (
     speculation_checks,
     suffix_drafts,
 )
-from tango_fast.config import EngineConfig
+from tango_fast.config.schema import EngineConfig
 from tango_fast.engines.spec import vllm_options
 
 TOKENS = engine_check._SAMPLES * engine_check._LENGTH  # of a round

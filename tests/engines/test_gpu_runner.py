@@ -9,7 +9,7 @@ import torch
 from gpu_runner import gpu_runner
 from support import plain_logprobs, plain_model, write_model
 
-from tango_fast.config import EngineConfig
+from tango_fast.config.schema import EngineConfig
 from tango_fast.engines.client import Engine
 from tango_fast.engines.spec import EngineSpec, vllm_options
 from tango_fast.engines.weight_sync import Bucket

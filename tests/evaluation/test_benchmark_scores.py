@@ -10,15 +10,15 @@ import pytest
 from support import exits_with, graders_of, problems_and_notes, shared_file
 
 from tango_fast.cli import main
-from tango_fast.config import DataConfig
-from tango_fast.config_file import build_config
+from tango_fast.commands.evaluate import table
+from tango_fast.config.load import build_config
+from tango_fast.config.schema import DataConfig
 from tango_fast.data.load import Needs
 from tango_fast.evaluation.cases import GROUPS, Case, load_cases
 from tango_fast.evaluation.client import InferenceClient
 from tango_fast.evaluation.figures import BenchmarkScore, Summary, figure_names, summarise, summary_of, wilson
 from tango_fast.evaluation.scoring import score
 from tango_fast.grading.graders import Graders
-from tango_fast.inference.evaluate import table
 from tango_fast.model.synthetic import tiny_tokenizer
 from tango_fast.records import Completion, Problem
 from tango_fast.text.parsing import as_solution, solution_steps, split_steps

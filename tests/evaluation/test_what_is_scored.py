@@ -8,19 +8,19 @@ import pytest
 from support import ROOT, cached_model
 from tokenizers import processors
 
-from tango_fast.config_file import load_config
+from tango_fast.commands import audit
+from tango_fast.commands.startup.launch import prepare
+from tango_fast.commands.startup.trained import config_for
+from tango_fast.config.load import load_config
 from tango_fast.data.load import Needs
 from tango_fast.errors import InputError
 from tango_fast.evaluation.cases import load_cases
 from tango_fast.evaluation.client import request
 from tango_fast.evaluation.step_truth import Tally, step_figures
-from tango_fast.inference import audit
-from tango_fast.inference.trained import config_for
 from tango_fast.model.find import find_model
 from tango_fast.model.synthetic import tiny_tokenizer
 from tango_fast.text.prompts import Prompter
 from tango_fast.text.tokenizer import Tokenizer
-from tango_fast.training.start import prepare
 
 ROWS = [{"expr": f"q{n}", "answer": "long", "short": str(n), "split": "ab"[n % 2], "system": "Hi."} for n in range(4)]
 

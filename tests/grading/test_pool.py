@@ -10,7 +10,7 @@ from support import exits_with, graders_of
 
 from tango_fast import InputError
 from tango_fast.cli import main
-from tango_fast.config import Config
+from tango_fast.config.schema import Config
 from tango_fast.grading.graders import Graders
 from tango_fast.records import Problem
 from tango_fast.runtime.redaction import describe_user_error, redacted

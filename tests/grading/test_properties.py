@@ -6,7 +6,7 @@ import re
 import pytest
 from support import CASES, problems_and_notes, read_jsonl, shared_file
 
-from tango_fast.config import DataConfig
+from tango_fast.config.schema import DataConfig
 from tango_fast.grading.answers import accepts_itself, is_correct
 
 FILES = "math500/test.jsonl", "olympiadbench/test_sample.jsonl", "verl/deepscaler_sub.parquet", "gsm8k/test.jsonl"

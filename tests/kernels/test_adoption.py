@@ -12,7 +12,7 @@ from support import DEVICE, ROOT, distance, plain_model
 from torch._dynamo.utils import counters
 from torch.distributed.tensor import Shard, distribute_tensor
 
-from tango_fast.config import VERSION
+from tango_fast.config.schema import VERSION
 from tango_fast.model.find import find_model
 from tango_kernels import _tuning, policy_loss, step_advantages, token_logprobs, token_returns
 

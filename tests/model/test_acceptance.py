@@ -9,11 +9,11 @@ from support import notes_of, prepared, tiny_config
 from transformers import AutoConfig
 
 from tango_fast.checks import model as acceptance
-from tango_fast.config import Config
+from tango_fast.commands.startup.preflight import find_shapes
+from tango_fast.config.schema import Config
 from tango_fast.errors import InputError
 from tango_fast.model import decoder, recurrent
 from tango_fast.model.shape import Shape
-from tango_fast.training.preflight import find_shapes
 
 
 def check(folder, kind, **settings):

@@ -11,7 +11,7 @@ from support import CPU, completion, plain_model, tiny_config, write_model
 from transformers import AutoModelForCausalLM
 
 import tango_fast
-from tango_fast.config import RoleConfig
+from tango_fast.config.schema import RoleConfig
 from tango_fast.engines.client import Engine
 from tango_fast.engines.spec import EngineSpec
 from tango_fast.engines.weight_sync import Bucket

@@ -11,7 +11,7 @@ from support import ORIGIN, distance, naive_update, plain_logprobs, random_group
 
 from benchmarks.update import STILL, our_update
 from tango_fast.checks.model import accept
-from tango_fast.config import AlgorithmConfig, Config
+from tango_fast.config.schema import AlgorithmConfig, Config
 from tango_fast.engines.client import Engine
 from tango_fast.engines.spec import EngineSpec
 from tango_fast.engines.torch_engine import TorchEngine

@@ -12,8 +12,8 @@ from support import plain_logprobs, read_jsonl, tiny_config
 from transformers import AutoModelForSequenceClassification
 
 import tango_fast
+from tango_fast.commands.startup.launch import sft
 from tango_fast.model.find import find_model
-from tango_fast.training.start import sft
 
 pytestmark = pytest.mark.slow
 # CI has a hybrid within a wrapper, and a mixture of experts. test_families.py checks every family's gradients.

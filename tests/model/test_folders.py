@@ -11,17 +11,17 @@ from peft import PeftModel
 from support import CASES, completion, plain_logprobs, plain_model, prepared, random_groups, tiny_config
 from transformers import AutoModelForCausalLM
 
-from tango_fast.config_file import build_config
+from tango_fast.checkpoint.changes import Rule, differences
+from tango_fast.commands.startup.launch import prepare
+from tango_fast.commands.startup.preflight import find_roles, find_shapes
+from tango_fast.commands.startup.trained import config_for
+from tango_fast.config.load import build_config
 from tango_fast.errors import InputError
-from tango_fast.inference.trained import config_for
 from tango_fast.model.origin import Origin
 from tango_fast.model.packing import pack
 from tango_fast.records import Request
-from tango_fast.run.changes import Rule, differences
 from tango_fast.text.parsing import answer_boxes
 from tango_fast.trainer.policy import Policy
-from tango_fast.training.preflight import find_roles, find_shapes
-from tango_fast.training.start import prepare
 
 
 @pytest.fixture(scope="module")

@@ -8,9 +8,9 @@ import torch
 from support import plain_model, prepared, read_jsonl, tiny_config, write_model
 
 from tango_fast.cli import main
+from tango_fast.commands.sft import encoded
+from tango_fast.commands.startup.preflight import find_roles
 from tango_fast.model.synthetic import tiny_tokenizer
-from tango_fast.training.preflight import find_roles
-from tango_fast.training.sft import encoded
 
 ASK = "{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
 CHAT = "{% for m in messages %}<turn>{{ m.role }}\n{{ m.content }}<over>\n{% endfor %}" + ASK

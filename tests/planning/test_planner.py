@@ -18,8 +18,9 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import AutoConfig
 
 from tango_fast.cli import main
-from tango_fast.config import Config
-from tango_fast.config_file import load_config
+from tango_fast.commands.plan_measure import candidates
+from tango_fast.config.load import load_config
+from tango_fast.config.schema import Config
 from tango_fast.errors import InputError
 from tango_fast.model.attention import repeats_keys
 from tango_fast.model.decoder import Decoder
@@ -32,7 +33,6 @@ from tango_fast.runtime.devices import choose_compute, trainer_cap
 from tango_fast.runtime.distributed import World
 from tango_fast.runtime.processes import Worker
 from tango_fast.trainer.policy import Policy, _local
-from tango_fast.training.measure import candidates
 from tango_kernels import _head, _policy_loss, tuning
 
 

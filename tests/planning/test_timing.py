@@ -3,7 +3,7 @@
 import pytest
 from transformers import AutoConfig
 
-from tango_fast.config import Config
+from tango_fast.config.schema import Config
 from tango_fast.model.find import dimensions, find_shape
 from tango_fast.model.shape import Shape
 from tango_fast.planning import timing

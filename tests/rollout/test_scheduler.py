@@ -7,12 +7,12 @@ import pytest
 from support import distance, naive_update, plain_model, prepared, record_gradients, tiny_config
 
 from tango_fast.algorithm.rewards import ClassAverages
+from tango_fast.commands.startup.build import build_trainer
 from tango_fast.records import Group, Response
 from tango_fast.rollout.manager import RolloutManager
 from tango_fast.rollout.step import Scheduler
 from tango_fast.runtime.distributed import launch
 from tango_fast.scorers.verifier import VerifierScorer
-from tango_fast.training.build import build_trainer
 
 pytestmark = pytest.mark.slow
 

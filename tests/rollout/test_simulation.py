@@ -12,8 +12,8 @@ from benchmarks.simulation.clock import Deadlock
 from benchmarks.simulation.cluster import Cluster
 from benchmarks.simulation.parts import VirtualEngine
 from tango_fast.algorithm.schedule import oldest_version, version_at
-from tango_fast.config import ROLES
-from tango_fast.config_file import build_config
+from tango_fast.config.load import build_config
+from tango_fast.config.schema import ROLES
 from tango_fast.engines.spec import ACCEPTANCE
 from tango_fast.errors import StepFailed
 from tango_fast.model.find import find_shape

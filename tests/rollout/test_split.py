@@ -14,12 +14,12 @@ from support import descendants, distance, prepared, read_jsonl, record_gradient
 
 import tango_fast
 from tango_fast.algorithm.rewards import ClassAverages
+from tango_fast.commands.startup.build import build_trainer
 from tango_fast.errors import InputError
 from tango_fast.rollout.manager import RolloutManager
 from tango_fast.rollout.step import Scheduler
 from tango_fast.runtime.distributed import launch
 from tango_fast.scorers.verifier import VerifierScorer
-from tango_fast.training.build import build_trainer
 
 SERIAL = {"schedule.mode": "serial", "schedule.split": False}
 VARIANTS = {

@@ -12,13 +12,13 @@ from support import ROOT, distance, exits_with, prepared, read_jsonl
 import tango_fast
 from tango_fast import InputError, load_config
 from tango_fast.algorithm.schedule import batch_rows, lr_at, plan_step, position_after, update_offset_of
+from tango_fast.checkpoint import tensors
+from tango_fast.checkpoint.store import CheckpointStore
 from tango_fast.cli import main
-from tango_fast.config import Config
-from tango_fast.inference.trained import config_for
+from tango_fast.commands.startup.launch import prepare
+from tango_fast.commands.startup.trained import config_for
+from tango_fast.config.schema import Config
 from tango_fast.records import START
-from tango_fast.run import tensors
-from tango_fast.run.store import CheckpointStore
-from tango_fast.training.start import prepare
 
 NEW = {"run.dir": "new", "run.steps": 4, "checkpoint.keep": 50, "log.samples": 9}
 ALLOWED = {"run.allow_changes": True}

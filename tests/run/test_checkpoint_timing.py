@@ -14,15 +14,15 @@ from support import ROOT, distance, read_jsonl
 
 import tango_fast
 from tango_fast import InputError, RunError, load_config
+from tango_fast.checkpoint import saver, writer
+from tango_fast.checkpoint.store import CheckpointStore
+from tango_fast.commands.startup import launch as start
+from tango_fast.commands.train import take_rl_steps
 from tango_fast.errors import TransientError
 from tango_fast.model.find import find_shape
 from tango_fast.planning.choose import make_plan
 from tango_fast.planning.memory import GIB, Hardware
-from tango_fast.run import saver, writer
-from tango_fast.run.store import CheckpointStore
 from tango_fast.runtime.distributed import launch
-from tango_fast.training import start
-from tango_fast.training.rl import take_rl_steps
 
 NEW = {"run.dir": "new", "run.steps": 12, "checkpoint.every": "auto", "checkpoint.keep": 99, "verifier.enabled": False}
 STORE = CheckpointStore(Path("new"))

@@ -12,7 +12,7 @@ from support import ROOT, read_jsonl
 
 from tango_fast import InputError, load_config
 from tango_fast.cli import main
-from tango_fast.run.trackers import tracking
+from tango_fast.reporting.trackers import tracking
 
 NEW = ["config.toml", "run.dir=new", "run.steps=3", "verifier.enabled=false"]
 SLOW_LOSS = """

@@ -9,14 +9,14 @@ from pathlib import Path
 import pytest
 from support import ROOT, exits_with, prepared, read_jsonl
 
+from tango_fast.checkpoint.record import read_record
+from tango_fast.checkpoint.resume import rewind
+from tango_fast.checkpoint.store import RunState
 from tango_fast.cli import main
-from tango_fast.config_file import load_config
+from tango_fast.commands import audit, evaluate
+from tango_fast.config.load import load_config
 from tango_fast.errors import InputError
-from tango_fast.inference import audit, evaluate
 from tango_fast.model.origin import step_of
-from tango_fast.run.record import read_record
-from tango_fast.run.resume import rewind
-from tango_fast.run.store import RunState
 from tango_fast.runtime.files import atomic_folder
 
 REWARD = "grading.reward=reward.py:score"

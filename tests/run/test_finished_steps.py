@@ -11,8 +11,8 @@ from support import ROOT, distance, exits_with, prepared, read_jsonl
 
 import tango_fast
 from tango_fast import InputError, RunError, load_config
+from tango_fast.checkpoint.store import CheckpointStore
 from tango_fast.cli import main
-from tango_fast.run.store import CheckpointStore
 from tango_fast.trainer.policy import Policy
 
 NEW = {"run.dir": "new", "run.steps": 4, "checkpoint.every": 0, "verifier.enabled": False}

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 from support import ROOT
 
+from tango_fast.checkpoint.export import export
 from tango_fast.cli import main
 from tango_fast.errors import InputError
-from tango_fast.run.export import export
 from tango_fast.runtime.files import atomic_folder
 
 TOKENIZER_CODE = """

@@ -20,9 +20,9 @@ import torch
 from support import plain_model, prepared, read_jsonl
 
 from tango_fast.cli import main
-from tango_fast.config_file import load_config
+from tango_fast.commands.startup.launch import prepare
+from tango_fast.config.load import load_config
 from tango_fast.errors import InputError
-from tango_fast.training.start import prepare
 
 HERE = Path(__file__).parent
 NOT_LEARNED = ("seconds", "tokens_per_second", "share_of_ceiling", "verifier_passes")  # 0.2 sampled some twice

@@ -18,14 +18,14 @@ from peft import PeftModel
 from support import ROOT, alive, cached_model, descendants, distance, exits_with, plain_model, read_jsonl
 from transformers import AutoTokenizer, GenerationConfig
 
+from tango_fast.checkpoint import folder as run_folder
+from tango_fast.checkpoint import tensors
+from tango_fast.checkpoint.store import CheckpointStore, checksum
 from tango_fast.cli import main
-from tango_fast.config import RunConfig
+from tango_fast.config.schema import RunConfig
 from tango_fast.data.letters import NAME, TASKS
 from tango_fast.errors import InputError
 from tango_fast.model.find import find_model
-from tango_fast.run import folder as run_folder
-from tango_fast.run import tensors
-from tango_fast.run.store import CheckpointStore, checksum
 from tango_fast.runtime.distributed import launch
 
 pytestmark = pytest.mark.slow

@@ -10,13 +10,13 @@ from support import ROOT, completion, exits_with, read_jsonl, tiny_config
 
 import tango_fast
 from tango_fast.cli import main
-from tango_fast.config import Config
+from tango_fast.commands.audit import estimated_labels
+from tango_fast.commands.startup.trained import config_for
+from tango_fast.config.schema import Config
 from tango_fast.data.load import Needs
 from tango_fast.evaluation.cases import load_cases
 from tango_fast.evaluation.step_truth import Tally, step_figures, step_scores
 from tango_fast.grading.graders import StepLabellers
-from tango_fast.inference.audit import estimated_labels
-from tango_fast.inference.trained import config_for
 from tango_fast.records import (
     Attempt,
     Episode,
@@ -29,8 +29,8 @@ from tango_fast.records import (
     Verdict,
     Verification,
 )
-from tango_fast.run.health import GamingWatch
-from tango_fast.run.metrics import learning_figures
+from tango_fast.reporting.health import GamingWatch
+from tango_fast.reporting.metrics import learning_figures
 
 LETTERS = f"eval.step_labels={ROOT}/examples/step_labels.py:labels"
 

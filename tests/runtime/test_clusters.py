@@ -15,7 +15,7 @@ import torch.distributed as dist
 from huggingface_hub import constants
 from support import CPU, alive, graders_of
 
-from tango_fast.config import RunConfig
+from tango_fast.config.schema import RunConfig
 from tango_fast.data.store import Problems
 from tango_fast.engines.client import child_environment
 from tango_fast.errors import InputError, RunError, warn

@@ -59,7 +59,7 @@ def _fit_the_trainer():
     """Children get the stand-in too, the host is a GPU machine's, and start-up checks shrink. No branch changes."""
     from tango_fast.checks import engine as engine_check
     from tango_fast.checks import numerics as selfcheck
-    from tango_fast.config import Config
+    from tango_fast.config.schema import Config
     from tango_fast.runtime import devices, distributed, processes
 
     start = processes.Worker.__init__

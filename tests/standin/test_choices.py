@@ -8,17 +8,17 @@ from transformers import AutoConfig
 
 from standin import device
 from tango_fast.checks.numerics import numerical_checks
-from tango_fast.config import AlgorithmConfig, RoleConfig, RunConfig
+from tango_fast.commands.startup.launch import _planned_for_the_links
+from tango_fast.config.schema import AlgorithmConfig, RoleConfig, RunConfig
 from tango_fast.errors import InputError
 from tango_fast.model import recurrent
 from tango_fast.model.find import find_model
-from tango_fast.run.diagnostics import measured_step
+from tango_fast.reporting.diagnostics import measured_step
 from tango_fast.runtime.devices import choose_compute
 from tango_fast.runtime.distributed import alone, launch
 from tango_fast.runtime.trace import Trace
 from tango_fast.trainer.policy import Policy
 from tango_fast.trainer.update import Update
-from tango_fast.training.start import _planned_for_the_links
 
 pytestmark = pytest.mark.standin
 

@@ -15,7 +15,7 @@ from support import ROOT, distance, read_jsonl, write_model
 import tango_fast
 from benchmarks import gpu_check
 from tango_fast.cli import main
-from tango_fast.config import ROLES
+from tango_fast.config.schema import ROLES
 from tango_fast.model.synthetic import tiny_tokenizer
 
 pytestmark = pytest.mark.standin
@@ -94,7 +94,7 @@ def test_a_machine_that_refuses_a_fast_path_trains_and_warns(tmp_path, small, mo
 
 def test_a_gpu_in_exclusive_mode_is_refused_before_any_model_loads(tmp_path, small, monkeypatch):
     monkeypatch.setenv("STANDIN_REFUSES", "sharing")
-    monkeypatch.setattr("tango_fast.training.build.load_policy", None)
+    monkeypatch.setattr("tango_fast.commands.startup.build.load_policy", None)
     with pytest.raises(tango_fast.InputError, match="nvidia-smi -c DEFAULT"):
         trained(tmp_path, small)
 

@@ -8,7 +8,7 @@ from support import distance, random_groups, record_gradients, write_model
 
 from standin import device, kernels, nccl
 from standin.streams import counts, waits
-from tango_fast.config import AlgorithmConfig, RoleConfig, RunConfig
+from tango_fast.config.schema import AlgorithmConfig, RoleConfig, RunConfig
 from tango_fast.model.find import find_model
 from tango_fast.runtime.devices import memory_limit
 from tango_fast.runtime.distributed import launch, one_rank_of

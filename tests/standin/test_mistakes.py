@@ -9,7 +9,7 @@ import torch
 from support import random_groups
 
 from standin.streams import DeviceError
-from tango_fast.config import AlgorithmConfig, RoleConfig, RunConfig
+from tango_fast.config.schema import AlgorithmConfig, RoleConfig, RunConfig
 from tango_fast.engines import weight_sync
 from tango_fast.model import attention
 from tango_fast.model.find import find_model

@@ -12,7 +12,7 @@ from tokenizers import decoders, models
 from tokenizers.pre_tokenizers import ByteLevel
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from tango_fast.config import Config, GeneratorConfig, VerifierConfig
+from tango_fast.config.schema import Config, GeneratorConfig, VerifierConfig
 from tango_fast.model.synthetic import tiny_tokenizer
 from tango_fast.scorers.verifier import verifier_reward
 from tango_fast.text.parsing import answer_boxes, read_verdict, solution_format, solution_steps

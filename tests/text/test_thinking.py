@@ -3,7 +3,7 @@
 import pytest
 from support import completion
 
-from tango_fast.config import Config, GeneratorConfig
+from tango_fast.config.schema import Config, GeneratorConfig
 from tango_fast.model.synthetic import tiny_tokenizer
 from tango_fast.records import Verdict
 from tango_fast.text.parsing import (

@@ -20,7 +20,9 @@ from support import (
     write_model,
 )
 
-from tango_fast.config import (
+from tango_fast.commands.startup.build import build_trainer
+from tango_fast.commands.startup.launch import train
+from tango_fast.config.schema import (
     AlgorithmConfig,
     Config,
     DataConfig,
@@ -39,8 +41,6 @@ from tango_fast.runtime.distributed import alone
 from tango_fast.runtime.trace import Trace
 from tango_fast.trainer.policy import Policy
 from tango_fast.trainer.update import Update
-from tango_fast.training.build import build_trainer
-from tango_fast.training.start import train
 from tango_kernels import policy_loss
 
 pytestmark = pytest.mark.slow

@@ -16,7 +16,7 @@ from benchmarks.update import STILL, our_update
 from tango_fast.checks import numerics as selfcheck
 from tango_fast.checks.engine import speculation_checks
 from tango_fast.cli import main
-from tango_fast.config import AlgorithmConfig
+from tango_fast.config.schema import AlgorithmConfig
 from tango_fast.engines.client import Engine
 from tango_fast.errors import RunError
 from tango_fast.model import attention

@@ -10,8 +10,8 @@ from support import DEVICE, completion, distance, plain_logprobs, plain_model, r
 from benchmarks.update import STILL, drift
 from tango_fast.algorithm.rewards import generator_group, overlong_penalty
 from tango_fast.algorithm.schedule import lr_at
-from tango_fast.config import AlgorithmConfig, Config
-from tango_fast.config_file import build_config
+from tango_fast.config.load import build_config
+from tango_fast.config.schema import AlgorithmConfig, Config
 from tango_fast.errors import InputError
 from tango_fast.model.find import find_model
 from tango_fast.model.packing import pack

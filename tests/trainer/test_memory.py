@@ -7,7 +7,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from support import CPU, distance, naive_update, plain_model, random_groups, record_gradients
 
-from tango_fast.config import AlgorithmConfig, RoleConfig
+from tango_fast.config.schema import AlgorithmConfig, RoleConfig
 from tango_fast.model import lora
 from tango_fast.model.find import find_model
 from tango_fast.runtime.distributed import launch

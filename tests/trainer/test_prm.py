@@ -11,13 +11,13 @@ from transformers import AutoModel, AutoModelForTokenClassification
 import tango_fast
 from tango_fast.algorithm.rewards import ClassAverages
 from tango_fast.cli import main
-from tango_fast.config_file import build_config, load_config
+from tango_fast.commands.startup.preflight import find_roles, find_shapes
+from tango_fast.config.load import build_config, load_config
 from tango_fast.errors import InputError
 from tango_fast.model.synthetic import random_model, tiny_tokenizer
 from tango_fast.scorers import make_scorer
 from tango_fast.text.parsing import as_solution
 from tango_fast.trainer.policy import Policy
-from tango_fast.training.preflight import find_roles, find_shapes
 
 CHAT = "{% for m in messages %}<{{ m.role }}>{{ m.content }}<end>{% endfor %}"
 SOLUTIONS = [("1 + 1?", ["One.", "And one is two."]), ("1 + 1?", ["Three."]), ("Why?", ["A", "B", "C"])]

@@ -12,14 +12,14 @@ from transformers import AutoModelForSequenceClassification
 from benchmarks.update import drift
 from tango_fast.algorithm.advantages import assign_credit, token_advantages
 from tango_fast.algorithm.rewards import ClassAverages
-from tango_fast.config_file import build_config
+from tango_fast.commands.startup.preflight import find_roles
+from tango_fast.config.load import build_config
 from tango_fast.records import Arrivals, Attempt, Episode, Grade, Problem, Solution, StepPlan
 from tango_fast.runtime.distributed import launch
 from tango_fast.runtime.trace import Trace
 from tango_fast.scorers import make_scorer
 from tango_fast.trainer.policy import Policy
 from tango_fast.trainer.update import Update
-from tango_fast.training.preflight import find_roles
 
 PLAN = StepPlan(1, "generator", 3, 0, 0.5)
 TEXTS = {"1 + 1?": ["It is 2.", "It is 3, I think.", "It is 2"], "2 + 5?": ["no", "7", "It may be 8"]}

@@ -24,7 +24,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from benchmarks.harness import peak_bytes
 from benchmarks.plain import plain_update
 from benchmarks.update import STILL, drift, our_update
-from tango_fast.config import AlgorithmConfig
+from tango_fast.commands.startup.build import build_trainer
+from tango_fast.config.schema import AlgorithmConfig
 from tango_fast.engines.spec import EngineSpec
 from tango_fast.engines.torch_engine import TorchEngine
 from tango_fast.model.find import find_model
@@ -33,7 +34,6 @@ from tango_fast.runtime.distributed import alone
 from tango_fast.runtime.trace import Trace
 from tango_fast.trainer.policy import Policy
 from tango_fast.trainer.update import Update
-from tango_fast.training.build import build_trainer
 
 # Prompts over three tokens, so that they are often equal, or prefixes of one another.
 PROMPTS = st.lists(st.integers(0, 2), min_size=1, max_size=5)

@@ -18,7 +18,8 @@ from support import (
     record_gradients,
 )
 
-from tango_fast.config import AlgorithmConfig, RoleConfig
+from tango_fast.commands.sft import sft_step
+from tango_fast.config.schema import AlgorithmConfig, RoleConfig
 from tango_fast.model.find import find_model
 from tango_fast.model.packing import pack
 from tango_fast.records import Group, Response
@@ -27,7 +28,6 @@ from tango_fast.runtime.trace import Trace
 from tango_fast.scorers.reward_model import labelled_text
 from tango_fast.trainer.policy import Policy
 from tango_fast.trainer.update import Update
-from tango_fast.training.sft import sft_step
 
 LENGTHS = [[5, 1, 9], [30, 12, 2], [3, 3, 3], [17, 8, 21], [2, 6, 4], [11, 40, 7]]
 SETTINGS = RoleConfig(lr=1e-3, temperature=0.8, micro_batch_tokens=16384, recompute_layers=0, grad_clip=0.5)

@@ -15,10 +15,10 @@ import tango_fast
 from tango_fast import InputError, RunError, load_config
 from tango_fast.algorithm.advantages import assign_credit, token_advantages, with_own_advantages
 from tango_fast.algorithm.rewards import generator_group
+from tango_fast.checkpoint.store import CheckpointStore
 from tango_fast.cli import main
-from tango_fast.config import Config
+from tango_fast.config.schema import Config
 from tango_fast.records import Attempt, Episode, Grade, Problem, Solution, Verdict, Verification
-from tango_fast.run.store import CheckpointStore
 
 NEW = {"run.dir": "new", "run.steps": 4, "checkpoint.every": 0, "log.samples": 3}
 ALONE = NEW | {"verifier.enabled": False}

@@ -11,10 +11,10 @@ from pathlib import Path
 import pytest
 from support import ROOT, alive, descendants, read_jsonl
 
-from tango_fast.config import Config
-from tango_fast.run.health import Health
-from tango_fast.run.metrics import CONFUSION
-from tango_fast.run.store import CheckpointStore
+from tango_fast.checkpoint.store import CheckpointStore
+from tango_fast.config.schema import Config
+from tango_fast.reporting.health import Health
+from tango_fast.reporting.metrics import CONFUSION
 from tango_fast.runtime.processes import Worker
 
 pytestmark = pytest.mark.slow

@@ -11,11 +11,11 @@ import pytest
 from support import ROOT, exits_with, tiny_config
 
 from tango_fast.cli import main
-from tango_fast.config import Config
-from tango_fast.config_file import KEY_TYPES, load_config
+from tango_fast.config.load import KEY_TYPES, load_config
+from tango_fast.config.schema import Config
+from tango_fast.config.unused import refuse_unused
 from tango_fast.errors import InputError
 from tango_fast.model.find import find_model
-from tango_fast.unused_settings import refuse_unused
 
 TINY = str(ROOT / "configs/tiny.toml")
 

@@ -11,18 +11,18 @@ import pytest
 import torch.distributed.checkpoint as dcp
 from support import ROOT, exits_with, prepared, read_jsonl
 
+from tango_fast.checkpoint.folder import append_rows
+from tango_fast.checkpoint.record import read_record
+from tango_fast.checkpoint.resume import rewind
+from tango_fast.checkpoint.store import CheckpointStore, RunState, checksum
 from tango_fast.cli import main
-from tango_fast.config_file import load_config
+from tango_fast.commands.startup import writer as training
+from tango_fast.commands.startup.launch import prepare
+from tango_fast.config.load import load_config
 from tango_fast.errors import InputError
-from tango_fast.run import writer as training
-from tango_fast.run.folder import append_rows
-from tango_fast.run.record import read_record
-from tango_fast.run.resume import rewind
-from tango_fast.run.store import CheckpointStore, RunState, checksum
-from tango_fast.run.trackers import tracking
+from tango_fast.reporting.trackers import tracking
 from tango_fast.runtime import signals
 from tango_fast.runtime.trace import append_events
-from tango_fast.training.start import prepare
 
 TRAIN = ["train", "config.toml"]
 

@@ -10,11 +10,11 @@ from support import CPU, read_jsonl, tiny_config
 import tango_fast
 from tango_fast.checks import engine as speculation
 from tango_fast.checks.numerics import Check
-from tango_fast.config import Config
+from tango_fast.commands.startup import build as training
+from tango_fast.config.schema import Config
 from tango_fast.records import EngineWork
 from tango_fast.rollout.manager import RolloutManager
 from tango_fast.runtime.devices import choose_compute
-from tango_fast.training import build as training
 
 GPU = replace(choose_compute(CPU), device=torch.device("cuda", 0))
 

@@ -1,0 +1,152 @@
+"""One role of a checkpoint, as a Hugging Face folder."""
+
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from tango_fast.checkpoint import tensors
+from tango_fast.checkpoint.folder import check_empty, template_copy
+from tango_fast.checkpoint.identity import of_model
+from tango_fast.checkpoint.record import RunRecord, read_record
+from tango_fast.checkpoint.store import CheckpointStore
+from tango_fast.config.schema import BUILTIN, ROLES, Role
+from tango_fast.errors import InputError, log, warn
+from tango_fast.model import lora
+from tango_fast.model.decoder import is_classifier
+from tango_fast.model.find import find_model, with_turn_end
+from tango_fast.model.lora import stochastically_rounded
+from tango_fast.model.origin import Origin
+from tango_fast.model.shape import Shape, in_wrapper
+from tango_fast.model.source import ModelSource
+from tango_fast.runtime.files import atomic_folder, read_json
+
+
+def export(
+    run: Path,
+    role: Role,
+    out: Path,
+    step: int | None = None,
+    merge: bool = True,
+    model: str | None = None,
+    dtype: str = "auto",
+    trust_remote_code: bool = False,
+) -> None:
+    if role not in ROLES or dtype not in ("auto", "float32", "bfloat16"):
+        raise InputError(
+            f"role = {role!r} and dtype = {dtype!r}: use generator or verifier, and auto, float32 or bfloat16"
+        )
+    record = read_record(run)
+    if role not in record.trained:
+        raise InputError(f"the run in {run} does not train a {role}: choose the other --role")
+    store = CheckpointStore(run, record.config.run.timeout)
+    check_empty(out)
+    if not store.steps() or step not in (None, *store.steps()):
+        raise InputError(f"{run} has checkpoints of steps {store.steps()[::-1]}: choose one, or wait for one")
+    fault = None if step is None else store.fault(step)
+    if fault:
+        raise InputError(f"{fault.message}: choose another --step")
+    state = store.newest_whole() if step is None else store.state(step)
+    step = state.step
+    if role not in state.optimizer_steps:
+        raise InputError(f"the run in {run} had not trained its {role} by step {step}: choose a later --step")
+    stage = record.stage_at(step, run)
+    config = stage.config if role in stage.config.roles else stage.config.changed({"verifier.enabled": True})
+    record = replace(record, config=config, identity=stage.identity, models=stage.models)
+    rank = config.roles[role].lora_rank
+    if not merge and not rank:
+        raise InputError(f"--no-merge, but the {role} has no LoRA adapters: leave it out")
+    if role not in stage.templates:
+        raise InputError(f"{template_copy(run, role)} is missing: restore it")
+    source = _with_tokenizer_code(record, role, model, trust_remote_code)
+    sizes = lora.trained_shapes(Shape(source.config), rank)
+    weights = {name: torch.empty(size) for name, size in sizes.items()}
+    tensors.load(store.path(step), {f"{role}/weights/{name}": weight for name, weight in weights.items()})
+    origin = Origin(role, stage.templates[role], config, step)
+    base = model or (record.models[role] if origin.base_model.startswith(BUILTIN) else origin.base_model)
+    with atomic_folder(out.resolve(), replaces=False) as partial:
+        if merge:
+            _save_whole(source, weights, partial, origin, getattr(torch, record.dtype), dtype)
+        else:
+            adapters = {key: each.bfloat16() if dtype == "bfloat16" else each for key, each in weights.items()}
+            _save_adapters(source, adapters, partial, origin, base)
+    log.info("wrote the %s of step %d to %s", role, step, out)
+
+
+def _with_tokenizer_code(record: RunRecord, role: Role, moved_to: str | None, trusted: bool) -> ModelSource:
+    """Return the role's first model. Tokenizer code that the run trusted is exported, but runs only if `trusted`."""
+    if trusted or not record.config.roles[role].trust_remote_code:
+        return _first_model(record, role, moved_to, trusted)
+    try:
+        source = _first_model(record, role, moved_to, trusted=False)
+        if "auto_map" in read_json(source.folder / "tokenizer_config.json") and not any(source.folder.glob("*.py")):
+            raise InputError(f"{source.folder} lacks its tokenizer's code")
+    except InputError as error:
+        raise InputError(
+            f"{error}. The run had {role}.trust_remote_code = true, but saved runs do not load custom code: if the "
+            "tokenizer needs it, give that setting again, or --trust-remote-code to `export`"
+        ) from None
+    return replace(source, trusted=True)  # From here on, its files are only copied.
+
+
+def _first_model(record: RunRecord, role: Role, moved_to: str | None, trusted: bool) -> ModelSource:
+    settings = record.config.roles[role]
+    was = record.identity.contents[f"{role}.model"]
+    found = [name for name in (record.models[role], settings.model) if os.path.isdir(name)]
+    for name in [moved_to] if moved_to else found or [settings.model]:
+        source = find_model(name, "--model", trusted, getattr(torch, record.dtype))
+        source = with_turn_end(source, settings.chat_arguments) if settings.chat else source
+        if of_model(source) == was or role in record.identity.misread_models:
+            return source.with_score_head() if role == "verifier" and record.config.scorer.scalar_head else source
+    raise InputError(f"{name} is not the model that the {role} started from: give that one as --model")
+
+
+def _save_whole(
+    source: ModelSource, weights: dict[str, Tensor], out: Path, origin: Origin, computed_in: torch.dtype, dtype: str
+) -> None:
+    settings = origin.config.roles[origin.role]
+    usual = source.saving_dtype(settings.lora_rank, computed_in)
+    saved_as = usual if dtype == "auto" else getattr(torch, dtype)
+    if saved_as == torch.float32 != usual:
+        warn("loaded in bf16, this exact merge loses most of what the adapters learned")
+    for key in Shape(source.config).parameters:
+        weight = weights[key] if key in weights else source.read(key).to(computed_in)
+        down, up = lora.adapter_names(key)
+        adapted = down in weights
+        if adapted:
+            weight = lora.merged(weight, weights.pop(down), weights.pop(up), settings.lora_alpha)
+        # A weight that was trained in bf16 was rounded to the nearest in every pass, so that is its policy.
+        if saved_as == torch.bfloat16 and (adapted or (not settings.lora_rank and computed_in == torch.float32)):
+            weight = stochastically_rounded(key, weight)
+        weights[key] = weight
+    source.save_like(weights, out, origin, saved_as)
+
+
+def _save_adapters(source: ModelSource, weights: dict[str, Tensor], out: Path, origin: Origin, base: str) -> None:
+    """In peft's format."""
+    from peft import LoraConfig
+
+    settings = origin.config.roles[origin.role]
+    shape = Shape(source.config)
+    task = "SEQ_CLS" if is_classifier(source.config) else "CAUSAL_LM"
+    named_in_peft = in_wrapper if source.wrapped and task == "CAUSAL_LM" else str
+    modules = [named_in_peft(module) for module in lora.targets(shape.skeleton)]
+    # Servers expect short names. But those would also match a vision tower's modules, or be taken for an MoE's experts.
+    targets: str | list[str] = sorted({module.rpartition(".")[2] for module in modules})
+    if source.wrapped or shape.expert_weights:
+        targets = "|".join(sorted({re.sub(r"\.\d+\.", r".\\d+.", name) for name in modules}))
+    peft_config = LoraConfig(
+        r=settings.lora_rank,
+        lora_alpha=settings.lora_alpha,
+        target_modules=targets,
+        task_type=task,
+        base_model_name_or_path=base,
+    )
+    named = {"base_model.model." + named_in_peft(key).replace(".default", ""): each for key, each in weights.items()}
+    peft_config.save_pretrained(out)
+    save_file(named, out / "adapter_model.safetensors", {"format": "pt"})
+    source.finish_export(out, origin)

@@ -1,0 +1,151 @@
+"""Writes checkpoints in the background. A write may be slow, but it may not stall."""
+
+import io
+import os
+import shutil
+import socket
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, wait
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint.filesystem import FileSystem
+
+from tango_fast.checkpoint.store import CheckpointStore, RunState, checksum, write_samples
+from tango_fast.checkpoint.tensors import root_cause
+from tango_fast.errors import RunError, TransientError, first_line, is_disk_full
+from tango_fast.records import Completion
+from tango_fast.runtime.cluster import is_lost_connection
+from tango_fast.runtime.distributed import NO_TIMEOUT, World
+from tango_fast.runtime.progress import run_file_io
+
+T = TypeVar("T")
+
+_PARTING_SECONDS = 30  # A failing run still gives a save in progress this long.
+_CLEAN_UP_SECONDS = 3.0
+_WRITE_BYTES = 2**23
+_SYNC_BYTES = 2**26
+
+
+class _SteadyFile(io.BufferedWriter):
+    """Writes and syncs in pieces. One fsync of a whole shard could take many minutes and show no progress."""
+
+    unsynced_bytes = 0
+
+    def write(self, data: Any) -> int:
+        view = memoryview(data).cast("B")
+        for start in range(0, len(view), _WRITE_BYTES):
+            self.unsynced_bytes += super().write(view[start : start + _WRITE_BYTES])
+            if self.unsynced_bytes >= _SYNC_BYTES:
+                os.fdatasync(self.fileno())
+                self.unsynced_bytes = 0
+        return len(view)
+
+
+class _SteadyFileSystem(FileSystem):
+    @contextmanager
+    def create_stream(self, path: str | os.PathLike[str], mode: str) -> Iterator[io.IOBase]:
+        with _SteadyFile(io.FileIO(path, mode)) as stream:
+            yield stream
+
+
+def _on_this_host(work: Callable[[], T], timeout: float) -> T:
+    """Run one part of a save. Its error travels to the other ranks, so it must name this host."""
+    try:
+        return run_file_io(work, timeout)
+    except Exception as error:
+        # torch.save hides a failed write behind an error of its own.
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error
+        message = f"a write on {socket.gethostname()} failed: {first_line(cause)}"
+        raise RunError(f"{message}; is the disk full?") if is_disk_full(cause) else TransientError(message) from None
+
+
+class _Writer(dcp.FileSystemWriter):
+    """Limits each part that touches the file system. Between them a rank waits for its peers, however slow."""
+
+    def __init__(self, folder: Path, timeout: float) -> None:
+        super().__init__(folder, per_thread_copy_ahead=0)  # Copying ahead would touch the GPU.
+        self.fs = _SteadyFileSystem()
+        self._timeout = timeout
+
+    def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
+        return _on_this_host(partial(super().prepare_local_plan, plan), self._timeout)
+
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Any:
+        return _on_this_host(partial(super().write_data, plan, planner), self._timeout)
+
+    def finish(self, metadata: dcp.Metadata, results: Any) -> None:
+        _on_this_host(partial(super().finish, metadata, results), self._timeout)
+
+
+class Saver:
+    """Writes one checkpoint at a time, with collectives on a group of its own."""
+
+    def __init__(self, store: CheckpointStore, world: World, keep: int) -> None:
+        self._store = store
+        self._world = world
+        self._keep = keep
+        self._group = dist.new_group(backend="gloo", timeout=NO_TIMEOUT)
+        self._saving = Future[None]()
+        self._saving.set_result(None)
+
+    def start(self, state: RunState, tensors: Mapping[str, Tensor], samples: Mapping[int, Completion]) -> None:
+        """Start a save. The tensors must be copies on the host, and the last save must have been waited for."""
+        self._saving = Future()
+        arguments = state, tensors, samples, self._saving
+        threading.Thread(target=self._save, args=arguments, name="saver", daemon=True).start()
+
+    def is_writing(self) -> bool:
+        """Return whether a save is in progress on this rank, or raise the error of one that has failed."""
+        if not self._saving.done():
+            return True
+        self.wait()
+        return False
+
+    def wait(self) -> None:
+        self._saving.result()
+
+    def close(self) -> None:
+        wait([self._saving], _PARTING_SECONDS)
+
+    def _save(
+        self, state: RunState, tensors: Mapping[str, Tensor], samples: Mapping[int, Completion], outcome: Future[None]
+    ) -> None:
+        folder = self._store.path(state.step, ".partial")
+        try:
+            self._write(folder, state, tensors, samples)
+            outcome.set_result(None)
+        except (Exception, dcp.CheckpointException) as wrapped:
+            with suppress(TimeoutError):  # A resume removes what is left.
+                run_file_io(partial(shutil.rmtree, folder, ignore_errors=True), _CLEAN_UP_SECONDS)
+            error = root_cause(wrapped)
+            kind = type(error) if isinstance(error, RunError) else TransientError
+            remedy = "the earlier ones are complete, so fix that and run the same command again"
+            failure = kind(f"the checkpoint of step {state.step} was not saved ({first_line(error)}); {remedy}")
+            outcome.set_exception(error if is_lost_connection(error) else failure)
+
+    def _write(
+        self, folder: Path, state: RunState, tensors: Mapping[str, Tensor], samples: Mapping[int, Completion]
+    ) -> None:
+        rank = self._world.rank
+        timeout = self._store.timeout
+        dcp.save(dict(tensors), storage_writer=_Writer(folder, timeout), process_group=self._group)
+        own = _on_this_host(lambda: {file.name: checksum(file) for file in folder.glob(f"__{rank}_*")}, timeout)
+        everyones: list[Any] = [None] * self._world.size
+        dist.all_gather_object(everyones, own, self._group)
+
+        def commit() -> None:
+            if samples:
+                write_samples(folder, samples)
+            self._store.commit(state, {name: sums for found in everyones for name, sums in found.items()}, self._keep)
+
+        if rank == 0:
+            _on_this_host(commit, timeout)
+        dist.all_reduce(torch.zeros(1), group=self._group)  # No rank leaves before the commit.

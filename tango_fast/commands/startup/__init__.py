@@ -1,0 +1,1 @@
+"""The start-up steps that several commands share."""

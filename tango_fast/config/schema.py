@@ -1,0 +1,401 @@
+"""Every setting, with its default and its range. The defaults are the paper's recipe.
+
+These are plain frozen dataclasses that pydantic validates in config_file.py, so the layers that only
+compute (policy, engines, benchmarks) import without it. docs/config.md describes each key.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Literal
+
+from tango_fast.config.scorer_kinds import GRADE_ALONE, SCORER_KINDS, ScorerKind
+
+Role = Literal["generator", "verifier"]
+ROLES: tuple[Role, ...] = ("generator", "verifier")
+Estimator = Literal["grpo", "rloo", "reinforce_pp"]
+StepStyle = str  # one of STEP_STYLES, or the user's function
+STEP_STYLES = ("tags", "paragraphs", "thinking")
+AlphaSchedule = Literal["exp", "linear", "cosine", "constant"]
+ClassWeighting = Literal["sqrt_inverse", "inverse", "none"]
+Sharing = Literal["auto", "none", "verifier", "engines", "all"]
+Offload = Literal["auto", "none", "idle_role", "optimizer"]
+Command = Literal["train", "sft", "distill"]  # those that have a run folder
+Check = Literal["", "math", "truth", "literal", "table"]  # how an answer is graded; "" is as `grading` says
+PaperRow = Literal[
+    "none",
+    "sft",
+    "grpo",
+    "rloo",
+    "reinforce_pp",
+    "prime",
+    "grpo_tango",
+    "rloo_tango",
+    "reinforce_pp_tango",
+    "grpo_tango_300",
+]
+Settings = Mapping[str, object]  # by dotted key
+VERSION = "0.5.0"
+BUILTIN = "builtin:"  # prefix of the models, data and templates that need no download
+
+
+def listed(sources: str | tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(filter(None, [sources])) if isinstance(sources, str) else sources
+
+
+def _ranged(default: Any, **limits: float) -> Any:
+    return field(default=default, metadata=limits)
+
+
+class _Table:
+    __pydantic_config__: ClassVar[dict[str, Any]] = {"extra": "forbid", "allow_inf_nan": False}
+
+
+@dataclass(frozen=True)
+class RunConfig(_Table):
+    dir: str = "runs/tango"
+    steps: int = _ranged(440, ge=1)
+    seed: int = _ranged(0, ge=0)
+    processes: int = _ranged(0, ge=0)
+    threads: int = _ranged(0, ge=0)
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    kernels: Literal["auto", "triton", "torch"] = "auto"
+    attention: Literal["auto", "flash", "varlen", "sdpa"] = "auto"
+    liger: bool = True
+    max_skipped_steps: int = _ranged(3, ge=1)
+    trace: bool = False
+    profile_step: int = _ranged(0, ge=0)
+    timeout: float = _ranged(300.0, ge=1, le=86400)
+    allow_lr_change: bool = False
+    allow_changes: bool = False
+    date: str = ""  # that chat templates are told; a run takes the day on which it began
+
+
+@dataclass(frozen=True)
+class DataConfig(_Table):
+    train: str | tuple[str, ...] = ""
+    held_out: str | tuple[str, ...] = ""
+    question: str = ""
+    answer: str = ""
+    where: str = ""
+    keep_context: bool = False
+    weights: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True)
+class CheckpointConfig(_Table):
+    every: int | Literal["auto"] = "auto"
+    keep: int = _ranged(2, ge=1)
+    snapshots: int = _ranged(0, ge=0)
+    best: str = ""
+
+    def may_save_before(self, last_step: int) -> bool:
+        return self.every == "auto" or 0 < self.every < last_step
+
+
+AUTO_CHECKPOINT_SECONDS = 900.0
+
+
+@dataclass(frozen=True)
+class RoleConfig(_Table):
+    model: str = ""
+    trust_remote_code: bool = False
+    frozen: bool = False
+    template: str = ""
+    chat: bool = False
+    max_prompt_tokens: int = _ranged(2048, ge=1)
+    max_response_tokens: int = _ranged(2048, ge=1)
+    temperature: float = _ranged(1.0, ge=0.01, le=2)  # the range that vLLM honours
+    top_p: float = _ranged(1.0, gt=0, le=1)
+    format_weight: float = _ranged(0.0, ge=0)
+    lr: float = _ranged(1e-6, gt=0)
+    beta1: float = _ranged(0.9, ge=0, lt=1)
+    beta2: float = _ranged(0.999, ge=0, lt=1)
+    weight_decay: float = _ranged(0.01, ge=0)
+    grad_clip: float = _ranged(1.0, gt=0)
+    lora_rank: int = _ranged(0, ge=0)
+    lora_alpha: float = _ranged(32.0, gt=0)
+    # At their defaults, these three are left to the planner.
+    micro_batch_tokens: int = _ranged(0, ge=0)
+    recompute_layers: int = _ranged(-1, ge=-1)
+    cache_gib: float = _ranged(0.0, ge=0)
+    mean_response_tokens: int = _ranged(0, ge=0)  # for predicting time
+    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
+    lr_warmup: int = _ranged(0, ge=0)
+    system_prompt: str = ""
+    chat_arguments: dict[str, Any] = field(default_factory=dict, hash=False)
+
+    @property
+    def max_length(self) -> int:
+        return self.max_prompt_tokens + self.max_response_tokens
+
+    @property
+    def passes_to_train(self) -> int:
+        """In forward passes. Without a gradient for the weights, a backward pass costs one and not two."""
+        return 2 if self.lora_rank else 3
+
+
+@dataclass(frozen=True)
+class GeneratorConfig(RoleConfig):
+    step_style: StepStyle = "tags"
+
+
+@dataclass(frozen=True)
+class VerifierConfig(RoleConfig):
+    enabled: bool = True
+    max_prompt_tokens: int = _ranged(4096, ge=1)
+    max_response_tokens: int = _ranged(4096, ge=1)
+    format_weight: float = _ranged(0.8, ge=0)
+    kind: Literal["generative", "orm", "prm", "prime"] = "generative"
+    verdict: str = ""
+    step_separator: str = "\n"  # a PRM's
+    beta: float = _ranged(0.05, gt=0)  # PRIME's
+    reference: str = ""  # of a PRIME model that has been trained
+
+
+@dataclass(frozen=True)
+class AlgorithmConfig(_Table):
+    estimator: Estimator = "grpo"
+    problems: int = _ranged(256, ge=1)
+    group_size: int = _ranged(5, ge=1)
+    verifications: int = _ranged(1, ge=1)
+    alpha: float = _ranged(0.1, ge=0, le=1)
+    alpha_min: float = _ranged(0.001, ge=0, le=1)
+    alpha_schedule: AlphaSchedule = "exp"
+    class_weights: ClassWeighting = "sqrt_inverse"
+    class_decay: float = _ranged(0.8, ge=0, lt=1)
+    clip: float = _ranged(0.2, gt=0, lt=1)
+    kl_kind: Literal["low_var_kl", "mse", "kl", "abs"] = "low_var_kl"
+    kl_coef: float = _ranged(0.001, ge=0)
+    entropy_coef: float = _ranged(0.001, ge=0)
+    loss_mean: Literal["token", "sequence", "constant"] = "token"
+    epochs: int = _ranged(1, ge=1)
+    mini_batches: int = _ranged(1, ge=1)
+    importance_cap: float = _ranged(0.0, ge=0)
+    verify_share: float = _ranged(1.0, gt=0, le=1)
+    zero_advantage_share: float = _ranged(1.0, gt=0, le=1)
+    reference_share: float = _ranged(1.0, gt=0, le=1)
+    shuffle_labels: bool = False
+    verify_by_alpha: bool = False
+    keep_accuracy: tuple[float, float] = (0.0, 1.0)
+    max_batches: int = _ranged(10, ge=1)  # that a step may sample to fill one
+    loss: str = "ppo"  # one of LOSSES, or the user's function
+    advantage: str = ""
+    clip_high: float = _ranged(0.0, ge=0)
+    dual_clip: float = _ranged(0.0, ge=0)
+    divide_by_std: bool = True
+    overlong_tokens: int = _ranged(0, ge=0)
+    overlong_penalty: float = _ranged(1.0, ge=0)
+    mask_truncated: bool = False
+
+    @property
+    def filters_groups(self) -> bool:
+        return tuple(self.keep_accuracy) != (0.0, 1.0)
+
+
+LOSSES = ("ppo", "gspo", "cispo")
+REINFORCE_PP_DEFAULTS = {"alpha": 0.5, "kl_kind": "mse", "entropy_coef": 0.0}
+OFF_POLICY_CAP = 2.0  # the default importance_cap where the sampler is stale or quantised
+
+
+@dataclass(frozen=True)
+class ScheduleConfig(_Table):
+    mode: Literal["serial", "overlap", "async"] = "overlap"
+    max_staleness: int = _ranged(1, ge=0, le=16)
+    generator_warmup: int = _ranged(0, ge=0)
+    verifier_warmup: int = _ranged(40, ge=0)
+    generator_steps: int = _ranged(3, ge=1)
+    verifier_steps: int = _ranged(1, ge=1)
+    steps_per_wake: int = _ranged(1, ge=1, le=64)
+    split: Literal["auto", True, False] = "auto"
+
+    @property
+    def async_staleness(self) -> int:
+        """Above 0, engines sample for later steps during an update."""
+        return self.max_staleness if self.mode == "async" else 0
+
+    @property
+    def staleness(self) -> int:
+        """How many updates old a sample's weights may be."""
+        return self.async_staleness or self.steps_per_wake - 1
+
+
+@dataclass(frozen=True)
+class MemoryConfig(_Table):
+    gpu_gib: float = _ranged(0.0, ge=0)
+    host_gib: float = _ranged(0.0, ge=0)
+    sharing: Sharing = "auto"
+    offload: Offload = "auto"
+    shard_ranks: int = _ranged(0, ge=0)
+    network_gbit: float = _ranged(0.0, ge=0)
+
+
+@dataclass(frozen=True)
+class EngineConfig(_Table):
+    kind: Literal["auto", "vllm", "torch"] = "auto"
+    max_sequences: int = _ranged(0, ge=0)
+    tensor_parallel: int = _ranged(1, ge=1)
+    fp8: bool = False
+    vllm: dict[str, Any] = field(default_factory=dict)
+    speculation: Literal["auto", True, False] = "auto"
+
+
+# Arguments of vLLM's that the trainer depends on, or has a key for.
+RESERVED_VLLM_OPTIONS = {
+    *("model", "dtype", "quantization", "load_format", "skip_tokenizer_init", "trust_remote_code", "enable_lora"),
+    *("generation_config", "override_generation_config", "logprobs_mode", "weight_transfer_config"),
+    *("max_model_len", "max_num_seqs", "kv_cache_memory_bytes", "enable_sleep_mode"),
+    *("distributed_executor_backend", "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
+}
+
+
+@dataclass(frozen=True)
+class GradingConfig(_Table):
+    reward: str = ""
+    workers: int = _ranged(2, ge=1)
+    timeout: float = _ranged(5.0, gt=0, le=3600)
+    memory_gib: float = _ranged(2.0, ge=0.5)
+    tolerance: float = _ranged(0.0, ge=0, lt=1)
+
+
+@dataclass(frozen=True)
+class SftConfig(_Table):
+    role: Role = "generator"
+    batch: int = _ranged(64, ge=1)
+    warmup: float = _ranged(0.1, ge=0, le=1)
+
+
+@dataclass(frozen=True)
+class DistillConfig(_Table):
+    keep: Literal["all", "well_formed", "right"] = "all"
+    role: Role = "generator"
+    endpoint: str = ""
+    concurrency: int = _ranged(16, ge=1, le=1024)
+    retries: int = _ranged(6, ge=0)
+
+
+@dataclass(frozen=True)
+class EvalConfig(_Table):
+    benchmarks: str | tuple[str, ...] = ""
+    every: int = _ranged(0, ge=0)
+    greedy: bool = True
+    samples: int = _ranged(0, ge=0)
+    votes: int = _ranged(0, ge=0)
+    limit: int = _ranged(0, ge=0)
+    paper_row: PaperRow = "none"
+    temperature: float = _ranged(0.0, ge=0, le=2)
+    step_labels: str = ""
+
+
+@dataclass(frozen=True)
+class LogConfig(_Table):
+    samples: int = _ranged(4, ge=0)
+    tensorboard: bool = False
+    wandb: str = ""
+
+
+_SECRET = re.compile(r"(?i)(^|_)(token|key|secret|password|credentials?)$|extra_config$")  # of vLLM's arguments
+SHARED_WITH_PRIME: tuple[str, ...] = ("trust_remote_code", "template", "chat", "system_prompt", "chat_arguments")
+SHARED_WITH_PRIME += ("max_prompt_tokens", "max_response_tokens")
+
+
+def _redacted(options: Settings) -> dict[str, object]:
+    inner = {key: _redacted(value) if isinstance(value, dict) else value for key, value in options.items()}
+    return {key: "***" if _SECRET.search(key) else value for key, value in inner.items()}
+
+
+@dataclass(frozen=True)
+class Config(_Table):
+    run: RunConfig = RunConfig()
+    data: DataConfig = DataConfig()
+    generator: GeneratorConfig = GeneratorConfig()
+    verifier: VerifierConfig = VerifierConfig()
+    algorithm: AlgorithmConfig = AlgorithmConfig()
+    schedule: ScheduleConfig = ScheduleConfig()
+    memory: MemoryConfig = MemoryConfig()
+    engine: EngineConfig = EngineConfig()
+    grading: GradingConfig = GradingConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    sft: SftConfig = SftConfig()
+    distill: DistillConfig = DistillConfig()
+    eval: EvalConfig = EvalConfig()
+    log: LogConfig = LogConfig()
+
+    @property
+    def roles(self) -> dict[Role, RoleConfig]:
+        """The roles that take part in the run."""
+        if not self.verifier.enabled:
+            return {"generator": self.generator}
+        if not self.scorer.mirrors_generator:
+            return {"generator": self.generator, "verifier": self.verifier}
+        shared = {key: getattr(self.generator, key) for key in SHARED_WITH_PRIME}
+        shared["model"] = self.verifier.model if self.verifier.reference else self.generator.model
+        return {"generator": self.generator, "verifier": replace(self.verifier, **shared)}
+
+    @property
+    def scorer(self) -> ScorerKind:
+        return SCORER_KINDS[self.verifier.kind] if self.verifier.enabled else GRADE_ALONE
+
+    @property
+    def functions(self) -> dict[str, str]:
+        """The user's own, by key."""
+        style = self.generator.step_style
+        named = {
+            "grading.reward": self.grading.reward,
+            "algorithm.advantage": self.algorithm.advantage,
+            "algorithm.loss": "" if self.algorithm.loss in LOSSES else self.algorithm.loss or ":",
+            "eval.step_labels": self.eval.step_labels,
+            "generator.step_style": "" if style in STEP_STYLES else style or ":",
+            "verifier.verdict": self.verifier.verdict if self.scorer.generative else "",
+        }
+        return {key: name for key, name in named.items() if name}
+
+    @property
+    def sampled_roles(self) -> tuple[Role, ...]:
+        """Those that have an engine."""
+        return ROLES if self.scorer.generative else ("generator",)
+
+    @property
+    def learns_from_labels(self) -> bool:
+        """Return whether training depends on which solutions are right, and not only on their rewards."""
+        return self.algorithm.filters_groups or (self.verifier.enabled and not self.verifier.frozen)
+
+    def holds_reference(self, role: Role) -> bool:
+        if self.scorer.mirrors_generator:
+            return role == "verifier"
+        return self.algorithm.kl_coef > 0 and role in self.sampled_roles
+
+    @property
+    def trades(self) -> list[str]:
+        """The settings that give up the paper's exact update for speed or memory."""
+        verified = self.algorithm.verify_share
+        kept = self.algorithm.zero_advantage_share
+        referenced = self.algorithm.reference_share
+        steps = self.schedule.steps_per_wake
+        named = {
+            f"staleness up to {self.schedule.async_staleness}": self.schedule.async_staleness,
+            f"{steps} steps a wake, so staleness up to {steps - 1}": steps > 1,
+            "verifying fewer steps as α fades": self.algorithm.verify_by_alpha,
+            f"verifying {verified:g} of groups": verified < 1,
+            f"keeping {kept:g} of zero-advantage groups": kept < 1,
+            f"the KL term on {referenced:g} of steps": referenced < 1,
+            "FP8 rollouts": self.engine.fp8,
+            f"vLLM options {self.without_secrets().engine.vllm}": self.engine.vllm,
+            **{f"LoRA for the {role}": settings.lora_rank for role, settings in self.roles.items()},
+        }
+        return [name for name, made in named.items() if made]
+
+    def without_secrets(self) -> "Config":
+        """As it may be stored or shown."""
+        # With an @ after a ?, either may be part of a secret, so all that follows the scheme is hidden.
+        endpoint = re.sub(r"(?:^(?!\w+://)|(?<=://))(?:.*\?.*@.*|.*(?=@))|(?<=\?).*", "***", self.distill.endpoint)
+        return self.changed({"engine.vllm": _redacted(self.engine.vllm), "distill.endpoint": endpoint})
+
+    def changed(self, values: Settings) -> "Config":
+        """A copy with these dotted keys set. The values are not validated."""
+        config = self
+        for key, value in values.items():
+            table, name = key.split(".")
+            config = replace(config, **{table: replace(getattr(config, table), **{name: value})})
+        return config

@@ -1,1 +1,0 @@
-"""The commands that only sample: `eval`, `audit`, `verify`, `solve` and `distill`."""

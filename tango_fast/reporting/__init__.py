@@ -1,0 +1,1 @@
+"""What a run reports: metrics, health warnings, trackers and the HTML report."""

@@ -1,1 +1,0 @@
-"""A run's folder: its record, checkpoints, metrics and report."""

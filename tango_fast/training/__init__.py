@@ -1,1 +1,0 @@
-"""Training: one start-up, and the loops of RL and SFT."""
