@@ -24,11 +24,11 @@ from tango_fast.algorithm.schedule import plan_step, version_at
 from tango_fast.commands.plan_measure import Cycle, timed_cycles, timed_steps, warm_up_steps
 from tango_fast.commands.startup.build import Job, build_trainer
 from tango_fast.config.schema import RunConfig
-from tango_fast.planning.memory import lengths_of
+from tango_fast.planning.memory import expected_lengths
 from tango_fast.records import StepResult, UpdateStats
 from tango_fast.rollout.episodes import Rollout
 from tango_fast.rollout.requests import RequestTable
-from tango_fast.runtime.distributed import World, alone
+from tango_fast.runtime.distributed import World, single_process_world
 
 RELEASED = "released recipe"
 OURS = "ours"
@@ -51,7 +51,7 @@ def released_cycles(budgets: tuple[int, ...], world: World, job: Job) -> harness
         colocator = built.colocator
         workers = built.rollouts.workers
         for role, sampler in workers.samplers.items():
-            workers.samplers[role] = ScriptedSampler(**vars(sampler), length=lengths_of(config, role).drawn)
+            workers.samplers[role] = ScriptedSampler(**vars(sampler), length=expected_lengths(config, role).drawn)
         for step in count(1):
             began = time.perf_counter()
             plan = plan_step(config, step)
@@ -97,7 +97,7 @@ def released_cycles(budgets: tuple[int, ...], world: World, job: Job) -> harness
 def main() -> None:
     arguments = cycles.parse(__doc__)
     workload, turns = cycles.sized(arguments)
-    with alone(RunConfig()) as world, tempfile.TemporaryDirectory() as folder:
+    with single_process_world(RunConfig()) as world, tempfile.TemporaryDirectory() as folder:
         variants = {name: {"run.processes": 1, **changes} for name, changes in VARIANTS.items()}
         if world.compute.device.type == "cuda":
             del variants[CPU_OVERLAP]

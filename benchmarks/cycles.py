@@ -14,11 +14,11 @@ from benchmarks.workload import Workload, workload_for
 from tango_fast.commands.plan_measure import Cycle, cycling
 from tango_fast.commands.plan_scripted import scripted_job
 from tango_fast.commands.startup.build import Job
-from tango_fast.commands.startup.preflight import choose_engine, this_machine
+from tango_fast.commands.startup.preflight import choose_engine, detect_hardware
 from tango_fast.config.schema import OFF_POLICY_CAP, EngineConfig, RunConfig
 from tango_fast.errors import InputError
-from tango_fast.model.shape import Shape
-from tango_fast.planning.advice import fitting_plan
+from tango_fast.model.info import ModelInfo
+from tango_fast.planning.advice import require_fitting_plan
 from tango_fast.runtime.devices import choose_compute
 from tango_fast.runtime.distributed import World
 
@@ -55,9 +55,11 @@ def planned_jobs(
         source = replace(workload.model(folder / "model", compute), stop_ids=())
         torch.cuda.empty_cache()
         for name, changes in variants.items():
-            config = cycling(workload.config(ranks).changed({"run.dir": str(folder), "engine.kind": kind, **changes}))
-            shapes = dict.fromkeys(config.roles, Shape(source.config))
-            plan = fitting_plan(config, shapes, this_machine(config)[1])
+            config = cycling(
+                workload.config(ranks).with_overrides({"run.dir": str(folder), "engine.kind": kind, **changes})
+            )
+            shapes = dict.fromkeys(config.roles, ModelInfo(source.config))
+            plan = require_fitting_plan(config, shapes, detect_hardware(config)[1])
             jobs[name] = scripted_job(config, dict.fromkeys(config.roles, source), kind, plan)
     except InputError as error:
         raise SystemExit(f"error: {error}") from None

@@ -20,13 +20,13 @@ from transformers import AutoModelForCausalLM
 from benchmarks import harness
 from benchmarks.update import ALPHA, OURS, STILL, drift, fastest_budget, gradient_of
 from benchmarks.workload import Workload, workload_for
-from tango_fast.algorithm.advantages import assign_credit, token_advantages
+from tango_fast.algorithm.advantages import advantage_params, token_advantages
 from tango_fast.config.schema import AlgorithmConfig, RunConfig
 from tango_fast.model.find import find_model
 from tango_fast.model.synthetic import write_random_model
 from tango_fast.records import Group, Response
 from tango_fast.runtime.devices import Compute
-from tango_fast.runtime.distributed import World, alone
+from tango_fast.runtime.distributed import World, single_process_world
 from tango_fast.trainer.policy import Policy
 
 _BATCH_SIZES = (1, 4, 16)
@@ -59,7 +59,7 @@ class Plain:
         """The gradient is left in place."""
         algorithm = AlgorithmConfig()
         device = self._compute.device
-        credit = assign_credit(groups, algorithm.estimator)
+        credit = advantage_params(groups, algorithm.estimator)
         pairs = sorted(((g, r) for g in groups for r in g.responses), key=lambda p: len(p[0].prompt) + len(p[1]))
         tokens = sum(map(len, credit))
         self._optimizer.zero_grad()
@@ -111,7 +111,7 @@ def measure(world: World, workload: Workload, kind: str, folder: Path) -> dict[s
 
 def main() -> None:
     arguments = harness.argument_parser(__doc__).parse_args()
-    with alone(RunConfig()) as world, tempfile.TemporaryDirectory() as folder:
+    with single_process_world(RunConfig()) as world, tempfile.TemporaryDirectory() as folder:
         workload = workload_for(world.compute, arguments.quick)
         rows = [measure(world, workload, kind, Path(folder, kind)) for kind in families(workload.shape)]
     harness.print_table(f"Times as fast as plain transformers, at the sizes of {workload.name}", rows)

@@ -34,13 +34,13 @@ from tango_fast.config.schema import Config, Role, RunConfig
 from tango_fast.engines.spec import StopTexts
 from tango_fast.model.attention import Varlen
 from tango_fast.model.find import QWEN_7B
+from tango_fast.model.info import ModelInfo
 from tango_fast.model.packing import PackedBatch
-from tango_fast.model.shape import Shape
 from tango_fast.model.synthetic import tiny_tokenizer
 from tango_fast.plan import Plan, RolePlan
-from tango_fast.planning.memory import lengths_of
-from tango_fast.records import Arrivals, Completion, Grade, Problem, Request, StepPlan, StepResult
-from tango_fast.reporting.metrics import learning_figures, sample_rows, speed_figures
+from tango_fast.planning.memory import expected_lengths
+from tango_fast.records import Completion, FinishedEpisodes, Grade, Problem, Request, StepPlan, StepResult
+from tango_fast.reporting.metrics import learning_metrics, sample_rows, speed_metrics
 from tango_fast.rollout.episodes import Rollout, RolloutWorkers, Sampler
 from tango_fast.rollout.event_loop import EventLoop
 from tango_fast.rollout.requests import RequestTable
@@ -64,8 +64,8 @@ _MADE_UP = (
 
 
 @cache
-def seven_billion() -> Shape:
-    return Shape(AutoConfig.for_model("qwen2", **QWEN_7B))
+def seven_billion() -> ModelInfo:
+    return ModelInfo(AutoConfig.for_model("qwen2", **QWEN_7B))
 
 
 def paragraphs(files: Sequence[Path]) -> list[str]:
@@ -80,7 +80,7 @@ def written(config: Config, prompter: Prompter, pool: Sequence[str], seed: int) 
     """A well-formed solution and its verification, with the recipe's lengths."""
     rng = random.Random(seed)
     steps: list[str] = []
-    left = lengths_of(config, "generator").drawn(seed)
+    left = expected_lengths(config, "generator").drawn(seed)
     while left > 0:
         steps.append(rng.choice(pool))
         left -= len(prompter.as_response(f"<step>{steps[-1]}</step>\n"))
@@ -111,7 +111,7 @@ class InstantPolicy:
     has_reference = True
     lr = 0.0
 
-    def __init__(self, config: Config, shape: Shape, world: Any) -> None:
+    def __init__(self, config: Config, shape: ModelInfo, world: Any) -> None:
         self.settings = config.generator
         self.plan = RolePlan(config.generator.micro_batch_tokens)
         self.shape = shape
@@ -143,7 +143,7 @@ def grade(problem: Problem, response: str) -> Future[Grade]:
 
 def roll_out(
     config: Config, plan: StepPlan, problems: Sequence[Problem], world: Any, samplers: dict[Role, Sampler]
-) -> Arrivals:
+) -> FinishedEpisodes:
     graders: Any = SimpleNamespace(submit=grade)
     with closing(EventLoop()) as loop:
         workers = RolloutWorkers(samplers, graders, loop, {})
@@ -160,7 +160,7 @@ def roll_out(
         return loop.call(rollout.take)
 
 
-def watch(stops: StopTexts, own: Arrivals) -> None:
+def watch(stops: StopTexts, own: FinishedEpisodes) -> None:
     """As the verifier's engine does after every pass."""
     for attempt in (attempt for episode in own.episodes for attempt in episode.attempts):
         for verification in attempt.verifications:
@@ -201,20 +201,22 @@ def timed_step(
         watch(stops, own)
     with stage("pickling"):
         sent = pickle.dumps(own)
-        pooled = Arrivals.pooled([pickle.loads(sent) for _ in range(RANKS)])  # the other ranks' are copies of its own
+        pooled = FinishedEpisodes.pooled(
+            [pickle.loads(sent) for _ in range(RANKS)]
+        )  # the other ranks' are copies of its own
     episodes = [replace(episode, index=index) for index, episode in enumerate(pooled.episodes)]
     with stage("rewards and credit"):
         policy: Any = InstantPolicy(config, shape, world)
         update = Update(policy, config.algorithm, plan.alpha, Trace())
-        update.add(VerifierScorer(config, ClassAverages()).score(plan, Arrivals(episodes, None)))
+        update.add(VerifierScorer(config, ClassAverages()).score(plan, FinishedEpisodes(episodes, None)))
     with stage("balancing and packing"):
         while update.has_round(range(RANKS)):  # round by round, which costs more than all at once
             update.work_ahead()
         stats = update.finish()
     with stage("metrics and logs"):
         result = StepResult(plan, episodes, stats, {"generator": 0}, {}, groups=update.groups, credit=update.credit)
-        row = learning_figures(result)
-        row |= speed_figures(result, dict.fromkeys(prompters, shape), 1.0, [Trace().take()] * RANKS, 1.0)
+        row = learning_metrics(result)
+        row |= speed_metrics(result, dict.fromkeys(prompters, shape), 1.0, [Trace().take()] * RANKS, 1.0)
         append_rows(folder / "metrics.jsonl", [row])
         append_rows(folder / "samples.jsonl", sample_rows(result, config.log.samples))
     return seconds, row
@@ -230,7 +232,7 @@ def main() -> None:
     changes |= {"schedule.generator_steps": 1 + STEPS, "schedule.split": False, "generator.micro_batch_tokens": 8192}
     if arguments.quick:
         changes |= {"algorithm.problems": RANKS, "verifier.max_prompt_tokens": 2**14}  # a token is then a byte
-    config = Config().changed(changes)
+    config = Config().with_overrides(changes)
     tokenizer = tiny_tokenizer() if arguments.quick else AutoTokenizer.from_pretrained(arguments.tokenizer)
     prompters = {role: Prompter(config, role, tokenizer, (tokenizer.eos_token_id,)) for role in config.roles}
     source: Any = SimpleNamespace(tokenizer=lambda: tokenizer)

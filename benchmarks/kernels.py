@@ -15,7 +15,7 @@ from torch import Tensor
 
 from benchmarks import harness, heads
 from benchmarks.workload import GPU
-from tango_fast.algorithm.advantages import assign_credit, scatter_arguments
+from tango_fast.algorithm.advantages import advantage_params, scatter_arguments
 from tango_fast.config.schema import RunConfig
 from tango_fast.errors import first_line
 from tango_fast.runtime.devices import Compute, choose_compute
@@ -105,7 +105,7 @@ class Bench:
         return sorted(rows, key=lambda row: row["ms"])
 
     def scattering(self, problems: int) -> list[Row]:
-        credit = assign_credit(GPU.batch("generator", 0, problems), "grpo")
+        credit = advantage_params(GPU.batch("generator", 0, problems), "grpo")
         arguments: dict[str, Any] = scatter_arguments(list(credit), credit, self.compute.device) | {"alpha": 0.1}
         starts = arguments["token_starts"].tolist()
         step_starts = arguments["step_starts"].tolist()

@@ -27,9 +27,9 @@ from benchmarks.update import ALPHA, STILL, gradient_of, our_update
 from benchmarks.workload import GPU, Workload, workload_for
 from tango_fast.config.schema import AlgorithmConfig, RunConfig
 from tango_fast.model.decoder import Decoder
-from tango_fast.model.find import find_shape
+from tango_fast.model.find import find_model_info
 from tango_fast.model.packing import pack
-from tango_fast.runtime.distributed import World, alone
+from tango_fast.runtime.distributed import World, single_process_world
 from tango_fast.trainer.policy import Policy
 
 PEFT = "peft"
@@ -78,7 +78,7 @@ class Count(TorchDispatchMode):
 
 
 def counted(name: str, world: World) -> dict[str, float]:
-    source = SimpleNamespace(config=find_shape("Qwen/Qwen2.5-7B").config, read=lambda *_: torch.zeros(()))
+    source = SimpleNamespace(config=find_model_info("Qwen/Qwen2.5-7B").config, read=lambda *_: torch.zeros(()))
     compute = replace(world.compute, dtype=torch.bfloat16, attention="varlen", layers="stock")
     batch = pack(GPU.batch("generator", 0, 2))
     with (
@@ -113,7 +113,7 @@ def measure(world: World, workload: Workload, folder: Path, turns: int) -> dict[
 
 def main() -> None:
     arguments = harness.argument_parser(__doc__).parse_args()
-    with alone(RunConfig()) as world, tempfile.TemporaryDirectory() as folder:
+    with single_process_world(RunConfig()) as world, tempfile.TemporaryDirectory() as folder:
         workload = workload_for(world.compute, arguments.quick)
         figures = measure(world, workload, Path(folder), 1 if arguments.quick else 9)
         for row in figures["rows"] if not arguments.quick else ():

@@ -29,18 +29,18 @@ from benchmarks import harness
 from benchmarks.update import STILL, drift, gradient_of, matmul_counter, matmul_flops, our_update
 from benchmarks.workload import GROUP_SIZE, PROBLEM, SOLUTION, TEMPLATE_TOKENS, ScriptedSampler, Workload, workload_for
 from tango_fast.commands.startup.build import Job, Models, build_trainer
-from tango_fast.commands.startup.preflight import choose_engine, this_machine
+from tango_fast.commands.startup.preflight import choose_engine, detect_hardware
 from tango_fast.config.schema import AlgorithmConfig, Config, EngineConfig, GeneratorConfig, RunConfig, VerifierConfig
 from tango_fast.data.store import Problems
 from tango_fast.engines.client import child_environment
 from tango_fast.engines.spec import EngineKind
 from tango_fast.errors import InputError
-from tango_fast.model.shape import Shape
+from tango_fast.model.info import ModelInfo
 from tango_fast.model.source import ModelSource
-from tango_fast.planning.advice import fitting_plan
+from tango_fast.planning.advice import require_fitting_plan
 from tango_fast.records import Completion, Group, Problem, Response
 from tango_fast.runtime.devices import Compute, choose_compute, synchronize
-from tango_fast.runtime.distributed import World, alone
+from tango_fast.runtime.distributed import World, single_process_world
 from tango_fast.runtime.processes import Worker, write_output_to
 from tango_fast.text.prompts import Prompter
 from tango_fast.trainer.policy import Policy
@@ -289,11 +289,13 @@ def our_steps(
     algorithm = AlgorithmConfig(problems=len(script.prompts), kl_coef=BETA, entropy_coef=0.0)
     run = RunConfig(str(folder), processes=1)
     config = Config(run, generator=generator, verifier=VerifierConfig(enabled=False), algorithm=algorithm)
-    config = config.changed({"schedule.mode": "serial"})
+    config = config.with_overrides({"schedule.mode": "serial"})
     problems = [Problem(prompt, "0") for prompt in script.prompts]
     prompter = Prompter(config, "generator", source.tokenizer(), ())
-    plan = fitting_plan(
-        config, {"generator": Shape(source.config)}, this_machine(config.changed({"engine.kind": engine}))[1]
+    plan = require_fitting_plan(
+        config,
+        {"generator": ModelInfo(source.config)},
+        detect_hardware(config.with_overrides({"engine.kind": engine}))[1],
     )
     endless = replace(source, stop_ids=())
     job = Job(config, Problems.store(problems), Models({"generator": endless}, {"generator": prompter}, engine, plan))
@@ -404,7 +406,7 @@ def main() -> None:
         sizes = [5] if arguments.quick else [5, 10]
         budgets = budgets[:2]
     agreement = Agreement()
-    with alone(RunConfig()) as world, tempfile.TemporaryDirectory() as scratch:
+    with single_process_world(RunConfig()) as world, tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         source = workload.model(folder / "model", compute)
         script = Script.write(workload)

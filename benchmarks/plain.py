@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from tango_fast.algorithm.advantages import assign_credit, token_advantages
+from tango_fast.algorithm.advantages import advantage_params, token_advantages
 from tango_fast.config.schema import AlgorithmConfig
 from tango_fast.model.attention import varlen_kernel
 from tango_fast.records import Group, Response, Tokens
@@ -108,7 +108,7 @@ def plain_update(
 ) -> float:
     """One optimizer step at temperature 1; returns the gradient's norm. The flags switch on our first two savings."""
     compute = policy.world.compute
-    credit = assign_credit(groups, algorithm.estimator)
+    credit = advantage_params(groups, algorithm.estimator)
     batches = [MicroBatch(samples, compute) for samples in micro_batches(groups, policy.plan.micro_batch_tokens)]
 
     def logprobs(batch: MicroBatch, hidden: Tensor, weight: Tensor) -> Tensor:

@@ -22,12 +22,12 @@ from benchmarks.update import STILL, drift, gradient_of, our_update
 from benchmarks.workload import workload_for
 from tango_fast.algorithm.rewards import ClassAverages
 from tango_fast.config.schema import Config, RunConfig
-from tango_fast.records import Arrivals, Attempt, Episode, Grade, Group, Problem, Response, Solution, StepPlan
-from tango_fast.runtime.distributed import alone
+from tango_fast.records import Attempt, Episode, FinishedEpisodes, Grade, Group, Problem, Response, Solution, StepPlan
+from tango_fast.runtime.distributed import single_process_world
 from tango_fast.scorers.prime import Prime
 from tango_fast.trainer.policy import Policy
 
-CONFIG = Config().changed({"verifier.kind": "prime", "algorithm.kl_coef": 0, "algorithm.entropy_coef": 0})
+CONFIG = Config().with_overrides({"verifier.kind": "prime", "algorithm.kl_coef": 0, "algorithm.entropy_coef": 0})
 
 
 def ours(generator: Policy, reward_model: Policy, groups: Sequence[Group]) -> None:
@@ -37,7 +37,7 @@ def ours(generator: Policy, reward_model: Policy, groups: Sequence[Group]) -> No
         attempts = tuple(Attempt(Solution(r.completion, "", (), 0), Grade(r.reward), None, ()) for r in group.responses)
         episodes.append(Episode(group.index, Problem("", ""), group.prompt, attempts))
     scorer = Prime(CONFIG, ClassAverages(), reward_model, prompter=None)  # type: ignore[arg-type]  # no text is read
-    scorer.score(plan, Arrivals(episodes, None))
+    scorer.score(plan, FinishedEpisodes(episodes, None))
     our_update(generator, scorer.finish(plan), replace(CONFIG.algorithm, problems=len(groups)), 0.0)
 
 
@@ -90,7 +90,7 @@ def _advantages(groups: Sequence[Group], q: dict[Response, Tensor]) -> dict[Resp
 
 def main() -> None:
     arguments = harness.argument_parser(__doc__).parse_args()
-    with alone(RunConfig()) as world, tempfile.TemporaryDirectory() as folder:
+    with single_process_world(RunConfig()) as world, tempfile.TemporaryDirectory() as folder:
         workload = workload_for(world.compute, arguments.quick)
         compute = world.compute
         source = workload.model(Path(folder), compute)

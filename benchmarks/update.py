@@ -22,9 +22,9 @@ from benchmarks.workload import QUICK, Workload, workload_for
 from tango_fast.config.schema import AlgorithmConfig, RoleConfig, RunConfig
 from tango_fast.model.packing import pack
 from tango_fast.records import Group
-from tango_fast.runtime.distributed import World, alone
+from tango_fast.runtime.distributed import World, single_process_world
 from tango_fast.runtime.trace import Trace
-from tango_fast.trainer.micro_batches import balance
+from tango_fast.trainer.micro_batches import balance_micro_batches
 from tango_fast.trainer.policy import Policy
 from tango_fast.trainer.update import Update
 
@@ -101,13 +101,17 @@ def flops(variant: Variant, policy: Policy, budget: int, cycle: Sequence[Sequenc
         variant.run(policy, budget, *cycle)
     matmuls = matmul_flops(counter)
     if variant.update is our_update:
-        batches = [pack(batch) for groups in cycle for (batch,) in balance(groups, 1, budget, policy.shape.pair_cost)]
+        batches = [
+            pack(batch)
+            for groups in cycle
+            for (batch,) in balance_micro_batches(groups, 1, budget, policy.model_info.pair_cost)
+        ]
         pairs = sum(int((batch.positions + 1).sum()) for batch in batches)
     else:
         lengths = [len(g.prompt) + len(response) for groups in cycle for g in groups for response in g.responses]
         pairs = sum(n * (n + 1) // 2 for n in lengths)
     config = policy.source.config
-    pair = 4 * config.num_hidden_layers * config.num_attention_heads * policy.shape.head_dim
+    pair = 4 * config.num_hidden_layers * config.num_attention_heads * policy.model_info.head_dim
     return matmuls + variant.attention_passes * pairs * pair
 
 
@@ -199,7 +203,7 @@ def measure(world: World, workload: Workload, folder: Path) -> dict[str, Any]:
 
 def main() -> None:
     arguments = harness.argument_parser(__doc__).parse_args()
-    with alone(RunConfig()) as world, tempfile.TemporaryDirectory() as folder:
+    with single_process_world(RunConfig()) as world, tempfile.TemporaryDirectory() as folder:
         workload = workload_for(world.compute, arguments.quick)
         figures = measure(world, workload, Path(folder))
     title = f"A 3:1 cycle: {workload.name}, {workload.problems} problems a batch, lengths x {workload.scale:.3g}"

@@ -13,13 +13,13 @@ from tango_fast.config.schema import Config, Role
 from tango_fast.model.find import QWEN_1_5B, dimensions, find_model
 from tango_fast.model.source import ModelSource
 from tango_fast.model.synthetic import write_random_model
-from tango_fast.planning.memory import lengths_of
+from tango_fast.planning.memory import expected_lengths
 from tango_fast.records import Completion, Group, Request, Response, Tokens
 from tango_fast.rollout.episodes import Sampler
 from tango_fast.runtime.devices import Compute
 
 GROUP_SIZE = 5
-TEMPLATE_TOKENS = {role: lengths_of(Config(), role).template for role in Config().roles}  # of the shipped ones
+TEMPLATE_TOKENS = {role: expected_lengths(Config(), role).template for role in Config().roles}  # of the shipped ones
 # Log-normal (μ, σ), fitted to the token counts of ProcessBench's 1,790 solutions by 7B and 8B models.
 PROBLEM = (4.20, 0.66)
 SOLUTION = (6.40, 0.57)
@@ -46,7 +46,7 @@ class Workload:
         for role, settings in Config().roles.items():
             limits = {key: getattr(settings, key) for key in ("max_prompt_tokens", "max_response_tokens")}
             values |= {f"{role}.{key}": round(limit * self.scale) for key, limit in limits.items()}
-        return Config().changed(values)
+        return Config().with_overrides(values)
 
     def lengths(self, fit: tuple[float, float], count: int, rng: np.random.Generator) -> list[int]:
         """Evenly spaced quantiles, shuffled, so that even a small batch has the right mean and tail."""

@@ -139,7 +139,9 @@ def _config(models: Models, given: Settings | None = None, scores: bool = False)
     given = given or {}
     # `dataclasses.replace` checks nothing, so a Config is validated again.
     return (
-        build_config(asdict(models.changed(given))) if isinstance(models, Config) else config_for(models, given, scores)
+        build_config(asdict(models.with_overrides(given)))
+        if isinstance(models, Config)
+        else config_for(models, given, scores)
     )
 
 

@@ -14,9 +14,9 @@ from typing import NoReturn
 
 from tango_fast.config.load import build_config, parse_overrides, read_values
 from tango_fast.config.schema import VERSION, Config, EngineConfig, RunConfig, Settings
-from tango_fast.errors import InputError, RunError, Stopped, error_for, error_line, exit_status, show_log
-from tango_fast.runtime.processes import importing, under_torchrun
-from tango_fast.runtime.signals import listening
+from tango_fast.errors import InputError, RunError, Stopped, configure_logging, error_for, error_line, exit_status
+from tango_fast.runtime.processes import fast_imports, under_torchrun
+from tango_fast.runtime.signals import handling_signals
 
 
 class _Parser(ArgumentParser):
@@ -139,7 +139,7 @@ def _run(a: Namespace) -> None:
             with cluster_job(RunConfig()):  # The other nodes may have a sound config, and would wait for this one.
                 raise
         raise
-    with importing():
+    with fast_imports():
         command = _command(a, values, config)
     command()
 
@@ -219,9 +219,9 @@ def _leave(message: str, status: int) -> NoReturn:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    show_log()
+    configure_logging()
     try:
-        with listening(signal.SIGTERM, signal.SIGHUP, exits=True):
+        with handling_signals(signal.SIGTERM, signal.SIGHUP, exits=True):
             _run(_parse(argv))
     except (InputError, RunError) as error:
         _leave(error_line(error), exit_status(error))

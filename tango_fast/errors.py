@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 log = logging.getLogger("tango_fast")
-progress = log.getChild("progress")  # of a long wait, which `noting` never holds back
+progress_log = log.getChild("progress")  # of a long wait, which `collect_log_messages` never holds back
 
 
 class InputError(Exception):
@@ -44,7 +44,7 @@ def first_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0]
 
 
-def described(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     return f"{type(error).__name__}: {first_line(error)}"
 
 
@@ -71,18 +71,18 @@ def warn(message: str, *arguments: object) -> None:
     log.warning(f"warning: {message}", *arguments)
 
 
-class Note(NamedTuple):
+class LogMessage(NamedTuple):
     level: int
     text: str
 
 
 @contextmanager
-def noting(hold: bool = True) -> Iterator[list[Note]]:
-    """Collects what is logged. Held notes are for `show`, once nothing is wrong, so that an error stands alone."""
-    notes: list[Note] = []
+def collect_log_messages(hold: bool = True) -> Iterator[list[LogMessage]]:
+    """Collect what is logged. With `hold` it is not printed, so that an error can stand alone."""
+    notes: list[LogMessage] = []
 
     def note(record: logging.LogRecord) -> bool:
-        notes.append(Note(record.levelno, record.getMessage()))
+        notes.append(LogMessage(record.levelno, record.getMessage()))
         return not hold
 
     log.filters.insert(0, note)
@@ -92,12 +92,12 @@ def noting(hold: bool = True) -> Iterator[list[Note]]:
         log.removeFilter(note)
 
 
-def show(notes: Iterable[Note]) -> None:
+def log_messages(notes: Iterable[LogMessage]) -> None:
     for level, text in dict.fromkeys(notes):
         log.log(level, "%s", text)
 
 
-def show_log() -> None:
+def configure_logging() -> None:
     """For the command line and the processes that it starts."""
     logging.basicConfig(format="%(message)s")
     log.setLevel(logging.INFO)

@@ -12,7 +12,7 @@ from tango_fast.config.schema import Role
 Tokens = NDArray[np.int32]
 StepLabels = tuple[bool | None, ...]  # the truth about each step of a solution; None where it is not known
 Rating = float | tuple[float, ...] | None  # a reward model's, of a solution or of each step; None if it is too long
-FAILED = ("timeout", "error")  # the statuses of a call that gave no grade
+FAILED_STATUSES = ("timeout", "error")  # the statuses of a call that gave no grade
 NEEDS_CORRECT = (
     "and on such a scale the score does not tell which solutions are right: return a dict with `correct`, as in "
     '{"score": 7.0, "correct": False}'
@@ -86,7 +86,7 @@ class Grade:
     @property
     def known(self) -> bool:
         """Return whether the call succeeded. If it did not, neither `reward` nor `correct` means anything."""
-        return self.status not in FAILED
+        return self.status not in FAILED_STATUSES
 
     @property
     def is_ambiguous(self) -> bool:
@@ -147,7 +147,7 @@ class Episode:
 
 
 @dataclass(frozen=True)
-class Arrivals:
+class FinishedEpisodes:
     """The episodes of a step that have finished since the last round."""
 
     episodes: Sequence[Episode]
@@ -155,10 +155,10 @@ class Arrivals:
     dropped: Sequence[Episode] = ()  # sampled and graded, but not kept for the batch
 
     @staticmethod
-    def pooled(ranks: Sequence["Arrivals"]) -> "Arrivals":
+    def pooled(ranks: Sequence["FinishedEpisodes"]) -> "FinishedEpisodes":
         labels = dict(sorted(item for rank in ranks for item in (rank.labels or {}).items()))
         known = all(rank.labels is not None for rank in ranks)
-        return Arrivals(
+        return FinishedEpisodes(
             [episode for rank in ranks for episode in rank.episodes],
             labels if known else None,
             [episode for rank in ranks for episode in rank.dropped],
@@ -193,7 +193,7 @@ class Group:
     step_weight: float = 1.0  # on A_step
 
 
-class Credit(NamedTuple):
+class AdvantageParams(NamedTuple):
     """A response's A_out, and the normalisation of its step rewards (see `step_advantages`)."""
 
     outcome: float
@@ -213,7 +213,7 @@ class StepPlan:
 
 
 @dataclass(frozen=True)
-class Position:
+class DataPosition:
     """How far a run has come. It cannot be worked out from the step, since a resume may change the settings."""
 
     step: int = 0
@@ -222,7 +222,7 @@ class Position:
     generator_updates: int = 0
 
 
-START = Position()
+START_POSITION = DataPosition()
 
 
 @dataclass(frozen=True)
@@ -268,7 +268,7 @@ class StepResult:
     dropped: Sequence[Episode] = ()
     scorer_figures: Mapping[str, float | None] = field(default_factory=dict)
     groups: Sequence[Group] = ()  # that were trained on
-    credit: Mapping[Response, Credit] = field(default_factory=dict)
+    credit: Mapping[Response, AdvantageParams] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

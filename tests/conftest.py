@@ -63,7 +63,7 @@ def models(tmp_path_factory):
 def world():
     from support import CPU
 
-    from tango_fast.runtime.distributed import alone
+    from tango_fast.runtime.distributed import single_process_world
 
-    with alone(CPU) as world:
+    with single_process_world(CPU) as world:
         yield world

@@ -127,7 +127,7 @@ def _become_a_worker(asker):
 
 if __name__ == "__main__":
     signal.pthread_sigmask(signal.SIG_BLOCK, processes.STOPS)
-    with processes.importing():
+    with processes.fast_imports():
         import tango_fast.commands.startup.launch  # noqa: F401
     install()
     _become_a_worker(socket.socket(fileno=int(sys.argv[1])))

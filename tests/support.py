@@ -10,11 +10,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tango_fast.commands.startup.launch import make_builtin_models, prepare
-from tango_fast.commands.startup.preflight import builtin_folder, warmed
+from tango_fast.commands.startup.preflight import builtin_folder, warm_start_folders
 from tango_fast.config.load import load_config
 from tango_fast.config.schema import Config, GradingConfig, RunConfig
-from tango_fast.data.load import Needs, load_problems
-from tango_fast.errors import log, noting
+from tango_fast.data.load import RequiredColumns, load_problems
+from tango_fast.errors import collect_log_messages, log
 from tango_fast.grading.graders import Graders
 from tango_fast.model.origin import Origin
 from tango_fast.model.synthetic import random_model, tiny_tokenizer
@@ -196,7 +196,7 @@ def alive(pid):
 
 def cached_model(role):
     make_builtin_models()
-    return warmed(builtin_folder())[role]
+    return warm_start_folders(builtin_folder())[role]
 
 
 def prepared(config, command="train"):
@@ -210,7 +210,7 @@ def logged():
     level = log.level
     log.setLevel("INFO")
     try:
-        with noting() as notes:
+        with collect_log_messages() as notes:
             yield texts
     finally:
         log.setLevel(level)
@@ -224,7 +224,7 @@ def notes_of(config):
 
 def problems_and_notes(data, gold="required"):
     with logged() as notes:
-        problems = load_problems(Config(data=data), Needs(gold))
+        problems = load_problems(Config(data=data), RequiredColumns(gold))
     return problems, notes
 
 

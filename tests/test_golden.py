@@ -8,7 +8,7 @@ import pytest
 import torch
 from support import DEVICE, completion, read_jsonl
 
-from tango_fast.algorithm.advantages import assign_credit, token_advantages
+from tango_fast.algorithm.advantages import advantage_params, token_advantages
 from tango_fast.algorithm.rewards import ClassAverages
 from tango_fast.algorithm.schedule import alpha_at
 from tango_fast.records import Group, Response
@@ -40,7 +40,7 @@ def test_advantages(case, backend):
         )
         groups.append(Group(index, completion([0]).tokens, tuple(responses)))
     responses = [response for group in groups for response in group.responses]
-    found = token_advantages(responses, assign_credit(groups, case["estimator"]), case["alpha"], DEVICE, backend)
+    found = token_advantages(responses, advantage_params(groups, case["estimator"]), case["alpha"], DEVICE, backend)
     close(found, [value for sample in samples for value in sample["advantages"]])
 
 

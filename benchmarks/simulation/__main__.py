@@ -15,13 +15,13 @@ from benchmarks.simulation.bound import critical_path
 from benchmarks.simulation.cluster import Cluster
 from tango_fast.config.load import build_config
 from tango_fast.config.schema import ROLES
-from tango_fast.model.find import find_shape
-from tango_fast.planning.advice import fitting_plan
+from tango_fast.model.find import find_model_info
+from tango_fast.planning.advice import require_fitting_plan
 from tango_fast.planning.memory import GIB, Hardware
 
 RANKS = (8, 16, 32)
 NETWORK_GBIT = 2560  # eight 400 Gbit cards a node, at four fifths of their rate
-_SHAPES = dict.fromkeys(ROLES, find_shape("Qwen/Qwen2.5-7B"))
+_SHAPES = dict.fromkeys(ROLES, find_model_info("Qwen/Qwen2.5-7B"))
 
 
 def simulate(
@@ -36,9 +36,9 @@ def simulate(
     """The verifier's step comes first, so that it shares its wake with the next, as in the middle of a run."""
     schedule = {"verifier_warmup": 1, "mode": mode, "steps_per_wake": per_wake}
     memory = {"sharing": sharing, "network_gbit": NETWORK_GBIT}
-    config = build_config({"run.steps": steps, "schedule": schedule, "memory": memory}).changed(changes or {})
+    config = build_config({"run.steps": steps, "schedule": schedule, "memory": memory}).with_overrides(changes or {})
     hardware = Hardware(ranks, min(ranks, 8), 80 * GIB, 2**40, concurrent=mps)
-    plan = fitting_plan(config, _SHAPES, hardware)
+    plan = require_fitting_plan(config, _SHAPES, hardware)
     cluster = Cluster(config, _SHAPES, hardware, plan=plan.plan)
     first, *_ = everyone = cluster.run()
     bound = max(0 if mps else max(rank.ledger.work for rank in everyone), critical_path(cluster, first.results))

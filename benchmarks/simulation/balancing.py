@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from tango_fast.records import Group
-from tango_fast.trainer.micro_batches import Round, balance
+from tango_fast.trainer.micro_batches import Round, balance_micro_batches
 
 
 class SharedBalance:
@@ -17,7 +17,7 @@ class SharedBalance:
     def __call__(self, groups: Sequence[Group], *sizes: Any) -> list[Round]:
         key = (tuple(tuple(response.completion for response in group.responses) for group in groups), sizes)
         if key not in self._answers:
-            self._answers[key] = balance(groups, *sizes)
+            self._answers[key] = balance_micro_batches(groups, *sizes)
             return self._answers[key]
         # The ranks share the completions, but each has made its own groups and responses of them.
         whole = dict(zip(key[0], groups, strict=True))

@@ -18,7 +18,7 @@ from tango_fast.algorithm.rewards import ClassAverages
 from tango_fast.algorithm.schedule import batch_rows
 from tango_fast.commands.plan_scripted import PROBLEMS, Script, ScriptedPrompter
 from tango_fast.config.schema import Config, Role, RunConfig
-from tango_fast.model.shape import Shape
+from tango_fast.model.info import ModelInfo
 from tango_fast.plan import Plan
 from tango_fast.planning.choose import make_plan
 from tango_fast.planning.memory import Footprint, Hardware, Lengths
@@ -26,7 +26,7 @@ from tango_fast.records import Grade, Problem, StepResult
 from tango_fast.rollout.colocate import Colocator
 from tango_fast.rollout.episodes import RolloutWorkers, Sampler
 from tango_fast.rollout.manager import RolloutManager
-from tango_fast.rollout.step import Scheduler
+from tango_fast.rollout.step import Trainer
 from tango_fast.runtime.devices import choose_compute
 from tango_fast.runtime.distributed import World
 from tango_fast.runtime.trace import Trace
@@ -51,7 +51,7 @@ class Cluster:
     def __init__(
         self,
         config: Config,
-        shapes: Mapping[Role, Shape],
+        shapes: Mapping[Role, ModelInfo],
         hardware: Hardware,
         scale: float = 1.0,
         script: Script | None = None,
@@ -63,7 +63,7 @@ class Cluster:
         self.clock = Clock()
         self._scale = scale
         self.plan = plan or make_plan(config, shapes, hardware).plan
-        planned = config.changed(self.plan.settings)
+        planned = config.with_overrides(self.plan.settings)
         self.roles = {
             r: Footprint(planned, r, shapes[r], hardware, self.plan.shard_ranks, self.plan.split) for r in config.roles
         }
@@ -117,7 +117,7 @@ class Cluster:
         workers = RolloutWorkers(samplers, graders, VirtualLoop(clock), {})
         rollouts = RolloutManager(config, self.plan, world, colocator, workers, batch_at, trace)
         scorer = (VerifierScorer if config.verifier.enabled else Scorer)(config, ClassAverages())
-        scheduler = Scheduler(config, colocator, rollouts, scorer, trace)
+        scheduler = Trainer(config, colocator, rollouts, scorer, trace)
         began = clock.now
         for step in range(1, config.run.steps + 1):
             result = scheduler.step(step)

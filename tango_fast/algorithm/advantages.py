@@ -1,4 +1,4 @@
-"""The three estimators. Each turns rewards into a Credit; a kernel spreads that over the tokens."""
+"""The three estimators. Each turns rewards into a AdvantageParams; a kernel spreads that over the tokens."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from tango_fast.config.schema import Estimator
-from tango_fast.records import LARGEST_REWARD, Credit, Group, Response
+from tango_fast.records import LARGEST_REWARD, AdvantageParams, Group, Response
 from tango_fast.runtime.devices import upload
-from tango_fast.runtime.functions import by_name
+from tango_fast.runtime.functions import call_with_requested_arguments
 from tango_kernels import Backend, step_advantages
 
 RLOO_STEP_GAIN = 10
@@ -23,9 +23,11 @@ def needs_whole_batch(estimator: Estimator) -> bool:
     return estimator == "reinforce_pp"
 
 
-def assign_credit(groups: Sequence[Group], estimator: Estimator, by_std: bool = True) -> dict[Response, Credit]:
+def advantage_params(
+    groups: Sequence[Group], estimator: Estimator, by_std: bool = True
+) -> dict[Response, AdvantageParams]:
     """A reward model's token rewards are summed into a second outcome, which is normalised apart and is A_step."""
-    nothing = {response: Credit(0.0, 0.0, 0.0) for group in groups for response in group.responses}
+    nothing = {response: AdvantageParams(0.0, 0.0, 0.0) for group in groups for response in group.responses}
     # A group in which every call failed has no reward, so it must not move the batch's baseline.
     groups = [group for group in groups if not all(response.failed for response in group.responses)]
     credit = _of_outcomes_and_steps(groups, estimator, by_std)
@@ -37,14 +39,14 @@ def assign_credit(groups: Sequence[Group], estimator: Estimator, by_std: bool = 
     scored_groups = [replace(group, responses=tuple(scored[each] for each in group.responses)) for group in groups]
     second = _of_outcomes_and_steps(scored_groups, estimator, by_std)
     return nothing | {
-        response: Credit(first.outcome, centre=0.0, scale=0.0, offset=second[scored[response]].outcome)
+        response: AdvantageParams(first.outcome, centre=0.0, scale=0.0, offset=second[scored[response]].outcome)
         for response, first in credit.items()
     }
 
 
 def _of_outcomes_and_steps(
     groups: Sequence[Group], estimator: Estimator, by_std: bool = True
-) -> dict[Response, Credit]:
+) -> dict[Response, AdvantageParams]:
     if estimator == "reinforce_pp":
         return _whitened(groups)
     credit = {}
@@ -54,13 +56,13 @@ def _of_outcomes_and_steps(
         centre, step_scale = _group_normaliser(step_rewards, estimator, by_std)
         step_scale *= group.step_weight * (RLOO_STEP_GAIN if estimator == "rloo" else 1)
         for response in group.responses:
-            credit[response] = Credit((response.reward - mean) * scale, centre, step_scale)
+            credit[response] = AdvantageParams((response.reward - mean) * scale, centre, step_scale)
     return credit
 
 
 def token_advantages(
     responses: Sequence[Response],
-    credit: Mapping[Response, Credit],
+    credit: Mapping[Response, AdvantageParams],
     alpha: float,
     device: torch.device,
     backend: Backend,
@@ -78,7 +80,7 @@ def token_advantages(
     return torch.where(on_tokens, advantages.clamp(max=0), advantages)
 
 
-def with_own_advantages(group: Group, function: Callable[..., object], alpha: float) -> Group:
+def with_custom_advantages(group: Group, function: Callable[..., object], alpha: float) -> Group:
     """A user's estimator, on one group of M responses padded to T tokens."""
     lengths = torch.tensor([len(response) for response in group.responses])
     mask = torch.arange(int(lengths.max())) < lengths[:, None]
@@ -91,7 +93,7 @@ def with_own_advantages(group: Group, function: Callable[..., object], alpha: fl
             row.index_add_(0, ends, torch.from_numpy(_step_rewards(response).mean(1) * group.step_weight))
     rewards = torch.tensor([response.reward for response in group.responses], dtype=torch.float64)
     offered = {"rewards": rewards, "token_rewards": on_tokens, "mask": mask, "alpha": alpha}
-    found = torch.as_tensor(by_name(function, offered))
+    found = torch.as_tensor(call_with_requested_arguments(function, offered))
     if found.shape not in (mask.shape, rewards.shape):
         raise ValueError(
             f"it returned the shape {list(found.shape)}, where {list(rewards.shape)} or {list(mask.shape)} is needed"
@@ -103,21 +105,21 @@ def with_own_advantages(group: Group, function: Callable[..., object], alpha: fl
     return replace(group, responses=responses)
 
 
-def has_signal(response: Response, credit: Credit, alpha: float) -> bool:
+def has_signal(response: Response, credit: AdvantageParams, alpha: float) -> bool:
     if response.advantages is not None:
         return bool(response.advantages.any())
     return bool((1 - alpha) * credit.outcome or alpha * (credit.scale or credit.offset))
 
 
 def scatter_arguments(
-    responses: Sequence[Response], credit: Mapping[Response, Credit], device: torch.device
+    responses: Sequence[Response], credit: Mapping[Response, AdvantageParams], device: torch.device
 ) -> dict[str, Any]:
     def put(values: object, dtype: type) -> Tensor:
         return upload(np.asarray(values, dtype), device)
 
     token_starts = np.cumsum([0, *map(len, responses)])
     columns = put([credit[response] for response in responses], np.float64).T
-    return dict(zip(Credit._fields, columns, strict=True)) | {
+    return dict(zip(AdvantageParams._fields, columns, strict=True)) | {
         "token_starts": put(token_starts, np.int64),
         "step_starts": put(np.cumsum([0, *(len(response.step_ends) for response in responses)]), np.int64),
         "step_ends": put([end for response in responses for end in response.step_ends], np.int64),
@@ -152,7 +154,7 @@ def _group_normaliser(rewards: Sequence[float], estimator: Estimator, by_std: bo
     return float(np.mean(rewards)), scale
 
 
-def _whitened(groups: Sequence[Group]) -> dict[Response, Credit]:
+def _whitened(groups: Sequence[Group]) -> dict[Response, AdvantageParams]:
     responses = [response for group in groups for response in group.responses]
     if not responses:
         return {}
@@ -165,7 +167,7 @@ def _whitened(groups: Sequence[Group]) -> dict[Response, Credit]:
         run_lengths += np.diff([-1, *response.step_ends, len(response) - 1]).tolist()
     step_mean, step_scale = _token_normaliser(returns, run_lengths)
     step_scale *= groups[0].step_weight  # this estimator verifies all of a step's groups, or none
-    return {r: Credit((r.reward - mean) * scale, 0.0, step_scale, -step_mean * step_scale) for r in responses}
+    return {r: AdvantageParams((r.reward - mean) * scale, 0.0, step_scale, -step_mean * step_scale) for r in responses}
 
 
 def _token_normaliser(values: Sequence[float], repeats: Sequence[int]) -> tuple[float, float]:

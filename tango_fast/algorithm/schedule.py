@@ -12,7 +12,7 @@ import numpy as np
 
 from tango_fast.config.schema import AlphaSchedule, Config, Role
 from tango_fast.errors import RunError
-from tango_fast.records import START, Episode, Position, StepPlan
+from tango_fast.records import START_POSITION, DataPosition, Episode, StepPlan
 
 # Samples wait in host memory until their step, so a wake that could serve the whole run serves this many.
 _MOST_STEPS_A_WAKE = 64
@@ -64,14 +64,14 @@ def plan_step(config: Config, step: int, own_step_rewards: bool = False, update_
         total = _generator_updates(config, config.run.steps) + update_offset - warmup
         alpha = alpha_at(algorithm.alpha_schedule, algorithm.alpha, algorithm.alpha_min, done, max(1, total))
     share = alpha / algorithm.alpha if alpha and algorithm.verify_by_alpha else 1.0
-    verified = bool(alpha) and config.scorer.generative and chance(share, config.run.seed, "verify", step)
+    verified = bool(alpha) and config.scorer.generative and seeded_chance(share, config.run.seed, "verify", step)
     return StepPlan(step, "generator", algorithm.group_size, algorithm.verifications if verified else 0, alpha, share)
 
 
 def kl_coef_at(config: Config, step: int) -> float:
     """At random, since a fixed period would meet the same place of the cycle each time. Its mean is β."""
     share = config.algorithm.reference_share
-    return config.algorithm.kl_coef / share if chance(share, config.run.seed, "reference", step) else 0.0
+    return config.algorithm.kl_coef / share if seeded_chance(share, config.run.seed, "reference", step) else 0.0
 
 
 def lr_at(config: Config, role: Role, step: int, update_offset: int = 0) -> float:
@@ -135,7 +135,7 @@ def derive_seed(*parts: int | str) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
 
 
-def chance(share: float, *parts: int | str) -> bool:
+def seeded_chance(share: float, *parts: int | str) -> bool:
     """True for this share of all the combinations of parts."""
     return derive_seed(*parts) < share * 2**63
 
@@ -159,26 +159,31 @@ def _shares(count: int, weights: Sequence[float]) -> Iterator[int]:
         yield own
 
 
-def _source_places(start: Position, problems: int, weights: Sequence[float]) -> list[int]:
+def _source_places(start: DataPosition, problems: int, weights: Sequence[float]) -> list[int]:
     """Return how far each weighted source has been read, once this many problems have been drawn in all."""
     earlier = chain(start.by_source, repeat(0))
     shares = zip(earlier, _shares(start.problems, weights), _shares(problems, weights), strict=False)
     return [place + now - before for place, before, now in shares]
 
 
-def position_after(config: Config, batch: int, step: int, start: Position = START) -> Position:
+def position_after(config: Config, batch: int, step: int, start: DataPosition = START_POSITION) -> DataPosition:
     """Return the position after a step, for a run that has had this config and batch size since `start`."""
     problems = start.problems + (step - start.step) * batch
     by_source = tuple(_source_places(start, problems, config.data.weights))
-    return Position(step, problems, by_source, _generator_updates(config, step) + update_offset_of(config, start))
+    return DataPosition(step, problems, by_source, _generator_updates(config, step) + update_offset_of(config, start))
 
 
-def update_offset_of(config: Config, start: Position) -> int:
+def update_offset_of(config: Config, start: DataPosition) -> int:
     return start.generator_updates - _generator_updates(config, start.step)
 
 
 def batch_rows(
-    seed: int, step: int, batch: int, rows: int, mixture: Sequence[tuple[int, float]] = (), start: Position = START
+    seed: int,
+    step: int,
+    batch: int,
+    rows: int,
+    mixture: Sequence[tuple[int, float]] = (),
+    start: DataPosition = START_POSITION,
 ) -> list[int]:
     """Return the rows of a step's batch, which go on from `start` whatever the batch size was before it.
 

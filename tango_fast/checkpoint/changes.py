@@ -13,9 +13,9 @@ from tango_fast.checkpoint.store import CheckpointStore
 from tango_fast.config.schema import VERSION, Config
 from tango_fast.data.store import Source
 from tango_fast.errors import InputError
-from tango_fast.grading.worker import names_steps
+from tango_fast.grading.worker import takes_steps
 from tango_fast.runtime import restarts
-from tango_fast.runtime.fingerprints import FunctionPrint
+from tango_fast.runtime.fingerprints import FunctionFingerprint
 from tango_fast.runtime.functions import NO_FUNCTION, FunctionSource
 
 # A model, a template and a function are compared by their contents, so they may move.
@@ -81,7 +81,7 @@ def differences(earlier: RunRecord, now: RunRecord, reward: FunctionSource = NO_
         yield _changed("the command", earlier.command, now.command, Rule.REFUSE)
         return
     yield from _setting_differences(earlier, now)
-    yield from _length_differences(earlier, now, names_steps(reward))
+    yield from _length_differences(earlier, now, takes_steps(reward))
     yield from _data_differences(earlier, now, "data_source" in reward.parameters)
     for key, contents in now.identity.contents.items():
         if key != "data.train" and earlier.identity.contents.get(key, contents) != contents:
@@ -97,9 +97,9 @@ def differences(earlier: RunRecord, now: RunRecord, reward: FunctionSource = NO_
 def _function_differences(earlier: RunRecord, now: RunRecord) -> Iterator[Difference]:
     """Yield the changed functions. Fixing the one that stopped the run may also change code that another shares."""
     stopped = earlier.fault.function if earlier.fault else ""
-    fixed = now.identity.functions.get(stopped, FunctionPrint())
+    fixed = now.identity.functions.get(stopped, FunctionFingerprint())
     for key in sorted({*earlier.identity.functions, *now.identity.functions}):
-        old, new = (record.identity.functions.get(key, FunctionPrint()) for record in (earlier, now))
+        old, new = (record.identity.functions.get(key, FunctionFingerprint()) for record in (earlier, now))
         changed = new.changes_since(old)
         is_shared = old.name == new.name and all(new.parts.get(part, "") == fixed.parts.get(part) for part in changed)
         rule = Rule.ALLOW_AND_RECORD if key == stopped or is_shared else Rule.NEEDS_ALLOW_CHANGES
@@ -170,7 +170,7 @@ def _length_differences(earlier: RunRecord, now: RunRecord, own_step_rewards: bo
             "the learning rate": [lr_at(config, role, step) for step in remaining for role in config.roles],
         }
 
-    before = schedules(now.config.changed({"run.steps": was}))
+    before = schedules(now.config.with_overrides({"run.steps": was}))
     decaying = " and ".join(name for name, values in schedules(now.config).items() if values != before[name])
     text = f"run.steps was {was} and is now {steps}"
     if decaying:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tango_fast.checkpoint import tensors
 from tango_fast.checkpoint.folder import check_empty, template_copy
-from tango_fast.checkpoint.identity import of_model
+from tango_fast.checkpoint.identity import model_fingerprint
 from tango_fast.checkpoint.record import RunRecord, read_record
 from tango_fast.checkpoint.store import CheckpointStore
 from tango_fast.config.schema import BUILTIN, ROLES, Role
@@ -19,9 +19,9 @@ from tango_fast.errors import InputError, log, warn
 from tango_fast.model import lora
 from tango_fast.model.decoder import is_classifier
 from tango_fast.model.find import find_model, with_turn_end
+from tango_fast.model.info import ModelInfo, in_wrapper
 from tango_fast.model.lora import stochastically_rounded
 from tango_fast.model.origin import Origin
-from tango_fast.model.shape import Shape, in_wrapper
 from tango_fast.model.source import ModelSource
 from tango_fast.runtime.files import atomic_folder, read_json
 
@@ -55,7 +55,7 @@ def export(
     if role not in state.optimizer_steps:
         raise InputError(f"the run in {run} had not trained its {role} by step {step}: choose a later --step")
     stage = record.stage_at(step, run)
-    config = stage.config if role in stage.config.roles else stage.config.changed({"verifier.enabled": True})
+    config = stage.config if role in stage.config.roles else stage.config.with_overrides({"verifier.enabled": True})
     record = replace(record, config=config, identity=stage.identity, models=stage.models)
     rank = config.roles[role].lora_rank
     if not merge and not rank:
@@ -63,7 +63,7 @@ def export(
     if role not in stage.templates:
         raise InputError(f"{template_copy(run, role)} is missing: restore it")
     source = _with_tokenizer_code(record, role, model, trust_remote_code)
-    sizes = lora.trained_shapes(Shape(source.config), rank)
+    sizes = lora.trained_shapes(ModelInfo(source.config), rank)
     weights = {name: torch.empty(size) for name, size in sizes.items()}
     tensors.load(store.path(step), {f"{role}/weights/{name}": weight for name, weight in weights.items()})
     origin = Origin(role, stage.templates[role], config, step)
@@ -100,7 +100,7 @@ def _first_model(record: RunRecord, role: Role, moved_to: str | None, trusted: b
     for name in [moved_to] if moved_to else found or [settings.model]:
         source = find_model(name, "--model", trusted, getattr(torch, record.dtype))
         source = with_turn_end(source, settings.chat_arguments) if settings.chat else source
-        if of_model(source) == was or role in record.identity.misread_models:
+        if model_fingerprint(source) == was or role in record.identity.misread_models:
             return source.with_score_head() if role == "verifier" and record.config.scorer.scalar_head else source
     raise InputError(f"{name} is not the model that the {role} started from: give that one as --model")
 
@@ -113,7 +113,7 @@ def _save_whole(
     saved_as = usual if dtype == "auto" else getattr(torch, dtype)
     if saved_as == torch.float32 != usual:
         warn("loaded in bf16, this exact merge loses most of what the adapters learned")
-    for key in Shape(source.config).parameters:
+    for key in ModelInfo(source.config).parameters:
         weight = weights[key] if key in weights else source.read(key).to(computed_in)
         down, up = lora.adapter_names(key)
         adapted = down in weights
@@ -131,7 +131,7 @@ def _save_adapters(source: ModelSource, weights: dict[str, Tensor], out: Path, o
     from peft import LoraConfig
 
     settings = origin.config.roles[origin.role]
-    shape = Shape(source.config)
+    shape = ModelInfo(source.config)
     task = "SEQ_CLS" if is_classifier(source.config) else "CAUSAL_LM"
     named_in_peft = in_wrapper if source.wrapped and task == "CAUSAL_LM" else str
     modules = [named_in_peft(module) for module in lora.targets(shape.skeleton)]

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from tango_fast.config.schema import Role
 from tango_fast.data.store import Problems, Source
-from tango_fast.model.shape import Shape
+from tango_fast.model.info import ModelInfo
 from tango_fast.model.source import ModelSource
 from tango_fast.runtime.files import fingerprint
-from tango_fast.runtime.fingerprints import FunctionPrint
+from tango_fast.runtime.fingerprints import FunctionFingerprint
 
 _BLOCK = 2**20
 _BLOCKS = 64
@@ -22,21 +22,21 @@ class Identity:
     """A fingerprint that an older version did not record is missing here, and is not compared."""
 
     contents: Mapping[str, str]  # of the data, the templates and the models, as they were read
-    functions: Mapping[str, FunctionPrint]
+    functions: Mapping[str, FunctionFingerprint]
     sources: Sequence[Source] = ()
     architectures: Mapping[Role, str] = field(default_factory=dict)
     misread_models: Sequence[Role] = ()  # Those for which an older version's fingerprint cannot be reproduced.
 
 
-def of_data(problems: Problems) -> str:
+def data_fingerprint(problems: Problems) -> str:
     return f"{len(problems)} problems with fingerprint {problems.fingerprint}"
 
 
-def of_text(text: str) -> str:
+def text_fingerprint(text: str) -> str:
     return f"text with fingerprint {fingerprint(text)}"
 
 
-def of_model(source: ModelSource) -> str:
+def model_fingerprint(source: ModelSource) -> str:
     """Fingerprint a model's files. A file over 64 MiB is sampled at 64 places."""
     named = (source.folder / name for name in ("config.json", "tokenizer.json", "chat_template.jinja"))
     digest = hashlib.sha256(json.dumps(source.stop_ids).encode())
@@ -49,9 +49,9 @@ def of_model(source: ModelSource) -> str:
     return f"files with fingerprint {digest.hexdigest()[:16]}"
 
 
-def of_architecture(source: ModelSource, vocabulary: Mapping[str, int]) -> str:
+def architecture_fingerprint(source: ModelSource, vocabulary: Mapping[str, int]) -> str:
     """Describe what gives trained weights their meaning: the kind of model, its shapes and its vocabulary."""
     config = source.config
-    layout = fingerprint(repr((Shape(config).parameters, config.num_attention_heads)))
+    layout = fingerprint(repr((ModelInfo(config).parameters, config.num_attention_heads)))
     tokens = fingerprint(repr(sorted(vocabulary.items())))
     return f"{config.model_type} (shapes {layout[:8]}, vocabulary {tokens[:8]})"

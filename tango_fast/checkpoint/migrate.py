@@ -10,7 +10,7 @@ from typing import Any
 from tango_fast.checkpoint.folder import LAST_FAULT, Row
 from tango_fast.errors import Fault
 from tango_fast.model.adapters import ADAPTER
-from tango_fast.runtime.fingerprints import FunctionPrint, print_in
+from tango_fast.runtime.fingerprints import FunctionFingerprint, print_in
 from tango_fast.runtime.functions import PICKLED
 
 PAID_REPLIES = "arrived.jsonl"
@@ -69,7 +69,7 @@ def _was_misread(old: Mapping[str, Any], role: str) -> bool:
 
 def _functions(
     config: Mapping[str, Mapping[str, str]], command: str, folder: Path
-) -> Iterator[tuple[str, FunctionPrint]]:
+) -> Iterator[tuple[str, FunctionFingerprint]]:
     """Only a reward's source was kept, and only since 0.2. The others are known by their names."""
     for key in {"train": _FUNCTIONS, "distill": ["grading.reward"], "sft": []}[command]:
         table, _, setting = key.partition(".")

@@ -15,7 +15,7 @@ from tango_fast.checkpoint.migrate import migrated
 from tango_fast.checkpoint.store import CheckpointStore
 from tango_fast.config.schema import ROLES, VERSION, Command, Config, Role
 from tango_fast.errors import Fault, InputError, first_line
-from tango_fast.records import START, Position
+from tango_fast.records import START_POSITION, DataPosition
 from tango_fast.runtime.files import write_json
 
 FORMAT = 3
@@ -66,11 +66,11 @@ class RunRecord:
         templates = {role: path.read_text(encoding="utf-8") for role, path in copies.items() if path.exists()}
         return Stage(step, self.config, self.identity, self.models, templates)
 
-    def position_after(self, step: int, start: Position | None) -> Position:
+    def position_after(self, step: int, start: DataPosition | None) -> DataPosition:
         """Return the position after a step. Without `start`, it is that of an older version's checkpoint."""
         config = self.config if start else self.stage_at(step, Path(self.config.run.dir)).config
         batch = config.sft.batch if self.command == "sft" else config.algorithm.problems
-        return position_after(config, batch, step, start or START)
+        return position_after(config, batch, step, start or START_POSITION)
 
 
 def read_record(folder: Path) -> RunRecord:

@@ -26,14 +26,14 @@ from tango_fast.checkpoint.record import Change, RunRecord, earlier_record, read
 from tango_fast.checkpoint.store import SAVED, CheckpointStore, RunState, read_samples
 from tango_fast.checkpoint.tensors import stored_shapes
 from tango_fast.config.schema import ROLES, Config, Role
-from tango_fast.errors import InputError, Note, log, show, warn
+from tango_fast.errors import InputError, LogMessage, log, log_messages, warn
 from tango_fast.evaluation.figures import SUMMARY
+from tango_fast.model.info import Sizes
 from tango_fast.model.origin import step_of
-from tango_fast.model.shape import Sizes
 from tango_fast.records import Completion
 from tango_fast.runtime.distributed import World
-from tango_fast.runtime.files import json_lines, read_json, set_aside, unused, write_text
-from tango_fast.runtime.trace import mend_timeline
+from tango_fast.runtime.files import json_lines, read_json, set_aside, unused_path, write_text
+from tango_fast.runtime.trace import repair_timeline
 
 _HEAD = "lm_head.weight"  # A checkpoint of a model whose head was tied to its embedding has none.
 _SCORING = ("limit", "greedy", "samples", "votes", "temperature")  # the eval keys that change what a figure means
@@ -46,7 +46,7 @@ class Opening:
     record: RunRecord
     changes: Sequence[Difference] = ()  # since the run was last there
     copies: Mapping[str, str] = field(default_factory=dict)  # of the templates, by their files' names
-    notes: Sequence[Note] = ()
+    notes: Sequence[LogMessage] = ()
     weight_shapes: Mapping[Role, Sizes] = field(default_factory=dict)  # that a role with another model would train
 
     def record_after(self, step: int) -> RunRecord:
@@ -62,7 +62,7 @@ class Opening:
             record.write()
             for name, text in self.copies.items():  # so that the trained models stay usable without the first files
                 write_text(Path(record.config.run.dir, name), text)
-            show(self.notes)
+            log_messages(self.notes)
             for change in self.changes:
                 warn("from step %d on, %s", after_step + 1, change.text)
         return record
@@ -133,7 +133,7 @@ def _require_fitting_weights(opening: Opening, start: RunState) -> None:
             )
 
 
-def samples_made_ahead(record: RunRecord, step: int) -> dict[int, Completion]:
+def load_samples_made_ahead(record: RunRecord, step: int) -> dict[int, Completion]:
     """Return what the step's checkpoint had sampled for later steps, unless the sampling has changed since."""
     if any(change.after_step == step and changes_sampling(change.key) for change in record.changes):
         return {}
@@ -154,7 +154,7 @@ def rewind(record: RunRecord, start: RunState) -> None:
     for log_file in filter(Path.exists, (folder / METRICS, folder / SAMPLES, folder / WARNINGS)):
         later = json_lines(row for row in read_log(log_file) if row["step"] > step)
         if later:
-            write_text(unused(log_file), later)
+            write_text(unused_path(log_file), later)
         write_text(log_file, json_lines(row for row in read_log(log_file) if row["step"] <= step))
     for name in start.unwritten_rows.keys() & {METRICS, SAMPLES, WARNINGS}:
         if not any(row["step"] == step for row in read_log(folder / name)):
@@ -167,7 +167,7 @@ def rewind(record: RunRecord, start: RunState) -> None:
         warn("the last attempt ended early: %s", (folder / LAST_FAULT).read_text(encoding="utf-8").strip())
         (folder / LAST_FAULT).unlink()
     if (folder / TRACE).exists():
-        mend_timeline(folder / TRACE)
+        repair_timeline(folder / TRACE)
 
 
 def _set_aside_a_stale_best(record: RunRecord, step: int) -> None:

@@ -18,7 +18,7 @@ from safetensors.numpy import load_file, save_file
 
 from tango_fast.config.schema import Role, RunConfig
 from tango_fast.errors import InputError, TransientError, first_line, log, warn
-from tango_fast.records import START, Completion, Position
+from tango_fast.records import START_POSITION, Completion, DataPosition
 from tango_fast.runtime.files import publish, write_json
 from tango_fast.runtime.progress import run_file_io
 
@@ -37,7 +37,7 @@ class RunState:
     class_averages: tuple[float, float] = (0.0, 0.0)  # right, wrong
     optimizer_steps: Mapping[Role, int] = field(default_factory=dict)
     skipped_in_a_row: Mapping[Role, int] = field(default_factory=dict)
-    position: Position | None = START  # None in a checkpoint of a version before 0.5
+    position: DataPosition | None = START_POSITION  # None in a checkpoint of a version before 0.5
     unwritten_rows: Mapping[str, Sequence[Mapping[str, Any]]] = field(default_factory=dict)  # by the log's name
 
 

@@ -29,9 +29,9 @@ from tango_fast.model.synthetic import random_model, tiny_tokenizer
 from tango_fast.records import Completion, Group, Request, Response
 from tango_fast.runtime.calls import Call, call_all
 from tango_fast.runtime.devices import Compute, describe_machine
-from tango_fast.runtime.distributed import World, alone
+from tango_fast.runtime.distributed import World, single_process_world
 from tango_fast.runtime.files import cache_folder, fingerprint, read_json, write_json
-from tango_fast.runtime.processes import START_TIMEOUTS, outside_torchrun
+from tango_fast.runtime.processes import START_TIMEOUTS, env_without_torchrun
 from tango_fast.runtime.trace import Trace
 from tango_fast.trainer.policy import Policy
 
@@ -154,7 +154,7 @@ def _rounds(
         )
         log = Path(scratch) / "engine.log"
         with (
-            closing(shareable_bucket([policy.shape], compute)) as bucket,
+            closing(shareable_bucket([policy.model_info], compute)) as bucket,
             closing(Engine("engine", spec, bucket, log, Trace())) as engine,
         ):
             try:
@@ -181,7 +181,7 @@ def _round(engine: Engine, policy: Policy, prompt: np.ndarray, seeds: range) -> 
     engine.sleep()
     freed = torch.cuda.mem_get_info()[0] - awake if gpu else 0
     gap, evidence = _compare_and_learn(policy, prompt, completions)
-    cache_bytes = _SAMPLES * 256 * policy.shape.cache_values * compute.dtype.itemsize
+    cache_bytes = _SAMPLES * 256 * policy.model_info.cache_values * compute.dtype.itemsize
     return _Round(gap, evidence, undrafted, freed, cache_bytes)
 
 
@@ -198,7 +198,7 @@ def _compare_and_learn(policy: Policy, prompt: np.ndarray, completions: Sequence
     return gap, evidence_of_bias(expected, batch.targets.cpu(), reported, drafts)
 
 
-def should_try_drafts(config: Config, compute: Compute, engine: EngineKind) -> bool:
+def should_try_speculation(config: Config, compute: Compute, engine: EngineKind) -> bool:
     """Under "auto", drafts are on where their check has passed on this card with these versions."""
     if config.engine.speculation != "auto" or engine != "vllm" or compute.device.type != "cuda":
         return False
@@ -232,9 +232,9 @@ def remembered_fault(config: Config, compute: Compute) -> str:
         return f"their check cannot be kept in {path.parent} ({error.strerror}); set XDG_CACHE_HOME to another folder"
 
 
-def started_with_drafts(start: Callable[[Config], Engine], config: Config) -> Engine:
+def start_with_speculation(start: Callable[[Config], Engine], config: Config) -> Engine:
     """Or without them, since the check's tiny model says nothing of what vLLM supports for this one."""
-    engine = start(config.changed({"engine.speculation": True}))
+    engine = start(config.with_overrides({"engine.speculation": True}))
     try:
         engine.wait_until_started()
     except RunError as error:
@@ -248,12 +248,12 @@ def _check(run: RunConfig, compute: Compute, options: Settings) -> str:
     """In a process of its own, which leaves nothing on the device and needs no other rank."""
     device = {name: value for name, value in child_environment(compute.device).items() if "VISIBLE_DEVICES" in name}
     timeout = 2 * START_TIMEOUTS * run.timeout  # It starts a rank, and then an engine.
-    call = Call("their check", partial(_failed_checks, run, options), outside_torchrun() | device, timeout=timeout)
+    call = Call("their check", partial(_failed_checks, run, options), env_without_torchrun() | device, timeout=timeout)
     return call_all([call])[0]
 
 
 def _failed_checks(run: RunConfig, options: Settings) -> str:
-    with alone(run) as world:
+    with single_process_world(run) as world:
         failed = [check for check in speculation_checks(world, options) if not check.passed]
     if any(check.crash for check in failed):
         raise RunError("; ".join(map(str, failed)))

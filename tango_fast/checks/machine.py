@@ -15,7 +15,7 @@ from tango_fast.engines.client import child_environment
 from tango_fast.engines.spec import EngineKind
 from tango_fast.engines.weight_sync import Bucket, BucketHandle
 from tango_fast.errors import InputError, first_line, warn
-from tango_fast.model.shape import Shape
+from tango_fast.model.info import ModelInfo
 from tango_fast.runtime.calls import Call, call_all
 from tango_fast.runtime.devices import Compute
 from tango_fast.runtime.processes import START_TIMEOUTS
@@ -45,7 +45,7 @@ def require_compiler(compute: Compute, engine: EngineKind) -> None:
     )
 
 
-def shareable_bucket(shapes: Sequence[Shape], compute: Compute, timeout: float = RunConfig.timeout) -> Bucket:
+def shareable_bucket(shapes: Sequence[ModelInfo], compute: Compute, timeout: float = RunConfig.timeout) -> Bucket:
     """Return a weight buffer that an engine's process can read: on the GPU if CUDA IPC works, and else on the host."""
     bucket = Bucket(shapes, compute.dtype, compute.device)
     fault = _ipc_fault(bucket, compute, timeout) if compute.device.type == "cuda" else ""

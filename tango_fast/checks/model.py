@@ -14,7 +14,7 @@ from tango_fast.engines.torch_engine import TorchEngine
 from tango_fast.errors import first_line
 from tango_fast.model.decoder import Unsupported
 from tango_fast.model.find import refusal
-from tango_fast.model.shape import Shape
+from tango_fast.model.info import ModelInfo
 from tango_fast.model.source import ModelSource
 from tango_fast.model.synthetic import POSITIONS, THRESHOLD, miniature, stock_model
 from tango_fast.records import Completion, Request
@@ -29,7 +29,7 @@ _ROUNDING = 1e-6  # of the largest tensor's, for a gradient that is 0, as a key'
 _accepted: set[str] = set()
 
 
-def accept(shape: Shape, role: Role, name: str) -> None:
+def require_supported_model(shape: ModelInfo, role: Role, name: str) -> None:
     """It needs no weights, and takes about a second of a CPU."""
     library = logging.getLogger("transformers")  # it would warn of the miniature's sizes, and of its slow kernels
     level = library.level

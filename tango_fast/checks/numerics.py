@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from tango_fast.algorithm.advantages import assign_credit, token_advantages
-from tango_fast.errors import RunError, described
+from tango_fast.algorithm.advantages import advantage_params, token_advantages
+from tango_fast.errors import RunError, describe_error
 from tango_fast.model.attention import packed_attention
 from tango_fast.model.decoder import Decoder
+from tango_fast.model.info import ModelInfo
 from tango_fast.model.packing import pack
-from tango_fast.model.recurrent import OverTree, uses_fla
-from tango_fast.model.shape import Shape
+from tango_fast.model.recurrent import TreeRecurrence, uses_fla
 from tango_fast.model.synthetic import miniature, stock_model
 from tango_fast.records import Completion, Group, Response, Tokens
 from tango_fast.runtime.devices import Compute, upload
@@ -66,7 +66,7 @@ def numerical_checks(compute: Compute, configs: Sequence[PreTrainedConfig]) -> I
     yield _run("policy loss", *kernels, limit, lambda: _head(compute, fused_loss=True))
     yield _run("step advantages", *kernels, 1e-5, lambda: _scattering(compute))
     for config in {each.to_json_string(): each for each in configs}.values():
-        shape = Shape(config)
+        shape = ModelInfo(config)
         kind = config.model_type
         name = f"attention, {config.num_attention_heads}/{shape.kv_heads} heads of {shape.head_dim}"
         attention = partial(_attention, config.num_attention_heads, shape.kv_heads, shape.head_dim, compute)
@@ -84,7 +84,7 @@ def _run(name: str, path: str, remedy: str, limit: float, compare: Callable[[], 
     try:
         errors = [(found.double() - expected).norm() / expected.norm() for found, expected in compare()]
     except Exception as error:  # a kernel that cannot run here is a finding too
-        return Check(name, path, float("nan"), limit, remedy, described(error))
+        return Check(name, path, float("nan"), limit, remedy, describe_error(error))
     return Check(name, path, torch.stack(errors).max().item(), limit, remedy)
 
 
@@ -138,7 +138,7 @@ def _head(compute: Compute, fused_loss: bool) -> Pairs:
 
 
 def _scattering(compute: Compute) -> Pairs:
-    credit = assign_credit(made_up_groups(_TEMPLATE, _LENGTHS), "grpo")
+    credit = advantage_params(made_up_groups(_TEMPLATE, _LENGTHS), "grpo")
     expected = []
     for response, (outcome, centre, scale, _) in credit.items():
         advantages = torch.full((len(response),), 0.5 * outcome, dtype=torch.float64)
@@ -165,10 +165,10 @@ def _attention(heads: int, kv_heads: int, width: int, compute: Compute) -> Pairs
     )
 
 
-def _decoder(shape: Shape, compute: Compute) -> Pairs:
+def _decoder(shape: ModelInfo, compute: Compute) -> Pairs:
     config = miniature(shape)
     if shape.expert_weights:  # in bf16 a token could go to other experts, so each goes to all
-        config.num_experts_per_tok = round(config.num_experts_per_tok / Shape(config).routed_share)
+        config.num_experts_per_tok = round(config.num_experts_per_tok / ModelInfo(config).routed_share)
     found, expected = against_transformers(stock_model(config), made_up_groups(_TEMPLATE, _LENGTHS), compute)
     mean = expected[LOGPROBS].mean()  # which the vocabulary's size alone would give
     yield found.pop(LOGPROBS) - mean, expected.pop(LOGPROBS) - mean
@@ -193,11 +193,11 @@ def against_transformers(stock: PreTrainedModel, groups: Sequence[Group], comput
     tokens, positions, targets = (upload(each.astype(np.int64), device) for each in ids)
 
     def head(hidden: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-        settings = Shape(stock.config).logit_settings
+        settings = ModelInfo(stock.config).logit_settings
         return token_logprobs(hidden[-len(targets) :], weight, targets, backend=compute.kernels, **settings)
 
     attend = packed_attention(batch.segments, compute)
-    found, _ = ours(tokens, positions, attend, head, OverTree(batch.segments, device))
+    found, _ = ours(tokens, positions, attend, head, TreeRecurrence(batch.segments, device))
     sequences = [(group.prompt, response.completion.tokens) for group in groups for response in group.responses]
     expected = torch.cat([stock_logprobs(stock, *sequence) for sequence in sequences])
     upstream = _random(compute, expected.shape)[0].detach().float()

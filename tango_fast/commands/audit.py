@@ -16,13 +16,13 @@ from statistics import fmean
 import numpy as np
 
 from tango_fast.checkpoint.folder import check_empty, new_folder
-from tango_fast.commands.startup.inputs import made_up_solutions
+from tango_fast.commands.startup.inputs import trial_solutions
 from tango_fast.commands.startup.service import InferenceService
 from tango_fast.config.schema import ROLES, Config
-from tango_fast.data.load import Needs, load_problems
+from tango_fast.data.load import RequiredColumns, load_problems
 from tango_fast.errors import InputError, RunError, log
-from tango_fast.evaluation.cases import Case, load_cases, spread
-from tango_fast.evaluation.client import InferenceClient, request
+from tango_fast.evaluation.cases import Case, evenly_spaced, load_cases
+from tango_fast.evaluation.client import InferenceClient, sampling_request
 from tango_fast.evaluation.figures import SUMMARY
 from tango_fast.evaluation.step_truth import Figure, Tally, step_figures
 from tango_fast.grading.graders import StepLabellers, reward_of
@@ -118,7 +118,7 @@ def _continued(
         room = config.generator.max_response_tokens - len(prefix)
         if room:
             for draw in draws:
-                asked = request(config, "generator", prompt, draw)
+                asked = sampling_request(config, "generator", prompt, draw)
                 if asked:
                     requests[n, draw] = replace(asked, max_tokens=min(room, asked.max_tokens))
     endings = dict(zip(requests, client.ask("generator", list(requests.values())), strict=True))
@@ -145,8 +145,8 @@ def print_audit(config: Config, problems: int, continuations: int, out: Path | N
     check_empty(out)
     reward = reward_of(config)
     with closing(StepLabellers(config)) as labellers:
-        cases = _cases(config, problems, Needs.of(reward, labellers.source))
-        labellers.try_on(made_up_solutions(config, (case.problem for case in cases)))
+        cases = _cases(config, problems, RequiredColumns.of(reward, labellers.source))
+        labellers.try_on(trial_solutions(config, (case.problem for case in cases)))
         with InferenceService.of(config, ROLES, reward).started() as (client, _):
             audited = audit(client, cases, continuations)
         if config.eval.step_labels:
@@ -162,22 +162,22 @@ def print_audit(config: Config, problems: int, continuations: int, out: Path | N
     log.info("every step's worth is in %s", out)
 
 
-def _cases(config: Config, count: int, needs: Needs) -> list[Case]:
+def _cases(config: Config, count: int, needs: RequiredColumns) -> list[Case]:
     """Spread evenly over the benchmarks' problems, or else over the training problems."""
-    cases = load_cases(config.changed({"eval.limit": 0}), needs, config.data.where)
+    cases = load_cases(config.with_overrides({"eval.limit": 0}), needs, config.data.where)
     solvable = (case for case in cases if case.solution is None)
     benchmarks = sorted((list(each) for _, each in groupby(solvable, lambda case: case.benchmark)), key=len)
     held_out: list[Case] = []
     for place, own in enumerate(benchmarks):  # what a small one cannot give goes to the larger
         share = math.ceil((count - len(held_out)) / (len(benchmarks) - place))
-        held_out += [own[n] for n in spread(len(own), share)]
+        held_out += [own[n] for n in evenly_spaced(len(own), share)]
     if held_out:
         return held_out
     if not config.data.train:
         raise InputError("audit has no problems: name a benchmark or a file of problems after the models")
     log.info("no benchmark is named, so the problems are from data.train")
     problems = load_problems(config, needs)
-    return [Case("train", n, problems[n]) for n in spread(len(problems), count)]
+    return [Case("train", n, problems[n]) for n in evenly_spaced(len(problems), count)]
 
 
 def _summary(audited: Sequence[Audited], has_labels: bool, continuations: int) -> AuditSummary:

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from tango_fast.checkpoint.folder import METRICS, RECORD, Row, check_folder, evaluation_folder, new_folder
 from tango_fast.commands.startup.launch import TINY_CONFIG, train, warm_start
-from tango_fast.commands.startup.preflight import warmed
-from tango_fast.config.load import SHIPPED, load_config, parse_overrides
+from tango_fast.commands.startup.preflight import warm_start_folders
+from tango_fast.config.load import SHIPPED_CONFIGS, load_config, parse_overrides
 from tango_fast.data import letters
 from tango_fast.errors import InputError, log
 from tango_fast.evaluation.figures import SUMMARY
@@ -27,17 +27,21 @@ _FIXED = ("data.train", "verifier.enabled", "eval.benchmarks", "verifier.kind", 
 def demo(out: Path | None, seed: int, overrides: Sequence[str]) -> None:
     out = out or _folder(seed)
     asked = parse_overrides(overrides)
-    own = {"run.dir": str(out), "run.seed": seed} | {f"{r}.model": str(m) for r, m in warmed(out / "start").items()}
+    own = {"run.dir": str(out), "run.seed": seed} | {
+        f"{r}.model": str(m) for r, m in warm_start_folders(out / "start").items()
+    }
     fixed = asked.keys() & {*own, *_FIXED}
     if fixed:
         raise InputError(f"the demo sets {min(fixed)} itself: use --out and --seed, or `tango-fast train`")
-    config = load_config(SHIPPED / "demo.toml", own | asked)
-    config = config.changed({"eval.greedy": True})
+    config = load_config(SHIPPED_CONFIGS / "demo.toml", own | asked)
+    config = config.with_overrides({"eval.greedy": True})
     check_folder(out, "--out", SUMMARY, *(() if (out / "start").exists() else (METRICS,)))
 
     if not (out / RECORD).exists():
         log.info("warm-starting two tiny models on a teacher with wrong habits; it takes about a minute")
-        warm_start(TINY_CONFIG.changed({"run.seed": seed, "data.train": f"{letters.NAME}_biased"}), out / "start")
+        warm_start(
+            TINY_CONFIG.with_overrides({"run.seed": seed, "data.train": f"{letters.NAME}_biased"}), out / "start"
+        )
     train(config)
 
     scores = History.read(out).scores

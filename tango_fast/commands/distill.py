@@ -16,7 +16,7 @@ from threading import Event
 
 from tqdm import tqdm
 
-from tango_fast.checkpoint.folder import Row, held
+from tango_fast.checkpoint.folder import Row, lock_run_folder
 from tango_fast.checkpoint.migrate import PAID_REPLIES, paid_replies, was_refused
 from tango_fast.checkpoint.record import read_record
 from tango_fast.commands.distill_endpoint import Reply, unanswered
@@ -27,10 +27,10 @@ from tango_fast.commands.startup.service import InferenceService
 from tango_fast.config.schema import Config
 from tango_fast.errors import Fault, InputError, RunError, Stopped, log, warn
 from tango_fast.grading.graders import Graders
-from tango_fast.grading.worker import needs_gold
+from tango_fast.grading.worker import needs_reference_answer
 from tango_fast.records import NEEDS_CORRECT, Problem, mostly_failed
 from tango_fast.runtime import signals
-from tango_fast.runtime.files import json_lines, set_aside, unused, write_text
+from tango_fast.runtime.files import json_lines, set_aside, unused_path, write_text
 from tango_fast.text.parsing import WELL_FORMED, solution_format, step_texts
 
 _MOST_REFUSALS = 64  # in a row; more are not the rows' fault
@@ -45,7 +45,11 @@ def distill(config: Config) -> None:
     role = config.distill.role
     reward = job.functions["grading.reward"]
     service = None if config.distill.endpoint else InferenceService(config, job.models, reward)
-    with held(folder), signals.listening(*signals.STOPS), closing(Graders(config, job.functions)) as graders:
+    with (
+        lock_run_folder(folder),
+        signals.handling_signals(*signals.STOPS),
+        closing(Graders(config, job.functions)) as graders,
+    ):
         answers = _read_journal(folder / ANSWERS)
         if any(change.key in (*_DECIDE_GRADES, *job.functions) for change in opening.changes):
             answers = _match_to_problems(answers, job, folder)
@@ -115,7 +119,7 @@ def _match_to_problems(answers: Mapping[int, Row], job: Job, folder: Path) -> di
         if rows:
             matched[index] = rows.popleft()
     if matched != answers:
-        write_text(unused(folder / ANSWERS), json_lines(answers.values()))
+        write_text(unused_path(folder / ANSWERS), json_lines(answers.values()))
         if (folder / PAID_REPLIES).exists():  # It knows its rows only by their numbers.
             set_aside(folder / PAID_REPLIES)
     matched = {index: row | {"index": index, "regrade": True} for index, row in matched.items()}
@@ -198,7 +202,11 @@ def _row(config: Config, graders: Graders, index: int, problem: Problem, reply: 
     style = config.generator.step_style
     solving = config.distill.role == "generator"
     solution = graders.cut(reply.text).result() if solving else problem.solution
-    grade = graders.submit(problem, solution).result() if problem.answer or not needs_gold(graders.source) else None
+    grade = (
+        graders.submit(problem, solution).result()
+        if problem.answer or not needs_reference_answer(graders.source)
+        else None
+    )
     row: Row = {"index": index, "question": problem.question, "answer": problem.answer, "response": solution}
     row["truncated"] = reply.truncated
     failed = "grading.reward" if grade and not grade.known else ""

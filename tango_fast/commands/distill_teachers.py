@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tango_fast.commands.distill_endpoint import Endpoint, Reply
 from tango_fast.commands.startup.service import InferenceService
 from tango_fast.config.schema import Config
-from tango_fast.evaluation.client import request
+from tango_fast.evaluation.client import sampling_request
 from tango_fast.records import Completion, Problem
 
 _AHEAD = 4  # loads of requests in flight, so that one long answer leaves no engine idle
@@ -36,7 +36,7 @@ def local_teacher(config: Config, service: InferenceService, live_requests: int)
                 if solving
                 else prompter.ask_to_verify(problem.question, problem.solution)
             )
-            asked = request(config, role, prompt, index)
+            asked = sampling_request(config, role, prompt, index)
             reply = Future[Reply]()
 
             def read(sampled: Future[Completion]) -> None:

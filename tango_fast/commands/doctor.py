@@ -14,7 +14,7 @@ from tango_fast.commands.startup.preflight import choose_engine
 from tango_fast.config.schema import EngineConfig, RunConfig
 from tango_fast.errors import RunError
 from tango_fast.runtime.devices import describe_machine
-from tango_fast.runtime.distributed import alone
+from tango_fast.runtime.distributed import single_process_world
 
 # Query heads and key heads, of a real model of each family.
 _HEADS = {
@@ -35,7 +35,7 @@ def doctor(engine: EngineConfig, as_json: bool) -> None:
         )
         for kind, (heads, kv) in _HEADS.items()
     ]
-    with alone(RunConfig()) as world:
+    with single_process_world(RunConfig()) as world:
         kind = choose_engine(engine, world.compute)
         require_compiler(world.compute, kind)
         machine = describe_machine(world.compute.device)

@@ -11,11 +11,11 @@ from tango_fast.checkpoint.folder import check_empty, new_folder
 from tango_fast.commands.startup.inputs import try_reward_on_benchmarks
 from tango_fast.commands.startup.service import InferenceService
 from tango_fast.config.schema import Config, PaperRow, Role
-from tango_fast.data.load import Needs
-from tango_fast.errors import InputError, log, noting, show
-from tango_fast.evaluation.cases import MEANS, load_cases, published
+from tango_fast.data.load import RequiredColumns
+from tango_fast.errors import InputError, collect_log_messages, log, log_messages
+from tango_fast.evaluation.cases import MEANS, load_cases, published_scores
 from tango_fast.evaluation.figures import Summary, save_evaluation, summary_of
-from tango_fast.evaluation.scoring import score
+from tango_fast.evaluation.scoring import score_cases
 from tango_fast.grading.graders import Graders
 
 _PUBLISHED = ("pass@1", "f1")  # the kinds of figure that the paper gives
@@ -33,18 +33,18 @@ def evaluate(config: Config, out: Path | None) -> Summary:
     if not config.eval.benchmarks:
         raise InputError("no benchmark is named: add some, as in `math out_of_domain processbench` or math500:FILE")
     check_empty(out)
-    with noting() as notes, closing(Graders(config)) as graders:
+    with collect_log_messages() as notes, closing(Graders(config)) as graders:
         reward = graders.source
-        cases = load_cases(config, Needs.of(reward), config.data.where)
+        cases = load_cases(config, RequiredColumns.of(reward), config.data.where)
         if config.grading.reward:
             log.info("answers are graded by %s, not by the benchmarks' own checks", config.grading.reward)
             cases = [replace(case, check="") for case in cases]
         try_reward_on_benchmarks(config, graders, cases)
         roles: set[Role] = {"generator" if case.solution is None else "verifier" for case in cases}
         service = InferenceService.of(config, sorted(roles | {"verifier"} if config.eval.votes else roles), reward)
-    show(notes)
+    log_messages(notes)
     with service.started() as (client, _):
-        rows = score(client, cases)
+        rows = score_cases(client, cases)
     summary = summary_of(config, rows)
     summary.warn_of_missing_scores()
     out = out or new_folder("eval")
@@ -54,7 +54,7 @@ def evaluate(config: Config, out: Path | None) -> Summary:
 
 
 def table(summary: Summary, row: PaperRow) -> Iterator[str]:
-    paper = published(row)
+    paper = published_scores(row)
     benchmarks = summary.benchmarks
 
     def line(name: str, cases: object, kind: str, value: float, interval: str = "") -> str:

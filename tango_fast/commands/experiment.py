@@ -13,9 +13,9 @@ import numpy as np
 from tango_fast.algorithm.schedule import version_at
 from tango_fast.checkpoint.folder import check_folder
 from tango_fast.commands.startup.launch import prepare, run_in_parallel, train, warm_start
-from tango_fast.commands.startup.preflight import check_roles, warmed
+from tango_fast.commands.startup.preflight import check_roles, warm_start_folders
 from tango_fast.config.load import build_config, parse_overrides
-from tango_fast.config.schema import BUILTIN, ROLES, Config, Settings, listed
+from tango_fast.config.schema import BUILTIN, ROLES, Config, Settings, as_tuple
 from tango_fast.config.scorer_kinds import SCORER_KINDS
 from tango_fast.config.unused import unused_settings
 from tango_fast.data import letters
@@ -23,7 +23,7 @@ from tango_fast.errors import InputError
 from tango_fast.reporting.charts import VERIFIER_ACCURACY, History
 from tango_fast.reporting.comparison import TRAINING_ACCURACY, Score, curves_of, plot, table
 from tango_fast.runtime.devices import choose_compute
-from tango_fast.runtime.files import atomic, write_text
+from tango_fast.runtime.files import atomic_file, write_text
 
 _LETTERS_SCORES = {  # each key follows the task's name
     "Generator greedy accuracy": Score("generator", "/pass@1"),
@@ -76,7 +76,7 @@ def experiment(values: Settings, seeds: Sequence[int], names: Sequence[str], def
     )
     for name, arm in arms.items():
         shared = unused_settings(arm, "train").keys() - never_used - overrides[name].keys()
-        arms[name] = arm.changed({key: attrgetter(key)(Config()) for key in shared})
+        arms[name] = arm.with_overrides({key: attrgetter(key)(Config()) for key in shared})
     on_cpu = choose_compute(config.run).device.type == "cpu" and config.run.threads
     at_once = max(1, len(os.sched_getaffinity(0)) // config.run.threads) if on_cpu else 1
 
@@ -84,11 +84,11 @@ def experiment(values: Settings, seeds: Sequence[int], names: Sequence[str], def
     for seed in seeds:
         home = folder / f"seed-{seed}"
         if on_letters:
-            warm_start(config.changed({"run.seed": seed}), home, at_once)  # resumes, and refuses other models
+            warm_start(config.with_overrides({"run.seed": seed}), home, at_once)  # resumes, and refuses other models
         for name, arm in arms.items():
             unchanged = [role for role in ROLES if getattr(arm, role).model == getattr(config, role).model]
-            start = {f"{role}.model": str(warmed(home)[role]) for role in unchanged if on_letters}
-            runs[name].append(arm.changed(start | {"run.seed": seed, "run.dir": str(home / name)}))
+            start = {f"{role}.model": str(warm_start_folders(home)[role]) for role in unchanged if on_letters}
+            runs[name].append(arm.with_overrides(start | {"run.seed": seed, "run.dir": str(home / name)}))
     for configs in runs.values():
         prepare(configs[0], "train")  # so that a mistake in the last arm is told before the first has trained
     run_in_parallel(train, (run for row in zip(*runs.values(), strict=True) for run in row), at_once)
@@ -128,9 +128,9 @@ def _arm(values: Settings, name: str, overrides: Settings) -> Config:
         raise InputError(f"in the arm {name}, {error}") from None
     if arm.scorer.judges_steps or "processbench" not in str(arm.eval.benchmarks):
         return arm
-    words = [word for each in listed(arm.eval.benchmarks) for word in each.split(",")]
+    words = [word for each in as_tuple(arm.eval.benchmarks) for word in each.split(",")]
     kept = tuple(word for word in words if not word.startswith("processbench"))
-    return arm.changed({"eval.benchmarks": kept, "eval.every": arm.eval.every if kept else 0})
+    return arm.with_overrides({"eval.benchmarks": kept, "eval.every": arm.eval.every if kept else 0})
 
 
 def _letters_scores(config: Config) -> dict[str, Score]:
@@ -162,6 +162,6 @@ def _write_results(
     as_text, as_json, as_plot = (folder / name for name in _RESULTS)
     write_text(as_text, text)
     write_text(as_json, json.dumps({"seeds": seeds, "arms": curves}, default=np.ndarray.tolist) + "\n")
-    with atomic(as_plot) as partial:
+    with atomic_file(as_plot) as partial:
         plot(curves, scores).savefig(partial, dpi=100, format="png")
     print(f"{text}The table, its curves and the plot are in {folder}/results.md, .json and .png")

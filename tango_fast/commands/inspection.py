@@ -7,13 +7,13 @@ from contextlib import closing
 from dataclasses import replace
 
 from tango_fast.config.schema import Config
-from tango_fast.data.load import Needs, load_problems, read_problems
-from tango_fast.errors import noting
+from tango_fast.data.load import RequiredColumns, load_problems, read_problems
+from tango_fast.errors import collect_log_messages
 from tango_fast.grading.graders import Graders
 
 
 def print_problems(config: Config) -> None:
-    with noting() as notes:
+    with collect_log_messages() as notes:
         problems = load_problems(config)
     for problem in problems:
         print(json.dumps({"question": problem.question, "answer": problem.answer}))
@@ -23,8 +23,8 @@ def print_problems(config: Config) -> None:
 def print_grades(source: str, config: Config) -> None:
     counts: Counter[str] = Counter()
     with closing(Graders(config)) as graders:
-        needs = replace(Needs.of(graders.source), solution="tags", question=False, every_row=True)
-        with noting() as notes:
+        needs = replace(RequiredColumns.of(graders.source), solution="tags", question=False, every_row=True)
+        with collect_log_messages() as notes:
             cases = list(read_problems(source, config.data, needs))
         for future in [graders.submit(case, case.solution) for case in cases]:
             grade = future.result()

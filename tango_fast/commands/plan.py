@@ -9,16 +9,24 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tango_fast.commands.plan_measure import Measurement, candidates, measure, timed_steps
-from tango_fast.commands.startup.preflight import find_shapes, suited_to_models, this_machine
+from tango_fast.commands.startup.preflight import adjust_defaults_for_models, detect_hardware, find_model_infos
 from tango_fast.config.load import build_config
 from tango_fast.config.schema import Config, Role, Settings
 from tango_fast.config.unused import refuse_unused
 from tango_fast.errors import InputError, RunError, log
 from tango_fast.model.attention import repeats_keys
-from tango_fast.planning.advice import Saving, cautions, fitting_plan, idle_sharing, remedies, savings, shortfall
+from tango_fast.planning.advice import (
+    Saving,
+    cautions,
+    idle_sharing,
+    remedies,
+    require_fitting_plan,
+    savings,
+    shortfall,
+)
 from tango_fast.planning.cards import card_named
 from tango_fast.planning.choose import as_overrides, make_plan, may_split, plan_sampling
-from tango_fast.planning.memory import GIB, Hardware, lengths_of
+from tango_fast.planning.memory import GIB, Hardware, expected_lengths
 from tango_fast.planning.steps import NO_SIGNAL
 from tango_fast.planning.timing import ASSUMED_GBIT
 from tango_fast.runtime.devices import choose_compute, describe_machine
@@ -72,10 +80,10 @@ def print_plan(config: Config, command: str, gpus: int, target: Target, rows: in
     if command != "train":
         role = config.sft.role if command == "sft" else config.distill.role
         models = {role: models[role]}
-    shapes = find_shapes(config, models)
+    shapes = find_model_infos(config, models)
     memory = config.memory
     per_node = min(gpus, target.per_node)
-    config = suited_to_models(config, shapes) if command == "train" else config
+    config = adjust_defaults_for_models(config, shapes) if command == "train" else config
     hardware = Hardware(
         gpus,
         per_node,
@@ -157,7 +165,7 @@ def _trade_lines(trades: Sequence[Saving]) -> Iterator[str]:
 
 
 def _lengths(config: Config) -> str:
-    means = (f"{role}.mean_response_tokens={lengths_of(config, role).response}" for role in config.sampled_roles)
+    means = (f"{role}.mean_response_tokens={expected_lengths(config, role).response}" for role in config.sampled_roles)
     return f"Responses are taken to have {' '.join(means)}; give your own if they differ."
 
 
@@ -165,14 +173,14 @@ def measure_plans(config: Config, gpus: int | None, per_node: int, count: int, a
     if count < 1 or under_torchrun():
         raise InputError("--measure needs --candidates of 1 or more, and starts its own ranks: run it without torchrun")
     compute = choose_compute(config.run)
-    engine, here = this_machine(config)
+    engine, here = detect_hardware(config)
     hardware = here
     gpus = here.ranks if gpus is None else gpus
-    shapes = find_shapes(config, _models(config, gpus, per_node if gpus > here.ranks else gpus))
-    config = suited_to_models(config, shapes)
+    shapes = find_model_infos(config, _models(config, gpus, per_node if gpus > here.ranks else gpus))
+    config = adjust_defaults_for_models(config, shapes)
     if gpus < here.ranks:
-        config = config.changed({"run.processes": gpus})
-        _, hardware = this_machine(config)
+        config = config.with_overrides({"run.processes": gpus})
+        _, hardware = detect_hardware(config)
     elif gpus > here.ranks:  # each rank is taken to have a host like this one's
         node = min(gpus, per_node)
         hardware = replace(here, ranks=gpus, node_ranks=node, host_bytes=here.host_bytes / here.node_ranks * node)
@@ -184,8 +192,8 @@ def measure_plans(config: Config, gpus: int | None, per_node: int, count: int, a
             raise InputError(f"{_NO_SPLIT}: measure it on {gpus} ranks, or set schedule.split=false")
         if may_split(config, hardware):
             left_out = f"{_NO_SPLIT}, so it is left out: `plan --gpus {gpus}` predicts whether it pays."
-        config = config.changed({"schedule.split": False})
-    fitting_plan(config, shapes, hardware)
+        config = config.with_overrides({"schedule.split": False})
+    require_fitting_plan(config, shapes, hardware)
     log.info("%s engine, %s; %s. %s", engine, compute, played, _lengths(config))
     plans = candidates(config, shapes, hardware, count)
     rows = []

@@ -20,12 +20,12 @@ from tango_fast.commands.startup.build import Job, build_trainer
 from tango_fast.config.schema import Config, Role, Settings
 from tango_fast.engines.spec import ACCEPTANCE, EngineKind, longest_draft
 from tango_fast.errors import InputError, RunError
-from tango_fast.model.shape import Shape
-from tango_fast.planning.choose import Forecast, make_plan, may_split, ranked_plans
-from tango_fast.planning.memory import GIB, Hardware, lengths_of
+from tango_fast.model.info import ModelInfo
+from tango_fast.planning.choose import PlanEstimate, make_plan, may_split, ranked_plans
+from tango_fast.planning.memory import GIB, Hardware, expected_lengths
 from tango_fast.records import StepResult
 from tango_fast.runtime.calls import Call, call_all
-from tango_fast.runtime.distributed import World, launch, one_rank_of, process_count
+from tango_fast.runtime.distributed import World, launch, process_count, simulated_rank_world
 
 _SHORT_DRAFTS = 3
 
@@ -37,7 +37,7 @@ class Cycle:
 
 
 class Contender(NamedTuple):
-    forecast: Forecast
+    forecast: PlanEstimate
     drafts: int  # the longest
 
     @property
@@ -62,7 +62,7 @@ class Measurement(NamedTuple):
 def cycling(config: Config) -> Config:
     """A run that is in its cycle from the start, and whose end is far off."""
     warmups = {"schedule.generator_warmup": 0, "schedule.verifier_warmup": config.schedule.verifier_steps}
-    return config.changed(warmups | {"run.steps": max(config.run.steps, 400, 3 * timed_steps(config).stop)})
+    return config.with_overrides(warmups | {"run.steps": max(config.run.steps, 400, 3 * timed_steps(config).stop)})
 
 
 def timed_steps(config: Config) -> range:
@@ -77,7 +77,7 @@ def warm_up_steps(config: Config) -> range:
     return range(1, timed_steps(config).start)
 
 
-def predicted_seconds(config: Config, shapes: Mapping[Role, Shape], hardware: Hardware) -> tuple[float, float]:
+def predicted_seconds(config: Config, shapes: Mapping[Role, ModelInfo], hardware: Hardware) -> tuple[float, float]:
     """Of a measurement's warm-up, and of its timed cycle."""
 
     def total(config: Config, steps: range) -> float:
@@ -85,10 +85,10 @@ def predicted_seconds(config: Config, shapes: Mapping[Role, Shape], hardware: Ha
         return sum(seconds[plan_step(config, step).role] for step in steps)
 
     short = {
-        f"{role}.mean_response_tokens": math.ceil(WARM_UP_SHARE * lengths_of(config, role).response)
+        f"{role}.mean_response_tokens": math.ceil(WARM_UP_SHARE * expected_lengths(config, role).response)
         for role in config.sampled_roles
     }
-    return total(config.changed(short), warm_up_steps(config)), total(config, timed_steps(config))
+    return total(config.with_overrides(short), warm_up_steps(config)), total(config, timed_steps(config))
 
 
 def timed_cycles(world: World, job: Job, script: Script | None = None) -> Generator[Cycle, None, None]:
@@ -135,10 +135,10 @@ def _watching_memory(device: torch.device) -> Iterator[list[int]]:
         ended.set()
 
 
-def candidates(config: Config, shapes: Mapping[Role, Shape], hardware: Hardware, count: int) -> list[Contender]:
+def candidates(config: Config, shapes: Mapping[Role, ModelInfo], hardware: Hardware, count: int) -> list[Contender]:
     """The best plan, and the best that differ from it in split, drafts, sharing, micro-batch or recomputation."""
     may_draft = config.engine.speculation == "auto" and hardware.gpu and hardware.paged_cache
-    config = config.changed({"engine.speculation": may_draft or config.engine.speculation is True})
+    config = config.with_overrides({"engine.speculation": may_draft or config.engine.speculation is True})
     ranked = [forecast.plan for forecast in ranked_plans(config, shapes, hardware) if forecast.fits]
     best = ranked[0]
     fixed = {"schedule.split": best.split, "memory.sharing": best.sharing}
@@ -158,7 +158,7 @@ def candidates(config: Config, shapes: Mapping[Role, Shape], hardware: Hardware,
         fixed | {f"{role}.micro_batch_tokens": budget // 2 for role, budget in budgets.items()},
         fixed | {f"{role}.recompute_layers": 0 for role, settings in trained.items() if settings.recompute_layers < 0},
     ]
-    configs = map(config.changed, changes)
+    configs = map(config.with_overrides, changes)
     found = [
         Contender(make_plan(each, shapes, hardware), longest_draft(each.engine) * (each.engine.speculation is True))
         for each in configs
@@ -171,15 +171,17 @@ def _drafting(config: Config, **options: object) -> dict[str, object]:
 
 
 def measure(
-    config: Config, shapes: Mapping[Role, Shape], engine: EngineKind, contender: Contender, folder: Path
+    config: Config, shapes: Mapping[Role, ModelInfo], engine: EngineKind, contender: Contender, folder: Path
 ) -> Measurement:
     """In a process of its own, so that running out of memory ends only this candidate."""
     forecast = contender.forecast
-    config = cycling(config).changed(forecast.plan.settings | {"run.dir": str(folder), "run.trace": False})
-    config = config.changed({"engine.speculation": bool(contender.drafts)})
+    config = cycling(config).with_overrides(forecast.plan.settings | {"run.dir": str(folder), "run.trace": False})
+    config = config.with_overrides({"engine.speculation": bool(contender.drafts)})
     if contender.drafts:  # random weights repeat nothing, so drafts are accepted at the rates of real solutions
         rates = {"rejection_sample_method": "synthetic", "synthetic_acceptance_rates": ACCEPTANCE[: contender.drafts]}
-        config = config.changed({"engine.vllm": _drafting(config, num_speculative_tokens=contender.drafts, **rates)})
+        config = config.with_overrides(
+            {"engine.vllm": _drafting(config, num_speculative_tokens=contender.drafts, **rates)}
+        )
     warm_up, cycle = predicted_seconds(config, shapes, forecast.hardware)
     predicted = Measurement(contender.settings, round(cycle, 2), round(warm_up, 2), round(forecast.peak / GIB, 2))
     sources = {role: RandomSource.of(shape, folder / role) for role, shape in shapes.items()}
@@ -203,7 +205,9 @@ def _timed(job: Job) -> tuple[float, int]:
     script = Script(config, job.plan.ranks, warm_up_steps(config))
     alone = replace(job.models.forecast, plan=replace(job.plan, ranks=1, shard_ranks=1))
     own = replace(
-        job, config=config.changed({"algorithm.problems": script.problems}), models=replace(job.models, forecast=alone)
+        job,
+        config=config.with_overrides({"algorithm.problems": script.problems}),
+        models=replace(job.models, forecast=alone),
     )
-    with one_rank_of(config.run, job.plan.shard_ranks) as world:
+    with simulated_rank_world(config.run, job.plan.shard_ranks) as world:
         return _seconds_and_peak(world, own, script)

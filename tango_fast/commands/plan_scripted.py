@@ -12,16 +12,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tango_fast.algorithm.schedule import chance, derive_seed, plan_step
+from tango_fast.algorithm.schedule import derive_seed, plan_step, seeded_chance
 from tango_fast.commands.startup.build import Job, Models
 from tango_fast.config.schema import Config, Role
 from tango_fast.data.store import Problems
 from tango_fast.engines.spec import EngineKind
-from tango_fast.model.shape import Shape
+from tango_fast.model.info import ModelInfo
 from tango_fast.model.source import ModelSource
 from tango_fast.model.synthetic import tiny_tokenizer
-from tango_fast.planning.choose import Forecast
-from tango_fast.planning.memory import Lengths, lengths_of
+from tango_fast.planning.choose import PlanEstimate
+from tango_fast.planning.memory import Lengths, expected_lengths
 from tango_fast.records import Completion, Problem, Request, Solution, Tokens, Verdict, Verification
 from tango_fast.rollout.episodes import Sampler
 from tango_fast.text.prompts import Prompter
@@ -34,7 +34,7 @@ class RandomSource(ModelSource):
     """A model with no weight files, and no stop tokens."""
 
     @staticmethod
-    def of(shape: Shape, folder: Path) -> "RandomSource":
+    def of(shape: ModelInfo, folder: Path) -> "RandomSource":
         shape.config.architectures = shape.config.architectures or [shape.architecture]
         shape.config.save_pretrained(folder)
         tiny_tokenizer().save_pretrained(folder)
@@ -75,7 +75,7 @@ class Script:
         self.problems = math.ceil(config.algorithm.problems / played_ranks)  # the first ones, which are sampled
         self._config = config
         self._warm_up = warm_up
-        self._lengths = {role: lengths_of(config, role) for role in config.sampled_roles}
+        self._lengths = {role: expected_lengths(config, role) for role in config.sampled_roles}
         self._tails: dict[tuple[Role, int], dict[int, int]] = {}
 
     def apply(self, samplers: dict[Role, Sampler]) -> None:
@@ -108,7 +108,7 @@ class Script:
         if role == "generator":
             return [derive_seed(seed, step, *place) for place in product(range(count), range(plan.solutions))]
         share = self._config.algorithm.verify_share if plan.role == "generator" else 1
-        verified = [index for index in range(count) if chance(share, seed, "verify", step, index)]
+        verified = [index for index in range(count) if seeded_chance(share, seed, "verify", step, index)]
         places = product(verified, range(plan.solutions), range(plan.verifications))
         return [derive_seed(seed, step, *place) for place in places]
 
@@ -143,10 +143,12 @@ class ScriptedPrompter(Prompter):
         return Verification(completion, "", Verdict((judgement,), judgement, 1.0))
 
 
-def scripted_job(config: Config, sources: Mapping[Role, ModelSource], engine: EngineKind, forecast: Forecast) -> Job:
+def scripted_job(
+    config: Config, sources: Mapping[Role, ModelSource], engine: EngineKind, forecast: PlanEstimate
+) -> Job:
     """The rates leave the weights as they are, and the format score gives every group advantages."""
     still: dict[str, object] = {f"{role}.lr": 1e-30 for role in config.roles}
     still |= {"generator.format_weight": 1.0, "grading.reward": "", "algorithm.keep_accuracy": (0.0, 1.0)}
-    problem_tokens = lengths_of(config, "generator").own
-    prompters = {role: ScriptedPrompter(lengths_of(config, role), problem_tokens) for role in sources}
-    return Job(config.changed(still), Problems.store(PROBLEMS), Models(sources, prompters, engine, forecast))
+    problem_tokens = expected_lengths(config, "generator").own
+    prompters = {role: ScriptedPrompter(expected_lengths(config, role), problem_tokens) for role in sources}
+    return Job(config.with_overrides(still), Problems.store(PROBLEMS), Models(sources, prompters, engine, forecast))

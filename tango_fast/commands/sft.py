@@ -9,12 +9,12 @@ import torch
 from tango_fast.commands.startup.build import Job, load_policy
 from tango_fast.commands.startup.writer import RunWriter
 from tango_fast.errors import InputError
-from tango_fast.records import START, Group, Problem
-from tango_fast.reporting.diagnostics import measured_step
+from tango_fast.records import START_POSITION, Group, Problem
+from tango_fast.reporting.diagnostics import measure_step
 from tango_fast.runtime import signals
 from tango_fast.runtime.distributed import World
-from tango_fast.scorers.reward_model import labelled_text
-from tango_fast.trainer.micro_batches import balance, own_batches
+from tango_fast.scorers.reward_model import labelled_response
+from tango_fast.trainer.micro_batches import balance_micro_batches, micro_batches_for_rank
 from tango_fast.trainer.policy import Policy
 
 
@@ -25,10 +25,10 @@ def take_sft_steps(world: World, job: Job, writer: RunWriter) -> int:
         role, load_policy(world.sharded_over(job.plan.shard_ranks), job, role, with_reference=False)
     )
     for step in writer.steps():
-        examples = job.batch(config.run.seed, step, config.sft.batch, writer.state.position or START)
+        examples = job.batch(config.run.seed, step, config.sft.batch, writer.state.position or START_POSITION)
         rate = policy.settings.lr * rate_share(step, config.run.steps, config.sft.warmup)
         try:
-            with measured_step(world, config.run, step) as measured:
+            with measure_step(world, config.run, step) as measured:
                 figures = sft_step(policy, [encoded(job, each) for each in examples], rate)
         except signals.Interrupted:
             break
@@ -49,7 +49,7 @@ def encoded(job: Job, written: Problem) -> Group:
     else:
         prompt = prompter.ask_to_verify(written.question, written.solution)
     tokens = prompter.as_response(written.solution if role == "generator" else written.verification)
-    return Group(0, prompt, (labelled_text(tokens if written.truncated else np.append(tokens, np.int32(end))),))
+    return Group(0, prompt, (labelled_response(tokens if written.truncated else np.append(tokens, np.int32(end))),))
 
 
 def example_tokens(job: Job, written: Problem) -> int:
@@ -70,8 +70,8 @@ def sft_step(policy: Policy, groups: Sequence[Group], rate: float) -> dict[str, 
     """
     world = policy.world
     total = torch.zeros((), device=world.compute.device)
-    rounds = balance(groups, world.size, policy.plan.micro_batch_tokens, policy.shape.pair_cost)
-    for mine, packed in own_batches(rounds, world.rank, range(world.size)):
+    rounds = balance_micro_batches(groups, world.size, policy.plan.micro_batch_tokens, policy.model_info.pair_cost)
+    for mine, packed in micro_batches_for_rank(rounds, world.rank, range(world.size)):
         _stop_if_asked(world)
         batch = policy.stage(packed)
         # The policy gradient with every advantage 1 is the cross-entropy's gradient.

@@ -13,29 +13,29 @@ import torch
 from tango_fast.checkpoint.folder import BEST, METRICS, TRACE, evaluation_folder, read_log
 from tango_fast.commands.startup.build import Job, build_trainer
 from tango_fast.commands.startup.writer import RunWriter
-from tango_fast.config.schema import Config, listed
+from tango_fast.config.schema import Config, as_tuple
 from tango_fast.errors import Fault, RunError, StepFailed, log
 from tango_fast.evaluation.client import InferenceClient
 from tango_fast.evaluation.figures import save_evaluation, summary_of
-from tango_fast.evaluation.scoring import score
+from tango_fast.evaluation.scoring import score_cases
 from tango_fast.grading.graders import StepLabellers
 from tango_fast.records import Rating, StepResult
-from tango_fast.reporting.diagnostics import measured_step
+from tango_fast.reporting.diagnostics import measure_step
 from tango_fast.reporting.health import Health
 from tango_fast.reporting.metrics import (
     Labelled,
-    learning_figures,
+    learning_metrics,
     sample_rows,
-    source_figures,
-    speed_figures,
-    step_truth_figures,
+    source_metrics,
+    speed_metrics,
+    step_label_metrics,
 )
-from tango_fast.rollout.step import Scheduler
+from tango_fast.rollout.step import Trainer
 from tango_fast.runtime import signals
 from tango_fast.runtime.devices import matmul_rate
 from tango_fast.runtime.distributed import World
 from tango_fast.runtime.files import read_json, write_json
-from tango_fast.runtime.trace import Spent, Trace, append_events
+from tango_fast.runtime.trace import PhaseTimes, Trace, append_events
 
 _GAP_LIMIT = 0.3  # about ten times what rounding to bf16 gives
 
@@ -49,7 +49,7 @@ def take_rl_steps(world: World, job: Job, writer: RunWriter) -> int:
         build_trainer(world, job, writer) as scheduler,
         closing(StepLabellers(config, job.functions.get("eval.step_labels"))) as labellers,
     ):
-        shapes = {role: policy.shape for role, policy in scheduler.colocator.policies.items()}
+        shapes = {role: policy.model_info for role, policy in scheduler.colocator.policies.items()}
         evaluation = PeriodicEval(world, job, scheduler, writer)
 
         def evaluate_if_due(step: int, at_start: bool = False) -> None:
@@ -60,15 +60,15 @@ def take_rl_steps(world: World, job: Job, writer: RunWriter) -> int:
         try:
             evaluate_if_due(writer.state.step, at_start=True)
             for step in writer.steps():
-                with measured_step(world, config.run, step) as measured:
+                with measure_step(world, config.run, step) as measured:
                     result = scheduler.step(step)
 
                 spent = _spent(world, scheduler.trace, writer.folder)
-                row = learning_figures(result) | speed_figures(result, shapes, measured["seconds"], spent, ceiling)
+                row = learning_metrics(result) | speed_metrics(result, shapes, measured["seconds"], spent, ceiling)
                 row |= measured
-                row |= source_figures(result) if len(listed(config.data.train)) > 1 else {}
+                row |= source_metrics(result) if len(as_tuple(config.data.train)) > 1 else {}
                 labelled = _labelled(world, labellers, result) if config.eval.step_labels else None
-                row |= {} if labelled is None else step_truth_figures(labelled)
+                row |= {} if labelled is None else step_label_metrics(labelled)
                 for warning in health.warnings(row) if world.rank == 0 else ():
                     log.warning("%s", warning)
                 log_fault = writer.log(row, list(sample_rows(result, config.log.samples, labelled)))
@@ -108,7 +108,7 @@ def _labelled(world: World, labellers: StepLabellers, result: StepResult) -> Lab
     return {attempt: found[n % world.size][n // world.size] for n, (_, attempt) in enumerate(verified)}
 
 
-def _spent(world: World, trace: Trace, folder: Path) -> list[Spent]:
+def _spent(world: World, trace: Trace, folder: Path) -> list[PhaseTimes]:
     spent = world.gather(trace.take())
     events = [event for rank in spent for event in rank.events]
     if events and world.rank == 0:
@@ -123,7 +123,7 @@ class PeriodicEval:
 
     world: World
     job: Job
-    scheduler: Scheduler
+    scheduler: Trainer
     writer: RunWriter
 
     def is_due(self, step: int, at_start: bool) -> bool:
@@ -145,7 +145,7 @@ class PeriodicEval:
         client = InferenceClient(
             config, self.job.models.prompters, rollouts.workers.graders, partial(rollouts.generate, step), rate
         )
-        rows = list(chain(*self.world.gather(score(client, self.job.cases[self.world.rank :: self.world.size]))))
+        rows = list(chain(*self.world.gather(score_cases(client, self.job.cases[self.world.rank :: self.world.size]))))
         summary = summary_of(config, rows, step)
         if config.checkpoint.best in summary.flat:
             self.writer.stop_if(self._keep_if_best(step, summary.flat[config.checkpoint.best]))

@@ -9,7 +9,7 @@ from dataclasses import asdict
 from tango_fast.checkpoint.folder import Row
 from tango_fast.commands.startup.service import InferenceService
 from tango_fast.config.schema import Config, Role
-from tango_fast.data.load import Needs, check_text, read_problems
+from tango_fast.data.load import RequiredColumns, check_text, read_problems
 from tango_fast.errors import InputError, log
 from tango_fast.evaluation.client import InferenceClient
 from tango_fast.records import Choice, Review
@@ -92,7 +92,7 @@ def print_reviews(config: Config, one: tuple[str, str], file: str | None, votes:
     pairs = [one]
     ids: list[Row] = [{}]
     if file:
-        needs = Needs("unread", row=True, solution=config.generator.step_style, every_row=True)
+        needs = RequiredColumns("unread", row=True, solution=config.generator.step_style, every_row=True)
         rows = list(read_problems(file, config.data, needs))
         pairs = [(each.question, each.solution) for each in rows]
         cells = (json.loads(each.row)["row"] for each in rows)
@@ -103,7 +103,9 @@ def print_reviews(config: Config, one: tuple[str, str], file: str | None, votes:
 
 
 def print_choices(config: Config, one: str, file: str | None, samples: int, votes: int, as_json: bool) -> None:
-    questions = [each.question for each in read_problems(file, config.data, Needs("unread"))] if file else [one]
+    questions = (
+        [each.question for each in read_problems(file, config.data, RequiredColumns("unread"))] if file else [one]
+    )
     for choice in solve(config, questions, samples, votes):
         best = choice.candidates[choice.chosen]
         common = choice.candidates[choice.majority].answer

@@ -20,7 +20,7 @@ from tango_fast.config.schema import (
     STEP_STYLES,
     Config,
     Settings,
-    listed,
+    as_tuple,
 )
 from tango_fast.config.scorer_kinds import GRADE_ALONE, SCORER_KINDS
 from tango_fast.errors import InputError
@@ -35,7 +35,9 @@ _OPEN_TABLES = ("engine.vllm.", "generator.chat_arguments.", "verifier.chat_argu
 Overrides = Settings | Sequence[str]
 
 _PACKAGE = Path(__file__).parents[1]
-SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"  # or a checkout
+SHIPPED_CONFIGS = (
+    _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+)  # or a checkout
 
 
 def load_config(path: str | Path, overrides: Overrides = ()) -> Config:
@@ -49,7 +51,7 @@ def read_values(path: str | Path, overrides: Overrides) -> dict[str, object]:
 
 
 def _find(name: str, folder: Path) -> Path:
-    shipped = {path.stem: path for path in sorted(SHIPPED.glob("*.toml"))}
+    shipped = {path.stem: path for path in sorted(SHIPPED_CONFIGS.glob("*.toml"))}
     path = folder / Path(name).expanduser()
     stem = name.removeprefix("configs/").removesuffix(".toml")
     if os.path.isfile(path):
@@ -106,7 +108,7 @@ def build_config(values: Settings) -> Config:
         rules = (other["msg"].replace("Input", "it") for other in of_key)
         raise InputError(f"{key} = {fault['input']!r}: {', or '.join(dict.fromkeys(rules))}") from None
     if (config.schedule.staleness or config.engine.fp8) and "algorithm.importance_cap" not in values:
-        config = config.changed({"algorithm.importance_cap": OFF_POLICY_CAP})
+        config = config.with_overrides({"algorithm.importance_cap": OFF_POLICY_CAP})
     clash = next(chain(_clashes(config), _scorer_clashes(config), _trade_clashes(config), _split_clashes(config)), None)
     if clash:
         raise InputError(clash)
@@ -164,7 +166,7 @@ def _clashes(config: Config) -> Iterator[str]:
     if config.data.where and not all(config.data.where.partition("=")[:2]):
         yield f"data.where = {config.data.where!r}: write column=value, as in ability=math"
     weights = config.data.weights
-    if weights and (len(weights) != len(listed(config.data.train)) or min(weights) <= 0):
+    if weights and (len(weights) != len(as_tuple(config.data.train)) or min(weights) <= 0):
         yield f"data.weights = {list(weights)}: give one number above 0 for each source of data.train"
     for key, name in config.functions.items():
         if not all(name.rpartition(":")):

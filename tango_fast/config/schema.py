@@ -39,7 +39,7 @@ VERSION = "0.5.0"
 BUILTIN = "builtin:"  # prefix of the models, data and templates that need no download
 
 
-def listed(sources: str | tuple[str, ...]) -> tuple[str, ...]:
+def as_tuple(sources: str | tuple[str, ...]) -> tuple[str, ...]:
     return tuple(filter(None, [sources])) if isinstance(sources, str) else sources
 
 
@@ -390,9 +390,9 @@ class Config(_Table):
         """As it may be stored or shown."""
         # With an @ after a ?, either may be part of a secret, so all that follows the scheme is hidden.
         endpoint = re.sub(r"(?:^(?!\w+://)|(?<=://))(?:.*\?.*@.*|.*(?=@))|(?<=\?).*", "***", self.distill.endpoint)
-        return self.changed({"engine.vllm": _redacted(self.engine.vllm), "distill.endpoint": endpoint})
+        return self.with_overrides({"engine.vllm": _redacted(self.engine.vllm), "distill.endpoint": endpoint})
 
-    def changed(self, values: Settings) -> "Config":
+    def with_overrides(self, values: Settings) -> "Config":
         """A copy with these dotted keys set. The values are not validated."""
         config = self
         for key, value in values.items():

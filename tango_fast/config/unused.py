@@ -76,4 +76,4 @@ def refuse_unused(config: Config, command: Command, stored: Config | None = None
             raise InputError(f"{message}: use that, or set {key}={json.dumps(default)}")
         if value != default and ".lora_" not in key:  # A role that a resume has frozen still has its adapters.
             warn("%s", message)
-    return config.changed({key: attrgetter(key)(stored) for key in unused}) if stored else config
+    return config.with_overrides({key: attrgetter(key)(stored) for key in unused}) if stored else config

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from tango_fast.config.schema import BUILTIN, Config, DataConfig, StepStyle, listed
+from tango_fast.config.schema import BUILTIN, Config, DataConfig, StepStyle, as_tuple
 from tango_fast.data import letters
 from tango_fast.data.choices import Choices
 from tango_fast.data.files import JSON_FORMATS, TABLE_FORMATS, format_of
@@ -21,8 +21,8 @@ from tango_fast.data.sources import read_rows
 from tango_fast.data.splits import with_split
 from tango_fast.data.store import Problems
 from tango_fast.data.tables import DecimalCheck
-from tango_fast.errors import InputError, log, noting, warn
-from tango_fast.grading.worker import needs_gold, needs_row
+from tango_fast.errors import InputError, collect_log_messages, log, warn
+from tango_fast.grading.worker import needs_reference_answer, needs_row
 from tango_fast.records import Problem
 from tango_fast.runtime.functions import FunctionSource
 from tango_fast.text.parsing import as_solution, with_steps
@@ -38,7 +38,7 @@ _BUILT_IN = 20_000  # problems of a built-in task
 
 
 @dataclass(frozen=True)
-class Needs:
+class RequiredColumns:
     """What a command wants of each row."""
 
     gold: Literal["required", "optional", "unread"] = "required"
@@ -51,19 +51,21 @@ class Needs:
     split: str = ""  # the one to read of a source that has several; without it, such a source is refused
 
     @staticmethod
-    def of(reward: FunctionSource, *others: FunctionSource) -> "Needs":
-        return Needs("required" if needs_gold(reward) else "unread", any(map(needs_row, (reward, *others))))
+    def of(reward: FunctionSource, *others: FunctionSource) -> "RequiredColumns":
+        return RequiredColumns(
+            "required" if needs_reference_answer(reward) else "unread", any(map(needs_row, (reward, *others)))
+        )
 
 
-_USUAL = Needs()
-_HELD_OUT = Needs("unread", other_file=True, split="test")
+_USUAL = RequiredColumns()
+_HELD_OUT = RequiredColumns("unread", other_file=True, split="test")
 
 
 class _LeftOut(Exception):
     """A row that is not bad, but is not wanted. The argument is the reason."""
 
 
-def load_problems(config: Config, needs: Needs = _USUAL, fingerprint_rows: bool = True) -> Problems:
+def load_problems(config: Config, needs: RequiredColumns = _USUAL, fingerprint_rows: bool = True) -> Problems:
     """Rows that training never reads are to be no part of a run's identity."""
     data = config.data
     read = _of_every_source(data, partial(read_problems, data=data, needs=replace(needs, split="train")))
@@ -72,8 +74,8 @@ def load_problems(config: Config, needs: Needs = _USUAL, fingerprint_rows: bool 
     log.info(
         "%d problems in all, of which %d repeat an earlier question", len(problems), len(problems) - len(questions)
     )
-    for source in listed(data.held_out):
-        with noting():
+    for source in as_tuple(data.held_out):
+        with collect_log_messages():
             held_out = set(map(_likeness, read_problems(source, replace(data, where=""), _HELD_OUT)))
         log.info("%d of them are also in the held-out %s", sum(questions[held] for held in held_out), source)
     return problems
@@ -83,7 +85,7 @@ def load_examples(config: Config, cut: Callable[[str], str] = str) -> Problems:
     """For `sft`. A verifier's solutions are cut into steps, as `verify` shows them."""
     style = config.generator.step_style
     verifying = config.sft.role == "verifier"
-    needs = Needs("unread", solution=style, verification=verifying, split="train")
+    needs = RequiredColumns("unread", solution=style, verification=verifying, split="train")
 
     def examples(source: str) -> Iterator[Problem]:
         if source in letters.TASKS:
@@ -104,7 +106,7 @@ def load_examples(config: Config, cut: Callable[[str], str] = str) -> Problems:
     return Problems.store(_of_every_source(config.data, examples), learned_from)
 
 
-def load_solutions(config: Config, needs: Needs, cut: Callable[[str], str] = str) -> Problems:
+def load_solutions(config: Config, needs: RequiredColumns, cut: Callable[[str], str] = str) -> Problems:
     """With their golds, for a teacher to verify."""
     style = config.generator.step_style
     needs = replace(needs, solution=style, split="train")
@@ -115,7 +117,7 @@ def load_solutions(config: Config, needs: Needs, cut: Callable[[str], str] = str
 
 def source_names(data: DataConfig) -> list[str]:
     """A file's stem, or the whole path where stems are alike."""
-    sources = [source.removeprefix(BUILTIN) for source in listed(data.train)]
+    sources = [source.removeprefix(BUILTIN) for source in as_tuple(data.train)]
     stems = [
         Path(each).stem if os.path.isfile(os.path.expanduser(each)) else Path(each.partition(":")[0]).name
         for each in sources
@@ -126,7 +128,7 @@ def source_names(data: DataConfig) -> list[str]:
 def _of_every_source(data: DataConfig, read: Callable[[str], Iterator[Problem]]) -> Iterator[Problem]:
     if not data.train:
         raise InputError("data.train is not set: give a file of problems, as in data.train=problems.jsonl")
-    for source, name in zip(listed(data.train), source_names(data), strict=True):
+    for source, name in zip(as_tuple(data.train), source_names(data), strict=True):
         yield from (replace(problem, source=name) for problem in read(source))
 
 
@@ -146,7 +148,7 @@ def _likeness(problem: Problem) -> int:
     return hash(" ".join(problem.question.casefold().split()))
 
 
-def read_problems(source: str, data: DataConfig, needs: Needs = _USUAL) -> Iterator[Problem]:
+def read_problems(source: str, data: DataConfig, needs: RequiredColumns = _USUAL) -> Iterator[Problem]:
     """The one loop over rows. At its end it logs what was read, and what was not."""
     if source in letters.TASKS and not needs.solution:
         yield from letters.TASKS[source].problems("train", _BUILT_IN)
@@ -179,7 +181,7 @@ def read_problems(source: str, data: DataConfig, needs: Needs = _USUAL) -> Itera
 
 
 class _RowReader:
-    def __init__(self, source: str, data: DataConfig, needs: Needs) -> None:
+    def __init__(self, source: str, data: DataConfig, needs: RequiredColumns) -> None:
         self._source = source
         self._data = data
         self._needs = needs
@@ -287,7 +289,7 @@ class _RowReader:
             raise RowError(f"{where} has no {part}: fill it in") if needs.every_row else _LeftOut(_LACKING + part)
 
 
-def _with_solution(problem: Problem, row: Cells, needs: Needs, where: str) -> Problem:
+def _with_solution(problem: Problem, row: Cells, needs: RequiredColumns, where: str) -> Problem:
     name = next((name for name in SOLUTIONS if name in row), "")
     if not name or (needs.verification and "verification" not in row):
         wanted = "a verifier's examples also need verification" if name else f"it needs one of {', '.join(SOLUTIONS)}"

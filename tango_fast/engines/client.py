@@ -18,10 +18,10 @@ from tango_fast.engines.server import Decoded, serve
 from tango_fast.engines.spec import EngineSpec
 from tango_fast.engines.weight_sync import Bucket
 from tango_fast.errors import RunError, TransientError
-from tango_fast.model.shape import Shape
+from tango_fast.model.info import ModelInfo
 from tango_fast.records import Completion, EngineWork, Request
 from tango_fast.runtime.files import node_folder
-from tango_fast.runtime.processes import START_TIMEOUTS, STOPPED_SECONDS, Worker, is_stopped, outside_torchrun
+from tango_fast.runtime.processes import START_TIMEOUTS, STOPPED_SECONDS, Worker, env_without_torchrun, is_stopped
 from tango_fast.runtime.progress import note_progress
 from tango_fast.runtime.trace import Trace
 
@@ -41,7 +41,7 @@ _CHILD_SETTINGS = {
 
 
 def child_environment(device: torch.device, count: int = 1) -> dict[str, str]:
-    env = {name: value for name, value in outside_torchrun().items() if name not in _NOT_INHERITED}
+    env = {name: value for name, value in env_without_torchrun().items() if name not in _NOT_INHERITED}
     if device.type == "cuda":
         visible = env.get("CUDA_VISIBLE_DEVICES")
         own = range(device.index, device.index + count)
@@ -59,7 +59,7 @@ class Engine:
         self._bucket = bucket
         self._log = log
         self._trace = trace
-        self._shapes = Shape(spec.source.config).parameters
+        self._shapes = ModelInfo(spec.source.config).parameters
         handle = bucket.handle() if bucket else None
         threads = {"OMP_NUM_THREADS": str(spec.threads)} if spec.device.type == "cpu" else {}  # on a GPU, vLLM chooses
         env = child_environment(spec.device, spec.devices) | threads

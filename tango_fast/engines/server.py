@@ -11,7 +11,7 @@ import torch
 
 from tango_fast.engines.spec import EngineBackend, EngineSpec
 from tango_fast.engines.weight_sync import BucketHandle, Slot
-from tango_fast.errors import described
+from tango_fast.errors import describe_error
 from tango_fast.records import Completion, EngineWork, Request
 from tango_fast.runtime.devices import synchronize
 from tango_fast.runtime.processes import write_output_to
@@ -113,5 +113,5 @@ def serve(parent: Connection, spec: EngineSpec, bucket: BucketHandle | None, log
         parent.send(None)
         server._serve(parent)
     except Exception as error:
-        parent.send(described(error))
+        parent.send(describe_error(error))
         raise

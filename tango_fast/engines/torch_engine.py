@@ -17,9 +17,9 @@ from torch.nn.functional import linear, scaled_dot_product_attention
 
 from tango_fast.engines.spec import PREFILL_TOKENS, EngineSpec, Pass, StopTexts
 from tango_fast.model.decoder import Decoder
+from tango_fast.model.info import ModelInfo
 from tango_fast.model.packing import common_length
 from tango_fast.model.recurrent import Carried
-from tango_fast.model.shape import Shape
 from tango_fast.records import Completion, Request, Tokens
 from tango_fast.runtime.devices import avoid_cudnn_attention, upload
 
@@ -43,7 +43,7 @@ class TorchEngine:
     def __init__(self, spec: EngineSpec) -> None:
         avoid_cudnn_attention()
         self._spec = spec
-        self._shape = Shape(spec.source.config)
+        self._shape = ModelInfo(spec.source.config)
         self._model = Decoder(spec.source.config, spec.dtype).requires_grad_(False)
         self._slots = {layer: slot for slot, layer in enumerate(self._shape.attention_layers)}  # in the cache
         self._stops = StopTexts(spec.source)

@@ -22,7 +22,7 @@ from vllm.v1.engine import FinishReason
 
 from tango_fast.engines.spec import PREFILL_TOKENS, EngineSpec, Pass, StopTexts, with_decoding_graphs
 from tango_fast.model.find import text_model_folder
-from tango_fast.model.shape import Shape, StoredNames
+from tango_fast.model.info import ModelInfo, StoredNames
 from tango_fast.records import Completion, Request
 
 _TRANSFER = "tango_bucket"
@@ -112,7 +112,9 @@ class VllmEngine:
             self.sleep()
         if spec.from_files and unwrapped:
             self.start_load()
-            self.load((name, source.read(name).to(spec.device, spec.dtype)) for name in Shape(source.config).parameters)
+            self.load(
+                (name, source.read(name).to(spec.device, spec.dtype)) for name in ModelInfo(source.config).parameters
+            )
             self.finish_load()
 
     def sleep(self) -> None:
@@ -178,7 +180,7 @@ class VllmEngine:
 def _config_overrides(config: PreTrainedConfig, wrapped: bool) -> dict[str, Any]:
     tied = {"tie_word_embeddings": config.tie_word_embeddings}  # as its weights have it
     text = dict(tied)
-    rope = Shape(config).ropes[0]
+    rope = ModelInfo(config).ropes[0]
     if rope.get("llama_4_scaling_beta"):  # Ministral's scaling of queries, which vLLM reads only from this table
         text["llama_4_scaling"] = {
             "beta": rope["llama_4_scaling_beta"],

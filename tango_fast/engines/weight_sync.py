@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 
-from tango_fast.model.shape import Shape
+from tango_fast.model.info import ModelInfo
 from tango_fast.runtime.devices import allocator_settings, synchronize
 
 _TARGET_VALUES = 1 << 26  # large enough that the round trips to the child do not count
@@ -44,7 +44,7 @@ class BucketHandle:
 
 
 class Bucket:
-    def __init__(self, shapes: Sequence[Shape], dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, shapes: Sequence[ModelInfo], dtype: torch.dtype, device: torch.device) -> None:
         """Allocate a buffer that can hold the largest weight of these models.
 
         On a CPU `device` it is shared host memory, which an engine on a GPU can read too.

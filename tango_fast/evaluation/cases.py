@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tango_fast.config.schema import BUILTIN, Check, Config, DataConfig, PaperRow, listed
+from tango_fast.config.schema import BUILTIN, Check, Config, DataConfig, PaperRow, as_tuple
 from tango_fast.data import letters
 from tango_fast.data.files import uncompressed
-from tango_fast.data.load import Needs, check_text, read_problems
+from tango_fast.data.load import RequiredColumns, check_text, read_problems
 from tango_fast.data.named import NAMED
 from tango_fast.data.rows import BadRows
 from tango_fast.data.splits import folder_of
@@ -55,7 +55,7 @@ class Case:
     labels: tuple[bool, ...] = ()  # of every step, where they are known
 
 
-def load_cases(config: Config, needs: Needs, where: str = "") -> list[Case]:
+def load_cases(config: Config, needs: RequiredColumns, where: str = "") -> list[Case]:
     """A file is read as the training data is, where it has those columns. `data.where` is for that data alone."""
     layout = replace(config.data, where=where)
     needs = replace(needs, other_file=bool(config.data.train), split="test")
@@ -68,12 +68,12 @@ def load_cases(config: Config, needs: Needs, where: str = "") -> list[Case]:
         if twice:
             raise InputError(f"the benchmark {min(twice)} is named twice: leave one out, or rename its file")
         found |= fresh
-    return [cases[n] for cases in found.values() for n in spread(len(cases), config.eval.limit or len(cases))]
+    return [cases[n] for cases in found.values() for n in evenly_spaced(len(cases), config.eval.limit or len(cases))]
 
 
 def _sources(config: Config) -> list[str]:
     given = config.eval.benchmarks
-    words = given.split(",") if isinstance(given, str) and given and not os.path.exists(given) else listed(given)
+    words = given.split(",") if isinstance(given, str) and given and not os.path.exists(given) else as_tuple(given)
     return [name for word in words for name in GROUPS.get(word, [word])]
 
 
@@ -83,13 +83,13 @@ def have_own_checks(config: Config) -> bool:
     return bool(sources) and all(each in letters.TASKS or each.partition(":")[0] in _NAMES for each in sources)
 
 
-def spread(size: int, count: int) -> list[int]:
+def evenly_spaced(size: int, count: int) -> list[int]:
     """At most `count` places, evenly, since some files are sorted by their labels."""
     count = min(size, count)
     return [n * size // count for n in range(count)]
 
 
-def _cases(source: str, config: Config, needs: Needs, layout: DataConfig) -> Iterator[Case]:
+def _cases(source: str, config: Config, needs: RequiredColumns, layout: DataConfig) -> Iterator[Case]:
     name, _, place = source.partition(":")
     task = letters.TASKS.get(source)
     if task:
@@ -147,7 +147,7 @@ def _labels(labels: object, steps: int, first_wrong_step: int | None, where: str
     return tuple(labels)
 
 
-def published(row: PaperRow) -> dict[str, float]:
+def published_scores(row: PaperRow) -> dict[str, float]:
     """Greedy pass@1 for the generator, and F1 for the paper's one published verifier."""
     if row == "none":
         return {}

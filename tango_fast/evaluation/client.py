@@ -37,7 +37,7 @@ class Written:
     too_long: bool = False  # the prompt left no room, so nothing was sampled
 
 
-def request(config: Config, role: Role, prompt: Tokens, draw: int | None) -> Request | None:
+def sampling_request(config: Config, role: Role, prompt: Tokens, draw: int | None) -> Request | None:
     """Draw None is greedy. The seed follows from the prompt, so no sample depends on its rank or its place."""
     settings = config.roles[role]
     stop = VERIFICATION_END if role == "verifier" and not config.verifier.verdict else ""
@@ -102,7 +102,7 @@ class InferenceClient:
         return [spelling.get(answer, "") for answer in answers]
 
     def _sample(self, role: Role, prompts: Sequence[Tokens], draws: Sequence[int | None]) -> list[list[Written]]:
-        requests = [[request(self.config, role, prompt, draw) for draw in draws] for prompt in prompts]
+        requests = [[sampling_request(self.config, role, prompt, draw) for draw in draws] for prompt in prompts]
         asked = [each for row in requests for each in row if each]
         sampled = dict(zip(asked, self.ask(role, asked), strict=True))
         if role == "verifier" and not self.config.verifier.verdict:

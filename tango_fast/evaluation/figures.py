@@ -17,7 +17,7 @@ from tango_fast.evaluation.cases import Case
 from tango_fast.evaluation.scoring import Judged, Solved
 from tango_fast.evaluation.step_truth import RESAMPLES, Figure, Tally, step_figures, with_ends
 from tango_fast.model.origin import step_of
-from tango_fast.records import FAILED, NEEDS_CORRECT, mostly_failed
+from tango_fast.records import FAILED_STATUSES, NEEDS_CORRECT, mostly_failed
 from tango_fast.runtime.files import atomic_folder, json_lines, write_json, write_text
 
 FORMAT = 1
@@ -145,7 +145,7 @@ def _of_generator(rows: Sequence[Solved]) -> BenchmarkScore:
     unscored = _why_unscored("verifier.verdict", [sample.review.failed for sample in samples if sample.review])
     if unscored:
         scores.pop(f"verifier@{k}", None)
-    ungraded = _why_unscored("grading.reward", [sample.status in FAILED for sample in samples])
+    ungraded = _why_unscored("grading.reward", [sample.status in FAILED_STATUSES for sample in samples])
     if any(sample.status == "ambiguous" for sample in samples):
         ungraded = f"grading.reward gave a score of 2 or more, {NEEDS_CORRECT}"
     figures = {name: wilson(values) for name, values in scores.items() if values and not ungraded}

@@ -42,7 +42,7 @@ class Judged:
     review: Review
 
 
-def score(client: InferenceClient, cases: Sequence[Case]) -> list[Solved | Judged]:
+def score_cases(client: InferenceClient, cases: Sequence[Case]) -> list[Solved | Judged]:
     """The models are asked the same number of times whatever the cases, as ranks must agree on that."""
     problems = [case for case in cases if case.solution is None]
     labelled = [case for case in cases if case.solution is not None]

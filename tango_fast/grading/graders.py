@@ -12,11 +12,11 @@ from tango_fast.grading.worker import (
     Asked,
     Failure,
     Reader,
-    names_steps,
     read_grade,
     read_labels,
     read_own_verdict,
     read_steps,
+    takes_steps,
 )
 from tango_fast.records import NEEDS_CORRECT, Grade, Problem, StepLabels, Verdict
 from tango_fast.runtime.functions import FunctionSource
@@ -52,7 +52,7 @@ class Graders:
     def submit(self, problem: Problem, response: str, check: Check = "") -> Future[Grade]:
         if (check or not self._rewards.function) and not answer_boxes(response):
             return _done(Grade(0.0, "no_answer"))
-        if names_steps(self.source) and not check:
+        if takes_steps(self.source) and not check:
             response = self.cut(response).result()
             if getattr(response, "failed", False):  # The reward would score a solution without its steps.
                 return _done(Grade(0.0, "error"))
@@ -88,7 +88,7 @@ class Graders:
             raise InputError(f"grading.reward gave the score {grade.reward:g}, {NEEDS_CORRECT}")
 
     def _asked(self, problem: Problem, response: str, check: Check = "") -> Asked:
-        wanted = names_steps(self.source) and not check
+        wanted = takes_steps(self.source) and not check
         steps = step_texts(self.cut(response).result(), self._style) if wanted else ()
         return Asked(problem, str(response), check, steps)
 

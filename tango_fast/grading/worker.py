@@ -14,7 +14,13 @@ from typing import Any, Literal, NamedTuple, TypeVar
 from tango_fast.config.schema import Check, GradingConfig
 from tango_fast.grading.checks import check_response
 from tango_fast.records import LARGEST_REWARD, Grade, Problem, StepLabels, Verdict
-from tango_fast.runtime.functions import NO_FUNCTION, FunctionSource, RecordedModules, load_function, wanted
+from tango_fast.runtime.functions import (
+    NO_FUNCTION,
+    FunctionSource,
+    RecordedModules,
+    load_function,
+    requested_arguments,
+)
 from tango_fast.runtime.processes import end_descendants_with_this_process
 from tango_fast.runtime.redaction import RedactingWriter, describe_user_error
 from tango_fast.text.parsing import Stepped, with_whole_fences
@@ -43,7 +49,7 @@ class Failure(NamedTuple):
 Reader = Callable[[Any, Asked], T]  # checks what a function returned
 
 
-def needs_gold(reward: FunctionSource) -> bool:
+def needs_reference_answer(reward: FunctionSource) -> bool:
     return not reward.print.name or not {"answer", "ground_truth"}.isdisjoint(reward.parameters)
 
 
@@ -51,7 +57,7 @@ def needs_row(function: FunctionSource) -> bool:
     return not {"row", "data_source", "ground_truth", "extra_info"}.isdisjoint(function.parameters)
 
 
-def names_steps(function: FunctionSource) -> bool:
+def takes_steps(function: FunctionSource) -> bool:
     return "steps" in function.parameters
 
 
@@ -78,7 +84,7 @@ def _users(key: str, name: str, known: FunctionSource | None) -> tuple[Callable[
     """A function whose names are not ours gets the question, the answer and the response in that order."""
     function, source = load_function(name, known)
     try:
-        names = wanted(function, _arguments(Asked(Problem("", ""), "")))
+        names = requested_arguments(function, _arguments(Asked(Problem("", ""), "")))
     except (TypeError, ValueError) as unnamed:
         try:
             inspect.signature(function).bind(*_POSITIONAL)

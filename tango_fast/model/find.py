@@ -28,7 +28,7 @@ from tango_fast.data import letters
 from tango_fast.errors import InputError, first_line, warn
 from tango_fast.model.adapters import ADAPTER, base_of, merged_folder
 from tango_fast.model.decoder import Decoder, Unsupported, as_classifier, is_classifier
-from tango_fast.model.shape import Shape
+from tango_fast.model.info import ModelInfo
 from tango_fast.model.source import ModelSource, has_tokenizer, load_tokenizer
 from tango_fast.model.synthetic import TINY, tiny_tokenizer
 from tango_fast.runtime.files import atomic_folder, cache_folder, fingerprint, read_json
@@ -124,7 +124,7 @@ def _inspect(folder: Path, where: str, trusted: bool) -> ModelSource:
     named = (getattr(config, "eos_token_id", None), generation.get("eos_token_id"), end)
     stops = {i for ids in named for i in (ids if isinstance(ids, list) else [ids]) if i is not None}
     source = ModelSource(folder, config, tuple(sorted(stops)), files, shapes, trusted, end, wrapped)
-    skeleton = Shape(config).skeleton
+    skeleton = ModelInfo(config).skeleton
     ends = [f"{name}.weight" for name in (skeleton.head_name, skeleton.embedding_name)]
     both_stored = all(source.stored.names(name)[0] in files for name in ends)
     if config.tie_word_embeddings and both_stored and not is_classifier(config):
@@ -152,15 +152,15 @@ _KNOWN: dict[str, tuple[str, Mapping[str, object], int]] = {  # the family, its 
 }
 
 
-def find_shape(name: str, key: str = "model") -> Shape:
+def find_model_info(name: str, key: str = "model") -> ModelInfo:
     if name == letters.NAME:
-        return Shape(AutoConfig.for_model("llama", **TINY, vocab_size=len(tiny_tokenizer())))
+        return ModelInfo(AutoConfig.for_model("llama", **TINY, vocab_size=len(tiny_tokenizer())))
     if name.startswith(BUILTIN):
         raise InputError(f"{key} = {name!r}: the only built-in model is {letters.NAME}")
     for pattern, (kind, settings, positions) in _KNOWN.items():
         if re.fullmatch(pattern, name):
-            return Shape(AutoConfig.for_model(kind, **settings, max_position_embeddings=positions))
-    return Shape(find_config(name, key))
+            return ModelInfo(AutoConfig.for_model(kind, **settings, max_position_embeddings=positions))
+    return ModelInfo(find_config(name, key))
 
 
 def thinks(name: str) -> bool:
@@ -212,7 +212,7 @@ def read_config(folder: Path, where: str) -> tuple[PreTrainedConfig, bool]:
 
 def text_model_folder(config: PreTrainedConfig) -> Path:
     """It holds only the config, as of a model with no wrapper. Its path is stable, for vLLM's compile cache."""
-    settings = json.loads(config.to_json_string(use_diff=False)) | {"architectures": [Shape(config).architecture]}
+    settings = json.loads(config.to_json_string(use_diff=False)) | {"architectures": [ModelInfo(config).architecture]}
     text = json.dumps(settings, indent=2)
     folder = cache_folder() / "text-models" / fingerprint(text)
     with FileLock(f"{folder}.lock"):

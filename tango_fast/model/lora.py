@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from tango_fast.model.decoder import SCORE_HEAD, Decoder
-from tango_fast.model.shape import Shape
+from tango_fast.model.info import ModelInfo
 from tango_fast.runtime.devices import upload
 
 _DROPPED = 2**16  # fp32 values from one bf16 value to the next
@@ -90,12 +90,12 @@ def adapter_names(name: str) -> tuple[str, str]:
     return f"{module}.lora_A.default.{kind}", f"{module}.lora_B.default.{kind}"
 
 
-def trained_shapes(shape: Shape, rank: int) -> dict[str, tuple[int, ...]]:
+def trained_shapes(shape: ModelInfo, rank: int) -> dict[str, tuple[int, ...]]:
     """Return the shapes of the weights that a role with this LoRA rank trains, and its checkpoints hold."""
     return adapter_shapes(shape, rank) if rank else shape.parameters
 
 
-def adapter_shapes(shape: Shape, rank: int) -> dict[str, tuple[int, ...]]:
+def adapter_shapes(shape: ModelInfo, rank: int) -> dict[str, tuple[int, ...]]:
     shapes: dict[str, tuple[int, ...]] = {}
     for module in targets(shape.skeleton):
         outputs, inputs = shape.parameters[f"{module}.weight"]
@@ -105,7 +105,7 @@ def adapter_shapes(shape: Shape, rank: int) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
-def adapter_weights(shape: Shape, rank: int) -> int:
+def adapter_weights(shape: ModelInfo, rank: int) -> int:
     return sum(map(math.prod, adapter_shapes(shape, rank).values()))
 
 

@@ -75,7 +75,7 @@ def pack(groups: Sequence[Group]) -> PackedBatch:
     return PackedBatch(np.concatenate(tokens), np.concatenate(positions), tuple(segments), responses, targets)
 
 
-def filler() -> PackedBatch:
+def filler_batch() -> PackedBatch:
     """One token, for a rank that has nothing to do in a round but must join its collectives."""
     token = np.zeros(1, np.int32)
     return pack([Group(0, token, (Response(Completion(token, np.zeros(1, np.float32))),))])

@@ -91,7 +91,7 @@ def _delta_rule(inputs: Inputs, state: Tensor | None) -> tuple[Tensor, Tensor]:
     )
 
 
-class OverTree:
+class TreeRecurrence:
     """For a packed batch, in which a parent comes before its children."""
 
     def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:

@@ -16,8 +16,8 @@ from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerFas
 
 from tango_fast.errors import RunError, first_line
 from tango_fast.model.decoder import SCORE_HEAD, as_classifier, is_classifier
+from tango_fast.model.info import ModelInfo, StoredNames
 from tango_fast.model.origin import ORIGIN, Origin
-from tango_fast.model.shape import Shape, StoredNames
 from tango_fast.runtime.files import atomic_folder, read_json
 
 TOKENIZER_FILES = (
@@ -45,7 +45,7 @@ class ModelSource:
 
     @cached_property
     def stored(self) -> StoredNames:
-        return StoredNames.of(Shape(self.config), self.files)
+        return StoredNames.of(ModelInfo(self.config), self.files)
 
     def tokenizer(self) -> PreTrainedTokenizerFast:
         return load_tokenizer(self.folder, self.trusted)
@@ -71,7 +71,7 @@ class ModelSource:
     def saving_dtype(self, lora_rank: int, computed_in: torch.dtype) -> torch.dtype:
         """Adapters on bf16 weights are saved rounded, as engines get them. From fp32, whoever loads the folder in
         bf16 would round to the nearest, and lose most of what they learned."""
-        shape = Shape(self.config)
+        shape = ModelInfo(self.config)
         probe = self.read(f"{shape.skeleton.embedding_name}.weight", slice(64)).float()
         on_bf16 = computed_in == torch.bfloat16 or torch.equal(probe.bfloat16().float(), probe)
         return torch.bfloat16 if lora_rank and on_bf16 else torch.float32
@@ -106,7 +106,7 @@ class ModelSource:
         """What a wrapper holds beside its text model."""
         if not self.wrapped:
             return {}
-        shape = Shape(self.config)
+        shape = ModelInfo(self.config)
         own = [*shape.parameters, f"{shape.skeleton.head_name}.weight"]
         others = self.files.keys() - {part for name in own for part in self.stored.names(name)}
         return {name: self._read_stored(name) for name in sorted(others)}

@@ -12,7 +12,7 @@ from transformers.utils.logging import disable_progress_bar
 
 from tango_fast.data import letters
 from tango_fast.model.decoder import Unsupported
-from tango_fast.model.shape import LENGTH_DEPENDENT_ROPE, Shape
+from tango_fast.model.info import LENGTH_DEPENDENT_ROPE, ModelInfo
 
 EOS = "<|end|>"
 TINY = {
@@ -71,7 +71,7 @@ def write_random_model(folder: Path, kind: str, seed: int, **shape: object) -> P
     return folder
 
 
-def shallow(shape: Shape) -> PreTrainedConfig:
+def shallow(shape: ModelInfo) -> PreTrainedConfig:
     """The config with as few of its first layers as include one of every kind."""
     config = copy.deepcopy(shape.config)
     by_layer = {
@@ -87,7 +87,7 @@ def shallow(shape: Shape) -> PreTrainedConfig:
     return config
 
 
-def miniature(shape: Shape) -> PreTrainedConfig:
+def miniature(shape: ModelInfo) -> PreTrainedConfig:
     """Heads keep their size, on which RoPE's settings and the kernels of attention and recurrence depend."""
     config = shallow(shape)
     config.architectures = None
@@ -107,7 +107,7 @@ def miniature(shape: Shape) -> PreTrainedConfig:
     if getattr(config, "word_embed_proj_dim", None) == hidden:
         config.word_embed_proj_dim = config.hidden_size
     _shrink_positions(config)
-    if sum(map(math.prod, Shape(config).parameters.values())) > _MOST_WEIGHTS:
+    if sum(map(math.prod, ModelInfo(config).parameters.values())) > _MOST_WEIGHTS:
         raise Unsupported("it has sizes that we do not know how to shrink for a check")
     return config
 
@@ -123,7 +123,7 @@ def _upper_bound(key: str) -> float:
 def _shrink_positions(config: PreTrainedConfig) -> None:
     """A length at which RoPE changes for the whole call stays beyond the check, since no run may pass it either."""
     config.max_position_embeddings = max(POSITIONS, config.max_position_embeddings)
-    for rope in Shape(config).ropes:
+    for rope in ModelInfo(config).ropes:
         kind = rope.get("rope_type")
         if kind not in _KNOWN_ROPE:
             raise Unsupported(f"its RoPE is of the kind {kind!r}, which may change at a length that no check reaches")

@@ -9,16 +9,16 @@ from tango_fast.config.load import build_config
 from tango_fast.config.schema import OFF_POLICY_CAP, Config, Role, Settings
 from tango_fast.errors import InputError
 from tango_fast.model.find import thinks
-from tango_fast.model.shape import Shape
-from tango_fast.planning.choose import USABLE, Forecast, as_overrides, make_plan, open_settings
-from tango_fast.planning.memory import GIB, Hardware, lengths_of
+from tango_fast.model.info import ModelInfo
+from tango_fast.planning.choose import USABLE, PlanEstimate, as_overrides, make_plan, open_settings
+from tango_fast.planning.memory import GIB, Hardware, expected_lengths
 from tango_fast.planning.steps import NO_SIGNAL
 
 _LORA_RANK = 32
 _HALVINGS = 3  # of the responses' limits
 
 
-def fitting_plan(config: Config, shapes: Mapping[Role, Shape], hardware: Hardware) -> Forecast:
+def require_fitting_plan(config: Config, shapes: Mapping[Role, ModelInfo], hardware: Hardware) -> PlanEstimate:
     forecast = make_plan(config, shapes, hardware)
     if not forecast.fits:
         advice = ", or with ".join(remedies(config, shapes, hardware)) or "smaller models or shorter sequences"
@@ -26,7 +26,7 @@ def fitting_plan(config: Config, shapes: Mapping[Role, Shape], hardware: Hardwar
     return forecast
 
 
-def shortfall(plan: Forecast) -> str:
+def shortfall(plan: PlanEstimate) -> str:
     hardware = plan.hardware
     if hardware.gpu and plan.peak > USABLE * hardware.device_bytes:
         needed = plan.peak
@@ -39,11 +39,11 @@ def shortfall(plan: Forecast) -> str:
     return f"it needs {needed / GIB:.1f} GiB {where}, and may use {USABLE * held / GIB:.1f} of {held / GIB:.1f}"
 
 
-def remedies(config: Config, shapes: Mapping[Role, Shape], hardware: Hardware) -> list[str]:
+def remedies(config: Config, shapes: Mapping[Role, ModelInfo], hardware: Hardware) -> list[str]:
     """Each was planned, and fits. Those that keep the hardware come first, the smallest change foremost."""
 
     def fits(changes: Settings, on: Hardware = hardware) -> bool:
-        return make_plan(config.changed(changes), shapes, on).fits
+        return make_plan(config.with_overrides(changes), shapes, on).fits
 
     trained = [role for role in shapes if not config.roles[role].frozen and not config.roles[role].lora_rank]
     adapters = {f"{role}.lora_rank": _LORA_RANK for role in trained}
@@ -69,7 +69,9 @@ def remedies(config: Config, shapes: Mapping[Role, Shape], hardware: Hardware) -
 
 def _combinations(config: Config, adapters: Settings) -> Iterator[dict[str, object]]:
     """Open memory settings and adapters together, and then ever shorter responses too."""
-    changes = {key: value for key, value in open_settings(config).items() if config.changed({key: value}) != config}
+    changes = {
+        key: value for key, value in open_settings(config).items() if config.with_overrides({key: value}) != config
+    }
     changes |= adapters
     if config.schedule.async_staleness:
         changes["schedule.mode"] = "overlap"
@@ -97,15 +99,15 @@ class Saving(NamedTuple):
     obstacle: str | None = None  # why the trade cannot be made
 
 
-def savings(config: Config, shapes: Mapping[Role, Shape], exact: Forecast) -> Iterator[Saving]:
+def savings(config: Config, shapes: Mapping[Role, ModelInfo], exact: PlanEstimate) -> Iterator[Saving]:
     """Of each trade that the config has not made, alone. Settings that only repeat the planner's are chosen again."""
-    opened = config.changed(open_settings(config))
+    opened = config.with_overrides(open_settings(config))
     if opened != config and make_plan(opened, shapes, exact.hardware).plan == exact.plan:
         config = opened
     for changes, price in _trades(config):
         saving = Saving(as_overrides(changes), price)
         try:
-            traded = make_plan(_validated(config.changed(changes)), shapes, exact.hardware)
+            traded = make_plan(_validated(config.with_overrides(changes)), shapes, exact.hardware)
         except InputError as refusal:
             yield saving._replace(obstacle=str(refusal))
             continue
@@ -143,7 +145,7 @@ def _trades(config: Config) -> Iterator[tuple[dict[str, object], str]]:
 def _validated(config: Config) -> Config:
     """As if the trade had been given on the command line, which also turns importance weights on."""
     if (config.schedule.staleness or config.engine.fp8) and not config.algorithm.importance_cap:
-        config = config.changed({"algorithm.importance_cap": OFF_POLICY_CAP})
+        config = config.with_overrides({"algorithm.importance_cap": OFF_POLICY_CAP})
     return build_config(asdict(config))
 
 
@@ -155,7 +157,7 @@ def idle_sharing(config: Config) -> str:
     return f"memory.sharing = {sharing!r} is for a verifier's engine, and this run has none: use 'none' or 'all'"
 
 
-def beyond_context(config: Config, role: Role, shape: Shape) -> str:
+def beyond_context(config: Config, role: Role, shape: ModelInfo) -> str:
     length = config.roles[role].max_length
     if length <= shape.positions:
         return ""
@@ -174,8 +176,8 @@ def beyond_the_verifier(config: Config) -> str:
     if may_think and generator.step_style in ("tags", "paragraphs") and thinks(generator.model):
         return ""  # it is shown only the summary
     limit = config.verifier.max_prompt_tokens if config.scorer.generative else config.verifier.max_length
-    template = lengths_of(config, "verifier").template if config.scorer.generative else 0
-    room = limit - template - lengths_of(config, "generator").own
+    template = expected_lengths(config, "verifier").template if config.scorer.generative else 0
+    room = limit - template - expected_lengths(config, "generator").own
     if config.generator.max_response_tokens <= room:
         return ""
     return (
@@ -184,7 +186,7 @@ def beyond_the_verifier(config: Config) -> str:
     )
 
 
-def cautions(config: Config, shapes: Mapping[Role, Shape]) -> Iterator[str]:
+def cautions(config: Config, shapes: Mapping[Role, ModelInfo]) -> Iterator[str]:
     """For `plan`, which has only the models' shapes."""
     for role, shape in shapes.items():
         if config.roles[role].model and beyond_context(config, role, shape):

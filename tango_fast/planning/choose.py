@@ -13,7 +13,7 @@ from typing import NamedTuple
 from tango_fast.algorithm.advantages import needs_whole_batch
 from tango_fast.config.schema import Config, MemoryConfig, Offload, Role, Settings, Sharing
 from tango_fast.errors import InputError
-from tango_fast.model.shape import Shape
+from tango_fast.model.info import ModelInfo
 from tango_fast.plan import PHASES, Component, Plan, RolePlan
 from tango_fast.planning import timing
 from tango_fast.planning.memory import GIB, MOST_SEQUENCES, Footprint, Hardware
@@ -33,7 +33,7 @@ _COMPONENTS: tuple[Component, ...] = ("generator", "verifier", "trainer")
 
 
 @dataclass(frozen=True)
-class Forecast:
+class PlanEstimate:
     """A plan, with what it is predicted to take."""
 
     plan: Plan
@@ -85,15 +85,15 @@ def open_settings(config: Config) -> dict[str, object]:
     return settings | {"schedule.split": "auto", "engine.max_sequences": 0}
 
 
-def make_plan(config: Config, shapes: Mapping[Role, Shape], hardware: Hardware) -> Forecast:
+def make_plan(config: Config, shapes: Mapping[Role, ModelInfo], hardware: Hardware) -> PlanEstimate:
     """Where nothing fits, the plan that comes nearest."""
     return ranked_plans(config, shapes, hardware)[0]
 
 
-def ranked_plans(config: Config, shapes: Mapping[Role, Shape], hardware: Hardware) -> list[Forecast]:
+def ranked_plans(config: Config, shapes: Mapping[Role, ModelInfo], hardware: Hardware) -> list[PlanEstimate]:
     """Best first. An optimizer on the host is the last resort."""
 
-    def rank(forecast: Forecast) -> tuple[float, bool, float]:
+    def rank(forecast: PlanEstimate) -> tuple[float, bool, float]:
         plan = forecast.plan
         margin = _LEAST_GAIN if plan.split or (plan.sharing != "none" and not hardware.concurrent) else 1
         return forecast.excess, plan.offload == "optimizer", margin * forecast.total_seconds
@@ -117,7 +117,7 @@ def may_split(config: Config, hardware: Hardware) -> bool:
     )
 
 
-def _candidates(config: Config, shapes: Mapping[Role, Shape], hardware: Hardware) -> Iterator[Forecast]:
+def _candidates(config: Config, shapes: Mapping[Role, ModelInfo], hardware: Hardware) -> Iterator[PlanEstimate]:
     memory = config.memory
     if memory.shard_ranks and hardware.ranks % memory.shard_ranks:
         raise InputError(f"memory.shard_ranks = {memory.shard_ranks} does not divide {hardware.ranks} ranks: change it")
@@ -160,7 +160,13 @@ class _Search:
     """The plans with one size of shard group, split or not. It remembers what they have in common."""
 
     def __init__(
-        self, config: Config, shapes: Mapping[Role, Shape], hardware: Hardware, work: Workload, shards: int, split: bool
+        self,
+        config: Config,
+        shapes: Mapping[Role, ModelInfo],
+        hardware: Hardware,
+        work: Workload,
+        shards: int,
+        split: bool,
     ) -> None:
         self._config = config
         self._hardware = hardware
@@ -182,7 +188,7 @@ class _Search:
         self._size = cache(self._micro_batch_size)
         self._best = cache(self._best_micro_batches)
 
-    def plans(self) -> Iterator[Forecast]:
+    def plans(self) -> Iterator[PlanEstimate]:
         fitted = False
         for offload in self._offloads():
             if offload == "optimizer" and fitted:
@@ -192,14 +198,14 @@ class _Search:
                     fitted |= plan.fits
                     yield plan
 
-    def _over_caches(self, offload: Offload, sharing: Sharing) -> Iterator[Forecast]:
+    def _over_caches(self, offload: Offload, sharing: Sharing) -> Iterator[PlanEstimate]:
         """From the largest caches down. Smaller ones gain nothing once a plan fits with the best micro-batches."""
         sizes = [_caches(self._roles[role], self._fullest) for role in self._engines]
 
-        def planned(caches: Iterable[float]) -> Forecast:
+        def planned(caches: Iterable[float]) -> PlanEstimate:
             return self._plan(offload, sharing, dict(zip(self._engines, caches, strict=True)))
 
-        def micro_batches(forecast: Forecast) -> list[tuple[int, int]]:
+        def micro_batches(forecast: PlanEstimate) -> list[tuple[int, int]]:
             return [(role.micro_batch_tokens, role.recompute_layers) for role in forecast.plan.roles.values()]
 
         best = micro_batches(planned(each[-1] for each in sizes))
@@ -227,7 +233,7 @@ class _Search:
             return [self._config.memory.sharing]
         return list(PHASES) if self._config.scorer.generative else ["none", "all"]
 
-    def _plan(self, offload: Offload, sharing: Sharing, caches: Mapping[Role, float]) -> Forecast:
+    def _plan(self, offload: Offload, sharing: Sharing, caches: Mapping[Role, float]) -> PlanEstimate:
         """Each role's update gets the room that these choices leave."""
         roles = self._roles
         plans = {name: role.engine_plan(caches[name]) if name in caches else RolePlan() for name, role in roles.items()}
@@ -259,7 +265,9 @@ class _Search:
         saving = timing.saving(list(roles.values()), total)
         host = _host(roles.values(), offload, max(phases.values()), working)
         plan = replace(self._layout, sharing=sharing, offload=offload, roles=plans)
-        return Forecast(plan, self._hardware, phases, beside, host, seconds, total + saving, self._draft_cost, saving)
+        return PlanEstimate(
+            plan, self._hardware, phases, beside, host, seconds, total + saving, self._draft_cost, saving
+        )
 
     def _micro_batch_size(self, name: Role, budget: int, recompute: int, offload: Offload) -> float:
         role = self._roles[name]
@@ -333,7 +341,7 @@ def _host(roles: Collection[Footprint], offload: Offload, peak: float, working: 
     return hardware.node_ranks * (processes + offloaded * (offload != "none")) + saving
 
 
-def plan_sampling(config: Config, shapes: Mapping[Role, Shape], hardware: Hardware, rows: int = 0) -> Forecast:
+def plan_sampling(config: Config, shapes: Mapping[Role, ModelInfo], hardware: Hardware, rows: int = 0) -> PlanEstimate:
     """For the commands that only sample. On each device, the engines share equally what the weights leave."""
     devices = config.engine.tensor_parallel
     roles = [
@@ -364,4 +372,4 @@ def plan_sampling(config: Config, shapes: Mapping[Role, Shape], hardware: Hardwa
         plans[role.role] = replace(role.engine_plan(size * parts), cache_gib=size / GIB)
         held += size
         seconds += timing.answering(role, size * parts, rows) if rows else 0
-    return Forecast(Plan(hardware.ranks, devices, roles=plans), hardware, {"engines": held}, 0, 0, {}, seconds, 0)
+    return PlanEstimate(Plan(hardware.ranks, devices, roles=plans), hardware, {"engines": held}, 0, 0, {}, seconds, 0)

@@ -16,14 +16,14 @@ from tango_fast.config.schema import Config, Role, RoleConfig
 from tango_fast.engines.spec import DRAFTS, PREFILL_TOKENS, longest_draft
 from tango_fast.model import lora
 from tango_fast.model.decoder import Decoder
+from tango_fast.model.info import LENGTH_DEPENDENT_ROPE, ModelInfo
 from tango_fast.model.lora import adapter_weights
 from tango_fast.model.packing import Segment
-from tango_fast.model.recurrent import OverTree
-from tango_fast.model.shape import LENGTH_DEPENDENT_ROPE, Shape
+from tango_fast.model.recurrent import TreeRecurrence
 from tango_fast.model.synthetic import shallow
 from tango_fast.plan import Plan, RolePlan
 from tango_fast.planning.cards import H100, Card
-from tango_fast.text.prompts import template_of
+from tango_fast.text.prompts import load_template
 from tango_fast.trainer.micro_batches import KEYS_PER_TOKEN
 from tango_kernels import tuning
 
@@ -68,7 +68,7 @@ class Lengths(NamedTuple):
         return self.quantile(random.Random(seed).uniform(1e-9, 1 - 1e-9))
 
 
-def lengths_of(config: Config, role: Role) -> Lengths:
+def expected_lengths(config: Config, role: Role) -> Lengths:
     """Unless the config gives a mean, responses fill the same share of their limit as in the recipe."""
     role = role if role in config.sampled_roles else "generator"  # a reward model reads the solutions
     settings = config.roles[role]
@@ -76,9 +76,9 @@ def lengths_of(config: Config, role: Role) -> Lengths:
     share = _RESPONSE_TOKENS[role] / recipe.max_response_tokens
     response = settings.mean_response_tokens or math.ceil(share * settings.max_response_tokens)
     scale = min(1, settings.max_prompt_tokens / recipe.max_prompt_tokens)
-    template = min(round(len(template_of(config, role)) / _TOKEN_CHARACTERS), settings.max_prompt_tokens // 2)
+    template = min(round(len(load_template(config, role)) / _TOKEN_CHARACTERS), settings.max_prompt_tokens // 2)
     own = math.ceil(scale * _PROBLEM_TOKENS)
-    own += lengths_of(config, "generator").response if role == "verifier" else 0
+    own += expected_lengths(config, "generator").response if role == "verifier" else 0
     return Lengths(template, min(own, settings.max_prompt_tokens - template), response, settings.max_response_tokens)
 
 
@@ -103,7 +103,7 @@ class Footprint:
 
     config: Config
     role: Role
-    shape: Shape
+    shape: ModelInfo
     hardware: Hardware
     shards: int = 1
     split: bool = False
@@ -115,7 +115,7 @@ class Footprint:
 
     @cached_property
     def lengths(self) -> Lengths:
-        return lengths_of(self.config, self.role)
+        return expected_lengths(self.config, self.role)
 
     @cached_property
     def weights(self) -> int:
@@ -262,7 +262,7 @@ class Footprint:
         return [each + attention * (index in self.shape.attention_layers) for index, each in enumerate(others)]
 
 
-def saved_by_layers(shape: Shape, value_bytes: int, lora_rank: int) -> list[float]:
+def saved_by_layers(shape: ModelInfo, value_bytes: int, lora_rank: int) -> list[float]:
     """Bytes a token in each layer, but for the attention kernel's own: one of each kind is run on the meta device."""
     key = shape.config.to_json_string(use_diff=False), value_bytes, lora_rank
     if key not in _counted:
@@ -275,7 +275,7 @@ def saved_by_layers(shape: Shape, value_bytes: int, lora_rank: int) -> list[floa
 
 @torch.enable_grad()
 def _count(config: PreTrainedConfig, lora_rank: int, value_bytes: int) -> list[float]:
-    for rope in Shape(config).ropes:
+    for rope in ModelInfo(config).ropes:
         if rope.get("rope_type") in LENGTH_DEPENDENT_ROPE:  # which would ask for a position's value
             rope["rope_type"] = "default"
     model = Decoder(config, torch.bfloat16)  # the only type that the experts' matmul takes on this device
@@ -306,5 +306,5 @@ def _count(config: PreTrainedConfig, lora_rank: int, value_bytes: int) -> list[f
     rows = range(_TOKENS)
     tokens = torch.arange(_TOKENS, device=_META)
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        model(tokens, tokens, attend, lambda *_: None, OverTree([Segment(rows, (rows,))], _META))
+        model(tokens, tokens, attend, lambda *_: None, TreeRecurrence([Segment(rows, (rows,))], _META))
     return [saved[index] / _TOKENS for index in range(len(model.layers))]

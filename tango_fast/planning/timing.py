@@ -168,7 +168,7 @@ def answering(role: Footprint, cache: float, rows: int) -> float:
     devices = role.config.engine.tensor_parallel
     gain = max(1, devices * _TENSOR_PARALLEL)
     card = hardware.card._replace(terabytes=hardware.card.terabytes * gain, tflops=hardware.card.tflops * gain)
-    config = role.config.changed(
+    config = role.config.with_overrides(
         {"algorithm.problems": rows, "engine.speculation": role.config.engine.speculation is True}
     )
     together = replace(role, config=config, hardware=replace(hardware, ranks=hardware.ranks // devices, card=card))

@@ -25,7 +25,7 @@ class _RankMetrics(NamedTuple):
 
 
 @contextmanager
-def measured_step(world: World, run: RunConfig, step: int) -> Iterator[Row]:
+def measure_step(world: World, run: RunConfig, step: int) -> Iterator[Row]:
     """Time the body, and profile it if it is `run.profile_step`. The yielded row is filled in by a collective."""
     device = world.compute.device
     gpu = device.type == "cuda"

@@ -12,9 +12,9 @@ from tango_fast.algorithm.advantages import token_advantages
 from tango_fast.checkpoint.folder import Row
 from tango_fast.config.schema import ROLES, Role
 from tango_fast.evaluation.step_truth import Tally, step_scores
-from tango_fast.model.shape import Shape
+from tango_fast.model.info import ModelInfo
 from tango_fast.records import Attempt, EngineWork, Group, Response, StepLabels, StepResult
-from tango_fast.runtime.trace import Spent
+from tango_fast.runtime.trace import PhaseTimes
 from tango_fast.text.parsing import Stepped
 from tango_fast.trainer.micro_batches import forward_flops
 
@@ -52,7 +52,7 @@ def balanced_accuracy(cases: Sequence[tuple[bool, bool | None]]) -> float | None
     return None if right is None or wrong is None else (right + wrong) / 2
 
 
-def learning_figures(result: StepResult) -> Row:
+def learning_metrics(result: StepResult) -> Row:
     """Solutions count whether or not their group was kept."""
     episodes = [*result.episodes, *result.dropped]
     plan = result.plan
@@ -101,7 +101,7 @@ def learning_figures(result: StepResult) -> Row:
     }
 
 
-def source_figures(result: StepResult) -> Row:
+def source_metrics(result: StepResult) -> Row:
     grades: dict[str, list[bool]] = defaultdict(list)
     for episode in (*result.episodes, *result.dropped):
         grades[episode.problem.source] += [attempt.grade.correct for attempt in episode.attempts if attempt.grade.known]
@@ -118,7 +118,7 @@ def _step_reward_figures(attempts: Sequence[Attempt]) -> Row:
     }
 
 
-def step_truth_figures(labelled: Labelled) -> Row:
+def step_label_metrics(labelled: Labelled) -> Row:
     tallies = [
         Tally.of(labels, sample.verdict.judgements)
         for attempt, labels in labelled.items()
@@ -128,8 +128,8 @@ def step_truth_figures(labelled: Labelled) -> Row:
     return {**step_scores(tallies), "step_label_errors": sum(labels is None for labels in labelled.values())}
 
 
-def speed_figures(
-    result: StepResult, shapes: Mapping[Role, Shape], seconds: float, spent: Sequence[Spent], ceiling: float
+def speed_metrics(
+    result: StepResult, shapes: Mapping[Role, ModelInfo], seconds: float, spent: Sequence[PhaseTimes], ceiling: float
 ) -> Row:
     """`spent` is each rank's, and `ceiling` one rank's FLOPs a second."""
     sampled = _sampled(result)

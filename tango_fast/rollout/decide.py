@@ -11,8 +11,8 @@ from typing import NamedTuple
 from tango_fast.algorithm.schedule import block_of, plan_step, steps_served, version_at
 from tango_fast.config.schema import Config, Role
 from tango_fast.plan import Plan
-from tango_fast.records import Arrivals
-from tango_fast.rollout.requests import Letter
+from tango_fast.records import FinishedEpisodes
+from tango_fast.rollout.requests import RemoteRequest
 
 # A rank with nothing new keeps the others waiting for this long, more in each round of a step.
 _POLL_GROWTH = 0.0005
@@ -24,13 +24,13 @@ Accuracies = Mapping[int, float]  # of candidates for a batch, by their number
 
 
 class Report(NamedTuple):
-    arrived: Arrivals  # of the current step, since the last report
+    arrived: FinishedEpisodes  # of the current step, since the last report
     busy: Mapping[int, set[Role]]  # by step, the engines that have its requests or may yet get some
     accuracies: Mapping[int, Accuracies | None]  # by step, once the rank has graded a round of candidates
     at_rest: bool  # in serial mode: no request is decoding, and no candidate is being graded
     awake: Mapping[Role, int]  # the version of the weights that each engine holds
     training: bool  # whether the update has its room on the device
-    letters: Sequence[Letter] = ()
+    letters: Sequence[RemoteRequest] = ()
 
 
 class Progress(NamedTuple):
@@ -60,7 +60,7 @@ class Start(NamedTuple):
 
 
 class Score(NamedTuple):
-    arrived: Arrivals
+    arrived: FinishedEpisodes
 
 
 class TrainOrWait(NamedTuple):
@@ -82,7 +82,7 @@ Action = Filter | Start | Score | TrainOrWait | Finish
 
 def decide(config: Config, plan: Plan, progress: Progress, reports: Sequence[Report]) -> tuple[Progress, list[Action]]:
     step = progress.step
-    arrived = Arrivals.pooled([report.arrived for report in reports])
+    arrived = FinishedEpisodes.pooled([report.arrived for report in reports])
     busy = busy_engines(reports)
     last_started = dict(progress.last_started)
     due = step + 1 if config.schedule.async_staleness else step  # engines must have begun up to this

@@ -15,16 +15,16 @@ from statistics import fmean
 from typing import NamedTuple
 
 from tango_fast.algorithm import group_filter
-from tango_fast.algorithm.schedule import chance, derive_seed
+from tango_fast.algorithm.schedule import derive_seed, seeded_chance
 from tango_fast.config.schema import Config, Role, RoleConfig
 from tango_fast.engines.client import Engine
 from tango_fast.grading.graders import Graders
 from tango_fast.plan import Plan
 from tango_fast.records import (
-    Arrivals,
     Attempt,
     Completion,
     Episode,
+    FinishedEpisodes,
     Grade,
     Problem,
     Request,
@@ -121,11 +121,11 @@ class Rollout:
         needed = {role for role, left in self._unsampled.items() if left or self._filtering}
         return {role for role in needed if self._requests.is_released(role, self._plan.step)}
 
-    def take(self) -> Arrivals:
+    def take(self) -> FinishedEpisodes:
         labels = None
         if not self._unsampled["generator"] and all(grade.done() for grade in self._labels.values()):
             labels = {index: grade.result().correct for index, grade in self._labels.items() if grade.result().known}
-        arrived = Arrivals(self._finished, labels, self._dropped)
+        arrived = FinishedEpisodes(self._finished, labels, self._dropped)
         self._finished = []
         self._dropped = []
         return arrived
@@ -266,7 +266,9 @@ class Rollout:
             return True
         if not (self._plan.verifications and solution.step_ends):  # with no steps there is nothing to reward
             return False
-        return chance(self._config.algorithm.verify_share, self._config.run.seed, "verify", self._plan.step, index)
+        return seeded_chance(
+            self._config.algorithm.verify_share, self._config.run.seed, "verify", self._plan.step, index
+        )
 
     def _sampled(self, role: Role) -> None:
         self._unsampled[role] -= 1

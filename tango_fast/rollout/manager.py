@@ -14,7 +14,7 @@ from tango_fast.algorithm.schedule import plan_step, version_at
 from tango_fast.config.schema import Config, Role
 from tango_fast.errors import Fault, StepFailed
 from tango_fast.plan import Plan
-from tango_fast.records import Arrivals, Completion, EngineWork, Request
+from tango_fast.records import Completion, EngineWork, FinishedEpisodes, Request
 from tango_fast.rollout.colocate import Colocator
 from tango_fast.rollout.decide import (
     POLL_LIMIT,
@@ -71,8 +71,8 @@ class RolloutManager:
         self._work_counted = {role: engine.work for role, engine in self._engines.items()}
 
     def sample(
-        self, step: int, learn_from: Callable[[Arrivals], None], update: Update, computes_next: Role
-    ) -> Arrivals:
+        self, step: int, learn_from: Callable[[FinishedEpisodes], None], update: Update, computes_next: Role
+    ) -> FinishedEpisodes:
         """Until the step's episodes have all arrived, and every device is free for the update."""
         self._loop.call(partial(self._open, step))
         progress = Progress(step, self._config.algorithm.problems, self._last_started, self.update_offset)
@@ -98,7 +98,7 @@ class RolloutManager:
                         self._make_way(range(self._world.size), busy)
                         self._last_started = progress.last_started
                         self._loop.call(partial(self._forget, step))
-                        return Arrivals.pooled(arrivals)
+                        return FinishedEpisodes.pooled(arrivals)
 
     def generate(self, done: int, role: Role, requests: Sequence[Request]) -> list[Completion]:
         """Between steps, sample something else from the weights after step `done`.
@@ -221,7 +221,7 @@ class RolloutManager:
         self._requests.next_wave()
         grading = any(rollout.is_grading_candidates() for rollout in self._rollouts.values())
         return Report(
-            self._rollouts[step].take() if step else Arrivals([], None),
+            self._rollouts[step].take() if step else FinishedEpisodes([], None),
             busy={at: rollout.busy() for at, rollout in self._rollouts.items()},
             accuracies={at: rollout.accuracies() for at, rollout in self._rollouts.items()},
             at_rest=self._config.schedule.mode == "serial" and not grading and not self._requests.decoding(),

@@ -28,7 +28,7 @@ class State(Enum):
 
 
 @dataclass(eq=False)
-class Ticket:
+class PendingRequest:
     key: int  # the same in every process, and after a resume
     role: Role
     request: Request
@@ -43,7 +43,7 @@ class Ticket:
         return completion
 
 
-class Letter(NamedTuple):
+class RemoteRequest(NamedTuple):
     """A request on its way to another rank's engine, or its completion on the way back."""
 
     sender: int
@@ -68,14 +68,14 @@ class RequestTable:
         self._notify = notify  # that there is a letter to send; any thread may call it
         # A sample's rounding depends on its batch, so for a run to repeat, no request may join one that is under way.
         self._in_waves = in_waves
-        self._tickets: dict[int, dict[int, Ticket]] = {}  # by step, and by key
+        self._tickets: dict[int, dict[int, PendingRequest]] = {}  # by step, and by key
         self._released: set[tuple[Role, int]] = set()
-        self._outbox: list[Letter] = []
-        self._sent: dict[int, Ticket] = {}
-        self.guests: list[tuple[Letter, Future[Completion]]] = []  # other ranks' requests, on this one's engine
+        self._outbox: list[RemoteRequest] = []
+        self._sent: dict[int, PendingRequest] = {}
+        self.guests: list[tuple[RemoteRequest, Future[Completion]]] = []  # other ranks' requests, on this one's engine
 
     def add(self, role: Role, step: int, request: Request, key: int, rank: int) -> Awaitable[Completion]:
-        ticket = Ticket(key, role, request, rank)
+        ticket = PendingRequest(key, role, request, rank)
         ticket.completion.set_running_or_notify_cancel()  # so that it outlives a cancelled task
         self._tickets.setdefault(step, {})[key] = ticket
         if key in self._stored:
@@ -111,19 +111,19 @@ class RequestTable:
         self._tickets.pop(step, None)
         self._released -= {(role, step) for role in ROLES}
 
-    def take_letters(self) -> list[Letter]:
+    def take_letters(self) -> list[RemoteRequest]:
         letters = self._outbox
         self._outbox = []
         decoding = []
         for asked, completion in self.guests:
             if completion.done():
-                letters.append(Letter(self._rank, asked.sender, asked.role, asked.key, completion.result()))
+                letters.append(RemoteRequest(self._rank, asked.sender, asked.role, asked.key, completion.result()))
             else:
                 decoding.append((asked, completion))
         self.guests = decoding
         return letters
 
-    def deliver(self, letters: Iterable[Letter]) -> None:
+    def deliver(self, letters: Iterable[RemoteRequest]) -> None:
         asked: dict[Role, dict[Request, Future[Completion]]] = {}
         for letter in letters:
             if isinstance(letter.content, Completion):
@@ -136,7 +136,7 @@ class RequestTable:
         for role, requests in asked.items():
             self._engines[role].submit_all(requests)
 
-    def _dispatch(self, role: Role, tickets: list[Ticket]) -> None:
+    def _dispatch(self, role: Role, tickets: list[PendingRequest]) -> None:
         own = {}
         for ticket in tickets:
             if ticket.rank == self._rank:
@@ -145,7 +145,7 @@ class RequestTable:
             else:
                 ticket.state = State.SENT
                 self._sent[ticket.key] = ticket
-                self._outbox.append(Letter(self._rank, ticket.rank, role, ticket.key, ticket.request))
+                self._outbox.append(RemoteRequest(self._rank, ticket.rank, role, ticket.key, ticket.request))
                 self._notify()
         if own:
             self._engines[role].submit_all(own)

@@ -18,7 +18,7 @@ from dataclasses import dataclass, replace
 
 from tango_fast.algorithm.schedule import derive_seed, kl_coef_at, lr_at, plan_step, staleness_of
 from tango_fast.config.schema import Config
-from tango_fast.records import Arrivals, StepResult
+from tango_fast.records import FinishedEpisodes, StepResult
 from tango_fast.rollout.colocate import Colocator
 from tango_fast.rollout.failures import count_calls, require_working_functions
 from tango_fast.rollout.manager import RolloutManager
@@ -29,7 +29,7 @@ from tango_fast.trainer.update import Update
 
 
 @dataclass(frozen=True)
-class Scheduler:
+class Trainer:
     config: Config
     colocator: Colocator
     rollouts: RolloutManager
@@ -49,7 +49,7 @@ class Scheduler:
         algorithm = replace(config.algorithm, kl_coef=kl_coef_at(config, number))
         update = Update(policy, algorithm, plan.alpha, self.trace, seed, self.functions)
 
-        def learn_from(arrived: Arrivals) -> None:
+        def learn_from(arrived: FinishedEpisodes) -> None:
             update.add(self.scorer.score(plan, arrived))  # rewards, and advantages
 
         # Solve, grade and verify. The update runs forward and backward on whichever devices are free meanwhile.

@@ -20,11 +20,11 @@ from tango_fast.errors import (
     RunError,
     Stopped,
     TransientError,
-    described,
+    configure_logging,
+    describe_error,
     error_for,
     error_line,
     exit_status,
-    show_log,
 )
 from tango_fast.runtime import signals
 from tango_fast.runtime.processes import Worker, write_output_to
@@ -117,9 +117,9 @@ def _answer(parent: Connection, call: Call) -> None:
     _parent.append(parent)
     if call.output:
         write_output_to(call.output)
-    show_log()
+    configure_logging()
     try:
-        with signals.listening(signal.SIGTERM):
+        with signals.handling_signals(signal.SIGTERM):
             result = call.function()
     except (InputError, RunError, Stopped) as error:
         result = error
@@ -127,7 +127,7 @@ def _answer(parent: Connection, call: Call) -> None:
         result = error_for(error)
     except Exception as error:
         traceback.print_exc()
-        result = RunError(f"{call.name} failed with {redacted(described(error))}")
+        result = RunError(f"{call.name} failed with {redacted(describe_error(error))}")
     _reply_to_parent(result)
 
 

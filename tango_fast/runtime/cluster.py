@@ -22,7 +22,7 @@ from typing import NoReturn
 import torch.distributed as dist
 
 from tango_fast.config.schema import RunConfig
-from tango_fast.errors import InputError, RunError, Stopped, TransientError, described, error_for
+from tango_fast.errors import InputError, RunError, Stopped, TransientError, describe_error, error_for
 from tango_fast.runtime import flight_recorder, restarts, signals
 from tango_fast.runtime.calls import exit_with
 from tango_fast.runtime.files import sharing_within_node
@@ -155,7 +155,7 @@ def failure_from(error: BaseException, who: str) -> Failure:
         return failure._replace(kind="transient") if isinstance(error, TransientError) else failure
     if isinstance(error, SystemExit | KeyboardInterrupt):
         return Failure(f"{who} was told to exit", "signal")
-    return Failure(f"{who} failed with {redacted(described(error))}", grace_seconds=_CLEAN_UP_SECONDS)
+    return Failure(f"{who} failed with {redacted(describe_error(error))}", grace_seconds=_CLEAN_UP_SECONDS)
 
 
 @contextmanager
@@ -193,7 +193,9 @@ def _joined(
         if rank == 0 and under_torchrun():  # It may host the store, which the others are still polling.
             time.sleep(_LINGER_SECONDS)
     except BaseException as error:
-        with signals.listening(*signals.STOPS):  # The rank is ending already, and its reason must still be printed.
+        with signals.handling_signals(
+            *signals.STOPS
+        ):  # The rank is ending already, and its reason must still be printed.
             cause, failure = membership.cause_of(error)
             if under_torchrun():
                 if failure.is_permanent:
@@ -229,7 +231,7 @@ def cluster_job(run: RunConfig, record_fault: Callable[[str], None] = lambda tex
     try:
         root, rank, size = next(dist.rendezvous("env://", timeout=timeout))
     except dist.DistError as error:
-        raise TransientError(f"the ranks did not all reach MASTER_ADDR = {address} ({described(error)})") from None
+        raise TransientError(f"the ranks did not all reach MASTER_ADDR = {address} ({describe_error(error)})") from None
     store = dist.PrefixStore("tango_fast", root)
 
     def open_store() -> dist.Store:

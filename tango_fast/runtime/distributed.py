@@ -130,7 +130,7 @@ def has_first_rank() -> bool:
     return not under_torchrun() or os.environ["RANK"] == "0"
 
 
-def threads_each(run: RunConfig, processes: int) -> int:
+def threads_per_process(run: RunConfig, processes: int) -> int:
     return run.threads or max(1, len(os.sched_getaffinity(0)) // processes)
 
 
@@ -161,7 +161,7 @@ def launch(
         if membership:
             return _as_rank(run, membership, int(os.environ["LOCAL_RANK"]), count, listener, function, args)
     if count == 1:
-        with alone(run) as world:
+        with single_process_world(run) as world:
             return function(replace(world, tell=listener), *args)
     with tempfile.TemporaryDirectory() as folder:
         calls = []
@@ -194,7 +194,7 @@ def _as_rank(
 
 
 @contextmanager
-def alone(run: RunConfig) -> Iterator[World]:
+def single_process_world(run: RunConfig) -> Iterator[World]:
     """A world of this process only."""
     for name, value in _LOOPBACK.items():
         os.environ.setdefault(name, value)
@@ -203,7 +203,7 @@ def alone(run: RunConfig) -> Iterator[World]:
 
 
 @contextmanager
-def one_rank_of(run: RunConfig, ranks: int) -> Iterator[World]:
+def simulated_rank_world(run: RunConfig, ranks: int) -> Iterator[World]:
     """For timing: real shards, memory and work, but collectives are local copies, so communication costs nothing."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -213,7 +213,7 @@ def one_rank_of(run: RunConfig, ranks: int) -> Iterator[World]:
         vars(dist)["reduce_scatter_tensor"] = lambda output, input, **_: output.copy_(input[: len(output)])
     try:
         mesh = init_device_mesh(compute.device.type, (ranks,))
-        yield World(0, 1, threads_each(run, 1), compute, mesh, mesh.get_group())
+        yield World(0, 1, threads_per_process(run, 1), compute, mesh, mesh.get_group())
     finally:
         dist.destroy_process_group()
 
@@ -235,7 +235,7 @@ def _joined(
 ) -> Iterator[World]:
     compute = _take_device(run, local_rank)
     gpu = compute.device.type == "cuda"
-    cores = threads_each(run, local_size)
+    cores = threads_per_process(run, local_size)
     threads = torch.get_num_threads()
     torch.set_num_threads(cores)
     dist.init_process_group("nccl" if gpu else "gloo", timeout=NO_TIMEOUT, world_size=size, rank=rank, store=store)

@@ -16,7 +16,7 @@ from typing import Any, BinaryIO, TextIO, TypeVar
 
 from filelock import FileLock
 
-from tango_fast.errors import InputError, noting, show
+from tango_fast.errors import InputError, collect_log_messages, log_messages
 from tango_fast.runtime.progress import note_progress
 
 T = TypeVar("T")
@@ -45,7 +45,7 @@ def node_folder() -> Path:
 
 @contextmanager
 def sharing_within_node(attempt: str) -> Iterator[None]:
-    """Let the ranks that one launcher has started on this node share the results of `once_a_node`."""
+    """Let the ranks that one launcher has started on this node share the results of `once_per_node`."""
     folder = node_folder() / f"attempt-{attempt}-{socket.gethostname()}-{os.getppid()}"
     folder.mkdir(exist_ok=True)
     _node_results.append(folder)
@@ -56,20 +56,20 @@ def sharing_within_node(attempt: str) -> Iterator[None]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def once_a_node(key: str, compute: Callable[[], T]) -> T:
+def once_per_node(key: str, compute: Callable[[], T]) -> T:
     """Return `compute()`. Of a node's ranks only the first calls it, and the others get its result and log lines."""
     if not _node_results:
         return compute()
     path = _node_results[-1] / fingerprint(key)
     with FileLock(f"{path}.lock"):
         if not path.exists():
-            with noting() as notes:
+            with collect_log_messages() as notes:
                 computed = compute()
-            with atomic(path) as partial:
+            with atomic_file(path) as partial:
                 partial.write_bytes(pickle.dumps((computed, notes)))
     result: T
     result, notes = pickle.loads(path.read_bytes())  # Only this user can write to the folder.
-    show(notes)
+    log_messages(notes)
     return result
 
 
@@ -92,7 +92,7 @@ def open_text(
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[Path]:
+def atomic_file(path: Path) -> Iterator[Path]:
     """Yields a place to write a file or a folder, which then takes the path's place. A link there is not followed."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with _scratch(path.with_name(f".{path.name}{PARTIAL}")) as partial:
@@ -108,7 +108,7 @@ def atomic_folder(path: Path, replaces: bool = True) -> Iterator[Path]:
     point or someone's working directory. The JSON files arrive last, because readers take them to mean completeness.
     """
     fills = not replaces and path.is_dir() and not path.is_symlink()
-    with _scratch(path / PARTIAL) if fills else atomic(path) as partial:
+    with _scratch(path / PARTIAL) if fills else atomic_file(path) as partial:
         partial.mkdir()
         yield partial
         for file in sorted(partial.iterdir(), key=lambda file: file.suffix == ".json") if fills else ():
@@ -127,7 +127,7 @@ def _scratch(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
-    with atomic(path) as partial:
+    with atomic_file(path) as partial:
         partial.write_text(text, encoding="utf-8")
 
 
@@ -161,10 +161,10 @@ def publish(partial: Path, path: Path) -> None:
 
 
 def set_aside(path: Path) -> Path:
-    return path.rename(unused(path))
+    return path.rename(unused_path(path))
 
 
-def unused(path: Path) -> Path:
+def unused_path(path: Path) -> Path:
     """The path itself, or the first of its `-superseded` names that is free."""
     names = chain([path.name, f"{path.name}-superseded"], (f"{path.name}-superseded-{n}" for n in count(2)))
     return next(each for each in map(path.with_name, names) if not os.path.lexists(each))

@@ -37,7 +37,7 @@ _ASSIGNMENTS = ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR")
 
 
 @dataclass(frozen=True)
-class FunctionPrint:
+class FunctionFingerprint:
     """What a resume compares. An empty or missing fingerprint is unknown, and equals any other."""
 
     name: str = ""
@@ -46,7 +46,7 @@ class FunctionPrint:
     values: Mapping[str, str] = field(default_factory=dict)  # the literals that a callable has bound
     parts: Mapping[str, str] = field(default_factory=dict)  # of each definition and local module that it uses
 
-    def changes_since(self, earlier: "FunctionPrint") -> list[str]:
+    def changes_since(self, earlier: "FunctionFingerprint") -> list[str]:
         """Return the names of the parts that differ."""
         # Where both have a name's definition, that decides, since its value may have been computed at run time.
         defined = earlier.parts.keys() & self.parts.keys()
@@ -58,7 +58,7 @@ class FunctionPrint:
         return list(dict.fromkeys(changed))
 
 
-def print_in(text: str, name: str, line: int = 0) -> FunctionPrint:
+def print_in(text: str, name: str, line: int = 0) -> FunctionFingerprint:
     """Fingerprint the function or class with this name in a file's text, or the lambda on this line."""
     tree = parse(textwrap.dedent(text))
     own = [
@@ -68,12 +68,12 @@ def print_in(text: str, name: str, line: int = 0) -> FunctionPrint:
         or (isinstance(node, ast.Lambda) and name == "<lambda>" and node.lineno == line)
     ]
     code = fingerprint(*map(ast.unparse, own)) if own else ""
-    return FunctionPrint(name, code, fingerprint(ast.unparse(tree)) if tree.body else "")
+    return FunctionFingerprint(name, code, fingerprint(ast.unparse(tree)) if tree.body else "")
 
 
-def print_of_named(
+def fingerprint_named_function(
     function: Callable[..., object], name: str, text: str, package: str | None
-) -> tuple[FunctionPrint, Modules]:
+) -> tuple[FunctionFingerprint, Modules]:
     """Fingerprint a function that a config names. All of its file's top-level code runs, so all of it counts."""
     statements = without_main_block(parse(text))
     used = _used_statements(statements, [name, _TOP_LEVEL])
@@ -86,7 +86,7 @@ def print_of_named(
     return replace(_own_print(definition_of(function), text), name=name, parts=parts), modules
 
 
-def print_of_callable(function: Callable[..., object], name: str) -> tuple[FunctionPrint, Modules]:
+def fingerprint_callable(function: Callable[..., object], name: str) -> tuple[FunctionFingerprint, Modules]:
     """Fingerprint a function that was given to the API.
 
     Its file is often the script that starts the run, so only the definitions that it reaches count. A value that a
@@ -119,7 +119,7 @@ def print_of_callable(function: Callable[..., object], name: str) -> tuple[Funct
     parts |= _of_modules(modules) | _of_other_files((value for _, value in found), modules)
     definition = definition_of(function)
     code = _own_print(definition, _source_file_of(definition)).code
-    return FunctionPrint(name, code, "", _written_values(found, literals), parts), modules
+    return FunctionFingerprint(name, code, "", _written_values(found, literals), parts), modules
 
 
 def _written_values(reached: Sequence[tuple[str, object]], literals: Container[object]) -> dict[str, str]:
@@ -198,7 +198,7 @@ def _own_source(definition: Any) -> str:
         return ""
 
 
-def _own_print(definition: Any, text: str) -> FunctionPrint:
+def _own_print(definition: Any, text: str) -> FunctionFingerprint:
     line = definition.__code__.co_firstlineno if inspect.isfunction(definition) else 0
     return print_in(text, definition.__name__, line)
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from tango_fast.errors import InputError
 from tango_fast.runtime.files import node_folder, open_text
-from tango_fast.runtime.fingerprints import FunctionPrint, print_of_callable, print_of_named
+from tango_fast.runtime.fingerprints import FunctionFingerprint, fingerprint_callable, fingerprint_named_function
 from tango_fast.runtime.redaction import describe_user_error
 from tango_fast.runtime.user_modules import LocalModule, local_modules
 
@@ -26,7 +26,7 @@ PICKLED = ".pickle"  # the suffix of the file that holds a callable
 class FunctionSource(NamedTuple):
     """A function as it was when the command started. This stays in memory, and only `print` is stored."""
 
-    print: FunctionPrint = FunctionPrint()
+    print: FunctionFingerprint = FunctionFingerprint()
     text: str = ""  # of the file that a config names
     modules: Mapping[str, LocalModule] = {}  # the local ones that it imports
     parameters: tuple[str, ...] = ()  # that it is given by name
@@ -79,7 +79,7 @@ def load_function(name: str, known: FunctionSource | None = None) -> tuple[Calla
         raise LookupError(f"{place} has no function {function}")
     if known:
         return found, known
-    fingerprint, modules = print_of_named(found, function, text, module.__package__)
+    fingerprint, modules = fingerprint_named_function(found, function, text, module.__package__)
     return found, FunctionSource(fingerprint, text, modules | local_modules([module.__name__]))
 
 
@@ -91,7 +91,7 @@ def named_callable(function: Callable[..., object], key: str) -> Iterator[str]:
     if not callable(function):
         raise InputError(f"{key} = {function!r}: give a function")
     name = getattr(function, "__name__", "function")
-    fingerprint, modules = print_of_callable(function, name)
+    fingerprint, modules = fingerprint_callable(function, name)
     try:
         stored = cloudpickle.dumps((function, FunctionSource(fingerprint, modules=modules)))
     except Exception as error:  # pickling calls the objects' own code
@@ -104,7 +104,7 @@ def named_callable(function: Callable[..., object], key: str) -> Iterator[str]:
         yield f"{file.name}:{name}"
 
 
-def wanted(function: Callable[..., object], offered: Collection[str]) -> tuple[str, ...]:
+def requested_arguments(function: Callable[..., object], offered: Collection[str]) -> tuple[str, ...]:
     """Those of the offered arguments that it names. It must need no others."""
     parameters = inspect.signature(function).parameters.values()
     named = [each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
@@ -117,8 +117,8 @@ def wanted(function: Callable[..., object], offered: Collection[str]) -> tuple[s
     return names
 
 
-def by_name(function: Callable[..., T], arguments: Mapping[str, object]) -> T:
-    return function(**{name: arguments[name] for name in wanted(function, arguments)})
+def call_with_requested_arguments(function: Callable[..., T], arguments: Mapping[str, object]) -> T:
+    return function(**{name: arguments[name] for name in requested_arguments(function, arguments)})
 
 
 def _read(path: str) -> str:

@@ -7,7 +7,7 @@ from typing import TypeVar
 from huggingface_hub import constants, get_session
 
 from tango_fast.errors import first_line, warn
-from tango_fast.runtime.files import once_a_node
+from tango_fast.runtime.files import once_per_node
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ def fetch_from_hub(key: str, fetch: Callable[[], T]) -> T:
         finally:
             constants.HF_HUB_OFFLINE = was_offline
 
-    return once_a_node(key, online_or_from_cache)
+    return once_per_node(key, online_or_from_cache)
 
 
 @cache

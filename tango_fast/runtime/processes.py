@@ -32,7 +32,7 @@ def under_torchrun() -> bool:
     return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR"))
 
 
-def outside_torchrun() -> dict[str, str]:
+def env_without_torchrun() -> dict[str, str]:
     """The environment for a child that must not join the ranks' process group."""
     return {name: value for name, value in os.environ.items() if not name.startswith(_TORCHRUN)}
 
@@ -131,7 +131,7 @@ def _blocked(signals: Sequence[signal.Signals]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def importing() -> Iterator[None]:
+def fast_imports() -> Iterator[None]:
     """torch and transformers make a million lasting objects, and collecting among them is a third of their import."""
     first = "torch" not in sys.modules
     gc.disable()
@@ -155,6 +155,6 @@ def _main() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPS)
     os.set_inheritable(descriptor, False)  # a grandchild must not keep the socket open
     connection = Connection(descriptor)
-    with importing():
+    with fast_imports():
         function, args = pickle.loads(connection.recv_bytes())
     function(connection, *args)

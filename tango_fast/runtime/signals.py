@@ -25,7 +25,7 @@ def request(number: int) -> None:
 
 
 @contextmanager
-def listening(*signals: signal.Signals, exits: bool = False) -> Iterator[None]:
+def handling_signals(*signals: signal.Signals, exits: bool = False) -> Iterator[None]:
     """With `exits` there is nothing to save, and the process only cleans up."""
 
     def note(number: int, frame: object) -> None:

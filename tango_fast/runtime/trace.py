@@ -15,7 +15,7 @@ Event = dict[str, Any]
 _END = "\n]\n"
 
 
-class Spent(NamedTuple):
+class PhaseTimes(NamedTuple):
     seconds: Mapping[str, float]  # by the first word of the trainer's spans, and by lane for the others
     events: list[Event]
 
@@ -59,10 +59,10 @@ class Trace:
         yield
         self.record(lane, name, start, time.time())
 
-    def take(self) -> Spent:
+    def take(self) -> PhaseTimes:
         """What was recorded since the last call."""
         with self._lock:
-            spent = Spent(dict(self._seconds), self._events)
+            spent = PhaseTimes(dict(self._seconds), self._events)
             self._seconds = defaultdict(float)
             self._events = []
         return spent
@@ -90,7 +90,7 @@ def _write_from(path: Path, offset: int, text: str) -> None:
         file.write(text.encode())
 
 
-def mend_timeline(path: Path) -> None:
+def repair_timeline(path: Path) -> None:
     """Drop the event in which a kill cut it short."""
     text = path.read_text(encoding="utf-8")
     if not text.endswith(_END):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tango_fast.algorithm.rewards import ClassAverages, generator_group
 from tango_fast.config.schema import Config, Role
-from tango_fast.records import Arrivals, Episode, Group, Rating, StepPlan
+from tango_fast.records import Episode, FinishedEpisodes, Group, Rating, StepPlan
 
 
 class Scorer:
@@ -18,7 +18,7 @@ class Scorer:
         self.figures: dict[str, float | None] = {}  # of the last step, for the metrics
         self.judged: list[Episode] = []  # its episodes in order, where the scorer has added verifications
 
-    def score(self, plan: StepPlan, arrived: Arrivals) -> list[Group]:
+    def score(self, plan: StepPlan, arrived: FinishedEpisodes) -> list[Group]:
         """The groups that are ready, now that these episodes have arrived."""
         return [generator_group(episode, self.config) for episode in arrived.episodes]
 

@@ -15,8 +15,8 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from tango_fast.model.packing import PackedBatch, common_length
 from tango_fast.records import Episode, Group, Rating, Response
 from tango_fast.runtime.devices import upload
-from tango_fast.scorers.reward_model import RewardModel, Scored, labelled_text, sigmoid
-from tango_fast.trainer.policy import Head, Staged
+from tango_fast.scorers.reward_model import RewardModel, Scored, labelled_response, sigmoid
+from tango_fast.trainer.policy import DeviceBatch, Head
 
 
 class _Example(NamedTuple):
@@ -63,7 +63,7 @@ class OutcomeRewardModel(RewardModel):
                 # A response's rows end before its last token, so one more is added for the text's own last to be read.
                 own = np.append(tokens[shared:], np.int32(0))
                 fits = len(tokens) <= self.policy.settings.max_length
-                row.append(labelled_text(own, example.label, example.weight) if fits else None)
+                row.append(labelled_response(own, example.label, example.weight) if fits else None)
             rows.append(row)
             responses = tuple(response for response in row if response is not None)
             if responses:
@@ -71,7 +71,7 @@ class OutcomeRewardModel(RewardModel):
         logits = self._values(groups, learns)
         return [[None if response is None else sigmoid(logits[response][-1]) for response in row] for row in rows]
 
-    def _head(self, batch: PackedBatch, staged: Staged, labels: Tensor, weights: Tensor) -> Head[Scored]:
+    def _head(self, batch: PackedBatch, staged: DeviceBatch, labels: Tensor, weights: Tensor) -> Head[Scored]:
         last = upload(np.cumsum([len(response) for response in batch.responses]) - 1, labels.device)
 
         def head(hidden: Tensor, weight: Tensor, _: Tensor) -> Scored:

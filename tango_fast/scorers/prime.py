@@ -19,8 +19,8 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from tango_fast.model.packing import PackedBatch
 from tango_fast.records import Episode, Group, Rating, Response
 from tango_fast.runtime.devices import upload
-from tango_fast.scorers.reward_model import RewardModel, Scored, labelled_text, sigmoid
-from tango_fast.trainer.policy import Head, Staged
+from tango_fast.scorers.reward_model import RewardModel, Scored, labelled_response, sigmoid
+from tango_fast.trainer.policy import DeviceBatch, Head
 from tango_kernels import Backend, token_logprobs, token_returns
 
 
@@ -55,7 +55,7 @@ class Prime(RewardModel):
     def probabilities(self, pairs: Sequence[tuple[str, str]]) -> list[Rating]:
         end_id = self.policy.source.end_id
         ending = np.array([] if end_id is None else [end_id], np.int32)
-        responses = [labelled_text(np.append(self._prompter.as_response(text), ending)) for _, text in pairs]
+        responses = [labelled_response(np.append(self._prompter.as_response(text), ending)) for _, text in pairs]
         groups = []
         for (question, _), response in zip(pairs, responses, strict=True):
             prompt = self._prompter.ask_to_solve(question)
@@ -86,7 +86,7 @@ class Prime(RewardModel):
             finished.append(replace(group, responses=responses))
         return finished
 
-    def _head(self, batch: PackedBatch, staged: Staged, labels: Tensor, weights: Tensor) -> Head[Scored]:
+    def _head(self, batch: PackedBatch, staged: DeviceBatch, labels: Tensor, weights: Tensor) -> Head[Scored]:
         lengths = [len(response) for response in batch.responses]
         reference, kl_reference = self.policy.forward(staged, self._reference_head, of_reference=True)
 

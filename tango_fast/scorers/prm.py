@@ -10,8 +10,8 @@ from torch import Tensor
 from tango_fast.algorithm.rewards import generator_group
 from tango_fast.model.packing import PackedBatch
 from tango_fast.records import Attempt, Completion, Episode, Group, Rating, Response, Verdict, Verification
-from tango_fast.scorers.reward_model import RewardModel, Scored, labelled_text, passes
-from tango_fast.trainer.policy import Head, Staged
+from tango_fast.scorers.reward_model import RewardModel, Scored, labelled_response, passes
+from tango_fast.trainer.policy import DeviceBatch, Head
 
 _NOTHING_SAMPLED = Completion(np.empty(0, np.int32), np.empty(0, np.float32))
 
@@ -24,7 +24,7 @@ class ProcessRewardModel(RewardModel):
             prompt, *steps = self._prompter.ask_to_score_steps(question, solution, separator)
             ends = np.cumsum([len(step) for step in steps])
             # The row that predicts a token has read those before it, so one more follows the last separator.
-            text = labelled_text(np.concatenate([*steps, [0]], dtype=np.int32))
+            text = labelled_response(np.concatenate([*steps, [0]], dtype=np.int32))
             fits = steps and len(prompt) + ends[-1] <= self.policy.settings.max_length
             texts.append((prompt.tobytes(), replace(text, step_ends=tuple(ends)) if fits else None))
         shared = groupby(((prompt, text) for prompt, text in texts if text), key=lambda pair: pair[0])
@@ -45,7 +45,7 @@ class ProcessRewardModel(RewardModel):
         ]
         return [generator_group(episode, self.config) for episode in self.judged]
 
-    def _head(self, batch: PackedBatch, staged: Staged, labels: Tensor, weights: Tensor) -> Head[Scored]:
+    def _head(self, batch: PackedBatch, staged: DeviceBatch, labels: Tensor, weights: Tensor) -> Head[Scored]:
         def head(hidden: Tensor, weight: Tensor, _: Tensor) -> Scored:
             return Scored(labels.new_zeros(()), (hidden.float() @ weight.float().T).softmax(-1)[:, 1])
 

@@ -13,12 +13,12 @@ from torch import Tensor
 from tango_fast.algorithm.rewards import ClassAverages, generator_group
 from tango_fast.config.schema import Config
 from tango_fast.model.packing import PackedBatch
-from tango_fast.records import Arrivals, Completion, Episode, Group, Response, StepPlan, Tokens
+from tango_fast.records import Completion, Episode, FinishedEpisodes, Group, Response, StepPlan, Tokens
 from tango_fast.runtime.devices import upload
 from tango_fast.scorers.base import Scorer
 from tango_fast.text.prompts import Prompter
-from tango_fast.trainer.micro_batches import balance, forward_flops, own_batches
-from tango_fast.trainer.policy import Head, Policy, Staged
+from tango_fast.trainer.micro_batches import balance_micro_batches, forward_flops, micro_batches_for_rank
+from tango_fast.trainer.policy import DeviceBatch, Head, Policy
 
 
 class Scored(NamedTuple):
@@ -26,7 +26,7 @@ class Scored(NamedTuple):
     values: Tensor  # [..., N], for each token
 
 
-def labelled_text(tokens: Tokens, label: bool = False, weight: float = 1.0) -> Response:
+def labelled_response(tokens: Tokens, label: bool = False, weight: float = 1.0) -> Response:
     """Of tokens that no engine sampled."""
     return Response(Completion(tokens, np.zeros(len(tokens), np.float32)), float(label), weight)
 
@@ -48,7 +48,7 @@ class RewardModel(Scorer):
         self._prompter = prompter
         self._episodes: list[Episode] = []
 
-    def score(self, plan: StepPlan, arrived: Arrivals) -> list[Group]:
+    def score(self, plan: StepPlan, arrived: FinishedEpisodes) -> list[Group]:
         self._episodes += arrived.episodes
         return []
 
@@ -64,7 +64,7 @@ class RewardModel(Scorer):
         """The groups with the rewards from before this step's update, which it also makes."""
         raise NotImplementedError
 
-    def _head(self, batch: PackedBatch, staged: Staged, labels: Tensor, weights: Tensor) -> Head[Scored]:
+    def _head(self, batch: PackedBatch, staged: DeviceBatch, labels: Tensor, weights: Tensor) -> Head[Scored]:
         """For one micro-batch. It has a label and a weight for each response."""
         raise NotImplementedError
 
@@ -93,22 +93,22 @@ class RewardModel(Scorer):
         return {responses[place]: value for of_rank in all_values for place, value in of_rank.items()}
 
     def _own_passes(
-        self, groups: Sequence[Group], run: Callable[[Staged, Head[Scored]], Scored]
+        self, groups: Sequence[Group], run: Callable[[DeviceBatch, Head[Scored]], Scored]
     ) -> tuple[list[tuple[PackedBatch, Scored]], float]:
         """This rank's micro-batches with their results, and the FLOPs of one forward pass over them."""
         policy = self.policy
         world = policy.world
         outputs = []
         flops = 0.0
-        rounds = balance(groups, world.size, policy.plan.micro_batch_tokens, policy.shape.pair_cost)
-        for mine, batch in own_batches(rounds, world.rank, range(world.size)):
+        rounds = balance_micro_batches(groups, world.size, policy.plan.micro_batch_tokens, policy.model_info.pair_cost)
+        for mine, batch in micro_batches_for_rank(rounds, world.rank, range(world.size)):
             staged = policy.stage(batch)
             terms = [(response.reward, response.weight if mine else 0) for response in batch.responses]
             labels, weights = upload(np.array(terms, np.float32), world.compute.device).T
             scored = run(staged, self._head(batch, staged, labels, weights))
             if mine:  # otherwise it is a filler
                 outputs.append((batch, scored))
-            flops += forward_flops(mine, policy.shape)
+            flops += forward_flops(mine, policy.model_info)
         return outputs, flops
 
 

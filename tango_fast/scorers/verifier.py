@@ -5,7 +5,7 @@ import random
 from tango_fast.algorithm.rewards import ClassAverages, generator_group, with_failures_lowest
 from tango_fast.algorithm.schedule import derive_seed
 from tango_fast.config.schema import Config
-from tango_fast.records import Arrivals, Episode, Group, Response, StepPlan, Verdict
+from tango_fast.records import Episode, FinishedEpisodes, Group, Response, StepPlan, Verdict
 from tango_fast.scorers.base import Scorer
 
 
@@ -31,7 +31,7 @@ class VerifierScorer(Scorer):
         self._waiting: list[Episode] = []  # a verifier step's, until every grade is known for the class weights
         self._labels: dict[int, bool] = {}  # whether each of that step's solutions is right
 
-    def score(self, plan: StepPlan, arrived: Arrivals) -> list[Group]:
+    def score(self, plan: StepPlan, arrived: FinishedEpisodes) -> list[Group]:
         if plan.role == "verifier":
             return self._verifier_groups(plan, arrived)
         step_weight = 1 / self.config.algorithm.verify_share / plan.verify_chance
@@ -43,7 +43,7 @@ class VerifierScorer(Scorer):
             self.averages = self.averages.after(right, wrong, self.config.algorithm.class_decay)
         return []
 
-    def _verifier_groups(self, plan: StepPlan, arrived: Arrivals) -> list[Group]:
+    def _verifier_groups(self, plan: StepPlan, arrived: FinishedEpisodes) -> list[Group]:
         algorithm = self.config.algorithm
         self._waiting += arrived.episodes
         if arrived.labels is None:

@@ -50,7 +50,7 @@ def read_template(role: Role, source: str, style: StepStyle) -> str:
     return text
 
 
-def template_of(config: Config, role: Role) -> str:
+def load_template(config: Config, role: Role) -> str:
     source = config.roles[role].template
     if role == "verifier" and config.scorer.template:
         source = source or BUILTIN + config.scorer.template
@@ -60,7 +60,7 @@ def template_of(config: Config, role: Role) -> str:
 def prompt_text(config: Config, role: Role, question: str, solution: str) -> str:
     """For a model whose tokenizer is elsewhere."""
     values = {"problem": question, **_as_shown(solution, config.generator.step_style)}
-    return _SLOT.sub(lambda slot: values[slot[1]], template_of(config, role))
+    return _SLOT.sub(lambda slot: values[slot[1]], load_template(config, role))
 
 
 def _as_shown(solution: str, style: StepStyle) -> dict[str, str]:
@@ -91,7 +91,7 @@ class Prompter:
         self._style = config.generator.step_style
         self._chat = settings.chat
         self._limit = settings.max_length
-        text = template_of(config, role)
+        text = load_template(config, role)
         scores = role == "verifier" and (config.scorer.scalar_head or config.scorer.step_head)
         if scores and "{numbered_steps}" in text:
             raise InputError("a reward model's verifier.template ends with {solution}: remove {numbered_steps}")

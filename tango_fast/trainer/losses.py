@@ -12,12 +12,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tango_fast.algorithm.advantages import with_own_advantages
+from tango_fast.algorithm.advantages import with_custom_advantages
 from tango_fast.config.schema import AlgorithmConfig, Config
 from tango_fast.errors import InputError
-from tango_fast.model.packing import filler
+from tango_fast.model.packing import filler_batch
 from tango_fast.records import LARGEST_REWARD, Group, Response
-from tango_fast.runtime.functions import FunctionSource, by_name, load_function
+from tango_fast.runtime.functions import FunctionSource, call_with_requested_arguments, load_function
 from tango_fast.runtime.redaction import describe_user_error
 from tango_fast.trainer.policy import Head, Policy
 from tango_kernels import PolicyLoss, token_logprobs
@@ -95,7 +95,7 @@ def policy_head(
         total = logprobs.new_zeros(())
         slopes = torch.zeros_like(logprobs)
         with noting_failure() if users_loss else nullcontext():  # the pass goes on, since the other ranks are in it
-            total = (loss_weights * weights * by_name(term, offered)).sum()
+            total = (loss_weights * weights * call_with_requested_arguments(term, offered)).sum()
             slopes = torch.autograd.grad(total, logprobs)[0] / loss_weights.where(loss_weights > 0, 1)
             if users_loss and logprobs.isfinite().all():  # Otherwise the model is to blame.
                 _require_usable(total, slopes)
@@ -133,8 +133,8 @@ def check_functions(config: Config) -> dict[str, FunctionSource]:
 
 
 def _try_advantage(function: Callable[..., Tensor]) -> None:
-    sample = filler().responses[0].completion
-    with_own_advantages(Group(0, sample.tokens, (Response(sample, 1.0), Response(sample))), function, alpha=0.1)
+    sample = filler_batch().responses[0].completion
+    with_custom_advantages(Group(0, sample.tokens, (Response(sample, 1.0), Response(sample))), function, alpha=0.1)
 
 
 def _try_loss(function: Callable[..., Tensor], algorithm: AlgorithmConfig) -> None:
@@ -147,6 +147,6 @@ def _try_loss(function: Callable[..., Tensor], algorithm: AlgorithmConfig) -> No
         "advantages": ones,
         "lengths": [1, 2],
     }
-    losses = by_name(function, offered)
+    losses = call_with_requested_arguments(function, offered)
     if losses.shape != (3,) or not losses.requires_grad:
         raise ValueError("it must return one loss for each token, computed from logprobs")

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from tango_fast.model.packing import PackedBatch, filler, pack, shared_length
-from tango_fast.model.shape import Shape
+from tango_fast.model.info import ModelInfo
+from tango_fast.model.packing import PackedBatch, filler_batch, pack, shared_length
 from tango_fast.records import Group, Response
 
 Round = list[list[Group]]  # one micro-batch for each rank; it may be empty
@@ -32,7 +32,7 @@ def cost(group: Group, shared: int, pair_cost: float) -> float:
     return own_tokens(group, shared) + pair_cost * pairs
 
 
-def forward_flops(groups: Sequence[Group], shape: Shape) -> float:
+def forward_flops(groups: Sequence[Group], shape: ModelInfo) -> float:
     """Of one pass in which every shared prefix is computed once."""
     if not groups:
         return 0.0
@@ -42,7 +42,7 @@ def forward_flops(groups: Sequence[Group], shape: Shape) -> float:
     return 2 * (shape.active_weights * rows + shape.head_weights * responses)
 
 
-def balance(groups: Sequence[Group], ranks: int, budget: int, pair_cost: float) -> list[Round]:
+def balance_micro_batches(groups: Sequence[Group], ranks: int, budget: int, pair_cost: float) -> list[Round]:
     """As few rounds as hold the groups, dearest first. Every rank computes the same answer.
 
     A group over the budget is split, repeating its prompt; a single sequence over it goes alone.
@@ -60,7 +60,9 @@ def balance(groups: Sequence[Group], ranks: int, budget: int, pair_cost: float) 
     return [batches[start : start + ranks] for start in range(0, len(batches), ranks)]
 
 
-def own_batches(rounds: Iterable[Round], rank: int, ranks: range) -> Iterator[tuple[list[Group], PackedBatch]]:
+def micro_batches_for_rank(
+    rounds: Iterable[Round], rank: int, ranks: range
+) -> Iterator[tuple[list[Group], PackedBatch]]:
     """This rank's groups in each round of the ranks that train, packed.
 
     A round is a collective, so a rank with no groups gets a filler, to which the caller must give no weight.
@@ -69,7 +71,7 @@ def own_batches(rounds: Iterable[Round], rank: int, ranks: range) -> Iterator[tu
         return
     for round_ in rounds:
         groups = round_[ranks.index(rank)]
-        yield groups, pack(groups) if groups else filler()
+        yield groups, pack(groups) if groups else filler_batch()
 
 
 def _split(group: Group, budget: int) -> Iterator[Group]:

@@ -21,11 +21,11 @@ from tango_fast.errors import RunError
 from tango_fast.model import lora
 from tango_fast.model.attention import packed_attention
 from tango_fast.model.decoder import Attend, Decoder
+from tango_fast.model.info import ModelInfo
 from tango_fast.model.lora import stochastically_rounded
 from tango_fast.model.origin import Origin
 from tango_fast.model.packing import PackedBatch
-from tango_fast.model.recurrent import OverTree
-from tango_fast.model.shape import Shape
+from tango_fast.model.recurrent import TreeRecurrence
 from tango_fast.model.source import ModelSource
 from tango_fast.plan import RolePlan
 from tango_fast.runtime.devices import upload
@@ -43,14 +43,14 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 @dataclass(frozen=True, eq=False)
-class Staged:
+class DeviceBatch:
     """A packed batch on the device."""
 
     tokens: Tensor
     positions: Tensor
     targets: Tensor
     attend: Attend
-    recurrence: OverTree
+    recurrence: TreeRecurrence
 
 
 class Policy:
@@ -78,7 +78,7 @@ class Policy:
         self._on_host = on_host
         self._seed = seed
         self.offloader = Offloader(world.compute.device)
-        self.shape = Shape(source.config)
+        self.model_info = ModelInfo(source.config)
         self.lr = settings.lr  # of the next optimizer steps
         self.steps = 0  # of the optimizer
         self.skipped_in_a_row = 0
@@ -132,21 +132,21 @@ class Policy:
                 shard = _local(parameter)
                 start = math.ceil(len(parameter) / mesh.size()) * mesh.get_local_rank()
                 rows = slice(start, start + len(shard))
-                if name not in self.shape.parameters:
+                if name not in self.model_info.parameters:
                     shard.copy_(lora.initial(name, parameter.shape, self._seed)[rows])
                 elif len(shard):
                     shard.copy_(source.read(name, rows))
                 note_progress()
         return model
 
-    def stage(self, batch: PackedBatch) -> Staged:
+    def stage(self, batch: PackedBatch) -> DeviceBatch:
         compute = self.world.compute
         ids = (batch.tokens, batch.positions, batch.targets)
         tokens, positions, targets = (upload(array.astype(np.int64), compute.device) for array in ids)
         attend = packed_attention(batch.segments, compute)
-        return Staged(tokens, positions, targets, attend, OverTree(batch.segments, compute.device))
+        return DeviceBatch(tokens, positions, targets, attend, TreeRecurrence(batch.segments, compute.device))
 
-    def _forward(self, model: PreTrainedModel, batch: Staged, head: Head[T]) -> T:
+    def _forward(self, model: PreTrainedModel, batch: DeviceBatch, head: Head[T]) -> T:
         def on_responses(hidden: Tensor, weight: Tensor) -> T:
             return head(hidden[-len(batch.targets) :], weight, batch.targets)
 
@@ -156,23 +156,23 @@ class Policy:
     def kernel(self, function: Callable[..., T], **arguments: Any) -> Head[T]:
         """One of `tango_kernels`' heads, by default at this role's temperature."""
         own = {"temperature": self.settings.temperature, "backend": self.world.compute.kernels}
-        return partial(function, **self.shape.logit_settings | own | arguments)
+        return partial(function, **self.model_info.logit_settings | own | arguments)
 
     def clipped_loss(self, advantages: Tensor, **terms: Any) -> Head[PolicyLoss]:
         return self.kernel(policy_loss, advantages=advantages, **terms)
 
     @torch.no_grad()
-    def forward(self, batch: Staged, head: Head[T], *, of_reference: bool = False) -> T:
+    def forward(self, batch: DeviceBatch, head: Head[T], *, of_reference: bool = False) -> T:
         model: Any = self.reference if of_reference and self.reference else self.model
         with lora.adapters_off(model) if of_reference and not self.reference else nullcontext():
             result = self._forward(model, batch, head)
             model.reshard()  # without a backward pass the root stays gathered, and would miss the next update
         return result
 
-    def logprobs(self, batch: Staged, *, of_reference: bool = False) -> Tensor:
+    def logprobs(self, batch: DeviceBatch, *, of_reference: bool = False) -> Tensor:
         return self.forward(batch, self.kernel(token_logprobs), of_reference=of_reference)[0]
 
-    def backward(self, batch: Staged, loss: Head[Any]) -> Any:
+    def backward(self, batch: DeviceBatch, loss: Head[Any]) -> Any:
         """Add the gradient of a summed loss. `loss` returns a named tuple that has it as the field `loss`."""
         result = self._forward(self.model, batch, loss)
         result.loss.backward()
@@ -215,7 +215,7 @@ class Policy:
                 return local
             return DTensor(local, sharded._spec, requires_grad=False).full_tensor()
 
-        for name in self.shape.parameters:
+        for name in self.model_info.parameters:
             weight = whole(name, dtype)
             down_name, up_name = lora.adapter_names(name)
             if down_name in parameters:
@@ -246,7 +246,7 @@ class Policy:
     def to_restore(self, steps: int, skipped_in_a_row: int) -> dict[str, Tensor]:
         """The tensors that a snapshot taken after this many optimizer steps is to be read into."""
         if self.settings.frozen:
-            names = lora.trained_shapes(self.shape, self.settings.lora_rank)
+            names = lora.trained_shapes(self.model_info, self.settings.lora_rank)
             return {f"weights/{name}": self.model.get_parameter(name).detach() for name in names}
         self.steps = steps
         self.skipped_in_a_row = skipped_in_a_row

@@ -21,23 +21,23 @@ import torch
 from torch import Tensor
 
 from tango_fast.algorithm.advantages import (
-    assign_credit,
+    advantage_params,
     has_signal,
     needs_whole_batch,
     token_advantages,
-    with_own_advantages,
+    with_custom_advantages,
 )
-from tango_fast.algorithm.schedule import chance
+from tango_fast.algorithm.schedule import seeded_chance
 from tango_fast.config.schema import AlgorithmConfig
 from tango_fast.errors import Fault, StepFailed, log
 from tango_fast.model.packing import PackedBatch
-from tango_fast.records import Credit, Group, Response, UpdateStats
+from tango_fast.records import AdvantageParams, Group, Response, UpdateStats
 from tango_fast.runtime.devices import upload
 from tango_fast.runtime.redaction import describe_user_error, user_traceback
 from tango_fast.runtime.trace import Trace
 from tango_fast.trainer.losses import Functions, policy_head
-from tango_fast.trainer.micro_batches import Round, balance, forward_flops, own_batches
-from tango_fast.trainer.policy import Policy, Staged
+from tango_fast.trainer.micro_batches import Round, balance_micro_batches, forward_flops, micro_batches_for_rank
+from tango_fast.trainer.policy import DeviceBatch, Policy
 
 # A round starts early once this share of a mini-batch waits; smaller ones would be mostly communication.
 _STREAM_SHARE = 0.25
@@ -80,7 +80,7 @@ class Update:
         self._groups: list[list[Group]] = [[] for _ in parts]
         self._waiting: list[list[Group]] = [[] for _ in parts]
         self._batches: list[list[_MicroBatch]] = [[] for _ in parts]
-        self.credit: dict[Response, Credit] = {}
+        self.credit: dict[Response, AdvantageParams] = {}
         self._loss_weights: dict[Response, float] = {}  # of the responses that are trained on
         self._flops = 0.0
         self._failure: Fault | None = None  # of a user's function, on this rank
@@ -91,16 +91,17 @@ class Update:
         if "algorithm.advantage" in self._functions:
             with self._noting_failure("advantage"):
                 groups = [
-                    with_own_advantages(group, self._functions["algorithm.advantage"], self._alpha) for group in groups
+                    with_custom_advantages(group, self._functions["algorithm.advantage"], self._alpha)
+                    for group in groups
                 ]
         if self._streams:
-            self.credit |= assign_credit(groups, self._algorithm.estimator, self._algorithm.divide_by_std)
+            self.credit |= advantage_params(groups, self._algorithm.estimator, self._algorithm.divide_by_std)
         for group in groups:
             part = group.index * self._algorithm.mini_batches // self._algorithm.problems
             self._groups[part].append(group)  # a group that is left out still counts in the mean
             share = self._share_trained(group)
             responses = self._unmasked(group)
-            if responses and chance(share, self._seed, group.index):
+            if responses and seeded_chance(share, self._seed, group.index):
                 self._waiting[part].append(replace(group, responses=responses))
                 self._loss_weights |= dict.fromkeys(responses, 1 / share)
 
@@ -169,7 +170,7 @@ class Update:
     def _optimizer_steps(self) -> list[tuple[float, float]]:
         """The loss and the gradient norm of each."""
         if not self._streams:
-            self.credit = assign_credit(self.groups, self._algorithm.estimator)
+            self.credit = advantage_params(self.groups, self._algorithm.estimator)
             self._streams = True  # the remaining rounds need not be visited twice
             for batch in self._batches[0]:
                 self._backward(batch, self._policy.stage(batch.packed))
@@ -189,10 +190,12 @@ class Update:
 
     def _balance(self, groups: Sequence[Group], ranks: range) -> list[Round]:
         in_order = sorted(groups, key=lambda group: group.index)
-        return balance(in_order, len(ranks), self._policy.plan.micro_batch_tokens, self._policy.shape.pair_cost)
+        return balance_micro_batches(
+            in_order, len(ranks), self._policy.plan.micro_batch_tokens, self._policy.model_info.pair_cost
+        )
 
     def _first_passes(self, part: int, rounds: Sequence[Round], ranks: range) -> None:
-        for mine, packed in own_batches(rounds, self._policy.world.rank, ranks):
+        for mine, packed in micro_batches_for_rank(rounds, self._policy.world.rank, ranks):
             self._first_pass(part, mine, packed)
 
     def _first_pass(self, part: int, mine: Sequence[Group], packed: PackedBatch) -> None:
@@ -203,7 +206,7 @@ class Update:
         staged = policy.stage(batch.packed)
         referenced = policy.has_reference and self._algorithm.kl_coef > 0
         passes = referenced + (part > 0) + self._algorithm.epochs * policy.settings.passes_to_train
-        self._flops += passes * forward_flops(mine, policy.shape)
+        self._flops += passes * forward_flops(mine, policy.model_info)
         if referenced:
             with self._trace.span("reference"):
                 batch.ref = policy.logprobs(staged, of_reference=True)
@@ -216,7 +219,7 @@ class Update:
         elif self._streams:  # the first optimizer step's own forward pass gives its old log-probs
             self._backward(batch, staged)
 
-    def _backward(self, batch: _MicroBatch, staged: Staged) -> None:
+    def _backward(self, batch: _MicroBatch, staged: DeviceBatch) -> None:
         algorithm = self._algorithm
         compute = self._policy.world.compute
         responses = batch.packed.responses
@@ -225,7 +228,7 @@ class Update:
             return upload(batch.packed.per_token(values), compute.device)
 
         with self._trace.span("forward and backward"):
-            credit = self.credit if batch.real else dict.fromkeys(responses, Credit(0, 0, 0))
+            credit = self.credit if batch.real else dict.fromkeys(responses, AdvantageParams(0, 0, 0))
             advantages = token_advantages(responses, credit, self._alpha, compute.device, compute.kernels)
             sampler = upload(np.concatenate([r.completion.logprobs for r in responses]), compute.device)
             lengths = [len(response) for response in responses]

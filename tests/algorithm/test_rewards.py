@@ -4,16 +4,16 @@ import numpy as np
 import pytest
 from support import completion
 
-from tango_fast.algorithm.advantages import with_own_advantages
+from tango_fast.algorithm.advantages import with_custom_advantages
 from tango_fast.algorithm.group_filter import kept, next_candidates
 from tango_fast.algorithm.rewards import ClassAverages, generator_group
 from tango_fast.config.load import build_config
 from tango_fast.config.schema import AlgorithmConfig
 from tango_fast.errors import StepFailed
 from tango_fast.records import (
-    Arrivals,
     Attempt,
     Episode,
+    FinishedEpisodes,
     Grade,
     Group,
     Problem,
@@ -56,10 +56,10 @@ def test_a_verifier_step_waits_for_every_grade_and_weights_the_rarer_class():
     plan = StepPlan(1, "verifier", solutions=1, verifications=3, alpha=0.0)
     verdicts = [Verdict(None, True, 1.0), Verdict(None, False, 0.5), Verdict(None, None, 1.0)]
     episodes = [episode(index, verdicts) for index in range(5)]
-    assert scorer.score(plan, Arrivals(episodes[:2], None)) == []
+    assert scorer.score(plan, FinishedEpisodes(episodes[:2], None)) == []
 
     labels = {0: True, 1: False, 2: False, 3: False}  # the fifth's grader failed
-    groups = scorer.score(plan, Arrivals(episodes[2:], labels))
+    groups = scorer.score(plan, FinishedEpisodes(episodes[2:], labels))
     assert [group.index for group in groups] == [0, 1, 2, 3]
     assert [response.reward for response in groups[0].responses] == pytest.approx([1.8, 0.4, 0])
     assert [response.reward for response in groups[1].responses] == pytest.approx([0.8, 1.4, 0])
@@ -67,7 +67,7 @@ def test_a_verifier_step_waits_for_every_grade_and_weights_the_rarer_class():
     weights = [group.responses[0].weight for group in groups]
     assert weights == pytest.approx([16 / 7, 4 / 7, 4 / 7, 4 / 7], rel=1e-5)
 
-    assert scorer.score(plan, Arrivals([], labels)) == []
+    assert scorer.score(plan, FinishedEpisodes([], labels)) == []
     assert scorer.averages == ClassAverages(3, 15)  # a step that is stopped here leaves them alone
     scorer.finish(plan)
     assert scorer.averages == ClassAverages(3, 12)
@@ -91,7 +91,9 @@ def test_candidates_are_sampled_until_the_batch_is_full_or_the_limit_is_reached(
 def test_a_users_estimator_gets_a_reward_models_token_rewards():
     given = [1.0, 2.0, 3.0], [4.0]
     responses = tuple(Response(completion([0] * len(row)), token_rewards=np.array(row)) for row in given)
-    group = with_own_advantages(Group(0, np.zeros(1, np.int32), responses), lambda token_rewards: -token_rewards, 0.1)
+    group = with_custom_advantages(
+        Group(0, np.zeros(1, np.int32), responses), lambda token_rewards: -token_rewards, 0.1
+    )
     assert [response.advantages.tolist() for response in group.responses] == [[-1, -2, -3], [-4]]
 
 
@@ -99,7 +101,7 @@ def test_a_users_estimator_gets_a_reward_models_token_rewards():
 def test_step_rewards_weigh_as_much_more_as_they_are_seldom_given(share, chance, weight):
     scorer = VerifierScorer(build_config({"algorithm.verify_share": share}), ClassAverages())
     plan = StepPlan(1, "generator", solutions=1, verifications=1, alpha=0.1, verify_chance=chance)
-    (group,) = scorer.score(plan, Arrivals([episode(0, [Verdict((False,), False, 1.0)])], None))
+    (group,) = scorer.score(plan, FinishedEpisodes([episode(0, [Verdict((False,), False, 1.0)])], None))
     assert group.step_weight == weight
-    (response,) = with_own_advantages(group, lambda token_rewards: token_rewards, plan.alpha).responses
+    (response,) = with_custom_advantages(group, lambda token_rewards: token_rewards, plan.alpha).responses
     assert response.advantages.tolist() == [-weight, 0, 0]

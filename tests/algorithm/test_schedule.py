@@ -12,7 +12,7 @@ from tango_fast.config.schema import ROLES
 from tango_fast.errors import RunError
 from tango_fast.model.packing import pack
 from tango_fast.records import Attempt, Episode, Grade, Problem, Solution, Verdict, Verification
-from tango_fast.trainer.micro_batches import balance, cost
+from tango_fast.trainer.micro_batches import balance_micro_batches, cost
 
 
 def plans(**values):
@@ -78,7 +78,7 @@ def test_dealing_keeps_every_response_and_the_budget(seed):
     rng = random.Random(seed)
     groups = random_groups([[rng.randint(1, 90) for _ in range(4)] for _ in range(rng.randint(1, 30))], seed)
     ranks, budget = rng.randint(1, 5), rng.choice([40, 150, 1000])
-    rounds = balance(groups, ranks, budget, 0.01)
+    rounds = balance_micro_batches(groups, ranks, budget, 0.01)
     assert all(len(round_) == ranks and round_[0] for round_ in rounds)
     batches = [pack(batch) for round_ in rounds for batch in round_ if batch]
     assert all(len(batch.tokens) <= budget or len(batch.responses) == 1 for batch in batches)
@@ -88,7 +88,10 @@ def test_dealing_keeps_every_response_and_the_budget(seed):
 def test_ranks_get_equal_costs_on_long_tailed_lengths():
     rng = random.Random(0)
     groups = random_groups([[min(2048, int(rng.lognormvariate(6.3, 0.6))) for _ in range(5)] for _ in range(256)])
-    costs = [[sum(cost(g, 7, 3e-5) for g in batch) for batch in round_] for round_ in balance(groups, 8, 16384, 3e-5)]
+    costs = [
+        [sum(cost(g, 7, 3e-5) for g in batch) for batch in round_]
+        for round_ in balance_micro_batches(groups, 8, 16384, 3e-5)
+    ]
     assert sum(map(max, costs)) < 1.03 * sum(map(sum, costs)) / 8
 
 

@@ -10,13 +10,13 @@ from support import distance, random_groups, record_gradients
 from benchmarks.simulation.cluster import Cluster
 from benchmarks.update import STILL, drift, our_update
 from tango_fast.algorithm.rewards import ClassAverages
-from tango_fast.algorithm.schedule import chance, kl_coef_at
+from tango_fast.algorithm.schedule import kl_coef_at, seeded_chance
 from tango_fast.config.load import build_config
 from tango_fast.config.schema import AlgorithmConfig
-from tango_fast.model.find import find_model, find_shape
+from tango_fast.model.find import find_model, find_model_info
 from tango_fast.planning.choose import make_plan
 from tango_fast.planning.memory import GIB, Hardware
-from tango_fast.records import Arrivals
+from tango_fast.records import FinishedEpisodes
 from tango_fast.scorers.verifier import VerifierScorer
 from tango_fast.trainer.policy import Policy
 
@@ -51,10 +51,10 @@ def test_verifying_a_share_of_groups(gradient, monkeypatch, estimator):
         """Through the real rollout and pool."""
         values = {"algorithm.problems": 3, "algorithm.verify_share": share, "verifier.frozen": True, "run.steps": 1}
         config, hardware = build_config(values), Hardware(2, 2, 80 * GIB, 2**40)
-        shapes = dict.fromkeys(config.roles, find_shape("builtin:letters"))
-        config = config.changed(make_plan(config, shapes, hardware).plan.settings)
+        shapes = dict.fromkeys(config.roles, find_model_info("builtin:letters"))
+        config = config.with_overrides(make_plan(config, shapes, hardware).plan.settings)
         (result,) = Cluster(config, shapes, hardware, scale=0.02).run()[0].results
-        return VerifierScorer(config, ClassAverages()).score(result.plan, Arrivals(result.episodes, None))
+        return VerifierScorer(config, ClassAverages()).score(result.plan, FinishedEpisodes(result.episodes, None))
 
     def given(outcome):
         monkeypatch.setattr("tango_fast.rollout.episodes.chance", lambda share, *place: outcome[place[-1]])
@@ -89,15 +89,18 @@ def test_verifying_whole_steps_by_alpha(gradient, monkeypatch, estimator):
     def groups(fades):
         values = {"algorithm.problems": 3, "algorithm.verify_by_alpha": fades, "verifier.frozen": True, "run.steps": 2}
         config = build_config(values | {"algorithm.alpha_min": 0.1 * SHARE**2, "algorithm.alpha": 0.1})
-        shapes, hardware = dict.fromkeys(config.roles, find_shape("builtin:letters")), Hardware(1, 1, 80 * GIB, 2**40)
-        config = config.changed(make_plan(config, shapes, hardware).plan.settings)
+        shapes, hardware = (
+            dict.fromkeys(config.roles, find_model_info("builtin:letters")),
+            Hardware(1, 1, 80 * GIB, 2**40),
+        )
+        config = config.with_overrides(make_plan(config, shapes, hardware).plan.settings)
         result = Cluster(config, shapes, hardware, scale=0.02).run()[0].results[1]
         assert result.plan.verify_chance == pytest.approx(SHARE if fades else 1)
         assert bool(result.work["verifier"].passes) == bool(result.plan.verifications)
-        return VerifierScorer(config, ClassAverages()).score(result.plan, Arrivals(result.episodes, None))
+        return VerifierScorer(config, ClassAverages()).score(result.plan, FinishedEpisodes(result.episodes, None))
 
     def given(outcome):
-        monkeypatch.setattr("tango_fast.algorithm.schedule.chance", lambda *_: outcome[0])
+        monkeypatch.setattr("tango_fast.algorithm.schedule.seeded_chance", lambda *_: outcome[0])
         return gradient(groups(True), algorithm)
 
     algorithm = AlgorithmConfig(estimator, problems=3)
@@ -114,7 +117,7 @@ def test_the_reference_pass_on_a_share_of_steps(gradient, monkeypatch):
 
     def given(outcome):
         passes.clear()
-        monkeypatch.setattr("tango_fast.algorithm.schedule.chance", lambda *_: outcome[0])
+        monkeypatch.setattr("tango_fast.algorithm.schedule.seeded_chance", lambda *_: outcome[0])
         found = gradient(groups, replace(config.algorithm, kl_coef=kl_coef_at(config, 1)))
         assert bool(passes) == outcome[0]
         return found
@@ -123,10 +126,10 @@ def test_the_reference_pass_on_a_share_of_steps(gradient, monkeypatch):
 
 
 def test_the_coin_has_its_share():
-    assert sum(chance(SHARE, 0, "verify", step, index) for step in range(100) for index in range(100)) == pytest.approx(
-        3000, abs=150
-    )
-    assert all(chance(1.0, index) for index in range(1000))
+    assert sum(
+        seeded_chance(SHARE, 0, "verify", step, index) for step in range(100) for index in range(100)
+    ) == pytest.approx(3000, abs=150)
+    assert all(seeded_chance(1.0, index) for index in range(1000))
 
 
 @pytest.mark.vllm

@@ -17,13 +17,13 @@ from tango_fast.commands.plan_measure import (
     warm_up_steps,
 )
 from tango_fast.commands.plan_scripted import RandomSource, Script, scripted_job
-from tango_fast.commands.startup.preflight import this_machine
+from tango_fast.commands.startup.preflight import detect_hardware
 from tango_fast.config.load import load_config
 from tango_fast.engines.client import Engine
-from tango_fast.model.find import find_shape
-from tango_fast.planning.advice import fitting_plan
+from tango_fast.model.find import find_model_info
+from tango_fast.planning.advice import require_fitting_plan
 from tango_fast.planning.choose import make_plan
-from tango_fast.planning.memory import GIB, Hardware, lengths_of
+from tango_fast.planning.memory import GIB, Hardware, expected_lengths
 from tango_fast.text.parsing import VERIFICATION_END
 
 H100S = Hardware(8, 8, 79.2 * GIB, 8 * 128 * GIB, concurrent=False)
@@ -34,16 +34,20 @@ LOADING = 30  # both roles' random shards, and pinning the host's copies
 
 
 def planned(config, hardware):
-    config = config.changed({"schedule.split": False})  # one played rank cannot time it
-    shapes = dict.fromkeys(config.roles, find_shape(config.verifier.model))
+    config = config.with_overrides({"schedule.split": False})  # one played rank cannot time it
+    shapes = dict.fromkeys(config.roles, find_model_info(config.verifier.model))
     (plan,) = candidates(config, shapes, hardware, 1)
-    return cycling(config).changed(plan.settings), shapes
+    return cycling(config).with_overrides(plan.settings), shapes
 
 
 def simulated(config, shapes, hardware, steps, script=None):
     plan = make_plan(config, shapes, replace(hardware, ranks=config.memory.shard_ranks)).plan  # also of a played rank
     return Cluster(
-        config.changed({"run.steps": steps}), shapes, hardware, script=script, plan=replace(plan, ranks=hardware.ranks)
+        config.with_overrides({"run.steps": steps}),
+        shapes,
+        hardware,
+        script=script,
+        plan=replace(plan, ranks=hardware.ranks),
     ).run()[0]
 
 
@@ -58,7 +62,7 @@ def test_the_played_rank_makes_the_passes_of_the_clusters_slowest(changes):
         load_config("paper", ["algorithm.problems=16", "engine.speculation=false", *changes]), four
     )
     script = Script(config, played_ranks=4)
-    own = config.changed({"algorithm.problems": script.problems})
+    own = config.with_overrides({"algorithm.problems": script.problems})
     one = replace(four, ranks=1)
 
     slowest = [
@@ -78,7 +82,7 @@ def test_the_played_rank_makes_the_passes_of_the_clusters_slowest(changes):
 
 def test_the_played_rank_has_one_longer_response_and_the_others_as_drawn():
     config, shapes = planned(load_config("paper", []), H100S)
-    own = config.changed({"algorithm.problems": 32})
+    own = config.with_overrides({"algorithm.problems": 32})
     one = replace(H100S, ranks=1)
     lengths = [
         sorted(len(each.completion.tokens) for each in verifications_of(simulated(own, shapes, one, 1, s).results[0]))
@@ -95,7 +99,7 @@ def test_the_gpu_checks_plan_part_fits_its_limit():
     assert IMPORTS + 2 * VLLM_START + LOADING + warm_up + cycle < gpu_check.LIMIT_SECONDS < 590
 
     script = Script(config, 8, warm_up_steps(config))
-    own = config.changed({"algorithm.problems": script.problems})
+    own = config.with_overrides({"algorithm.problems": script.problems})
     rank = simulated(own, shapes, replace(H100S, ranks=1), timed_steps(config)[-1], script)
     assert rank.seconds == pytest.approx(warm_up + cycle, rel=0.1)  # the script is what was predicted
 
@@ -104,9 +108,9 @@ def test_the_gpu_checks_plan_part_fits_its_limit():
 @pytest.mark.parametrize("engine", ["torch", pytest.param("vllm", marks=pytest.mark.vllm)])
 def test_timed_verifications_are_watched_for_a_stop_text_and_keep_their_lengths(world, tmp_path, monkeypatch, engine):
     config = cycling(tiny_config(tmp_path, "algorithm.problems=4", "verifier.mean_response_tokens=40"))
-    shapes = {role: find_shape(settings.model) for role, settings in config.roles.items()}
+    shapes = {role: find_model_info(settings.model) for role, settings in config.roles.items()}
     sources = {role: RandomSource.of(shape, tmp_path / role) for role, shape in shapes.items()}
-    plan = fitting_plan(config, shapes, this_machine(config.changed({"engine.kind": engine}))[1])
+    plan = require_fitting_plan(config, shapes, detect_hardware(config.with_overrides({"engine.kind": engine}))[1])
     submitted = {}
     submit_all = Engine.submit_all
 
@@ -120,7 +124,7 @@ def test_timed_verifications_are_watched_for_a_stop_text_and_keep_their_lengths(
     assert all(len(future.result().tokens) == request.max_tokens for request, future in submitted.items())
     watched = [request for request in submitted if request.stop and request.priority in timed_steps(config)]
     assert len(watched) == 3 * 4 * 5  # the generator steps' verifications
-    assert all(request.max_tokens == lengths_of(config, "verifier").drawn(request.seed) for request in watched)
+    assert all(request.max_tokens == expected_lengths(config, "verifier").drawn(request.seed) for request in watched)
     texts = [sources["verifier"].tokenizer().decode(submitted[request].result().tokens[:-1]) for request in watched]
     assert any(VERIFICATION_END in text for text in texts)  # the real text would have cut these short
 

@@ -13,7 +13,7 @@ from support import ROOT, completion, prepared, read_jsonl
 
 import tango_fast
 from examples.think_prm import verdict
-from tango_fast.algorithm.advantages import assign_credit, token_advantages
+from tango_fast.algorithm.advantages import advantage_params, token_advantages
 from tango_fast.algorithm.rewards import generator_group
 from tango_fast.algorithm.schedule import batch_rows
 from tango_fast.commands.startup.trained import config_for
@@ -144,7 +144,7 @@ def advantages(own=(None, None), judged=(None, None), backend="torch"):
         checks = [Verification(solution.completion, "", Verdict(judgements, True, 1.0))] if judgements else []
         attempts.append(Attempt(solution, Grade(0.0, step_rewards=rewards), None, tuple(checks)))
     group = generator_group(Episode(0, Problem("", ""), np.zeros(1), tuple(attempts)), Config())
-    credit = assign_credit([group], "grpo")
+    credit = advantage_params([group], "grpo")
     return token_advantages(group.responses, credit, 0.3, torch.device("cpu"), backend).tolist()
 
 

@@ -18,8 +18,8 @@ from tango_fast.config.load import load_config
 from tango_fast.data.letters import NAME, TASKS
 from tango_fast.data.load import load_examples
 from tango_fast.errors import InputError
-from tango_fast.evaluation.cases import published
-from tango_fast.model.find import find_shape
+from tango_fast.evaluation.cases import published_scores
+from tango_fast.model.find import find_model_info
 from tango_fast.planning.choose import make_plan, plan_sampling
 from tango_fast.planning.memory import GIB, Hardware
 
@@ -62,7 +62,7 @@ def test_each_row_of_the_table_has_its_overlay(estimator, capsys):
     special = (0.5, "mse", 0) if estimator == "reinforce_pp" else (0.1, "low_var_kl", 0.001)
     assert (tango.algorithm.alpha, tango.algorithm.kl_kind, tango.algorithm.entropy_coef) == special
     for config, name in ((plain, estimator), (tango, f"{estimator}_tango")):
-        *five, mean = list(published(config.eval.paper_row).values())[:6]
+        *five, mean = list(published_scores(config.eval.paper_row).values())[:6]
         assert config.eval.paper_row == name and sum(five) / 5 == pytest.approx(mean, abs=0.06)
 
 
@@ -77,7 +77,7 @@ def test_a_base_is_found_beside_the_file_and_cannot_loop(tmp_path):
 
 
 def test_a_70b_teacher_needs_tensor_parallel():
-    source = find_shape("meta-llama/Llama-3.1-70B-Instruct")
+    source = find_model_info("meta-llama/Llama-3.1-70B-Instruct")
     node = Hardware(8, 8, 80 * GIB, 1024 * GIB)
     assert (
         20 < plan_sampling(load_config("distill"), {"generator": source}, node).plan.roles["generator"].cache_gib < 40
@@ -88,7 +88,10 @@ def test_a_70b_teacher_needs_tensor_parallel():
 
 def test_sft_is_planned_without_an_engine():
     config = load_config("sft", ["generator.lora_rank=32"])
-    shapes, node = {"generator": find_shape("meta-llama/Llama-3.1-70B-Instruct")}, Hardware(8, 8, 80 * GIB, 2048 * GIB)
+    shapes, node = (
+        {"generator": find_model_info("meta-llama/Llama-3.1-70B-Instruct")},
+        Hardware(8, 8, 80 * GIB, 2048 * GIB),
+    )
     assert make_plan(config, shapes, replace(node, engines=False)).fits and not make_plan(config, shapes, node).fits
 
 
@@ -219,7 +222,7 @@ def test_the_chain_on_a_real_model(tmp_path, monkeypatch, capfd):
 @pytest.mark.parametrize("name", ["letters_cpu", "letters_paper"])
 def test_the_arms_get_equal_updates_and_the_steps_true_labels(name):
     config = load_config(name)
-    counts = {arm: updates(config.changed(changes)) for arm, changes in arms_of(config).items()}
+    counts = {arm: updates(config.with_overrides(changes)) for arm, changes in arms_of(config).items()}
     generator, verifier = counts.pop("tango")
     assert list(counts.values()) == [*[(generator, 0)] * 4, (0, verifier), *[(generator, verifier)] * 2]
     task = TASKS[config.data.train]

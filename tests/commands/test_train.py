@@ -15,7 +15,7 @@ from support import ROOT, cached_model, distance, exits_with, plain_model, read_
 from transformers import AutoTokenizer
 
 from tango_fast.cli import main
-from tango_fast.rollout.step import Scheduler
+from tango_fast.rollout.step import Trainer
 
 pytestmark = pytest.mark.slow
 
@@ -146,7 +146,7 @@ def test_the_smoke_config_cut_short(tmp_path, engine):
 
 
 def test_the_demo_learns_and_resumes_if_it_is_stopped(tmp_path, capfd, monkeypatch):
-    step = Scheduler.step
+    step = Trainer.step
 
     def stopped(scheduler, number):
         if number == 50:
@@ -155,7 +155,7 @@ def test_the_demo_learns_and_resumes_if_it_is_stopped(tmp_path, capfd, monkeypat
 
     monkeypatch.chdir(tmp_path)
     with monkeypatch.context() as patch, exits_with(130):
-        patch.setattr(Scheduler, "step", stopped)
+        patch.setattr(Trainer, "step", stopped)
         main(["demo"])
     main(["demo"])
     summary = json.loads((tmp_path / "runs/demo-1/summary.json").read_text())

@@ -13,7 +13,7 @@ GOOD = [f'{{"question": "q{n}", "answer": {n}, "response": "r"}}' for n in range
 
 def examples_and_notes(path):
     with logged() as notes:
-        examples = load_examples(Config().changed({"data.train": str(path)}))
+        examples = load_examples(Config().with_overrides({"data.train": str(path)}))
     return examples, notes
 
 

@@ -8,7 +8,7 @@ from support import CASES, problems_and_notes
 
 from tango_fast.cli import main
 from tango_fast.config.schema import Config, DataConfig
-from tango_fast.data.load import Needs, load_examples, load_solutions
+from tango_fast.data.load import RequiredColumns, load_examples, load_solutions
 from tango_fast.errors import InputError
 from tango_fast.evaluation.cases import load_cases
 from tango_fast.grading.checks import check_response
@@ -54,8 +54,8 @@ def test_the_cases_in_training_and_evaluation(name, options, expected):
     for problem, (gold, line) in zip(problems, expected, strict=True):
         lines = problem.question.split("\n")[1:]
         assert problem.answer == gold and line in lines and len(lines) == options
-    config = Config().changed({"eval.benchmarks": str(CASES / f"choice_{name}")})
-    assert [case.problem for case in load_cases(config, Needs())] == problems
+    config = Config().with_overrides({"eval.benchmarks": str(CASES / f"choice_{name}")})
+    assert [case.problem for case in load_cases(config, RequiredColumns())] == problems
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,7 @@ def test_other_spellings(save, rows, golds):
 )
 def test_the_right_option_counts_by_label_or_value_in_training_and_evaluation(save, options, gold, right, wrong):
     path = save(with_golds(options, gold))
-    (case,) = load_cases(Config().changed({"eval.benchmarks": str(path)}), Needs())
+    (case,) = load_cases(Config().with_overrides({"eval.benchmarks": str(path)}), RequiredColumns())
     for problem in (*read(path), case.problem):
         assert [answer for answer in right + wrong if check_response(problem, rf"\boxed{{{answer}}}")] == right
 
@@ -170,10 +170,10 @@ def test_a_value_that_could_name_two_options_is_left_out(save, options, gold):
 
 def test_rows_with_solutions_are_read_alike(save, capfd):
     path = save([row | {"response": r"\boxed{C}"} for row in with_golds(SHAPES, 3, 1)])
-    config = Config().changed({"data.train": str(path)})
+    config = Config().with_overrides({"data.train": str(path)})
     problems = read(path)
     examples = load_examples(config)
-    solutions = load_solutions(config, Needs())
+    solutions = load_solutions(config, RequiredColumns())
     assert [example.question for example in examples] == ["Q\nA) triangle\nB) square\nC) hexagon"] * 2
     assert [replace(case, solution="") for case in solutions] == problems
     main(["grade", str(path), "grading.workers=1"])

@@ -15,7 +15,7 @@ from support import logged, problems_and_notes
 from tango_fast.cli import main
 from tango_fast.config.schema import Config, DataConfig
 from tango_fast.data import files
-from tango_fast.data.load import Needs, load_examples, load_solutions, read_problems
+from tango_fast.data.load import RequiredColumns, load_examples, load_solutions, read_problems
 from tango_fast.errors import InputError
 from tango_fast.evaluation.cases import load_cases
 
@@ -47,7 +47,10 @@ def read(source, part="question"):
 
 
 def scored(source):
-    return [case.problem.question for case in load_cases(Config().changed({"eval.benchmarks": str(source)}), Needs())]
+    return [
+        case.problem.question
+        for case in load_cases(Config().with_overrides({"eval.benchmarks": str(source)}), RequiredColumns())
+    ]
 
 
 @pytest.mark.parametrize("name", ["data/train.csv", "p.csv.gz", "a/b/p.jsonl.xz", "p.json", "b.parquet"])
@@ -100,7 +103,10 @@ def test_training_gets_the_train_split_and_evaluation_the_test_split(tmp_path, t
     config = Config(data=DataConfig(source))
     train, test = (name.rpartition("/")[2] for name in (train, test))
     assert read(source) == [train] and "of which train is read" in read.notes[0]
-    assert [each.question for each in (*load_examples(config), *load_solutions(config, Needs()))] == [train, train]
+    assert [each.question for each in (*load_examples(config), *load_solutions(config, RequiredColumns()))] == [
+        train,
+        train,
+    ]
     assert scored(source) == [test]
     assert scored(f"{source}@validation") == ["val.csv"] and read(f"{source}@train+test") == [train, test]
     assert "0 of them are also in" in problems_and_notes(DataConfig(source, held_out=source))[1][-1]
@@ -178,7 +184,7 @@ def test_compressed_files_in_grade_and_eval(tmp_path, capfd):
     path.write_bytes(gzip.compress("question,answer,response\r\n½?,0.5,\\boxed{0.5}".encode("utf-16")))
     main(["grade", str(path)])
     assert json.loads(capfd.readouterr().out)["correct"]
-    (case,) = load_cases(Config().changed({"eval.benchmarks": str(path)}), Needs())
+    (case,) = load_cases(Config().with_overrides({"eval.benchmarks": str(path)}), RequiredColumns())
     assert (case.benchmark, case.problem.question) == ("sums", "½?")
 
 

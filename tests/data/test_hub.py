@@ -16,7 +16,7 @@ from pyarrow import parquet
 from support import problems_and_notes
 
 from tango_fast.config.schema import Config, DataConfig
-from tango_fast.data.load import Needs, load_examples
+from tango_fast.data.load import RequiredColumns, load_examples
 from tango_fast.errors import InputError
 from tango_fast.evaluation.cases import load_cases
 
@@ -98,10 +98,10 @@ def answers(source):
 
 @pytest.mark.parametrize("name", ["gsm8k", "boardgameqa"])
 def test_a_named_source_trains_on_its_train_split_and_scores_its_test_split(name):
-    config = Config().changed({"data.train": name, "data.held_out": name, "eval.benchmarks": name})
+    config = Config().with_overrides({"data.train": name, "data.held_out": name, "eval.benchmarks": name})
     problems, notes = problems_and_notes(config.data)
     assert [problem.question.split()[0] for problem in (*problems, *load_examples(config))] == ["train", "train"]
-    assert [case.problem.question.split()[0] for case in load_cases(config, Needs())] == ["test"]
+    assert [case.problem.question.split()[0] for case in load_cases(config, RequiredColumns())] == ["test"]
     assert notes[-1] == f"0 of them are also in the held-out {name}"
 
 

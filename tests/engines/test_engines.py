@@ -19,7 +19,7 @@ from tango_fast.engines.client import Engine, child_environment
 from tango_fast.engines.spec import EngineSpec
 from tango_fast.errors import RunError
 from tango_fast.model.find import find_model
-from tango_fast.model.shape import Shape
+from tango_fast.model.info import ModelInfo
 from tango_fast.records import Request
 from tango_fast.runtime.trace import Trace
 
@@ -32,7 +32,7 @@ def started(kind, folder):
     source = find_model(str(folder))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(buckets, "_TARGET_VALUES", 1)  # so that an update takes several fills
-        bucket = buckets.Bucket([Shape(source.config)], torch.float32, CPU)
+        bucket = buckets.Bucket([ModelInfo(source.config)], torch.float32, CPU)
     spec = EngineSpec(kind, source, CPU, torch.float32, max_length=512, max_sequences=16, cache_bytes=2**27)
     with closing(bucket), closing(Engine("engine", spec, bucket, folder / "engine.log", Trace())) as engine:
         yield engine

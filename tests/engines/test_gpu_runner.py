@@ -14,7 +14,7 @@ from tango_fast.engines.client import Engine
 from tango_fast.engines.spec import EngineSpec, vllm_options
 from tango_fast.engines.weight_sync import Bucket
 from tango_fast.model.find import find_model
-from tango_fast.model.shape import Shape
+from tango_fast.model.info import ModelInfo
 from tango_fast.records import Request
 from tango_fast.runtime.trace import Trace
 
@@ -36,7 +36,7 @@ def rig(tmp_path_factory):
     spec = EngineSpec("vllm", source, CPU, torch.float32, LONGEST, 4, 2**24, vllm_options=options)
     with (
         gpu_runner(),
-        closing(Bucket([Shape(source.config)], torch.float32, CPU)) as bucket,
+        closing(Bucket([ModelInfo(source.config)], torch.float32, CPU)) as bucket,
         closing(Engine("engine", spec, bucket, folder / "engine.log", Trace())) as engine,
     ):
         yield SimpleNamespace(engine=engine, folder=folder)

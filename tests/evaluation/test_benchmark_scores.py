@@ -13,11 +13,11 @@ from tango_fast.cli import main
 from tango_fast.commands.evaluate import table
 from tango_fast.config.load import build_config
 from tango_fast.config.schema import DataConfig
-from tango_fast.data.load import Needs
+from tango_fast.data.load import RequiredColumns
 from tango_fast.evaluation.cases import GROUPS, Case, load_cases
 from tango_fast.evaluation.client import InferenceClient
 from tango_fast.evaluation.figures import BenchmarkScore, Summary, figure_names, summarise, summary_of, wilson
-from tango_fast.evaluation.scoring import score
+from tango_fast.evaluation.scoring import score_cases
 from tango_fast.grading.graders import Graders
 from tango_fast.model.synthetic import tiny_tokenizer
 from tango_fast.records import Completion, Problem
@@ -83,10 +83,10 @@ def boxed(*answers):
 @pytest.mark.parametrize(("name", "file", "count", "chance"), FILES)
 def test_own_golds_score_and_shifted_ones_do_not(graders, name, file, count, chance):
     config = configured(f"{name}:{shared_file(file)}")
-    cases = load_cases(config, Needs())
+    cases = load_cases(config, RequiredColumns())
     golds = boxed(*(case.problem.answer for case in cases))
     own, shifted = (
-        summarise(score(scripted(config, graders, generator=texts), cases)).figures["pass@1"][0]
+        summarise(score_cases(scripted(config, graders, generator=texts), cases)).figures["pass@1"][0]
         for texts in (golds, golds[1:] + golds[:1])
     )
     print(name, own, shifted)
@@ -117,7 +117,7 @@ def test_each_benchmark_has_its_own_check(graders, check, gold, right, wrong):
 def test_a_question_holds_what_is_needed_to_answer_it():
     def first(name, file):
         row = json.JSONDecoder().raw_decode(shared_file(file).read_text().lstrip("[ \n"))[0]
-        return row, load_cases(configured(f"{name}:{shared_file(file)}"), Needs())[0].problem
+        return row, load_cases(configured(f"{name}:{shared_file(file)}"), RequiredColumns())[0].problem
 
     row, problem = first("strategyqa", "strategyqa/dev.json")
     assert all(text in problem.question for text in (*row["facts"], row["question"])) and problem.answer == "False"
@@ -133,13 +133,13 @@ def test_processbench_by_its_official_metric(graders, tmp_path, style):
     folder = shared_file("processbench")
     config = configured(f"processbench:{folder}", **{"generator.step_style": style})
     cases, rows = (
-        load_cases(config, Needs()),
+        load_cases(config, RequiredColumns()),
         [row for f in sorted(folder.glob("*")) for row in json.loads(f.read_text())],
     )
 
     def figures(judge):
         texts = [judge(len(row["steps"]), row["label"]) for row in rows]
-        summary = summary_of(config, score(scripted(config, graders, verifier=texts), cases))
+        summary = summary_of(config, score_cases(scripted(config, graders, verifier=texts), cases))
         assert list(summary.benchmarks) == [f"processbench_{name}" for name in ("gsm8k", "math", "olympiadbench")]
         unreadable = sum(each.counts["unreadable"] for each in summary.benchmarks.values())
         return {value for name, value in summary.flat.items() if name.endswith("/f1")}, unreadable
@@ -157,7 +157,7 @@ def test_f1_is_the_harmonic_mean_and_step_f1_counts_steps(graders):
         "",
         verification([True] * 2),
     ]
-    summary = summarise(score(scripted(config, graders, verifier=texts), [wrong] * 4 + [sound] * 2))
+    summary = summarise(score_cases(scripted(config, graders, verifier=texts), [wrong] * 4 + [sound] * 2))
     values = {name: figure[0] for name, figure in summary.figures.items()}
     expected = {"f1": 1 / 3, "accuracy_with_error": 1 / 4, "accuracy_without_error": 1 / 2}
     assert values == pytest.approx(expected | {"balanced_accuracy": 1 / 2, "step_f1": 4 / 7})
@@ -169,7 +169,7 @@ def test_step_f1_needs_no_sound_solution(graders):
     solution = as_solution(["x", "y"], "tags")
     cases = [Case("b", 0, Problem("q", ""), "", solution, first_wrong_step=2, labels=(True, False))] * 2
     texts = [verification([True, False]), verification([True, True])]
-    figures = summarise(score(scripted(config, graders, verifier=texts), cases)).figures
+    figures = summarise(score_cases(scripted(config, graders, verifier=texts), cases)).figures
     assert figures.keys() == {"accuracy_with_error", "step_f1"}
     assert figures["step_f1"][0] == pytest.approx(2 / 3)
     assert figure_names(config, cases) == ["b/step_f1"]
@@ -180,7 +180,9 @@ def test_sampled_figures_pool_equal_answers_and_follow_the_verifier(graders):
     solutions = [*boxed("3", "3", "1/2", "0.5", r"\frac{2}{4}", "3"), *boxed("9", "7", "7", "2"), "none", "none"]
     votes = [False] * 8 + [True, False] + [True, False, False, False] + [True] * 6
     best_of_n = scripted(config, graders, generator=solutions, verifier=[verification([each]) for each in votes])
-    rows = score(best_of_n, [Case("b", 0, Problem("p", r"\frac12"), "math"), Case("b", 1, Problem("q", "2"), "math")])
+    rows = score_cases(
+        best_of_n, [Case("b", 0, Problem("p", r"\frac12"), "math"), Case("b", 1, Problem("q", "2"), "math")]
+    )
     assert [(row.majority, row.chosen) for row in rows] == [(1, 4), (0, 2)]
     values = {name: figure[0] for name, figure in summarise(rows).figures.items()}
     assert values == pytest.approx({"pass@1": 0, "avg@5": 0.4, "pass@5": 1, "majority@5": 0.5, "verifier@5": 0.5})

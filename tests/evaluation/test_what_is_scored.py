@@ -12,10 +12,10 @@ from tango_fast.commands import audit
 from tango_fast.commands.startup.launch import prepare
 from tango_fast.commands.startup.trained import config_for
 from tango_fast.config.load import load_config
-from tango_fast.data.load import Needs
+from tango_fast.data.load import RequiredColumns
 from tango_fast.errors import InputError
 from tango_fast.evaluation.cases import load_cases
-from tango_fast.evaluation.client import request
+from tango_fast.evaluation.client import sampling_request
 from tango_fast.evaluation.step_truth import Tally, step_figures
 from tango_fast.model.find import find_model
 from tango_fast.model.synthetic import tiny_tokenizer
@@ -38,7 +38,7 @@ def pairs(cases):
 
 def scored(*words, models="run/checkpoints/step-000002"):
     config = config_for(models, words, scores=True)
-    return pairs(load_cases(config, Needs(), config.data.where))
+    return pairs(load_cases(config, RequiredColumns(), config.data.where))
 
 
 def test_benchmarks_are_read_as_the_training_data_is_where_they_have_its_columns():
@@ -70,7 +70,9 @@ def test_audit_takes_problems_from_every_file(count, shares):
     Path("many.json").write_text(json.dumps([{"question": "q", "answer": "1"}] * 100))
     names = [
         case.benchmark
-        for case in audit._cases(load_config("tiny", ["eval.benchmarks=many.json,usual.json"]), count, Needs())
+        for case in audit._cases(
+            load_config("tiny", ["eval.benchmarks=many.json,usual.json"]), count, RequiredColumns()
+        )
     ]
     assert (names.count("many"), names.count("usual")) == shares
 
@@ -96,4 +98,4 @@ def test_a_huge_question_is_too_long_without_being_tokenized_whole():
     config, source = load_config("tiny"), find_model(str(cached_model("generator")))
     prompter = Prompter(config, "generator", source.tokenizer(), source.stop_ids)
     prompt = prompter.ask_to_solve("frog fish " * 1_600_000)
-    assert len(prompt) < 100_000 and request(config, "generator", prompt, None) is None
+    assert len(prompt) < 100_000 and sampling_request(config, "generator", prompt, None) is None

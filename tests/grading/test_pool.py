@@ -117,7 +117,7 @@ def test_a_function_that_names_an_argument_which_it_would_not_get_is_refused(key
     Path("own.py").write_text(f"def read({parameters}):\n    return None\n")
     with (
         pytest.raises(InputError, match=f"may ask only for .*check {key}"),
-        closing(Graders(Config().changed({key: "own.py:read"}))),
+        closing(Graders(Config().with_overrides({key: "own.py:read"}))),
     ):
         pass
 

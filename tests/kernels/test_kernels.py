@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
-from tango_fast.algorithm.advantages import assign_credit, token_advantages
+from tango_fast.algorithm.advantages import advantage_params, token_advantages
 from tango_fast.records import Group, Response
 from tango_kernels import policy_loss, step_advantages, token_logprobs, token_returns
 
@@ -139,7 +139,7 @@ def test_three_matmuls_and_never_the_whole_logits():
 def test_step_advantages_on_ragged_sequences(estimator, backend):
     groups = random_groups([[1, 1023, 1024], [1025, 2, 2500, 9], [3, 4]], seed=1, verifications=3)
     expected = naive_advantages(groups, estimator, 0.3)
-    found = token_advantages(list(expected), assign_credit(groups, estimator), 0.3, DEVICE, backend)
+    found = token_advantages(list(expected), advantage_params(groups, estimator), 0.3, DEVICE, backend)
     close([found.cpu()], [torch.cat(list(expected.values()))], 1e-5)
 
 
@@ -173,7 +173,7 @@ def test_equal_rewards_and_no_steps_give_exactly_zero(estimator, step_ends, back
     (made,) = random_groups([[9] * 7])
     judgements = ((True,) * len(step_ends) or None,)
     group = Group(0, made.prompt, tuple(Response(r.completion, 0.2, 1, step_ends, judgements) for r in made.responses))
-    assert not token_advantages(group.responses, assign_credit([group], estimator), 0.5, DEVICE, backend).any()
+    assert not token_advantages(group.responses, advantage_params([group], estimator), 0.5, DEVICE, backend).any()
 
 
 def test_bad_arguments_are_named():

@@ -9,16 +9,16 @@ from support import notes_of, prepared, tiny_config
 from transformers import AutoConfig
 
 from tango_fast.checks import model as acceptance
-from tango_fast.commands.startup.preflight import find_shapes
+from tango_fast.commands.startup.preflight import find_model_infos
 from tango_fast.config.schema import Config
 from tango_fast.errors import InputError
 from tango_fast.model import decoder, recurrent
-from tango_fast.model.shape import Shape
+from tango_fast.model.info import ModelInfo
 
 
 def check(folder, kind, **settings):
     AutoConfig.for_model(kind, **settings).save_pretrained(folder)
-    return find_shapes(Config(), {"generator": str(folder)})["generator"]
+    return find_model_infos(Config(), {"generator": str(folder)})["generator"]
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_what_cannot_be_packed_is_refused_with_the_cause(tmp_path, kind, setting
 def test_a_family_that_transformers_does_not_know(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "next_year"}))
     with pytest.raises(InputError, match="does not know: upgrade it"):
-        find_shapes(Config(), {"generator": str(tmp_path)})
+        find_model_infos(Config(), {"generator": str(tmp_path)})
 
 
 def without_windows(monkeypatch, attention=decoder._attention):
@@ -66,7 +66,7 @@ def without_windows(monkeypatch, attention=decoder._attention):
 
 
 def without_a_cap(monkeypatch):
-    monkeypatch.setattr(Shape, "logit_settings", {"logit_scale": 1, "softcap": None})
+    monkeypatch.setattr(ModelInfo, "logit_settings", {"logit_scale": 1, "softcap": None})
 
 
 def with_the_state(change, rule=recurrent._delta_rule):

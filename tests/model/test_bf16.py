@@ -19,7 +19,7 @@ from tango_fast.model.find import find_model
 from tango_fast.model.lora import stochastically_rounded
 from tango_fast.model.packing import pack
 from tango_fast.records import Group, Request, Response
-from tango_fast.runtime.distributed import alone
+from tango_fast.runtime.distributed import single_process_world
 from tango_fast.runtime.trace import Trace
 from tango_fast.trainer.policy import Policy
 
@@ -64,10 +64,10 @@ def test_the_samplers_log_probs_move_as_far_as_the_trainers(base, tmp_path, kind
     prompts = np.random.default_rng(0).integers(0, 256, (192, 4), np.int32)
     requests = [Request(prompt, 0, 1, temperature=0) for prompt in prompts]
     spec = EngineSpec(kind, source, torch.device("cpu"), BF16, 128, 32, 2**26)
-    with alone(replace(CPU, dtype="bfloat16")) as world:
+    with single_process_world(replace(CPU, dtype="bfloat16")) as world:
         policy = Policy(source, RoleConfig(lora_rank=8, lr=1e-5), world, with_reference=False)
         with (
-            closing(Bucket([policy.shape], BF16, spec.device)) as bucket,
+            closing(Bucket([policy.model_info], BF16, spec.device)) as bucket,
             closing(Engine("engine", spec, bucket, tmp_path / "log", Trace())) as engine,
         ):
 

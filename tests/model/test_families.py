@@ -10,14 +10,14 @@ from families import NEW, SETTINGS, stock, write_family
 from support import ORIGIN, distance, naive_update, plain_logprobs, random_groups, record_gradients
 
 from benchmarks.update import STILL, our_update
-from tango_fast.checks.model import accept
+from tango_fast.checks.model import require_supported_model
 from tango_fast.config.schema import AlgorithmConfig, Config
 from tango_fast.engines.client import Engine
 from tango_fast.engines.spec import EngineSpec
 from tango_fast.engines.torch_engine import TorchEngine
 from tango_fast.engines.weight_sync import Bucket
 from tango_fast.model.find import find_model
-from tango_fast.model.shape import Shape
+from tango_fast.model.info import ModelInfo
 from tango_fast.planning.choose import make_plan
 from tango_fast.planning.memory import GIB, Hardware
 from tango_fast.records import Request
@@ -43,7 +43,7 @@ def test_the_gradient_is_transformers(world, folder):
     our_update(policy, groups, algorithm, 0.3)
     ((_, _, expected),) = naive_update(stock(folder), stock(folder), groups, STILL, algorithm, 0.3)
     assert distance(gradients[0], {name.replace("language_model.", ""): each for name, each in expected.items()}) < 1e-5
-    plan = make_plan(Config(), dict.fromkeys(Config().roles, policy.shape), Hardware(1, 1, 80 * GIB, 2**40))
+    plan = make_plan(Config(), dict.fromkeys(Config().roles, policy.model_info), Hardware(1, 1, 80 * GIB, 2**40))
     assert plan.fits and plan.plan.settings["generator.recompute_layers"] == 0
 
 
@@ -64,7 +64,7 @@ def test_the_torch_engine(folder):
 
 
 def test_it_is_accepted(folder):
-    assert accept(Shape(find_model(str(folder)).config), "generator", "") is None
+    assert require_supported_model(ModelInfo(find_model(str(folder)).config), "generator", "") is None
 
 
 def test_an_expert_that_a_batch_does_not_use_gets_a_gradient_of_0(world, tmp_path):
@@ -85,7 +85,7 @@ def test_vllm_after_a_weight_sync_and_on_an_export(world, tmp_path, kind):
     policy.save(tmp_path / "trained", ORIGIN)
     spec = EngineSpec("vllm", source, CPU, torch.float32, 256, 4, 2**26)
     with (
-        closing(Bucket([policy.shape], torch.float32, CPU)) as bucket,
+        closing(Bucket([policy.model_info], torch.float32, CPU)) as bucket,
         closing(Engine("engine", spec, bucket, tmp_path / "engine.log", Trace())) as engine,
     ):
         engine.wake(policy.weights(torch.float32))

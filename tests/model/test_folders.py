@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from tango_fast.checkpoint.changes import Rule, differences
 from tango_fast.commands.startup.launch import prepare
-from tango_fast.commands.startup.preflight import find_roles, find_shapes
+from tango_fast.commands.startup.preflight import find_model_infos, find_roles
 from tango_fast.commands.startup.trained import config_for
 from tango_fast.config.load import build_config
 from tango_fast.errors import InputError
@@ -54,7 +54,7 @@ def test_the_log_probs_are_transformers(world, folders, name):
     policy, batch = Policy(source, config.generator, world, with_reference=False), pack([group])
     expected, _ = plain_logprobs(stock, group.prompt, batch.targets)
     torch.testing.assert_close(policy.logprobs(policy.stage(batch)), expected, atol=1e-3, rtol=0)
-    assert find_shapes(config, {"generator": str(folders / name)})["generator"].positions >= 1024
+    assert find_model_infos(config, {"generator": str(folders / name)})["generator"].positions >= 1024
 
 
 def test_a_prompt_keeps_its_spaces_its_system_message_and_one_date(folders):
@@ -68,7 +68,7 @@ def test_a_prompt_keeps_its_spaces_its_system_message_and_one_date(folders):
 
 def test_a_resumed_run_keeps_its_date(folders, tmp_path):
     config = tiny_config(tmp_path, f"generator.model={folders / 'plain'}", "verifier.enabled=false")
-    prepare(config.changed({"run.date": "2020-02-03"}), "train")[1].made(0)
+    prepare(config.with_overrides({"run.date": "2020-02-03"}), "train")[1].made(0)
     assert prepared(config).config.run.date > "2026"
     (tmp_path / "metrics.jsonl").write_text('{"step": 1}')
     assert prepared(config).config.run.date == "2020-02-03"

@@ -24,9 +24,9 @@ from tango_fast.config.schema import Config
 from tango_fast.errors import InputError
 from tango_fast.model.attention import repeats_keys
 from tango_fast.model.decoder import Decoder
-from tango_fast.model.find import find_model, find_shape
+from tango_fast.model.find import find_model, find_model_info
+from tango_fast.model.info import ModelInfo
 from tango_fast.model.packing import pack
-from tango_fast.model.shape import Shape
 from tango_fast.planning.choose import make_plan
 from tango_fast.planning.memory import GIB, Footprint, Hardware
 from tango_fast.runtime.devices import choose_compute, trainer_cap
@@ -92,13 +92,13 @@ def test_the_footprint_is_within_4_percent_of_the_tracker(monkeypatch, size, ran
     monkeypatch.setattr("tango_fast.trainer.policy.Decoder", unset_fake_temporarily()(Decoder))
     monkeypatch.setattr(_head.HeadGradients, "add", add)
     monkeypatch.setattr(_policy_loss, "_torch_rows", lambda *_: None)  # the Triton kernel works in place
-    config = Config().changed({"generator.recompute_layers": recompute, "generator.lora_rank": lora})
+    config = Config().with_overrides({"generator.recompute_layers": recompute, "generator.lora_rank": lora})
     hardware = Hardware(ranks, min(ranks, 8), 80 * GIB, 2**40, repeats_keys=repeats_keys("varlen"))
     if size.endswith("B"):
-        shape = find_shape(f"Qwen/Qwen2.5-{size}")
+        shape = find_model_info(f"Qwen/Qwen2.5-{size}")
     else:  # the family's own widths
         depth = {"num_hidden_layers": 2, "full_attention_interval": 2} if "3_5" in size else {"num_hidden_layers": 8}
-        shape = Shape(AutoConfig.for_model(size, **depth))
+        shape = ModelInfo(AutoConfig.for_model(size, **depth))
     monkeypatch.setattr(_head, "CPU_CHUNK_LOGITS", tuning().rows * shape.config.vocab_size)
     footprint = Footprint(config, "generator", shape, hardware, ranks)
     resting, peak = tracked_bytes(footprint, tokens)
@@ -118,7 +118,7 @@ def on_h100s(gpus, *overrides, name="paper", host_gib=1024, **kind):
     """What the planner takes."""
     config = load_config(name, overrides)
     hardware = Hardware(gpus, min(gpus, 8), 80 * GIB, host_gib * GIB, **kind)
-    return config, dict.fromkeys(config.roles, find_shape("Qwen/Qwen2.5-7B")), hardware
+    return config, dict.fromkeys(config.roles, find_model_info("Qwen/Qwen2.5-7B")), hardware
 
 
 def settings(*arguments, **keys):
@@ -192,11 +192,11 @@ def test_train_takes_the_planners_choices_unless_overridden(models, tmp_path):
 
 def test_shapes_come_from_a_config_alone_and_the_known_ones_have_their_published_sizes(models, tmp_path):
     (tmp_path / "config.json").write_text((models["qwen3"] / "config.json").read_text())
-    assert find_shape(str(tmp_path)).parameters == dict(find_model(str(models["qwen3"])).shapes)
+    assert find_model_info(str(tmp_path)).parameters == dict(find_model(str(models["qwen3"])).shapes)
     config, hardware = load_config(ROOT / "configs/paper.toml"), Hardware(1, 1, GIB, GIB)
     sizes = {"Qwen/Qwen2.5-1.5B": 1.54, "Qwen/Qwen2.5-Math-7B": 7.62, "meta-llama/Llama-3.1-8B-Instruct": 8.03}
     for name, billions in sizes.items():
-        assert round(Footprint(config, "generator", find_shape(name), hardware, 1).weights / 1e9, 2) == billions
+        assert round(Footprint(config, "generator", find_model_info(name), hardware, 1).weights / 1e9, 2) == billions
 
 
 def test_without_mps_the_paper_recomputes_little_and_with_it_engines_share_the_gpu():
@@ -440,9 +440,9 @@ QWEN_3_5 = {  # 27B and 2B
 @pytest.mark.parametrize("name", QWEN_3_5)
 def test_an_engine_is_given_no_more_live_requests_than_its_cache_has_recurrent_states_for(name):
     gpus, gib, sizes = QWEN_3_5[name]
-    shape = Shape(AutoConfig.for_model("qwen3_5_text", **sizes))
+    shape = ModelInfo(AutoConfig.for_model("qwen3_5_text", **sizes))
     config, hardware = load_config(name), Hardware(gpus, gpus, gib * GIB, 2048 * GIB)
-    config = config.changed(make_plan(config, dict.fromkeys(config.roles, shape), hardware).plan.settings)
+    config = config.with_overrides(make_plan(config, dict.fromkeys(config.roles, shape), hardware).plan.settings)
     for role, settings in config.roles.items():
         live = Footprint(config, role, shape, hardware, 1).live_requests(settings.cache_gib * GIB)
         # vLLM pads a page to one layer's state, and a block has a page for each attention layer.
@@ -451,10 +451,10 @@ def test_an_engine_is_given_no_more_live_requests_than_its_cache_has_recurrent_s
 
 
 def test_vllms_table_of_token_counts_is_planned_for():
-    shape = find_shape("Qwen/Qwen2.5-7B")
+    shape = find_model_info("Qwen/Qwen2.5-7B")
     paged, dense = (
         Footprint(
-            Config().changed({"engine.speculation": False}),
+            Config().with_overrides({"engine.speculation": False}),
             "generator",
             shape,
             Hardware(1, 1, 0, 0, paged_cache=each),

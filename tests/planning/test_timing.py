@@ -4,20 +4,20 @@ import pytest
 from transformers import AutoConfig
 
 from tango_fast.config.schema import Config
-from tango_fast.model.find import dimensions, find_shape
-from tango_fast.model.shape import Shape
+from tango_fast.model.find import dimensions, find_model_info
+from tango_fast.model.info import ModelInfo
 from tango_fast.planning import timing
 from tango_fast.planning.memory import GIB, Footprint, Hardware, Lengths
 from tango_fast.planning.timing import Wake
 
-LLAMA = find_shape("meta-llama/Llama-3.1-8B-Instruct")
-QWEN = find_shape("Qwen/Qwen2.5-7B")
-QWEN3_8B = Shape(AutoConfig.for_model("qwen3", **dimensions(36, 4096, 12288, 32, 8, 151936)))
-QWEN3_14B = Shape(AutoConfig.for_model("qwen3", **dimensions(40, 5120, 17408, 40, 8, 151936)))
+LLAMA = find_model_info("meta-llama/Llama-3.1-8B-Instruct")
+QWEN = find_model_info("Qwen/Qwen2.5-7B")
+QWEN3_8B = ModelInfo(AutoConfig.for_model("qwen3", **dimensions(36, 4096, 12288, 32, 8, 151936)))
+QWEN3_14B = ModelInfo(AutoConfig.for_model("qwen3", **dimensions(40, 5120, 17408, 40, 8, 151936)))
 
 
 def role(shape, ranks=1, shards=1, lengths=None, changes=None):
-    config = Config().changed({"engine.speculation": False, "engine.max_sequences": 1024} | (changes or {}))
+    config = Config().with_overrides({"engine.speculation": False, "engine.max_sequences": 1024} | (changes or {}))
     footprint = Footprint(config, "generator", shape, Hardware(ranks, min(ranks, 8), 80 * GIB, 2**40), shards)
     if lengths:
         vars(footprint)["lengths"] = lengths

@@ -10,7 +10,7 @@ from tango_fast.algorithm.rewards import ClassAverages
 from tango_fast.commands.startup.build import build_trainer
 from tango_fast.records import Group, Response
 from tango_fast.rollout.manager import RolloutManager
-from tango_fast.rollout.step import Scheduler
+from tango_fast.rollout.step import Trainer
 from tango_fast.runtime.distributed import launch
 from tango_fast.scorers.verifier import VerifierScorer
 
@@ -33,12 +33,12 @@ def take_steps(world, job):
 
         def take(name, numbers, changes, problems=batch):
             """Step 1 is the verifier's, and the next three the generator's."""
-            config = job.config.changed({"run.steps": numbers[-1], "algorithm.problems": len(problems)} | changes)
+            config = job.config.with_overrides(
+                {"run.steps": numbers[-1], "algorithm.problems": len(problems)} | changes
+            )
             plan = built.colocator._plan = replace(job.plan, sharing=changes.get("memory.sharing", job.plan.sharing))
             rollouts = RolloutManager(config, plan, world, built.colocator, workers, lambda *_: problems, built.trace)
-            scheduler = Scheduler(
-                config, built.colocator, rollouts, VerifierScorer(config, ClassAverages()), built.trace
-            )
+            scheduler = Trainer(config, built.colocator, rollouts, VerifierScorer(config, ClassAverages()), built.trace)
             for number in numbers:
                 result = scheduler.step(number)
                 events, role = world.gather(built.trace.take().events), result.plan.role

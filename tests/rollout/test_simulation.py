@@ -16,7 +16,7 @@ from tango_fast.config.load import build_config
 from tango_fast.config.schema import ROLES
 from tango_fast.engines.spec import ACCEPTANCE
 from tango_fast.errors import StepFailed
-from tango_fast.model.find import find_shape
+from tango_fast.model.find import find_model_info
 from tango_fast.plan import PHASES
 from tango_fast.planning.choose import make_plan, overhead
 from tango_fast.planning.memory import GIB, Hardware
@@ -26,7 +26,7 @@ from tango_fast.rollout.requests import RequestTable
 from tango_fast.runtime import signals
 from tango_fast.trainer.update import Update
 
-SMALL, LARGE = (find_shape(f"Qwen/Qwen2.5-{size}") for size in ("1.5B", "7B"))
+SMALL, LARGE = (find_model_info(f"Qwen/Qwen2.5-{size}") for size in ("1.5B", "7B"))
 SPLIT = {"schedule.split": True, "schedule.mode": "overlap", "memory.sharing": "none"}
 
 

@@ -17,7 +17,7 @@ from tango_fast.algorithm.rewards import ClassAverages
 from tango_fast.commands.startup.build import build_trainer
 from tango_fast.errors import InputError
 from tango_fast.rollout.manager import RolloutManager
-from tango_fast.rollout.step import Scheduler
+from tango_fast.rollout.step import Trainer
 from tango_fast.runtime.distributed import launch
 from tango_fast.scorers.verifier import VerifierScorer
 
@@ -41,11 +41,11 @@ def take_steps(world, job):
         gradients = {role: record_gradients(policy) for role, policy in built.colocator.policies.items()}
         for name, changes in VARIANTS.items():
             for mode, schedule in (("split", {}), ("serial", SERIAL)):
-                config = job.config.changed(changes | schedule)
+                config = job.config.with_overrides(changes | schedule)
                 parts = (built.colocator, built.rollouts.workers, built.rollouts.batch_at, built.trace)
                 rollouts = RolloutManager(config, replace(job.plan, split=mode == "split"), world, *parts)
                 scorer = VerifierScorer(config, ClassAverages())
-                scheduler = Scheduler(config, built.colocator, rollouts, scorer, built.trace)
+                scheduler = Trainer(config, built.colocator, rollouts, scorer, built.trace)
                 for number in (1, 2):
                     result = scheduler.step(number)
                     role = result.plan.role

@@ -18,7 +18,7 @@ from tango_fast.cli import main
 from tango_fast.commands.startup.launch import prepare
 from tango_fast.commands.startup.trained import config_for
 from tango_fast.config.schema import Config
-from tango_fast.records import START
+from tango_fast.records import START_POSITION
 
 NEW = {"run.dir": "new", "run.steps": 4, "checkpoint.keep": 50, "log.samples": 9}
 ALLOWED = {"run.allow_changes": True}
@@ -144,11 +144,11 @@ def test_an_accepted_change_is_recorded_once_and_then_needs_no_flag(monkeypatch)
 @pytest.mark.parametrize("weights", [(), (1.0, 2.0), (0.3, 0.45, 0.25)])
 def test_no_change_of_the_batch_size_or_the_weights_skips_or_repeats_a_row(weights):
     sizes = [40, 50, 30][: len(weights) or 1]
-    position, drawn = START, []
+    position, drawn = START_POSITION, []
     for step, batch in enumerate([3, 3, 7, 2, 2, 11, 5], 1):
         weights = weights[::-1] if step == 5 else weights
         drawn += batch_rows(0, step, batch, sum(sizes), list(zip(sizes, weights, strict=False)), position)
-        position = position_after(Config().changed({"data.weights": weights}), batch, step, position)
+        position = position_after(Config().with_overrides({"data.weights": weights}), batch, step, position)
     assert len(set(drawn)) == len(drawn) == 33
     for source, size in enumerate(sizes):
         own = {row for row in drawn if 0 <= row - sum(sizes[:source]) < size}
@@ -167,8 +167,8 @@ def test_a_released_run_goes_on_through_its_data_with_a_new_batch_size():
 
 
 def test_alpha_and_the_warm_up_begin_at_their_start_when_a_warmed_up_verifier_is_frozen():
-    warming = Config().changed({"generator.lr_warmup": 10})
-    frozen = warming.changed({"verifier.frozen": True})
+    warming = Config().with_overrides({"generator.lr_warmup": 10})
+    frozen = warming.with_overrides({"verifier.frozen": True})
     offset = update_offset_of(frozen, position_after(warming, 256, 40))
     assert plan_step(frozen, 41, update_offset=offset).alpha == frozen.algorithm.alpha
     assert lr_at(frozen, "generator", 41, offset) == frozen.generator.lr / 10

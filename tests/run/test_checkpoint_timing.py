@@ -19,7 +19,7 @@ from tango_fast.checkpoint.store import CheckpointStore
 from tango_fast.commands.startup import launch as start
 from tango_fast.commands.train import take_rl_steps
 from tango_fast.errors import TransientError
-from tango_fast.model.find import find_shape
+from tango_fast.model.find import find_model_info
 from tango_fast.planning.choose import make_plan
 from tango_fast.planning.memory import GIB, Hardware
 from tango_fast.runtime.distributed import launch
@@ -137,7 +137,7 @@ def test_another_value_is_refused_with_both_forms(value):
 def test_on_a_slow_disk_the_planner_charges_only_a_number_of_steps_for_waiting(monkeypatch):
     monkeypatch.setattr("tango_fast.planning.timing._DISK", 0.5e9)
     config = load_config("paper_fast", ["generator.model=Qwen/Qwen2.5-Math-7B"])
-    shapes = {role: find_shape(settings.model) for role, settings in config.roles.items()}
+    shapes = {role: find_model_info(settings.model) for role, settings in config.roles.items()}
     hardware = Hardware(8, 8, 80 * GIB, 1024 * GIB)
     auto, every_10 = (
         make_plan(replace(config, checkpoint=replace(config.checkpoint, every=every)), shapes, hardware).saving_seconds

@@ -224,7 +224,7 @@ def test_a_changed_run_is_refused_with_the_difference_and_a_longer_one_is_not(co
     before = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
     for override, message in changes.items():
         assert message in refused(capfd, arguments(folder, override))
-    with run_folder.held(folder):
+    with run_folder.lock_run_folder(folder):
         assert "another run is using" in refused(capfd, arguments(folder))
     assert before == {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
     moved = shutil.copytree(cached_model("generator"), tmp_path / "moved")

@@ -13,7 +13,7 @@ from tango_fast.cli import main
 from tango_fast.commands.audit import estimated_labels
 from tango_fast.commands.startup.trained import config_for
 from tango_fast.config.schema import Config
-from tango_fast.data.load import Needs
+from tango_fast.data.load import RequiredColumns
 from tango_fast.evaluation.cases import load_cases
 from tango_fast.evaluation.step_truth import Tally, step_figures, step_scores
 from tango_fast.grading.graders import StepLabellers
@@ -30,7 +30,7 @@ from tango_fast.records import (
     Verification,
 )
 from tango_fast.reporting.health import GamingWatch
-from tango_fast.reporting.metrics import learning_figures
+from tango_fast.reporting.metrics import learning_metrics
 
 LETTERS = f"eval.step_labels={ROOT}/examples/step_labels.py:labels"
 
@@ -60,7 +60,7 @@ def test_a_function_that_fails_hangs_or_dies_costs_only_its_own_labels():
         if question == "dies": os._exit(1)
         odd = {"short": [True], "words": ["yes", "no"], "nothing": None, "array": numpy.array([True, False])}
         return odd[question] if question != "sound" else [step == row["good"] or None for step in steps]""")
-    config = Config().changed({"eval.step_labels": "own.py:labels", "grading.timeout": 1.0})
+    config = Config().with_overrides({"eval.step_labels": "own.py:labels", "grading.timeout": 1.0})
     questions = ["sound", "hangs", "dies", "raises", "short", "words", "nothing", "array", "sound"]
     row = json.dumps({"row": {"good": "a"}})
     solutions = [(Problem(question, "", row), "<step> a </step><step>b</step>") for question in questions]
@@ -85,13 +85,13 @@ def test_a_function_that_cannot_work_is_refused_before_any_model_loads(capfd, co
 
 def test_a_file_of_solutions_may_label_every_step():
     row = {"problem": "Q", "steps": ["a", "b", "c"], "label": 1, "step_labels": [True, False, True]}
-    config = Config().changed({"eval.benchmarks": "processbench:rows.jsonl"})
+    config = Config().with_overrides({"eval.benchmarks": "processbench:rows.jsonl"})
     Path("rows.jsonl").write_text(json.dumps(row))
-    assert load_cases(config, Needs())[0].labels == (True, False, True)
+    assert load_cases(config, RequiredColumns())[0].labels == (True, False, True)
     for wrong in ({"label": -1}, {"step_labels": [True, False]}):
         Path("rows.jsonl").write_text(json.dumps(row | wrong))
         with pytest.raises(tango_fast.InputError, match=r"row 1: .*step_labels"):
-            load_cases(config, Needs())
+            load_cases(config, RequiredColumns())
 
 
 def test_the_figures_that_tell_of_gaming():
@@ -110,7 +110,7 @@ def test_the_figures_that_tell_of_gaming():
     episode = Episode(0, Problem("", ""), completion([1]).tokens, attempts)
     result = StepResult(StepPlan(1, "generator", 4, 1, 0.1), [episode], UpdateStats(*[0] * 12), {"generator": 0}, {})
     expected = {"solution_steps": 2, "wrong_pass_rate": 0.5, "unverifiable": 0.5, "step_reward": (1 - 0.5) / 4}
-    assert expected.items() <= learning_figures(result).items()
+    assert expected.items() <= learning_metrics(result).items()
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ from tango_fast.records import Problem
 from tango_fast.runtime import devices, hub
 from tango_fast.runtime.calls import Call, call_all
 from tango_fast.runtime.distributed import NO_TIMEOUT, launch
-from tango_fast.runtime.files import node_folder, once_a_node, sharing_within_node
+from tango_fast.runtime.files import node_folder, once_per_node, sharing_within_node
 from tango_fast.runtime.progress import note_progress, run_file_io
 from tango_fast.runtime.rendezvous import Member, meet
 
@@ -71,7 +71,7 @@ def test_one_rank_of_a_node_reads_the_data_and_all_get_its_log_lines(caplog):
 
     for attempt in (1, 2):  # The file may have changed before a restart.
         with sharing_within_node(f"test-{attempt}"), ThreadPoolExecutor(4) as ranks:
-            assert list(ranks.map(lambda _: once_a_node("problems", read), range(4))) == [{"rows": attempt}] * 4
+            assert list(ranks.map(lambda _: once_per_node("problems", read), range(4))) == [{"rows": attempt}] * 4
     assert caplog.text.count("two rows are bad") == 8 and not list(node_folder().glob("attempt-test-*"))
 
 

@@ -13,9 +13,9 @@ from tango_fast.config.schema import AlgorithmConfig, RoleConfig, RunConfig
 from tango_fast.errors import InputError
 from tango_fast.model import recurrent
 from tango_fast.model.find import find_model
-from tango_fast.reporting.diagnostics import measured_step
+from tango_fast.reporting.diagnostics import measure_step
 from tango_fast.runtime.devices import choose_compute
-from tango_fast.runtime.distributed import alone, launch
+from tango_fast.runtime.distributed import launch, single_process_world
 from tango_fast.runtime.trace import Trace
 from tango_fast.trainer.policy import Policy
 from tango_fast.trainer.update import Update
@@ -27,7 +27,7 @@ def test_an_update_on_the_tuned_path_is_near_the_naive_one(models):
     settings = RoleConfig(micro_batch_tokens=20, recompute_layers=1)
     algorithm = AlgorithmConfig(problems=2, entropy_coef=0.05)
     groups = random_groups([[5, 1, 3], [2, 6]], template=3)
-    with alone(RunConfig(threads=1)) as world:
+    with single_process_world(RunConfig(threads=1)) as world:
         policy = Policy(find_model(str(models["qwen3"])), settings, world, with_reference=True)
         gradients = record_gradients(policy)
         update = Update(policy, algorithm, 0.3, Trace())
@@ -66,7 +66,7 @@ def test_a_missing_compiler_is_refused_with_the_packages_to_install(tmp_path, mo
 
 def test_allocator_retries_are_counted_for_each_step(monkeypatch):
     monkeypatch.setattr(device.memory, "retries", 5)
-    with alone(RunConfig()) as world, measured_step(world, RunConfig(), 1) as row:
+    with single_process_world(RunConfig()) as world, measure_step(world, RunConfig(), 1) as row:
         device.memory.retries += 2
     assert row["num_alloc_retries"] == 2
 
@@ -83,7 +83,7 @@ def test_the_plan_uses_the_measured_link_between_a_nodes_gpus(tmp_path):
 @pytest.mark.parametrize("settings", [{"kernels": "torch", "attention": "sdpa"}, {"dtype": "float32"}], ids=str)
 def test_the_plainer_paths_pass_their_checks_on_the_device(settings):
     config = AutoConfig.for_model("mistral", num_attention_heads=4, num_key_value_heads=2, head_dim=32)
-    with alone(RunConfig(liger=False, **settings)) as world:
+    with single_process_world(RunConfig(liger=False, **settings)) as world:
         assert (world.compute.device.type, world.compute.attention) == ("cuda", "sdpa")
         assert [str(check) for check in numerical_checks(world.compute, [config]) if not check.passed] == []
 

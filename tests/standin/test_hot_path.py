@@ -11,7 +11,7 @@ from standin.streams import counts, waits
 from tango_fast.config.schema import AlgorithmConfig, RoleConfig, RunConfig
 from tango_fast.model.find import find_model
 from tango_fast.runtime.devices import memory_limit
-from tango_fast.runtime.distributed import launch, one_rank_of
+from tango_fast.runtime.distributed import launch, simulated_rank_world
 from tango_fast.runtime.trace import Trace
 from tango_fast.trainer.policy import Policy
 from tango_fast.trainer.update import Update
@@ -26,7 +26,7 @@ INPUTS = 14  # the uploads of a micro-batch: its tokens, its layout, its advanta
 def second_micro_batch(folder, algorithm=None, on_host=False, **settings):
     """Its counts and waits, with its reference pass. The second, since it adds to a gradient as most do."""
     source = find_model(str(write_model(folder, "qwen2", num_hidden_layers=LAYERS)))
-    with one_rank_of(RunConfig(threads=1), 8) as world, kernels.skipped():
+    with simulated_rank_world(RunConfig(threads=1), 8) as world, kernels.skipped():
         role = RoleConfig(micro_batch_tokens=1024, **settings)
         policy = Policy(source, role, world, with_reference=True, on_host=on_host)
         update = Update(policy, AlgorithmConfig(problems=2, **algorithm or {}), 0.1, Trace())

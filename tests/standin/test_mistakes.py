@@ -13,7 +13,7 @@ from tango_fast.config.schema import AlgorithmConfig, RoleConfig, RunConfig
 from tango_fast.engines import weight_sync
 from tango_fast.model import attention
 from tango_fast.model.find import find_model
-from tango_fast.runtime.distributed import World, alone
+from tango_fast.runtime.distributed import World, single_process_world
 from tango_fast.runtime.trace import Trace
 from tango_fast.trainer.offload import Offloader
 from tango_fast.trainer.policy import Policy
@@ -54,14 +54,14 @@ def exercise(world, folder):
         update.finish()
         policy.offload()
         policy.snapshot()
-        bucket = weight_sync.Bucket([policy.shape], world.compute.dtype, world.compute.device)
+        bucket = weight_sync.Bucket([policy.model_info], world.compute.dtype, world.compute.device)
         bucket.handle()
         list(bucket.fill(policy.weights(world.compute.dtype)))
     return policy
 
 
 def test_with_no_mistake_the_tuned_path_passes(models):
-    with alone(RunConfig(threads=1)) as world:
+    with single_process_world(RunConfig(threads=1)) as world:
         assert str(world.compute) == "device cuda, bfloat16 compute, triton kernels, varlen attention, liger layers"
         assert exercise(world, models["qwen2"]).steps == 2
 
@@ -75,6 +75,6 @@ def test_a_planted_mistake_is_caught(models, monkeypatch, name):
     planted = {}
     exec(source.replace(right, wrong), function.__globals__, planted)
     monkeypatch.setattr(owner, function_name, planted[function_name])
-    with alone(RunConfig(threads=1)) as world, pytest.raises(DeviceError, match=error):
+    with single_process_world(RunConfig(threads=1)) as world, pytest.raises(DeviceError, match=error):
         exercise(replace(world, compute=replace(world.compute, layers="stock")), models["qwen2"])  # Liger is slow
     torch.cuda.synchronize()

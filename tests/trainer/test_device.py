@@ -35,9 +35,9 @@ from tango_fast.config.schema import (
 )
 from tango_fast.data import letters
 from tango_fast.model.find import find_model
-from tango_fast.model.packing import filler
+from tango_fast.model.packing import filler_batch
 from tango_fast.model.synthetic import tiny_tokenizer
-from tango_fast.runtime.distributed import alone
+from tango_fast.runtime.distributed import single_process_world
 from tango_fast.runtime.trace import Trace
 from tango_fast.trainer.policy import Policy
 from tango_fast.trainer.update import Update
@@ -58,7 +58,7 @@ def streamed(policy):
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3"])
 def test_a_bf16_update_is_near_the_naive_one(models, kind):
     settings = RoleConfig(micro_batch_tokens=700, recompute_layers=1)
-    with alone(RunConfig(dtype="bfloat16")) as world:
+    with single_process_world(RunConfig(dtype="bfloat16")) as world:
         policy = Policy(find_model(str(models[kind])), settings, world, with_reference=True)
         gradients = record_gradients(policy)
         streamed(policy).finish()
@@ -69,9 +69,9 @@ def test_a_bf16_update_is_near_the_naive_one(models, kind):
 
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3"])
 def test_the_one_token_filler_batch_adds_no_gradient(models, kind):
-    with alone(RunConfig(dtype="bfloat16")) as world:
+    with single_process_world(RunConfig(dtype="bfloat16")) as world:
         policy = Policy(find_model(str(models[kind])), RoleConfig(), world, with_reference=True)
-        batch, zero = policy.stage(filler()), torch.zeros(1, device=world.compute.device)
+        batch, zero = policy.stage(filler_batch()), torch.zeros(1, device=world.compute.device)
         terms = {"ref_logprobs": policy.logprobs(batch, of_reference=True), "kl_coef": 1.0, "entropy_coef": 1.0}
         assert policy.backward(batch, policy.clipped_loss(zero, loss_weights=zero, **terms)).logprobs.isfinite().all()
         assert policy.step(1) == 0
@@ -90,7 +90,7 @@ def whole_run(tmp_path, **changes):
         ScheduleConfig(verifier_warmup=1, generator_steps=1),
         engine=EngineConfig("torch"),
     )
-    return config.changed({key.replace("__", "."): value for key, value in changes.items()})
+    return config.with_overrides({key.replace("__", "."): value for key, value in changes.items()})
 
 
 @pytest.mark.parametrize(("sharing", "offload"), [("engines", "idle_role"), ("verifier", "optimizer"), ("all", "none")])
@@ -117,7 +117,7 @@ def test_memory_is_level_over_20_cycles_with_saves(tmp_path):
     switches = {"memory__sharing": "engines", "memory__offload": "idle_role", "generator__lr": 1e-6}
     switches |= {"generator__max_response_tokens": 4, "verifier__max_response_tokens": 4}
     job, held = prepared(whole_run(tmp_path, run__steps=41, **switches)), []
-    with alone(job.config.run) as world, build_trainer(world, job) as scheduler:
+    with single_process_world(job.config.run) as world, build_trainer(world, job) as scheduler:
         for step in range(1, 42):
             if scheduler.step(step).plan.role == "generator":
                 saved = "verifier" if step % 4 else "generator"  # the first is offloaded
@@ -129,7 +129,7 @@ def test_memory_is_level_over_20_cycles_with_saves(tmp_path):
 
 @pytest.mark.gpu
 def test_the_host_never_waits_for_the_gpu_inside_a_micro_batch(models):
-    with alone(RunConfig()) as world:
+    with single_process_world(RunConfig()) as world:
         policy = Policy(
             find_model(str(models["qwen2"])), RoleConfig(micro_batch_tokens=4096), world, with_reference=True
         )

@@ -188,7 +188,7 @@ def test_the_rate_follows_the_roles_own_updates(kind, rates):
 def test_a_wrong_function_is_refused_before_any_model_loads(tmp_path, key, code, cause):
     (tmp_path / "own.py").write_text(code)
     with pytest.raises(InputError, match=cause):
-        check_functions(Config().changed({f"algorithm.{key}": f"{tmp_path}/own.py:f"}))
+        check_functions(Config().with_overrides({f"algorithm.{key}": f"{tmp_path}/own.py:f"}))
 
 
 def test_an_overlong_solution_loses_reward():

@@ -11,7 +11,7 @@ from transformers import AutoModel, AutoModelForTokenClassification
 import tango_fast
 from tango_fast.algorithm.rewards import ClassAverages
 from tango_fast.cli import main
-from tango_fast.commands.startup.preflight import find_roles, find_shapes
+from tango_fast.commands.startup.preflight import find_model_infos, find_roles
 from tango_fast.config.load import build_config, load_config
 from tango_fast.errors import InputError
 from tango_fast.model.synthetic import random_model, tiny_tokenizer
@@ -80,7 +80,7 @@ def test_a_model_that_is_no_prm_is_refused_with_the_cause(models, tmp_path):
     cases = ("prm", models["qwen2"], "Qwen2ForCausalLM"), ("prm", tmp_path, "3 labels"), ("orm", tmp_path, "kind=prm")
     for kind, folder, cause in cases:
         with pytest.raises(InputError, match=cause):
-            find_shapes(build_config({"verifier.kind": kind}), {"verifier": str(folder)})
+            find_model_infos(build_config({"verifier.kind": kind}), {"verifier": str(folder)})
     with pytest.raises(InputError, match="never trained"):
         load_config("prm", {"verifier.frozen": False})
 

@@ -10,11 +10,11 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from transformers import AutoModelForSequenceClassification
 
 from benchmarks.update import drift
-from tango_fast.algorithm.advantages import assign_credit, token_advantages
+from tango_fast.algorithm.advantages import advantage_params, token_advantages
 from tango_fast.algorithm.rewards import ClassAverages
 from tango_fast.commands.startup.preflight import find_roles
 from tango_fast.config.load import build_config
-from tango_fast.records import Arrivals, Attempt, Episode, Grade, Problem, Solution, StepPlan
+from tango_fast.records import Attempt, Episode, FinishedEpisodes, Grade, Problem, Solution, StepPlan
 from tango_fast.runtime.distributed import launch
 from tango_fast.runtime.trace import Trace
 from tango_fast.scorers import make_scorer
@@ -43,7 +43,7 @@ def scorer_of(world, kind, folder, grades=None, **values):
 
 
 def step(scorer, episodes):
-    assert scorer.score(PLAN, Arrivals(episodes[::-1], None)) == []
+    assert scorer.score(PLAN, FinishedEpisodes(episodes[::-1], None)) == []
     return scorer.finish(PLAN)
 
 
@@ -102,7 +102,7 @@ def test_the_orm_is_transformers_classifier(world, models, tmp_path, kind):
         world, "orm", tmp_path / "orm", **{"verifier.frozen": True, "generator.model": str(models[kind])}
     )
     assert frozen.probabilities([*pairs, ("q", "x" * 2000)]) == pytest.approx([*expected.tolist(), None], abs=1e-5)
-    found = token_advantages(groups[0].responses, assign_credit(groups, "grpo"), 0.25, torch.device("cpu"), "torch")
+    found = token_advantages(groups[0].responses, advantage_params(groups, "grpo"), 0.25, torch.device("cpu"), "torch")
     outcome, score = ((x - x.mean()) / (x.std() + 1e-6) for x in (torch.tensor(GRADES[:3]).float(), expected[:3]))
     blend = (0.75 * outcome + 0.25 * score).repeat_interleave(torch.tensor(list(map(len, groups[0].responses))))
     torch.testing.assert_close(found, blend, atol=1e-3, rtol=0)

@@ -30,7 +30,7 @@ from tango_fast.engines.spec import EngineSpec
 from tango_fast.engines.torch_engine import TorchEngine
 from tango_fast.model.find import find_model
 from tango_fast.records import Group, Request, Response
-from tango_fast.runtime.distributed import alone
+from tango_fast.runtime.distributed import single_process_world
 from tango_fast.runtime.trace import Trace
 from tango_fast.trainer.policy import Policy
 from tango_fast.trainer.update import Update
@@ -113,7 +113,7 @@ def test_logged_means_count_a_group_that_was_kept_by_chance_as_often_as_it_stand
 def test_no_reference_is_loaded_when_beta_is_0(models, tmp_path):
     switches = "algorithm.kl_coef=0", "verifier.enabled=false", "engine.kind=torch"
     job = prepared(tiny_config(tmp_path, f"generator.model={models['llama']}", *switches))
-    with alone(CPU) as world, build_trainer(world, job) as scheduler:
+    with single_process_world(CPU) as world, build_trainer(world, job) as scheduler:
         assert scheduler.colocator.policies["generator"].reference is None
 
 

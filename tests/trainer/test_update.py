@@ -23,9 +23,9 @@ from tango_fast.config.schema import AlgorithmConfig, RoleConfig
 from tango_fast.model.find import find_model
 from tango_fast.model.packing import pack
 from tango_fast.records import Group, Response
-from tango_fast.runtime.distributed import alone, launch
+from tango_fast.runtime.distributed import launch, single_process_world
 from tango_fast.runtime.trace import Trace
-from tango_fast.scorers.reward_model import labelled_text
+from tango_fast.scorers.reward_model import labelled_response
 from tango_fast.trainer.policy import Policy
 from tango_fast.trainer.update import Update
 
@@ -96,7 +96,7 @@ def test_every_variant_in_any_arrival_order(world, models, variant, arrival_seed
 
 def test_the_trainer_on_the_interpreted_triton_kernels(models):
     groups = random_groups(LENGTHS)
-    with alone(replace(CPU, kernels="triton")) as world:
+    with single_process_world(replace(CPU, kernels="triton")) as world:
         check(run_update(world, models["llama"], groups), models["llama"], groups)
 
 
@@ -140,7 +140,7 @@ def test_a_non_finite_gradient_on_one_rank_is_skipped_on_all(models):
 def test_steps_of_1e_6_follow_fp32_under_bf16_compute(models):
     groups, moved = random_groups(LENGTHS), {}
     for dtype in ("float32", "bfloat16"):
-        with alone(replace(CPU, dtype=dtype)) as world:
+        with single_process_world(replace(CPU, dtype=dtype)) as world:
             policy = Policy(find_model(str(models["llama"])), replace(SETTINGS, lr=1e-6), world, with_reference=False)
             for _ in range(5):
                 update = Update(policy, replace(ALGORITHM, kl_coef=0.0), ALPHA, Trace())
@@ -177,7 +177,9 @@ def test_log_probs_follow_an_update_that_came_after_a_no_grad_pass(world, models
 
 
 def test_sft_takes_the_cross_entropy_gradient(world, models):
-    examples = [Group(0, g.prompt, (labelled_text(g.responses[0].completion.tokens),)) for g in random_groups(LENGTHS)]
+    examples = [
+        Group(0, g.prompt, (labelled_response(g.responses[0].completion.tokens),)) for g in random_groups(LENGTHS)
+    ]
     settings = RoleConfig(micro_batch_tokens=40, grad_clip=1e9)
     policy = Policy(find_model(str(models["qwen2"])), settings, world, with_reference=False)
     gradients, model = record_gradients(policy), plain_model(models["qwen2"])

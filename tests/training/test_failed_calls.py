@@ -13,7 +13,7 @@ from support import ROOT, completion, distance, exits_with, prepared, read_jsonl
 
 import tango_fast
 from tango_fast import InputError, RunError, load_config
-from tango_fast.algorithm.advantages import assign_credit, token_advantages, with_own_advantages
+from tango_fast.algorithm.advantages import advantage_params, token_advantages, with_custom_advantages
 from tango_fast.algorithm.rewards import generator_group
 from tango_fast.checkpoint.store import CheckpointStore
 from tango_fast.cli import main
@@ -71,7 +71,7 @@ def group_of(*grades, index=0):
 
 
 def advantages_of(groups, estimator="grpo", alpha=0.0):
-    credit = assign_credit(groups, estimator)
+    credit = advantage_params(groups, estimator)
     return [
         token_advantages(group.responses, credit, alpha, torch.device("cpu"), "torch").view(-1, 4) for group in groups
     ]
@@ -97,7 +97,7 @@ def test_neither_a_reward_model_nor_the_users_estimator_lifts_a_failed_call():
     group = group_of(FAILED, Grade(1.0))
     rated = [replace(r, token_rewards=np.array([0, 0, 0, r.failed], float)) for r in group.responses]
     assert advantages_of([replace(group, responses=tuple(rated))], alpha=0.5)[0][0].tolist() == [0] * 4
-    own = with_own_advantages(group, lambda rewards: rewards + 1, 0.0)
+    own = with_custom_advantages(group, lambda rewards: rewards + 1, 0.0)
     assert advantages_of([own])[0].tolist() == [[0] * 4, [2] * 4]
 
 

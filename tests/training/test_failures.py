@@ -165,6 +165,6 @@ def test_a_verifier_that_stays_at_chance_is_told_of_across_a_resume(passed, warn
     ],
 )
 def test_zero_advantages_are_given_their_true_cause(row, cause):
-    health = Health(Config().changed({"algorithm.mask_truncated": True}))
+    health = Health(Config().with_overrides({"algorithm.mask_truncated": True}))
     rows = (SOUND | row | {"step": step, "role": "generator", "advantage_abs": 0} for step in range(1, 9))
     assert [cause in text for row in rows for text in health.warnings(row) if "advantages" in text] == [True]

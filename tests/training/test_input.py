@@ -26,7 +26,7 @@ def test_every_shipped_config_loads(path):
     assert (config.generator.model, config.data.train) == ("y", "x")
     for command in ("train", "sft", "distill"):
         refuse_unused(config, command)
-    refuse_unused(config.changed({"schedule.mode": "serial", "verifier.enabled": False}), "train")
+    refuse_unused(config.with_overrides({"schedule.mode": "serial", "verifier.enabled": False}), "train")
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ def test_the_check_runs_once_for_each_card_and_its_versions(monkeypatch, caplog)
     found = []
     for change in ({}, {"cpu": "another"}, {"vllm": "0.35.1"}, {}, {"gpu": "H200"}):
         machine |= change
-        found.append(speculation.should_try_drafts(Config(), GPU, "vllm"))
+        found.append(speculation.should_try_speculation(Config(), GPU, "vllm"))
     assert found == [True, True, False, False, True]
     assert caplog.text.count("without drafts, which is slower: drafts are biased. To check again, remove") == 2
 
@@ -43,7 +43,7 @@ def test_a_check_that_crashes_is_not_remembered(monkeypatch, caplog):
     monkeypatch.setattr(speculation, "describe_machine", lambda device: {"gpu": "H100", "cpu": "one"})
     monkeypatch.setattr(speculation, "speculation_checks", lambda *_: results.pop(0))
     monkeypatch.setattr(speculation, "call_all", lambda calls: [call.function() for call in calls])
-    assert [speculation.should_try_drafts(Config(run=CPU), GPU, "vllm") for _ in range(3)] == [False, True, True]
+    assert [speculation.should_try_speculation(Config(run=CPU), GPU, "vllm") for _ in range(3)] == [False, True, True]
     assert "killed by signal 9" in caplog.text and "repeated at the next start" in caplog.text
 
 
@@ -52,7 +52,9 @@ def test_a_check_that_crashes_is_not_remembered(monkeypatch, caplog):
     [(True, GPU, "vllm"), (False, GPU, "vllm"), ("auto", GPU, "torch"), ("auto", choose_compute(CPU), "vllm")],
 )
 def test_only_auto_with_vllm_on_a_gpu_is_checked(tmp_path, setting, compute, engine):
-    assert not speculation.should_try_drafts(Config().changed({"engine.speculation": setting}), compute, engine)
+    assert not speculation.should_try_speculation(
+        Config().with_overrides({"engine.speculation": setting}), compute, engine
+    )
     assert not (tmp_path / "cache").exists()
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from tango_fast.algorithm.rewards import ClassAverages
 from tango_fast.algorithm.schedule import batch_rows, derive_seed, update_offset_of
-from tango_fast.checkpoint.resume import samples_made_ahead
+from tango_fast.checkpoint.resume import load_samples_made_ahead
 from tango_fast.checkpoint.store import RunState
-from tango_fast.checks.engine import should_try_drafts, started_with_drafts
+from tango_fast.checks.engine import should_try_speculation, start_with_speculation
 from tango_fast.checks.machine import shareable_bucket
 from tango_fast.commands.startup.writer import RunWriter
 from tango_fast.config.schema import Config, Role
@@ -21,17 +21,17 @@ from tango_fast.engines.weight_sync import Bucket
 from tango_fast.errors import log
 from tango_fast.evaluation.cases import Case
 from tango_fast.grading.graders import Graders
-from tango_fast.grading.worker import names_steps
-from tango_fast.model.shape import Shape
+from tango_fast.grading.worker import takes_steps
+from tango_fast.model.info import ModelInfo
 from tango_fast.model.source import ModelSource
 from tango_fast.plan import Plan
-from tango_fast.planning.choose import Forecast
-from tango_fast.records import START, Position, Problem
+from tango_fast.planning.choose import PlanEstimate
+from tango_fast.records import START_POSITION, DataPosition, Problem
 from tango_fast.rollout.colocate import Colocator
 from tango_fast.rollout.episodes import RolloutWorkers, Sampler
 from tango_fast.rollout.event_loop import EventLoop
 from tango_fast.rollout.manager import RolloutManager
-from tango_fast.rollout.step import Scheduler
+from tango_fast.rollout.step import Trainer
 from tango_fast.runtime.devices import memory_limit
 from tango_fast.runtime.distributed import World
 from tango_fast.runtime.functions import FunctionSource
@@ -47,7 +47,7 @@ class Models:
     sources: Mapping[Role, ModelSource]
     prompters: Mapping[Role, Prompter]
     engine: EngineKind
-    forecast: Forecast
+    forecast: PlanEstimate
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Job:
     def plan(self) -> Plan:
         return self.models.forecast.plan
 
-    def batch(self, seed: int, step: int, size: int, start: Position = START) -> list[Problem]:
+    def batch(self, seed: int, step: int, size: int, start: DataPosition = START_POSITION) -> list[Problem]:
         return [self.problems[row] for row in batch_rows(seed, step, size, len(self.problems), self.mixture, start)]
 
 
@@ -80,13 +80,13 @@ def load_policy(world: World, job: Job, role: Role, with_reference: bool) -> Pol
 
 
 @contextmanager
-def build_trainer(world: World, job: Job, writer: RunWriter | None = None) -> Iterator[Scheduler]:
+def build_trainer(world: World, job: Job, writer: RunWriter | None = None) -> Iterator[Trainer]:
     """With a writer it goes on from that one's checkpoint. The child processes end on leaving."""
     config = job.config
     models = job.models
     compute = world.compute
     start = writer.state if writer else RunState()
-    position = start.position or START
+    position = start.position or START_POSITION
     world = world.sharded_over(job.plan.shard_ranks)
     trace = Trace(world.rank, config.run.trace)
 
@@ -100,15 +100,15 @@ def build_trainer(world: World, job: Job, writer: RunWriter | None = None) -> It
 
     with ExitStack() as stack:
         graders = stack.enter_context(closing(Graders(config, job.functions, trace)))
-        shapes = [Shape(models.sources[role].config) for role in config.sampled_roles]
+        shapes = [ModelInfo(models.sources[role].config) for role in config.sampled_roles]
         bucket = stack.enter_context(closing(shareable_bucket(shapes, compute, config.run.timeout)))
-        passed = world.local_rank == 0 and should_try_drafts(config, compute, models.engine)
+        passed = world.local_rank == 0 and should_try_speculation(config, compute, models.engine)
         drafts = world.gather(passed)[world.rank - world.local_rank]  # One rank checks for its whole node.
         engines = {}
         # Under a split a rank samples for one role only, except in an evaluation, which uses every rank for both.
         for role in [role for role in config.sampled_roles if job.cases or world.rank in job.plan.samplers(role)]:
             start_engine = partial(_engine, world, job, role, bucket, trace)
-            engine = started_with_drafts(start_engine, config) if drafts else start_engine(config)
+            engine = start_with_speculation(start_engine, config) if drafts else start_engine(config)
             engines[role] = stack.enter_context(closing(engine))
             if compute.device.type == "cuda":
                 engine.wait_until_started()  # vLLM measures free memory as it starts and falls asleep
@@ -122,14 +122,14 @@ def build_trainer(world: World, job: Job, writer: RunWriter | None = None) -> It
             role: Sampler(config.roles[role], models.prompters[role], engines.get(role))
             for role in config.sampled_roles
         }
-        stored = samples_made_ahead(writer.record, start.step) if writer else {}
+        stored = load_samples_made_ahead(writer.record, start.step) if writer else {}
         workers = RolloutWorkers(samplers, graders, stack.enter_context(closing(EventLoop())), stored)
         rollouts = RolloutManager(
             config, job.plan, world, colocator, workers, batch_at, trace, update_offset_of(config, position)
         )
         scorer = make_scorer(config, ClassAverages(*start.class_averages), colocator.policies, models.prompters)
         functions = load_functions(config, job.functions)
-        yield Scheduler(config, colocator, rollouts, scorer, trace, functions, names_steps(graders.source))
+        yield Trainer(config, colocator, rollouts, scorer, trace, functions, takes_steps(graders.source))
 
 
 def _engine(world: World, job: Job, role: Role, bucket: Bucket, trace: Trace, config: Config) -> Engine:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tango_fast.config.schema import Command, Config
 from tango_fast.data import letters
-from tango_fast.data.load import Needs, load_examples, load_problems, load_solutions
+from tango_fast.data.load import RequiredColumns, load_examples, load_problems, load_solutions
 from tango_fast.data.rows import FEW
 from tango_fast.data.store import Problems
 from tango_fast.errors import InputError, log, warn
@@ -18,10 +18,10 @@ from tango_fast.evaluation.cases import Case, load_cases
 from tango_fast.evaluation.figures import figure_names
 from tango_fast.grading.answers import accepts_itself
 from tango_fast.grading.graders import Graders, StepLabellers
-from tango_fast.grading.worker import names_steps, needs_gold, needs_row
+from tango_fast.grading.worker import needs_reference_answer, needs_row, takes_steps
 from tango_fast.planning.advice import idle_sharing
 from tango_fast.records import Problem
-from tango_fast.runtime.files import once_a_node
+from tango_fast.runtime.files import once_per_node
 from tango_fast.runtime.functions import FunctionSource
 from tango_fast.text.parsing import as_solution
 from tango_fast.trainer.losses import check_functions
@@ -36,22 +36,26 @@ class Inputs(NamedTuple):
 
 
 def read_inputs(config: Config, command: Command) -> Inputs:
-    with closing(Graders(config if command != "sft" else config.changed({"grading.reward": ""}))) as graders:
+    with closing(Graders(config if command != "sft" else config.with_overrides({"grading.reward": ""}))) as graders:
         if command == "sft":
-            return Inputs(once_a_node("examples", partial(load_examples, config, graders.cut_given)))
+            return Inputs(once_per_node("examples", partial(load_examples, config, graders.cut_given)))
         return _for_a_teacher(config, graders) if command == "distill" else _for_rl(config, graders)
 
 
 def _for_a_teacher(config: Config, graders: Graders) -> Inputs:
     reward = graders.source
-    needs = Needs.of(reward)
+    needs = RequiredColumns.of(reward)
     if config.distill.role == "generator":
         problems = load_problems(config, replace(needs, gold="optional") if needs.gold == "required" else needs)
     elif config.scorer.generative:
         problems = load_solutions(config, needs, graders.cut_given)
     else:
         raise InputError("distill.role = 'verifier' writes verifications: leave verifier.kind at generative")
-    if config.distill.keep == "right" and needs_gold(reward) and not any(problem.answer for problem in problems):
+    if (
+        config.distill.keep == "right"
+        and needs_reference_answer(reward)
+        and not any(problem.answer for problem in problems)
+    ):
         raise InputError("distill.keep = 'right', but no problem has a gold answer: set data.answer, or keep others")
     return Inputs(problems, graders.sources)
 
@@ -60,17 +64,17 @@ def _for_rl(config: Config, graders: Graders) -> Inputs:
     functions = check_functions(config)
     reward = graders.source
     skips = config.algorithm.verify_share < 1 or config.algorithm.verify_by_alpha
-    if names_steps(reward) and (skips or (config.scorer.rates and not config.scorer.judges_steps)):
+    if takes_steps(reward) and (skips or (config.scorer.rates and not config.scorer.judges_steps)):
         raise InputError(
             "grading.reward names steps, but step rewards do not go with an ORM, PRIME, algorithm.verify_share or "
             "verify_by_alpha: remove one of the two"
         )
     with closing(StepLabellers(config)) as labellers:
-        needs = Needs.of(reward, labellers.source)
-        problems = once_a_node("problems", partial(load_problems, config, needs, fingerprint_rows=needs_row(reward)))
-        graders.try_on(made_up_solutions(config, problems), config.learns_from_labels)
-        labellers.try_on(made_up_solutions(config, problems))
-    cases = load_cases(config, Needs.of(reward))
+        needs = RequiredColumns.of(reward, labellers.source)
+        problems = once_per_node("problems", partial(load_problems, config, needs, fingerprint_rows=needs_row(reward)))
+        graders.try_on(trial_solutions(config, problems), config.learns_from_labels)
+        labellers.try_on(trial_solutions(config, problems))
+    cases = load_cases(config, RequiredColumns.of(reward))
     try_reward_on_benchmarks(config, graders, cases)
     names = figure_names(config, cases)
     if config.checkpoint.best not in ("", *names):
@@ -93,11 +97,11 @@ def try_reward_on_benchmarks(config: Config, graders: Graders, cases: Sequence[C
     """Refuse a reward that cannot grade one of the benchmarks, as when it reads a column that the benchmark lacks."""
     graded = (case for case in cases if case.solution is None and not case.check)
     for name, own in groupby(graded, lambda case: case.benchmark):
-        solutions = made_up_solutions(config, (case.problem for case in own))
+        solutions = trial_solutions(config, (case.problem for case in own))
         graders.try_reward(solutions, f"make it work on the benchmark {name}, or leave that out", needs_labels=True)
 
 
-def made_up_solutions(config: Config, problems: Iterable[Problem]) -> Iterator[tuple[Problem, str]]:
+def trial_solutions(config: Config, problems: Iterable[Problem]) -> Iterator[tuple[Problem, str]]:
     """To try a user's function on. Only the built-in task has real ones before a model has written any."""
     task = letters.TASKS.get(str(config.data.train))
     if task:
@@ -106,7 +110,7 @@ def made_up_solutions(config: Config, problems: Iterable[Problem]) -> Iterator[t
     return ((problem, f"{steps}\n<answer>\\boxed{{{problem.answer}}}</answer>") for problem in islice(problems, 3))
 
 
-def short_enough(problems: Problems, limit: int, tokens: Callable[[Problem], int], setting: str) -> Problems:
+def drop_long_problems(problems: Problems, limit: int, tokens: Callable[[Problem], int], setting: str) -> Problems:
     """A token is at least a byte, so most need no tokenizing. Step tags may double a text, and seams add a little."""
     safe_bytes = (limit - tokens(Problem("", "")) - 16) / 2
 

@@ -16,24 +16,30 @@ from filelock import FileLock
 
 from tango_fast.algorithm.schedule import derive_seed
 from tango_fast.checkpoint.changes import accepted_changes
-from tango_fast.checkpoint.folder import Row, fault_recorder, held, template_copy
-from tango_fast.checkpoint.identity import Identity, of_architecture, of_data, of_model, of_text
+from tango_fast.checkpoint.folder import Row, fault_recorder, lock_run_folder, template_copy
+from tango_fast.checkpoint.identity import (
+    Identity,
+    architecture_fingerprint,
+    data_fingerprint,
+    model_fingerprint,
+    text_fingerprint,
+)
 from tango_fast.checkpoint.record import RunRecord, earlier_record
 from tango_fast.checkpoint.resume import Opening, check_run_folder, resume
 from tango_fast.checks.numerics import require_agreement
 from tango_fast.commands.sft import example_tokens, take_sft_steps
 from tango_fast.commands.startup.build import Job, Models
-from tango_fast.commands.startup.inputs import read_inputs, short_enough
+from tango_fast.commands.startup.inputs import drop_long_problems, read_inputs
 from tango_fast.commands.startup.preflight import (
+    adjust_defaults_for_models,
     builtin_folder,
     check_disk,
     check_roles,
+    detect_hardware,
+    find_model_infos,
     find_roles,
-    find_shapes,
     log_routing,
-    suited_to_models,
-    this_machine,
-    warmed,
+    warm_start_folders,
 )
 from tango_fast.commands.startup.writer import RunWriter
 from tango_fast.commands.train import take_rl_steps
@@ -42,12 +48,12 @@ from tango_fast.config.unused import refuse_unused
 from tango_fast.data import letters
 from tango_fast.data.load import mixture_of
 from tango_fast.data.store import Problems
-from tango_fast.errors import InputError, Note, RunError, Stopped, log, noting, progress
-from tango_fast.grading.worker import names_steps
+from tango_fast.errors import InputError, LogMessage, RunError, Stopped, collect_log_messages, log, progress_log
+from tango_fast.grading.worker import takes_steps
+from tango_fast.model.info import ModelInfo
 from tango_fast.model.lora import trained_shapes
-from tango_fast.model.shape import Shape
 from tango_fast.model.synthetic import write_random_model
-from tango_fast.planning.advice import fitting_plan
+from tango_fast.planning.advice import require_fitting_plan
 from tango_fast.planning.choose import plan_sampling
 from tango_fast.planning.memory import Hardware
 from tango_fast.reporting.trackers import check_trackers
@@ -56,15 +62,15 @@ from tango_fast.runtime.calls import Call, call_all
 from tango_fast.runtime.cluster import cluster_job
 from tango_fast.runtime.distributed import World, has_first_rank, launch
 from tango_fast.runtime.functions import NO_FUNCTION
-from tango_fast.runtime.processes import outside_torchrun
+from tango_fast.runtime.processes import env_without_torchrun
 from tango_fast.runtime.redaction import describe_user_error
-from tango_fast.text.prompts import template_of
+from tango_fast.text.prompts import load_template
 
 Steps = Callable[[World, Job, RunWriter], int]  # runs on every rank, and returns the last step that it finished
 ANSWERS = "answers.jsonl"  # of `distill`
 KEPT = "distilled.jsonl"
 _TINY = {f"{role}.{key}": letters.NAME for role in ROLES for key in ("model", "template")}
-TINY_CONFIG = Config(RunConfig(device="cpu", threads=1)).changed(_TINY | {"data.train": letters.NAME})
+TINY_CONFIG = Config(RunConfig(device="cpu", threads=1)).with_overrides(_TINY | {"data.train": letters.NAME})
 
 
 def train(config: Config, on_step: Callable[[Row], None] | None = None) -> None:
@@ -79,7 +85,9 @@ def sft(config: Config) -> None:
         role = config.sft.role
         if config.roles[role].frozen:
             raise InputError(f"sft.role = {role!r}, but {role}.frozen = true: unfreeze it")
-        config = config.changed({f"{role}.temperature": 1.0})  # it is for sampling, but would scale these logits too
+        config = config.with_overrides(
+            {f"{role}.temperature": 1.0}
+        )  # it is for sampling, but would scale these logits too
         _launch(take_sft_steps, *prepare(config, "sft"))
 
 
@@ -98,20 +106,22 @@ def _reporting_failures(run: RunConfig) -> Iterator[None]:
 def prepare(config: Config, command: Command) -> tuple[Job, Opening]:
     """Validate the config, data and models, and compare them with any earlier run, without touching its folder."""
     roles = {"train": list(config.roles), "sft": [config.sft.role], "distill": [config.distill.role]}[command]
-    with noting() as notes:
+    with collect_log_messages() as notes:
         check_run_folder(config, *(ANSWERS, KEPT) * (command == "distill"))
         check_trackers(config.log)
         earlier = earlier_record(Path(config.run.dir))
         trained = earlier.trained if earlier else ()
         began = earlier.config.run.date if earlier else ""  # a chat template that prints the day is told that one
-        config = config.changed({"run.date": config.run.date or began or date.today().isoformat()})
+        config = config.with_overrides({"run.date": config.run.date or began or date.today().isoformat()})
         config = refuse_unused(config, command, earlier.config if earlier else None)
         if earlier and "verifier" in trained and not config.verifier.enabled:  # Its checkpoints still need these.
             config = replace(config, verifier=replace(earlier.config.verifier, enabled=False))
         problems, functions, cases = read_inputs(config, command)
         reward = functions.get("grading.reward", NO_FUNCTION)
-        if earlier and not (config.algorithm.alpha or config.scorer.blended or names_steps(reward)):
-            config = config.changed({"algorithm.alpha": earlier.config.algorithm.alpha})  # It has nothing to weigh.
+        if earlier and not (config.algorithm.alpha or config.scorer.blended or takes_steps(reward)):
+            config = config.with_overrides(
+                {"algorithm.alpha": earlier.config.algorithm.alpha}
+            )  # It has nothing to weigh.
         check_roles(config, roles)
         loaded = [] if command == "distill" and config.distill.endpoint else roles
         config, models = find_models(config, loaded, command, trained)
@@ -120,9 +130,9 @@ def prepare(config: Config, command: Command) -> tuple[Job, Opening]:
         changes = accepted_changes(earlier, record, reward) if earlier else []
         usable = _usable_problems(job, command)
         job = replace(job, problems=usable, mixture=mixture_of(config.data, usable))
-    copies = {template_copy(Path(), role).name: template_of(config, role) for role in models.sources}
+    copies = {template_copy(Path(), role).name: load_template(config, role) for role in models.sources}
     weight_shapes = {
-        role: trained_shapes(Shape(source.config), config.roles[role].lora_rank)
+        role: trained_shapes(ModelInfo(source.config), config.roles[role].lora_rank)
         for role, source in models.sources.items()
         if any(change.key == f"{role}.model" for change in changes)
     }
@@ -139,18 +149,18 @@ def find_models(
     if not roles:  # an endpoint answers
         hardware = Hardware(1, 1, 0, 0)
         return config, Models({}, {}, "torch", plan_sampling(config, {}, hardware))
-    engine, hardware = this_machine(config, trains=command != "distill")
-    shapes = find_shapes(config, {role: config.roles[role].model for role in roles})
+    engine, hardware = detect_hardware(config, trains=command != "distill")
+    shapes = find_model_infos(config, {role: config.roles[role].model for role in roles})
     if command == "train":
-        config = suited_to_models(config, shapes)
+        config = adjust_defaults_for_models(config, shapes)
         log_routing(config, shapes)
     if command == "distill":
         forecast = plan_sampling(config, shapes, hardware)
     else:
-        forecast = fitting_plan(config, shapes, replace(hardware, engines=command == "train"))
+        forecast = require_fitting_plan(config, shapes, replace(hardware, engines=command == "train"))
         check_disk(config, shapes, hardware)
     built_in = [role for role in roles if config.roles[role].model == letters.NAME]
-    if built_in and not all(folder.exists() for folder in warmed(builtin_folder()).values()):
+    if built_in and not all(folder.exists() for folder in warm_start_folders(builtin_folder()).values()):
         find_roles(
             config, [role for role in roles if role not in built_in], trained
         )  # a mistake is told before the wait
@@ -160,15 +170,15 @@ def find_models(
 
 def _record(job: Job, command: Command, roles: Sequence[Role], earlier: RunRecord | None) -> RunRecord:
     config = job.config
-    contents = {"data.train": of_data(job.problems)}
-    contents |= {f"{role}.template": of_text(template_of(config, role)) for role in roles}
+    contents = {"data.train": data_fingerprint(job.problems)}
+    contents |= {f"{role}.template": text_fingerprint(load_template(config, role)) for role in roles}
     architectures = {}
     folders = {}
     for role, source in job.models.sources.items():
         prompter = job.models.prompters[role]
-        contents[f"the {role}'s chat prompt"] = of_text(prompter.rendered if config.roles[role].chat else "")
-        contents[f"{role}.model"] = of_model(source)
-        architectures[role] = of_architecture(source, prompter.tokenizer.vocabulary())
+        contents[f"the {role}'s chat prompt"] = text_fingerprint(prompter.rendered if config.roles[role].chat else "")
+        contents[f"{role}.model"] = model_fingerprint(source)
+        architectures[role] = architecture_fingerprint(source, prompter.tokenizer.vocabulary())
         folders[role] = str(source.folder)
     functions = {
         key: source.print for key, source in job.functions.items() if source.print.name and key != "eval.step_labels"
@@ -187,12 +197,12 @@ def _usable_problems(job: Job, command: Command) -> Problems:
     if command == "train":
         ask = job.models.prompters["generator"].ask_to_solve
         limit = config.generator.max_prompt_tokens
-        return short_enough(
+        return drop_long_problems(
             job.problems, limit, lambda problem: len(ask(problem.question)), "generator.max_prompt_tokens"
         )
     if command == "sft":
         setting = f"{config.sft.role}.max_prompt_tokens + max_response_tokens"
-        return short_enough(
+        return drop_long_problems(
             job.problems, config.roles[config.sft.role].max_length, partial(example_tokens, job), setting
         )
     return job.problems
@@ -211,7 +221,10 @@ def _launch(steps: Steps, job: Job, opening: Opening, listener: Callable[[Row], 
             errors.append(error)
             signals.request(signal.SIGTERM)
 
-    with held(Path(run.dir)) if has_first_rank() else nullcontext(), signals.listening(*signals.STOPS):
+    with (
+        lock_run_folder(Path(run.dir)) if has_first_rank() else nullcontext(),
+        signals.handling_signals(*signals.STOPS),
+    ):
         step = launch(run, _on_each_rank, steps, job, opening, listener=guarded)
         if errors:
             errors[0].add_note(f"The run was saved after step {step}: train again to go on.")
@@ -236,13 +249,13 @@ def _on_each_rank(world: World, steps: Steps, job: Job, opening: Opening) -> int
         paths = f"{job.models.engine} engine, {paths}, {job.config.schedule.mode} schedule"
     record = replace(
         opening.record,
-        config=job.config.without_secrets().changed(job.plan.settings),
+        config=job.config.without_secrets().with_overrides(job.plan.settings),
         paths=paths,
         dtype="bfloat16" if world.compute.dtype == torch.bfloat16 else "float32",
         ranks=world.size,
     )
-    planned = Note(logging.INFO, str(job.models.forecast))
-    with noting(hold=False) as notes:
+    planned = LogMessage(logging.INFO, str(job.models.forecast))
+    with collect_log_messages(hold=False) as notes:
         record, start = resume(world, replace(opening, record=record, notes=[*opening.notes, planned]))
         with closing(RunWriter(world, record, start, notes)) as writer:
             return steps(world, job, writer)
@@ -269,13 +282,15 @@ def _planned_for_the_links(world: World, job: Job) -> Job:
         if world.rank == 0:
             log.info("the link between a node's GPUs carries %g Gbit/s", gbit)
     if hardware.ranks > hardware.node_ranks and not config.memory.network_gbit:
-        config = config.changed({"memory.network_gbit": world.network_gbit()})
+        config = config.with_overrides({"memory.network_gbit": world.network_gbit()})
         if world.rank == 0:
             log.info("the network between nodes carries %g Gbit/s", config.memory.network_gbit)
     if (config, hardware) == (job.config, job.models.forecast.hardware):
         return job
-    shapes = {role: Shape(source.config) for role, source in job.models.sources.items()}
-    return replace(job, config=config, models=replace(job.models, forecast=fitting_plan(config, shapes, hardware)))
+    shapes = {role: ModelInfo(source.config) for role, source in job.models.sources.items()}
+    return replace(
+        job, config=config, models=replace(job.models, forecast=require_fitting_plan(config, shapes, hardware))
+    )
 
 
 def run_in_parallel(command: Callable[[Config], None], configs: Iterable[Config], at_once: int) -> None:
@@ -283,9 +298,9 @@ def run_in_parallel(command: Callable[[Config], None], configs: Iterable[Config]
     calls = []
     for config in configs:
         output = Path(config.run.dir, "logs/output.log")
-        progress.info("%s: see %s", command.__name__, output)
-        calls.append(Call(command.__name__, partial(command, config), outside_torchrun(), output))
-    with signals.listening(*signals.STOPS):
+        progress_log.info("%s: see %s", command.__name__, output)
+        calls.append(Call(command.__name__, partial(command, config), env_without_torchrun(), output))
+    with signals.handling_signals(*signals.STOPS):
         call_all(calls, at_once)
         if signals.requested():
             raise Stopped(signals.requested(), "stopped and saved: run the same command to go on")
@@ -295,18 +310,18 @@ def warm_start(config: Config, folder: Path, at_once: int = 2) -> None:
     """Fine-tune both roles on the lessons of the config's task. The tiny models start from random weights."""
     steps, batch, rate = letters.TASKS[str(config.data.train)].warm_start
     runs = []
-    for role, out in warmed(folder).items():
+    for role, out in warm_start_folders(folder).items():
         recipe = {"run.dir": str(out.parent), "run.steps": steps, "sft.role": role, "sft.batch": batch}
         recipe |= {f"{role}.lr": rate, f"{role}.beta2": 0.95, f"{role}.lora_rank": 0, "checkpoint.every": 0}
         if config.roles[role].model == letters.NAME:
             blank = folder / f"random-{config.run.seed}-{role}"
             recipe[f"{role}.model"] = str(write_random_model(blank, "llama", derive_seed(config.run.seed, role)))
-        runs.append(config.changed(recipe))
+        runs.append(config.with_overrides(recipe))
     run_in_parallel(sft, runs, at_once)
 
 
 def make_builtin_models() -> None:
     with FileLock(builtin_folder() / "lock"):  # torchrun's ranks all come here at once
-        if not all(folder.exists() for folder in warmed(builtin_folder()).values()):
-            progress.info("warm-starting the built-in models; this happens once")
+        if not all(folder.exists() for folder in warm_start_folders(builtin_folder()).values()):
+            progress_log.info("warm-starting the built-in models; this happens once")
             warm_start(TINY_CONFIG, builtin_folder())

@@ -10,7 +10,7 @@ import torch
 
 from tango_fast.checkpoint.folder import check_room
 from tango_fast.checks.machine import require_compiler
-from tango_fast.checks.model import accept
+from tango_fast.checks.model import require_supported_model
 from tango_fast.config.schema import OFF_POLICY_CAP, ROLES, Config, EngineConfig, Role
 from tango_fast.data import letters
 from tango_fast.engines.spec import EngineKind
@@ -18,9 +18,9 @@ from tango_fast.errors import InputError, log, warn
 from tango_fast.model import lora
 from tango_fast.model.attention import repeats_keys
 from tango_fast.model.decoder import LIGER_FAMILIES, as_classifier, classifies_tokens, is_classifier
-from tango_fast.model.find import find_model, find_shape, with_turn_end
+from tango_fast.model.find import find_model, find_model_info, with_turn_end
+from tango_fast.model.info import ModelInfo
 from tango_fast.model.recurrent import uses_fla
-from tango_fast.model.shape import Shape
 from tango_fast.model.source import ModelSource
 from tango_fast.planning.advice import beyond_context
 from tango_fast.planning.memory import GIB, Footprint, Hardware
@@ -28,10 +28,10 @@ from tango_fast.runtime.devices import Compute, choose_compute, host_memory, mps
 from tango_fast.runtime.distributed import process_count, rank_count
 from tango_fast.runtime.files import cache_folder
 from tango_fast.runtime.processes import under_torchrun
-from tango_fast.text.prompts import Prompter, template_of
+from tango_fast.text.prompts import Prompter, load_template
 
 
-def this_machine(config: Config, trains: bool = True) -> tuple[EngineKind, Hardware]:
+def detect_hardware(config: Config, trains: bool = True) -> tuple[EngineKind, Hardware]:
     compute = choose_compute(config.run)
     engine = choose_engine(config.engine, compute)
     require_compiler(compute, engine)
@@ -84,25 +84,25 @@ def check_roles(config: Config, roles: Iterable[Role]) -> None:
         settings = config.roles[role]
         if not settings.model:
             raise InputError(f"{role}.model is not set: give a model's folder or its Hugging Face name")
-        template_of(config, role)
+        load_template(config, role)
 
 
-def find_shapes(config: Config, models: Mapping[Role, str]) -> dict[Role, Shape]:
-    shapes = {role: find_shape(name, f"{role}.model") for role, name in models.items()}
+def find_model_infos(config: Config, models: Mapping[Role, str]) -> dict[Role, ModelInfo]:
+    shapes = {role: find_model_info(name, f"{role}.model") for role, name in models.items()}
     for role, shape in shapes.items():
-        accept(shape, role, models[role])
+        require_supported_model(shape, role, models[role])
         if config.roles[role].lora_rank and not lora.targets(shape.skeleton):
             raise InputError(f"{role}.model = {models[role]!r} has no linear layer to adapt: set {role}.lora_rank=0")
         if role == "generator" and not config.generator.model:  # `plan` lends it the verifier's shape, but not its head
             shape.config.architectures = None
-            shapes[role] = Shape(shape.config)
+            shapes[role] = ModelInfo(shape.config)
         _check_step_head(shape, f"{role}.model = {models[role]!r}", role == "verifier" and config.scorer.step_head)
     if config.scorer.scalar_head and "verifier" in shapes:
-        shapes["verifier"] = Shape(as_classifier(shapes["verifier"].config))
+        shapes["verifier"] = ModelInfo(as_classifier(shapes["verifier"].config))
     return shapes
 
 
-def _check_step_head(shape: Shape, where: str, wanted: bool) -> None:
+def _check_step_head(shape: ModelInfo, where: str, wanted: bool) -> None:
     if classifies_tokens(shape.config) and not wanted:
         raise InputError(f"{where} classifies tokens: use it as the verifier, with verifier.kind=prm")
     if wanted and not classifies_tokens(shape.config):
@@ -112,14 +112,14 @@ def _check_step_head(shape: Shape, where: str, wanted: bool) -> None:
         raise InputError(f"{where} has {shape.config.num_labels} labels, and so is no PRM: give a model with two")
 
 
-def suited_to_models(config: Config, shapes: dict[Role, Shape]) -> Config:
+def adjust_defaults_for_models(config: Config, shapes: dict[Role, ModelInfo]) -> Config:
     """The defaults that experts and recurrent layers change."""
     sampled = [shapes[role] for role in config.sampled_roles]
     whole_distributions = all(settings.top_p == 1 for settings in config.roles.values())
     if any(shape.expert_weights for shape in sampled) and whole_distributions:
-        config = config.changed({"algorithm.importance_cap": config.algorithm.importance_cap or OFF_POLICY_CAP})
+        config = config.with_overrides({"algorithm.importance_cap": config.algorithm.importance_cap or OFF_POLICY_CAP})
     if any(shape.recurrent_layers for shape in sampled) and config.engine.speculation == "auto":
-        config = config.changed({"engine.speculation": False})  # the check of drafts has no state to roll back
+        config = config.with_overrides({"engine.speculation": False})  # the check of drafts has no state to roll back
     return config
 
 
@@ -131,10 +131,10 @@ def find_roles(
     sources: dict[Role, ModelSource] = {}
     for role in roles:
         settings = config.roles[role]
-        name = resolved(settings.model, "generator" if config.scorer.mirrors_generator else role)
+        name = resolve_model_name(settings.model, "generator" if config.scorer.mirrors_generator else role)
         source = find_model(name, f"{role}.model", settings.trust_remote_code, compute.dtype)
         source = with_turn_end(source, settings.chat_arguments) if settings.chat else source
-        accept(Shape(source.config), role, settings.model)
+        require_supported_model(ModelInfo(source.config), role, settings.model)
         if role == "verifier" and config.scorer.scalar_head:
             if settings.frozen and role not in trained and not is_classifier(source.config):
                 raise InputError(
@@ -144,14 +144,14 @@ def find_roles(
         elif is_classifier(source.config) and not classifies_tokens(source.config):
             raise InputError(f"{role}.model = {name!r} is a classifier: use it as the verifier, with verifier.kind=orm")
         _check_model(config, role, source)
-        _log_paths(config, role, Shape(source.config), compute)
+        _log_paths(config, role, ModelInfo(source.config), compute)
         sources[role] = source
     return sources, {role: Prompter(config, role, s.tokenizer(), s.stop_ids) for role, s in sources.items()}
 
 
-def resolved(model: str, role: Role) -> str:
+def resolve_model_name(model: str, role: Role) -> str:
     """The built-in model's folder for this role. Any other name stays as it is."""
-    return str(warmed(builtin_folder())[role]) if model == letters.NAME else model
+    return str(warm_start_folders(builtin_folder())[role]) if model == letters.NAME else model
 
 
 def builtin_folder() -> Path:
@@ -159,13 +159,13 @@ def builtin_folder() -> Path:
     return cache_folder() / "letters-82a9d621ee7e"
 
 
-def warmed(folder: Path) -> dict[Role, Path]:
+def warm_start_folders(folder: Path) -> dict[Role, Path]:
     return {role: folder / f"sft-{role}" / role for role in ROLES}
 
 
 def _check_model(config: Config, role: Role, source: ModelSource) -> None:
     where = f"{role}.model = {config.roles[role].model!r}"
-    shape = Shape(source.config)
+    shape = ModelInfo(source.config)
     for parameter, whole in shape.parameters.items():
         for name, size in source.stored.stored_sizes(parameter, whole).items():
             if source.shapes.get(name) != size:
@@ -174,7 +174,7 @@ def _check_model(config: Config, role: Role, source: ModelSource) -> None:
         raise InputError(beyond_context(config, role, shape))
 
 
-def _log_paths(config: Config, role: Role, shape: Shape, compute: Compute) -> None:
+def _log_paths(config: Config, role: Role, shape: ModelInfo, compute: Compute) -> None:
     kind = shape.config.model_type
     if compute.layers == "liger" and kind not in LIGER_FAMILIES:
         log.info("the %s runs on stock layers, as Liger's do not fit %s", role, kind)
@@ -190,7 +190,7 @@ def _log_paths(config: Config, role: Role, shape: Shape, compute: Compute) -> No
         log.info("the %s's adapters leave its experts and routers as they are", role)
 
 
-def log_routing(config: Config, shapes: Mapping[Role, Shape]) -> None:
+def log_routing(config: Config, shapes: Mapping[Role, ModelInfo]) -> None:
     for role in (role for role in config.sampled_roles if shapes[role].expert_weights):
         note = f"the {role}'s sampler may route a token to other experts than its trainer, as logprob_gap shows"
         if config.algorithm.importance_cap:
@@ -199,7 +199,7 @@ def log_routing(config: Config, shapes: Mapping[Role, Shape]) -> None:
             warn("%s: set top_p to 1", note)
 
 
-def check_disk(config: Config, shapes: Mapping[Role, Shape], hardware: Hardware) -> None:
+def check_disk(config: Config, shapes: Mapping[Role, ModelInfo], hardware: Hardware) -> None:
     trained = [
         Footprint(config, role, shape, hardware) for role, shape in shapes.items() if not config.roles[role].frozen
     ]

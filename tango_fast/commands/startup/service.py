@@ -14,7 +14,7 @@ from tqdm import tqdm
 from tango_fast.algorithm.rewards import ClassAverages
 from tango_fast.commands.startup.build import Models
 from tango_fast.commands.startup.launch import find_models, make_builtin_models
-from tango_fast.commands.startup.preflight import check_roles, resolved
+from tango_fast.commands.startup.preflight import check_roles, resolve_model_name
 from tango_fast.config.schema import Config, Role
 from tango_fast.data import letters
 from tango_fast.engines.client import Engine
@@ -25,7 +25,7 @@ from tango_fast.grading.graders import Graders, reward_of
 from tango_fast.model.find import find_model
 from tango_fast.records import Completion, Request
 from tango_fast.runtime.devices import choose_compute
-from tango_fast.runtime.distributed import alone, threads_each
+from tango_fast.runtime.distributed import single_process_world, threads_per_process
 from tango_fast.runtime.functions import FunctionSource
 from tango_fast.runtime.trace import Trace
 from tango_fast.scorers import make_scorer
@@ -62,7 +62,7 @@ class InferenceService:
                 )
             if config.verifier.reference == letters.NAME:
                 make_builtin_models()
-            name = resolved(config.verifier.reference, "generator")
+            name = resolve_model_name(config.verifier.reference, "generator")
             self._reference = find_model(name, "verifier.reference", dtype=choose_compute(config.run).dtype)
         plan = models.forecast.plan
         device = choose_compute(config.run).device.type
@@ -78,7 +78,7 @@ class InferenceService:
         config = self._config
         models = self._models
         plan = models.forecast.plan
-        threads = threads_each(config.run, plan.ranks)
+        threads = threads_per_process(config.run, plan.ranks)
         logs = Path(tempfile.mkdtemp(prefix="tango-logs-"))  # kept if an engine fails
         log.info("%s: %s", self.paths, ", ".join(f"{role} {config.roles[role].model}" for role in models.sources))
         with ExitStack() as stack:
@@ -104,7 +104,7 @@ class InferenceService:
         policy = Policy(
             self._models.sources["verifier"],
             replace(config.roles["verifier"], frozen=True, lora_rank=0),
-            stack.enter_context(alone(config.run)),
+            stack.enter_context(single_process_world(config.run)),
             with_reference=config.holds_reference("verifier"),
             plan=self._models.forecast.plan.roles["verifier"],
             reference=self._reference,

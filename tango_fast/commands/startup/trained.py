@@ -39,7 +39,7 @@ def config_for(target: str | Path, overrides: Overrides = (), scores: bool = Fal
         return config
     # The run's filter was for its training data, and a column that is named now must be there.
     train = "" if asked.keys() & {"data.question", "data.answer"} else config.data.train
-    return config.changed({"data.where": asked.get("data.where", ""), "data.train": train})
+    return config.with_overrides({"data.where": asked.get("data.where", ""), "data.train": train})
 
 
 def _run_of(folder: Path) -> Path | None:

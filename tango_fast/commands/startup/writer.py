@@ -20,14 +20,14 @@ from tango_fast.checkpoint.record import RunRecord
 from tango_fast.checkpoint.saver import Saver
 from tango_fast.checkpoint.store import CheckpointStore, RunState
 from tango_fast.config.schema import AUTO_CHECKPOINT_SECONDS, Config, Role
-from tango_fast.errors import Fault, Note, RunError, TransientError, error_for, log
+from tango_fast.errors import Fault, LogMessage, RunError, TransientError, error_for, log
 from tango_fast.model.origin import Origin, step_of
 from tango_fast.records import Completion
 from tango_fast.reporting.trackers import tracking
 from tango_fast.runtime.distributed import World
 from tango_fast.runtime.files import set_aside, write_text
 from tango_fast.runtime.progress import run_file_io
-from tango_fast.text.prompts import template_of
+from tango_fast.text.prompts import load_template
 from tango_fast.trainer.policy import Policy
 
 _SHOWN = ("role", "accuracy", "loss")
@@ -36,7 +36,7 @@ _SHOWN = ("role", "accuracy", "loss")
 class RunWriter:
     """Its calls are collectives, and rank 0 writes."""
 
-    def __init__(self, world: World, record: RunRecord, start: RunState, notes: list[Note]) -> None:
+    def __init__(self, world: World, record: RunRecord, start: RunState, notes: list[LogMessage]) -> None:
         """`notes` grows with whatever is logged."""
         self.state = start
         self.folder = Path(record.config.run.dir)
@@ -158,7 +158,7 @@ class RunWriter:
     def export(self, folder: Path) -> Fault | None:
         """Write each role that has been trained as a Hugging Face folder, and return the fault if that fails."""
         for role, policy in (self._policies | self._frozen).items():
-            origin = Origin(role, template_of(self._config, role), self._config, self.state.step)
+            origin = Origin(role, load_template(self._config, role), self._config, self.state.step)
             try:
                 policy.save(folder / role, origin, self._config.run.timeout)
             except (OSError, RunError) as error:

@@ -20,7 +20,7 @@ _STACKED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",
 
 
 @dataclass(frozen=True)
-class Shape:
+class ModelInfo:
     config: PreTrainedConfig
 
     @cached_property
@@ -148,7 +148,7 @@ class StoredNames:
     parts: Mapping[str, tuple[str, ...]]  # the stored names, of each tensor that is not stored under its own
 
     @staticmethod
-    def of(shape: Shape, stored: Container[str]) -> "StoredNames":
+    def of(shape: ModelInfo, stored: Container[str]) -> "StoredNames":
         sizes = {f"{shape.skeleton.head_name}.weight": (0,)} | shape.parameters  # a tied head may be stored too
         parts = {}
         for name, size in sizes.items():
