@@ -114,7 +114,7 @@ class InstantPolicy:
     def __init__(self, config: Config, shape: ModelInfo, world: Any) -> None:
         self.settings = config.generator
         self.plan = RolePlan(config.generator.micro_batch_tokens)
-        self.shape = shape
+        self.model_info = shape
         self.world = world
 
     def stage(self, batch: PackedBatch) -> Tensor:

@@ -261,7 +261,7 @@ class VirtualPolicy:
         self.world = world
         self.settings = role.settings
         self.plan = RolePlan(role.settings.micro_batch_tokens, role.settings.recompute_layers)
-        self.shape = role.shape
+        self.model_info = role.shape
         self.has_reference = True
         self.offloader = SimpleNamespace(fetch=self._fetch, wait=lambda: None)
         self._offload = role.config.memory.offload

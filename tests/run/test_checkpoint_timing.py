@@ -14,9 +14,10 @@ from support import ROOT, distance, read_jsonl
 
 import tango_fast
 from tango_fast import InputError, RunError, load_config
-from tango_fast.checkpoint import saver, writer
+from tango_fast.checkpoint import saver
 from tango_fast.checkpoint.store import CheckpointStore
 from tango_fast.commands.startup import launch as start
+from tango_fast.commands.startup import writer
 from tango_fast.commands.train import take_rl_steps
 from tango_fast.errors import TransientError
 from tango_fast.model.find import find_model_info
