@@ -1,1 +1,1 @@
-"""The rule check: is a solution's answer the gold answer?"""
+"""The rule-based grader, which decides whether a response's answer matches the reference answer."""

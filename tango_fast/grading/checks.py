@@ -5,7 +5,7 @@ import re
 
 from tango_fast.config.schema import Check
 from tango_fast.grading.answers import is_correct
-from tango_fast.grading.beyond_math import plain, same_cells, same_literal, same_truth
+from tango_fast.grading.beyond_math import same_cells, same_literal, same_truth, strip_latex
 from tango_fast.records import Problem
 from tango_fast.text.parsing import answer_boxes
 
@@ -13,31 +13,39 @@ _BEYOND_MATH = {"truth": same_truth, "literal": same_literal, "table": same_cell
 
 
 def check_response(problem: Problem, response: str, check: Check = "", tolerance: float = 0.0) -> bool:
-    """Return whether the response's boxed answer is right. A response without a box is wrong."""
+    """Return whether the response's boxed answer is correct. A response without a box is wrong.
+
+    `check` names a check for answers that are not mathematics. `tolerance` is the relative error allowed in a number.
+    """
     boxes = answer_boxes(response)
-    if not boxes or check in _BEYOND_MATH:
-        return bool(boxes) and _BEYOND_MATH[check](problem.answer, boxes)
+    if not boxes:
+        return False
+    if check in _BEYOND_MATH:
+        return _BEYOND_MATH[check](problem.answer, boxes)
     options = json.loads(problem.options or "{}")
-    right = problem.answer if problem.answer in options else None
+    correct_label = problem.answer if problem.answer in options else None
     if not set(re.sub(r"[\s,;]", "", problem.answer)) <= options.keys():  # Several labels are compared as a list.
-        right = right or _chosen_label(options, problem.answer, problem.question, 0.0)
-    if right:
-        return _chosen_label(options, boxes[-1], problem.question, tolerance) == right
+        correct_label = correct_label or _match_option(options, problem.answer, problem.question, 0.0)
+    if correct_label:
+        return _match_option(options, boxes[-1], problem.question, tolerance) == correct_label
     return is_correct(problem.answer, boxes, problem.question, 0.0 if options else tolerance)
 
 
-def _chosen_label(options: dict[str, str], answer: str, question: str, tolerance: float) -> str | None:
+def _match_option(options: dict[str, str], answer: str, question: str, tolerance: float) -> str | None:
     """Return the label of the option that an answer names, or None if it names none or could name several.
 
-    The most literal match decides: the exact label or text, then a dressed-up label, then an equal or a near value.
+    The most literal match decides. The exact label or text is tried first, then a label with formatting or with its
+    text attached, then an equal value, and last a value within the tolerance.
     """
-    spelt = plain(answer).replace(" ", "")
-    matches = (
-        lambda label, text: spelt in (label, f"({label})", plain(text).replace(" ", "")),
+    compact = strip_latex(answer).replace(" ", "")
+    matchers = (
+        lambda label, text: compact in (label, f"({label})", strip_latex(text).replace(" ", "")),
         lambda label, text: is_correct(f"({label.upper()}) {text}", [answer]) and label.isalpha(),
-        lambda _, text: plain(text) not in options and is_correct(text, [answer], question),
-        lambda _, text: tolerance and plain(text) not in options and is_correct(text, [answer], question, tolerance),
+        lambda _, text: strip_latex(text) not in options and is_correct(text, [answer], question),
+        lambda _, text: (
+            tolerance and strip_latex(text) not in options and is_correct(text, [answer], question, tolerance)
+        ),
     )
-    named = ([label for label, text in options.items() if match(label, text)] for match in matches)
-    labels: list[str] = next(filter(None, named), [])
+    matches = ([label for label, text in options.items() if matcher(label, text)] for matcher in matchers)
+    labels: list[str] = next(filter(None, matches), [])
     return labels[0] if len(labels) == 1 else None

@@ -1,6 +1,7 @@
-"""Turns an answer into tokens, so that its spellings (spacing, LaTeX variants, Unicode, plain text) become one.
+"""Tokenizes answers, so that differences in spacing, LaTeX commands, Unicode and plain-text notation disappear.
 
-Only what cannot change a value is dropped. A word is a token that starts with WORD.
+Only what cannot change a value is dropped. A word is a token that starts with the `WORD` prefix, while the letters of a
+product such as xyz are separate tokens.
 """
 
 import re
@@ -37,23 +38,25 @@ _SYNONYMS = {
     WORD + "Å": r"\AA",
 }  # fmt: skip
 _CANONICAL = {other: token for token, others in _SYNONYMS.items() for other in others.split()}
-_BALANCED = r"(?:[^{}]|\{" * 4 + r"[^{}]*+" + r"\})*+" * 4  # what a group may hold: more groups, four deep
+_BALANCED = r"(?:[^{}]|\{" * 4 + r"[^{}]*+" + r"\})*+" * 4  # This matches balanced braces, up to four deep.
 _BOLD = r"\\(?:mathbf|boldsymbol|bm|pmb)(?![a-zA-Z])"
 _STYLE = rf"(?:{_BOLD}|\\(?:mathit|mathsf|underline|boxed|operatorname|textcolor\{{\w+\}}))\s*\{{({_BALANCED})\}}"
 _MATRIX = r"\\begin\{matrix\}((?:(?!\\end).)*+)\\end\{matrix\}"
 _UNIT = r"\\(?:text|mathrm)\{[a-zA-Z ]+\}(?:\^\{\d\})?"
+# These are applied in order. Two control characters are temporary markers: \0 stands for the end of a matrix row,
+# and \1 for a separator between groups of digits.
 _REWRITES = [
-    (r"\\\\(?: *\[[\d.]+ ?[a-z]{2}\])?", "\0"),  # a row's end, until the other backslashes have been dealt with
+    (r"\\\\(?: *\[[\d.]+ ?[a-z]{2}\])?", "\0"),  # Hide a row's end until the other backslashes are handled.
     (r"\\log_(\d)(\d+)(?=\s*(?:$|[-+)}]))", r"\\log_\1 \2"),
-    (r"([_^]|\\sqrt) *(\d+)(?!\.?\d)", r"\1{\2}"),  # these digits start no group of three, as in \log_2 128
-    (r"(?<=\d)(?:\{,\}|,\\!\s*|\\[,;: ]\s?| )(?=\d{3}(?![\d/]))", "\1"),  # between digit groups, beyond doubt
+    (r"([_^]|\\sqrt) *(\d+)(?!\.?\d)", r"\1{\2}"),  # The braces keep \log_2 128 from being read as 2,128.
+    (r"(?<=\d)(?:\{,\}|,\\!\s*|\\[,;: ]\s?| )(?=\d{3}(?![\d/]))", "\1"),  # These can only separate digit groups.
     (r"\\(?:left|right)\.|\\(?:left|right|[bB]igg?[lr]?|displaystyle|textstyle|q?quad|rm|bf)(?![a-zA-Z])", " "),
     (r"(?<=\d)\\(?:text|mathrm)\{([KT])\}", r"\1"),  # Without a space, this may be a scale rather than a unit.
-    (r"\$ ?, ?\$(?=\d)", ", "),  # One formula ends and the next begins, so this $ is no dollar.
+    (r"\$ ?, ?\$(?=\d)", ", "),  # One formula ends and the next begins, so this $ is not a dollar.
     (r"\\\$|\$(?=\d(?:[^$]|\$\d)*+$)|^([^$]*\d ?)\$$", r"\1\\text{ dollar} "),  # Any other $ delimits maths.
     (r"\(\$\)|\$|\\[,;:! ()\[\]]|^\\(?=\d)", " "),
     (r"\^ *(\{[^{}]*\}|\w) *_ *(\{[^{}]*\}|\w)", r"_\2^\1"),
-    *[(_STYLE, r" \1")] * 2,  # one style may hold another
+    *[(_STYLE, r" \1")] * 2,  # This runs twice, since styles may be nested.
     (rf"{_BOLD}|\\(?:no)?limits|\\color\{{\w+\}}", " "),
     (r"\\begin\{array\}\s*\{[lcr| ]*\}", r"\\begin{matrix}"),
     (r"\\end\{array\}", r"\\end{matrix}"),
@@ -73,25 +76,26 @@ _REWRITES = [
     (r"(?<![\\a-zA-Z])sqrt", r"\\root "),
     (r"\*\*", "^"),
     (r"(?<=\d) *x *(?=10 *\^)", r"\\cdot "),
-    (r"(?<=\d)\.(?=[-+*/)eE}])|(?<=\d)(?:\^ *\{?)?(?:\\(?:text|mathrm)\{)?(?:st|nd|rd|th)\}*$", ""),  # 5./4, and 7th
-    (r"(?<![\\\w])([a-z]{1,9}[aeiou][a-z]{1,9})-(?=[a-z]{2,}s\b)", r"\1 "),  # light-years, pull-ups
+    # Drop a trailing decimal point, as in 5./4, and an ordinal suffix, as in 7th.
+    (r"(?<=\d)\.(?=[-+*/)eE}])|(?<=\d)(?:\^ *\{?)?(?:\\(?:text|mathrm)\{)?(?:st|nd|rd|th)\}*$", ""),
+    (r"(?<![\\\w])([a-z]{1,9}[aeiou][a-z]{1,9})-(?=[a-z]{2,}s\b)", r"\1 "),  # Split light-years and pull-ups.
     (r" an? (?=hour|day|week|month|year)", " per "),
-    # A unit in brackets, as in 26 (°C) or 26 (square feet).
+    # Unwrap a unit in parentheses, as in 26 (°C) or 26 (square feet).
     (r"(?<=\d) *\((\^\\circ *[CF]?)\)$", r"\1"),
     (r"^([\d.,/ -]+)(?: |(?=.\w{4}))\(((?:[a-zA-Z]{2,}+[ /]*)+|[mgsLlh]|\\?%)\^?[23]?\)$", r"\1\\text{ \2}"),
-    (r"(?<![\d.\1])(\d{1,3}(?:\1\d{3})+)".replace(r"\1", "\1"), lambda found: found[1].replace("\1", "")),
+    (r"(?<![\d.\1])(\d{1,3}(?:\1\d{3})+)".replace(r"\1", "\1"), lambda match: match[1].replace("\1", "")),
     ("\1", " "),
     (r"(?<![\w.^}])(\d+\.?\d*)[eE]([-+]?\d+)(?![\w.])", r"(\1\\cdot 10^{\2})"),
-    (r"(?<![\w.^_}/])(\d+) +(\d+) */ *(\d+)(?![\d.])", r"\1\\frac{\2}{\3}"),  # 3 2/5
-    (r"\\root *(\[\d\])? *(\d+(?:\.\d+)?)", r"\\sqrt\1{\2}"),  # unlike LaTeX's, it covers the whole number
+    (r"(?<![\w.^_}/])(\d+) +(\d+) */ *(\d+)(?![\d.])", r"\1\\frac{\2}{\3}"),  # 3 2/5 is a mixed number.
+    (r"\\root *(\[\d\])? *(\d+(?:\.\d+)?)", r"\\sqrt\1{\2}"),  # Unlike \sqrt, a plain √ covers all the digits.
     (r"\\root", r"\\sqrt"),
     (r"\^ *(-?\d\d+(?!\d*\.\d)|-\d)", r"^{\1}"),
     (r"(\\[dtc]?frac|\\binom) *(\d) *(\d)", r"\1{\2}{\3}"),
-    (r"(?i)(?<![a-z])([ap])\. ?m\.?(?= *\}? *$)", lambda found: f"{found[1].lower()}m"),
+    (r"(?i)(?<![a-z])([ap])\. ?m\.?(?= *\}? *$)", lambda match: f"{match[1].lower()}m"),
     ("\0", r"\\\\"),
 ]
 _COMPILED = [(re.compile(pattern), replacement) for pattern, replacement in _REWRITES]
-_GROUPED = re.compile(r"(?<![\d.,(\[])[1-9]\d{0,2}(?:,\d{3})+(?![\d,]*\d)")
+_GROUPED_DIGITS = re.compile(r"(?<![\d.,(\[])[1-9]\d{0,2}(?:,\d{3})+(?![\d,]*\d)")
 _BOLD_LETTER = re.compile(rf"{_BOLD}\s*(?:\{{\s*([a-zA-Z]|\\[a-z]+)\s*\}}|([a-zA-Z]))")
 _TOKEN = re.compile(
     rf"\\(?:text(?:bf|it|rm|normal|tt)?|mathrm|mbox)\s*\{{(?P<text>{_BALANCED})\}}|\\(?:begin|end)|\\[a-zA-Z]+|\\.|[<>]="
@@ -99,101 +103,116 @@ _TOKEN = re.compile(
 )
 
 
-@lru_cache(maxsize=256)  # a group's solutions share their gold
-def readings(answer: str) -> list[Tokens]:
-    """Return each way to read an answer as tokens.
+@lru_cache(maxsize=256)  # The solutions to one problem share a reference answer.
+def tokenize(answer: str) -> list[Tokens]:
+    r"""Return the tokens of each possible reading of an answer.
 
-    A comma may part a list or the digits of a number, as in 120,130. Beside a fraction, a few letters may be a unit or
-    a product, as in \\frac{1}{3} ml^2.
+    A comma may separate the items of a list or the digits of a number, as in 120,130. Beside a fraction, a few letters
+    may be a unit or a product, as in \frac{1}{3} ml^2.
     """
     if answer.isascii() and answer.isdigit():
         return [(answer,)]
-    text = "".join(map(_latex, re.sub("[⁰¹²³⁴-⁹⁺⁻ⁿ]+|[₀-₉]+", _script, answer))).translate(_TRANSLATION)
-    text = _with_vectors(unicodedata.normalize("NFKC", text))
+    text = re.sub("[⁰¹²³⁴-⁹⁺⁻ⁿ]+|[₀-₉]+", _script_to_latex, answer)
+    text = "".join(map(_character_to_latex, text)).translate(_TRANSLATION)
+    text = _mark_vectors(unicodedata.normalize("NFKC", text))
     for pattern, replacement in _COMPILED:
         text = pattern.sub(replacement, text)  # type: ignore[call-overload]
     text = text.strip().removesuffix(".")
-    grouped = _GROUPED.sub(lambda found: found[0].replace(",", ""), text)
-    texts = [grouped] if re.search(r",0\d\d", text) else [grouped, text]
-    texts += [_TOKEN.sub(_as_product, grouped)] if "frac" in text else []
-    return [_with_numbered_indices(_bare(_tokens(each))) for each in dict.fromkeys(texts)]
+    without_commas = _GROUPED_DIGITS.sub(lambda match: match[0].replace(",", ""), text)
+    variants = [without_commas] if re.search(r",0\d\d", text) else [without_commas, text]
+    if "frac" in text:
+        variants.append(_TOKEN.sub(_space_letters, without_commas))
+    return [_number_indices(_drop_braces(_scan(variant))) for variant in dict.fromkeys(variants)]
 
 
-def _as_product(token: re.Match[str]) -> str:
+def _space_letters(token: re.Match[str]) -> str:
+    """Put spaces between the letters of a run of up to three, so that it is read as a product."""
     return " ".join(token[0]) if token["letters"] and len(token[0]) < 4 and token[0] not in CONNECTIVES else token[0]
 
 
-def spelling(tokens: Sequence[str]) -> str:
-    """Equal for answers that differ only in how they are spaced, and in what is set as text."""
+def spell(tokens: Sequence[str]) -> str:
+    r"""Return the tokens as one string, which is equal for answers that differ only in spacing and in use of `\text`.
+
+    Numbers and commands are put in square brackets, so that the tokens 1, 2 differ from the token 12.
+    """
     return "".join(
         f"[{token}]" if is_number(token) or token[0] == "\\" else token.removeprefix(WORD) for token in tokens
     )
 
 
-def joined(parts: Sequence[Tokens], marks: Sequence[str]) -> Tokens:
-    """Undo `split`."""
-    return tuple(token for part, mark in zip(parts, [*marks, ""], strict=True) for token in (*part, mark) if token)
+def join(parts: Sequence[Tokens], separators: Sequence[str]) -> Tokens:
+    """Interleave the parts with their separators, which undoes `split`."""
+    pairs = zip(parts, [*separators, ""], strict=True)
+    return tuple(token for part, separator in pairs for token in (*part, separator) if token)
 
 
 def is_number(token: str) -> bool:
     return token[-1] in "0123456789" and token[0] in ".0123456789"
 
 
-def split(tokens: Sequence[str], marks: set[str]) -> tuple[list[Tokens], list[str]]:
-    """The parts between those marks that stand outside all brackets, and the marks."""
+def split(tokens: Sequence[str], delimiters: set[str]) -> tuple[list[Tokens], list[str]]:
+    """Split the tokens at the delimiters that are outside all brackets, and return the parts and the separators."""
     parts = []
-    found = []
+    separators = []
     depth = 0
     start = 0
-    for place, token in enumerate(tokens):
+    for index, token in enumerate(tokens):
         depth += (token in OPENING) - (token in CLOSING)
-        if token in marks and not depth:
-            parts.append(tuple(tokens[start:place]))
-            found.append(token)
-            start = place + 1
-    return [*parts, tuple(tokens[start:])], found
+        if token in delimiters and not depth:
+            parts.append(tuple(tokens[start:index]))
+            separators.append(token)
+            start = index + 1
+    return [*parts, tuple(tokens[start:])], separators
 
 
 def first_group(tokens: Tokens) -> Tokens:
-    """The first token, and if that opens a bracket, all up to its close. Nothing, if it is never closed."""
+    """Return the first token or, if that opens a bracket, the tokens through the matching closing bracket.
+
+    The result is empty if the bracket is never closed.
+    """
     depth = 0
-    for place, token in enumerate(tokens):
+    for index, token in enumerate(tokens):
         depth += (token in OPENING) - (token in CLOSING)
         if depth <= 0:
-            return tokens[: place + 1]
+            return tokens[: index + 1]
     return ()
 
 
 def is_enclosed(tokens: Tokens) -> bool:
-    """Whether the first token opens a bracket that only the last one closes."""
+    """Return whether the first token opens a bracket that the last token closes."""
     return 1 < len(tokens) == len(first_group(tokens))
 
 
-def _script(found: re.Match[str]) -> str:
-    return f"{'_' if found[0][0] in '₀₁₂₃₄₅₆₇₈₉' else '^'}{{{unicodedata.normalize('NFKC', found[0])}}}"
+def _script_to_latex(match: re.Match[str]) -> str:
+    """Convert a run of Unicode superscripts or subscripts to `^{…}` or `_{…}`."""
+    return f"{'_' if match[0][0] in '₀₁₂₃₄₅₆₇₈₉' else '^'}{{{unicodedata.normalize('NFKC', match[0])}}}"
 
 
-def _latex(character: str) -> str:
+def _character_to_latex(character: str) -> str:
+    """Convert a fraction such as ½ or a Greek letter to LaTeX, and return any other character unchanged."""
     name = "" if character.isascii() else unicodedata.name(character, "")
     if name.startswith("VULGAR FRACTION"):
-        return r"\frac{%s}{%s}" % tuple(unicodedata.normalize("NFKC", character).split("⁄"))  # noqa: UP031
+        return r"\frac{" + unicodedata.normalize("NFKC", character).replace("⁄", "}{") + "}"
     greek = re.fullmatch(r"GREEK (SMALL|CAPITAL) LETTER (\w+)", name)
     if greek:
         return f"\\{greek[2].lower() if greek[1] == 'SMALL' else greek[2].capitalize()} "
     return character
 
 
-def _with_vectors(text: str) -> str:
-    """Bold letters that are multiplied are vectors or matrices, and a cross between vectors is no plain product."""
+def _mark_vectors(text: str) -> str:
+    r"""Rewrite bold letters as `\vec` and × as `\cross`, if the text multiplies vectors or matrices.
+
+    This keeps their products from being read as products of numbers, which commute.
+    """
     marked = _BOLD_LETTER.sub(r"\\vec{\1\2}", text)
-    several = len(re.findall(r"\\(?:vec|hat|overrightarrow)", marked)) > 1 or r"\nabla" in text
-    multiplied = several and re.search(r"\\times(?!\s*\d)|\\cross|(?:\\cdot|\\vec\{\w\})[\s(]*\\vec", marked)
-    return re.sub(r"\\times(?!\s*\d)", r"\\cross ", marked) if multiplied else text
+    has_several = len(re.findall(r"\\(?:vec|hat|overrightarrow)", marked)) > 1 or r"\nabla" in text
+    are_multiplied = has_several and re.search(r"\\times(?!\s*\d)|\\cross|(?:\\cdot|\\vec\{\w\})[\s(]*\\vec", marked)
+    return re.sub(r"\\times(?!\s*\d)", r"\\cross ", marked) if are_multiplied else text
 
 
-def _with_numbered_indices(tokens: Tokens) -> Tokens:
-    """Rename the index of each sum or product within its own term, since its letter makes no difference."""
-    starts = [place for place, token in enumerate(tokens) if token in (r"\sum", r"\prod")]
+def _number_indices(tokens: Tokens) -> Tokens:
+    """Replace the index of each sum or product with a numbered name, since its letter makes no difference."""
+    starts = [index for index, token in enumerate(tokens) if token in (r"\sum", r"\prod")]
     for number, start in enumerate(starts):
         term = split(first_group(("(", *tokens[start:], ")"))[1:-1], {"+", "-", "=", ","})[0][0]
         if term[1:3] == ("_", "{") and term[4:5] in (("=",), (r"\ge",)) and not is_number(term[3]):
@@ -202,24 +221,29 @@ def _with_numbered_indices(tokens: Tokens) -> Tokens:
     return tokens
 
 
-def _tokens(text: str, as_text: bool = False, previous: str = "") -> Iterator[str]:
-    for found in _TOKEN.finditer(text):
-        if found["text"] is not None:
-            tokens = list(_tokens(found["text"], True, previous))
-        elif found["letters"]:
-            letters = found["letters"]
-            follows_a_value = bool(re.fullmatch(rf"[\d.]*\d|{WORD}.+|\}}|\\pi", previous))
-            if as_text:
-                word = len(letters) > 1 or ((follows_a_value or previous == r"\mu") and letters not in "ei")
+def _scan(text: str, in_text: bool = False, previous: str = "") -> Iterator[str]:
+    r"""Yield the canonical tokens of normalised text.
+
+    `in_text` says that the text is the argument of a command such as `\text`, and `previous` is the token before it.
+    """
+    for match in _TOKEN.finditer(text):
+        if match["text"] is not None:
+            tokens = list(_scan(match["text"], True, previous))
+        elif match["letters"]:
+            letters = match["letters"]
+            follows_value = bool(re.fullmatch(rf"[\d.]*\d|{WORD}.+|\}}|\\pi", previous))
+            if in_text:
+                is_word = len(letters) > 1 or ((follows_value or previous == r"\mu") and letters not in "ei")
             else:
-                word = is_bare_word(letters, text[max(0, found.start() - 1) : found.start()] in " (", follows_a_value)
-            tokens = [WORD + letters] if word else list(letters)
+                spaced = text[max(0, match.start() - 1) : match.start()] in " ("
+                is_word = is_bare_word(letters, spaced, follows_value)
+            tokens = [WORD + letters] if is_word else list(letters)
         else:
-            tokens = [_CANONICAL.get(found[0], found[0])]
+            tokens = [_CANONICAL.get(match[0], match[0])]
         previous = tokens[-1] if tokens else previous
         yield from tokens
 
 
-def _bare(tokens: Iterator[str]) -> Tokens:
-    """Remove the braces around an index or an exponent of one character, so that x^{2} is x^2."""
+def _drop_braces(tokens: Iterator[str]) -> Tokens:
+    """Remove the braces around a subscript or an exponent of one character or command, so that x^{2} is x^2."""
     return tuple(re.sub(r"(?<=[\^_] )\{ (\S|\\\S+) \}", r"\1", " ".join(tokens)).split())

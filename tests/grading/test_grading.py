@@ -1,3 +1,5 @@
+"""Tests of the rule-based grader on labelled pairs of a reference answer and a response."""
+
 import json
 import resource
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +12,7 @@ from tango_fast.grading.checks import check_response
 from tango_fast.records import Grade, Problem
 
 TOWER = r"\boxed{\dfrac{7^{\left(7^{\left(7^{\left(7^7\right)}\right)} - 2\right)} - 7}{12}}"
-KINDS = read_jsonl(CASES / "grading.jsonl") + read_jsonl(CASES / "grading_variants.jsonl")
+LABELLED_CASES = read_jsonl(CASES / "grading.jsonl") + read_jsonl(CASES / "grading_variants.jsonl")
 
 
 @pytest.fixture(scope="module")
@@ -20,7 +22,7 @@ def graders():
 
 
 @pytest.mark.parametrize(
-    ("gold", "response", "correct"),
+    ("reference", "response", "correct"),
     [
         ("1/2", r"<answer>\boxed{0.5}</answer>", True),
         ("1,000", r"\boxed{1000}", True),
@@ -88,8 +90,8 @@ def graders():
         ("5", r"<think><step>So \boxed{5}.</step></think>", True),
     ],
 )
-def test_answers(graders, gold, response, correct):
-    assert graders.submit(Problem("", gold), response).result().correct is correct
+def test_a_response_is_graded_against_the_reference_answer(graders, reference, response, correct):
+    assert graders.submit(Problem("", reference), response).result().correct is correct
 
 
 def test_an_answer_is_never_run(graders, tmp_path):
@@ -99,11 +101,10 @@ def test_an_answer_is_never_run(graders, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_grading_works_from_a_thread_and_errors_are_told_apart(graders):
+def test_grading_works_from_a_thread_and_reports_each_status(graders):
     with ThreadPoolExecutor(1) as thread:
-        assert thread.submit(lambda: graders.submit(Problem("", "1/4"), r"\boxed{0.25}").result()).result() == Grade(
-            True
-        )
+        grade = thread.submit(lambda: graders.submit(Problem("", "1/4"), r"\boxed{0.25}").result()).result()
+    assert grade == Grade(True)
     assert graders.submit(Problem("", None), r"\boxed{1}").result() == Grade(False, "error")
     assert graders.submit(Problem("", "1"), "no box").result() == Grade(False, "no_answer")
     assert graders.submit(Problem("", "1/4"), r"\boxed{0.25}").result() == Grade(True)
@@ -119,26 +120,26 @@ def test_answers_that_never_return_do_not_drain_the_pool(tmp_path):
         towers = [graders.submit(Problem("", "29"), TOWER) for _ in range(3)]
         assert graders.submit(Problem("", "1/2"), r"\boxed{0.5}").result() == Grade(True)
         assert [tower.result() for tower in towers] == [Grade(False, "timeout")] * 3
-        living = [worker.process.pid for worker in graders._rewards._workers.values() if worker.process.poll() is None]
-        assert {resource.prlimit(pid, resource.RLIMIT_AS) for pid in living} == {(2**30, 2**30)}
+        live_pids = [
+            worker.process.pid for worker in graders._rewards._workers.values() if worker.process.poll() is None
+        ]
+        assert {resource.prlimit(pid, resource.RLIMIT_AS) for pid in live_pids} == {(2**30, 2**30)}
 
 
-def graded(capfd, path, *overrides):
+def run_grade_command(capfd, path, *overrides):
+    """Run the `grade` command on a file, and return the rows that it prints."""
     main(["grade", str(path), *overrides])
     return [json.loads(line) for line in capfd.readouterr().out.splitlines()]
 
 
 @pytest.mark.parametrize(("name", "misses"), [("reported", 0), ("pairs", 2)])
-def test_the_public_cases_with_no_wrong_answer_accepted(capfd, name, misses):
+def test_no_wrong_answer_of_the_public_cases_is_accepted(capfd, name, misses):
     path = shared_file(f"grading/{name}.jsonl")
-    wrong = [
-        truth
-        for row, truth in zip(graded(capfd, path), read_jsonl(path), strict=True)
-        if row["correct"] != truth["correct"]
-    ]
-    assert sum(truth["correct"] for truth in wrong) <= misses
+    pairs = zip(run_grade_command(capfd, path), read_jsonl(path), strict=True)
+    disagreements = [case for grade, case in pairs if grade["correct"] != case["correct"]]
+    assert sum(case["correct"] for case in disagreements) <= misses
     # The publisher's automatic score calls this one wrong, though the response boxes 4:30 p.m.
-    assert {truth["answer"] for truth in wrong if not truth["correct"]} <= {r"\text{4:30 p.m.}"}
+    assert {case["answer"] for case in disagreements if not case["correct"]} <= {r"\text{4:30 p.m.}"}
 
 
 def is_accepted(case):
@@ -146,15 +147,15 @@ def is_accepted(case):
     return case.get("accepted", case["correct"])
 
 
-@pytest.mark.parametrize("case", KINDS, ids=lambda case: case["kind"])
-def test_each_kind_of_hole(graders, case):
+@pytest.mark.parametrize("case", LABELLED_CASES, ids=lambda case: case["kind"])
+def test_each_labelled_case_gets_its_grade(graders, case):
     assert graders.submit(Problem("", case["answer"]), case["response"]).result() == Grade(is_accepted(case))
 
 
 @pytest.mark.parametrize("name", ["text", "strict", "strict_variants", "gold_is_label", "gold_is_value", "slow"])
 def test_each_row_of_a_case_file_gets_its_label(capfd, name):
     cases = read_jsonl(CASES / f"grading_{name}.jsonl")
-    grades = graded(capfd, CASES / f"grading_{name}.jsonl")
+    grades = run_grade_command(capfd, CASES / f"grading_{name}.jsonl")
     assert [case for case, grade in zip(cases, grades, strict=True) if grade["correct"] != is_accepted(case)] == []
     assert {grade["status"] for grade in grades} <= {"graded", "no_answer"}
 
@@ -175,7 +176,7 @@ def test_a_function_beside_a_huge_number_is_wrong_within_the_time_limit(graders,
 
 
 @pytest.mark.parametrize(
-    ("gold", "answer", "within_one_percent"),
+    ("reference", "answer", "within_one_percent"),
     [
         ("100", "101", True),
         ("100", "99", True),
@@ -214,16 +215,16 @@ def test_a_function_beside_a_huge_number_is_wrong_within_the_time_limit(graders,
         ("1000_2", "1001_2", False),
     ],
 )
-def test_a_tolerance_applies_to_numbers_only_and_is_off_by_default(gold, answer, within_one_percent):
+def test_a_tolerance_applies_to_numbers_only_and_is_off_by_default(reference, answer, within_one_percent):
     response = rf"\boxed{{{answer}}}"
-    assert check_response(Problem("", gold), response, tolerance=0.01) is within_one_percent
-    assert not check_response(Problem("", gold), response)
+    assert check_response(Problem("", reference), response, tolerance=0.01) is within_one_percent
+    assert not check_response(Problem("", reference), response)
 
 
 def test_the_tolerance_setting_reaches_the_grader(tmp_path, capfd):
     (tmp_path / "a.jsonl").write_text(json.dumps({"answer": "9.81", "response": r"\boxed{9.8}"}))
-    assert graded(capfd, tmp_path / "a.jsonl", "grading.tolerance=0.01")[0]["correct"]
-    assert not graded(capfd, tmp_path / "a.jsonl")[0]["correct"]
+    assert run_grade_command(capfd, tmp_path / "a.jsonl", "grading.tolerance=0.01")[0]["correct"]
+    assert not run_grade_command(capfd, tmp_path / "a.jsonl")[0]["correct"]
 
 
 @pytest.mark.parametrize(
@@ -238,20 +239,20 @@ def test_the_tolerance_setting_reaches_the_grader(tmp_path, capfd):
 def test_a_reward_may_say_whether_it_is_correct(tmp_path, returned, grade):
     (tmp_path / "own.py").write_text(f"import numpy\ndef score(response):\n    return {returned}\n")
     with graders_of(f"{tmp_path}/own.py:score", 1) as graders:
-        found = graders.submit(Problem("", ""), "").result()
-    assert (found.correct, found.reward, found.status) == grade
+        result = graders.submit(Problem("", ""), "").result()
+    assert (result.correct, result.reward, result.status) == grade
 
 
-def test_a_float_gold_accepts_its_value(capfd):
-    assert graded(capfd, CASES / "float_grade.parquet")[0]["correct"]
+def test_a_float_reference_answer_accepts_its_value(capfd):
+    assert run_grade_command(capfd, CASES / "float_grade.parquet")[0]["correct"]
 
 
-def test_a_users_own_reward(tmp_path, capfd):
+def test_the_grade_command_uses_a_custom_reward(tmp_path, capfd):
     (tmp_path / "own.py").write_text(
         "def score(question, answer, response):\n    return len(question) / len(response)\n"
     )
     (tmp_path / "a.csv").write_text("question,answer,response\nabc,1,wxyz\na,1,wxyz\na,1,\n")
-    rows = graded(capfd, tmp_path / "a.csv", f"grading.reward={tmp_path}/own.py:score")
+    rows = run_grade_command(capfd, tmp_path / "a.csv", f"grading.reward={tmp_path}/own.py:score")
     assert [tuple(row.values()) for row in rows] == [
         (True, 0.75, "graded"),
         (False, 0.25, "graded"),

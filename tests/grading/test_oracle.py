@@ -36,7 +36,7 @@ def draw_expression(rng, depth):
     return rng.choice(forms)()
 
 
-def mistaken(rng, expression):
+def perturb(rng, expression):
     """Return the expression with one number or symbol changed. That usually changes its value, but not always."""
     atom = rng.choice(sorted(expression.atoms(), key=str))
     return expression.xreplace({atom: rng.choice([atom + 1, -atom, 2 * atom, X, atom + Rational(1, 10**9)])})
@@ -47,13 +47,18 @@ def are_equal(first, second):
     return all(abs(first.evalf(40, subs=point) - second.evalf(40, subs=point)) < 1e-22 for point in POINTS)
 
 
-def expression_pairs(rng):
+def draw_expression_pairs(rng):
+    """Yield (reference answer, answer, whether they are equal) for rewritten and for perturbed expressions."""
     for _ in range(200):
-        gold = draw_expression(rng, rng.randint(1, 3))
-        for other in (gold, mistaken(rng, gold)):
+        reference = draw_expression(rng, rng.randint(1, 3))
+        for other in (reference, perturb(rng, reference)):
             answer = rng.choice(REWRITES)(other)
             if not answer.has(sympy.zoo, sympy.nan):
-                yield latex(gold), latex(answer, order=rng.choice(["lex", "rev-lex"])), are_equal(gold, answer)
+                yield (
+                    latex(reference),
+                    latex(answer, order=rng.choice(["lex", "rev-lex"])),
+                    are_equal(reference, answer),
+                )
 
 
 def draw_intervals(rng):
@@ -64,28 +69,31 @@ def draw_intervals(rng):
 
 def as_inequalities(intervals):
     def inequality(interval):
-        low = f"{latex(interval.start)} {'<' if interval.left_open else '≤'} " * (interval.start != -oo)
-        high = f" {'<' if interval.right_open else '≤'} {latex(interval.end)}" * (interval.end != oo)
+        low = "" if interval.start == -oo else f"{latex(interval.start)} {'<' if interval.left_open else '≤'} "
+        high = "" if interval.end == oo else f" {'<' if interval.right_open else '≤'} {latex(interval.end)}"
         return f"{low}x{high}"
 
     return r" \text{ or } ".join(map(inequality, intervals))
 
 
-def set_pairs(rng):
+def draw_set_pairs(rng):
+    """Yield (reference answer, answer, whether they are equal) for unions of intervals in different notations."""
     notations = [
         as_inequalities,
         lambda intervals: rf"\{{x \mid {as_inequalities(intervals)}\}}",
         lambda intervals: r"x \in " + r" \cup ".join(map(latex, reversed(intervals))),
     ]
     for _ in range(150):
-        gold = draw_intervals(rng)
-        first = gold[0]
-        other_brackets = [Interval(first.start, first.end, rng.random() < 0.5, rng.random() < 0.5), *gold[1:]]
-        for answer in (gold, other_brackets, draw_intervals(rng)):
-            yield latex(sympy.Union(*gold)), rng.choice(notations)(answer), sympy.Union(*gold) == sympy.Union(*answer)
+        reference = draw_intervals(rng)
+        first = reference[0]
+        other_brackets = [Interval(first.start, first.end, rng.random() < 0.5, rng.random() < 0.5), *reference[1:]]
+        for answer in (reference, other_brackets, draw_intervals(rng)):
+            expected = sympy.Union(*reference)
+            yield latex(expected), rng.choice(notations)(answer), expected == sympy.Union(*answer)
 
 
-def condition_pairs(rng):
+def draw_condition_pairs(rng):
+    """Yield (reference answer, answer, whether they are equal) for solution sets and the conditions on x."""
     relations = [sympy.Lt, sympy.Le, sympy.Gt, sympy.Ge]
     for _ in range(60):
         distance = sympy.Abs(rng.choice([-2, 1, 3]) * X + rng.randint(-5, 5), evaluate=False)
@@ -94,16 +102,16 @@ def condition_pairs(rng):
         solved = {latex(condition): sympy.solveset(condition, X, sympy.Reals) for condition in conditions}
         excluded = sympy.Union(*draw_intervals(rng))
         solved[rf"x \notin {latex(excluded)}"] = sympy.Reals - excluded
-        for gold, answer in product(solved.values(), solved):
-            yield latex(gold), answer, gold == solved[answer]
+        for reference, answer in product(solved.values(), solved):
+            yield latex(reference), answer, reference == solved[answer]
 
 
-@pytest.mark.parametrize("draw_pairs", [expression_pairs, set_pairs, condition_pairs])
+@pytest.mark.parametrize("draw_pairs", [draw_expression_pairs, draw_set_pairs, draw_condition_pairs])
 def test_the_grader_agrees_with_sympy(draw_pairs):
     pairs = [pair for pair in draw_pairs(random.Random(0)) if pair[0] != pair[1]]
-    equal = [(gold, answer) for gold, answer, same in pairs if same]
-    unequal = [(gold, answer) for gold, answer, same in pairs if not same]
+    equal = [(reference, answer) for reference, answer, same in pairs if same]
+    unequal = [(reference, answer) for reference, answer, same in pairs if not same]
     assert min(len(equal), len(unequal)) > 100
-    assert [(gold, answer) for gold, answer in unequal if is_correct(gold, [answer])] == []
-    refused = [(gold, answer) for gold, answer in equal if not is_correct(gold, [answer])]
+    assert [(reference, answer) for reference, answer in unequal if is_correct(reference, [answer])] == []
+    refused = [(reference, answer) for reference, answer in equal if not is_correct(reference, [answer])]
     assert len(refused) <= len(equal) / 20, refused  # Some spellings, such as 3 - 1, are text on purpose.
