@@ -1,4 +1,4 @@
-"""Templates: what each role is asked, and how its tokens are read back."""
+"""Loads the prompt templates, builds each role's prompts, and parses its completions."""
 
 import re
 from datetime import date
@@ -28,14 +28,17 @@ from tango_fast.text.parsing import (
 from tango_fast.text.tokenizer import Tokenizer
 
 _SLOT = re.compile(r"\{(problem|solution|numbered_steps|step_count|\0system)\}")
-# In place of transformers' own, which reads the clock: it marks where the run's date goes.
-_CLOCK = "{% macro strftime_now(format) %}\ue000{{ format }}\ue001{% endmacro %}"
-_OPENS_THINKING = re.compile(rf"(?:{THINKING_OPENS})(?:<\|message\|>)?\Z")  # at the end of a prompt
-_SYSTEM = "{\0system}"  # a slot that no template file can hold by chance
+# This macro replaces transformers' strftime_now, which reads the clock. It marks where the run's date goes.
+_DATE = "{% macro strftime_now(format) %}\ue000{{ format }}\ue001{% endmacro %}"
+_OPENS_THINKING = re.compile(rf"(?:{THINKING_OPENS})(?:<\|message\|>)?\Z")  # This matches at the prompt's end.
+_SYSTEM_SLOT = "{\0system}"  # No template file can hold this slot by chance.
 
 
 def read_template(role: Role, source: str, style: StepStyle) -> str:
-    """A template's text. Only its slots are special; all other braces are text."""
+    """Return the text of a built-in template or a template file, after checking that it has the right slots.
+
+    An empty `source` selects the role's default for the step style. Braces that are not a slot are plain text.
+    """
     source = source or BUILTIN + ("math" if role == "verifier" or style == "tags" else "paragraphs")
     builtin = Path(__file__).with_name("templates") / f"{source.removeprefix(BUILTIN)}-{role}.txt"
     with open_text(builtin if source.startswith(BUILTIN) else Path(source)) as file:
@@ -51,6 +54,7 @@ def read_template(role: Role, source: str, style: StepStyle) -> str:
 
 
 def load_template(config: Config, role: Role) -> str:
+    """Return the text of the template that the config selects for a role."""
     source = config.roles[role].template
     if role == "verifier" and config.scorer.template:
         source = source or BUILTIN + config.scorer.template
@@ -58,30 +62,61 @@ def load_template(config: Config, role: Role) -> str:
 
 
 def prompt_text(config: Config, role: Role, question: str, solution: str) -> str:
-    """For a model whose tokenizer is elsewhere."""
-    values = {"problem": question, **_as_shown(solution, config.generator.step_style)}
+    """Return a role's prompt as text, without a chat format, for a remote model that tokenizes it itself."""
+    values = {"problem": question, **_verifier_slots(solution, config.generator.step_style)}
     return _SLOT.sub(lambda slot: values[slot[1]], load_template(config, role))
 
 
-def _as_shown(solution: str, style: StepStyle) -> dict[str, str]:
-    """The verifier's slots."""
+def _verifier_slots(solution: str, style: StepStyle) -> dict[str, str]:
+    """Return the values of the template slots that show a solution to the verifier."""
     steps = solution_steps(solution, style)
-    if style != "tags":  # show it where we cut
+    if style != "tags":  # Tag the steps, so that the verifier sees where they were split.
         solution = "\n".join(f"<step>{step.body}</step>" for step in steps)
     else:
-        solution = _without_thinking(solution, style)
-    numbered = "\n".join(f"Step {n}: {step.body.strip()}" for n, step in enumerate(steps, 1))
+        solution = _strip_thinking(solution, style)
+    numbered = "\n".join(f"Step {number}: {step.body.strip()}" for number, step in enumerate(steps, 1))
     return {"solution": solution, "numbered_steps": numbered, "step_count": str(len(steps))}
 
 
-def _without_thinking(solution: str, style: StepStyle) -> str:
+def _strip_thinking(solution: str, style: StepStyle) -> str:
+    """Return the part of a solution that is judged, without its thinking or any run-on after its answer."""
     solution = without_run_on(solution)
     start = solution_start(solution, style)
     return solution[start:].lstrip() if start else solution
 
 
+def _apply_chat_template(
+    config: Config, role: Role, tokenizer: PreTrainedTokenizerFast, text: str, is_reward_model: bool
+) -> str:
+    """Wrap a template in the model's chat format. A reward model gets the solution as the assistant's message.
+
+    The slots are filled afterwards, so no question, solution or system prompt ever passes through Jinja.
+    """
+    settings = config.roles[role]
+    if not tokenizer.chat_template:
+        raise InputError(f"{role}.chat = true, but {settings.model} has no chat template: set it to false")
+    messages = [{"role": "system", "content": _SYSTEM_SLOT}] if settings.system_prompt else []
+    messages.append({"role": "user", "content": text.rstrip() if is_reward_model else text})
+    if is_reward_model:
+        messages.append({"role": "assistant", "content": "{solution}"})
+    day = date.fromisoformat(config.run.date) if config.run.date else date.today()
+    options = settings.chat_arguments | {"tokenize": False, "add_generation_prompt": not is_reward_model}
+    try:
+        text = tokenizer.apply_chat_template(messages, chat_template=_DATE + tokenizer.get_chat_template(), **options)
+    except (TemplateError, TypeError, ValueError) as error:
+        raise InputError(
+            f"the {role}'s chat template failed ({first_line(error)}): check system_prompt and chat_arguments"
+        ) from None
+    if settings.system_prompt and _SYSTEM_SLOT not in text:
+        raise InputError(f"the {role}'s chat template drops system messages: put {role}.system_prompt in its template")
+    return re.sub("\ue000(.*?)\ue001", lambda match: day.strftime(match[1]), text)
+
+
 class Prompter:
-    """One role's template and tokenizer."""
+    """Builds one role's prompts as tokens, and parses that role's completions.
+
+    `rendered` is the role's template in its chat format, if it uses one, with the slots still unfilled.
+    """
 
     def __init__(
         self, config: Config, role: Role, tokenizer: PreTrainedTokenizerFast, stop_ids: tuple[int, ...]
@@ -90,90 +125,84 @@ class Prompter:
         self.tokenizer = Tokenizer(tokenizer, stop_ids)
         self._style = config.generator.step_style
         self._chat = settings.chat
-        self._limit = settings.max_length
+        self._max_length = settings.max_length
         text = load_template(config, role)
-        scores = role == "verifier" and (config.scorer.scalar_head or config.scorer.step_head)
-        if scores and "{numbered_steps}" in text:
+        is_reward_model = role == "verifier" and (config.scorer.scalar_head or config.scorer.step_head)
+        if is_reward_model and "{numbered_steps}" in text:
             raise InputError("a reward model's verifier.template ends with {solution}: remove {numbered_steps}")
-        if scores:  # it is read at the solution's last token, so nothing follows that
+        if is_reward_model:  # The score is read at the solution's last token, so nothing may follow it.
             text = text[: text.rindex("{solution}")]
         if settings.chat:
-            if not tokenizer.chat_template:
-                raise InputError(f"{role}.chat = true, but {settings.model} has no chat template: set it to false")
-            # The slots are filled afterwards, so no question or solution ever passes through Jinja.
-            messages = [{"role": "system", "content": _SYSTEM}] if settings.system_prompt else []
-            messages.append({"role": "user", "content": text.rstrip() if scores else text})
-            messages += [{"role": "assistant", "content": "{solution}"}] if scores else []
-            day = date.fromisoformat(config.run.date) if config.run.date else date.today()
-            arguments = settings.chat_arguments | {"tokenize": False, "add_generation_prompt": not scores}
-            try:
-                text = tokenizer.apply_chat_template(
-                    messages, chat_template=_CLOCK + tokenizer.get_chat_template(), **arguments
-                )
-            except (TemplateError, TypeError, ValueError) as error:
-                raise InputError(
-                    f"the {role}'s chat template failed ({first_line(error)}): check system_prompt and chat_arguments"
-                ) from None
-            text = re.sub("\ue000(.*?)\ue001", lambda found: day.strftime(found[1]), text)
-            if settings.system_prompt and _SYSTEM not in text:
-                raise InputError(
-                    f"the {role}'s chat template drops system messages: put {role}.system_prompt in its template"
-                )
-        elif scores:
+            text = _apply_chat_template(config, role, tokenizer, text, is_reward_model)
+        elif is_reward_model:
             text += "{solution}"
         self.rendered = text
-        if scores and config.scorer.step_head:  # `ask_to_score_steps` adds them
+        if is_reward_model and config.scorer.step_head:  # `ask_to_score_steps` appends the steps.
             text = text[: text.rindex("{solution}")]
         self._system = settings.system_prompt
-        self._pieces = _SLOT.split(text)  # fixed text and slots, in turn
+        self._pieces = _SLOT.split(text)  # Fixed text alternates with the names of slots.
         opening = _OPENS_THINKING.search(text.rstrip())
-        self._opening = opening[0] if opening else ""
+        self._thinking_prefix = opening[0] if opening else ""
 
     def read(self, completion: Completion) -> str:
-        """Its text, with any thinking between both its tags."""
-        return self._opening + self.tokenizer.decode(completion.tokens)
+        """Return a completion's text. If the prompt ends in a tag that opens the thinking, that tag is prepended."""
+        return self._thinking_prefix + self.tokenizer.decode(completion.tokens)
 
-    def _fill(self, **values: str) -> Tokens:
-        values[_SYSTEM[1:-1]] = self._system
-        pieces = [values[piece] if place % 2 else piece for place, piece in enumerate(self._pieces)]
-        size = 8 * self._limit  # characters. A prompt far over the limit is only measured, so its start will do.
-        while True:  # a chat template brings its own BOS
+    def _tokenize(self, **values: str) -> Tokens:
+        """Fill the template's slots and return the tokens.
+
+        A prompt far over `max_length` is needed only for its length, so only its start is encoded.
+        """
+        values[_SYSTEM_SLOT[1:-1]] = self._system
+        pieces = [values[piece] if index % 2 else piece for index, piece in enumerate(self._pieces)]
+        size = 8 * self._max_length  # Each piece is truncated to this many characters.
+        while True:
+            # A chat template adds its own BOS token.
             tokens = self.tokenizer.encode([piece[:size] for piece in pieces], add_bos=not self._chat)
-            if size >= max(map(len, pieces)) or len(tokens) > 2 * self._limit:
+            if size >= max(map(len, pieces)) or len(tokens) > 2 * self._max_length:
                 return tokens
             size *= 4
 
     def ask_to_solve(self, question: str) -> Tokens:
-        return self._fill(problem=question)
+        """Return the tokens of the prompt that asks for a solution to a question."""
+        return self._tokenize(problem=question)
 
     def ask_to_verify(self, question: str, solution: str) -> Tokens:
-        return self._fill(problem=question, **_as_shown(solution, self._style))
+        """Return the tokens of the prompt that asks for a verification of a solution."""
+        return self._tokenize(problem=question, **_verifier_slots(solution, self._style))
 
     def as_response(self, text: str) -> Tokens:
-        """The tokens that the model would have sampled for this text."""
-        return self.tokenizer.encode(["", text.removeprefix(self._opening)])
+        """Return the tokens that the model would have sampled to produce this response."""
+        return self.tokenizer.encode(["", text.removeprefix(self._thinking_prefix)])
 
     def ask_to_score(self, question: str, solution: str) -> Tokens:
+        """Return the tokens that an outcome reward model scores: the prompt, which ends with the solution."""
         count = len(solution_steps(solution, self._style))
-        return self._fill(problem=question, solution=_without_thinking(solution, self._style), step_count=str(count))
+        return self._tokenize(problem=question, solution=_strip_thinking(solution, self._style), step_count=str(count))
 
     def ask_to_score_steps(self, question: str, solution: str, separator: str) -> list[Tokens]:
-        """The prompt, and then each step with its separator. They are encoded apart, as TRL trains a PRM."""
+        """Return the tokens that a process reward model scores: the prompt, then each step with its separator.
+
+        The parts are encoded separately, as they are when TRL trains a PRM.
+        """
         steps = step_texts(solution, self._style)
         ending = self.tokenizer.encode([separator])
-        prompt = self._fill(problem=question, solution="", step_count=str(len(steps)))
+        prompt = self._tokenize(problem=question, solution="", step_count=str(len(steps)))
         return [prompt, *(np.append(self.tokenizer.encode(["", step]), ending) for step in steps)]
 
     def read_solution(self, completion: Completion, cut: str | None = None) -> Solution:
-        """`cut` is its text, as the user's function has cut it."""
+        """Parse a completion into a solution, with the last token of each step and the format score.
+
+        `cut` is the completion's text after the user's function has split it into steps, if there is such a function.
+        """
         text = self.read(completion) if cut is None else cut
-        opened = len(self._opening)
-        ends = [max(0, step.end - opened) for step in solution_steps(text, self._style)]
-        step_ends = self.tokenizer.locate(completion.tokens, text[opened:], ends)
+        prefix_length = len(self._thinking_prefix)
+        ends = [max(0, step.end - prefix_length) for step in solution_steps(text, self._style)]
+        step_ends = self.tokenizer.locate(completion.tokens, text[prefix_length:], ends)
         return Solution(completion, text, step_ends, solution_format(text, self._style))
 
     def stop_to_continue_to(self, request: Request, completion: Completion) -> str:
-        """Return the next stop text for a verification that was stopped before it had judged its steps, or else ""."""
+        """Return the next stop string for a verification that stopped before judging its steps, or "" if it is done."""
         if len(completion.tokens) == request.max_tokens or completion.tokens[-1] in self.tokenizer.stop_ids:
             return ""
         text = self.read(completion)
@@ -183,5 +212,6 @@ class Prompter:
         return STEP_JUDGEMENTS_END if any(blocks(text, "final_verification", start)) else VERIFICATION_END
 
     def read_verification(self, completion: Completion, solution: Solution) -> Verification:
+        """Parse a completion into a verification of the solution, with its verdict."""
         text = self.read(completion)
         return Verification(completion, text, read_verdict(text, len(solution.step_ends), solution.format_score))

@@ -1,4 +1,4 @@
-"""Between one model's tokens and text."""
+"""Converts between text and one model's tokens."""
 
 import re
 from bisect import bisect_left
@@ -15,9 +15,12 @@ from tango_fast.records import Tokens
 
 
 class Tokenizer:
+    """A thread-safe tokenizer that keeps special tokens out of user content and maps text offsets to tokens."""
+
     def __init__(self, tokenizer: PreTrainedTokenizerFast, stop_ids: Sequence[int]) -> None:
         self.stop_ids = tuple(stop_ids)
-        # Two private copies, so that no call changes a setting under another thread.
+        # `_markup` recognises special tokens and `_literal` encodes them as plain text. They are separate copies, so
+        # that no call changes a setting while another thread is encoding.
         self._markup, self._literal = (
             tokenizers.Tokenizer.from_str(tokenizer.backend_tokenizer.to_str()) for _ in range(2)
         )
@@ -25,80 +28,82 @@ class Tokenizer:
             copy.no_truncation()
             copy.no_padding()
         self._literal.encode_special_tokens = True
-        probe = self._markup.encode("a")  # what a tokenizer appends, as an EOS, would end a prompt
+        # Keep only the tokens that the tokenizer prepends. One that it appends, such as an EOS, would end a prompt.
+        probe = self._markup.encode("a")
         self._bos: list[int] = probe.ids[: [*probe.special_tokens_mask, 0].index(0)]
-        controls = [token.content for token in self._markup.get_added_tokens_decoder().values() if token.special]
-        self._controls = re.compile("|".join(map(re.escape, controls)) or "(?!)")
+        special_tokens = [token.content for token in self._markup.get_added_tokens_decoder().values() if token.special]
+        self._special_tokens = re.compile("|".join(map(re.escape, special_tokens)) or "(?!)")
         # With any other decoder, a token's text may depend on what follows it.
-        self._appends = isinstance(self._markup.decoder, decoders.ByteLevel | decoders.Metaspace | decoders.Sequence)
+        self._is_stable = isinstance(self._markup.decoder, decoders.ByteLevel | decoders.Metaspace | decoders.Sequence)
         self._pieces: dict[int, str] = {}
 
     def vocabulary(self) -> dict[str, int]:
         return self._markup.get_vocab()
 
     def encode(self, pieces: Sequence[str], *, add_bos: bool = False) -> Tokens:
-        """Encode markup and content in turn: `[markup, content, markup, …]`.
+        """Encode pieces that alternate between markup and content: `[markup, content, markup, …]`.
 
-        A control token spelt out in content, such as `<|im_end|>` in a question, stays plain text.
+        A special token spelt out in content, such as `<|im_end|>` in a question, stays plain text.
         """
-        if not any(self._controls.search(content) for content in pieces[1::2]):
+        if not any(self._special_tokens.search(content) for content in pieces[1::2]):
             pieces = ["".join(pieces)]
-        ids = self._bos * add_bos
-        for place, piece in enumerate(pieces):
-            tokenizer = self._literal if place % 2 else self._markup
+        ids = list(self._bos) if add_bos else []
+        for index, piece in enumerate(pieces):
+            tokenizer = self._literal if index % 2 else self._markup
             ids += tokenizer.encode(piece, add_special_tokens=False).ids
         return np.array(ids, np.int32)
 
     def decode(self, tokens: Tokens) -> str:
-        """The text without its final stop token. An id that the tokenizer lacks adds nothing."""
+        """Return the text of the tokens, without a final stop token. An id that the tokenizer lacks adds nothing."""
         ids = tokens.tolist()
         return self._decode(ids[:-1] if ids and ids[-1] in self.stop_ids else ids)
 
     def locate(self, tokens: Tokens, text: str, ends: Sequence[int]) -> tuple[int, ...]:
-        """For each rising character offset, the index of the token that completes `text[:end]`.
+        """Return, for each ascending character offset in `ends`, the index of the token that completes `text[:end]`.
 
-        It searches the prefixes of the sampled ids, so it holds for any split, even inside a character.
+        This searches the prefixes of the sampled ids, so it is right however they split the text, even in a character.
         """
         ids = tokens.tolist()
-        lengths = self._prefix_lengths(ids[:-1], text) if ends and self._appends else {}
+        lengths = self._measure_prefixes(ids[:-1], text) if ends and self._is_stable else {}
 
         def covers(prefix: str, last: int) -> bool:
             if last in lengths:
                 return lengths[last] >= len(prefix)
             return self._decode(ids[: last + 1]).startswith(prefix)
 
-        found = [0]
+        indices = [0]
         for end in ends:
-            found.append(bisect_left(range(len(ids) - 1), True, lo=found[-1], key=partial(covers, text[:end])))
-        return tuple(found[1:])
+            indices.append(bisect_left(range(len(ids) - 1), True, lo=indices[-1], key=partial(covers, text[:end])))
+        return tuple(indices[1:])
 
-    def _prefix_lengths(self, ids: list[int], text: str) -> dict[int, int]:
-        """How much of the text `ids[: last + 1]` spell, for each `last` whose token is whole characters.
+    def _measure_prefixes(self, ids: list[int], text: str) -> dict[int, int]:
+        """Map each index `last` whose token holds complete characters to the length of the text of `ids[: last + 1]`.
 
-        Empty where the tokens' pieces do not add up to the text, as when a decoder rewrites what came before.
+        The result is empty if the tokens' pieces do not add up to the text, as when a decoder rewrites earlier output.
         """
-        lasts = [place for place, token in enumerate(ids) if self._piece(token)]
+        indices = [index for index, token in enumerate(ids) if self._decode_piece(token)]
         pieces = []
         previous = -1
-        for last in lasts:
-            if previous < 0:  # a decoder may strip the first token's space
+        for last in indices:
+            if previous < 0:  # A decoder may strip the first token's space.
                 pieces.append(self._decode(ids[: last + 1]))
-            elif previous < last - 1:  # parts of characters lie between
-                pieces.append(self._added(ids[previous], ids[previous + 1 : last + 1]))
+            elif previous < last - 1:  # The tokens in between hold parts of characters.
+                pieces.append(self._decode_after(ids[previous], ids[previous + 1 : last + 1]))
             else:
                 pieces.append(self._pieces[ids[last]])
             previous = last
         if not text.startswith("".join(pieces)):
             return {}
-        return dict(zip(lasts, accumulate(map(len, pieces)), strict=True))
+        return dict(zip(indices, accumulate(map(len, pieces)), strict=True))
 
-    def _piece(self, token: int) -> str:
-        """What it adds in the middle of a text; nothing if it holds part of a character."""
+    def _decode_piece(self, token: int) -> str:
+        """Return the text that a token adds in the middle of a text, or "" if it holds part of a character."""
         if token not in self._pieces:
-            self._pieces[token] = "" if "\ufffd" in self._decode([token]) else self._added(token, [token])
+            self._pieces[token] = "" if "\ufffd" in self._decode([token]) else self._decode_after(token, [token])
         return self._pieces[token]
 
-    def _added(self, before: int, ids: list[int]) -> str:
+    def _decode_after(self, before: int, ids: list[int]) -> str:
+        """Return the text that `ids` add when they follow the token `before`."""
         return self._decode([before, *ids])[len(self._decode([before])) :]
 
     def _decode(self, ids: list[int]) -> str:
