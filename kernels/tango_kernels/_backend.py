@@ -1,4 +1,4 @@
-"""Which form of a kernel runs, how torch sees it, and the argument checks that all kernels share."""
+"""Backend selection, operator registration and the argument checks that all kernels share."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -13,16 +13,20 @@ Backend = Literal["torch", "triton"]
 _INTERPRETED = triton.knobs.runtime.interpret
 
 
-def uses_triton(backend: Backend | None, like: Tensor) -> bool:
+def uses_triton(backend: Backend | None, tensor: Tensor) -> bool:
+    """Return whether to run the Triton kernel. A `backend` of None chooses Triton for a CUDA tensor."""
     if backend not in (None, "torch", "triton"):
         raise ValueError(f"backend is {backend!r}: use 'torch', 'triton' or None")
-    if backend == "triton" and not like.is_cuda and not _INTERPRETED:
+    if backend == "triton" and not tensor.is_cuda and not _INTERPRETED:
         raise ValueError("backend 'triton' needs CUDA tensors, or TRITON_INTERPRET=1 set before import")
-    return like.is_cuda if backend is None else backend == "triton"
+    return tensor.is_cuda if backend is None else backend == "triton"
 
 
 def check_vectors(shape: Sequence[int], like: Tensor, **vectors: Tensor | None) -> None:
-    """A Triton kernel would read past the end of a short vector without complaint."""
+    """Raise a ValueError unless each vector is None, or has this shape and is on the device of `like`.
+
+    A Triton kernel would silently read past the end of a short vector.
+    """
     for name, vector in vectors.items():
         if vector is not None and (vector.shape != shape or vector.device != like.device):
             raise ValueError(
@@ -30,16 +34,18 @@ def check_vectors(shape: Sequence[int], like: Tensor, **vectors: Tensor | None) 
             )
 
 
-def operator(
+def register(
     name: str,
     function: Callable[..., Any],
     fake: Callable[..., Any],
     save: Callable[..., None] | None = None,
     backward: Callable[..., Any] | None = None,
 ) -> Callable[..., Any]:
-    """Registers `torch.ops.tango.NAME`, which a compiled graph calls.
+    """Register `function` as `torch.ops.tango.<name>`, and return a callable that runs it, compiled or eagerly.
 
-    Eager calls go round it, since an operator would hide its matmuls and buffers from FLOP and memory counters.
+    `fake` gives the output shapes for tracing. `save` and `backward` make the operator differentiable. Only a compiled
+    graph calls the registered operator. Eager calls bypass it, since it would hide its matmuls and buffers from FLOP
+    and memory counters.
     """
     registered = torch.library.custom_op(f"tango::{name}", function, mutates_args=())
     registered.register_fake(fake)

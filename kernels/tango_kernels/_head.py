@@ -1,4 +1,4 @@
-"""The language-model head, a chunk of rows at a time, and the softmax maths of one row.
+"""The chunked language-model head, and the softmax statistics and gradient of a row of logits, in torch and Triton.
 
 Shapes: hidden [N, H], weight [V, H], bias [V], tokens [N]. For a row with z = logit_scale · logits / temperature,
 or with a soft cap z = softcap · tanh(logit_scale · logits / softcap) / temperature, p = softmax(z) and sampled token y:
@@ -21,21 +21,22 @@ from tango_kernels._backend import check_vectors
 from tango_kernels._tuning import tuning
 
 IGNORED = tl.constexpr(-100)
-# A logit of -inf counts as this. Being finite, it gives 0 when multiplied by its probability.
-LOWEST = tl.constexpr(-1e30)
+# A logit of -inf is clamped to this finite value, so that multiplying it by its probability gives 0 and not NaN.
+MIN_LOGIT = tl.constexpr(-1e30)
 CPU_CHUNK_LOGITS = 1 << 23
-# The torch form's temporaries are as large as its input, so it walks a chunk in slices that stay in cache.
+# The torch backend's temporaries are as large as its input, so it processes a chunk in slices that stay in cache.
 CPU_SLICE_LOGITS = 1 << 18
 
 
 class Scaling(NamedTuple):
-    """z = logits / divisor, or with a bound, z = bound · tanh(logits / divisor / bound)."""
+    """The scaling of logits: z = logits / divisor, or with a bound, z = bound · tanh(logits / divisor / bound)."""
 
     divisor: float
     bound: float | None
 
     @staticmethod
-    def of(temperature: float, logit_scale: float, softcap: float | None) -> "Scaling":
+    def from_settings(temperature: float, logit_scale: float, softcap: float | None) -> "Scaling":
+        """Check that the settings are positive, and fold them into one divisor and one bound."""
         for name, value in {"temperature": temperature, "logit_scale": logit_scale, "softcap": softcap}.items():
             if value is not None and not value > 0:
                 raise ValueError(f"{name} is {value}: it must be above 0")
@@ -43,16 +44,17 @@ class Scaling(NamedTuple):
 
     @property
     def kernel_arguments(self) -> tuple[float, float | None]:
-        """Triton compiles a bound of None away."""
+        """The kernels' `inv_temperature` and `bound`. With a bound of None, Triton compiles the soft cap away."""
         return 1 / self.divisor, self.bound
 
 
 def needs_gradients(*tensors: Tensor | None) -> list[bool]:
+    """Return, for each tensor, whether autograd will ask for its gradient."""
     return [torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in tensors]
 
 
-def as_rows(hidden: Tensor, weight: Tensor, bias: Tensor | None, tokens: Tensor) -> tuple[Tensor, Tensor]:
-    """Checks a call's tensors. Returns hidden [N, H], in the type that the matmuls take, and tokens [N]."""
+def flatten_inputs(hidden: Tensor, weight: Tensor, bias: Tensor | None, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """Validate a call's tensors, and return hidden [N, H] in the dtype of the matmuls and tokens [N] in int64."""
     if any(hasattr(tensor, "full_tensor") for tensor in (hidden, weight, bias)):
         raise ValueError(
             "a DTensor was given: under FSDP2, call this inside the forward of the module that holds the head; "
@@ -75,17 +77,19 @@ def as_rows(hidden: Tensor, weight: Tensor, bias: Tensor | None, tokens: Tensor)
     return hidden.flatten(0, -2), tokens.long().flatten().contiguous()
 
 
-def wide(dtype: torch.dtype) -> torch.dtype:
+def at_least_fp32(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
 def per_row(hidden: Tensor, count: int) -> list[Tensor]:
-    return [hidden.new_empty(hidden.shape[0], dtype=wide(hidden.dtype)) for _ in range(count)]
+    """Allocate `count` uninitialised vectors with one element for each row of `hidden`, in at least fp32."""
+    return [hidden.new_empty(hidden.shape[0], dtype=at_least_fp32(hidden.dtype)) for _ in range(count)]
 
 
-def logit_chunks(
+def iter_logit_chunks(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, chunk_rows: int | None
 ) -> Iterator[tuple[slice, Tensor]]:
+    """Yield the slice of rows and the logits of each chunk. Each chunk overwrites the buffer of the one before."""
     if chunk_rows is None:
         chunk_rows = tuning().rows if hidden.is_cuda else max(128, CPU_CHUNK_LOGITS // len(weight))
     if chunk_rows < 1:
@@ -101,9 +105,9 @@ def logit_chunks(
 
 
 class HeadGradients:
-    """Collects dX, dW and the bias's from each chunk's logit gradient, the last two in fp32.
+    """Accumulates the gradients of hidden, weight and bias from each chunk's logit gradient, the last two in fp32.
 
-    One that is not wanted is empty, since an operator cannot return None.
+    `wanted` has a flag for each of the three. An unwanted gradient is empty, since an operator cannot return None.
     """
 
     def __init__(self, hidden: Tensor, weight: Tensor, wanted: Sequence[bool]) -> None:
@@ -111,10 +115,11 @@ class HeadGradients:
         self._weight = weight
         self._wanted = wanted
         self.hidden = hidden.new_empty(hidden.shape if wanted[0] else 0)
-        self.weight = weight.new_empty(weight.shape if wanted[1] else 0, dtype=wide(hidden.dtype))
+        self.weight = weight.new_empty(weight.shape if wanted[1] else 0, dtype=at_least_fp32(hidden.dtype))
         self.bias = self.weight.new_zeros(weight.shape[0] if wanted[2] else 0)
 
     def add(self, rows: slice, grad_logits: Tensor) -> None:
+        """Add the contribution of one chunk of rows. The chunk that starts at row 0 must come first."""
         if self._wanted[0]:
             torch.mm(grad_logits, self._weight, out=self.hidden[rows])
         if self._wanted[2]:
@@ -124,21 +129,23 @@ class HeadGradients:
         total = self.weight
         left = grad_logits.T
         right = self._hidden[rows]
-        beta = int(rows.start > 0)  # the first chunk overwrites it
+        beta = int(rows.start > 0)  # The first chunk overwrites the uninitialised total.
         if not total.is_cpu and left.dtype != total.dtype:
             torch.addmm(total, left, right, out_dtype=total.dtype, beta=beta, out=total)
-        else:  # out_dtype has no CPU kernel
+        else:  # `out_dtype` has no CPU kernel.
             total.addmm_(left.to(total.dtype), right.to(total.dtype), beta=beta)
 
     def totals(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the gradients of hidden, weight and bias."""
         return self.hidden, self.weight if self._hidden.shape[0] else self.weight.zero_(), self.bias
 
 
-def _scaled_slices(logits: Tensor, scaling: Scaling) -> Iterator[tuple[slice, Tensor]]:
+def _iter_scaled_slices(logits: Tensor, scaling: Scaling) -> Iterator[tuple[slice, Tensor]]:
+    """Yield each slice of a chunk's rows with its scaled logits z, in at least fp32."""
     step = max(1, CPU_SLICE_LOGITS // logits.shape[1]) if logits.is_cpu else 512
     for start in range(0, len(logits), step):
         rows = slice(start, start + step)
-        z = logits[rows].to(wide(logits.dtype))
+        z = logits[rows].to(at_least_fp32(logits.dtype))
         if scaling.divisor != 1:
             z = z / scaling.divisor
         if scaling.bound:
@@ -147,11 +154,12 @@ def _scaled_slices(logits: Tensor, scaling: Scaling) -> Iterator[tuple[slice, Te
 
 
 def torch_statistics(logits: Tensor, tokens: Tensor, scaling: Scaling) -> tuple[Tensor, Tensor]:
+    """Return each row's log-prob of its token and its entropy. Both are 0 for an ignored token."""
     logp, entropy = per_row(logits, 2)
     ignored = tokens == IGNORED.value
     columns = tokens.masked_fill(ignored, 0)[:, None]
-    for rows, z in _scaled_slices(logits, scaling):
-        shifted = (z - z.amax(-1, keepdim=True)).clamp_(min=LOWEST.value)
+    for rows, z in _iter_scaled_slices(logits, scaling):
+        shifted = (z - z.amax(-1, keepdim=True)).clamp_(min=MIN_LOGIT.value)
         e = shifted.exp()
         total = e.sum(-1)
         logp[rows] = shifted.gather(1, columns[rows])[:, 0] - total.log()
@@ -162,13 +170,14 @@ def torch_statistics(logits: Tensor, tokens: Tensor, scaling: Scaling) -> tuple[
 def torch_gradient(
     logits: Tensor, tokens: Tensor, scaling: Scaling, entropy: Tensor, d_logp: Tensor, d_entropy: Tensor
 ) -> None:
+    """Overwrite the logits with their gradient, given the gradients of each row's log-prob and entropy."""
     ignored = tokens == IGNORED.value
     columns = tokens.masked_fill(ignored, 0)[:, None]
     d_logp = d_logp.masked_fill(ignored, 0)[:, None] / scaling.divisor
     d_entropy = d_entropy.masked_fill(ignored, 0)[:, None] / scaling.divisor
     offset = -d_logp - d_entropy * entropy[:, None]
-    for rows, z in _scaled_slices(logits, scaling):
-        log_p = z.log_softmax(-1).clamp_(min=LOWEST.value)
+    for rows, z in _iter_scaled_slices(logits, scaling):
+        log_p = z.log_softmax(-1).clamp_(min=MIN_LOGIT.value)
         p = log_p.exp()
         grad = log_p.mul_(-d_entropy[rows]).add_(offset[rows]).mul_(p)
         grad.scatter_add_(1, columns[rows], d_logp[rows])
@@ -178,37 +187,37 @@ def torch_gradient(
 
 
 @triton.jit
-def _scaled(logits: tl.tensor, inv_temperature: tl.tensor, bound: tl.tensor) -> tl.tensor:
+def _scale_logits(logits: tl.tensor, inv_temperature: tl.tensor, bound: tl.tensor) -> tl.tensor:
     z = logits.to(tl.float32) * inv_temperature
     if bound is not None:
-        z = bound * (2 * tl.sigmoid(z * (2 / bound)) - 1)  # tanh, which only libdevice has
-    return tl.maximum(z, LOWEST, propagate_nan=tl.PropagateNan.ALL)
+        z = bound * (2 * tl.sigmoid(z * (2 / bound)) - 1)  # This computes tanh, which only libdevice provides.
+    return tl.maximum(z, MIN_LOGIT, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
 def row_statistics(
     row: tl.tensor, token: tl.tensor, inv_temperature: tl.tensor, bound: tl.tensor, V: tl.constexpr, BLOCK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """One online-softmax pass: returns logp, entropy and log-sum-exp. A token outside V gives NaN."""
-    known = (token >= 0) & (token < V)
-    chosen = _scaled(tl.load(row + token, mask=known, other=0.0), inv_temperature, bound)
-    top = tl.full([], LOWEST, tl.float32)
-    mass = tl.zeros([BLOCK], tl.float32)  # sum of exp(z - top)
-    moment = tl.zeros([BLOCK], tl.float32)  # sum of exp(z - top) · (z - top)
+    """Return a row's log-prob, entropy and log-sum-exp from one online-softmax pass. A token outside V gives NaN."""
+    in_vocab = (token >= 0) & (token < V)
+    chosen = _scale_logits(tl.load(row + token, mask=in_vocab, other=0.0), inv_temperature, bound)
+    row_max = tl.full([], MIN_LOGIT, tl.float32)
+    mass = tl.zeros([BLOCK], tl.float32)  # This accumulates exp(z - row_max).
+    moment = tl.zeros([BLOCK], tl.float32)  # This accumulates exp(z - row_max) · (z - row_max).
     for start in range(0, V, BLOCK):
         columns = start + tl.arange(0, BLOCK)
-        z = _scaled(tl.load(row + columns, mask=columns < V, other=0.0), inv_temperature, bound)
-        z = tl.where(columns < V, z, LOWEST)
-        new_top = tl.maximum(top, tl.max(z, 0))
-        shrink = tl.exp(top - new_top)
-        e = tl.exp(z - new_top)
-        moment = (moment + mass * (top - new_top)) * shrink + e * (z - new_top)
-        mass = mass * shrink + e
-        top = new_top
+        z = _scale_logits(tl.load(row + columns, mask=columns < V, other=0.0), inv_temperature, bound)
+        z = tl.where(columns < V, z, MIN_LOGIT)
+        new_max = tl.maximum(row_max, tl.max(z, 0))
+        rescale = tl.exp(row_max - new_max)
+        e = tl.exp(z - new_max)
+        moment = (moment + mass * (row_max - new_max)) * rescale + e * (z - new_max)
+        mass = mass * rescale + e
+        row_max = new_max
     total = tl.sum(mass, 0)
     log_total = tl.log(total)
-    logp = tl.where(known, chosen - top - log_total, float("nan"))
-    return logp, log_total - tl.sum(moment, 0) / total, top + log_total
+    logp = tl.where(in_vocab, chosen - row_max - log_total, float("nan"))
+    return logp, log_total - tl.sum(moment, 0) / total, row_max + log_total
 
 
 @triton.jit
@@ -224,10 +233,11 @@ def row_gradient(
     V: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Overwrite a row of logits with its gradient, given the gradients of its log-prob and entropy."""
     for start in range(0, V, BLOCK):
         columns = start + tl.arange(0, BLOCK)
-        z = _scaled(tl.load(row + columns, mask=columns < V, other=0.0), inv_temperature, bound)
-        log_p = tl.minimum(z - lse, 0.0, propagate_nan=tl.PropagateNan.ALL)  # masked lanes must not overflow
+        z = _scale_logits(tl.load(row + columns, mask=columns < V, other=0.0), inv_temperature, bound)
+        log_p = tl.minimum(z - lse, 0.0, propagate_nan=tl.PropagateNan.ALL)  # Masked lanes must not overflow.
         grad = -tl.exp(log_p) * (d_logp + d_entropy * (log_p + entropy))
         grad += tl.where(columns == token.to(tl.int32), d_logp, 0.0)
         if bound is not None:
@@ -237,7 +247,7 @@ def row_gradient(
 
 @triton.jit
 def clear_row(row: tl.tensor, V: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    """The gradient of an ignored token, which the matmuls still read."""
+    """Write zeros as the gradient of an ignored token's row, since the matmuls still read it."""
     for start in range(0, V, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         tl.store(row + columns, tl.zeros([BLOCK], tl.float32).to(row.dtype.element_ty), mask=columns < V)

@@ -7,14 +7,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tango_kernels._backend import Backend, operator, uses_triton
+from tango_kernels._backend import Backend, register, uses_triton
 from tango_kernels._head import (
     IGNORED,
     HeadGradients,
     Scaling,
-    as_rows,
     clear_row,
-    logit_chunks,
+    flatten_inputs,
+    iter_logit_chunks,
     per_row,
     row_gradient,
     row_statistics,
@@ -36,6 +36,7 @@ def logprobs_forward_kernel(
     V: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Store the log-prob, entropy and log-sum-exp of the logits. Each program handles one row."""
     i = tl.program_id(0).to(tl.int64)
     token = tl.load(tokens + i)
     logp = tl.zeros([], tl.float32)
@@ -61,6 +62,7 @@ def logprobs_backward_kernel(
     V: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Overwrite the logits with their gradient. Each program handles one row."""
     i = tl.program_id(0).to(tl.int64)
     token = tl.load(tokens + i)
     if token == IGNORED:
@@ -82,9 +84,10 @@ def _forward(
     chunk_rows: int | None,
     fused: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """Return each row's log-prob, entropy and log-sum-exp. Only the Triton (`fused`) backend fills in the last."""
     scaling = Scaling(divisor, bound)
     logp, entropy, lse = per_row(hidden, 3)
-    for rows, logits in logit_chunks(hidden, weight.to(hidden.dtype), bias, chunk_rows):
+    for rows, logits in iter_logit_chunks(hidden, weight.to(hidden.dtype), bias, chunk_rows):
         if fused:
             vectors = (vector[rows] for vector in (tokens, logp, entropy, lse))
             launch = row_launch(len(weight))
@@ -94,7 +97,7 @@ def _forward(
     return logp, entropy, lse if fused else lse.zero_()
 
 
-def _gradients(
+def _compute_gradients(
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -109,10 +112,11 @@ def _gradients(
     fused: bool,
     wanted: list[bool],
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """Recompute the logits a chunk at a time, and return the gradients of hidden, weight and bias."""
     scaling = Scaling(divisor, bound)
     weight = weight.to(hidden.dtype)
     gradients = HeadGradients(hidden, weight, wanted)
-    for rows, logits in logit_chunks(hidden, weight, bias, chunk_rows):
+    for rows, logits in iter_logit_chunks(hidden, weight, bias, chunk_rows):
         vectors = [vector[rows].contiguous() for vector in (entropy, d_logp, d_entropy)]
         if fused:
             logprobs_backward_kernel[(len(logits),)](
@@ -133,15 +137,15 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 
 def _backward(ctx: Any, d_logp: Tensor, d_entropy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     wanted = list(ctx.needs_input_grad[:3])
-    gradients: Any = _gradients if hasattr(ctx, "eager") else torch.ops.tango.token_logprobs_backward
-    found = gradients(*ctx.saved_tensors, d_logp, d_entropy, *ctx.settings, wanted)
-    return *(grad if asked else None for grad, asked in zip(found, wanted, strict=True)), *[None] * 5
+    compute: Any = _compute_gradients if hasattr(ctx, "eager") else torch.ops.tango.token_logprobs_backward
+    gradients = compute(*ctx.saved_tensors, d_logp, d_entropy, *ctx.settings, wanted)
+    return *(grad if is_wanted else None for grad, is_wanted in zip(gradients, wanted, strict=True)), *[None] * 5
 
 
-_operator = operator("token_logprobs", _forward, lambda hidden, *_: tuple(per_row(hidden, 3)), _save, _backward)
-operator(
+_operator = register("token_logprobs", _forward, lambda hidden, *_: tuple(per_row(hidden, 3)), _save, _backward)
+register(
     "token_logprobs_backward",
-    _gradients,
+    _compute_gradients,
     lambda hidden, weight, *rest: HeadGradients(hidden, weight, rest[-1]).totals(),
 )
 
@@ -163,7 +167,7 @@ def token_logprobs(
     Both are differentiable, and 0 at a token of -100. At most `chunk_rows` rows of logits exist at once; backward
     recomputes them.
     """
-    rows, targets = as_rows(hidden, weight, bias, tokens)
-    scaling = Scaling.of(temperature, logit_scale, softcap)
+    rows, targets = flatten_inputs(hidden, weight, bias, tokens)
+    scaling = Scaling.from_settings(temperature, logit_scale, softcap)
     logp, entropy, _ = _operator(rows, weight, bias, targets, *scaling, chunk_rows, uses_triton(backend, hidden))
     return logp.view(tokens.shape), entropy.view(tokens.shape)

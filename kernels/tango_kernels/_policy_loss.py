@@ -4,10 +4,11 @@ Per token, with ρ = exp(logp - old) and d = ref - logp:
 
     loss_weight · (policy_weight · c · max(-A·ρ, -A·clip(ρ, 1-ε, 1+ε')) + β·KL(d) - η·entropy)
 
-With a dual clip D, that max is at most -A·D where A < 0. CISPO has -A·min(ρ, 1+ε')·logp in its place, ρ a constant.
-c = min(exp(old - sampler), cap) is the truncated importance weight, a constant. Every weight is known
-before the call, so the forward pass turns each chunk of logits into its gradient and takes dX and dW
-at once: nothing is recomputed in backward.
+With a dual clip D, that max is at most -A·D where A < 0. CISPO replaces the max with -A·min(ρ, 1+ε')·logp, with no
+gradient through ρ. c = min(exp(old - sampler), cap) is the truncated importance weight, which has no gradient either.
+
+Every weight is known before the call, so the forward pass turns each chunk of logits into its gradient and computes dX
+and dW at once. The backward pass only scales them, and recomputes nothing.
 """
 
 from typing import Any, Literal, NamedTuple, get_args
@@ -17,40 +18,44 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tango_kernels._backend import Backend, check_vectors, operator, uses_triton
+from tango_kernels._backend import Backend, check_vectors, register, uses_triton
 from tango_kernels._head import (
     IGNORED,
     HeadGradients,
     Scaling,
-    as_rows,
+    at_least_fp32,
     clear_row,
-    logit_chunks,
+    flatten_inputs,
+    iter_logit_chunks,
     needs_gradients,
     per_row,
     row_gradient,
     row_statistics,
     torch_gradient,
     torch_statistics,
-    wide,
 )
 from tango_kernels._tuning import row_launch
 
 KLKind = Literal["low_var_kl", "mse", "kl", "abs"]
 _KL_KINDS = get_args(KLKind)
 
-# Exponents stop here, so that a wild log-ratio gives a finite loss, and 0 under a zero weight.
+# Exponents are clamped to this, so that an extreme log-ratio gives a finite loss, and 0 under a zero weight.
 MAX_EXPONENT = tl.constexpr(20.0)
 
 
 class PolicyLoss(NamedTuple):
-    loss: Tensor  # [] the weighted sum over tokens; the only differentiable field
-    logprobs: Tensor  # this and the rest are shaped as the tokens
+    """The result of `policy_loss`. Every field but `loss` has the shape of the tokens."""
+
+    loss: Tensor  # This scalar is the weighted sum over tokens, and the only differentiable field.
+    logprobs: Tensor
     entropy: Tensor
     kl: Tensor
-    clipped: Tensor  # 1 where the clipped term is strictly the larger
+    clipped: Tensor  # This is 1 where a clip changed the token's policy term, and 0 elsewhere.
 
 
 class _Inputs(NamedTuple):
+    """The per-token vectors [N], in the order of `policy_loss_kernel`'s arguments."""
+
     tokens: Tensor
     advantages: Tensor
     policy_weights: Tensor
@@ -59,11 +64,13 @@ class _Inputs(NamedTuple):
     ref: Tensor | None
     sampler: Tensor | None
 
-    def rows(self, rows: slice) -> "_Inputs":
+    def select(self, rows: slice) -> "_Inputs":
         return _Inputs._make(vector if vector is None else vector[rows] for vector in self)
 
 
 class _Settings(NamedTuple):
+    """The scalar settings. Those after `scaling` are in the order of `policy_loss_kernel`'s arguments."""
+
     scaling: Scaling
     clip: float
     kl_coef: float
@@ -75,8 +82,8 @@ class _Settings(NamedTuple):
     kl_kind: str
 
 
-def _torch_kl(d: Tensor, kind: str) -> tuple[Tensor, Tensor]:
-    """KL(d) and its derivative with respect to logp."""
+def _torch_kl_and_slope(d: Tensor, kind: str) -> tuple[Tensor, Tensor]:
+    """Return KL(d) and its derivative with respect to logp, where d = ref - logp."""
     if kind == "low_var_kl":
         capped = d.clamp(max=MAX_EXPONENT.value)
         raw = capped.exp() - capped - 1
@@ -86,41 +93,48 @@ def _torch_kl(d: Tensor, kind: str) -> tuple[Tensor, Tensor]:
     return (-d, torch.ones_like(d)) if kind == "kl" else (d.abs(), -d.sign())
 
 
-def _torch_rows(logits: Tensor, x: _Inputs, s: _Settings, out: list[Tensor], backward: bool) -> None:
-    logp, entropy = torch_statistics(logits, x.tokens, s.scaling)
-    old = logp if x.old is None else x.old
-    weights = x.policy_weights
-    if x.sampler is not None:
-        weights = weights * (old - x.sampler).clamp(max=MAX_EXPONENT.value).exp().clamp(max=s.cap)
+def _torch_rows(logits: Tensor, inputs: _Inputs, settings: _Settings, out: list[Tensor], backward: bool) -> None:
+    """Write each row's loss, log-prob, entropy, KL and clip flag to `out`.
+
+    If `backward` is set, also overwrite the logits with their gradient.
+    """
+    logp, entropy = torch_statistics(logits, inputs.tokens, settings.scaling)
+    old = logp if inputs.old is None else inputs.old
+    weights = inputs.policy_weights
+    if inputs.sampler is not None:
+        weights = weights * (old - inputs.sampler).clamp(max=MAX_EXPONENT.value).exp().clamp(max=settings.cap)
     ratio = (logp - old).clamp(max=MAX_EXPONENT.value).exp()
-    plain = -x.advantages * ratio
-    bounded = -x.advantages * ratio.clamp(1 - s.clip, 1 + s.clip_high)
-    if s.cispo:
-        clipped = ratio > 1 + s.clip_high
-        slope = -x.advantages * ratio.clamp(max=1 + s.clip_high)
+    unclipped = -inputs.advantages * ratio
+    bounded = -inputs.advantages * ratio.clamp(1 - settings.clip, 1 + settings.clip_high)
+    if settings.cispo:
+        clipped = ratio > 1 + settings.clip_high
+        slope = -inputs.advantages * ratio.clamp(max=1 + settings.clip_high)
         surrogate = slope * logp
     else:
-        beyond = (x.advantages < 0) & (ratio > (s.dual_clip or torch.inf))
-        surrogate = torch.where(beyond, -x.advantages * s.dual_clip, torch.maximum(bounded, plain))
-        clipped = (bounded > plain) | beyond
-        slope = plain.masked_fill(clipped | (logp - old > MAX_EXPONENT.value), 0)
-    kl, kl_slope = (torch.zeros_like(logp),) * 2 if x.ref is None else _torch_kl(x.ref - logp, s.kl_kind)
-    loss = x.loss_weights * (weights * surrogate + s.kl_coef * kl - s.entropy_coef * entropy)
-    d_logp = torch.where(loss.isnan(), loss, x.loss_weights * (weights * slope + s.kl_coef * kl_slope))
+        dual_clipped = (inputs.advantages < 0) & (ratio > (settings.dual_clip or torch.inf))
+        surrogate = torch.where(dual_clipped, -inputs.advantages * settings.dual_clip, bounded.maximum(unclipped))
+        clipped = (bounded > unclipped) | dual_clipped
+        slope = unclipped.masked_fill(clipped | (logp - old > MAX_EXPONENT.value), 0)
+    kl = kl_slope = torch.zeros_like(logp)
+    if inputs.ref is not None:
+        kl, kl_slope = _torch_kl_and_slope(inputs.ref - logp, settings.kl_kind)
+    loss = inputs.loss_weights * (weights * surrogate + settings.kl_coef * kl - settings.entropy_coef * entropy)
+    d_logp = torch.where(loss.isnan(), loss, inputs.loss_weights * (weights * slope + settings.kl_coef * kl_slope))
     for target, values in zip(out, (loss, logp, entropy, kl, clipped), strict=True):
-        target.copy_(values.masked_fill(x.tokens == IGNORED.value, 0))
+        target.copy_(values.masked_fill(inputs.tokens == IGNORED.value, 0))
     if backward:
-        torch_gradient(logits, x.tokens, s.scaling, entropy, d_logp, -s.entropy_coef * x.loss_weights)
+        d_entropy = -settings.entropy_coef * inputs.loss_weights
+        torch_gradient(logits, inputs.tokens, settings.scaling, entropy, d_logp, d_entropy)
 
 
 @triton.jit
-def _at_most(x: tl.tensor, most: tl.tensor) -> tl.tensor:
-    return tl.minimum(x, most, propagate_nan=tl.PropagateNan.ALL)
+def _at_most(x: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    return tl.minimum(x, limit, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
 def _kl_and_slope(d: tl.tensor, KIND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """KL(d) and its derivative with respect to logp."""
+    """Return KL(d) and its derivative with respect to logp, where d = ref - logp."""
     if KIND == "low_var_kl":
         capped = _at_most(d, MAX_EXPONENT)
         raw = tl.exp(capped) - capped - 1
@@ -167,6 +181,7 @@ def policy_loss_kernel(
     V: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Compute the loss and metrics, one row per program. With BACKWARD, overwrite the row with its gradient."""
     i = tl.program_id(0).to(tl.int64)
     row = logits + i * V
     token = tl.load(tokens + i)
@@ -189,17 +204,17 @@ def policy_loss_kernel(
         weight *= _at_most(tl.exp(_at_most(old - tl.load(sampler_logprobs + i), MAX_EXPONENT)), cap)
     advantage = tl.load(advantages + i)
     ratio = tl.exp(_at_most(logp - old, MAX_EXPONENT))
-    plain = -advantage * ratio
+    unclipped = -advantage * ratio
     bounded = -advantage * tl.minimum(tl.maximum(ratio, 1 - clip), 1 + clip_high)
     if CISPO:
         clipped = ratio > 1 + clip_high
         slope = -advantage * _at_most(ratio, 1 + clip_high)
         surrogate = slope * logp
     else:
-        beyond = (advantage < 0) & (ratio > dual_clip) & (dual_clip > 0)
-        surrogate = tl.where(beyond, -advantage * dual_clip, tl.where(bounded > plain, bounded, plain))
-        clipped = (bounded > plain) | beyond
-        slope = tl.where(clipped | (logp - old > MAX_EXPONENT), 0.0, plain)
+        dual_clipped = (advantage < 0) & (ratio > dual_clip) & (dual_clip > 0)
+        surrogate = tl.where(dual_clipped, -advantage * dual_clip, tl.where(bounded > unclipped, bounded, unclipped))
+        clipped = (bounded > unclipped) | dual_clipped
+        slope = tl.where(clipped | (logp - old > MAX_EXPONENT), 0.0, unclipped)
     loss = weight * surrogate - entropy_coef * entropy
     d_logp = weight * slope
     kl = tl.zeros([], tl.float32)
@@ -215,16 +230,15 @@ def policy_loss_kernel(
     tl.store(kl_out + i, kl)
     tl.store(clipped_out + i, clipped.to(tl.float32))
     if BACKWARD:
-        d_logp = tl.where(loss == loss, d_logp, loss)  # a loss of NaN never has a usable gradient
-        tl.debug_barrier()  # every warp has read the chosen logit before any overwrites it
+        d_logp = tl.where(loss == loss, d_logp, loss)  # A NaN loss must give a NaN gradient.
+        tl.debug_barrier()  # Every warp must read the chosen logit before any warp overwrites it.
         row_gradient(row, token, inv_temperature, bound, lse, entropy, scale * d_logp, -scale * entropy_coef, V, BLOCK)
 
 
-def _triton_rows(logits: Tensor, x: _Inputs, s: _Settings, out: list[Tensor], backward: bool) -> None:
-    policy_loss_kernel[(len(logits),)](
-        logits, *x, *out, *s.scaling.kernel_arguments, s.clip, s.kl_coef, s.entropy_coef, s.cap, s.clip_high,
-        s.dual_clip, s.cispo, s.kl_kind, backward, **row_launch(logits.shape[1]),
-    )  # fmt: skip
+def _triton_rows(logits: Tensor, inputs: _Inputs, settings: _Settings, out: list[Tensor], backward: bool) -> None:
+    """Launch `policy_loss_kernel` on a chunk of logits, with the same effect as `_torch_rows`."""
+    scalars = *settings.scaling.kernel_arguments, *settings[1:], backward
+    policy_loss_kernel[(len(logits),)](logits, *inputs, *out, *scalars, **row_launch(logits.shape[1]))
 
 
 def _forward(
@@ -247,40 +261,40 @@ def _forward(
     fused: bool,
     wanted: list[bool],
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """`PolicyLoss`'s fields, and then the gradients of hidden, weight and bias."""
+    """Return the fields of `PolicyLoss`, followed by the gradients of hidden, weight and bias."""
     inputs = _Inputs(tokens, advantages, policy_weights, loss_weights, old, ref, sampler)
     settings = _Settings._make((Scaling(divisor, bound), *coefficients, cispo, kl_kind))
     weight = weight.to(hidden.dtype)
     out = losses, logp, entropy, kl, clipped = per_row(hidden, 5)
     gradients = HeadGradients(hidden, weight, wanted)
     run_rows = _triton_rows if fused else _torch_rows
-    for rows, logits in logit_chunks(hidden, weight, bias, chunk_rows):
-        run_rows(logits, inputs.rows(rows), settings, [vector[rows] for vector in out], any(wanted))
+    for rows, logits in iter_logit_chunks(hidden, weight, bias, chunk_rows):
+        run_rows(logits, inputs.select(rows), settings, [vector[rows] for vector in out], any(wanted))
         gradients.add(rows, logits)
     return losses.sum(), logp, entropy, kl, clipped, *gradients.totals()
 
 
 def _fake(hidden: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    losses, *figures = per_row(hidden, 5)
-    return losses.sum(), *figures, *HeadGradients(hidden, weight, rest[-1]).totals()
+    losses, *metrics = per_row(hidden, 5)
+    return losses.sum(), *metrics, *HeadGradients(hidden, weight, rest[-1]).totals()
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.save_for_backward(*output[5:])
-    ctx.dtypes = [tensor.dtype if asked else None for tensor, asked in zip(inputs[:3], inputs[-1], strict=True)]
+    ctx.dtypes = [tensor.dtype if is_wanted else None for tensor, is_wanted in zip(inputs[:3], inputs[-1], strict=True)]
     ctx.mark_non_differentiable(*output[1:])
-    ctx.set_materialize_grads(False)  # or backward would be given a dW of zeros
+    ctx.set_materialize_grads(False)  # Otherwise autograd would allocate zeros the size of dW for backward.
 
 
 def _backward(ctx: Any, d_loss: Tensor, *_: None) -> tuple[Any, ...]:
-    scaled = (  # scale and cast in one pass over dW
+    scaled = (  # Scale and cast in one pass over dW.
         dtype and torch.mul(grad, d_loss, out=torch.empty_like(grad, dtype=dtype))
         for grad, dtype in zip(ctx.saved_tensors, ctx.dtypes, strict=True)
     )
     return *scaled, *[None] * 15
 
 
-_operator = operator("policy_loss", _forward, _fake, _save, _backward)
+_operator = register("policy_loss", _forward, _fake, _save, _backward)
 
 
 def policy_loss(
@@ -309,20 +323,21 @@ def policy_loss(
     chunk_rows: int | None = None,
     backend: Backend | None = None,
 ) -> PolicyLoss:
-    """The loss summed over tokens, for hidden [..., H], weight [V, H], and tokens and per-token vectors [...].
+    """Compute the clipped policy loss, summed over tokens, without materialising all the logits.
 
-    A token of -100 is ignored. Beside [B, T] tokens, a [B, 1] vector gives each sequence one value.
-    Weights default to 1; `loss_weights` of 1/N gives the token mean. Without `old_logprobs`, ρ is 1 and
+    `hidden` is [..., H] and `weight` is [V, H]. `tokens` and the per-token vectors are [...].
+    A token of -100 is ignored. With [B, T] tokens, a [B, 1] vector gives each sequence one value.
+    Weights default to 1; `loss_weights` of 1/N gives the token mean. Without `old_logprobs`, the ratio is 1 and
     the gradient is the plain policy gradient. Without `sampler_logprobs` there is no importance weight.
-    `clip_high` is `clip` unless given, and a `dual_clip` of 0 is none.
+    `clip_high` defaults to `clip`, and a `dual_clip` of 0 turns dual clipping off.
     """
-    rows, targets = as_rows(hidden, weight, bias, tokens)
-    scaling = Scaling.of(temperature, logit_scale, softcap)
+    rows, targets = flatten_inputs(hidden, weight, bias, tokens)
+    scaling = Scaling.from_settings(temperature, logit_scale, softcap)
     if kl_kind not in _KL_KINDS:
         raise ValueError(f"kl_kind is {kl_kind!r}: use one of {_KL_KINDS}")
     if kl_coef and ref_logprobs is None:
         raise ValueError(f"kl_coef is {kl_coef} without ref_logprobs: pass them, or set kl_coef to 0")
-    ones = hidden.new_ones(tokens.shape, dtype=wide(rows.dtype))
+    ones = hidden.new_ones(tokens.shape, dtype=at_least_fp32(rows.dtype))
     vectors = {
         "advantages": advantages,
         "policy_weights": ones if policy_weights is None else policy_weights,
@@ -331,16 +346,17 @@ def policy_loss(
         "ref_logprobs": ref_logprobs,
         "sampler_logprobs": sampler_logprobs,
     }
-    dense = [vector if vector is None else _per_token(name, vector, ones) for name, vector in vectors.items()]
+    dense = [vector if vector is None else _to_token_vector(name, vector, ones) for name, vector in vectors.items()]
     numbers = clip, kl_coef, entropy_coef, importance_cap, clip if clip_high is None else clip_high, dual_clip
-    loss, *figures = _operator(
+    loss, *metrics = _operator(
         rows, weight, bias, targets, *dense, *scaling, [float(number) for number in numbers], cispo, kl_kind,
         chunk_rows, uses_triton(backend, hidden), needs_gradients(hidden, weight, bias),
     )[:5]  # fmt: skip
-    return PolicyLoss(loss, *[figure.view(tokens.shape) for figure in figures])
+    return PolicyLoss(loss, *[metric.view(tokens.shape) for metric in metrics])
 
 
-def _per_token(name: str, vector: Tensor, like: Tensor) -> Tensor:
+def _to_token_vector(name: str, vector: Tensor, like: Tensor) -> Tensor:
+    """Broadcast a per-sequence vector over its tokens, check its shape, and flatten it in the dtype of `like`."""
     if like.ndim > 1 and vector.shape == (*like.shape[:-1], 1):
         vector = vector.expand(like.shape)
     check_vectors(like.shape, like, **{name: vector})

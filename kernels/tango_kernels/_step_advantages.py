@@ -1,4 +1,4 @@
-"""From step ends and judgements to blended per-token advantages on packed sequences.
+"""Per-token advantages on packed sequences, which blend step judgements with the outcome advantage.
 
 Sequence s has K steps and R verifications. A judgement j is +1, -1 or another reward, or 0 where it is
 unusable, and its reward is j/K. At token t of the sequence:
@@ -15,12 +15,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tango_kernels._backend import Backend, check_vectors, operator, uses_triton
+from tango_kernels._backend import Backend, check_vectors, register, uses_triton
 
 LAUNCH = {"BLOCK": 1024, "num_warps": 4}
 
 
-def _torch_form(
+def _run_torch(
     token_starts: Tensor,
     step_starts: Tensor,
     step_ends: Tensor,
@@ -31,16 +31,16 @@ def _torch_form(
     tokens: int,
 ) -> Tensor:
     counts = step_starts.diff()
-    of_step = torch.repeat_interleave(counts, output_size=len(step_ends))  # each step's sequence
-    rewards = judgements.double() / counts[of_step, None] - centre[of_step, None]
+    step_sequence = torch.repeat_interleave(counts, output_size=len(step_ends))  # This maps steps to sequences.
+    rewards = judgements.double() / counts[step_sequence, None] - centre[step_sequence, None]
     values = torch.where(judgements != 0, rewards, 0).sum(1)
-    below = torch.cat([values.new_zeros(1), values.cumsum(0)])  # below[i]: the sum over the steps before step i
+    prefix_sums = torch.cat([values.new_zeros(1), values.cumsum(0)])  # Element i sums the steps before step i.
     # The advantage is constant over each stretch of tokens between two ends, of steps or of sequences.
-    ends = token_starts[of_step] + step_ends
+    ends = token_starts[step_sequence] + step_ends
     edges = torch.cat([token_starts, ends + 1]).clamp(max=tokens).sort().values
     sequence = torch.searchsorted(token_starts[:-1], edges[:-1], right=True) - 1
-    first = torch.searchsorted(ends, edges[:-1])  # the first step that ends in or after the stretch
-    advantages = base[sequence] + scale[sequence] * (below[step_starts[sequence + 1]] - below[first])
+    first = torch.searchsorted(ends, edges[:-1])  # This is the first step that ends in or after the stretch.
+    advantages = base[sequence] + scale[sequence] * (prefix_sums[step_starts[sequence + 1]] - prefix_sums[first])
     return advantages.float().repeat_interleave(edges.diff(), output_size=tokens)
 
 
@@ -57,14 +57,15 @@ def step_advantages_kernel(
     R: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Write the token advantages, one sequence per program. `base` and `scale` already include α and 1/R."""
     s = tl.program_id(0).to(tl.int64)
     first_token = tl.load(token_starts + s)
     first_step = tl.load(step_starts + s)
     length = tl.load(token_starts + s + 1) - first_token
     count = tl.load(step_starts + s + 1) - first_step
-    middle = tl.load(centre + s)
-    factor = tl.load(scale + s)
-    constant = tl.load(base + s)
+    seq_centre = tl.load(centre + s)
+    seq_scale = tl.load(scale + s)
+    seq_base = tl.load(base + s)
     start = tl.zeros([], tl.int64)
     while start < length:
         t = start + tl.arange(0, BLOCK)
@@ -74,14 +75,14 @@ def step_advantages_kernel(
             value = tl.zeros([], tl.float64)
             for r in range(R):
                 j = tl.load(judgements + step * R + r).to(tl.float64)
-                value += tl.where(j != 0, j / count.to(tl.float64) - middle, 0.0)
+                value += tl.where(j != 0, j / count.to(tl.float64) - seq_centre, 0.0)
             total += tl.where(t <= tl.load(step_ends + step), value, 0.0)
             step += 1
-        tl.store(out + first_token + t, (constant + factor * total).to(tl.float32), mask=t < length)
+        tl.store(out + first_token + t, (seq_base + seq_scale * total).to(tl.float32), mask=t < length)
         start += BLOCK
 
 
-def _scatter(
+def _forward(
     token_starts: Tensor,
     step_starts: Tensor,
     step_ends: Tensor,
@@ -94,14 +95,14 @@ def _scatter(
 ) -> Tensor:
     arguments = token_starts, step_starts, step_ends, judgements, base, centre, scale
     if not fused:
-        return _torch_form(*arguments, tokens)
+        return _run_torch(*arguments, tokens)
     out = base.new_empty(tokens, dtype=torch.float32)
     if tokens:
         step_advantages_kernel[(len(base),)](*arguments, out, R=judgements.shape[1], **LAUNCH)
     return out
 
 
-_operator = operator("step_advantages", _scatter, lambda starts, *rest: starts.new_empty(rest[-2], dtype=torch.float32))
+_operator = register("step_advantages", _forward, lambda starts, *rest: starts.new_empty(rest[-2], dtype=torch.float32))
 
 
 def step_advantages(

@@ -1,4 +1,6 @@
-"""Returns from dense token rewards, on packed sequences. At token t of sequence s:
+"""Per-token returns from dense token rewards, on packed sequences.
+
+At token t of sequence s:
 
     return = offset[s] + scale[s] · sum over tokens u ≥ t of (reward[u] - centre[s])
 
@@ -11,17 +13,17 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from tango_kernels._backend import Backend, check_vectors, operator, uses_triton
+from tango_kernels._backend import Backend, check_vectors, register, uses_triton
 
 LAUNCH = {"BLOCK": 1024, "num_warps": 4}
 
 
-def _torch_form(token_starts: Tensor, rewards: Tensor, offset: Tensor, centre: Tensor, scale: Tensor) -> Tensor:
+def _run_torch(token_starts: Tensor, rewards: Tensor, offset: Tensor, centre: Tensor, scale: Tensor) -> Tensor:
     lengths = token_starts.diff()
     padded = pad_sequence(list(rewards.double().split(lengths.tolist())), batch_first=True)
-    real = torch.arange(padded.shape[1], device=rewards.device) < lengths[:, None]
-    sums = ((padded - centre[:, None]) * real).flip(1).cumsum(1).flip(1)
-    return (offset[:, None] + scale[:, None] * sums)[real].to(rewards.dtype)
+    mask = torch.arange(padded.shape[1], device=rewards.device) < lengths[:, None]
+    sums = ((padded - centre[:, None]) * mask).flip(1).cumsum(1).flip(1)
+    return (offset[:, None] + scale[:, None] * sums)[mask].to(rewards.dtype)
 
 
 @triton.jit
@@ -34,32 +36,33 @@ def token_returns_kernel(
     out: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Write the token returns, one sequence per program."""
     s = tl.program_id(0).to(tl.int64)
     first = tl.load(token_starts + s)
     end = tl.load(token_starts + s + 1)
-    middle = tl.load(centre + s)
-    factor = tl.load(scale + s)
-    constant = tl.load(base + s)
-    later = tl.zeros([], tl.float64)
-    while end > first:  # a block at a time, from the sequence's end
+    seq_centre = tl.load(centre + s)
+    seq_scale = tl.load(scale + s)
+    seq_base = tl.load(base + s)
+    later_sum = tl.zeros([], tl.float64)
+    while end > first:  # Walk back from the sequence's end, a block at a time.
         t = end - 1 - tl.arange(0, BLOCK)
-        values = tl.where(t >= first, tl.load(rewards + t, mask=t >= first, other=0.0).to(tl.float64) - middle, 0.0)
-        returns = constant + factor * (later + tl.cumsum(values, 0))
+        values = tl.where(t >= first, tl.load(rewards + t, mask=t >= first, other=0.0).to(tl.float64) - seq_centre, 0.0)
+        returns = seq_base + seq_scale * (later_sum + tl.cumsum(values, 0))
         tl.store(out + t, returns.to(out.dtype.element_ty), mask=t >= first)
-        later += tl.sum(values, 0)
+        later_sum += tl.sum(values, 0)
         end -= BLOCK
 
 
-def _returns(token_starts: Tensor, rewards: Tensor, base: Tensor, centre: Tensor, scale: Tensor, fused: bool) -> Tensor:
+def _forward(token_starts: Tensor, rewards: Tensor, base: Tensor, centre: Tensor, scale: Tensor, fused: bool) -> Tensor:
     if len(rewards) and not fused:
-        return _torch_form(token_starts, rewards, base, centre, scale)
+        return _run_torch(token_starts, rewards, base, centre, scale)
     out = torch.empty_like(rewards)
     if len(rewards):
         token_returns_kernel[(len(base),)](token_starts, rewards, base, centre, scale, out, **LAUNCH)
     return out
 
 
-_operator = operator("token_returns", _returns, lambda starts, rewards, *_: torch.empty_like(rewards))
+_operator = register("token_returns", _forward, lambda starts, rewards, *_: torch.empty_like(rewards))
 
 
 def token_returns(
@@ -71,7 +74,7 @@ def token_returns(
     scale: Tensor | None = None,
     backend: Backend | None = None,
 ) -> Tensor:
-    """Return [N] in the type of rewards [N], which is fp32 or float64.
+    """Compute each token's return [N] from the rewards [N] of S packed sequences, in their dtype: fp32 or float64.
 
     token_starts [S + 1]: the running sum of the sequences' lengths, from 0 to N.
     offset, centre, scale [S]: by default 0, 0 and 1, which gives the plain sums.
@@ -82,7 +85,7 @@ def token_returns(
     check_vectors((count + 1,), rewards, token_starts=token_starts)
     check_vectors((count,), rewards, offset=offset, centre=centre, scale=scale)
     terms = (
-        rewards.new_full((count,), default, dtype=torch.float64) if given is None else given.double().contiguous()
-        for given, default in ((offset, 0), (centre, 0), (scale, 1))
+        rewards.new_full((count,), default, dtype=torch.float64) if term is None else term.double().contiguous()
+        for term, default in ((offset, 0), (centre, 0), (scale, 1))
     )
     return _operator(token_starts.long().contiguous(), rewards.contiguous(), *terms, uses_triton(backend, rewards))

@@ -1,4 +1,7 @@
-"""Compiles every kernel for the H100 and prints what came out. It needs no GPU, and no interpreter."""
+"""Compiles every kernel for the H100 and prints its resource usage as JSON lines.
+
+It needs no GPU, and must run without TRITON_INTERPRET.
+"""
 
 import json
 import re
@@ -20,6 +23,7 @@ POINTERS = {
 
 
 def compile_kernel(kernel, logits="*bf16", **constants):
+    """Compile a kernel for sm_90, and return its use of registers, stack and shared memory and its access widths."""
     warps = constants.pop("num_warps")
     types = POINTERS | dict.fromkeys(SCALARS, "fp32") | {"logits": logits} | dict.fromkeys(constants, "constexpr")
     signature = {name: types.get(name, "*fp32") for name in kernel.arg_names}
@@ -48,32 +52,33 @@ def compile_kernel(kernel, logits="*bf16", **constants):
     }
 
 
-def variants():
+def iter_variants():
+    """Yield each kernel with the constants of each specialisation to compile."""
     capped = _tuning.row_launch(262144)
-    real = _tuning.row_launch(152064) | {"bound": None}
-    for launch in (real, _tuning.row_launch(151936) | {"logits": "*fp32", "bound": None}, capped):
+    qwen = _tuning.row_launch(152064) | {"bound": None}
+    for launch in (qwen, _tuning.row_launch(151936) | {"logits": "*fp32", "bound": None}, capped):
         yield _logprobs.logprobs_forward_kernel, launch
         yield _logprobs.logprobs_backward_kernel, launch
         yield _policy_loss.policy_loss_kernel, launch | {"KL_KIND": "low_var_kl", "BACKWARD": True, "CISPO": False}
-    yield _logprobs.logprobs_forward_kernel, real | {"logits": "*fp16"}
+    yield _logprobs.logprobs_forward_kernel, qwen | {"logits": "*fp16"}
     yield (
         _policy_loss.policy_loss_kernel,
-        real | {"logits": "*fp16", "KL_KIND": "kl", "BACKWARD": False, "CISPO": False},
+        qwen | {"logits": "*fp16", "KL_KIND": "kl", "BACKWARD": False, "CISPO": False},
     )
     for block, warps in _tuning.LAUNCHES:
-        swept = real | {"BLOCK": block, "num_warps": warps}
+        swept = qwen | {"BLOCK": block, "num_warps": warps}
         yield _logprobs.logprobs_forward_kernel, swept
         yield _logprobs.logprobs_backward_kernel, swept
         yield _policy_loss.policy_loss_kernel, swept | {"KL_KIND": "low_var_kl", "BACKWARD": True, "CISPO": False}
-    lean = {"old_logprobs": None, "sampler_logprobs": None, "BACKWARD": True, "CISPO": False}
+    minimal = {"old_logprobs": None, "sampler_logprobs": None, "BACKWARD": True, "CISPO": False}
     for kind in ("mse", "kl", "abs"):
-        yield _policy_loss.policy_loss_kernel, real | lean | {"KL_KIND": kind}
-    yield _policy_loss.policy_loss_kernel, real | lean | {"KL_KIND": "kl", "ref_logprobs": None, "CISPO": True}
+        yield _policy_loss.policy_loss_kernel, qwen | minimal | {"KL_KIND": kind}
+    yield _policy_loss.policy_loss_kernel, qwen | minimal | {"KL_KIND": "kl", "ref_logprobs": None, "CISPO": True}
     yield _token_returns.token_returns_kernel, _token_returns.LAUNCH
     for repeats in (1, 3):
         yield _step_advantages.step_advantages_kernel, _step_advantages.LAUNCH | {"R": repeats}
 
 
 if __name__ == "__main__":
-    for kernel, constants in variants():
+    for kernel, constants in iter_variants():
         print(json.dumps(compile_kernel(kernel, **constants)))

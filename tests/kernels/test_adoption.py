@@ -1,4 +1,4 @@
-"""What another trainer needs of the kernels: its own tensors, torch.compile, and a package that stands alone."""
+"""Tests of what other trainers need from the kernels: their own tensors, torch.compile and a standalone package."""
 
 import os
 import re
@@ -19,8 +19,8 @@ from tango_kernels import _tuning, policy_loss, step_advantages, token_logprobs,
 VOCABULARY = 37
 
 
-def batch(length=5, dtype=torch.float32):
-    """Hidden states that are a slice, as a trainer's are; a head; a bias; and tokens with padding."""
+def make_batch(length=5, dtype=torch.float32):
+    """Return [hidden, weight, bias] and padded tokens. The hidden states are a slice, as they are in a trainer."""
     torch.manual_seed(length)
     with torch.device(DEVICE):
         leaves = torch.randn(3, length + 1, 8, dtype=dtype)[:, :-1], torch.randn(VOCABULARY, 8), torch.randn(VOCABULARY)
@@ -29,30 +29,34 @@ def batch(length=5, dtype=torch.float32):
     return [leaf.requires_grad_() for leaf in leaves], tokens
 
 
-def advantages_of(tokens):
+def make_advantages(tokens):
     return torch.linspace(-1, 2, len(tokens), device=DEVICE)[:, None]
 
 
-def plain(hidden, weight, bias, tokens):
+def naive(hidden, weight, bias, tokens):
+    """Return the loss, log-probs and entropy from plain autograd in float64."""
     log_p = ((hidden.double() @ weight.double().T + bias) / 0.7).log_softmax(-1)
     logp = log_p.gather(-1, tokens.clamp(min=0)[..., None])[..., 0] * (tokens >= 0)
     entropy = -(log_p.exp() * log_p).sum(-1) * (tokens >= 0)
-    return -(advantages_of(tokens) * logp + 0.3 * entropy).sum(), logp, entropy
+    return -(make_advantages(tokens) * logp + 0.3 * entropy).sum(), logp, entropy
 
 
 def fused(hidden, weight, bias, tokens, backend=None):
+    """Return the loss, log-probs and entropy from `policy_loss`."""
     settings = {"bias": bias, "temperature": 0.7, "entropy_coef": 0.3, "chunk_rows": 4, "backend": backend}
-    return policy_loss(hidden, weight, tokens, advantages_of(tokens), **settings)[:3]
+    return policy_loss(hidden, weight, tokens, make_advantages(tokens), **settings)[:3]
 
 
 def unfused(hidden, weight, bias, tokens, backend=None):
+    """Return the loss, log-probs and entropy, with the loss computed in torch from `token_logprobs`."""
     logp, entropy = token_logprobs(hidden, weight, tokens, bias=bias, temperature=0.7, chunk_rows=4, backend=backend)
-    return -(advantages_of(tokens) * logp + 0.3 * entropy).sum(), logp, entropy
+    return -(make_advantages(tokens) * logp + 0.3 * entropy).sum(), logp, entropy
 
 
-def assert_same(found, expected, leaves, tolerance=1e-4):
-    ours, theirs = ([*figures, *torch.autograd.grad(loss, leaves)] for loss, *figures in (found, expected))
-    torch.testing.assert_close(ours, theirs, check_dtype=False, rtol=tolerance, atol=tolerance)
+def assert_same(actual, expected, leaves, tolerance=1e-4):
+    """Assert that two results of a head have the same metrics, and that their losses have the same gradients."""
+    results = ([*metrics, *torch.autograd.grad(loss, leaves)] for loss, *metrics in (actual, expected))
+    torch.testing.assert_close(*results, check_dtype=False, rtol=tolerance, atol=tolerance)
 
 
 heads = pytest.mark.parametrize("head", [fused, unfused])
@@ -60,56 +64,56 @@ heads = pytest.mark.parametrize("head", [fused, unfused])
 
 @heads
 def test_batches_with_ignored_tokens_and_a_bias(head, backend):
-    leaves, tokens = batch()
-    assert_same(head(*leaves, tokens, backend), plain(*leaves, tokens), leaves)
+    leaves, tokens = make_batch()
+    assert_same(head(*leaves, tokens, backend), naive(*leaves, tokens), leaves)
 
 
 @heads
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_autocast_with_an_fp32_head(head, dtype, backend):
-    leaves, tokens = batch(dtype=dtype)
+    leaves, tokens = make_batch(dtype=dtype)
     with torch.autocast(DEVICE.type, torch.bfloat16):
-        found = head(*leaves, tokens, backend)
-    (of_weight,) = torch.autograd.grad(found[0], leaves[1], retain_graph=True)
-    assert found[1].dtype == torch.float32 and (of_weight != of_weight.bfloat16()).any()
-    assert_same(found, plain(*leaves, tokens), leaves, 0.15)
+        actual = head(*leaves, tokens, backend)
+    (weight_grad,) = torch.autograd.grad(actual[0], leaves[1], retain_graph=True)
+    assert actual[1].dtype == torch.float32 and (weight_grad != weight_grad.bfloat16()).any()
+    assert_same(actual, naive(*leaves, tokens), leaves, 0.15)
 
 
 @heads
 def test_fp16_where_no_gradient_is_asked_for(head, backend):
-    leaves, tokens = batch()
+    leaves, tokens = make_batch()
     with torch.no_grad():
-        found = head(*(leaf.half() for leaf in leaves), tokens, backend)
-    torch.testing.assert_close(found[1:], plain(*leaves, tokens)[1:], check_dtype=False, rtol=0, atol=0.03)
+        actual = head(*(leaf.half() for leaf in leaves), tokens, backend)
+    torch.testing.assert_close(actual[1:], naive(*leaves, tokens)[1:], check_dtype=False, rtol=0, atol=0.03)
 
 
 @heads
 @pytest.mark.parametrize("ban", [-torch.inf, torch.finfo(torch.float32).min])
 def test_a_banned_token_is_as_if_it_were_not_there(head, ban, backend):
-    leaves, tokens = batch()
+    leaves, tokens = make_batch()
     hidden, weight, bias = leaves
     banning = bias.masked_fill(torch.arange(VOCABULARY, device=DEVICE) >= VOCABULARY - 4, ban)
-    assert_same(head(hidden, weight, banning, tokens, backend), plain(hidden, weight[:-4], bias[:-4], tokens), leaves)
+    assert_same(head(hidden, weight, banning, tokens, backend), naive(hidden, weight[:-4], bias[:-4], tokens), leaves)
 
 
 @pytest.mark.parametrize("settings", [{}, {"cispo": True, "kl_kind": "abs"}], ids=str)
 @pytest.mark.parametrize("name", ["advantages", "old_logprobs", "ref_logprobs", "sampler_logprobs", "loss_weights"])
 def test_nan_reaches_the_loss_and_the_gradient_unless_its_token_is_ignored(name, settings, backend):
-    (hidden, weight, _), tokens = batch()
+    (hidden, weight, _), tokens = make_batch()
     for row, ignored in enumerate([True, False]):
-        vectors = {each: -torch.ones(3, 5, device=DEVICE) for each in ("advantages", "ref_logprobs", name)}
+        vectors = {key: -torch.ones(3, 5, device=DEVICE) for key in ("advantages", "ref_logprobs", name)}
         vectors[name][row, 2] = torch.nan
         loss = policy_loss(hidden, weight, tokens, **vectors, **settings, kl_coef=0.1, backend=backend).loss
         assert loss.isfinite() == torch.autograd.grad(loss, weight)[0].isfinite().all() == ignored
 
 
-def test_what_cannot_be_taken_is_refused_with_a_remedy(world, monkeypatch):
-    (hidden, weight, _), tokens = batch(3)
+def test_unsupported_inputs_are_refused_with_a_remedy(world, monkeypatch):
+    (hidden, weight, _), tokens = make_batch(3)
     with pytest.raises(ValueError, match="full_tensor"):
         token_logprobs(hidden, distribute_tensor(weight, world.mesh, [Shard(0)]), tokens)
     with pytest.raises(ValueError, match="autocast"):
         token_logprobs(hidden.bfloat16(), weight, tokens)
-    with pytest.raises(ValueError, match=r"expected \(3, 3\)"):  # it could be for the rows or for the columns
+    with pytest.raises(ValueError, match=r"expected \(3, 3\)"):  # Three values could be for rows or for columns.
         policy_loss(hidden, weight, tokens, torch.ones(3, device=DEVICE))
     monkeypatch.setenv(_tuning.VARIABLE, "4096,3000,16")
     with pytest.raises(ValueError, match="as in 4096"):
@@ -124,14 +128,14 @@ def test_one_graph_serves_every_token_count(head, backend):
     graphs = counters["stats"]["unique_graphs"]
     compiled = torch.compile(head, backend="aot_eager", fullgraph=True, dynamic=True)
     for length in (5, 6, 11):
-        leaves, tokens = batch(length)
-        assert_same(compiled(*leaves, tokens, backend), plain(*leaves, tokens), leaves)
+        leaves, tokens = make_batch(length)
+        assert_same(compiled(*leaves, tokens, backend), naive(*leaves, tokens), leaves)
     assert counters["stats"]["unique_graphs"] == graphs + 1
 
 
 @pytest.mark.slow
 def test_inductor_compiles_both_heads_under_autocast():
-    leaves, tokens = batch(dtype=torch.bfloat16)
+    leaves, tokens = make_batch(dtype=torch.bfloat16)
 
     def both(*inputs):
         with torch.autocast(DEVICE.type, torch.bfloat16):
@@ -158,11 +162,13 @@ def test_the_advantage_kernels_compile(backend):
 
 
 def test_every_operator_passes_opcheck(backend):
-    leaves, tokens = batch()
+    leaves, tokens = make_batch()
     head = leaves[0].detach().flatten(0, 1).requires_grad_(), *leaves[1:], tokens.flatten()
-    vector, pair = torch.rand(15, device=DEVICE), torch.ones(2, dtype=torch.float64, device=DEVICE)
+    vector = torch.rand(15, device=DEVICE)
+    pair = torch.ones(2, dtype=torch.float64, device=DEVICE)
     starts, steps = torch.tensor([[0, 4, 15], [0, 1, 2]], device=DEVICE)
-    triton, wanted = backend == "triton", [True] * 3
+    triton = backend == "triton"
+    wanted = [True] * 3
     terms = [0.2, 0.1, 0.1, 2.0, 0.2, 0.0], False, "mse"
     calls = {
         "policy_loss": (*head, *[vector] * 4, -vector, None, 0.7, None, *terms, 8, triton, wanted),
@@ -185,8 +191,8 @@ def test_the_wheel_stands_alone_and_runs_its_readme(tmp_path):
     assert re.findall(r"Requires-Dist: (\w+)", metadata) == ["torch", "triton"]
     code = re.search(r"```python\n(.*?)```", metadata, re.DOTALL)[1]
     code += "import sys; print(sys.modules['tango_kernels'].__file__, 'tango_fast' in sys.modules, weight.grad.any())"
-    said = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=os.environ, text=True)
-    assert said.split() == [str(tmp_path / "tango_kernels/__init__.py"), "False", "tensor(True)"]
+    output = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=os.environ, text=True)
+    assert output.split() == [str(tmp_path / "tango_kernels/__init__.py"), "False", "tensor(True)"]
 
 
 def test_the_example_gives_trl_its_own_gradients(models, tmp_path):
@@ -195,15 +201,16 @@ def test_the_example_gives_trl_its_own_gradients(models, tmp_path):
 
     from examples.trl_fused_loss import FusedGRPOTrainer
 
-    def gradients(trainer_class, **changes):
+    def record_gradients(trainer_class, **changes):
         settings = {"beta": 0.1, "use_bias_correction_kl": False, "temperature": 0.8, "learning_rate": 0.01}
         sizes = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "num_generations": 2}
         lengths = {"steps_per_generation": 4, "max_steps": 2, "max_completion_length": 9, "max_grad_norm": 1e9}
         machine = {"use_cpu": True, "bf16": False, "report_to": "none", "save_strategy": "no", "optim": "sgd"}
         ends = {"generation_kwargs": {"eos_token_id": list(range(60))}}
-        model, seen = plain_model(models["qwen2"]), {}
+        model = plain_model(models["qwen2"])
+        recorded = {}
         for name, weight in model.named_parameters():
-            weight.register_post_accumulate_grad_hook(lambda w, name=name: seen.update({name: w.grad.clone()}))
+            weight.register_post_accumulate_grad_hook(lambda w, name=name: recorded.update({name: w.grad.clone()}))
         trainer_class(
             model,
             reward_funcs=lambda completion_ids, **_: [float(sum(ids) % 5) for ids in completion_ids],
@@ -211,8 +218,8 @@ def test_the_example_gives_trl_its_own_gradients(models, tmp_path):
             train_dataset=Dataset.from_dict({"prompt": ["A", "B C D", "E F", "G"]}),
             processing_class=find_model(str(models["qwen2"])).tokenizer(),
         ).train()
-        return seen  # of the second step, which has old log-probs and a KL
+        return recorded  # These are the second step's gradients, which involve old log-probs and a KL term.
 
-    assert 0 < distance(gradients(FusedGRPOTrainer), gradients(GRPOTrainer)) < 1e-4
+    assert 0 < distance(record_gradients(FusedGRPOTrainer), record_gradients(GRPOTrainer)) < 1e-4
     with pytest.raises(ValueError, match="loss_type"):
-        gradients(FusedGRPOTrainer, loss_type="sapo")
+        record_gradients(FusedGRPOTrainer, loss_type="sapo")

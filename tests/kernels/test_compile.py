@@ -1,11 +1,15 @@
+"""Checks that every kernel compiles for the H100 without spills, and with 128-bit loads and stores."""
+
 import json
 import os
 import subprocess
 import sys
 from pathlib import Path
 
-H100_SHARED_BYTES, H100_REGISTERS = 227 * 1024, 65536
-PASSES = {  # over the vocabulary: (reading, writing)
+H100_SHARED_BYTES = 227 * 1024
+H100_REGISTERS = 65536
+# Each kernel makes this many (reading, writing) passes over the vocabulary.
+PASSES = {
     "logprobs_forward_kernel": (1, 0),
     "logprobs_backward_kernel": (1, 1),
     "policy_loss_kernel": (2, 1),
