@@ -1,1 +1,1 @@
-"""From files and data sets to problems."""
+"""Loading of problems from files, folders and Hugging Face data sets."""

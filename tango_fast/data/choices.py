@@ -1,4 +1,8 @@
-"""Decides once for a whole source what its multiple-choice golds are: labels, values or places."""
+"""Resolution of multiple-choice reference answers to the options that they refer to.
+
+A source may write its answers as labels (`B`), as values (`square`), as a mix of those two, or as indices from 0 or 1.
+This is the answers' "kind". One row often fits several kinds, so the kind is inferred once from all rows of a source.
+"""
 
 import json
 import re
@@ -6,12 +10,12 @@ from collections import Counter
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import permutations
 
 from tango_fast.config.schema import DataConfig
 from tango_fast.data.layouts import Layout
-from tango_fast.data.options import Option, in_bare_columns, read_options
+from tango_fast.data.options import Option, has_bare_options, read_options
 from tango_fast.data.rows import FEW, BadRows, Cells
 from tango_fast.data.sources import read_rows
 from tango_fast.errors import InputError, log
@@ -20,196 +24,211 @@ from tango_fast.records import Problem
 LABELS = "labels"
 VALUES = "values"
 MIXED = "labels or values"
-PLACES = {"places from 0": 0, "places from 1": 1}
-_RELABEL = "write each gold as its option's label in brackets, such as (B)"
-_DRESS = re.compile(r"\\(?:text|textbf|mathrm|boxed)\b|\\?\$|[{}\s]")
+INDICES = {"indices from 0": 0, "indices from 1": 1}
+_RELABEL = "write each answer as its option's label in brackets, such as (B)"
+_LATEX_MARKUP = re.compile(r"\\(?:text|textbf|mathrm|boxed)\b|\\?\$|[{}\s]")
 _PUNCTUATION = re.compile(r"[\s()\[\].:*]")
 _NUMBER = re.compile(r"-?\d+(?:\.\d+)?")
 _WORD = re.compile(r"(?<![\\\w])[^\W\d_]{2}")
 
 
 @dataclass
-class _Tally:
-    """Of the rows that have options."""
+class _AnswerStats:
+    """Counts of how well each kind of answer fits a source's multiple-choice rows."""
 
     rows: int = 0
-    worded: int = 0  # whose options are words, not numbers or formulas
-    widest: int = 0
-    golds: int = 0
-    fits: Counter[str] = field(default_factory=Counter)  # by kind, the golds that name an option
-    clashes: dict[tuple[str, str], str] = field(default_factory=dict)  # where two kinds first name different options
-    misfit: str = ""
+    worded_rows: int = 0  # These rows have words among their options, and not just numbers or formulas.
+    max_options: int = 0
+    answers: int = 0
+    matches: Counter[str] = field(default_factory=Counter)  # For each kind, this many answers match an option.
+    # For each pair of kinds, this describes the first row in which they select different options.
+    conflicts: dict[tuple[str, str], str] = field(default_factory=dict)
+    first_mismatch: str = ""  # This describes the first answer that matches no option under any kind.
 
-    def add(self, number: int, options: list[Option], gold: str) -> None:
+    def add(self, number: int, options: list[Option], answer: str) -> None:
         self.rows += 1
-        self.worded += any(_WORD.search(option.text) for option in options)
-        self.widest = max(self.widest, len(options))
-        if not gold:
+        self.worded_rows += any(_WORD.search(option.text) for option in options)
+        self.max_options = max(self.max_options, len(options))
+        if not answer:
             return
-        named = _named_labels(options, gold)
-        self.golds += 1
-        self.fits.update(named.keys())
-        if not named and not self.misfit:
-            self.misfit = f" (in row {number}, {gold[:40]!r} names none)"
-        for one, other in permutations(named, 2):
-            if named[one] != named[other] and (one, other) not in self.clashes:
-                self.clashes[one, other] = f"in row {number}, {gold!r} would be option {named[one]} or {named[other]}"
+        labels = _match_by_kind(options, answer)
+        self.answers += 1
+        self.matches.update(labels.keys())
+        if not labels and not self.first_mismatch:
+            self.first_mismatch = f" (in row {number}, {answer[:40]!r} matches none)"
+        for kind, other in permutations(labels, 2):
+            if labels[kind] != labels[other] and (kind, other) not in self.conflicts:
+                conflict = f"in row {number}, {answer!r} would be option {labels[kind]} or {labels[other]}"
+                self.conflicts[kind, other] = conflict
 
-    def kinds(self) -> list[str]:
-        """Those that the golds can be, the likeliest first."""
-        near = [kind for kind, fits in self.fits.most_common() if self.golds - fits <= FEW * self.golds]
-        exact = [kind for kind in near if self.fits[kind] == self.golds]
-        if exact and set(exact) <= PLACES.keys() and VALUES in near:  # one mistyped value must not make places of all
+    def possible_kinds(self) -> list[str]:
+        """Return the kinds that fit all of the answers, or failing that nearly all, with the most likely first."""
+        near = [kind for kind, n in self.matches.most_common() if self.answers - n <= FEW * self.answers]
+        exact = [kind for kind in near if self.matches[kind] == self.answers]
+        # A single mistyped value must not cause all the values to be read as indices.
+        if exact and set(exact) <= INDICES.keys() and VALUES in near:
             return [*exact, VALUES]
         kinds = exact or near
         if len(kinds) > 1 and MIXED in kinds:
             kinds.remove(MIXED)
-        return [kind for kind in kinds if kind not in PLACES or LABELS not in kinds]  # labels may be numbers
+        # Numeric labels also look like indices, and are then taken as labels.
+        return [kind for kind in kinds if kind not in INDICES or LABELS not in kinds]
 
 
-class Choices:
-    """Reads the source a second time, if it meets a row with options."""
+class MultipleChoiceReader:
+    """A reader that adds a row's options to its question and resolves its reference answer.
+
+    When a row first needs it, the source is read a second time to infer the kind of its answers. If `data.question` is
+    set, options are ignored.
+    """
 
     def __init__(self, source: str, data: DataConfig) -> None:
         self._source = source
-        self._answer = data.answer
-        self._active = not data.question
+        self._data = data
 
     def with_options(self, problem: Problem, row: Cells, resolve_answer: bool) -> Problem:
         """Return the problem with the row's options in its question, and with an answer that names one of them.
 
         `Problem.options` maps each label to its text, so that the grader accepts either.
         """
-        answer = self.gold(problem.answer, row) if resolve_answer else problem.answer
-        texts = {option.label: option.text for option in self._options(row) if option.text}
-        return Problem(self.question(problem.question, row), answer, options=json.dumps(texts) if texts else "")
-
-    def question(self, question: str, row: Cells) -> str:
-        """With its options, unless it shows each with its label already."""
-        options = [option for option in self._options(row) if option.text]
-        if not options or not question:
-            return question
-        shown = _PUNCTUATION.sub("", question)
-        if all(_PUNCTUATION.sub("", option.line) in shown for option in options):
-            return question
-        return "\n".join([question, *(option.line for option in options)])
-
-    def gold(self, gold: str, row: Cells) -> str:
-        """The right option's label, or its text."""
-        options = self._options(row)
-        if not options or not gold:
-            return gold
-        named = _named_labels(options, gold)
-        if self._kind not in named:
-            raise ValueError(f"its gold {gold[:40]!r} names no option, where the other golds are {self._kind}: mend it")
-        is_text = self._kind in (VALUES, MIXED) and LABELS not in named
-        return gold if is_text else named[self._kind]
+        if self._data.question or (has_bare_options(row) and not self._bare_columns_are_options):
+            return problem
+        options = read_options(row)
+        if not options:
+            return problem
+        answer = self._resolve_answer(problem.answer, options) if resolve_answer and problem.answer else problem.answer
+        used = [option for option in options if option.text]
+        texts = json.dumps({option.label: option.text for option in used})
+        return Problem(_append_options(problem.question, used), answer, options=texts)
 
     def report(self) -> None:
-        decided = vars(self)
-        if "_kind" in decided:
-            log.info("%s: its multiple-choice golds are %s", self._source, self._kind)
-        if decided.get("_bare_are_options") is False:
-            log.info("%s: its golds do not name the columns a, b, …, so those are not options", self._source)
+        """Log what was inferred about the source, without inferring anything that no row needed."""
+        cached = vars(self)
+        if "_kind" in cached:
+            log.info("%s: its multiple-choice answers are %s", self._source, self._kind)
+        if cached.get("_bare_columns_are_options") is False:
+            log.info("%s: its answers do not refer to the columns a, b, …, so those are not options", self._source)
 
-    def _options(self, row: Cells) -> list[Option]:
-        if not self._active or (in_bare_columns(row) and not self._bare_are_options):
-            return []
-        return read_options(row)
+    def _resolve_answer(self, answer: str, options: list[Option]) -> str:
+        """Return the label of the option that the answer refers to. A value stays, unless it could be a label too."""
+        labels = _match_by_kind(options, answer)
+        if self._kind not in labels:
+            raise ValueError(f"its answer {answer[:40]!r} matches no option: write it like the others, as {self._kind}")
+        is_value = self._kind in (VALUES, MIXED) and LABELS not in labels
+        return answer if is_value else labels[self._kind]
 
     @cached_property
-    def _tallies(self) -> tuple[_Tally, _Tally]:
-        """Of all the rows with options, and of those that are not in bare columns."""
-        every = _Tally()
-        sure = _Tally()
+    def _stats(self) -> tuple[_AnswerStats, _AnswerStats]:
+        """Read the source, and return the counts with and without the rows whose options are in bare columns."""
+        with_bare = _AnswerStats()
+        without_bare = _AnswerStats()
 
-        def find(columns: Collection[str]) -> Layout | None:
-            return Layout.find(columns, answer=self._answer, golds=False) or Layout.find(columns, golds=False)
+        def find_layout(columns: Collection[str]) -> Layout | None:
+            find = partial(Layout.find, columns, needs_answer=False)
+            return find(answer=self._data.answer) or find()
 
-        for number, row in read_rows(self._source, lambda header: bool(find(header)), BadRows(self._source)):
-            with suppress(ValueError):  # the first reading names such a row
-                layout = find(row) if row else None
+        for number, row in read_rows(self._source, lambda header: bool(find_layout(header)), BadRows(self._source)):
+            with suppress(ValueError):  # The main pass over the source reports such a row.
+                layout = find_layout(row) if row else None
                 options = read_options(row) if row and layout else None
                 if row and layout and options:
-                    for tally in [every] if in_bare_columns(row) else [every, sure]:
-                        tally.add(number, options, layout.read_answer(row))
-        return every, sure
+                    for stats in [with_bare] if has_bare_options(row) else [with_bare, without_bare]:
+                        stats.add(number, options, layout.read_answer(row))
+        return with_bare, without_bare
 
     @cached_property
-    def _bare_are_options(self) -> bool:
-        tally = self._tallies[0]
-        kinds = tally.kinds()
-        worded = 2 * tally.worded > tally.rows
-        if 2 * tally.fits[LABELS] > tally.golds or (worded and kinds):
+    def _bare_columns_are_options(self) -> bool:
+        """Return whether the columns a, b, c hold options rather than coefficients, and raise if that is unclear."""
+        stats = self._stats[0]
+        kinds = stats.possible_kinds()
+        mostly_worded = 2 * stats.worded_rows > stats.rows
+        if 2 * stats.matches[LABELS] > stats.answers or (mostly_worded and kinds):
             return True
-        if tally.widest < 3:
+        if stats.max_options < 3:
             return False
-        if worded or VALUES in kinds or MIXED in kinds:
+        if mostly_worded or VALUES in kinds or MIXED in kinds:
             return True
-        if tally.golds and 2 * max(tally.fits.values(), default=0) <= tally.golds:
+        if stats.answers and 2 * max(stats.matches.values(), default=0) <= stats.answers:
             return False
         raise InputError(
-            f"{self._source} has the columns a, b and c, and its golds do not tell whether those are options: if they "
-            "are, rename them option_a, option_b and so on; if not, remove them, or name the question's column in "
+            f"{self._source} has the columns a, b and c, and its answers do not show whether those are options: if "
+            "they are, rename them option_a, option_b and so on; if not, remove them, or name the question's column in "
             "data.question"
         )
 
     @cached_property
     def _kind(self) -> str:
-        every, sure = self._tallies
-        tally = every if every.rows > sure.rows and self._bare_are_options else sure
-        kinds = tally.kinds()
+        """Return the kind of the source's answers, and raise if no kind fits, or if two fit and disagree on a row."""
+        with_bare, without_bare = self._stats
+        stats = with_bare if with_bare.rows > without_bare.rows and self._bare_columns_are_options else without_bare
+        kinds = stats.possible_kinds()
         if not kinds:
-            fits = ", ".join(f"{tally.fits[kind]} as {kind}" for kind in (LABELS, VALUES, *PLACES))
+            matches = ", ".join(f"{stats.matches[kind]} as {kind}" for kind in (LABELS, VALUES, *INDICES))
             raise InputError(
-                f"{self._source}: of {tally.golds} multiple-choice golds, those that name an option are {fits}"
-                f"{tally.misfit}: {_RELABEL}, or rename the options' columns if they hold none"
+                f"{self._source}: too few of its {stats.answers} multiple-choice answers match an option: {matches}"
+                f"{stats.first_mismatch}; {_RELABEL}, or rename the columns if they do not hold options"
             )
-        for other in kinds[1:]:
-            clash = tally.clashes.get((kinds[0], other))
-            if clash:
-                raise InputError(f"{self._source}: its golds may be {kinds[0]} or {other}, and {clash}: {_RELABEL}")
+        for kind in kinds[1:]:
+            conflict = stats.conflicts.get((kinds[0], kind))
+            if conflict:
+                raise InputError(f"{self._source}: its answers may be {kinds[0]} or {kind}, and {conflict}: {_RELABEL}")
         return kinds[0]
 
 
-def _named_labels(options: list[Option], gold: str) -> dict[str, str]:
-    """The label of the option that a gold names, as each kind of gold that it can be."""
-    plain = _plain(gold)
+def _append_options(question: str, options: list[Option]) -> str:
+    """Return the question with one line for each option, unless it is empty or already shows all with their labels."""
+    shown = _PUNCTUATION.sub("", question)
+    if not question or all(_PUNCTUATION.sub("", option.line) in shown for option in options):
+        return question
+    return "\n".join([question, *(option.line for option in options)])
+
+
+def _match_by_kind(options: list[Option], answer: str) -> dict[str, str]:
+    """Return a mapping from each kind that the answer could be to the label of the option that it then selects."""
+    plain = _strip_markup(answer)
     used = [option for option in options if option.text]
-    named = {LABELS: _as_label(used, gold), VALUES: _as_value(used, gold)}
-    for kind, first in PLACES.items():
-        at_place = (option for place, option in enumerate(options, first) if str(place) == plain and option.text)
-        named[kind] = next((option.label for option in at_place), "")
-    either = {named[LABELS], named[VALUES]} - {""}
-    named[MIXED] = either.pop() if len(either) == 1 else ""
-    return {kind: label for kind, label in named.items() if label}
+    labels = {LABELS: _match_label(used, answer), VALUES: _match_value(used, answer)}
+    for kind, start in INDICES.items():
+        at_index = (option for index, option in enumerate(options, start) if str(index) == plain and option.text)
+        labels[kind] = next((option.label for option in at_index), "")
+    by_label_or_value = {labels[LABELS], labels[VALUES]} - {""}
+    labels[MIXED] = by_label_or_value.pop() if len(by_label_or_value) == 1 else ""
+    return {kind: label for kind, label in labels.items() if label}
 
 
-def _as_label(options: list[Option], gold: str) -> str:
-    """As in B, (b) or `B) square`; or several letters, as in `A, C`."""
-    found = re.fullmatch(r"[(\[]?(\w++)(?:[)\].:](.*))?", _plain(gold))
+def _match_label(options: list[Option], answer: str) -> str:
+    """Return the label that an answer such as `B`, `(b)` or `B) square` gives, or "" if it gives none.
+
+    An answer that lists several labels, such as `A, C`, is returned unchanged.
+    """
+    match = re.fullmatch(r"[(\[]?(\w++)(?:[)\].:](.*))?", _strip_markup(answer))
     for option in options:
-        has_label = found and found[1].casefold() == option.label.casefold()
-        if found and has_label and (not found[2] or option in _options_spelt(options, found[2])):
+        has_label = match and match[1].casefold() == option.label.casefold()
+        if match and has_label and (not match[2] or option in _options_with_text(options, match[2])):
             return option.label
-    letters = re.sub(r"[\s,;]", "", gold)
-    several = letters.isalpha() and len(set(letters)) == len(letters) > 1
-    return gold if several and set(letters) <= {option.label for option in options} else ""
+    letters = re.sub(r"[\s,;]", "", answer)
+    has_several = letters.isalpha() and len(set(letters)) == len(letters) > 1
+    return answer if has_several and set(letters) <= {option.label for option in options} else ""
 
 
-def _as_value(options: list[Option], gold: str) -> str:
-    """Return the label of the option that has this text, or else this one number, as `2 cm` has 2."""
-    plain = _plain(gold)
-    same = _options_spelt(options, plain) or [option for option in options if _NUMBER.findall(option.text) == [plain]]
-    return same[0].label if len({_plain(option.text) for option in same}) == 1 else ""
+def _match_value(options: list[Option], answer: str) -> str:
+    """Return the label of the option whose text is the answer, or "" if there is none or different texts match.
+
+    If no text matches, an option whose only number is the answer does, so `2` matches `2 cm`.
+    """
+    plain = _strip_markup(answer)
+    matches = _options_with_text(options, plain)
+    matches = matches or [option for option in options if _NUMBER.findall(option.text) == [plain]]
+    return matches[0].label if len({_strip_markup(option.text) for option in matches}) == 1 else ""
 
 
-def _options_spelt(options: list[Option], plain: str) -> list[Option]:
-    """Return the options with exactly this text, or else those that differ from it only in case."""
-    exact = [option for option in options if _plain(option.text) == plain]
-    return exact or [option for option in options if _plain(option.text).casefold() == plain.casefold()]
+def _options_with_text(options: list[Option], text: str) -> list[Option]:
+    """Return the options that have exactly this text without markup, or else those that differ from it only in case."""
+    exact = [option for option in options if _strip_markup(option.text) == text]
+    return exact or [option for option in options if _strip_markup(option.text).casefold() == text.casefold()]
 
 
-def _plain(text: str) -> str:
-    text = _DRESS.sub("", text).rstrip(".")
+def _strip_markup(text: str) -> str:
+    """Remove LaTeX markup, whitespace, final full stops and a decimal's trailing zeros, so `$0.50$` becomes `0.5`."""
+    text = _LATEX_MARKUP.sub("", text).rstrip(".")
     return text.rstrip("0").rstrip(".") if "." in text and _NUMBER.fullmatch(text) else text

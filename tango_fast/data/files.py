@@ -1,4 +1,4 @@
-"""Opens a data file, which may be compressed, and tells its format by its name."""
+"""Opening of data files, which may be compressed, and detection of their format by the file name."""
 
 import lzma
 import zlib
@@ -16,22 +16,24 @@ from tango_fast.runtime.files import open_text
 JSON_FORMATS = (".jsonl", ".ndjson", ".json")
 TABLE_FORMATS = (".csv", ".tsv")
 FORMATS = (*JSON_FORMATS, *TABLE_FORMATS, ".parquet")
-COMPRESSIONS = (".gz", ".bz2", ".xz", ".lzma")  # Of a .zip, fsspec would read only the first member.
+COMPRESSIONS = (".gz", ".bz2", ".xz", ".lzma")  # .zip is not listed, because fsspec would read only its first member.
 MAX_JSON_BYTES = 2**27
 
 
-def uncompressed(path: Path) -> Path:
-    """Return the path without its compression suffix, as `a.csv` for `a.csv.gz`."""
+def without_compression(path: Path) -> Path:
+    """Return the path without its compression suffix, such as `a.csv` for `a.csv.gz`."""
     return path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path
 
 
-@lru_cache(maxsize=64)  # It is asked for every row.
-def format_of(path: Path) -> str:
-    return uncompressed(path).suffix.lower()
+@lru_cache(maxsize=64)  # This function is called for every row.
+def file_format(path: Path) -> str:
+    """Return the suffix that gives the file's format, in lower case, such as `.csv` for `a.CSV.gz`."""
+    return without_compression(path).suffix.lower()
 
 
 @contextmanager
 def open_bytes(path: Path) -> Iterator[BinaryIO]:
+    """Open a file for reading, and decompress it according to its suffix. Read errors become an `InputError`."""
     try:
         # `fsspec.open` would take a "::" in the name for a chain of URLs.
         with fsspec.core.OpenFile(fsspec.filesystem("file"), str(path), compression="infer") as file:
@@ -44,11 +46,12 @@ def open_bytes(path: Path) -> Iterator[BinaryIO]:
 
 
 def open_lines(path: Path) -> AbstractContextManager[TextIO]:
+    """Open a file as text, decompressing it if needed and detecting its encoding."""
     return open_text(path, open_bytes)
 
 
 def is_too_large_for_json(path: Path) -> bool:
-    """Return whether the file, once expanded, is too large to parse as one value. It is not held in memory."""
+    """Return whether the decompressed file is too large to parse as one value, without holding it in memory."""
     with open_bytes(path) as file:
         file.seek(MAX_JSON_BYTES)
         return bool(file.read(1))

@@ -1,4 +1,4 @@
-"""Reads the configured sources, and accounts for every row."""
+"""Loading of the configured data sources as problems. Every row is either kept, or counted in the log."""
 
 import json
 import os
@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Literal
 
 from tango_fast.config.schema import BUILTIN, Config, DataConfig, StepStyle, as_tuple
-from tango_fast.data import letters
-from tango_fast.data.choices import Choices
-from tango_fast.data.files import JSON_FORMATS, TABLE_FORMATS, format_of
-from tango_fast.data.layouts import ANSWERS, QUESTIONS, SOLUTIONS, Layout, has_column, structured
-from tango_fast.data.named import NAMED
-from tango_fast.data.rows import FEW, MAX_ROW_CHARACTERS, BadRows, Cells, Number, RowError, Rows, fold, row_names
+from tango_fast.data import letters, rows
+from tango_fast.data.choices import MultipleChoiceReader
+from tango_fast.data.files import JSON_FORMATS, TABLE_FORMATS, file_format
+from tango_fast.data.layouts import ANSWER_KEYS, QUESTION_KEYS, SOLUTION_KEYS, Layout, has_column, parse_struct
+from tango_fast.data.named import NAMED_DATASETS
+from tango_fast.data.rows import BadRows, Cells, JsonNumber, RowError, Rows, format_rows, normalise_name
 from tango_fast.data.sources import read_rows
 from tango_fast.data.splits import with_split
 from tango_fast.data.store import Problems
@@ -27,322 +27,356 @@ from tango_fast.records import Problem
 from tango_fast.runtime.functions import FunctionSource
 from tango_fast.text.parsing import as_solution, with_steps
 
-# What JSON makes of \frac, \boxed, \times or \right when their backslash is not doubled.
-_MANGLED = re.compile(
+# JSON turns the start of \frac, \boxed, \times or \right into a control character if the backslash is not doubled.
+_BROKEN_ESCAPE = re.compile(
     r"\f(?:rac|orall)|\x08(?:oxed|egin|inom|eta|ar|ig|mod)|\t(?:imes|ext[{b]|heta|frac|riangle)|\r(?:ight|angle|floor)"
     r"|\n(?:eq[ \d]|abla)"
 )
+# These are reasons for leaving a row out, as the log gives them. `_INCOMPLETE` is followed by the missing part.
 _BLANK = "blank or a title"
-_LACKING = "with no "
-_BUILT_IN = 20_000  # problems of a built-in task
+_INCOMPLETE = "with no "
+_BUILTIN_PROBLEMS = 20_000  # A built-in task generates this many problems.
 
 
 @dataclass(frozen=True)
 class RequiredColumns:
-    """What a command wants of each row."""
+    """A description of what a command needs from each row of a source."""
 
+    # An "unread" reference answer is not used by the command, so it is neither validated nor resolved to an option.
     gold: Literal["required", "optional", "unread"] = "required"
-    row: bool = False  # whole, for a user's function
-    solution: StepStyle | None = None  # a written one; a list of steps is put in this style
+    row: bool = False  # If set, the complete row is kept for a user's function.
+    solution: StepStyle | None = None  # If set, a written solution is needed. A list of steps is joined in this style.
     verification: bool = False
     question: bool = True
-    other_file: bool = False  # the data keys were set for another, so they count only where their columns are
-    every_row: bool = False  # each has a line in the output, so none may be left out
-    split: str = ""  # the one to read of a source that has several; without it, such a source is refused
+    # If set, `data.question` and `data.answer` were meant for another file, so they apply only if those columns exist.
+    other_file: bool = False
+    every_row: bool = False  # If set, each row has a line in the output, so a bad or incomplete row is an error.
+    split: str = ""  # This split is read from a source that has several. If it is empty, such a source is refused.
 
     @staticmethod
     def of(reward: FunctionSource, *others: FunctionSource) -> "RequiredColumns":
+        """Return what the reward and the user's other functions need from a row, judging by their arguments."""
         return RequiredColumns(
             "required" if needs_reference_answer(reward) else "unread", any(map(needs_row, (reward, *others)))
         )
 
 
-_USUAL = RequiredColumns()
+_DEFAULT_NEEDS = RequiredColumns()
 _HELD_OUT = RequiredColumns("unread", other_file=True, split="test")
 
 
-class _LeftOut(Exception):
-    """A row that is not bad, but is not wanted. The argument is the reason."""
+class _SkippedRow(Exception):
+    """A signal that a row is left out without being bad, such as a blank one. The argument is the reason."""
 
 
-def load_problems(config: Config, needs: RequiredColumns = _USUAL, fingerprint_rows: bool = True) -> Problems:
-    """Rows that training never reads are to be no part of a run's identity."""
+def load_problems(config: Config, needs: RequiredColumns = _DEFAULT_NEEDS, fingerprint_rows: bool = True) -> Problems:
+    """Load the problems of `data.train`, and log how many are duplicates or also appear in `data.held_out`.
+
+    Pass `fingerprint_rows=False` if the complete rows are kept only for a function that does not affect training. They
+    are then no part of the run's identity.
+    """
+
+    def hashed_fields(problem: Problem) -> tuple[str, str, str]:
+        return problem.question, problem.answer, problem.row if fingerprint_rows else ""
+
     data = config.data
-    read = _of_every_source(data, partial(read_problems, data=data, needs=replace(needs, split="train")))
-    problems = Problems.store(read, lambda each: (each.question, each.answer, each.row * fingerprint_rows))
-    questions = Counter(map(_likeness, problems))
-    log.info(
-        "%d problems in all, of which %d repeat an earlier question", len(problems), len(problems) - len(questions)
-    )
+    read = partial(read_problems, data=data, needs=replace(needs, split="train"))
+    problems = Problems.store(_read_sources(data, read), hashed_fields)
+    counts = Counter(map(_question_hash, problems))
+    log.info("%d problems in all, of which %d repeat an earlier question", len(problems), len(problems) - len(counts))
     for source in as_tuple(data.held_out):
         with collect_log_messages():
-            held_out = set(map(_likeness, read_problems(source, replace(data, where=""), _HELD_OUT)))
-        log.info("%d of them are also in the held-out %s", sum(questions[held] for held in held_out), source)
+            held_out = set(map(_question_hash, read_problems(source, replace(data, where=""), _HELD_OUT)))
+        log.info("%d of them are also in the held-out %s", sum(counts[question] for question in held_out), source)
     return problems
 
 
 def load_examples(config: Config, cut: Callable[[str], str] = str) -> Problems:
-    """For `sft`. A verifier's solutions are cut into steps, as `verify` shows them."""
-    style = config.generator.step_style
-    verifying = config.sft.role == "verifier"
-    needs = RequiredColumns("unread", solution=style, verification=verifying, split="train")
+    """Load the examples of `data.train` for `sft`, each with a solution, and for a verifier also a verification.
 
-    def examples(source: str) -> Iterator[Problem]:
-        if source in letters.TASKS:
-            for problem, solution, verification, _ in letters.TASKS[source].lessons("sft", _BUILT_IN, config.run.seed):
+    A verifier's solutions are divided into steps with `cut`, so that they look as they do in `verify`.
+    """
+    style = config.generator.step_style
+    for_verifier = config.sft.role == "verifier"
+    needs = RequiredColumns("unread", solution=style, verification=for_verifier, split="train")
+
+    def read_examples(source: str) -> Iterator[Problem]:
+        task = letters.TASKS.get(source)
+        if task:
+            for problem, solution, verification, _ in task.lessons("sft", _BUILTIN_PROBLEMS, config.run.seed):
                 yield replace(problem, solution=solution, verification=verification)
             return
-        for each in read_problems(source, config.data, needs):
-            yield (
-                replace(each, solution=with_steps(cut(each.solution), style))
-                if verifying and each.solution.strip()
-                else each
-            )
+        for example in read_problems(source, config.data, needs):
+            needs_steps = for_verifier and example.solution.strip()
+            yield replace(example, solution=with_steps(cut(example.solution), style)) if needs_steps else example
 
-    def learned_from(each: Problem) -> tuple[str, str, str]:
-        shown_and_taught = [each.solution, each.verification] if verifying else ["", each.solution]
-        return each.question, json.dumps([*shown_and_taught, not each.truncated], ensure_ascii=False), ""
+    def hashed_fields(example: Problem) -> tuple[str, str, str]:
+        input_and_target = [example.solution, example.verification] if for_verifier else ["", example.solution]
+        return example.question, json.dumps([*input_and_target, not example.truncated], ensure_ascii=False), ""
 
-    return Problems.store(_of_every_source(config.data, examples), learned_from)
+    return Problems.store(_read_sources(config.data, read_examples), hashed_fields)
 
 
 def load_solutions(config: Config, needs: RequiredColumns, cut: Callable[[str], str] = str) -> Problems:
-    """With their golds, for a teacher to verify."""
+    """Load the problems of `data.train` with their solutions, divided into steps, for a teacher model to verify."""
     style = config.generator.step_style
     needs = replace(needs, solution=style, split="train")
-    read = _of_every_source(config.data, lambda source: read_problems(source, config.data, needs))
-    in_steps = (replace(each, solution=with_steps(cut(each.solution), style)) for each in read)
-    return Problems.store(in_steps, lambda each: (each.question, json.dumps([each.answer, each.solution]), each.row))
+    problems = _read_sources(config.data, lambda source: read_problems(source, config.data, needs))
+    in_steps = (replace(problem, solution=with_steps(cut(problem.solution), style)) for problem in problems)
+    return Problems.store(
+        in_steps, lambda problem: (problem.question, json.dumps([problem.answer, problem.solution]), problem.row)
+    )
 
 
-def source_names(data: DataConfig) -> list[str]:
-    """A file's stem, or the whole path where stems are alike."""
-    sources = [source.removeprefix(BUILTIN) for source in as_tuple(data.train)]
+def _source_names(data: DataConfig) -> list[str]:
+    """Return a short name for each source, such as a file's stem. Sources with equal short names keep their paths."""
+    paths = [source.removeprefix(BUILTIN) for source in as_tuple(data.train)]
     stems = [
-        Path(each).stem if os.path.isfile(os.path.expanduser(each)) else Path(each.partition(":")[0]).name
-        for each in sources
+        Path(path).stem if os.path.isfile(os.path.expanduser(path)) else Path(path.partition(":")[0]).name
+        for path in paths
     ]
-    return [source if stems.count(stem) > 1 else stem for source, stem in zip(sources, stems, strict=True)]
+    return [path if stems.count(stem) > 1 else stem for path, stem in zip(paths, stems, strict=True)]
 
 
-def _of_every_source(data: DataConfig, read: Callable[[str], Iterator[Problem]]) -> Iterator[Problem]:
+def _read_sources(data: DataConfig, read: Callable[[str], Iterator[Problem]]) -> Iterator[Problem]:
+    """Call `read` on each source of `data.train`, and yield the problems with the name of their source."""
     if not data.train:
         raise InputError("data.train is not set: give a file of problems, as in data.train=problems.jsonl")
-    for source, name in zip(as_tuple(data.train), source_names(data), strict=True):
+    for source, name in zip(as_tuple(data.train), _source_names(data), strict=True):
         yield from (replace(problem, source=name) for problem in read(source))
 
 
 def mixture_of(data: DataConfig, problems: Problems) -> list[tuple[int, float]]:
-    """Each source's rows and weight, if there are weights."""
+    """Return the number of problems and the weight of each source, or an empty list if `data.weights` is not set."""
     if not data.weights:
         return []
     sizes = Counter(problem.source for problem in problems)
-    names = source_names(data)
+    names = _source_names(data)
     for name in names:
         if not sizes[name] or names.count(name) > 1:
-            raise InputError(f"data.weights gives {name} a share, but it is listed twice or all too long: remove it")
+            raise InputError(f"data.weights covers {name}, which is listed twice or has no usable problem: remove it")
     return [(sizes[name], weight) for name, weight in zip(names, data.weights, strict=True)]
 
 
-def _likeness(problem: Problem) -> int:
+def _question_hash(problem: Problem) -> int:
+    """Return a hash of the question that ignores letter case and spacing, for counting duplicates."""
     return hash(" ".join(problem.question.casefold().split()))
 
 
-def read_problems(source: str, data: DataConfig, needs: RequiredColumns = _USUAL) -> Iterator[Problem]:
-    """The one loop over rows. At its end it logs what was read, and what was not."""
+def read_problems(source: str, data: DataConfig, needs: RequiredColumns = _DEFAULT_NEEDS) -> Iterator[Problem]:
+    """Yield the problems of one source, and then log how many rows were read and why any were left out.
+
+    Raise an `InputError` at the end if no row was usable, or if too many were bad.
+    """
     if source in letters.TASKS and not needs.solution:
-        yield from letters.TASKS[source].problems("train", _BUILT_IN)
+        yield from letters.TASKS[source].problems("train", _BUILTIN_PROBLEMS)
         return
     reader = _RowReader(source, data, needs)
-    bad = BadRows(source, strict=needs.every_row)
-    left_out: Counter[str] = Counter()
-    first_rows: dict[str, int] = {}
+    bad_rows = BadRows(source, strict=needs.every_row)
+    skipped: Counter[str] = Counter()
+    first_skipped: dict[str, int] = {}
     kept = 0
-    for number, row in reader.rows(bad):
+    for number, row in reader.read_source(bad_rows):
         try:
-            with bad.catching(number):
-                yield reader.read(number, row)
+            with bad_rows.catch(number):
+                yield reader.to_problem(number, row)
                 kept += 1
-        except _LeftOut as reason:
-            left_out[str(reason)] += 1
-            first_rows.setdefault(str(reason), number)
-    bad.account(kept + left_out.total() - left_out[_BLANK])
-    reasons = [f"{count} {reason} (first: row {first_rows[reason]})" for reason, count in left_out.items()]
-    reasons += [f"{len(bad.faults)} bad"] if bad.faults else []
-    omitted = f"rows left out: {', '.join(reasons) or 'none'}"
+        except _SkippedRow as reason:
+            skipped[str(reason)] += 1
+            first_skipped.setdefault(str(reason), number)
+    bad_rows.report(kept + skipped.total() - skipped[_BLANK])
+    reasons = [f"{count} {reason} (first: row {first_skipped[reason]})" for reason, count in skipped.items()]
+    reasons += [f"{len(bad_rows.errors)} bad"] if bad_rows.errors else []
+    left_out = f"rows left out: {', '.join(reasons) or 'none'}"
     if not kept:
-        wanted = f"a question and one of {', '.join(SOLUTIONS)}" if needs.solution else "a question and an answer"
-        raise InputError(f"{source} holds no problems ({omitted}): it needs rows with {wanted}")
-    reader.report(kept, omitted)
-    lacking = sum(count for reason, count in left_out.items() if reason.startswith(_LACKING))
-    if lacking > FEW * (kept + lacking):
+        required = f"one of {', '.join(SOLUTION_KEYS)}" if needs.solution else "an answer"
+        raise InputError(f"{source} holds no problems ({left_out}): it needs rows with a question and {required}")
+    reader.report(kept, left_out)
+    incomplete = sum(count for reason, count in skipped.items() if reason.startswith(_INCOMPLETE))
+    if incomplete > rows.FEW * (kept + incomplete):
         remedy = "fill them in, or name the right columns in data.question and data.answer"
-        warn("%d of %d rows of %s are incomplete (%s): %s", lacking, kept + lacking, source, omitted, remedy)
+        warn("%d of %d rows of %s are incomplete (%s): %s", incomplete, kept + incomplete, source, left_out, remedy)
 
 
 class _RowReader:
+    """A converter from the rows of one source to problems, which also collects what `report` logs at the end."""
+
     def __init__(self, source: str, data: DataConfig, needs: RequiredColumns) -> None:
         self._source = source
         self._data = data
         self._needs = needs
-        self._name, _, place = source.partition(":")
-        self._named = NAMED.get(self._name)
-        if self._named:  # The named sets are benchmarks, unless they are trained on.
-            self._located = self._named.locate(self._name, place, needs.split or "test")
+        self._name, _, location = source.partition(":")
+        self._dataset = NAMED_DATASETS.get(self._name)
+        if self._dataset:  # A named data set is a benchmark, so it gives its test split by default.
+            self._resolved_source = self._dataset.locate(self._name, location, needs.split or "test")
         else:
-            self._located = with_split(source, needs.split)
-        self._path = Path(self._located)
-        self._choices = Choices(self._located, data)
+            self._resolved_source = with_split(source, needs.split)
+        self._path = Path(self._resolved_source)
+        self._choices = MultipleChoiceReader(self._resolved_source, data)
         self._decimals = DecimalCheck()
-        self._layouts: dict[Path, Layout] = {}  # each file's first
-        self._contexts = 0
-        self._mangled: list[int] = []
+        self._first_layouts: dict[Path, Layout] = {}
+        self._system_rows = 0  # This many rows have a system message.
+        self._backslash_rows: list[int] = []  # These rows were kept although they have lost a LaTeX backslash.
 
-    def rows(self, bad: BadRows) -> Rows:
-        if self._named:
-            return self._named.rows(self._name, self._located, bad)
-        return read_rows(self._located, lambda header: bool(self._find(header)), bad)
+    def read_source(self, bad_rows: BadRows) -> Rows:
+        if self._dataset:
+            return self._dataset.rows(self._name, self._resolved_source, bad_rows)
+        return read_rows(self._resolved_source, lambda header: bool(self._find_layout(header)), bad_rows)
 
-    def read(self, number: int, row: Cells | None) -> Problem:
+    def to_problem(self, number: int, row: Cells | None) -> Problem:
+        """Convert a row to a problem. Raise `_SkippedRow` to leave it out, and a `RowError` if it is bad."""
         where = f"{self._source}, row {number}"
-        named = self._named
+        dataset = self._dataset
         needs = self._needs
         if row is None:
-            raise _LeftOut(_BLANK)
-        if self._data.where and not is_wanted(row, self._data.where, where):
-            raise _LeftOut(f"without {self._data.where}")
-        if named and named.only and row[named.only[0]] not in named.only[1:]:
-            raise _LeftOut(f"of another {named.only[0]}")
+            raise _SkippedRow(_BLANK)
+        if self._data.where and not _matches_filter(row, self._data.where, where):
+            raise _SkippedRow(f"without {self._data.where}")
+        if dataset and dataset.keep and row[dataset.keep[0]] not in dataset.keep[1:]:
+            raise _SkippedRow(f"of another {dataset.keep[0]}")
         file = getattr(number, "file", self._path)
-        layout = self._layout(row, file, where)
+        layout = self._require_layout(row, file, where)
         problem = Problem(layout.read_question(row), layout.read_answer(row))
-        if needs.gold != "unread" and format_of(file) in TABLE_FORMATS:
+        if needs.gold != "unread" and file_format(file) in TABLE_FORMATS:
             self._decimals.add(file, row.get(layout.answer), problem.answer, where)
-        if not named and layout.question:
+        if not dataset and layout.question:
             problem = self._choices.with_options(problem, row, resolve_answer=needs.gold != "unread")
-        problem = with_row(problem, row, layout) if needs.row else problem
+        problem = _with_row(problem, row, layout) if needs.row else problem
         problem = _with_solution(problem, row, needs, where) if needs.solution else problem
-        fault = needs.question and lost_backslash(problem, row, layout, where)
-        if fault and format_of(file) in JSON_FORMATS and not needs.every_row:
-            raise RowError(fault)
-        self._mangled += [number] if fault else []
+        error = needs.question and _backslash_error(problem, row, layout, where)
+        if error and file_format(file) in JSON_FORMATS and not needs.every_row:
+            raise RowError(error)
+        if error:
+            self._backslash_rows.append(number)
         self._require_parts(problem, where)
-        problem = named.recast(problem, row) if named else problem
-        system, turns = layout.read_context(row)
-        self._contexts += bool(system)
-        problem = replace(problem, question="\n\n".join([*system * self._data.keep_context, *turns, problem.question]))
+        problem = dataset.reformat(problem, row) if dataset else problem
+        system_messages, turns = layout.read_context(row)
+        self._system_rows += bool(system_messages)
+        context = system_messages + turns if self._data.keep_context else turns
+        problem = replace(problem, question="\n\n".join([*context, problem.question]))
         check_text(problem.question + problem.answer + problem.solution + problem.verification, where)
         return problem
 
-    def report(self, kept: int, omitted: str) -> None:
-        self._decimals.finish()
-        first = next(iter(self._layouts.values()))
-        columns = f"{first.question or 'response'} and {first.answer or 'no gold'}"
-        log.info("%s: %d problems from the columns %s; %s", self._source, kept, columns, omitted)
+    def report(self, kept: int, left_out: str) -> None:
+        """Finish the check for decimal commas, and log the columns that were read and any warnings about the rows."""
+        self._decimals.report()
+        layout = next(iter(self._first_layouts.values()))
+        columns = f"{layout.question or 'response'} and {layout.answer or 'no reference answer'}"
+        log.info("%s: %d problems from the columns %s; %s", self._source, kept, columns, left_out)
         self._choices.report()
-        if self._mangled:
-            fault = "a LaTeX backslash has become a control character"
-            warn("in %d rows of %s, %s: %s", len(self._mangled), self._source, fault, row_names(self._mangled))
-        if self._contexts and not self._data.keep_context:
-            warn(
-                "%d rows of %s have a system message, which is left out; data.keep_context=true keeps it",
-                self._contexts,
-                self._source,
-            )
+        if self._backslash_rows:
+            message = "in %d rows of %s, a LaTeX backslash has become a control character: %s"
+            warn(message, len(self._backslash_rows), self._source, format_rows(self._backslash_rows))
+        if self._system_rows and not self._data.keep_context:
+            message = "%d rows of %s have a system message, which is left out; data.keep_context=true keeps it"
+            warn(message, self._system_rows, self._source)
 
-    def _find(self, columns: Collection[str]) -> Layout | None:
+    def _find_layout(self, columns: Collection[str]) -> Layout | None:
+        """Return the layout of a header or a row, or None if it lacks a column that the command needs."""
         needs = self._needs
-        if needs.solution and needs.question:  # a solution to be judged is not its own gold
+        if needs.solution and needs.question:  # A solution that is to be judged must not be its own reference answer.
             cells = columns if isinstance(columns, Mapping) else dict.fromkeys(columns, True)
-            columns = {name: cell for name, cell in cells.items() if name not in SOLUTIONS}
+            columns = {name: cell for name, cell in cells.items() if name not in SOLUTION_KEYS}
         question, answer = (
-            key if not needs.other_file or has_column(columns, fold(key)) else ""
+            key if not needs.other_file or has_column(columns, normalise_name(key)) else ""
             for key in (self._data.question, self._data.answer)
         )
-        find = partial(Layout.find, columns, answer=answer, golds=needs.gold == "required")
-        unasked = None if needs.question else find("response")
-        return find(question) or (unasked and Layout("", unasked.answer))
+        find = partial(Layout.find, columns, answer=answer, needs_answer=needs.gold == "required")
+        # If the command needs no question, `response` stands in for it while the answer's column is looked up.
+        response_layout = None if needs.question else find("response")
+        return find(question) or (response_layout and Layout("", response_layout.answer))
 
-    def _layout(self, row: Cells, file: Path, where: str) -> Layout:
-        layout = self._named.layout(row) if self._named else self._find(row)  # joined files may mix layouts
-        if not layout and file in self._layouts and not self._needs.every_row:
-            raise _LeftOut(_LACKING + "question")
+    def _require_layout(self, row: Cells, file: Path, where: str) -> Layout:
+        """Return the row's layout, which is found for each row because concatenated files may mix layouts.
+
+        A row without one is skipped as incomplete if an earlier row of its file had one. Otherwise it is a bad row.
+        """
+        layout = self._dataset.layout(row) if self._dataset else self._find_layout(row)
+        if not layout and file in self._first_layouts and not self._needs.every_row:
+            raise _SkippedRow(_INCOMPLETE + "question")
         if not layout:
-            asked = self._data.question or " or ".join(QUESTIONS[:3]) if self._needs.question else "response"
-            gold = f", and {self._data.answer or ' or '.join(ANSWERS[:3])}" * (self._needs.gold == "required")
-            raise RowError(
-                f"{where} has the columns {list(row)}: it needs {asked}{gold}; "
-                "data.question and data.answer name others"
-            )
-        self._layouts.setdefault(file, layout)
+            required = (self._data.question or " or ".join(QUESTION_KEYS[:3])) if self._needs.question else "response"
+            if self._needs.gold == "required":
+                required += f", and {self._data.answer or ' or '.join(ANSWER_KEYS[:3])}"
+            remedy = "set data.question and data.answer to use other columns"
+            raise RowError(f"{where} has the columns {list(row)}: it needs {required}; {remedy}")
+        self._first_layouts.setdefault(file, layout)
         return layout
 
     def _require_parts(self, problem: Problem, where: str) -> None:
+        """Skip the row if a part that the command needs is empty, or raise a `RowError` if no row may be skipped."""
         needs = self._needs
-        lacks = {
+        missing = {
             "question": needs.question and not problem.question,
             "answer": needs.gold == "required" and not problem.answer,
             "verification": needs.verification and not problem.verification.strip(),
             "response": needs.solution and needs.question and not (needs.verification or problem.solution.strip()),
         }
-        for part in filter(lacks.get, lacks):
-            raise RowError(f"{where} has no {part}: fill it in") if needs.every_row else _LeftOut(_LACKING + part)
+        for part in filter(missing.get, missing):
+            raise RowError(f"{where} has no {part}: fill it in") if needs.every_row else _SkippedRow(_INCOMPLETE + part)
 
 
 def _with_solution(problem: Problem, row: Cells, needs: RequiredColumns, where: str) -> Problem:
-    name = next((name for name in SOLUTIONS if name in row), "")
-    if not name or (needs.verification and "verification" not in row):
-        wanted = "a verifier's examples also need verification" if name else f"it needs one of {', '.join(SOLUTIONS)}"
-        raise RowError(f"{where} has the columns {list(row)}: {wanted}")
-    solution = row[name]
-    if name == "steps" and isinstance(solution, list) and needs.solution:
-        solution = solution and as_solution([_text(step, where) for step in solution], needs.solution)
-    verification = _text(row["verification"], where) if needs.verification else ""
+    """Return the problem with the row's solution and `truncated` flag, and with its verification if one is needed."""
+    key = next((key for key in SOLUTION_KEYS if key in row), "")
+    if not key or (needs.verification and "verification" not in row):
+        hint = "a verifier's examples also need verification" if key else f"it needs one of {', '.join(SOLUTION_KEYS)}"
+        raise RowError(f"{where} has the columns {list(row)}: {hint}")
+    solution = row[key]
+    if key == "steps" and isinstance(solution, list) and needs.solution:
+        solution = solution and as_solution([_require_text(step, where) for step in solution], needs.solution)
+    verification = _require_text(row["verification"], where) if needs.verification else ""
     truncated = str(row.get("truncated")).lower() == "true"
-    return replace(problem, solution=_text(solution, where), verification=verification, truncated=truncated)
+    return replace(problem, solution=_require_text(solution, where), verification=verification, truncated=truncated)
 
 
-def _text(value: object, where: str) -> str:
+def _require_text(value: object, where: str) -> str:
+    """Return a cell as a string, which is "" if the cell is empty. Raise a `RowError` if it holds another type."""
     if value and not isinstance(value, str):
         raise RowError(f"{where} has a {type(value).__name__} where text is needed: give a string")
     return str(value or "")
 
 
-def with_row(problem: Problem, row: Cells, layout: Layout) -> Problem:
-    """A gold that is a struct, and so has no text of its own, is known by its JSON."""
-    gold = typed(layout.whole_gold(row))
-    answer = problem.answer or (json.dumps(gold, default=str) if gold and isinstance(gold, dict | list) else "")
-    return replace(problem, answer=answer, row=json.dumps({"row": typed(row), "gold": gold}, default=str))
+def _with_row(problem: Problem, row: Cells, layout: Layout) -> Problem:
+    """Return the problem with its complete row and its raw reference answer as JSON, for the user's functions.
+
+    If the reference answer is a struct or a list that has no text form, its JSON becomes `Problem.answer`.
+    """
+    raw = _restore_types(layout.read_raw_answer(row))
+    answer = problem.answer or (json.dumps(raw, default=str) if raw and isinstance(raw, dict | list) else "")
+    return replace(problem, answer=answer, row=json.dumps({"row": _restore_types(row), "gold": raw}, default=str))
 
 
-def typed(value: object) -> object:
-    """With its numbers as numbers again, and the structs that a table's cells spell out."""
-    value = structured(value)
+def _restore_types(value: object) -> object:
+    """Return the value with each `JsonNumber` converted to a number, and each struct in a string parsed."""
+    value = parse_struct(value)
     if isinstance(value, dict):
-        return {str(name): typed(each) for name, each in value.items()}
+        return {str(name): _restore_types(field) for name, field in value.items()}
     if isinstance(value, list):
-        return list(map(typed, value))
-    return json.loads(value) if isinstance(value, Number) else value
+        return list(map(_restore_types, value))
+    return json.loads(value) if isinstance(value, JsonNumber) else value
 
 
-def lost_backslash(problem: Problem, row: Cells, layout: Layout, where: str) -> str:
-    """The fault, if the row has it. Stripping a cell also strips the form feed that a leading \\frac has become."""
+def _backslash_error(problem: Problem, row: Cells, layout: Layout, where: str) -> str:
+    r"""Return an error message if a LaTeX backslash in the row has become a control character, and otherwise "".
+
+    The starts of the raw cells are checked too, because stripping a cell removes the form feed of a leading `\frac`.
+    """
     cells = (row.get(layout.question), row.get(layout.answer))
-    starts = (_MANGLED.match(cell) for cell in cells if isinstance(cell, str))
-    found = _MANGLED.search(f"{problem.question} {problem.solution or problem.answer}") or next(
-        filter(None, starts), None
-    )
-    if not found:
+    at_starts = filter(None, (_BROKEN_ESCAPE.match(cell) for cell in cells if isinstance(cell, str)))
+    match = _BROKEN_ESCAPE.search(f"{problem.question} {problem.solution or problem.answer}") or next(at_starts, None)
+    if not match:
         return ""
     return (
-        f"{where} holds {found[0]!r}: a LaTeX command's backslash has been read as a control character; in JSON and "
+        f"{where} holds {match[0]!r}: a LaTeX command's backslash has been read as a control character; in JSON and "
         "in Python's strings, write each backslash twice"
     )
 
 
-def is_wanted(row: Cells, condition: str, where: str) -> bool:
+def _matches_filter(row: Cells, condition: str, where: str) -> bool:
+    """Return whether the row meets a `data.where` condition, `column=value`. Only true and false ignore letter case."""
     column, _, value = condition.partition("=")
-    column = fold(column)
+    column = normalise_name(column)
     if column not in row:
         raise RowError(f"{where} has the columns {list(row)}, but data.where needs {column!r}")
     cell = str(row[column]).strip()
@@ -351,9 +385,10 @@ def is_wanted(row: Cells, condition: str, where: str) -> bool:
 
 
 def check_text(text: str, where: str) -> None:
-    if len(text) > MAX_ROW_CHARACTERS:
-        raise RowError(f"{where} is over {MAX_ROW_CHARACTERS:,} characters long: shorten it")
+    """Raise a `RowError` if the text is too long or cannot be encoded as UTF-8. `where` names its row."""
+    if len(text) > rows.MAX_ROW_CHARACTERS:
+        raise RowError(f"{where} is over {rows.MAX_ROW_CHARACTERS:,} characters long: shorten it")
     try:
         text.encode()
     except UnicodeEncodeError:
-        raise RowError(f"{where} holds half of a \\u surrogate pair, which is not text: mend it") from None
+        raise RowError(f"{where} holds half of a \\u surrogate pair, which is not text: fix or remove it") from None

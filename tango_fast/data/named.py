@@ -1,4 +1,4 @@
-"""The paper's data sets by name: where each is on the Hub, its columns, and how its answers are checked."""
+"""The data sets that can be given by name, with their Hub ids, their columns and how their answers are checked."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
@@ -13,95 +13,109 @@ from tango_fast.errors import InputError, first_line
 from tango_fast.records import Problem
 from tango_fast.runtime.hub import fetch_from_hub
 
-Recast = Callable[[Problem, Cells], Problem]
-
-_VERDICTS = {"proved": "True", "disproved": "False", "unknown": "Uncertain", "": ""}
+_BOARDGAME_ANSWERS = {"proved": "True", "disproved": "False", "unknown": "Uncertain", "": ""}
 
 
 @dataclass(frozen=True)
-class Named:
-    hub: str  # Without an @, training gets its train split and evaluation its test split.
-    columns: tuple[str, ...]  # the question's, the gold's, then others that it needs; "a|b" is either
+class HubDataset:
+    """A data set that can be given by name, such as `gsm8k`, or as a local copy, such as `gsm8k:FILE`."""
+
+    hub_id: str  # Without an @SPLIT, training reads the train split and evaluation reads the test split.
+    # The question's column comes first, then the answer's ("" for none), then other required ones. "a|b" means either.
+    columns: tuple[str, ...]
     check: Check = "math"
-    only: tuple[str, ...] = ()  # a column, then the values that are kept
-    file: str = ""  # within the Hub's repository, where `datasets` cannot tell which is meant
-    recast: Recast = lambda problem, row: problem
+    keep: tuple[str, ...] = ()  # This is a column, followed by the values whose rows are kept.
+    file: str = ""  # This names the file in the Hub repository, if `datasets` cannot tell which one is meant.
+    reformat: Callable[[Problem, Cells], Problem] = lambda problem, row: problem
 
-    def locate(self, name: str, place: str, split: str) -> str:
-        """Return the source to read: a local file or folder, or else the Hub's copy, with its split."""
-        return with_split(place or self._on_the_hub(name), split)
+    def locate(self, name: str, location: str, split: str) -> str:
+        """Return the source to read, with its split. That is `location` if it is given, and else the Hub's copy."""
+        return with_split(location or self._hub_source(name), split)
 
-    def rows(self, name: str, source: str, bad: BadRows) -> Rows:
-        for number, row in read_rows(source, lambda header: not self._lacks(header), bad):
-            if row and self._lacks(row):
-                expected = ", ".join(filter(None, self.columns)).replace("|", " or ")
-                bad.add(number, f"{source}, row {number} has the columns {list(row)}: {name} needs {expected}")
+    def rows(self, name: str, source: str, bad_rows: BadRows) -> Rows:
+        """Yield the rows of the source, and add those that lack a required column to `bad_rows` instead."""
+        for number, row in read_rows(source, self._has_columns, bad_rows):
+            if row and not self._has_columns(row):
+                bad_rows.add(number, f"{source}, row {number} has the columns {list(row)}: {name} needs {self.schema}")
             else:
                 yield number, row
 
     def layout(self, row: Cells) -> Layout:
-        question, gold = (next((name for name in names.split("|") if name in row), "") for names in self.columns[:2])
-        return Layout(question, gold)
+        """Return the row's layout. Where a column has alternative names, the first one that the row has is used."""
+        question, answer = (next((name for name in names.split("|") if name in row), "") for names in self.columns[:2])
+        return Layout(question, answer)
 
-    def _lacks(self, columns: Collection[str]) -> bool:
-        return any(names and not set(names.split("|")) & set(columns) for names in self.columns)
+    @property
+    def schema(self) -> str:
+        """The required columns as text for a message, such as "question, answer or final_answer"."""
+        return ", ".join(filter(None, self.columns)).replace("|", " or ")
 
-    def _on_the_hub(self, name: str) -> str:
+    def _has_columns(self, columns: Collection[str]) -> bool:
+        return all(set(names.split("|")) & set(columns) for names in self.columns if names)
+
+    def _hub_source(self, name: str) -> str:
+        """Return the Hub id. If only one file of the repository is needed, download it and return its path."""
         from huggingface_hub import hf_hub_download
 
         try:
-            download = partial(hf_hub_download, self.hub, self.file, repo_type="dataset")
-            return fetch_from_hub(self.hub, download) if self.file else self.hub
-        except Exception as error:  # the Hub's client raises many kinds
-            raise InputError(f"{self.hub} did not load ({first_line(error)}): give a copy as {name}:FILE") from None
+            download = partial(hf_hub_download, self.hub_id, self.file, repo_type="dataset")
+            return fetch_from_hub(self.hub_id, download) if self.file else self.hub_id
+        except Exception as error:  # The Hub's client raises many kinds of exception.
+            raise InputError(f"{self.hub_id} did not load ({first_line(error)}): give a copy as {name}:FILE") from None
 
 
-def _boardgame(problem: Problem, row: Cells) -> Problem:
-    gold = _VERDICTS.get(problem.answer.lower())
-    if gold is None:
+def _format_boardgameqa(problem: Problem, row: Cells) -> Problem:
+    answer = _BOARDGAME_ANSWERS.get(problem.answer.lower())
+    if answer is None:
         raise RowError(f"boardgameqa has the label {problem.answer!r}: it needs proved, disproved or unknown")
-    return replace(problem, question=f"{problem.question}\n\nAnswer True, False or Uncertain.", answer=gold)
+    return replace(problem, question=f"{problem.question}\n\nAnswer True, False or Uncertain.", answer=answer)
 
 
-def _crux(problem: Problem, row: Cells) -> Problem:
+def _format_cruxeval(problem: Problem, row: Cells) -> Problem:
     question = f"{problem.question}\n\nAnswer with a Python literal."
     return replace(problem, question=question, answer=str(row["output"] or ""))
 
 
-def _strategy(problem: Problem, row: Cells) -> Problem:
+def _format_strategyqa(problem: Problem, row: Cells) -> Problem:
     facts = "\n".join(map(str, row["facts"])) if isinstance(row["facts"], list) else row["facts"]
     question = f"{facts}\n\n{problem.question}\n\nAnswer True or False."
     return replace(problem, question=question, answer=problem.answer.capitalize())
 
 
-def _table(problem: Problem, row: Cells) -> Problem:
+def _format_tablebench(problem: Problem, row: Cells) -> Problem:
     request = "Answer with a number or a name; put commas between several."
     return replace(problem, question=f"{problem.question}\n\n{request}")
 
 
-NAMED = {
-    "eurus2_rl": Named(
-        "PRIME-RL/Eurus-2-RL-Data@train", ("prompt", "reward_model", "ability"), only=("ability", "math")
+NAMED_DATASETS = {
+    "eurus2_rl": HubDataset(
+        "PRIME-RL/Eurus-2-RL-Data@train", ("prompt", "reward_model", "ability"), keep=("ability", "math")
     ),
-    "eurus2_sft": Named("PRIME-RL/Eurus-2-SFT-Data@train", ("conversations", "", "task"), only=("task", "Math")),
-    "gsm8k": Named("openai/gsm8k:main", ("question", "answer")),
-    "math500": Named("HuggingFaceH4/MATH-500", ("problem", "answer")),
-    "aime2024": Named("Maxwell-Jia/AIME_2024@train", ("problem", "answer")),
-    "aime2025": Named("yentinglin/aime_2025@train", ("problem", "answer")),
-    "amc2023": Named("math-ai/amc23", ("question", "answer")),
-    "olympiadbench": Named("knoveleng/OlympiadBench@train", ("question", "answer|final_answer")),
-    "boardgameqa": Named("tasksource/Boardgame-QA", ("example", "label"), "truth", recast=_boardgame),
-    "cruxeval": Named("cruxeval-org/cruxeval", ("code", "output", "input"), "literal", recast=_crux),
-    "strategyqa": Named(
-        "voidful/StrategyQA", ("question", "answer", "facts"), "truth", file="strategyqa_train.json", recast=_strategy
+    "eurus2_sft": HubDataset("PRIME-RL/Eurus-2-SFT-Data@train", ("conversations", "", "task"), keep=("task", "Math")),
+    "gsm8k": HubDataset("openai/gsm8k:main", ("question", "answer")),
+    "math500": HubDataset("HuggingFaceH4/MATH-500", ("problem", "answer")),
+    "aime2024": HubDataset("Maxwell-Jia/AIME_2024@train", ("problem", "answer")),
+    "aime2025": HubDataset("yentinglin/aime_2025@train", ("problem", "answer")),
+    "amc2023": HubDataset("math-ai/amc23", ("question", "answer")),
+    "olympiadbench": HubDataset("knoveleng/OlympiadBench@train", ("question", "answer|final_answer")),
+    "boardgameqa": HubDataset("tasksource/Boardgame-QA", ("example", "label"), "truth", reformat=_format_boardgameqa),
+    "cruxeval": HubDataset("cruxeval-org/cruxeval", ("code", "output", "input"), "literal", reformat=_format_cruxeval),
+    "strategyqa": HubDataset(
+        "voidful/StrategyQA",
+        ("question", "answer", "facts"),
+        "truth",
+        file="strategyqa_train.json",
+        reformat=_format_strategyqa,
     ),
-    "tablebench": Named(
+    "tablebench": HubDataset(
         "Multilingual-Multimodal-NLP/TableBench",
         ("question", "answer", "table", "qtype"),
         "table",
-        only=("qtype", "NumericalReasoning", "FactChecking"),
+        keep=("qtype", "NumericalReasoning", "FactChecking"),
         file="TableBench.jsonl",
-        recast=_table,
+        reformat=_format_tablebench,
     ),
-    "processbench": Named("Qwen/ProcessBench@gsm8k+math+olympiadbench+omnimath", ("problem", "", "steps", "label")),
+    "processbench": HubDataset(
+        "Qwen/ProcessBench@gsm8k+math+olympiadbench+omnimath", ("problem", "", "steps", "label")
+    ),
 }

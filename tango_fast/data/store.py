@@ -1,4 +1,4 @@
-"""Problems as one block of bytes. A large one is a mapped file on the node's own disk, which its ranks share."""
+"""Compact storage for problems, which the ranks of a node share."""
 
 import filecmp
 import hashlib
@@ -21,40 +21,49 @@ from tango_fast.records import Problem
 from tango_fast.runtime.files import node_folder
 from tango_fast.runtime.progress import note_progress
 
-_SMALL = 2**22  # bytes that are not worth a file
+_MIN_MAPPED_BYTES = 2**22  # A smaller block is not worth a file, and stays in memory.
 
 
-def question_and_gold(problem: Problem) -> tuple[str, str, str]:
+def _question_answer_row(problem: Problem) -> tuple[str, str, str]:
     return problem.question, problem.answer, problem.row
 
 
 @dataclass(frozen=True)
 class Source:
-    """What a run records of one source of its data."""
+    """The size and the fingerprints of one data source, as a run records them."""
 
     name: str
     problems: int
-    fingerprint: str  # of the questions and answers
-    row_fingerprint: str  # of the whole rows, if a function of the user's reads them
+    fingerprint: str  # This covers the questions and answers.
+    row_fingerprint: str  # This covers the complete rows. It is empty unless a user's function reads them.
 
     def has_rows_of(self, other: "Source") -> bool:
-        """Return whether both have the same rows, as far as both were read."""
-        read = {self.row_fingerprint, other.row_fingerprint} - {""}
-        return self.fingerprint == other.fingerprint and len(read) < 2
+        """Return whether both sources have the same data. Complete rows are compared only if both recorded them."""
+        row_fingerprints = {self.row_fingerprint, other.row_fingerprint} - {""}
+        return self.fingerprint == other.fingerprint and len(row_fingerprints) < 2
 
 
 @dataclass(frozen=True, eq=False)
 class Problems:
-    fingerprint: str  # of all that were stored, in order
-    block: bytes | Path  # each as a JSON array of its fields
-    bounds: np.ndarray = field(repr=False)  # [problems, 2]
+    """A read-only sequence of problems, stored as one block of bytes.
+
+    A large block is a memory-mapped file on the node's local disk, so the node's ranks share one copy of it.
+    """
+
+    fingerprint: str  # This covers all stored problems in order, and `select` does not change it.
+    block: bytes | Path  # Each problem is stored as a JSON array of its fields.
+    bounds: np.ndarray = field(repr=False)  # The shape is [problems, 2], for the start and end offsets in the block.
     sources: tuple[Source, ...] = ()
 
     @staticmethod
     def store(
-        problems: Iterable[Problem], learned_from: Callable[[Problem], tuple[str, str, str]] = question_and_gold
+        problems: Iterable[Problem], hashed_fields: Callable[[Problem], tuple[str, str, str]] = _question_answer_row
     ) -> "Problems":
-        """The fingerprint is of what is `learned_from` each."""
+        """Store the problems, and compute fingerprints for all of them together and for each source.
+
+        `hashed_fields` returns the question, the answer and the row that the fingerprints cover. Those should be the
+        parts of a problem that the command learns from.
+        """
         digest = hashlib.sha256()
         ends = array("q", [0])
         sources = []
@@ -62,28 +71,29 @@ class Problems:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             with tempfile.NamedTemporaryFile(dir=folder) as file:
-                for name, own in groupby(problems, lambda problem: problem.source):
+                for name, source_problems in groupby(problems, lambda problem: problem.source):
                     first = len(ends)
-                    texts = hashlib.sha256()
-                    rows = hashlib.sha256()
+                    text_digest = hashlib.sha256()
+                    row_digest = hashlib.sha256()
                     has_rows = False
-                    for problem in own:
-                        question, answer, row = map(str.encode, learned_from(problem))
+                    for problem in source_problems:
+                        question, answer, row = map(str.encode, hashed_fields(problem))
                         digest.update(b"\xff".join((question, answer, row)))  # No UTF-8 text holds this byte.
-                        texts.update(b"\xff".join((question, answer, b"")))
-                        rows.update(row)
+                        text_digest.update(b"\xff".join((question, answer, b"")))
+                        row_digest.update(row)
                         has_rows |= bool(row)
-                        stored = json.dumps([*vars(problem).values()], ensure_ascii=False).encode()
-                        ends.append(ends[-1] + file.write(stored))
-                    of_rows = rows.hexdigest()[:16] if has_rows else ""
-                    sources.append(Source(name, len(ends) - first, texts.hexdigest()[:16], of_rows))
+                        encoded = json.dumps([*vars(problem).values()], ensure_ascii=False).encode()
+                        ends.append(ends[-1] + file.write(encoded))
+                    row_fingerprint = row_digest.hexdigest()[:16] if has_rows else ""
+                    sources.append(Source(name, len(ends) - first, text_digest.hexdigest()[:16], row_fingerprint))
                 file.flush()
-                block = Path(file.name).read_bytes() if ends[-1] < _SMALL else _share(Path(file.name))
+                block = Path(file.name).read_bytes() if ends[-1] < _MIN_MAPPED_BYTES else _link_by_hash(Path(file.name))
         except OSError as error:
             raise InputError(f"{folder}: {error.strerror}; set TMPDIR to a folder with room") from None
         return Problems(digest.hexdigest()[:16], block, np.stack([ends[:-1], ends[1:]], axis=1), tuple(sources))
 
     def select(self, rows: Iterable[int]) -> "Problems":
+        """Return a view of the problems at these indices, which shares the block."""
         return replace(self, bounds=self.bounds[list(rows)])
 
     def __len__(self) -> int:
@@ -97,6 +107,7 @@ class Problems:
         return map(self.__getitem__, range(len(self)))
 
     def __reduce__(self) -> tuple[object, ...]:
+        """Pickle the fields without the cached memory map, which each process opens for itself."""
         return Problems, (self.fingerprint, self.block, self.bounds, self.sources)
 
     @cached_property
@@ -107,8 +118,8 @@ class Problems:
             return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
-def _share(written: Path) -> Path:
-    """Name the file by its contents, so that every run on the same data maps one copy."""
+def _link_by_hash(written: Path) -> Path:
+    """Hard-link the file under the hash of its contents and return that path, so that runs share one copy."""
     with written.open("rb") as file:
         path = written.with_name(hashlib.file_digest(file, "sha256").hexdigest()[:16])
     if path.exists() and not filecmp.cmp(written, path, shallow=False):

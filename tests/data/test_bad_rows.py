@@ -1,4 +1,4 @@
-"""A few bad rows are left out and named; many refuse the file."""
+"""Tests that a few bad rows are left out and named in a warning, while a file with many is refused."""
 
 import pytest
 from support import CASES, ROOT, logged, problems_and_notes, read_jsonl
@@ -8,19 +8,19 @@ from tango_fast.config.schema import Config, DataConfig
 from tango_fast.data.load import load_examples
 from tango_fast.errors import InputError
 
-GOOD = [f'{{"question": "q{n}", "answer": {n}, "response": "r"}}' for n in range(20)]
+GOOD_ROWS = [f'{{"question": "q{n}", "answer": {n}, "response": "r"}}' for n in range(20)]
 
 
-def examples_and_notes(path):
+def load_examples_and_log(path):
     with logged() as notes:
         examples = load_examples(Config().with_overrides({"data.train": str(path)}))
     return examples, notes
 
 
-READERS = {"train": lambda path: problems_and_notes(DataConfig(str(path))), "sft": examples_and_notes}
+READERS = {"train": lambda path: problems_and_notes(DataConfig(str(path))), "sft": load_examples_and_log}
 
 
-def test_one_lost_backslash():
+def test_a_row_with_a_lost_backslash_is_left_out():
     problems, notes = READERS["train"](CASES / "one_bad_row.jsonl")
     assert len(problems) == 39 and "bad and left out: row 17\n" in notes[0] and "backslash twice" in notes[0]
 
@@ -37,23 +37,23 @@ def test_one_lost_backslash():
         "7",
     ],
 )
-def test_a_few_and_many(tmp_path, reader, line):
+def test_a_few_bad_rows_are_left_out_and_many_refuse_the_file(tmp_path, reader, line):
     path = tmp_path / "a.jsonl"
-    path.write_text("\n".join([line, line, *GOOD]))
+    path.write_text("\n".join([line, line, *GOOD_ROWS]))
     problems, notes = READERS[reader](path)
     assert [problem.question for problem in problems] == [f"q{n}" for n in range(20)]
     assert f"warning: 2 of 22 rows of {path} are bad and left out: row 1, row 2\n" in "".join(notes)
-    path.write_text("\n".join([line, line, line, *GOOD]))
+    path.write_text("\n".join([line, line, line, *GOOD_ROWS]))
     with pytest.raises(InputError, match=r"row 1\b.*3 of 23 rows are bad"):
         READERS[reader](path)
 
 
-def test_many_incomplete_rows_are_warned_of_but_not_a_few_or_the_unwanted(tmp_path):
+def test_many_incomplete_rows_give_a_warning_and_filtered_or_blank_rows_do_not_count(tmp_path):
     path = tmp_path / "a.csv"
     path.write_text("question,answer,part\n" + "q,1,x\n" * 9 + "q,,x\n" + "q,1,y\n" * 30 + "\n" * 30)
     assert "warning" not in "".join(problems_and_notes(DataConfig(str(path), where="part=x"))[1])
     path.write_text("question,answer,response\nq,1,r\n,2,r\nq,3,\n")
-    assert f"warning: 2 of 3 rows of {path} are incomplete" in "".join(examples_and_notes(path)[1])
+    assert f"warning: 2 of 3 rows of {path} are incomplete" in "".join(load_examples_and_log(path)[1])
 
 
 def test_the_report_says_when_most_rows_are_too_long_or_have_no_answer(tmp_path, monkeypatch, models):
@@ -69,7 +69,7 @@ def test_the_report_says_when_most_rows_are_too_long_or_have_no_answer(tmp_path,
         assert warning in (tmp_path / "run/report.html").read_text()
 
 
-def test_no_half_of_a_broken_table_row_is_kept(tmp_path):
+def test_both_halves_of_a_row_with_an_unquoted_line_break_are_left_out(tmp_path):
     lines = ["question,answer", "q,1,000", "half of", "a question,1", *(f"q{n},{n}" for n in range(30))]
     (tmp_path / "a.csv").write_text("\n".join(lines))
     problems, notes = READERS["train"](tmp_path / "a.csv")

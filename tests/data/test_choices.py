@@ -1,4 +1,4 @@
-"""Multiple-choice files: the right option, or a refusal whose remedy works."""
+"""Tests that a multiple-choice answer resolves to the correct option, or is refused with a remedy that works."""
 
 import json
 from dataclasses import replace
@@ -30,8 +30,8 @@ def save(tmp_path):
     return save
 
 
-def with_golds(options, *golds):
-    return [{"options": options, "answer": gold} for gold in golds]
+def choice_rows(options, *references):
+    return [{"options": options, "answer": reference} for reference in references]
 
 
 @pytest.mark.parametrize(
@@ -49,39 +49,40 @@ def with_golds(options, *golds):
         ("label_column.jsonl", 3, [("B", "B) 25")]),
     ],
 )
-def test_the_cases_in_training_and_evaluation(name, options, expected):
+def test_training_and_evaluation_read_the_same_options_and_answers(name, options, expected):
     problems = read(CASES / f"choice_{name}")
-    for problem, (gold, line) in zip(problems, expected, strict=True):
+    for problem, (reference, line) in zip(problems, expected, strict=True):
         lines = problem.question.split("\n")[1:]
-        assert problem.answer == gold and line in lines and len(lines) == options
+        assert problem.answer == reference and line in lines and len(lines) == options
     config = Config().with_overrides({"eval.benchmarks": str(CASES / f"choice_{name}")})
     assert [case.problem for case in load_cases(config, RequiredColumns())] == problems
 
 
 @pytest.mark.parametrize(
-    ("rows", "golds"),
+    ("rows", "references"),
     [
-        (with_golds(SHAPES, 1.0, "0", 2), "BAC"),
-        (with_golds(SHAPES, "(b)", "C) hexagon", r"\text{A}"), "BCA"),
-        (with_golds(SHAPES, "B", "hexagon"), ["B", "hexagon"]),
-        (with_golds(SHAPES, "A, C", "B"), ["A, C", "B"]),
-        (with_golds(["$0.50$", "$2$"], 0.5, 2), ["0.5", "2"]),
-        (with_golds(["B", "O", "A"], "B", "O"), ["A", "O"]),  # as a value, B would read as the second option
-        (with_golds(["x", None, "z"], 0, 2), "AC"),
-        (with_golds({"label": ["1", "2", "3"], "text": SHAPES}, 1, 2), "12"),
-        (with_golds("a ) 38 , b ) 27.5 , c ) none", "b"), "b"),
-        (with_golds("[36 40 42]", 0, 2), "AC"),
-        ([*with_golds(SHAPES, 0), *with_golds(None, 1)], "A1"),
+        (choice_rows(SHAPES, 1.0, "0", 2), "BAC"),
+        (choice_rows(SHAPES, "(b)", "C) hexagon", r"\text{A}"), "BCA"),
+        (choice_rows(SHAPES, "B", "hexagon"), ["B", "hexagon"]),
+        (choice_rows(SHAPES, "A, C", "B"), ["A, C", "B"]),
+        (choice_rows(["$0.50$", "$2$"], 0.5, 2), ["0.5", "2"]),
+        # The value B is replaced by its label, because it would be read as the second option.
+        (choice_rows(["B", "O", "A"], "B", "O"), ["A", "O"]),
+        (choice_rows(["x", None, "z"], 0, 2), "AC"),
+        (choice_rows({"label": ["1", "2", "3"], "text": SHAPES}, 1, 2), "12"),
+        (choice_rows("a ) 38 , b ) 27.5 , c ) none", "b"), "b"),
+        (choice_rows("[36 40 42]", 0, 2), "AC"),
+        ([*choice_rows(SHAPES, 0), *choice_rows(None, 1)], "A1"),
         ([{"choice1": "x", "choice2": "y", "label": 2}], "B"),
         ([{"A": "red", "B": "blue", "C": "green", "answer": 0}], "A"),
     ],
 )
-def test_other_spellings(save, rows, golds):
-    assert [problem.answer for problem in read(save(rows))] == list(golds)
+def test_answers_resolve_in_every_format(save, rows, references):
+    assert [problem.answer for problem in read(save(rows))] == list(references)
 
 
 @pytest.mark.parametrize(
-    ("options", "gold", "right", "wrong"),
+    ("options", "reference", "right", "wrong"),
     [
         (SHAPES, "B", ["B", "b", r"\text{(B) square}", r"\text{Square}"], ["A", "hexagon", "B) hexagon", "A, B"]),
         (SHAPES, "square", ["B", "(B)", "square"], ["C", "triangle", "square or hexagon"]),
@@ -93,7 +94,7 @@ def test_other_spellings(save, rows, golds):
         (["A", "B", "C"], "B", ["B", "(B)"], ["A"]),
         (["a", "c", "b"], "(B)", ["B", "c"], ["b"]),
         ({"label": ["1", "2", "3"], "text": ["3", "7", "1"]}, "(1)", ["(1)"], ["1", "3", "2"]),
-        # So could a value that equals two options, unless it is spelt as one of them.
+        # A value that equals two options is ambiguous too, unless it is written exactly like one of them.
         (["1/2", "2/4", "3"], "A", ["A", "1/2"], ["2/4", "0.5"]),
         (["5", "5", "6"], "A", ["A"], ["5", "B"]),
         (["2, 5, 9", "9, 5, 2"], "A", ["2,5,9"], ["9,5,2", "5, 2, 9"]),
@@ -102,74 +103,78 @@ def test_other_spellings(save, rows, golds):
         ([*SHAPES, "kite"], "BD", ["B, D", "D and B", "BD"], ["B", "square", "B, C, D", "B or D"]),
     ],
 )
-def test_the_right_option_counts_by_label_or_value_in_training_and_evaluation(save, options, gold, right, wrong):
-    path = save(with_golds(options, gold))
+def test_the_right_option_counts_by_label_or_value_in_training_and_evaluation(save, options, reference, right, wrong):
+    path = save(choice_rows(options, reference))
     (case,) = load_cases(Config().with_overrides({"eval.benchmarks": str(path)}), RequiredColumns())
     for problem in (*read(path), case.problem):
         assert [answer for answer in right + wrong if check_response(problem, rf"\boxed{{{answer}}}")] == right
 
 
 def test_a_tolerance_chooses_an_option_only_where_one_is_near(save):
-    (problem,) = read(save(with_golds(["100", "101", "200"], "A")))
+    (problem,) = read(save(choice_rows(["100", "101", "200"], "A")))
     answers = ["99.5", "100", "100.5", "101", "B"]
     accepted = [answer for answer in answers if check_response(problem, rf"\boxed{{{answer}}}", tolerance=0.01)]
     assert accepted == ["99.5", "100"]
 
 
-def test_options_are_shown_once_and_a_zero_is_one(save):
-    asked = "Which? (A) 0 (B) 1 (C) 2"
-    rows = [{"question": question, "A": 0, "B": 1, "C": 2, "answer": "A"} for question in (asked, "Q")]
-    assert [problem.question for problem in read(save(rows))] == [asked, "Q\nA) 0\nB) 1\nC) 2"]
+def test_options_are_shown_once_and_zero_counts_as_an_option(save):
+    with_options = "Which? (A) 0 (B) 1 (C) 2"
+    rows = [{"question": question, "A": 0, "B": 1, "C": 2, "answer": "A"} for question in (with_options, "Q")]
+    assert [problem.question for problem in read(save(rows))] == [with_options, "Q\nA) 0\nB) 1\nC) 2"]
 
 
 @pytest.mark.parametrize(
     ("rows", "cause"),
     [
-        (with_golds(SHAPES, 1, 2), "may be places from 0 or places from 1, and in row 1, '1' would be option B or A"),
-        (with_golds([3, 0, 1], 0, 1), "may be values or places from 0"),
-        (with_golds(["2 cm", "3 cm", "1 cm"], 1, 3), "may be values or places from 1"),
-        (with_golds([2, 0, 7], *[0, 2] * 10, 1), "may be places from 0 or values"),
-        (with_golds(["B", "A"], "A"), "may be labels or values"),
-        (with_golds(SHAPES, 0, 3), "1 as places from 0, 1 as places from 1"),
-        (with_golds(SHAPES, "kite"), "in row 1, 'kite' names none"),
+        (
+            choice_rows(SHAPES, 1, 2),
+            "may be indices from 0 or indices from 1, and in row 1, '1' would be option B or A",
+        ),
+        (choice_rows([3, 0, 1], 0, 1), "may be values or indices from 0"),
+        (choice_rows(["2 cm", "3 cm", "1 cm"], 1, 3), "may be values or indices from 1"),
+        (choice_rows([2, 0, 7], *[0, 2] * 10, 1), "may be indices from 0 or values"),
+        (choice_rows(["B", "A"], "A"), "may be labels or values"),
+        (choice_rows(SHAPES, 0, 3), "1 as indices from 0, 1 as indices from 1"),
+        (choice_rows(SHAPES, "kite"), "in row 1, 'kite' matches none"),
     ],
 )
-def test_what_cannot_be_told_is_refused_and_the_remedy_works(save, rows, cause):
+def test_ambiguous_answers_are_refused_and_the_remedy_works(save, rows, cause):
     with pytest.raises(InputError, match=r"label in brackets, such as \(B\)") as refusal:
         read(save(rows))
     assert cause in str(refusal.value)
     assert {problem.answer for problem in read(save([row | {"answer": "(B)"} for row in rows]))} == {"B"}
 
 
-def test_coefficients_are_no_options(save):
-    with pytest.raises(InputError, match=r"do not tell whether those are options.*data\.question"):
+def test_coefficients_are_not_read_as_options(save):
+    with pytest.raises(InputError, match=r"do not show whether those are options.*data\.question"):
         read(CASES / "not_choices.jsonl")
     (bare,) = read(CASES / "not_choices.jsonl", question="question")
     assert (bare.question, bare.answer) == ("How many real roots has x^2 - 5x + 6?", "2")
     for row in ({"a": 1, "b": -5, "c": 6, "answer": 30}, {"a": 2, "b": 4, "answer": 2}):
-        assert [(each.question, each.answer) for each in read(save([row]))] == [("Q", str(row["answer"]))]
+        (problem,) = read(save([row]))
+        assert (problem.question, problem.answer) == ("Q", str(row["answer"]))
 
 
-def test_one_gold_that_names_no_option_is_left_out(save):
-    assert len(read(save(with_golds(SHAPES, *[0, 1, 2] * 4, 7)))) == 12
-    assert "row 13: its gold '7' names no option" in "".join(read.notes)
+def test_a_single_answer_that_matches_no_option_is_left_out(save):
+    assert len(read(save(choice_rows(SHAPES, *[0, 1, 2] * 4, 7)))) == 12
+    assert "row 13: its answer '7' matches no option" in "".join(read.notes)
 
 
-@pytest.mark.parametrize(("options", "gold"), [(["Ab", "AB", "aB"], "AB"), (["Co", "CO", "C"], "CO")])
-def test_a_value_names_the_option_of_the_same_case(save, options, gold):
-    *_, problem = read(save([*with_golds(SHAPES, "square", "Hexagon"), *with_golds(options, gold)]))
+@pytest.mark.parametrize(("options", "reference"), [(["Ab", "AB", "aB"], "AB"), (["Co", "CO", "C"], "CO")])
+def test_a_value_names_the_option_of_the_same_case(save, options, reference):
+    *_, problem = read(save([*choice_rows(SHAPES, "square", "Hexagon"), *choice_rows(options, reference)]))
     answers = [*options, "(A)", "(B)"]
-    assert [answer for answer in answers if check_response(problem, rf"\boxed{{{answer}}}")] == [gold, "(B)"]
+    assert [answer for answer in answers if check_response(problem, rf"\boxed{{{answer}}}")] == [reference, "(B)"]
 
 
-@pytest.mark.parametrize(("options", "gold"), [(["Tt", "TT"], "tt"), (["2 cm", "2 m"], "2")])
-def test_a_value_that_could_name_two_options_is_left_out(save, options, gold):
-    assert len(read(save([*with_golds(SHAPES, *SHAPES * 4), *with_golds(options, gold)]))) == 12
-    assert f"row 13: its gold {gold!r} names no option" in "".join(read.notes)
+@pytest.mark.parametrize(("options", "reference"), [(["Tt", "TT"], "tt"), (["2 cm", "2 m"], "2")])
+def test_a_value_that_could_name_two_options_is_left_out(save, options, reference):
+    assert len(read(save([*choice_rows(SHAPES, *SHAPES * 4), *choice_rows(options, reference)]))) == 12
+    assert f"row 13: its answer {reference!r} matches no option" in "".join(read.notes)
 
 
-def test_rows_with_solutions_are_read_alike(save, capfd):
-    path = save([row | {"response": r"\boxed{C}"} for row in with_golds(SHAPES, 3, 1)])
+def test_rows_with_solutions_get_the_same_options_and_answers(save, capfd):
+    path = save([row | {"response": r"\boxed{C}"} for row in choice_rows(SHAPES, 3, 1)])
     config = Config().with_overrides({"data.train": str(path)})
     problems = read(path)
     examples = load_examples(config)

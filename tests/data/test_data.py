@@ -1,4 +1,4 @@
-"""Problem files as people really save them: the same problems, or a message with the row and the cause."""
+"""Tests that data files give the same problems however they were saved, or an error with the row and the cause."""
 
 import csv
 import io
@@ -23,12 +23,12 @@ PAIRS = [
     ("Trois × 333⅓?", "1,000"),
     ("N?", "NA"),
 ]
-CLEAN = [Problem(*pair) for pair in PAIRS]
+EXPECTED = [Problem(*pair) for pair in PAIRS]
 ROWS = [{"question": question, "answer": answer} for question, answer in PAIRS]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
 
-def table(delimiter=",", header=("question", "answer"), rows=PAIRS):
+def csv_text(delimiter=",", header=("question", "answer"), rows=PAIRS):
     text = io.StringIO()
     csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows([header, *rows])
     return text.getvalue()
@@ -51,12 +51,12 @@ TEXTS = {
     "a.json": json.dumps(ROWS),
     "lines.json": JSONL,
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
-    "a.csv": table(),
-    "a.TSV": table("\t"),
-    "semicolons.csv": "sep=;\n" + table(";", (" Problem", "Final Answer ")),
-    "title.csv": "My questions, with answers\n,\n\n" + table(header=("QUESTION", "Answer")) + ",\n\n",
-    "index.csv": table(header=("", "question", "answer"), rows=[(n, *pair) for n, pair in enumerate(PAIRS)]),
-    "joined.csv": table(rows=PAIRS[:2]) + table(rows=PAIRS[2:]),
+    "a.csv": csv_text(),
+    "a.TSV": csv_text("\t"),
+    "semicolons.csv": "sep=;\n" + csv_text(";", (" Problem", "Final Answer ")),
+    "title.csv": "My questions, with answers\n,\n\n" + csv_text(header=("QUESTION", "Answer")) + ",\n\n",
+    "index.csv": csv_text(header=("", "question", "answer"), rows=[(n, *pair) for n, pair in enumerate(PAIRS)]),
+    "joined.csv": csv_text(rows=PAIRS[:2]) + csv_text(rows=PAIRS[2:]),
 }
 
 
@@ -64,10 +64,10 @@ TEXTS = {
 def test_every_way_of_saving_gives_the_same_problems(read, name):
     for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"):
         for ending in ("\n", "\r\n", "\r"):
-            assert read(name, TEXTS[name].replace("\n", ending).encode(encoding)) == CLEAN, (encoding, ending)
+            assert read(name, TEXTS[name].replace("\n", ending).encode(encoding)) == EXPECTED, (encoding, ending)
 
 
-def test_a_config_saved_by_notepad(tmp_path):
+def test_a_config_in_utf16_with_crlf_is_read(tmp_path):
     (tmp_path / "a.toml").write_bytes('[run]\r\nsteps = 3\r\n[data]\r\ntrain = ["é", "b"]\r\n'.encode("utf-16"))
     assert load_config(tmp_path / "a.toml").data.train == ("é", "b")
 
@@ -98,17 +98,17 @@ def test_a_config_saved_by_notepad(tmp_path):
         ("a.json", "[" * 10**6, "more than 64 deep"),
         ("a.jsonl", "x" * (2**24 + 1), "row 1 is over 16,777,216 characters"),
         ("a.json", json.dumps({"train": ROWS, "test": ROWS}), "several lists"),
-        ("a.xlsx", "PK", "not of a kind that is read"),
+        ("a.xlsx", "PK", "not in a supported format"),
     ],
     ids=lambda value: str(value)[:30],
 )
-def test_what_is_ambiguous_is_refused(read, name, content, message):
+def test_malformed_or_ambiguous_files_are_refused(read, name, content, message):
     with pytest.raises(InputError, match=name) as refusal:
         read(name, content)
     assert message in str(refusal.value)
 
 
-def user(text):
+def chat(text):
     return [{"role": "system", "content": "Be brief."}, {"role": "user", "content": text}]
 
 
@@ -116,7 +116,7 @@ RENDERED = "Follow this.\n\nUser: 1 + 1?\nAssistant: 2\n\nUser: {}\nAssistant:"
 
 
 @pytest.mark.parametrize(
-    ("row", "gold"),
+    ("row", "answer"),
     [
         ({"question": "Q", "answer": "4 + 1 = 5\n#### 1,000"}, "1,000"),
         ({"problem": "Q", "solution": r"So \boxed{1} or \boxed{\frac{1}{2}}."}, r"\frac{1}{2}"),
@@ -124,11 +124,11 @@ RENDERED = "Follow this.\n\nUser: 1 + 1?\nAssistant: 2\n\nUser: {}\nAssistant:"
         ({"question": "Q", "final_answer": ["2", 3]}, "2, 3"),
         ({"question": "Q", "answer": False}, "false"),
         ({"question": "Q", "answer": 0}, "0"),
-        ({"messages": [*user("Q"), {"role": "assistant", "content": "A"}], "answer": "1"}, "1"),
-        ({"prompt": user([{"type": "text", "text": "Q"}]), "reward_model": {"ground_truth": {"target": "70"}}}, "70"),
-        ({"prompt": json.dumps(user("Q")), "reward_model": '{"style": "rule", "ground_truth": "07"}'}, "07"),
-        ({"prompt": user("Q\n\nPresent the answer in LaTex format: \\boxed{Your answer}"), "answer": "1"}, "1"),
-        ({"prompt": user(RENDERED.format("Q\n")), "answer": "1"}, "1"),
+        ({"messages": [*chat("Q"), {"role": "assistant", "content": "A"}], "answer": "1"}, "1"),
+        ({"prompt": chat([{"type": "text", "text": "Q"}]), "reward_model": {"ground_truth": {"target": "70"}}}, "70"),
+        ({"prompt": json.dumps(chat("Q")), "reward_model": '{"style": "rule", "ground_truth": "07"}'}, "07"),
+        ({"prompt": chat("Q\n\nPresent the answer in LaTex format: \\boxed{Your answer}"), "answer": "1"}, "1"),
+        ({"prompt": chat(RENDERED.format("Q\n")), "answer": "1"}, "1"),
         (
             {
                 "prompt": "<|im_start|>system\nS<|im_end|>\n<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n",
@@ -138,24 +138,24 @@ RENDERED = "Follow this.\n\nUser: 1 + 1?\nAssistant: 2\n\nUser: {}\nAssistant:"
         ),
     ],
 )
-def test_layouts(read, row, gold):
-    assert read("a.jsonl", json.dumps(row)) == [Problem("Q", gold)]
+def test_every_layout_gives_the_question_and_the_answer(read, row, answer):
+    assert read("a.jsonl", json.dumps(row)) == [Problem("Q", answer)]
 
 
-def test_parquet_a_datasets_folder_and_chosen_columns_together(tmp_path, read):
+def test_parquet_saved_data_sets_and_chosen_columns_are_read(tmp_path, read):
     import datasets
 
-    asked = "A says:\nUser: hello"  # only the bare question shows where this begins
+    question = "A says:\nUser: hello"  # Only `extra_info` shows where this question begins.
     row = {
-        "prompt": user(RENDERED.format(asked)),
+        "prompt": chat(RENDERED.format(question)),
         "reward_model": {"ground_truth": "025"},
-        "extra_info": {"question": asked},
+        "extra_info": {"question": question},
     }
     parquet.write_table(pa.Table.from_pylist([row]), tmp_path / "a.parquet")
     splits = {"train": datasets.Dataset.from_list(ROWS), "test": datasets.Dataset.from_list(ROWS[:1])}
     datasets.DatasetDict(splits).save_to_disk(tmp_path / "set")
     problems, _ = problems_and_notes(DataConfig((str(tmp_path / "a.parquet"), str(tmp_path / "set"))))
-    assert list(problems) == [Problem(asked, "025"), *CLEAN]
+    assert list(problems) == [Problem(question, "025"), *EXPECTED]
     rows = [{"Text": "Q", "answer": "no", "meta": {"Gold": n}, "kind": kind} for n, kind in enumerate("aba")]
     chosen = read("a.json", json.dumps(rows), question="text", answer="meta.gold", where="kind=a")
     assert chosen == [Problem("Q", "0"), Problem("Q", "2")] and "1 without kind=a (first: row 2)" in read.notes[0]
@@ -164,23 +164,24 @@ def test_parquet_a_datasets_folder_and_chosen_columns_together(tmp_path, read):
 def test_duplicates_overlap_and_dropped_rows_are_counted(tmp_path, models):
     extra = [{"question": "n? ", "answer": 2}, {"question": "q", "answer": None}, {"question": "c" * 2000, "answer": 1}]
     (tmp_path / "train.jsonl").write_text(JSONL + "\n" + "\n".join(map(json.dumps, extra)))
-    (tmp_path / "test.csv").write_text(table(rows=PAIRS[:2]))
+    (tmp_path / "test.csv").write_text(csv_text(rows=PAIRS[:2]))
     files = f"data.train={tmp_path}/train.jsonl", f"data.held_out={tmp_path}/test.csv"
     job = prepared(
         tiny_config(tmp_path / "run", *files, f"generator.model={models['llama']}", "verifier.enabled=false")
     )
     notes = "\n".join(notes_of(job.config))
-    assert list(job.problems) == [*CLEAN, Problem("n?", "2")]
+    assert list(job.problems) == [*EXPECTED, Problem("n?", "2")]
     assert "1 blank or a title (first: row 5), 1 with no answer (first: row 7)" in notes
     assert "1 repeat" in notes and "2 of them are also in" in notes and "1 of 6 problems exceed" in notes
 
 
 def test_a_large_set_is_one_file_that_ranks_map(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    (tmp_path / "a.csv").write_text(table(rows=[(f"{n} " + "x" * 1000, n) for n in range(5000)]))
+    (tmp_path / "a.csv").write_text(csv_text(rows=[(f"{n} " + "x" * 1000, n) for n in range(5000)]))
     first, second = (problems_and_notes(DataConfig(str(tmp_path / "a.csv")))[0] for _ in range(2))
     assert first[4321].answer == "4321" and list(first.block.parent.iterdir()) == [first.block] == [second.block]
-    assert len(sent := pickle.dumps(first)) < 200_000 and pickle.loads(sent)[4321] == first[4321]
+    pickled = pickle.dumps(first)
+    assert len(pickled) < 200_000 and pickle.loads(pickled)[4321] == first[4321]
 
 
 PUBLIC = {
@@ -189,7 +190,7 @@ PUBLIC = {
     "math500/test.jsonl": 500, "olympiadbench/test_sample.jsonl": 300, "relaid/aime2024.jsonl": 30,
     "relaid/amc2023.jsonl": 40, "relaid/eurus2_like.parquet": 50, "relaid/olympiadbench.jsonl": 300,
     "strategyqa/dev.json": 229, "tablebench/examples.jsonl": 54, "verl/aime2025_struct_gold.parquet": 30,
-    "verl/deepscaler_sub.parquet": 1208,  # and one row whose gold is empty
+    "verl/deepscaler_sub.parquet": 1208,  # One more row has an empty reference answer.
 }  # fmt: skip
 
 
@@ -204,6 +205,6 @@ def test_data_show_on_the_public_files(name, capfd):
     assert all(len(row["answer"]) < 400 and "the final answer within" not in row["question"] for row in rows)
 
 
-def test_solutions_with_no_gold_are_not_taken_for_problems():
+def test_solutions_without_reference_answers_are_not_read_as_problems():
     with pytest.raises(InputError, match="has the columns"):
         problems_and_notes(DataConfig(str(shared_file("processbench/gsm8k.json"))))

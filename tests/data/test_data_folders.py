@@ -1,9 +1,10 @@
-"""Folders and compressed files are read as single files are, and a split is never chosen in silence."""
+"""Tests that folders and compressed files are read like plain files, and that a split is never chosen silently."""
 
 import bz2
 import gzip
 import json
 import lzma
+import re
 import tracemalloc
 import zipfile
 
@@ -36,21 +37,19 @@ def save(path, *answers):
     return path
 
 
-def fill(folder, names):
+def save_files(folder, names):
     for name in names.split():
         save(folder / name, "1")
 
 
-def read(source, part="question"):
+def read(source, field="question"):
     problems, read.notes = problems_and_notes(DataConfig(str(source)))
-    return [getattr(problem, part) for problem in problems]
+    return [getattr(problem, field) for problem in problems]
 
 
-def scored(source):
-    return [
-        case.problem.question
-        for case in load_cases(Config().with_overrides({"eval.benchmarks": str(source)}), RequiredColumns())
-    ]
+def eval_questions(source):
+    config = Config().with_overrides({"eval.benchmarks": str(source)})
+    return [case.problem.question for case in load_cases(config, RequiredColumns())]
 
 
 @pytest.mark.parametrize("name", ["data/train.csv", "p.csv.gz", "a/b/p.jsonl.xz", "p.json", "b.parquet"])
@@ -77,12 +76,12 @@ def test_shards_of_different_types_keep_their_own(tmp_path):
         ("dev.csv test.csv", r"has the splits \['validation', 'test'\]: name the one to read"),
         ("p.csv p.parquet", "may be copies"),
         ("p.jsonl p.jsonl.gz", "may be copies"),
-        ("a.jsonl b.jsonl.zst", "b.jsonl.zst is not of a kind that is read"),
+        ("a.jsonl b.jsonl.zst", "b.jsonl.zst is not in a supported format"),
         ("notes.txt", "holds no data files"),
     ],
 )
-def test_a_folder_that_leaves_a_doubt_is_refused(tmp_path, names, message):
-    fill(tmp_path, names)
+def test_an_ambiguous_folder_is_refused(tmp_path, names, message):
+    save_files(tmp_path, names)
     with pytest.raises(InputError, match=message):
         read(tmp_path)
 
@@ -98,17 +97,15 @@ def test_a_folder_that_leaves_a_doubt_is_refused(tmp_path, names, message):
 )
 @pytest.mark.parametrize("prefix", ["", "gsm8k:"])
 def test_training_gets_the_train_split_and_evaluation_the_test_split(tmp_path, train, test, prefix):
-    fill(tmp_path, f"{train} {test} val.csv")
+    save_files(tmp_path, f"{train} {test} val.csv")
     source = f"{prefix}{tmp_path}"
     config = Config(data=DataConfig(source))
     train, test = (name.rpartition("/")[2] for name in (train, test))
     assert read(source) == [train] and "of which train is read" in read.notes[0]
-    assert [each.question for each in (*load_examples(config), *load_solutions(config, RequiredColumns()))] == [
-        train,
-        train,
-    ]
-    assert scored(source) == [test]
-    assert scored(f"{source}@validation") == ["val.csv"] and read(f"{source}@train+test") == [train, test]
+    examples = [*load_examples(config), *load_solutions(config, RequiredColumns())]
+    assert [example.question for example in examples] == [train, train]
+    assert eval_questions(source) == [test]
+    assert eval_questions(f"{source}@validation") == ["val.csv"] and read(f"{source}@train+test") == [train, test]
     assert "0 of them are also in" in problems_and_notes(DataConfig(source, held_out=source))[1][-1]
 
 
@@ -117,32 +114,32 @@ def test_a_saved_dataset_dict_has_splits_too(tmp_path):
 
     splits = {split: Dataset.from_dict({"question": [split], "answer": ["007"]}) for split in ("test", "train")}
     DatasetDict(splits).save_to_disk(tmp_path)
-    assert read(tmp_path) == ["train"] and scored(tmp_path) == read(tmp_path / "test") == ["test"]
-    with pytest.raises(InputError, match="name one of them after an @"):
+    assert read(tmp_path) == ["train"] and eval_questions(tmp_path) == read(tmp_path / "test") == ["test"]
+    with pytest.raises(InputError, match=f"name the one to read, as in {re.escape(str(tmp_path))}@SPLIT"):
         read(f"{tmp_path}@dev")
-    with pytest.raises(InputError, match="name the one to read"):  # `solve --file` and `grade` want no split of theirs.
+    with pytest.raises(InputError, match="name the one to read"):  # `solve --file` and `grade` have no default split.
         list(read_problems(str(tmp_path), DataConfig()))
 
 
 def test_a_card_defines_the_subsets_and_splits(tmp_path):
-    fill(tmp_path, "hard/a.csv easy/held.csv")
+    save_files(tmp_path, "hard/a.csv easy/held.csv")
     save(tmp_path / "easy/a.csv", "007")
     easy = "[{split: train, path: easy/a.csv}, {split: test, path: easy/held.csv}]"
     configs = f"- {{config_name: easy, data_files: {easy}}}\n- {{config_name: hard, data_files: hard/a.csv}}"
     (tmp_path / "README.md").write_text(f"---\nconfigs:\n{configs}\n---\n")
-    assert read(f"{tmp_path}:easy", "answer") == ["007"] and scored(f"{tmp_path}:easy") == ["held.csv"]
+    assert read(f"{tmp_path}:easy", "answer") == ["007"] and eval_questions(f"{tmp_path}:easy") == ["held.csv"]
     with pytest.raises(InputError, match="name a subset"):
         read(tmp_path)
 
 
 def test_other_files_and_a_lone_test_split_are_reported(tmp_path):
-    fill(tmp_path, "test.csv README.md _SUCCESS .cache/a.json __MACOSX/b.csv dataset_info.json more.xlsx")
+    save_files(tmp_path, "test.csv README.md _SUCCESS .cache/a.json __MACOSX/b.csv dataset_info.json more.xlsx")
     assert read(tmp_path) == ["test.csv"]
-    assert f"warning: 1 files in {tmp_path} are not of a format that is read, such as more.xlsx" in read.notes
+    assert f"warning: 1 files in {tmp_path} have an unsupported format and are skipped, such as more.xlsx" in read.notes
     assert f"warning: {tmp_path} has no train split, so training gets its test split" in read.notes
 
 
-def test_a_fault_in_a_folder_names_its_file_and_row(tmp_path):
+def test_an_error_in_a_folder_names_its_file_and_row(tmp_path):
     save(tmp_path / "a.csv", "1", "2.5")
     second = tmp_path / "b.jsonl.gz"
     for line, message in (
@@ -154,7 +151,7 @@ def test_a_fault_in_a_folder_names_its_file_and_row(tmp_path):
             read(tmp_path)
     second.unlink()
     (tmp_path / "c.tsv").write_text("question\tanswer\nq\t2,75")
-    with pytest.raises(InputError, match=r"row 2 of .*c\.tsv .* may be a decimal one"):
+    with pytest.raises(InputError, match=r"row 2 of .*c\.tsv .* may be a decimal comma"):
         read(tmp_path)
 
 
@@ -162,7 +159,7 @@ def test_options_are_resolved_in_the_split_that_is_read(tmp_path):
     for split, answer in (("train", "0"), ("test", "y")):
         (tmp_path / f"{split}.csv").write_text(f"question,option_a,option_b,answer\nQ,x,y,{answer}")
     with logged() as notes:
-        assert read(tmp_path, "answer") == ["A"] and scored(tmp_path) == ["Q\nA) x\nB) y"]
+        assert read(tmp_path, "answer") == ["A"] and eval_questions(tmp_path) == ["Q\nA) x\nB) y"]
     assert "are values" in notes[-1]
 
 
@@ -172,8 +169,8 @@ def test_a_compressed_file_is_read_and_a_damaged_one_refused(tmp_path, kind, com
     answers = [f"{n:03}" for n in range(300)]
     path = save(tmp_path / f"a::[1]{kind}{compression}", *answers)
     assert read(path, "answer") == answers
-    whole = path.read_bytes()
-    for damaged in (whole[:-20], whole[:-40] + bytes(20) + whole[-20:], b"question,answer\nq,1\n"):
+    intact = path.read_bytes()
+    for damaged in (intact[:-20], intact[:-40] + bytes(20) + intact[-20:], b"question,answer\nq,1\n"):
         path.write_bytes(damaged)
         with pytest.raises(InputError, match=r"is damaged or cannot be read|is not readable Parquet"):
             read(path)
@@ -200,7 +197,7 @@ def test_a_zip_is_refused_since_it_may_hold_several_files(tmp_path):
     ("name", "start", "message"),
     [("a.json.gz", b"[", "over 128 MiB"), ("a.jsonl.gz", b"[", "over 128 MiB"), ("a.csv.gz", b"x", "characters long")],
 )
-def test_the_limits_count_what_a_file_expands_to(tmp_path, name, start, message):
+def test_the_size_limits_apply_to_the_decompressed_file(tmp_path, name, start, message):
     (tmp_path / name).write_bytes(gzip.compress(start) + gzip.compress(b" " * 2**20) * 2048)
     tracemalloc.start()
     try:

@@ -1,4 +1,4 @@
-"""Hub data sets, loaded by the real `datasets` from a local server that answers as the Hub does."""
+"""Tests of Hub data sets, which the real `datasets` loads from a local server that imitates the Hub."""
 
 import hashlib
 import io
@@ -23,7 +23,7 @@ from tango_fast.evaluation.cases import load_cases
 COMMIT = "a" * 40
 
 
-def shard(**row):
+def parquet_bytes(**row):
     file = io.BytesIO()
     parquet.write_table(pa.Table.from_pylist([row]), file)
     return file.getvalue()
@@ -33,21 +33,22 @@ REPOSITORIES = {
     "openai/gsm8k": {
         "README.md": b"---\nconfigs:\n- config_name: main\n  data_files:\n"
         b"  - {split: train, path: train-*}\n  - {split: test, path: test-*}\n---\n",
-        "train-0.parquet": shard(question="train", answer="#### 1", response="So."),
-        "test-0.parquet": shard(question="test", answer="#### 2", response="So."),
+        "train-0.parquet": parquet_bytes(question="train", answer="#### 1", response="So."),
+        "test-0.parquet": parquet_bytes(question="test", answer="#### 2", response="So."),
     },
     "tasksource/Boardgame-QA": {
-        f"{split}.parquet": shard(example=split, label="proved", response="So.") for split in ("train", "valid", "test")
+        f"{split}.parquet": parquet_bytes(example=split, label="proved", response="So.")
+        for split in ("train", "valid", "test")
     },
     "HuggingFaceH4/MATH-500": {"test.jsonl": b'{"problem": "a", "answer": 7}\n{"problem": "b", "answer": 1.10}\n'},
     "someone/sums": {"train.csv": b"question,answer\na,007\nb,1.10\n", "test.csv": b"question,answer\nc,08\n"},
 }
 
 
-class Hub(BaseHTTPRequestHandler):
+class FakeHub(BaseHTTPRequestHandler):
     def do_GET(self):
-        found = re.match(r"(/api)?/datasets/([^/]+/[^/]+)/?(\w*)/?[^/]*/?(.*)", unquote(urlsplit(self.path).path))
-        is_api, name, action, file = found.groups() if found else ("", "", "", "")
+        match = re.match(r"(/api)?/datasets/([^/]+/[^/]+)/?(\w*)/?[^/]*/?(.*)", unquote(urlsplit(self.path).path))
+        is_api, name, action, file = match.groups() if match else ("", "", "", "")
         files = REPOSITORIES.get(name, {})
         body = None
         if not is_api:
@@ -74,7 +75,7 @@ class Hub(BaseHTTPRequestHandler):
 
 @pytest.fixture(autouse=True)
 def hub(tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+    with ThreadingHTTPServer(("127.0.0.1", 0), FakeHub) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         url = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", url)
@@ -85,14 +86,14 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(datasets.config, "HUB_DATASETS_URL", url + "/datasets/{repo_id}/resolve/{revision}/{path}")
         monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "datasets")
         monkeypatch.setattr(datasets.config, "DOWNLOADED_DATASETS_PATH", tmp_path / "downloads")
-        for other_host in ("USE_PARQUET_EXPORT", "HF_UPDATE_DOWNLOAD_COUNTS"):
-            monkeypatch.setattr(datasets.config, other_host, False)
+        for uses_other_host in ("USE_PARQUET_EXPORT", "HF_UPDATE_DOWNLOAD_COUNTS"):
+            monkeypatch.setattr(datasets.config, uses_other_host, False)
         yield
         server.shutdown()
 
 
-def answers(source):
-    problems, answers.notes = problems_and_notes(DataConfig(source))
+def read_answers(source):
+    problems, read_answers.notes = problems_and_notes(DataConfig(source))
     return [problem.answer for problem in problems]
 
 
@@ -106,18 +107,18 @@ def test_a_named_source_trains_on_its_train_split_and_scores_its_test_split(name
 
 
 def test_training_on_a_source_that_has_only_a_test_split_is_warned_of():
-    assert answers("math500") == ["7", "1.10"]
-    assert "warning: HuggingFaceH4/MATH-500 has no train split, so training gets its test split" in answers.notes
+    assert read_answers("math500") == ["7", "1.10"]
+    assert "warning: HuggingFaceH4/MATH-500 has no train split, so training gets its test split" in read_answers.notes
 
 
 def test_text_files_keep_their_spelling_also_without_a_network(monkeypatch):
-    assert answers("someone/sums") == ["007", "1.10"]
+    assert read_answers("someone/sums") == ["007", "1.10"]
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert answers("someone/sums@train+test") == ["007", "1.10", "08"]
+    assert read_answers("someone/sums@train+test") == ["007", "1.10", "08"]
 
 
 def test_a_subset_a_split_or_a_slice_can_be_named():
-    assert answers("openai/gsm8k:main@test") == answers("gsm8k:openai/gsm8k:main@test") == ["2"]
-    assert len(answers("someone/sums@train[:1]")) == 1 and "may respell numbers" in answers.notes[0]
+    assert read_answers("openai/gsm8k:main@test") == read_answers("gsm8k:openai/gsm8k:main@test") == ["2"]
+    assert len(read_answers("someone/sums@train[:1]")) == 1 and "may reformat numbers" in read_answers.notes[0]
     with pytest.raises(InputError, match="not a data set that loads"):
-        answers("someone/sums@dev")
+        read_answers("someone/sums@dev")

@@ -1,4 +1,4 @@
-"""Files that could be misread in silence, each with its right value."""
+"""Tests of files that could be misread silently, each against the problems that it should give."""
 
 import csv
 import json
@@ -24,7 +24,7 @@ def read(path, **settings):
 @pytest.mark.parametrize(
     "name", ["body_column.jsonl", "options_column.jsonl", "placeholder_gold.jsonl", "json_list_gold.parquet"]
 )
-def test_the_expected_problems(name):
+def test_case_files_give_their_expected_problems(name):
     expected = read_jsonl((CASES / name).with_suffix(".expected.jsonl"))
     assert read(CASES / name) == [(row["question"], row["answer"]) for row in expected]
 
@@ -44,26 +44,26 @@ def test_the_expected_problems(name):
         ("float_grade.parquet", [("What is 1/100000?", "0.00001")]),
     ],
 )
-def test_tables(name, expected):
+def test_joined_quoted_and_exported_tables_are_read(name, expected):
     assert read(CASES / name) == expected
 
 
 @pytest.mark.parametrize(
-    ("row", "gold"),
+    ("row", "answer"),
     [
         ({"choices": ["x", "y"], "answer": 0}, "A"),
         ({"choices": {"label": ["A", "B"], "text": ["x", "y"]}, "answer": "B"}, "B"),
         ({"options": {"A": "x", "B": "y"}, "answer": "y"}, "y"),
     ],
 )
-def test_options_however_they_are_held(tmp_path, row, gold):
+def test_options_are_read_from_lists_and_structs(tmp_path, row, answer):
     (tmp_path / "a.jsonl").write_text(json.dumps({"question": "Q"} | row))
-    assert read(tmp_path / "a.jsonl") == [("Q\nA) x\nB) y", gold)]
+    assert read(tmp_path / "a.jsonl") == [("Q\nA) x\nB) y", answer)]
 
 
-def test_unescaped_latex_is_refused_and_a_boolean_can_be_asked_for(tmp_path):
-    (tmp_path / "gold.jsonl").write_text('{"question": "Half?", "answer": "\\frac12"}')
-    for path in (CASES / "latex_unescaped.jsonl", tmp_path / "gold.jsonl"):
+def test_unescaped_latex_is_refused_and_rows_can_be_filtered_by_a_boolean(tmp_path):
+    (tmp_path / "half.jsonl").write_text('{"question": "Half?", "answer": "\\frac12"}')
+    for path in (CASES / "latex_unescaped.jsonl", tmp_path / "half.jsonl"):
         with pytest.raises(InputError, match=r"row 1 holds .* write each backslash twice"):
             read(path)
     assert read(CASES / "where_bool.jsonl", where="ok=true") == [("a?", "1")]
@@ -71,30 +71,28 @@ def test_unescaped_latex_is_refused_and_a_boolean_can_be_asked_for(tmp_path):
 
 def test_dapos_request_for_a_format_is_removed():
     path = shared_file("verl/dapo_aime2024.parquet")
-    bare = [row["extra_info"]["raw_problem"].strip() for row in parquet.read_table(path).to_pylist()]
-    assert [question for question, _ in read(path)] == bare
+    raw_questions = [row["extra_info"]["raw_problem"].strip() for row in parquet.read_table(path).to_pylist()]
+    assert [question for question, _ in read(path)] == raw_questions
 
 
 def test_earlier_turns_are_kept_and_a_system_message_is_counted_or_kept(tmp_path):
     turns = [("system", "Use base 8."), ("user", "x is 7"), ("assistant", "Noted."), ("user", "x + 1?")]
-    (tmp_path / "a.jsonl").write_text(
-        json.dumps({"messages": [{"role": r, "content": c} for r, c in turns], "answer": 10})
-    )
-    assert (
-        read(tmp_path / "a.jsonl") == [("user: x is 7\n\nassistant: Noted.\n\nx + 1?", "10")]
-        and "warning: 1 rows" in read.notes[1]
-    )
+    messages = [{"role": role, "content": text} for role, text in turns]
+    (tmp_path / "a.jsonl").write_text(json.dumps({"messages": messages, "answer": 10}))
+    assert read(tmp_path / "a.jsonl") == [("user: x is 7\n\nassistant: Noted.\n\nx + 1?", "10")]
+    assert "warning: 1 rows" in read.notes[1]
     assert read(tmp_path / "a.jsonl", keep_context=True) == [
         ("Use base 8.\n\nuser: x is 7\n\nassistant: Noted.\n\nx + 1?", "10")
     ]
 
 
 @pytest.mark.slow
-def test_nested_cells_that_pass_2_gib_in_a_thousand_rows(tmp_path):
+def test_parquet_with_over_2_gib_of_nested_cells_is_read(tmp_path):
     def rows(start):
-        golds = {n: str(2 * n) if n < 2 else "7" * 2_300_000 for n in range(start, start + 100)}
+        answers = {n: str(2 * n) if n < 2 else "7" * 2_300_000 for n in range(start, start + 100)}
         return [
-            {"question": str(n), "math": n < 2, "reward_model": {"ground_truth": gold}} for n, gold in golds.items()
+            {"question": str(n), "math": n < 2, "reward_model": {"ground_truth": answer}}
+            for n, answer in answers.items()
         ]
 
     table = pa.concat_tables(pa.Table.from_pylist(rows(start)) for start in range(0, 1000, 100))
@@ -108,9 +106,9 @@ def test_a_large_json_file_is_refused_with_advice(monkeypatch):
         read(CASES / "pandas_columns.json")
 
 
-@pytest.mark.timeout(30)  # at this size a quadratic reader would take hours
+@pytest.mark.timeout(30)  # At this size, a quadratic reader would take hours.
 @pytest.mark.parametrize("piece", ["#", " ####", " ", "[", "\\boxed{", "<a", "\n"])
-def test_a_million_of_anything_in_a_cell(tmp_path, piece):
+def test_a_cell_with_a_million_repeats_is_read_in_linear_time(tmp_path, piece):
     row = {"prompt": piece * 10**6 + "x", "answer": f"x{piece * 10**6}\n1"}
     (tmp_path / "a.jsonl").write_text(json.dumps(row))
     assert read(tmp_path / "a.jsonl")[0][1] == row["answer"]
@@ -124,7 +122,7 @@ def test_a_rendered_chat_keeps_its_earlier_turns(tmp_path):
 
 
 def test_rows_may_be_dialogues():
-    assert [gold for _, gold in read(CASES / "rows_are_dialogues.json")] == ["42", r"\frac{3}{10}"]
+    assert [answer for _, answer in read(CASES / "rows_are_dialogues.json")] == ["42", r"\frac{3}{10}"]
 
 
 @pytest.mark.parametrize(
@@ -132,7 +130,7 @@ def test_rows_may_be_dialogues():
 )
 def test_a_comma_that_may_be_decimal_is_refused(tmp_path, table):
     (tmp_path / "a.csv").write_text(table)
-    with pytest.raises(InputError, match=r"row 2 .* comma may be a decimal one"):
+    with pytest.raises(InputError, match=r"row 2 .* comma may be a decimal comma"):
         read(tmp_path / "a.csv")
 
 
@@ -155,11 +153,11 @@ def test_a_huge_or_deep_cell_is_a_bad_row_in_little_memory(tmp_path, column, cel
 @pytest.mark.parametrize("delimiter", [",", "\t", "|"])
 def test_a_table_whose_fractions_all_have_commas_is_refused(tmp_path, answer, delimiter):
     (tmp_path / "a.csv").write_text(f'question@answer\nq@3\nq@"{answer}"\nq@1.000'.replace("@", delimiter))
-    with pytest.raises(InputError, match=r"row 3 .* comma may be a decimal one"):
+    with pytest.raises(InputError, match=r"row 3 .* comma may be a decimal comma"):
         read(tmp_path / "a.csv")
 
 
-def test_thousands_and_lists_are_no_decimal_commas(tmp_path):
+def test_thousands_and_lists_are_not_taken_for_decimal_commas(tmp_path):
     answers = ["2,125", "$114,200", "1,450,000", "1,000.5", "3, 5", "(3,5)", "1,-2", "3,5,7"]
     table = "question,answer\n" + "".join(f'q,"{answer}"\n' for answer in answers)
     (tmp_path / "a.csv").write_text(table.replace("1,000.5", "1"))
@@ -170,10 +168,10 @@ def test_thousands_and_lists_are_no_decimal_commas(tmp_path):
 
 
 @pytest.mark.parametrize("title", ["Problem, set 3", "Question", "Prompt;May\nby the class\n", 'Query,5" nails,,'])
-@pytest.mark.parametrize("gold", ["required", "optional", "unread"])
-def test_a_title_that_names_a_column_is_skipped(tmp_path, title, gold):
+@pytest.mark.parametrize("need", ["required", "optional", "unread"])
+def test_a_title_that_names_a_column_is_skipped(tmp_path, title, need):
     (tmp_path / "a.csv").write_text(f"{title}\nquestion,answer\nWhat is 2+2?,4\nWhat is 3+3?,6")
-    problems, _ = problems_and_notes(DataConfig(str(tmp_path / "a.csv")), gold)
+    problems, _ = problems_and_notes(DataConfig(str(tmp_path / "a.csv")), need)
     assert [(problem.question, problem.answer) for problem in problems] == SUMS
 
 
@@ -187,7 +185,7 @@ def test_a_title_that_names_a_column_is_skipped(tmp_path, title, gold):
         ('question\n"Fill in:\n|problem|answer|\n|1|2|"', [("Fill in:\n|problem|answer|\n|1|2|", "")]),
     ],
 )
-def test_the_header_is_told_from_a_title_and_from_a_cell(tmp_path, table, expected):
+def test_the_header_is_distinguished_from_a_title_and_from_a_cell(tmp_path, table, expected):
     (tmp_path / "a.csv").write_text(table)
     problems, _ = problems_and_notes(DataConfig(str(tmp_path / "a.csv")), "optional")
     assert [(problem.question, problem.answer) for problem in problems] == expected
@@ -212,7 +210,7 @@ def test_tables_are_in_the_question(tmp_path):
     ("row", "question"),
     [
         ({"problem": "Q", "table": "x|y"}, "Q\n\nTable: x|y"),
-        ({"question": "Q", "table": [["é"]]}, 'Q\n\nTable: [["\\u00e9"]]'),  # as stored runs have it
+        ({"question": "Q", "table": [["é"]]}, 'Q\n\nTable: [["\\u00e9"]]'),  # Stored runs fingerprint this form.
         ({"prompt": "Q", "tables": ["x|y", "u|v"]}, "Q\n\nTable: x|y\n\nTable: u|v"),
         ({"query": "Q", "table": [["é", "y"]]}, 'Q\n\nTable: [["é", "y"]]'),
         ({"question": "Q", "context": ["One.", "Two."]}, "One. Two. Q"),
@@ -225,7 +223,7 @@ def test_the_parts_of_a_question_are_joined_once(tmp_path, row, question):
     assert read(tmp_path / "a.jsonl") == [(question, "1")]
 
 
-def test_a_prompt_that_opens_the_thinking():
+def test_a_prompt_that_ends_with_a_think_tag_gives_its_question():
     assert read(CASES / "prompt_opens_thinking.jsonl") == [("How many legs have 3 spiders?", "24")]
 
 
@@ -242,12 +240,12 @@ def test_a_prompt_that_opens_the_thinking():
         ("prompt", "<bos><start_of_turn>user\nQ<end_of_turn>\n<start_of_turn>model\n"),
     ],
 )
-def test_a_rendered_prompt_is_cut_back_however_it_ends(tmp_path, column, prompt):
+def test_a_rendered_prompt_gives_its_question_however_it_ends(tmp_path, column, prompt):
     (tmp_path / "a.jsonl").write_text(json.dumps({column: prompt, "answer": 1}))
     assert read(tmp_path / "a.jsonl") == [("Q", "1")]
 
 
-def test_a_question_that_quotes_a_dialogue_stays_whole(tmp_path):
+def test_a_question_that_quotes_a_dialogue_is_unchanged(tmp_path):
     prompt = "User: Hello.\nAssistant: Hi.\nCount the letters in <div>"
     (tmp_path / "a.jsonl").write_text(json.dumps({"prompt": prompt, "answer": 3}))
     assert read(tmp_path / "a.jsonl") == [(prompt, "3")]
