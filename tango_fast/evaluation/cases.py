@@ -1,4 +1,4 @@
-"""From the names in `eval.benchmarks` to the cases that are put to the models."""
+"""Loading of the benchmarks in `eval.benchmarks` as test cases, and the paper's scores on them."""
 
 import difflib
 import os
@@ -9,26 +9,29 @@ from pathlib import Path
 
 from tango_fast.config.schema import BUILTIN, Check, Config, DataConfig, PaperRow, as_tuple
 from tango_fast.data import letters
-from tango_fast.data.files import uncompressed
+from tango_fast.data.files import without_compression
 from tango_fast.data.load import RequiredColumns, check_text, read_problems
-from tango_fast.data.named import NAMED
+from tango_fast.data.named import NAMED_DATASETS
 from tango_fast.data.rows import BadRows
-from tango_fast.data.splits import folder_of
+from tango_fast.data.splits import source_folder
 from tango_fast.errors import InputError
 from tango_fast.evaluation.step_truth import first_wrong
 from tango_fast.records import Problem
 from tango_fast.text.parsing import as_solution
 
-_NAMES = [name for name in NAMED if not name.startswith("eurus")]
+_BENCHMARKS = [name for name in NAMED_DATASETS if not name.startswith("eurus")]
 _LETTERS_CASES = 1000
+# The name of a group can be given in `eval.benchmarks` in place of its members.
 GROUPS = {
     "math": ["math500", "aime2024", "aime2025", "amc2023", "olympiadbench"],
     "out_of_domain": ["boardgameqa", "cruxeval", "strategyqa", "tablebench"],
 }
+# A mean score is reported for each of these groups.
 MEANS = GROUPS | {"processbench": [f"processbench_{name}" for name in ("gsm8k", "math", "olympiadbench", "omnimath")]}
 
-# The paper's figures, in percent (arXiv 2505.15034).
-_GENERATOR = {  # the five math benchmarks, their mean, and the out-of-domain mean
+# These are the paper's results in percent (arXiv 2505.15034). A generator's row has the five math benchmarks, their
+# mean, and the out-of-domain mean. The verifier's row has the four ProcessBench subsets and their mean.
+_PAPER_GENERATOR_SCORES = {
     "sft": (66.6, 3.3, 3.3, 27.5, 28.1, 25.8, 52.8),
     "grpo": (74.6, 13.3, 10.0, 50.0, 36.9, 37.0, 57.6),
     "grpo_tango": (81.4, 20.0, 20.0, 65.0, 43.9, 46.1, 61.1),
@@ -39,58 +42,68 @@ _GENERATOR = {  # the five math benchmarks, their mean, and the out-of-domain me
     "grpo_tango_300": (82.4, 26.7, 23.3, 70.0, 45.3, 49.5, 62.8),
     "prime": (80.4, 26.7, 13.3, 60.0, 43.7, 44.8),
 }
-_VERIFIER = (53.1, 48.2, 37.8, 36.3, 43.9)
+_PAPER_VERIFIER_SCORES = (53.1, 48.2, 37.8, 36.3, 43.9)
 
 
 @dataclass(frozen=True)
 class Case:
-    """For the generator, a problem. For the verifier, also a solution with its labels."""
+    """One test case of a benchmark: a problem for the generator, or a labelled solution for the verifier."""
 
     benchmark: str
     index: int
     problem: Problem
     check: Check = ""
     solution: str | None = None
-    first_wrong_step: int | None = None  # from 1
-    labels: tuple[bool, ...] = ()  # of every step, where they are known
+    first_wrong_step: int | None = None  # Steps count from 1, and None means that no step is wrong.
+    labels: tuple[bool, ...] = ()  # These say whether each step is correct, if the benchmark labels all steps.
 
 
 def load_cases(config: Config, needs: RequiredColumns, where: str = "") -> list[Case]:
-    """A file is read as the training data is, where it has those columns. `data.where` is for that data alone."""
-    layout = replace(config.data, where=where)
+    """Load the cases of all benchmarks in `eval.benchmarks`, at most `eval.limit` of each.
+
+    `data.question` and `data.answer` apply to a benchmark file if it has those columns. `data.where` is meant for the
+    training data, so rows are filtered by the argument `where` instead.
+    """
+    data = replace(config.data, where=where)
     needs = replace(needs, other_file=bool(config.data.train), split="test")
-    found: dict[str, list[Case]] = {}
-    for source in _sources(config):
-        fresh: dict[str, list[Case]] = {}
-        for case in _cases(os.path.expanduser(source), config, needs, layout):
-            fresh.setdefault(case.benchmark, []).append(case)
-        twice = fresh.keys() & found.keys()
-        if twice:
-            raise InputError(f"the benchmark {min(twice)} is named twice: leave one out, or rename its file")
-        found |= fresh
-    return [cases[n] for cases in found.values() for n in evenly_spaced(len(cases), config.eval.limit or len(cases))]
+    benchmarks: dict[str, list[Case]] = {}
+    for source in _benchmark_sources(config):
+        loaded: dict[str, list[Case]] = {}
+        for case in _read_cases(os.path.expanduser(source), config, needs, data):
+            loaded.setdefault(case.benchmark, []).append(case)
+        duplicates = loaded.keys() & benchmarks.keys()
+        if duplicates:
+            raise InputError(f"the benchmark {min(duplicates)} is named twice: leave one out, or rename its file")
+        benchmarks |= loaded
+    limit = config.eval.limit
+    return [cases[index] for cases in benchmarks.values() for index in evenly_spaced(len(cases), limit or len(cases))]
 
 
-def _sources(config: Config) -> list[str]:
-    given = config.eval.benchmarks
-    words = given.split(",") if isinstance(given, str) and given and not os.path.exists(given) else as_tuple(given)
-    return [name for word in words for name in GROUPS.get(word, [word])]
+def _benchmark_sources(config: Config) -> list[str]:
+    """Return the entries of `eval.benchmarks`, split at commas and with each group replaced by its members."""
+    value = config.eval.benchmarks
+    entries = value.split(",") if isinstance(value, str) and value and not os.path.exists(value) else as_tuple(value)
+    return [name for entry in entries for name in GROUPS.get(entry, [entry])]
 
 
 def have_own_checks(config: Config) -> bool:
-    """Whether there are benchmarks, and none is graded by `grading.reward` in a training run."""
-    sources = _sources(config)
-    return bool(sources) and all(each in letters.TASKS or each.partition(":")[0] in _NAMES for each in sources)
+    """Return whether there are benchmarks and all have a built-in answer check, so none needs `grading.reward`."""
+    sources = _benchmark_sources(config)
+    return bool(sources) and all(name in letters.TASKS or name.partition(":")[0] in _BENCHMARKS for name in sources)
 
 
 def evenly_spaced(size: int, count: int) -> list[int]:
-    """At most `count` places, evenly, since some files are sorted by their labels."""
+    """Return at most `count` evenly spaced indices below `size`.
+
+    The first `count` rows would be a biased sample, because some files are sorted by their labels.
+    """
     count = min(size, count)
     return [n * size // count for n in range(count)]
 
 
-def _cases(source: str, config: Config, needs: RequiredColumns, layout: DataConfig) -> Iterator[Case]:
-    name, _, place = source.partition(":")
+def _read_cases(source: str, config: Config, needs: RequiredColumns, data: DataConfig) -> Iterator[Case]:
+    """Yield the cases of one source, which is a built-in task, a named benchmark, a file or a folder."""
+    name, _, location = source.partition(":")
     task = letters.TASKS.get(source)
     if task:
         name = source.removeprefix(BUILTIN)
@@ -101,30 +114,36 @@ def _cases(source: str, config: Config, needs: RequiredColumns, layout: DataConf
     elif name == "processbench":
         if not config.scorer.judges_steps:
             raise InputError("processbench needs the verifier to be enabled, and generative or a PRM: leave it out")
-        yield from _processbench(place, config)
-    elif name in _NAMES or os.path.exists(source) or folder_of(source):
-        name, check = (name, NAMED[name].check) if name in _NAMES else (uncompressed(Path(source).resolve()).stem, "")
-        problems = read_problems(source, layout, needs)
+        yield from _read_processbench(location, config)
+    elif name in _BENCHMARKS or os.path.exists(source) or source_folder(source):
+        check = NAMED_DATASETS[name].check if name in _BENCHMARKS else ""
+        name = name if name in _BENCHMARKS else without_compression(Path(source).resolve()).stem
+        problems = read_problems(source, data, needs)
         yield from (Case(name, n, replace(problem, source=name), check) for n, problem in enumerate(problems))
     else:
-        close = difflib.get_close_matches(name.lower(), _NAMES, 1)
-        known = ", ".join(f"{each} ({', '.join(filter(None, NAMED[each].columns))})" for each in close or _NAMES)
+        suggestions = difflib.get_close_matches(name.lower(), _BENCHMARKS, 1) or _BENCHMARKS
+        known = ", ".join(f"{benchmark} ({NAMED_DATASETS[benchmark].schema})" for benchmark in suggestions)
         raise InputError(
             f"unknown benchmark {source!r}: give {' or '.join(GROUPS)}, a file with the columns question and answer, "
-            f"or NAME or NAME:FILE for {known.replace('|', ' or ')}"
+            f"or NAME or NAME:FILE for {known}"
         )
 
 
-def _processbench(place: str, config: Config) -> Iterator[Case]:
-    named = NAMED["processbench"]
-    source = named.locate("processbench", place, split=named.hub.partition("@")[2])
-    rows = [(number, row) for number, row in named.rows("processbench", source, BadRows(place, strict=True)) if row]
+def _read_processbench(location: str, config: Config) -> Iterator[Case]:
+    """Yield the cases of ProcessBench, from `location` or else from the Hub. Any bad row is an error.
+
+    A row's `id`, such as `gsm8k-12`, gives its subset. If one row of a file has `step_labels`, all of them need it.
+    """
+    dataset = NAMED_DATASETS["processbench"]
+    source = dataset.locate("processbench", location, split=dataset.hub_id.partition("@")[2])
+    bad_rows = BadRows(location, strict=True)
+    rows = [(number, row) for number, row in dataset.rows("processbench", source, bad_rows) if row]
     if not rows:
-        raise InputError(f"{place} holds no rows: processbench needs problem, steps, label")
+        raise InputError(f"{location} holds no rows: processbench needs {dataset.schema}")
     labelled_files = {getattr(number, "file", None) for number, row in rows if "step_labels" in row}
     for number, row in rows:
         steps = row["steps"]
-        where = f"{place or 'processbench'}, row {number}"
+        where = f"{location or 'processbench'}, row {number}"
         if not (isinstance(steps, list) and steps and all(isinstance(text, str) for text in (row["problem"], *steps))):
             raise InputError(f"{where}: problem must be text, and steps a list of texts")
         if str(row["label"]) not in map(str, range(-1, len(steps))):
@@ -134,24 +153,28 @@ def _processbench(place: str, config: Config) -> Iterator[Case]:
         name = f"processbench_{subset[1]}" if subset else "processbench"
         solution = as_solution(steps, config.generator.step_style)
         first_wrong_step = int(row["label"]) + 1 or None
-        labelled = getattr(number, "file", None) in labelled_files
-        labels = _labels(row.get("step_labels"), len(steps), first_wrong_step, where) if labelled else ()
+        is_labelled = getattr(number, "file", None) in labelled_files
+        labels = _check_step_labels(row.get("step_labels"), len(steps), first_wrong_step, where) if is_labelled else ()
         yield Case(name, int(number), Problem(row["problem"], ""), "", solution, first_wrong_step, labels)
 
 
-def _labels(labels: object, steps: int, first_wrong_step: int | None, where: str) -> tuple[bool, ...]:
-    if not (isinstance(labels, list) and len(labels) == steps and all(isinstance(each, bool) for each in labels)):
+def _check_step_labels(labels: object, steps: int, first_wrong_step: int | None, where: str) -> tuple[bool, ...]:
+    """Return a row's `step_labels`, after checking that there is one for each step and that they agree with `label`."""
+    if not (isinstance(labels, list) and len(labels) == steps and all(isinstance(label, bool) for label in labels)):
         raise InputError(f"{where}: step_labels must be a list of true or false, one for each of its {steps} steps")
     if first_wrong(labels) != first_wrong_step:
-        raise InputError(f"{where}: label is not the place of the first false in step_labels: mend one of them")
+        raise InputError(f"{where}: label is not the index of the first false in step_labels: fix one of them")
     return tuple(labels)
 
 
 def published_scores(row: PaperRow) -> dict[str, float]:
-    """Greedy pass@1 for the generator, and F1 for the paper's one published verifier."""
+    """Return the scores in a row of the paper's results, in percent, by benchmark.
+
+    They are greedy pass@1 for the generator, and F1 for the only verifier that the paper reports.
+    """
     if row == "none":
         return {}
     names = [*GROUPS["math"], "math mean", "out_of_domain mean", *MEANS["processbench"], "processbench mean"]
-    if row == "prime":  # it has only the math columns
-        return dict(zip(names, _GENERATOR[row], strict=False))
-    return dict(zip(names, (*_GENERATOR[row], *_VERIFIER), strict=True))
+    if row == "prime":  # The paper gives only the math scores for PRIME.
+        return dict(zip(names, _PAPER_GENERATOR_SCORES[row], strict=False))
+    return dict(zip(names, (*_PAPER_GENERATOR_SCORES[row], *_PAPER_VERIFIER_SCORES), strict=True))

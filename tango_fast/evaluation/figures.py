@@ -1,4 +1,4 @@
-"""From scored rows to figures with 95% intervals, and the folder that holds both."""
+"""Benchmark metrics with 95% confidence intervals, and the folder that an evaluation is saved in."""
 
 import json
 import math
@@ -15,32 +15,33 @@ from tango_fast.config.schema import Config, Role, Settings
 from tango_fast.errors import warn
 from tango_fast.evaluation.cases import Case
 from tango_fast.evaluation.scoring import Judged, Solved
-from tango_fast.evaluation.step_truth import RESAMPLES, Figure, Tally, step_figures, with_ends
+from tango_fast.evaluation.step_truth import RESAMPLES, Figure, Tally, step_figures, with_interval
 from tango_fast.model.origin import step_of
 from tango_fast.records import FAILED_STATUSES, NEEDS_CORRECT, mostly_failed
 from tango_fast.runtime.files import atomic_folder, json_lines, write_json, write_text
 
 FORMAT = 1
 SUMMARY = "summary.json"
-_ABOUT_A_MODEL = ("model", "template", "chat", "temperature", "top_p", "max_prompt_tokens", "max_response_tokens")
-_Z = 1.96
-
+_MODEL_KEYS = ("model", "template", "chat", "temperature", "top_p", "max_prompt_tokens", "max_response_tokens")
+_Z = 1.96  # This is the quantile of the normal distribution for a 95% interval.
 
 ScoredRows = Sequence[Solved | Judged]
 
 
 @dataclass(frozen=True)
 class BenchmarkScore:
+    """The results of one benchmark. The field names are keys in summary.json."""
+
     cases: int
     role: Role
-    figures: Mapping[str, Figure]
-    counts: Mapping[str, int]  # of samples that went wrong, by the cause
-    unscored: str = ""  # why some or all of the figures are missing
+    figures: Mapping[str, Figure]  # The keys are metric names, such as pass@1.
+    counts: Mapping[str, int]  # These count the samples that went wrong, by cause.
+    unscored: str = ""  # If some or all of the metrics are missing, this gives the reason.
 
 
 @dataclass(frozen=True)
 class Summary:
-    """What summary.json holds."""
+    """The contents of an evaluation's summary.json."""
 
     models: Mapping[Role, Settings]
     run: str | None
@@ -52,7 +53,7 @@ class Summary:
     @staticmethod
     def read(folder: Path) -> "Summary":
         stored = json.loads((folder / SUMMARY).read_bytes())
-        benchmarks = {name: BenchmarkScore(**each) for name, each in stored["benchmarks"].items()}
+        benchmarks = {name: BenchmarkScore(**fields) for name, fields in stored["benchmarks"].items()}
         return Summary(stored["models"], stored.get("run"), stored.get("step"), stored["settings"], benchmarks)
 
     def warn_of_missing_scores(self) -> None:
@@ -62,126 +63,151 @@ class Summary:
 
     @property
     def flat(self) -> dict[str, float]:
-        """As {"math500/pass@1": 0.8}."""
+        """The value of every metric without its interval, in the form {"math500/pass@1": 0.8}."""
         return {
-            f"{name}/{kind}": figure[0]
-            for name, each in self.benchmarks.items()
-            for kind, figure in each.figures.items()
+            f"{name}/{metric}": estimate[0]
+            for name, benchmark in self.benchmarks.items()
+            for metric, estimate in benchmark.figures.items()
         }
 
 
-def _by_benchmark(rows: ScoredRows) -> dict[str, ScoredRows]:
-    by_name = defaultdict(list)
+def _group_by_benchmark(rows: ScoredRows) -> dict[str, ScoredRows]:
+    """Return the rows of each benchmark, sorted by their index."""
+    groups = defaultdict(list)
     for row in rows:
-        by_name[row.benchmark].append(row)
-    return {name: sorted(own, key=lambda row: row.index) for name, own in by_name.items()}
+        groups[row.benchmark].append(row)
+    return {name: sorted(group, key=lambda row: row.index) for name, group in groups.items()}
 
 
 def summary_of(config: Config, rows: ScoredRows, step: int | None = None) -> Summary:
-    """With `step`, of a run in progress, whose config names the models that it started from."""
-    steps = (step_of(Path(each.model)) for each in config.roles.values())
+    """Compute the metrics of every benchmark, and return them with the models and settings that were used.
+
+    Pass `step` for a run in progress, whose config names the models that it started from. Otherwise the step is read
+    from the models' folders.
+    """
+    saved_steps = (step_of(Path(role.model)) for role in config.roles.values())
     return Summary(
-        models={role: {key: getattr(each, key) for key in _ABOUT_A_MODEL} for role, each in config.roles.items()},
+        models={name: {key: getattr(role, key) for key in _MODEL_KEYS} for name, role in config.roles.items()},
         run=None if step is None else config.run.dir,
-        step=next((each for each in steps if each is not None), None) if step is None else step,
+        step=next((saved for saved in saved_steps if saved is not None), None) if step is None else step,
         settings=asdict(config.eval) | {"seed": config.run.seed, "reward": config.grading.reward},
-        benchmarks={name: summarise(own) for name, own in _by_benchmark(rows).items()},
+        benchmarks={name: summarise(group) for name, group in _group_by_benchmark(rows).items()},
     )
 
 
 def save_evaluation(folder: Path, summary: Summary, rows: ScoredRows) -> None:
+    """Write a folder atomically, with summary.json and one JSONL file of rows for each benchmark."""
     with atomic_folder(folder, replaces=False) as partial:
-        for name, own in _by_benchmark(rows).items():
-            write_text(partial / f"{name}.jsonl", json_lines(map(asdict, own)))
+        for name, group in _group_by_benchmark(rows).items():
+            write_text(partial / f"{name}.jsonl", json_lines(map(asdict, group)))
         write_json(partial / SUMMARY, asdict(summary))
 
 
 def figure_names(config: Config, cases: Sequence[Case]) -> list[str]:
-    """Of the figures that scoring these cases will give, such as math500/pass@1."""
-    settings = config.eval
+    """Return the names of the headline metrics that scoring these cases will give, such as math500/pass@1."""
     k = config.eval.samples
     names = []
-    given = {"pass@1": settings.greedy, f"avg@{k}": k, f"verifier@{k}": k > 1 and settings.votes}
-    given |= dict.fromkeys([f"pass@{k}", f"majority@{k}"] if k > 1 else [], True)
-    for name, case in {case.benchmark: case for case in cases}.items():
-        kinds = [kind for kind, scored in given.items() if scored]
-        if case.solution is not None:
-            sound = [each.first_wrong_step is None for each in cases if each.benchmark == name]
-            both = any(sound) and not all(sound)
-            defined = {"f1": both, "balanced_accuracy": both and case.labels, "step_f1": case.labels and not all(sound)}
-            kinds = [kind for kind, scored in defined.items() if scored]
-        names += [f"{name}/{kind}" for kind in kinds]
+    generator_metrics = {"pass@1": config.eval.greedy, f"avg@{k}": k}
+    if k > 1:
+        generator_metrics |= {f"verifier@{k}": config.eval.votes, f"pass@{k}": True, f"majority@{k}": True}
+    for name, last_case in {case.benchmark: case for case in cases}.items():
+        metrics: Mapping[str, object] = generator_metrics
+        if last_case.solution is not None:
+            correct = [case.first_wrong_step is None for case in cases if case.benchmark == name]
+            has_both_classes = any(correct) and not all(correct)
+            metrics = {
+                "f1": has_both_classes,
+                "balanced_accuracy": has_both_classes and last_case.labels,
+                "step_f1": last_case.labels and not all(correct),
+            }
+        names += [f"{name}/{metric}" for metric, is_defined in metrics.items() if is_defined]
     return names
 
 
 def summarise(rows: ScoredRows) -> BenchmarkScore:
+    """Compute the metrics of one benchmark from its rows, which are all the generator's or all the verifier's."""
     solved = [row for row in rows if isinstance(row, Solved)]
-    return _of_generator(solved) if solved else _of_verifier([row for row in rows if isinstance(row, Judged)])
+    return _score_generator(solved) if solved else _score_verifier([row for row in rows if isinstance(row, Judged)])
 
 
 def wilson(scores: Sequence[float]) -> Figure:
-    """Over problems, not samples, whose errors are not independent. For shares between 0 and 1 it errs wide."""
+    """Return the mean of the scores with its 95% Wilson interval.
+
+    Pass one score for each problem, not for each sample, because the errors on one problem are not independent. For
+    scores strictly between 0 and 1, the interval is conservative.
+    """
     n = len(scores)
     mean = fmean(scores)
     centre = mean + _Z**2 / (2 * n)
-    reach = _Z * math.sqrt(mean * (1 - mean) / n + _Z**2 / (4 * n**2))
-    return [mean, *(min(1.0, max(0.0, end / (1 + _Z**2 / n))) for end in (centre - reach, centre + reach))]
+    margin = _Z * math.sqrt(mean * (1 - mean) / n + _Z**2 / (4 * n**2))
+    return [mean, *(min(1.0, max(0.0, end / (1 + _Z**2 / n))) for end in (centre - margin, centre + margin))]
 
 
-def _of_generator(rows: Sequence[Solved]) -> BenchmarkScore:
+def _score_generator(rows: Sequence[Solved]) -> BenchmarkScore:
+    """Compute pass@1 and the metrics over k samples, leaving out any that rest on a function that mostly failed."""
     k = len(rows[0].samples)
-    right = [[sample.correct for sample in row.samples] for row in rows]
+    correct = [[sample.correct for sample in row.samples] for row in rows]
     scores: dict[str, Sequence[float]] = {
         "pass@1": [row.greedy.correct for row in rows if row.greedy],
-        f"avg@{k}": [fmean(each) for each in right if each],
+        f"avg@{k}": [fmean(outcomes) for outcomes in correct if outcomes],
     }
     if k > 1:
-        scores[f"pass@{k}"] = list(map(any, right))
+        scores[f"pass@{k}"] = list(map(any, correct))
         scores[f"majority@{k}"] = [row.samples[row.majority].correct for row in rows if row.majority is not None]
         scores[f"verifier@{k}"] = [row.samples[row.chosen].correct for row in rows if row.chosen is not None]
     samples = [sample for row in rows for sample in (row.greedy, *row.samples) if sample]
-    counts = {"truncated": sum(each.truncated for each in samples), "too_long": sum(each.too_long for each in samples)}
+    counts = {"truncated": sum(sample.truncated for sample in samples)}
+    counts["too_long"] = sum(sample.too_long for sample in samples)
     counts |= {key: sum(sample.status == key for sample in samples) for key in ("no_answer", "timeout", "error")}
-    unscored = _why_unscored("verifier.verdict", [sample.review.failed for sample in samples if sample.review])
+    unscored = _unscored_reason("verifier.verdict", [sample.review.failed for sample in samples if sample.review])
     if unscored:
         scores.pop(f"verifier@{k}", None)
-    ungraded = _why_unscored("grading.reward", [sample.status in FAILED_STATUSES for sample in samples])
+    ungraded = _unscored_reason("grading.reward", [sample.status in FAILED_STATUSES for sample in samples])
     if any(sample.status == "ambiguous" for sample in samples):
         ungraded = f"grading.reward gave a score of 2 or more, {NEEDS_CORRECT}"
-    figures = {name: wilson(values) for name, values in scores.items() if values and not ungraded}
-    return BenchmarkScore(len(rows), "generator", figures, counts, ungraded or unscored)
+    metrics = {name: wilson(values) for name, values in scores.items() if values and not ungraded}
+    return BenchmarkScore(len(rows), "generator", metrics, counts, ungraded or unscored)
 
 
-def _why_unscored(key: str, failed: Sequence[bool]) -> str:
-    """Return the reason why there is no score if over half of a function's calls failed, and otherwise nothing."""
+def _unscored_reason(key: str, failed: Sequence[bool]) -> str:
+    """Return the reason to withhold a score if over half of the calls to the function `key` failed, or else ""."""
     reason = f"{key} failed or timed out on {sum(failed)} of {len(failed)} samples"
     return reason if mostly_failed(sum(failed), len(failed)) else ""
 
 
-def _of_verifier(rows: Sequence[Judged]) -> BenchmarkScore:
-    """ProcessBench's F1 is the harmonic mean of the two accuracies. An unreadable verdict is wrong in both."""
-    sound = np.array([row.first_wrong_step is None for row in rows])
-    read = np.array([row.review.judgements is not None for row in rows])
-    hit = read & [row.first_wrong_step == row.review.first_wrong_step for row in rows]
-    figures = {}
-    if sound.any() and not sound.all():
-        figures["f1"] = _bootstrap(lambda a, b: 2 * a * b / np.maximum(a + b, 1e-12), hit, sound)
-    for name, part in (("accuracy_with_error", hit[~sound]), ("accuracy_without_error", hit[sound])):
-        figures |= {name: wilson(part.tolist())} if len(part) else {}
-    if rows[0].labels and "f1" in figures:
-        agrees = np.array([row.review.correct for row in rows]) == sound
-        figures["balanced_accuracy"] = _bootstrap(lambda a, b: (a + b) / 2, agrees, sound)
-    if rows[0].labels and not sound.all():
-        figures["step_f1"] = step_figures([Tally.of(row.labels, row.review.judgements) for row in rows])["step_f1"]
+def _score_verifier(rows: Sequence[Judged]) -> BenchmarkScore:
+    """Compute how well the verifier finds the first wrong step of each solution.
+
+    As in ProcessBench, F1 is the harmonic mean of the accuracies on solutions with and without an error. An unreadable
+    verdict counts as wrong in both. A benchmark that labels every step also gets the balanced accuracy of the final
+    verdicts, and the F1 over steps.
+    """
+    correct = np.array([row.first_wrong_step is None for row in rows])
+    readable = np.array([row.review.judgements is not None for row in rows])
+    hits = readable & [row.first_wrong_step == row.review.first_wrong_step for row in rows]
+    metrics = {}
+    if correct.any() and not correct.all():
+        metrics["f1"] = _bootstrap(lambda a, b: 2 * a * b / np.maximum(a + b, 1e-12), hits, correct)
+    for name, class_hits in (("accuracy_with_error", hits[~correct]), ("accuracy_without_error", hits[correct])):
+        metrics |= {name: wilson(class_hits.tolist())} if len(class_hits) else {}
+    if rows[0].labels and "f1" in metrics:
+        agrees = np.array([row.review.correct for row in rows]) == correct
+        metrics["balanced_accuracy"] = _bootstrap(lambda a, b: (a + b) / 2, agrees, correct)
+    if rows[0].labels and not correct.all():
+        confusions = [Tally.of(row.labels, row.review.judgements) for row in rows]
+        metrics["step_f1"] = step_figures(confusions)["step_f1"]
     too_long = sum(not row.review.verifications and row.review.score is None for row in rows)
-    counts = {"unreadable": int((~read).sum()), "too_long": too_long}
-    unscored = _why_unscored("verifier.verdict", [row.review.failed for row in rows])
-    return BenchmarkScore(len(rows), "verifier", {} if unscored else figures, counts, unscored)
+    counts = {"unreadable": int((~readable).sum()), "too_long": too_long}
+    unscored = _unscored_reason("verifier.verdict", [row.review.failed for row in rows])
+    return BenchmarkScore(len(rows), "verifier", {} if unscored else metrics, counts, unscored)
 
 
-def _bootstrap(combine: Callable[[Any, Any], Any], hits: np.ndarray, sound: np.ndarray) -> Figure:
-    """Of a function of the two classes' accuracies, each resampled by itself."""
+def _bootstrap(combine: Callable[[Any, Any], Any], hits: np.ndarray, correct: np.ndarray) -> Figure:
+    """Return `combine` of the accuracies on correct and on incorrect solutions, with a 95% interval.
+
+    Each accuracy is resampled independently from its Beta posterior under Jeffreys' prior.
+    """
     rng = np.random.default_rng(0)
-    parts = (hits[sound], hits[~sound])
-    resampled = combine(*(rng.beta(part.sum() + 0.5, (~part).sum() + 0.5, RESAMPLES) for part in parts))
-    return with_ends(combine(*(part.mean() for part in parts)), resampled)
+    classes = (hits[correct], hits[~correct])
+    resampled = combine(*(rng.beta(group.sum() + 0.5, (~group).sum() + 0.5, RESAMPLES) for group in classes))
+    return with_interval(combine(*(group.mean() for group in classes)), resampled)

@@ -1,4 +1,4 @@
-"""How well judgements of steps agree with labels of them."""
+"""Metrics for how well a verifier's judgements of steps agree with their true labels."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,16 +8,19 @@ import numpy as np
 from tango_fast.records import StepLabels
 
 RESAMPLES = 1000
-Figure = list[float]  # the value, and its 95% interval's ends
+Figure = list[float]  # This holds a value, then the low and high ends of its 95% confidence interval.
 
 
 def first_wrong(steps: Sequence[bool]) -> int | None:
-    """Counted from 1."""
+    """Return the number of the first wrong step, counted from 1, or None if every step is correct."""
     return steps.index(False) + 1 if False in steps else None
 
 
 class Tally(NamedTuple):
-    """Counts of steps, or arrays of such counts, by label and judgement."""
+    """A confusion matrix of steps, by true label (right or wrong) and by judgement (passed or failed).
+
+    Each field is a count, or an array of counts with one for each bootstrap resample.
+    """
 
     right_passed: Any = 0
     right_failed: Any = 0
@@ -26,24 +29,31 @@ class Tally(NamedTuple):
 
     @staticmethod
     def of(labels: StepLabels, judgements: Sequence[bool | None] | None) -> "Tally":
-        """An unreadable verification finds no wrong step. A step that either side leaves open is left out."""
+        """Count the steps of one solution, leaving out any whose label or judgement is None.
+
+        An unreadable verification, for which `judgements` is None, counts as passing every step.
+        """
         pairs = list(zip(labels, judgements or [True] * len(labels), strict=False))
         return Tally(*(pairs.count((label, passed)) for label in (True, False) for passed in (True, False)))
 
     def f1(self) -> Any:
-        """For finding wrong steps."""
-        found = 2 * self.wrong_failed
-        return found / np.maximum(found + self.wrong_passed + self.right_failed, 1e-9)
+        """Return the F1 score, with wrong steps as the positive class."""
+        twice_detected = 2 * self.wrong_failed
+        return twice_detected / np.maximum(twice_detected + self.wrong_passed + self.right_failed, 1e-9)
 
     def balanced_accuracy(self) -> Any:
-        of_right = self.right_passed / np.maximum(self.right_passed + self.right_failed, 1e-9)
-        of_wrong = self.wrong_failed / np.maximum(self.wrong_passed + self.wrong_failed, 1e-9)
-        return (of_right + of_wrong) / 2
+        """Return the mean of the accuracies on right steps and on wrong steps."""
+        right_accuracy = self.right_passed / np.maximum(self.right_passed + self.right_failed, 1e-9)
+        wrong_accuracy = self.wrong_failed / np.maximum(self.wrong_passed + self.wrong_failed, 1e-9)
+        return (right_accuracy + wrong_accuracy) / 2
 
 
-def step_scores(tallies: Sequence[Tally]) -> dict[str, float | None]:
-    """None where the steps cannot tell: F1 needs a wrong or a failed step, and balanced accuracy both labels."""
-    total = Tally(*map(sum, zip(*tallies, strict=True)))
+def step_scores(confusions: Sequence[Tally]) -> dict[str, float | None]:
+    """Return the F1 score and the balanced accuracy over the steps of all solutions, with None if one is undefined.
+
+    F1 needs at least one wrong or failed step, and balanced accuracy needs both right and wrong steps.
+    """
+    total = Tally(*map(sum, zip(*confusions, strict=True)))
     right = total.right_passed + total.right_failed
     wrong = total.wrong_passed + total.wrong_failed
     return {
@@ -52,20 +62,23 @@ def step_scores(tallies: Sequence[Tally]) -> dict[str, float | None]:
     }
 
 
-def step_figures(tallies: Sequence[Tally]) -> dict[str, Figure]:
-    """The intervals are from a Bayesian bootstrap of the solutions, since one's steps are not independent.
+def step_figures(confusions: Sequence[Tally]) -> dict[str, Figure]:
+    """Return those metrics of `step_scores` that are defined, each with its 95% confidence interval.
 
-    Half a step is added to each count, as Jeffreys' prior does, so that a few steps never give a narrow one.
+    The intervals come from a Bayesian bootstrap over solutions, because the steps of one solution are not independent.
+    Half a step is added to each count, as in Jeffreys' prior, so that a small sample never gives a narrow interval.
     """
-    if not tallies:
+    if not confusions:
         return {}
     rng = np.random.default_rng(0)
-    weights = rng.exponential(size=(RESAMPLES, len(tallies)))
-    resampled = Tally(*(weights @ np.array(tallies) + rng.gamma(0.5, size=(RESAMPLES, 4))).T)
-    spreads = {"step_f1": resampled.f1(), "step_balanced_accuracy": resampled.balanced_accuracy()}
-    return {name: with_ends(value, spreads[name]) for name, value in step_scores(tallies).items() if value is not None}
+    weights = rng.exponential(size=(RESAMPLES, len(confusions)))
+    resampled = Tally(*(weights @ np.array(confusions) + rng.gamma(0.5, size=(RESAMPLES, 4))).T)
+    draws = {"step_f1": resampled.f1(), "step_balanced_accuracy": resampled.balanced_accuracy()}
+    scores = step_scores(confusions)
+    return {name: with_interval(value, draws[name]) for name, value in scores.items() if value is not None}
 
 
-def with_ends(value: float, resampled: np.ndarray) -> Figure:
+def with_interval(value: float, resampled: np.ndarray) -> Figure:
+    """Return the value with the central 95% interval of its resamples, widened if needed to contain the value."""
     low, high = np.percentile(resampled, [2.5, 97.5])
-    return [float(each) for each in (value, min(low, value), max(high, value))]
+    return [float(value), float(min(low, value)), float(max(high, value))]
