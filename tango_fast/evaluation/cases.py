@@ -107,7 +107,8 @@ def _read_cases(source: str, config: Config, needs: RequiredColumns, data: DataC
     task = letters.TASKS.get(source)
     if task:
         name = source.removeprefix(BUILTIN)
-        for n, (problem, solution, _, labels) in enumerate(task.lessons("test", _LETTERS_CASES, config.run.seed)):
+        examples = task.lessons("test", _LETTERS_CASES, config.run.seed)
+        for n, (problem, solution, _, labels) in enumerate(examples):
             yield Case(name, n, problem, "math")
             if config.scorer.judges_steps:
                 yield Case(f"{name}_steps", n, problem, "", solution, first_wrong(labels), labels)
