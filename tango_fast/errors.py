@@ -1,4 +1,4 @@
-"""How the user is told: the log, and the failures that are reported as one line, with no traceback."""
+"""The package's logger, and the exceptions that the command line reports as one line without a traceback."""
 
 import errno
 import logging
@@ -8,15 +8,16 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 log = logging.getLogger("tango_fast")
-progress_log = log.getChild("progress")  # of a long wait, which `collect_log_messages` never holds back
+# This logger reports on long waits. `collect_log_messages` never holds its messages back.
+progress_log = log.getChild("progress")
 
 
 class InputError(Exception):
-    """A bad config, file or model. The message gives the field, the value and the remedy."""
+    """A config, file or model is invalid. The message gives the setting, its value and the remedy."""
 
 
 class RunError(Exception):
-    """A run that started cannot go on. The message gives the cause."""
+    """A run has started but cannot continue. The message gives the cause."""
 
 
 class TransientError(RunError):
@@ -25,26 +26,32 @@ class TransientError(RunError):
 
 @dataclass(frozen=True)
 class Fault:
-    """Why a run saves and stops."""
+    """A problem that makes a run save a checkpoint and stop. The run's record stores it until the run is resumed."""
 
     message: str
-    function: str = ""  # the key of a user's function that is to blame; a resume may then mend it
-    transient: bool = False  # A process or a file system is to blame, so the job may be restarted.
+    # This is the config key of the user's function that caused the problem, if any. A resume may fix that function.
+    function: str = ""
+    transient: bool = False  # A process or a file system caused the problem, so the job may be restarted.
 
 
 class StepFailed(RunError):
-    """On every rank alike, so that the steps before it can still be saved. Its argument is a Fault."""
+    """A training step failed. The exception's argument is a `Fault`.
+
+    All ranks raise it together, so that they can still save the steps before it.
+    """
 
 
 class Stopped(Exception):
-    """The run ended because it was asked to. The arguments are the signal and a message."""
+    """The run ended early because a signal asked it to stop. The arguments are the signal number and a message."""
 
 
 def first_line(error: BaseException) -> str:
+    """Return the first line of an exception's message, or the name of its type if the message is empty."""
     return (str(error).strip() or type(error).__name__).splitlines()[0]
 
 
 def describe_error(error: BaseException) -> str:
+    """Return an exception's type and the first line of its message, as in "KeyError: 'x'"."""
     return f"{type(error).__name__}: {first_line(error)}"
 
 
@@ -53,17 +60,22 @@ def is_disk_full(error: BaseException) -> bool:
 
 
 def error_for(error: OSError) -> RunError:
-    """Return an operating system's error as one of ours, with a remedy. A full disk needs a person."""
+    """Convert an `OSError` into a `RunError` whose message gives a remedy.
+
+    The result is a `TransientError` unless the disk is full, which a restart would not fix.
+    """
     if is_disk_full(error):
         return RunError(f"{first_line(error)}: free some space, and run the same command again")
     return TransientError(f"{first_line(error)}: fix that, and run the same command again")
 
 
 def exit_status(error: InputError | RunError) -> int:
+    """Return the status with which the process exits: 2 for invalid input, and 1 for a failed run."""
     return 2 if isinstance(error, InputError) else 1
 
 
 def error_line(error: InputError | RunError) -> str:
+    """Format an error as the single line that the command line prints."""
     return f"error: {' '.join(str(error).splitlines())}"
 
 
@@ -78,26 +90,31 @@ class LogMessage(NamedTuple):
 
 @contextmanager
 def collect_log_messages(hold: bool = True) -> Iterator[list[LogMessage]]:
-    """Collect what is logged. With `hold` it is not printed, so that an error can stand alone."""
-    notes: list[LogMessage] = []
+    """Yield a list that collects the messages logged inside the block.
 
-    def note(record: logging.LogRecord) -> bool:
-        notes.append(LogMessage(record.levelno, record.getMessage()))
+    With `hold` the messages are not printed, so that if the block fails, its error is the only output. The caller can
+    print them later with `log_messages`.
+    """
+    messages: list[LogMessage] = []
+
+    def collect(record: logging.LogRecord) -> bool:
+        messages.append(LogMessage(record.levelno, record.getMessage()))
         return not hold
 
-    log.filters.insert(0, note)
+    log.filters.insert(0, collect)
     try:
-        yield notes
+        yield messages
     finally:
-        log.removeFilter(note)
+        log.removeFilter(collect)
 
 
-def log_messages(notes: Iterable[LogMessage]) -> None:
-    for level, text in dict.fromkeys(notes):
+def log_messages(messages: Iterable[LogMessage]) -> None:
+    """Log the messages that `collect_log_messages` has collected, leaving out duplicates."""
+    for level, text in dict.fromkeys(messages):
         log.log(level, "%s", text)
 
 
 def configure_logging() -> None:
-    """For the command line and the processes that it starts."""
+    """Print plain messages of level INFO and above. The command line and its child processes call this."""
     logging.basicConfig(format="%(message)s")
     log.setLevel(logging.INFO)

@@ -1,1 +1,1 @@
-"""Devices, processes, signals and files."""
+"""Infrastructure for a run: devices, ranks, child processes, signals, files, and loading the user's functions."""

@@ -1,4 +1,4 @@
-"""Calls functions in child processes, and brings back their results or their errors."""
+"""Function calls that run in child processes and return their results or errors to the parent."""
 
 import math
 import os
@@ -31,28 +31,35 @@ from tango_fast.runtime.processes import Worker, write_output_to
 from tango_fast.runtime.progress import note_progress
 from tango_fast.runtime.redaction import redacted
 
-_parent: list[Connection] = []  # in a child
+_parent: list[Connection] = []  # In a child process this holds the connection to the parent. Otherwise it is empty.
 
 
 class Call(NamedTuple):
-    name: str  # for errors, as in "rank 1"
+    """A function to run in a child process, with the settings of that process."""
+
+    name: str  # Error messages refer to the call by this name, such as "rank 1".
     function: Callable[[], object]
     env: Mapping[str, str] | None = None
-    output: Path | None = None  # a file for all that it prints
-    timeout: float = math.inf  # This many seconds after `call_all` began, the call counts as hung.
+    output: Path | None = None  # The child's stdout and stderr are appended to this file.
+    timeout: float = math.inf  # The call counts as hung this many seconds after `call_all` began.
 
 
-class _Told(NamedTuple):
+class _ListenerMessage(NamedTuple):
+    """A value that a child sends to the parent's listener while its call is still running."""
+
     value: object
 
 
-def tell_parent(value: object) -> None:
-    """For the listener that `call_all` was given."""
-    _parent[0].send(_Told(value))
+def send_to_listener(value: object) -> None:
+    """Send a value from a child process to the `listener` that its parent passed to `call_all`."""
+    _parent[0].send(_ListenerMessage(value))
 
 
 def exit_with(error: InputError | RunError) -> NoReturn:
-    """End this process from any thread, without cleaning up. The error goes to the parent, or else to stderr."""
+    """Exit this process at once, without cleaning up. Any thread may call this.
+
+    A child of `call_all` sends the error to its parent. Any other process prints it to stderr.
+    """
     with suppress(OSError, EOFError):
         if _parent:
             _reply_to_parent(error)
@@ -61,59 +68,74 @@ def exit_with(error: InputError | RunError) -> NoReturn:
     os._exit(exit_status(error))
 
 
-def call_all(calls: Sequence[Call], at_once: int = 0, listener: Callable[[Any], None] | None = None) -> list[Any]:
-    """The first error ends them all. Once this process is asked to stop, it asks them, and waits for their results.
+def call_all(calls: Sequence[Call], limit: int = 0, listener: Callable[[Any], None] | None = None) -> list[Any]:
+    """Run each call in its own child process, and return the results in order.
 
-    With `at_once` they are independent jobs that take turns, and those that have not begun by then are left out.
+    The first error kills all the children and is raised here. If this process receives a stop signal, it sends SIGTERM
+    to the children and still waits for their results. `listener` receives the values of `send_to_listener`.
+
+    By default all calls run together, as the ranks of one job do. With `limit` they are independent jobs, of which at
+    most that many run at a time. Jobs that have not started when a stop signal arrives are skipped, and return None.
     """
-    waiting = deque(enumerate(calls))
+    pending = deque(enumerate(calls))
     running: dict[int, Worker] = {}
     results: list[object] = [None] * len(calls)
     began = time.monotonic()
     with ExitStack() as stack:
-        while waiting or running:
-            while waiting and len(running) < (at_once or len(calls)):
-                number, call = waiting.popleft()
-                if not (at_once and signals.requested()):
-                    running[number] = Worker(_answer, call, env=call.env)
-                    stack.callback(running[number].kill)
-            if signals.requested():
-                for worker in running.values():
-                    worker.process.terminate()  # again and again, since one that is still starting ignores it
-            ready = wait([worker.connection for worker in running.values()], timeout=0.5)
-            note_progress()  # A child watches its own work, or else has a timeout here.
-            for number in running:
-                call = calls[number]
-                if time.monotonic() - began > call.timeout:
-                    raise TransientError(f"{call.name} hung for {call.timeout:g} s on {socket.gethostname()}")
-            for number in [number for number, worker in running.items() if worker.connection in ready]:
-                reply = _reply(calls, running, number)
-                if isinstance(reply, _Told) and listener:
-                    listener(reply.value)
-                elif not isinstance(reply, _Told):
-                    results[number] = reply
-                    worker = running.pop(number)
-                    if at_once:
+        while pending or running:
+            while pending and len(running) < (limit or len(calls)):
+                index, call = pending.popleft()
+                if not (limit and signals.requested()):
+                    running[index] = Worker(_run_in_child, call, env=call.env)
+                    stack.callback(running[index].kill)
+            for index in _poll_children(calls, running, began):
+                reply = _receive_reply(calls, running, index)
+                if not isinstance(reply, _ListenerMessage):
+                    results[index] = reply
+                    worker = running.pop(index)
+                    if limit:
                         worker.kill()
+                elif listener:
+                    listener(reply.value)
     return results
 
 
-def _reply(calls: Sequence[Call], running: Mapping[int, Worker], number: int) -> object:
-    def death_of(dead: int) -> RunError:
+def _poll_children(calls: Sequence[Call], running: Mapping[int, Worker], began: float) -> list[int]:
+    """Wait briefly, and return the indices of the calls whose children have sent a message or died.
+
+    This also forwards a stop signal to the children, and raises an error if a call has exceeded its timeout.
+    """
+    if signals.requested():
+        for worker in running.values():
+            worker.process.terminate()  # Every poll repeats this, since a child that is still starting ignores it.
+    ready = wait([worker.connection for worker in running.values()], timeout=0.5)
+    note_progress()  # Waiting here is not a hang: each child monitors its own work, or has a timeout below.
+    for index in running:
+        call = calls[index]
+        if time.monotonic() - began > call.timeout:
+            raise TransientError(f"{call.name} hung for {call.timeout:g} s on {socket.gethostname()}")
+    return [index for index, worker in running.items() if worker.connection in ready]
+
+
+def _receive_reply(calls: Sequence[Call], running: Mapping[int, Worker], index: int) -> object:
+    """Return the next message from the child of `calls[index]`, or raise an error if it failed or died."""
+
+    def death_error(dead: int) -> RunError:
         where = f"see {calls[dead].output}" if calls[dead].output else "its output is above"
         return TransientError(f"{calls[dead].name} {running[dead].ending()} on {socket.gethostname()}; {where}")
 
     try:
-        reply = running[number].connection.recv()
+        reply = running[index].connection.recv()
     except (EOFError, OSError):
-        raise death_of(number) from None
+        raise death_error(index) from None
     if isinstance(reply, InputError | RunError) or (isinstance(reply, Stopped) and not signals.requested()):
-        dead = [each for each, worker in running.items() if worker.process.poll() is not None]
-        raise death_of(dead[0]) if dead else reply  # a death is the cause of its peers' errors
+        exited = [peer for peer, worker in running.items() if worker.process.poll() is not None]
+        raise death_error(exited[0]) if exited else reply  # If a child has died, that caused its peers' errors.
     return reply
 
 
-def _answer(parent: Connection, call: Call) -> None:
+def _run_in_child(parent: Connection, call: Call) -> None:
+    """Run the call in this child process, and send its result or its error to the parent."""
     _parent.append(parent)
     if call.output:
         write_output_to(call.output)
@@ -132,5 +154,5 @@ def _answer(parent: Connection, call: Call) -> None:
 
 
 def _reply_to_parent(result: object) -> None:
-    _parent[0].send_bytes(pickle.dumps(result))  # by value: `send` would try to share any tensors
-    _parent[0].recv()  # stay until killed, so that no peer reports a broken connection
+    _parent[0].send_bytes(pickle.dumps(result))  # This copies tensors, which `send` would try to share.
+    _parent[0].recv()  # Stay alive until the parent kills this process, so that no peer reports a broken connection.

@@ -1,4 +1,8 @@
-"""A rank's membership in a job of several processes: when one rank fails, all end with its host and its reason."""
+"""Failure handling for a job of several ranks.
+
+Each rank joins the job through `local_job` or `cluster_job`, which starts its watchdog. When one rank fails, every rank
+ends with an error that names that rank, its host and the cause.
+"""
 
 import gc
 import os
@@ -25,30 +29,33 @@ from tango_fast.config.schema import RunConfig
 from tango_fast.errors import InputError, RunError, Stopped, TransientError, describe_error, error_for
 from tango_fast.runtime import flight_recorder, restarts, signals
 from tango_fast.runtime.calls import exit_with
-from tango_fast.runtime.files import sharing_within_node
+from tango_fast.runtime.files import share_results_within_node
 from tango_fast.runtime.processes import START_TIMEOUTS, under_torchrun
 from tango_fast.runtime.progress import progress_count, run_file_io
 from tango_fast.runtime.redaction import redacted
-from tango_fast.runtime.rendezvous import POLL_SECONDS, Member, interface_to_peers, meet, source_address
+from tango_fast.runtime.rendezvous import POLL_SECONDS, Member, interface_to_peers, rendezvous, source_address
 from tango_fast.runtime.watchdog import TICK_SECONDS, Failure, RankStatus, Watchdog, WatchdogSpec
 
-_LEAST_START_SECONDS = 60.0
+_MIN_START_SECONDS = 60.0
 _LINGER_SECONDS = 4 * TICK_SECONDS  # The store may end with this rank, so the others get time to read the failure.
-_BLAME_SECONDS = 15.0  # After a connection closes, the watchdogs get this long to find out whose it was.
+_DIAGNOSIS_SECONDS = 15.0  # After a connection closes, the watchdogs get this long to find the rank that failed.
 _CLEAN_UP_SECONDS = 20.0  # After a rank's own error, its peers get this long to close their trackers and engines.
 _DUMP_SECONDS = 3.0
 _LOST_CONNECTION = re.compile("Connection (closed|reset) by peer|Broken pipe|remote process exited")
-_current: list["Membership"] = []
+_current: list["Membership"] = []  # This holds the membership of the outermost `cluster_job`, while it is open.
 
 
 def is_lost_connection(error: BaseException) -> bool:
-    """Return whether the error only says that some peer is gone, which makes this rank a witness and not the cause."""
+    """Return whether the error only says that a peer has disconnected, so that the real cause is on another rank."""
     from_backend = isinstance(error, RuntimeError) and _LOST_CONNECTION.search(str(error))
     return isinstance(error, dist.DistNetworkError) or bool(from_backend)
 
 
 class Membership:
-    """Starts this rank's watchdog, and a thread that reports to it."""
+    """One rank's link to the job's failure handling.
+
+    Creating it forks the rank's watchdog process, and starts a thread that reports the rank's status to the watchdog.
+    """
 
     def __init__(self, spec: WatchdogSpec, attempt: str, store: dist.Store, run: RunConfig) -> None:
         self.spec = spec
@@ -59,13 +66,13 @@ class Membership:
         self._closed = threading.Event()
         self._at_barrier = False
         self._disconnected = False
-        self._connection, theirs = Pipe()
+        self._connection, watchdog_end = Pipe()
         rank_pid = os.getpid()
-        self._watchdog_pid = os.fork()  # A fork has torch's store at once, and shares the memory of its imports.
+        self._watchdog_pid = os.fork()  # A fork need not import torch again, and shares the imports' memory.
         if not self._watchdog_pid:
             self._connection.close()
-            _run_watchdog(spec, theirs, rank_pid)
-        theirs.close()
+            _run_watchdog(spec, watchdog_end, rank_pid)
+        watchdog_end.close()
         self._reporter = threading.Thread(target=self._report, name="watchdog reporter", daemon=True)
         self._reporter.start()
 
@@ -79,21 +86,24 @@ class Membership:
                 raise self._failure.result().error()
         self._at_barrier = False
 
-    def cause_of(self, error: BaseException) -> tuple[BaseException, Failure]:
-        """Tell the other ranks of this rank's error, or find out which peer caused it. Return what to raise."""
+    def find_root_cause(self, error: BaseException) -> tuple[BaseException, Failure]:
+        """Publish this rank's error to the other ranks, and return the exception to raise with its `Failure`.
+
+        If the error is only a consequence of a failure that was published earlier, return that failure instead.
+        """
         self._disconnected = is_lost_connection(error)
         if self._disconnected:
-            wait([self._failure], _BLAME_SECONDS)
-        own = failure_from(error, self.spec.name())
-        with suppress(OSError):  # The reporter tells of a dead watchdog.
-            self._connection.send(own)
-        wait([self._failure], _BLAME_SECONDS)
-        first = self._failure.result() if self._failure.done() else own
+            wait([self._failure], _DIAGNOSIS_SECONDS)
+        local = _failure_from(error, self.spec.name())
+        with suppress(OSError):  # If the watchdog has died, the reporter thread reports that.
+            self._connection.send(local)
+        wait([self._failure], _DIAGNOSIS_SECONDS)
+        first = self._failure.result() if self._failure.done() else local
         # torchrun sends SIGTERM to the ranks that outlive a failure, so a signal may be only a consequence too.
         is_consequence = (
-            self._disconnected or str(error) == first.message or (own.kind == "signal" and first.kind != "signal")
+            self._disconnected or str(error) == first.message or (local.kind == "signal" and first.kind != "signal")
         )
-        return (first.error(), first) if is_consequence else (error, own)
+        return (first.error(), first) if is_consequence else (error, local)
 
     def close(self) -> None:
         self._closed.set()
@@ -103,6 +113,7 @@ class Membership:
         self._connection.close()
 
     def _report(self) -> None:
+        """Run the reporter thread. After a failure, exit the process unless the main thread ends in time."""
         try:
             failure = self._report_until_failure()
         except (EOFError, OSError):
@@ -118,6 +129,7 @@ class Membership:
             exit_with(failure.error())
 
     def _report_until_failure(self) -> Failure:
+        """Send this rank's status to the watchdog at every tick, and return the failure that it finally sends back."""
         progress = progress_count()
         progress_at = time.monotonic()
         while not self._connection.poll(TICK_SECONDS):
@@ -132,9 +144,11 @@ class Membership:
 
 
 def _run_watchdog(spec: WatchdogSpec, connection: Connection, rank_pid: int) -> NoReturn:
+    """Run the watchdog in the process that was just forked, and then exit that process."""
     try:
         gc.freeze()  # Collecting would copy the rank's pages, and could run the finalizers of its CUDA tensors.
-        for number in signals.STOPS:  # They reach a whole process group, but the rank is still watched while it saves.
+        # Stop signals reach the whole process group, but the rank must still be watched while it saves.
+        for number in signals.STOPS:
             signal.signal(number, signal.SIG_IGN)
         sys.stderr = os.fdopen(os.dup(2), "w")
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # The store's client prints a C++ stack for a closed socket.
@@ -145,21 +159,24 @@ def _run_watchdog(spec: WatchdogSpec, connection: Connection, rank_pid: int) -> 
         os._exit(0)
 
 
-def failure_from(error: BaseException, who: str) -> Failure:
-    """Describe an error for the other ranks. One that the trainer did not raise on purpose may not come again."""
+def _failure_from(error: BaseException, rank_name: str) -> Failure:
+    """Convert an exception into a `Failure` that can be sent to the other ranks.
+
+    An exception that the trainer did not raise on purpose counts as transient, since it may not happen again.
+    """
     error = error_for(error) if isinstance(error, OSError) else error
     if isinstance(error, InputError):
-        return Failure(f"{who} refused its input: {error}", "input")
+        return Failure(f"{rank_name} refused its input: {error}", "input")
     if isinstance(error, RunError):
-        failure = Failure(f"{who} failed: {error}", "permanent", _CLEAN_UP_SECONDS)
+        failure = Failure(f"{rank_name} failed: {error}", "permanent", _CLEAN_UP_SECONDS)
         return failure._replace(kind="transient") if isinstance(error, TransientError) else failure
     if isinstance(error, SystemExit | KeyboardInterrupt):
-        return Failure(f"{who} was told to exit", "signal")
-    return Failure(f"{who} failed with {redacted(describe_error(error))}", grace_seconds=_CLEAN_UP_SECONDS)
+        return Failure(f"{rank_name} was asked to exit", "signal")
+    return Failure(f"{rank_name} failed with {redacted(describe_error(error))}", grace_seconds=_CLEAN_UP_SECONDS)
 
 
 @contextmanager
-def _joined(
+def _join_job(
     run: RunConfig,
     store: dist.Store,
     open_store: Callable[[], dist.Store],
@@ -167,13 +184,14 @@ def _joined(
     size: int,
     record_failure: Callable[[Failure], None],
 ) -> Iterator[Membership]:
-    """Meet the other ranks and start the watchdog. On an error, tell the other ranks and raise the first cause.
+    """Wait for the other ranks, start this rank's watchdog, and yield the membership.
 
-    `open_store` makes the watchdog's own connection to the same store.
+    If the block raises an error, publish it to the other ranks and raise its root cause, which may be on another rank.
+    The watchdog calls `open_store` to make its own connection to the same store, and `record_failure` on a failure.
     """
-    own = Member(socket.gethostname(), source_address(os.environ["MASTER_ADDR"]) if under_torchrun() else "127.0.0.1")
-    attempt, members = meet(store, rank, size, own, _start_seconds(run))
-    interface = interface_to_peers(own, members)
+    local = Member(socket.gethostname(), source_address(os.environ["MASTER_ADDR"]) if under_torchrun() else "127.0.0.1")
+    attempt, members = rendezvous(store, rank, size, local, _start_timeout(run))
+    interface = interface_to_peers(local, members)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "2000")  # The watchdog needs the flight recorder to be on.
     spec = WatchdogSpec(
@@ -188,15 +206,14 @@ def _joined(
     membership = Membership(spec, attempt, store, run)
     try:
         yield membership
-        with suppress(dist.DistNetworkError):  # Rank 0 has passed the barrier, and taken the store with it.
-            membership.barrier("finished")  # Until then, a rank that left would count as dead.
-        if rank == 0 and under_torchrun():  # It may host the store, which the others are still polling.
+        with suppress(dist.DistNetworkError):  # Rank 0 has passed the barrier and exited, which closed the store.
+            membership.barrier("finished")  # A rank that exited before the others had finished would count as dead.
+        if rank == 0 and under_torchrun():  # Rank 0 may host the store, which the others are still polling.
             time.sleep(_LINGER_SECONDS)
     except BaseException as error:
-        with signals.handling_signals(
-            *signals.STOPS
-        ):  # The rank is ending already, and its reason must still be printed.
-            cause, failure = membership.cause_of(error)
+        # Stop signals must not interrupt this: the rank is already ending, and its error must still be printed.
+        with signals.handling_signals(*signals.STOPS):
+            cause, failure = membership.find_root_cause(error)
             if under_torchrun():
                 if failure.is_permanent:
                     restarts.forbid_restart(failure.message, failure.kind == "input")
@@ -208,26 +225,31 @@ def _joined(
         membership.close()
 
 
-def _start_seconds(run: RunConfig) -> float:
-    return max(_LEAST_START_SECONDS, START_TIMEOUTS * run.timeout)
+def _start_timeout(run: RunConfig) -> float:
+    """Return how many seconds a rank waits for all the others to start."""
+    return max(_MIN_START_SECONDS, START_TIMEOUTS * run.timeout)
 
 
 @contextmanager
 def local_job(run: RunConfig, store_file: str, rank: int, size: int) -> Iterator[Membership]:
-    """Join the ranks that one parent process has started. Meeting through a file opens no port."""
+    """Join the job whose ranks one parent process has started. They use a `FileStore`, which opens no port."""
     open_store = partial(dist.FileStore, store_file)
-    with _joined(run, open_store(), open_store, rank, size, lambda failure: None) as membership:
+    with _join_job(run, open_store(), open_store, rank, size, lambda failure: None) as membership:
         yield membership
 
 
 @contextmanager
 def cluster_job(run: RunConfig, record_fault: Callable[[str], None] = lambda text: None) -> Iterator[Membership | None]:
-    """Join the ranks that torchrun or srun has started, if any. A nested call shares the outer one's membership."""
+    """Join the job whose ranks torchrun or srun has started, or yield None if there is no such launcher.
+
+    A nested call yields the outer call's membership. The watchdog calls `record_fault` with the message of any failure
+    other than invalid input.
+    """
     if _current or not under_torchrun():
         yield next(iter(_current), None)
         return
     address = os.environ["MASTER_ADDR"]
-    timeout = timedelta(seconds=_start_seconds(run))
+    timeout = timedelta(seconds=_start_timeout(run))
     try:
         root, rank, size = next(dist.rendezvous("env://", timeout=timeout))
     except dist.DistError as error:
@@ -237,26 +259,26 @@ def cluster_job(run: RunConfig, record_fault: Callable[[str], None] = lambda tex
     def open_store() -> dist.Store:
         return dist.PrefixStore("tango_fast", dist.TCPStore(address, int(os.environ["MASTER_PORT"]), timeout=timeout))
 
-    def record(failure: Failure) -> None:
-        if failure.is_permanent:  # The rank may be killed before it can say so itself.
+    def record_failure(failure: Failure) -> None:
+        if failure.is_permanent:  # The rank may be killed before it can forbid a restart itself.
             restarts.leave_note("stop")
         if failure.kind != "input":
             record_fault(failure.message)
 
     stop = None
     with (
-        restarts.unless_forbidden(store),
-        ExitStack() as until_all_know,
-        _joined(run, store, open_store, rank, size, record) as membership,
+        restarts.check_restart_allowed(store),
+        ExitStack() as cleanup,  # This closes only after any failure has been published to the other ranks.
+        _join_job(run, store, open_store, rank, size, record_failure) as membership,
     ):
-        until_all_know.enter_context(sharing_within_node(membership.attempt))
+        cleanup.enter_context(share_results_within_node(membership.attempt))
         _current.append(membership)
         try:
             yield membership
         except Stopped as stopped:  # Every rank has saved and raises this, so it is an orderly end.
             stop = stopped
-            if stop.args[0] != signal.SIGTERM:  # Ctrl-C and a closed terminal are a person's doing.
-                restarts.forbid_restart(f"{membership.spec.name()} was told to stop")
+            if stop.args[0] != signal.SIGTERM:  # SIGINT and SIGHUP come from a person, who wants no restart.
+                restarts.forbid_restart(f"{membership.spec.name()} was stopped by the user")
         finally:
             _current.clear()
     if stop:

@@ -1,4 +1,4 @@
-"""Where a rank computes, and in what form."""
+"""Selection of a rank's device, dtype and kernels, with functions that measure the hardware and limit memory use."""
 
 import math
 import os
@@ -22,13 +22,14 @@ from tango_fast.errors import InputError
 
 AttentionKind = Literal["flash-attn-4", "flash-attn-2", "varlen", "sdpa"]
 _DEVICE_FILES = Path("/dev")
-_MARGIN = 2**30  # for what no allocator counts: kernels that load late, cuBLAS workspaces
+_MARGIN_BYTES = 2**30  # This covers what no allocator counts, such as lazily loaded kernels and cuBLAS workspaces.
 _MATMUL_SIDE = {"cuda": 8192, "cpu": 1536}
+_PACKAGES = ("torch", "triton", "transformers", "vllm", "flash-attn", "flash-attn-4", "liger-kernel", "trl", "verl")
 
 
 @dataclass(frozen=True)
 class Compute:
-    """The run's `auto` settings, decided."""
+    """The device, dtype and kernel implementations that a rank uses, with every `auto` setting resolved."""
 
     device: torch.device
     dtype: torch.dtype
@@ -38,13 +39,14 @@ class Compute:
 
     def __str__(self) -> str:
         dtype = str(self.dtype).removeprefix("torch.")
-        paths = f"{self.kernels} kernels, {self.attention} attention, {self.layers} layers"
-        return f"device {self.device.type}, {dtype} compute, {paths}"
+        implementations = f"{self.kernels} kernels, {self.attention} attention, {self.layers} layers"
+        return f"device {self.device.type}, {dtype} compute, {implementations}"
 
 
 def choose_compute(run: RunConfig, local_rank: int = 0) -> Compute:
+    """Resolve the run's `auto` settings for this machine. Raise `InputError` for a setting that it cannot support."""
     if run.device != "cpu" and not torch.cuda.is_available():
-        _refuse_an_unusable_gpu()
+        _check_for_unusable_gpu()
     if run.device == "cuda" and not torch.cuda.is_available():
         raise InputError("run.device = 'cuda', but torch sees no GPU: use 'cpu', or install a CUDA build")
     gpu = run.device != "cpu" and torch.cuda.is_available()
@@ -68,7 +70,7 @@ def _choose_attention(run: RunConfig, device: torch.device, bf16: bool) -> Atten
         return "sdpa"
     if run.attention in ("varlen", "sdpa"):
         return run.attention
-    # Both install as flash_attn. Version 4 has no backward pass before Hopper.
+    # Versions 2 and 4 both install as `flash_attn`. Version 4 has no backward pass on GPUs older than Hopper.
     if any(distributions(name="flash-attn-4")) and torch.cuda.get_device_capability(device) >= (9, 0):
         return "flash-attn-4"
     if find_spec("flash_attn_2_cuda"):
@@ -81,11 +83,14 @@ def _choose_attention(run: RunConfig, device: torch.device, bf16: bool) -> Atten
     return "varlen"
 
 
-def _refuse_an_unusable_gpu() -> None:
-    """A run that was meant for a GPU would otherwise crawl on the CPU."""
+def _check_for_unusable_gpu() -> None:
+    """Raise `InputError` if the machine has a visible NVIDIA GPU. Call this only when torch cannot use CUDA.
+
+    A run that was meant for that GPU would otherwise run very slowly on the CPU.
+    """
     if not any(_DEVICE_FILES.glob("nvidia[0-9]*")) or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return
-    cause = "this build of torch has no CUDA: install one that has"
+    cause = "this build of torch has no CUDA: install a CUDA build"
     cuda = torch.version.cuda
     if cuda:
         needed = {"12": "525", "13": "580"}.get(cuda.split(".")[0], f"one for CUDA {cuda}")
@@ -94,40 +99,33 @@ def _refuse_an_unusable_gpu() -> None:
 
 
 def describe_machine(device: torch.device) -> dict[str, str]:
-    """The hardware and versions, to go beside a measurement."""
-    names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [platform.machine()]
-    found = {"gpu": torch.cuda.get_device_name(device)} if device.type == "cuda" else {}
-    found |= {"cpu": f"{names[0]} x {len(os.sched_getaffinity(0))}", "python": platform.python_version()}
-    for package in (
-        "torch",
-        "triton",
-        "transformers",
-        "vllm",
-        "flash-attn",
-        "flash-attn-4",
-        "liger-kernel",
-        "trl",
-        "verl",
-    ):
+    """Return the names of the GPU and CPU and the installed package versions, to be stored with a measurement."""
+    cpu_names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [platform.machine()]
+    machine = {"gpu": torch.cuda.get_device_name(device)} if device.type == "cuda" else {}
+    machine |= {"cpu": f"{cpu_names[0]} x {len(os.sched_getaffinity(0))}", "python": platform.python_version()}
+    for package in _PACKAGES:
         with suppress(PackageNotFoundError):
-            found[package] = version(package)
-    return found
+            machine[package] = version(package)
+    return machine
 
 
-def host_memory(own: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> int:
-    """In bytes: the machine's, or the lowest limit of this process's cgroup and those above it, as Slurm nests them."""
+def host_memory(cgroup_file: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> int:
+    """Return how many bytes of host memory this process may use.
+
+    That is the machine's RAM, or the lowest limit of the process's cgroup and its ancestors, since Slurm nests cgroups.
+    """
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    groups = own.read_text() if own.exists() else ""
-    for controller, name in (("", "memory.max"), ("memory", "memory.limit_in_bytes")):  # versions 2 and 1
+    groups = cgroup_file.read_text() if cgroup_file.exists() else ""
+    for controller, name in (("", "memory.max"), ("memory", "memory.limit_in_bytes")):  # These are cgroup v2 and v1.
         group = Path(*re.findall(rf"^\d+:{controller}:/(.*)", groups, re.MULTILINE)[:1])
         for folder in (group, *group.parents):
-            with suppress(OSError, ValueError):  # absent, or "max"
+            with suppress(OSError, ValueError):  # The file may be absent, or hold "max".
                 limits.append(int((root / controller / folder / name).read_text()))
     return min(limits)
 
 
 def matmul_rate(compute: Compute, repeats: int = 10) -> float:
-    """The measured ceiling: FLOPs a second in the best of a few square matmuls."""
+    """Measure the device's peak FLOPs per second, from the fastest of `repeats` square matmuls."""
     side = _MATMUL_SIDE[compute.device.type]
     best = math.inf
     a, b, c = torch.randn(3, side, side, device=compute.device, dtype=compute.dtype)
@@ -141,41 +139,56 @@ def matmul_rate(compute: Compute, repeats: int = 10) -> float:
 
 
 def avoid_cudnn_attention() -> None:
-    """On Hopper SDPA prefers cuDNN, which builds a plan for every new shape, and our shapes never repeat."""
+    """Disable the cuDNN backend of SDPA.
+
+    SDPA prefers it on Hopper, but cuDNN builds a plan for every new shape, and the trainer's shapes never repeat.
+    """
     torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def allocator_settings() -> str:
+    """Return the environment's settings for torch's CUDA allocator, or an empty string."""
     return os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "")
 
 
 def avoid_fragmentation() -> None:
-    """No two micro-batches have one shape, so fixed segments would fill with holes. The user's own settings win."""
+    """Turn on the allocator's expandable segments, unless the user has configured the allocator.
+
+    Every micro-batch has a different shape, so segments of a fixed size would become fragmented.
+    """
     if not allocator_settings():
         os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
         torch._C._accelerator_setAllocatorSettings(allocator_settings())
 
 
 def mps_is_running() -> bool:
-    """Only under CUDA MPS do two processes' kernels run at the same instant. The trainer never starts it."""
+    """Return whether the CUDA MPS daemon is running. The trainer never starts it.
+
+    Without MPS, the kernels of two processes on one GPU take turns instead of running concurrently.
+    """
     return Path(os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"), "control").exists()
 
 
 def trainer_cap(free: float, reserved: float, withheld: float, engines: float) -> float:
-    """What is ours now or free while the engines sleep, less what the user withholds and the engines will take."""
-    return free + reserved - withheld - engines - _MARGIN
+    """Return how many bytes of GPU memory the trainer's allocator may hold.
+
+    `free` is the GPU's free memory while the engines sleep, and `reserved` is what the allocator already holds.
+    `withheld` is what the user's config keeps from the run, and `engines` is what the engines take when they wake up.
+    """
+    return free + reserved - withheld - engines - _MARGIN_BYTES
 
 
 @contextmanager
-def memory_limit(device: torch.device, offered: float, engines: float) -> Iterator[None]:
-    """torch frees its cache only when its own allocation fails, so without a limit it would starve the engines.
+def memory_limit(device: torch.device, planned: float, engines: float) -> Iterator[None]:
+    """Limit the GPU memory of torch's allocator inside the block, to leave room for the inference engines.
 
-    Enter it while they sleep, and once NCCL has its buffers. `offered` is the device's memory as planned, and
-    `engines` their bytes beside an update.
+    torch frees its cache only when one of its own allocations fails, so without a limit it would starve the engines.
+    Enter the block while the engines sleep, and after NCCL has allocated its buffers. `planned` is the device's memory
+    as the planner assumed it, and `engines` is the memory of the engines that are awake during an update, in bytes.
     """
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
-        cap = trainer_cap(free, torch.cuda.memory_reserved(device), max(0, total - offered), engines)
+        cap = trainer_cap(free, torch.cuda.memory_reserved(device), max(0, total - planned), engines)
         torch.cuda.set_per_process_memory_fraction(max(0.0, cap / total), device)
     try:
         yield
@@ -185,7 +198,7 @@ def memory_limit(device: torch.device, offered: float, engines: float) -> Iterat
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
-    """Copy to the device without making the host wait for it."""
+    """Copy an array to the device. On a GPU the copy goes through pinned memory, and does not block the host."""
     tensor = torch.from_numpy(array)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 

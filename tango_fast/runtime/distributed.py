@@ -1,4 +1,4 @@
-"""One process a device: starting the ranks, and how they agree."""
+"""Launching of one rank for each device, and the `World` through which the ranks communicate."""
 
 import os
 import tempfile
@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from tango_fast.config.schema import RunConfig
 from tango_fast.errors import InputError
-from tango_fast.runtime.calls import Call, call_all, tell_parent
+from tango_fast.runtime.calls import Call, call_all, send_to_listener
 from tango_fast.runtime.cluster import Membership, cluster_job, local_job
 from tango_fast.runtime.devices import Compute, avoid_cudnn_attention, avoid_fragmentation, choose_compute, synchronize
 from tango_fast.runtime.files import node_folder
@@ -27,30 +27,35 @@ from tango_fast.runtime.trace import Stopwatch
 
 T = TypeVar("T")
 
-# The watchdogs limit every wait. A backend's own limit would blame the rank that waits, and end slow but sound work.
+# The watchdogs limit every wait. A backend's own timeout would blame the rank that waits instead of the one that hangs,
+# and would also end work that is slow but healthy.
 NO_TIMEOUT = timedelta(days=7)
 _LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-_CONNECTING_VALUES = 2**24
-_PROBE_BYTES = {"cuda": 2**28, "cpu": 2**24}
-_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # renamed in torch 2.13
+_WARM_UP_ELEMENTS = 2**24
+_PROBE_BYTES = {"cuda": 2**28, "cpu": 2**24}  # An all-gather of this size measures the bandwidth.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # torch 2.13 renamed both functions.
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 @dataclass(frozen=True)
 class World:
+    """One rank's view of the job: its position, its device, its process groups, and a few collectives."""
+
     rank: int
     size: int
-    cores: int  # this rank's share of the machine
+    cores: int  # This is the rank's share of the machine's CPU cores.
     compute: Compute
-    mesh: DeviceMesh  # the ranks over which a model is sharded
-    host_group: dist.ProcessGroup
-    replicas: dist.ProcessGroup | None = None  # under hybrid sharding, the ranks that hold this one's shard
-    tell: Callable[[object], None] = field(default=lambda value: None, compare=False)  # the listener given to `launch`
+    mesh: DeviceMesh  # A model is sharded over these ranks.
+    host_group: dist.ProcessGroup  # This group of all ranks carries Python objects over the CPU.
+    replicas: dist.ProcessGroup | None = None  # Under hybrid sharding, these ranks hold the same shard as this one.
+    # This sends a value to the `listener` that was passed to `launch`.
+    tell: Callable[[object], None] = field(default=lambda value: None, compare=False)
     local_rank: int = 0
-    waiting: Stopwatch = field(default_factory=Stopwatch, compare=False)  # The time that this rank waits for others.
+    # This adds up the time that the rank spends waiting for other ranks.
+    waiting: Stopwatch = field(default_factory=Stopwatch, compare=False)
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, in rank order, over the CPU. Only the main thread may call this."""
+        """All-gather a value over the CPU, and return the values in rank order. Only the main thread may call this."""
         note_progress()
         if self.size == 1:
             return [value]
@@ -60,17 +65,20 @@ class World:
         return values
 
     def sum(self, values: Tensor) -> Tensor:
-        """Of a few numbers over all ranks; the result is on the CPU."""
+        """Sum a small tensor elementwise over all ranks, and return the result as float64 on the CPU."""
         return torch.tensor(self.gather(values.tolist()), dtype=torch.float64).sum(0)
 
     def network_gbit(self) -> float:
-        """Measure the rate into one node. An all-gather's ring takes nearly all of its bytes through every node."""
+        """Measure the network bandwidth into one node, in Gbit/s. All ranks must call this.
+
+        It times an all-gather over all ranks, whose ring passes nearly all of the bytes through every node.
+        """
         return self._all_gather_gbit(None)
 
     def node_link_gbit(self) -> float:
-        """Measure the rate between the devices of one node, which is NVLink's or PCIe's."""
-        first_ranks = self.gather(self.rank - self.local_rank)
-        nodes = [[rank for rank, own in enumerate(first_ranks) if own == first] for first in sorted(set(first_ranks))]
+        """Measure the NVLink or PCIe bandwidth between the devices of a node, in Gbit/s. All ranks must call this."""
+        node_ids = self.gather(self.rank - self.local_rank)  # A node is identified by its first rank.
+        nodes = [[rank for rank in range(self.size) if node_ids[rank] == node] for node in sorted(set(node_ids))]
         if len(nodes) == 1:
             return self._all_gather_gbit(None)
         group, _ = dist.new_subgroups_by_enumeration(nodes, NO_TIMEOUT)
@@ -79,23 +87,26 @@ class World:
         return gbit
 
     def _all_gather_gbit(self, group: dist.ProcessGroup | None) -> float:
-        """Return the rate at which the slowest rank receives, rounded to two digits."""
+        """Time an all-gather, and return the Gbit/s at which the slowest rank receives, to two significant digits."""
         device = self.compute.device
         ranks = dist.get_world_size(group)
         shard = torch.zeros(_PROBE_BYTES[device.type] // ranks, dtype=torch.uint8, device=device)
-        whole = shard.repeat(ranks)
+        gathered = shard.repeat(ranks)
         seconds = []
-        for _ in range(4):  # The first also connects.
+        for _ in range(4):  # The first round is slow, because it also sets up the connections.
             self.gather(None)
             began = time.perf_counter()
-            _all_gather(whole, shard, group=group)
+            _all_gather(gathered, shard, group=group)
             synchronize(device)
             seconds.append(time.perf_counter() - began)
-        gbit = 8e-9 * (len(whole) - len(shard)) / min(seconds)
+        gbit = 8e-9 * (len(gathered) - len(shard)) / min(seconds)
         return float(f"{min(rate for rate in self.gather(gbit) if rate):.2g}")  # A rank that is alone receives nothing.
 
     def sharded_over(self, ranks: int) -> "World":
-        """Each run of this many ranks then holds a whole model. A collective."""
+        """Return a world in which each group of `ranks` consecutive ranks holds one sharded copy of a model.
+
+        With fewer ranks than the world has, this is hybrid sharding. All ranks must call this.
+        """
         world = self
         if ranks != self.size:
             shape = (self.size // ranks, ranks)
@@ -104,38 +115,44 @@ class World:
                 _remove_timeout(group)
             world = replace(self, mesh=mesh["shard"], replicas=mesh.get_group("copy"))
         if self.compute.device.type == "cuda":
-            world._connect()
+            world._warm_up_nccl()
         return world
 
-    def _connect(self) -> None:
-        """NCCL allocates at the first use of each algorithm, outside torch's allocator and after any cap on it."""
+    def _warm_up_nccl(self) -> None:
+        """Run each collective that training uses, so that NCCL allocates its buffers now.
+
+        NCCL allocates at the first use of each algorithm, outside torch's allocator. That must happen before the
+        allocator's limit is computed from the free memory.
+        """
         ranks = self.mesh.size()
-        for values in (1, _CONNECTING_VALUES // ranks):  # the algorithm depends on the size
-            whole = torch.zeros(values * ranks, device=self.compute.device)
-            shard = whole.new_zeros(values)
-            _all_gather(whole, shard, group=self.mesh.get_group())
-            _reduce_scatter(shard, whole, group=self.mesh.get_group())
+        for elements in (1, _WARM_UP_ELEMENTS // ranks):  # NCCL chooses its algorithm by the size of the message.
+            gathered = torch.zeros(elements * ranks, device=self.compute.device)
+            shard = gathered.new_zeros(elements)
+            _all_gather(gathered, shard, group=self.mesh.get_group())
+            _reduce_scatter(shard, gathered, group=self.mesh.get_group())
             if self.replicas:
-                dist.all_reduce(whole, group=self.replicas)
+                dist.all_reduce(gathered, group=self.replicas)
         synchronize(self.compute.device)
 
 
 def _remove_timeout(group: dist.ProcessGroup) -> None:
-    set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout  # It is public from 2.14.
+    # `set_timeout` is public from torch 2.14.
+    set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
     set_timeout(NO_TIMEOUT, group)
 
 
 def has_first_rank() -> bool:
-    """Whether this process is rank 0, or will start it."""
+    """Return whether this process is rank 0, or is the parent that will start rank 0."""
     return not under_torchrun() or os.environ["RANK"] == "0"
 
 
 def threads_per_process(run: RunConfig, processes: int) -> int:
+    """Return `run.threads` if it is set, or else an equal share of the available cores for each of `processes`."""
     return run.threads or max(1, len(os.sched_getaffinity(0)) // processes)
 
 
 def process_count(run: RunConfig) -> int:
-    """The ranks on this machine."""
+    """Return the number of ranks on this machine. Raise `InputError` if it has GPUs, but fewer than ranks."""
     gpus = torch.cuda.device_count() if choose_compute(run).device.type == "cuda" else 0
     if under_torchrun():
         count = int(os.environ.get("LOCAL_WORLD_SIZE", os.environ["WORLD_SIZE"]))
@@ -147,69 +164,79 @@ def process_count(run: RunConfig) -> int:
 
 
 def rank_count(run: RunConfig) -> int:
-    """The ranks on all machines."""
+    """Return the total number of ranks on all machines."""
     return int(os.environ["WORLD_SIZE"]) if under_torchrun() else process_count(run)
 
 
 def launch(
     run: RunConfig, function: Callable[..., T], *args: object, listener: Callable[[Any], None] | None = None
 ) -> T:
-    """Call `function(world, *args)` on every rank, and return the first local rank's result."""
+    """Call `function(world, *args)` on every rank, and return the result.
+
+    Under torchrun this process is one of the ranks, and returns its own result. Otherwise a single rank runs in this
+    process, or several run in child processes, and the result is rank 0's. `listener` is called in this process with
+    the values that the ranks send through their `World`.
+    """
     count = process_count(run)
     listener = listener or (lambda value: None)
     with cluster_job(run) as membership:
         if membership:
-            return _as_rank(run, membership, int(os.environ["LOCAL_RANK"]), count, listener, function, args)
+            return _run_rank(run, membership, int(os.environ["LOCAL_RANK"]), count, listener, function, args)
     if count == 1:
         with single_process_world(run) as world:
             return function(replace(world, tell=listener), *args)
     with tempfile.TemporaryDirectory() as folder:
         calls = []
         for rank in range(count):
-            as_rank = partial(_as_local_rank, run, f"{folder}/store", rank, count, function, args)
-            calls.append(Call(f"rank {rank}", as_rank, _LOOPBACK | os.environ))
+            run_rank = partial(_run_local_rank, run, f"{folder}/store", rank, count, function, args)
+            calls.append(Call(f"rank {rank}", run_rank, _LOOPBACK | os.environ))
         return call_all(calls, listener=listener)[0]
 
 
-def _as_local_rank(
+def _run_local_rank(
     run: RunConfig, store_file: str, rank: int, size: int, function: Callable[..., T], args: Sequence[object]
 ) -> T:
+    """Run one rank in a child process of `launch`."""
     with local_job(run, store_file, rank, size) as membership:
-        return _as_rank(run, membership, rank, size, tell_parent, function, args)
+        return _run_rank(run, membership, rank, size, send_to_listener, function, args)
 
 
-def _as_rank(
+def _run_rank(
     run: RunConfig,
     membership: Membership,
     local_rank: int,
     local_size: int,
-    tell: Callable[[object], None],
+    listener: Callable[[object], None],
     function: Callable[..., T],
     args: Sequence[object],
 ) -> T:
-    membership.barrier("ready")  # A rank that refuses its input never comes, and the others then get its reason.
+    """Create the process groups once all ranks are ready, and return `function(world, *args)`."""
+    membership.barrier("ready")  # A rank that rejects its input never arrives, and the others then raise its error.
     spec = membership.spec
-    with _joined(run, membership.store, spec.rank, len(spec.hosts), local_rank, local_size) as world:
-        return function(replace(world, tell=tell), *args)
+    with _init_world(run, membership.store, spec.rank, len(spec.hosts), local_rank, local_size) as world:
+        return function(replace(world, tell=listener), *args)
 
 
 @contextmanager
 def single_process_world(run: RunConfig) -> Iterator[World]:
-    """A world of this process only."""
+    """Yield a world whose only rank is this process."""
     for name, value in _LOOPBACK.items():
         os.environ.setdefault(name, value)
-    with _joined(run, dist.HashStore(), 0, 1, 0, 1) as world:
+    with _init_world(run, dist.HashStore(), 0, 1, 0, 1) as world:
         yield world
 
 
 @contextmanager
 def simulated_rank_world(run: RunConfig, ranks: int) -> Iterator[World]:
-    """For timing: real shards, memory and work, but collectives are local copies, so communication costs nothing."""
+    """Yield a world in which this process simulates one of `ranks` ranks, for timing a step on a single device.
+
+    The shards, the memory use and the computation are real. Collectives are local copies, so communication is free.
+    """
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    compute = _take_device(run, 0)
+    compute = _set_up_device(run, 0)
     dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
-    if not hasattr(dist, "reduce_scatter_single"):  # before torch 2.13 the fake one writes nothing
+    if not hasattr(dist, "reduce_scatter_single"):  # Before torch 2.13, the fake reduce-scatter writes no output.
         vars(dist)["reduce_scatter_tensor"] = lambda output, input, **_: output.copy_(input[: len(output)])
     try:
         mesh = init_device_mesh(compute.device.type, (ranks,))
@@ -218,11 +245,13 @@ def simulated_rank_world(run: RunConfig, ranks: int) -> Iterator[World]:
         dist.destroy_process_group()
 
 
-def _take_device(run: RunConfig, local_rank: int) -> Compute:
+def _set_up_device(run: RunConfig, local_rank: int) -> Compute:
+    """Choose this rank's device. On a GPU, also make it current and configure the kernel caches and the allocator."""
     compute = choose_compute(run, local_rank)
     if compute.device.type == "cuda":
         os.environ.setdefault("TRITON_CACHE_DIR", str(node_folder() / f"triton-{local_rank}"))
-        os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")  # Or flash-attn 4 compiles at every start.
+        # Without its cache, flash-attn 4 compiles its kernels at every start.
+        os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")
         torch.cuda.set_device(compute.device)
         avoid_cudnn_attention()
         avoid_fragmentation()
@@ -230,13 +259,14 @@ def _take_device(run: RunConfig, local_rank: int) -> Compute:
 
 
 @contextmanager
-def _joined(
+def _init_world(
     run: RunConfig, store: dist.Store, rank: int, size: int, local_rank: int, local_size: int
 ) -> Iterator[World]:
-    compute = _take_device(run, local_rank)
+    """Set up this rank's device, threads and process groups for the duration of the block, and yield its world."""
+    compute = _set_up_device(run, local_rank)
     gpu = compute.device.type == "cuda"
     cores = threads_per_process(run, local_size)
-    threads = torch.get_num_threads()
+    previous_threads = torch.get_num_threads()
     torch.set_num_threads(cores)
     dist.init_process_group("nccl" if gpu else "gloo", timeout=NO_TIMEOUT, world_size=size, rank=rank, store=store)
     try:
@@ -245,10 +275,10 @@ def _joined(
         _remove_timeout(mesh.get_group())
         yield World(rank, size, cores, compute, mesh, host_group, local_rank=local_rank)
     except BaseException:
-        if size == 1:  # with peers, a clean shutdown could wait for a collective that never ends
+        if size == 1:  # With peers, a clean shutdown could wait for a collective that never ends.
             dist.destroy_process_group()
         raise
     else:
         dist.destroy_process_group()
     finally:
-        torch.set_num_threads(threads)
+        torch.set_num_threads(previous_threads)

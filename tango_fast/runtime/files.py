@@ -1,4 +1,7 @@
-"""Reading text, and writing so that a file or folder is whole or absent whenever the machine stops."""
+"""File access: cache folders, reading text, and atomic writes.
+
+After an atomic write, a file or folder is either complete or absent, even if the machine crashes at any moment.
+"""
 
 import hashlib
 import json
@@ -21,21 +24,26 @@ from tango_fast.runtime.progress import note_progress
 
 T = TypeVar("T")
 
-PARTIAL = ".tango-partial"
-_node_results: list[Path] = []
+PARTIAL = ".tango-partial"  # The name of a file or folder ends with this while it is being written.
+_result_folders: list[Path] = []  # `once_per_node` stores its results in the last of these, if there is one.
 
 
 def cache_folder() -> Path:
+    """Return the user's persistent cache folder, which is ~/.cache/tango_fast by default."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tango_fast"
 
 
 def fingerprint(*parts: str | bytes) -> str:
+    """Return the first 16 hex digits of the SHA-256 of the concatenated parts."""
     joined = b"".join(part if isinstance(part, bytes) else part.encode(errors="backslashreplace") for part in parts)
     return hashlib.sha256(joined).hexdigest()[:16]
 
 
 def node_folder() -> Path:
-    """This user's, on the machine's own disk. A home folder is often on NFS, where ranks would race."""
+    """Return this user's private temporary folder on the node's local disk, creating it if necessary.
+
+    The home folder is not used, because it is often on NFS, where ranks would race with each other.
+    """
     folder = Path(tempfile.gettempdir(), f"tango_fast-{os.getuid()}")
     folder.mkdir(mode=0o700, exist_ok=True)
     if folder.stat().st_uid != os.getuid():
@@ -44,32 +52,36 @@ def node_folder() -> Path:
 
 
 @contextmanager
-def sharing_within_node(attempt: str) -> Iterator[None]:
-    """Let the ranks that one launcher has started on this node share the results of `once_per_node`."""
+def share_results_within_node(attempt: str) -> Iterator[None]:
+    """Let the ranks that one launcher has started on this node share `once_per_node` results inside the block."""
     folder = node_folder() / f"attempt-{attempt}-{socket.gethostname()}-{os.getppid()}"
     folder.mkdir(exist_ok=True)
-    _node_results.append(folder)
+    _result_folders.append(folder)
     try:
         yield
     finally:
-        _node_results.pop()
+        _result_folders.pop()
         shutil.rmtree(folder, ignore_errors=True)
 
 
 def once_per_node(key: str, compute: Callable[[], T]) -> T:
-    """Return `compute()`. Of a node's ranks only the first calls it, and the others get its result and log lines."""
-    if not _node_results:
+    """Return `compute()`, calling it on only one of this node's ranks for each `key`.
+
+    The first rank to arrive calls it, and the others receive its result and its log messages. Outside
+    `share_results_within_node`, every caller computes its own result.
+    """
+    if not _result_folders:
         return compute()
-    path = _node_results[-1] / fingerprint(key)
+    path = _result_folders[-1] / fingerprint(key)
     with FileLock(f"{path}.lock"):
         if not path.exists():
-            with collect_log_messages() as notes:
+            with collect_log_messages() as messages:
                 computed = compute()
             with atomic_file(path) as partial:
-                partial.write_bytes(pickle.dumps((computed, notes)))
+                partial.write_bytes(pickle.dumps((computed, messages)))
     result: T
-    result, notes = pickle.loads(path.read_bytes())  # Only this user can write to the folder.
-    log_messages(notes)
+    result, messages = pickle.loads(path.read_bytes())  # Only this user can write to the folder.
+    log_messages(messages)
     return result
 
 
@@ -77,7 +89,7 @@ def once_per_node(key: str, compute: Callable[[], T]) -> T:
 def open_text(
     path: Path, opener: Callable[[Path], AbstractContextManager[BinaryIO]] = lambda path: path.open("rb")
 ) -> Iterator[TextIO]:
-    """Open data, a config or a template as UTF-8, UTF-16 or UTF-32 text, with any line ends."""
+    """Open data, a config or a template as UTF-8, UTF-16 or UTF-32 text, with any line endings."""
     try:
         with opener(path) as file:
             encoding = json.detect_encoding(file.read(4))
@@ -93,9 +105,12 @@ def open_text(
 
 @contextmanager
 def atomic_file(path: Path) -> Iterator[Path]:
-    """Yields a place to write a file or a folder, which then takes the path's place. A link there is not followed."""
+    """Yield a temporary path at which to write a file or folder, and move that to `path` when the block succeeds.
+
+    If `path` is a symbolic link, the link is replaced and its target is left alone.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
-    with _scratch(path.with_name(f".{path.name}{PARTIAL}")) as partial:
+    with _temporary_path(path.with_name(f".{path.name}{PARTIAL}")) as partial:
         yield partial
         publish(partial, path)
 
@@ -104,21 +119,24 @@ def atomic_file(path: Path) -> Iterator[Path]:
 def atomic_folder(path: Path, replaces: bool = True) -> Iterator[Path]:
     """Yield an empty folder, whose files appear at `path` once all of them are written.
 
-    With `replaces=False`, an existing folder is filled and loses nothing. It is never renamed, since it may be a mount
-    point or someone's working directory. The JSON files arrive last, because readers take them to mean completeness.
+    With `replaces=False`, the files are moved one by one into an existing folder, and older files of the same names
+    are kept as `-superseded`. The folder itself is never renamed, since it may be a mount point or someone's working
+    directory. The JSON files are moved last, because readers take them as the sign that the folder is complete.
     """
-    fills = not replaces and path.is_dir() and not path.is_symlink()
-    with _scratch(path / PARTIAL) if fills else atomic_file(path) as partial:
+    in_place = not replaces and path.is_dir() and not path.is_symlink()
+    with _temporary_path(path / PARTIAL) if in_place else atomic_file(path) as partial:
         partial.mkdir()
         yield partial
-        for file in sorted(partial.iterdir(), key=lambda file: file.suffix == ".json") if fills else ():
-            if os.path.lexists(path / file.name):
-                set_aside(path / file.name)
-            publish(file, path / file.name)
+        if in_place:
+            for file in sorted(partial.iterdir(), key=lambda file: file.suffix == ".json"):
+                if os.path.lexists(path / file.name):
+                    set_aside(path / file.name)
+                publish(file, path / file.name)
 
 
 @contextmanager
-def _scratch(path: Path) -> Iterator[Path]:
+def _temporary_path(path: Path) -> Iterator[Path]:
+    """Yield `path`, and remove whatever is there both before and after the block."""
     _remove(path)
     try:
         yield path
@@ -127,47 +145,54 @@ def _scratch(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write a UTF-8 text file atomically."""
     with atomic_file(path) as partial:
         partial.write_text(text, encoding="utf-8")
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Empty if the file is absent."""
+    """Return the JSON object in a file, or an empty dict if the file does not exist."""
     return json.loads(path.read_bytes()) if path.exists() else {}
 
 
 def write_json(path: Path, value: object) -> None:
+    """Write a JSON file atomically. A value that JSON cannot represent is written as its `str`."""
     write_text(path, json.dumps(value, indent=2, default=str) + "\n")
 
 
 def json_lines(rows: Iterable[object]) -> str:
+    """Return the rows as JSON Lines text."""
     return "".join(json.dumps(row) + "\n" for row in rows)
 
 
 def publish(partial: Path, path: Path) -> None:
-    """Move `partial` to `path`. A folder that is there keeps its other files, apart from older weights."""
-    for each in (*partial.glob("*"), partial):
-        _flush(each)
+    """Flush the file or folder `partial` to disk, and rename it to `path`.
+
+    If `path` is already a folder, its files that `partial` does not replace are kept, except for old model weights.
+    """
+    for entry in (*partial.glob("*"), partial):
+        _fsync(entry)
     if path.is_symlink():
         path.unlink()
-    old = set_aside(path) if path.is_dir() else None  # no rename replaces a folder that holds anything
+    old = set_aside(path) if path.is_dir() else None  # A rename cannot replace a folder that is not empty.
     partial.replace(path)
-    _flush(path.parent)
+    _fsync(path.parent)
     if old:
-        for each in old.iterdir():
-            if not (os.path.lexists(path / each.name) or each.match("model*.safetensors*")):
-                each.rename(path / each.name)
+        for entry in old.iterdir():
+            if not (os.path.lexists(path / entry.name) or entry.match("model*.safetensors*")):
+                entry.rename(path / entry.name)
         shutil.rmtree(old)
 
 
 def set_aside(path: Path) -> Path:
+    """Rename an existing file or folder to an unused `-superseded` name, and return its new path."""
     return path.rename(unused_path(path))
 
 
 def unused_path(path: Path) -> Path:
-    """The path itself, or the first of its `-superseded` names that is free."""
+    """Return the first of `path`, `path-superseded`, `path-superseded-2` and so on that does not exist."""
     names = chain([path.name, f"{path.name}-superseded"], (f"{path.name}-superseded-{n}" for n in count(2)))
-    return next(each for each in map(path.with_name, names) if not os.path.lexists(each))
+    return next(candidate for candidate in map(path.with_name, names) if not os.path.lexists(candidate))
 
 
 def _remove(path: Path) -> None:
@@ -176,7 +201,7 @@ def _remove(path: Path) -> None:
     path.unlink(missing_ok=True)
 
 
-def _flush(path: Path) -> None:
+def _fsync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -1,4 +1,4 @@
-"""Uses the Hugging Face cache at once on a compute node that has no network."""
+"""Access to the Hugging Face Hub that quickly falls back to the local cache on a node without a network."""
 
 from collections.abc import Callable
 from functools import cache
@@ -15,17 +15,18 @@ _PROBE_SECONDS = 10.0
 
 
 def fetch_from_hub(key: str, fetch: Callable[[], T]) -> T:
-    """Return `fetch()`, which asks the Hub. It is called once on each node, and offline if the Hub does not answer.
+    """Call `fetch`, a function that uses the Hub, once on each node for each `key`, and return its result.
 
-    Where a firewall drops packets, each of the client's own requests would wait for minutes.
+    If the Hub does not answer one short probe, `fetch` runs in offline mode and uses only cached files. Otherwise,
+    behind a firewall that drops packets, each request of the Hub's client would wait for minutes.
     """
 
-    def online_or_from_cache() -> T:
+    def fetch_with_fallback() -> T:
         was_offline = constants.HF_HUB_OFFLINE
         constants.HF_HUB_OFFLINE = was_offline or not _is_reachable(constants.ENDPOINT)
         try:
             return fetch()
-        except Exception as error:  # The Hub's client raises many kinds.
+        except Exception as error:  # The Hub's client raises many types of exception.
             if not constants.HF_HUB_OFFLINE:
                 raise
             raise ConnectionError(
@@ -35,14 +36,14 @@ def fetch_from_hub(key: str, fetch: Callable[[], T]) -> T:
         finally:
             constants.HF_HUB_OFFLINE = was_offline
 
-    return once_per_node(key, online_or_from_cache)
+    return once_per_node(key, fetch_with_fallback)
 
 
 @cache
 def _is_reachable(endpoint: str) -> bool:
     try:
         get_session().head(endpoint, timeout=_PROBE_SECONDS, follow_redirects=False)
-    except Exception as error:  # Its HTTP library has kinds of its own.
+    except Exception as error:  # The client's HTTP library has its own exception types.
         warn("the Hugging Face Hub does not answer (%s), so only cached files are used", first_line(error))
         return False
     return True

@@ -1,4 +1,4 @@
-"""Child processes that run one function, talk over a private socket, and die with their parent."""
+"""Child processes that run one function, communicate over a private socket, and die with their parent."""
 
 import atexit
 import contextlib
@@ -24,16 +24,18 @@ STOPPED_SECONDS = 30.0  # A process that a signal has stopped for this long coun
 START_TIMEOUTS = 3  # A rank or an engine may take this many times `run.timeout` to start.
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
-_START = f"from {__name__} import _main; _main()"  # with -m, this module would be imported twice
+_CHILD_COMMAND = f"from {__name__} import _main; _main()"  # With `python -m`, this module would be imported twice.
+# The names of torchrun's environment variables start with these prefixes.
 _TORCHRUN = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_")
 
 
 def under_torchrun() -> bool:
+    """Return whether torchrun, or a launcher that sets the same environment variables, started this process."""
     return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR"))
 
 
 def env_without_torchrun() -> dict[str, str]:
-    """The environment for a child that must not join the ranks' process group."""
+    """Return the environment without torchrun's variables, for a child that must not join the ranks' process group."""
     return {name: value for name, value in os.environ.items() if not name.startswith(_TORCHRUN)}
 
 
@@ -46,6 +48,7 @@ def is_stopped(pid: int) -> bool:
 
 
 def write_output_to(log: Path) -> None:
+    """Redirect this process's stdout and stderr to the end of a file, including the output of native code."""
     log.parent.mkdir(parents=True, exist_ok=True)
     with log.open("a") as file:
         for stream in (1, 2):
@@ -53,9 +56,13 @@ def write_output_to(log: Path) -> None:
 
 
 class Worker:
-    """Runs `function(connection, *args)` in a fresh interpreter.
+    """A child process that runs `function(connection, *args)` in a fresh interpreter.
 
-    The kernel kills it when the thread that made it ends, so make it on a thread that outlives it.
+    `self.connection` is the parent's end of the connection, and the child also inherits the file descriptors in `fds`.
+    Set `has_workers` if the child starts processes that would outlive it, as a tensor-parallel engine does. The child
+    then gets a process group of its own, which `kill` ends.
+
+    Linux kills the child when the thread that created it ends, so create it on a thread that outlives it.
     """
 
     def __init__(
@@ -64,24 +71,25 @@ class Worker:
         *args: object,
         env: Mapping[str, str] | None = None,
         fds: Sequence[int] = (),
-        has_workers: bool = False,  # processes of its own, which do not die with it
+        has_workers: bool = False,
     ) -> None:
-        self._leads = has_workers
-        ours, theirs = socket.socketpair()
-        with theirs, _blocked(STOPS):  # until it has begun to ignore them
+        self._leads_process_group = has_workers
+        parent_end, child_end = socket.socketpair()
+        # The child inherits the signal mask, and unblocks the stop signals once it has begun to ignore them.
+        with child_end, _block_signals(STOPS):
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _START, str(theirs.fileno()), str(os.getpid())],
+                [sys.executable, "-P", "-c", _CHILD_COMMAND, str(child_end.fileno()), str(os.getpid())],
                 env={**(os.environ if env is None else env), "PYTHONPATH": os.pathsep.join(sys.path)},
                 stdin=subprocess.DEVNULL,
-                pass_fds=(theirs.fileno(), *fds),
+                pass_fds=(child_end.fileno(), *fds),
                 process_group=0 if has_workers else None,
             )
-        self.connection = Connection(ours.detach())
-        with contextlib.suppress(ConnectionError):  # it has died already, which whoever waits for it will report
+        self.connection = Connection(parent_end.detach())
+        with contextlib.suppress(ConnectionError):  # If the child has already died, whoever waits for it reports that.
             self.connection.send_bytes(pickle.dumps((function, args)))
 
     def ending(self) -> str:
-        """How the process ended, for an error message."""
+        """Wait briefly for the process to exit, and return a phrase for an error, such as "exited with status 1"."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(10)
         code = self.process.returncode
@@ -90,30 +98,33 @@ class Worker:
         return f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
 
     def kill(self) -> None:
+        """Kill the process and its descendants. It is safe to call this more than once."""
         with contextlib.suppress(psutil.NoSuchProcess):
-            running = self.process.poll() is None and not self._leads
-            if running:
+            if self.process.poll() is None and not self._leads_process_group:
                 for descendant in psutil.Process(self.process.pid).children(recursive=True):
                     with contextlib.suppress(psutil.NoSuchProcess):
                         descendant.kill()
         self.process.kill()
         self.process.wait()
-        if self._leads:
-            self._leads = False
+        if self._leads_process_group:
+            self._leads_process_group = False
             with contextlib.suppress(ProcessLookupError):
-                for _ in range(50):  # sound workers leave by themselves, and remove their shared memory
+                for _ in range(50):  # Healthy subprocesses get time to exit and remove their shared memory.
                     os.killpg(self.process.pid, 0)
                     time.sleep(0.1)
                 os.killpg(self.process.pid, signal.SIGKILL)
 
 
 def end_descendants_with_this_process() -> None:
-    """For a worker that runs users' code. Orphans become its children, for `kill` to find; and if it is killed from
-    outside, a watcher ends its process group."""
+    """Make the processes that this one starts end with it. A worker that runs the user's code calls this.
+
+    Orphaned descendants become children of this process, so that `Worker.kill` finds them. In case this process is
+    killed from outside, a forked watcher waits for its death and then kills its process group.
+    """
     os.setpgid(0, 0)
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
     if not os.fork():
-        os.closerange(3, 1024)  # the parent must see its worker's socket close
+        os.closerange(3, 1024)  # The watcher must not keep the worker's socket open, or the parent sees no EOF.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGUSR1)
         if os.getppid() == os.getpgrp():
@@ -122,38 +133,43 @@ def end_descendants_with_this_process() -> None:
 
 
 @contextlib.contextmanager
-def _blocked(signals: Sequence[signal.Signals]) -> Iterator[None]:
-    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+def _block_signals(signals: Sequence[signal.Signals]) -> Iterator[None]:
+    previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
     try:
         yield
     finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)
 
 
 @contextlib.contextmanager
 def fast_imports() -> Iterator[None]:
-    """torch and transformers make a million lasting objects, and collecting among them is a third of their import."""
-    first = "torch" not in sys.modules
+    """Pause garbage collection inside the block, to speed up importing torch and transformers.
+
+    They create a million long-lived objects, and collections among those take a third of the import time. If the block
+    is the first to import torch, the objects are then frozen, so that later collections skip them too.
+    """
+    is_first_import = "torch" not in sys.modules
     gc.disable()
     try:
         yield
     finally:
-        if first and "torch" in sys.modules:
+        if is_first_import and "torch" in sys.modules:
             gc.freeze()
-            atexit.register(gc.unfreeze)  # or Triton reports its objects as leaked
+            atexit.register(gc.unfreeze)  # Otherwise Triton reports its objects as leaked.
         gc.enable()
 
 
 def _main() -> None:
+    """Run a `Worker`'s child process: tie its life to the parent's, then receive the function and call it."""
     faulthandler.enable()
-    descriptor, parent = map(int, sys.argv[1:])
+    descriptor, parent_pid = map(int, sys.argv[1:])
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:  # it died before the line above
+    if os.getppid() != parent_pid:  # The parent died before the line above took effect.
         return
-    for number in STOPS:  # they may reach a whole job, but the parent needs its children while it saves
+    for number in STOPS:  # These may reach every process, but the parent needs its children while it saves.
         signal.signal(number, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPS)
-    os.set_inheritable(descriptor, False)  # a grandchild must not keep the socket open
+    os.set_inheritable(descriptor, False)  # A grandchild must not keep the socket open.
     connection = Connection(descriptor)
     with fast_imports():
         function, args = pickle.loads(connection.recv_bytes())

@@ -1,4 +1,7 @@
-"""How the ranks of one attempt find each other, and which network interface they then use."""
+"""The rendezvous of a job's ranks, and the choice of the network interface that they use.
+
+An attempt is one start of the job. Each restart by torchrun or Slurm is a new attempt.
+"""
 
 import ipaddress
 import json
@@ -17,16 +20,19 @@ POLL_SECONDS = 0.02
 
 
 class Member(NamedTuple):
+    """The host name and address that a rank shares with the others at the rendezvous."""
+
     host: str
     address: str  # This is the rank's own address on its route to MASTER_ADDR.
 
 
-def meet(store: dist.Store, rank: int, size: int, own: Member, timeout: float) -> tuple[str, list[Member]]:
-    """Wait for every rank, and return a name for this attempt with all the ranks' details.
+def rendezvous(store: dist.Store, rank: int, size: int, local: Member, timeout: float) -> tuple[str, list[Member]]:
+    """Wait for every rank, and return a unique ID for this attempt with every rank's `Member`, in rank order.
 
-    torchrun keeps its store across restarts, and its restart count can differ between nodes. Keys of an earlier attempt
-    would point gloo at dead ranks, so rank 0 draws a new name, and the others join each name that they see until
-    one is confirmed. A name that this rank had joined before it was restarted is not a new one.
+    torchrun keeps its store across restarts, and keys of an earlier attempt would point gloo at dead ranks. Its restart
+    count cannot serve as the ID, because that can differ between nodes. So rank 0 draws a random ID, and the other
+    ranks register under each ID that they see until rank 0 confirms one. A rank never accepts an ID under which it had
+    already registered before it was restarted.
     """
     if rank == 0:
         store.set("attempt", secrets.token_hex(8))
@@ -39,7 +45,7 @@ def meet(store: dist.Store, rank: int, size: int, own: Member, timeout: float) -
             keys = [f"{attempt}/member/{other}" for other in range(size)]
             if attempt not in is_new:
                 is_new[attempt] = not store.check([keys[rank]])
-                store.compare_set(keys[rank], "", json.dumps(own))
+                store.compare_set(keys[rank], "", json.dumps(local))
             if rank == 0 and store.check(keys):
                 store.set(f"{attempt}/confirmed", "yes")
             if is_new[attempt] and store.check([f"{attempt}/confirmed"]):
@@ -60,15 +66,15 @@ def source_address(destination: str) -> str:
         return str(probe.getsockname()[0])
 
 
-def interface_to_peers(own: Member, members: Sequence[Member]) -> str:
+def interface_to_peers(local: Member, members: Sequence[Member]) -> str:
     """Return the name of the network interface on which the other ranks can reach this one.
 
     gloo would listen on whatever the host name resolves to, which on Debian and Ubuntu is 127.0.1.1. On the first node
-    MASTER_ADDR may resolve to that too, so that node takes its route to another node instead.
+    MASTER_ADDR may resolve to that too, so that node uses the interface of its route to another node instead.
     """
-    routable = [member.address for member in (own, *members) if not ipaddress.ip_address(member.address).is_loopback]
+    routable = [member.address for member in (local, *members) if not ipaddress.ip_address(member.address).is_loopback]
     if not routable:
         return "lo"
-    address = own.address if own.address in routable else source_address(routable[0])
+    address = local.address if local.address in routable else source_address(routable[0])
     interfaces = psutil.net_if_addrs().items()
-    return next(name for name, entries in interfaces if any(e.address.partition("%")[0] == address for e in entries))
+    return next(name for name, entries in interfaces for entry in entries if entry.address.partition("%")[0] == address)

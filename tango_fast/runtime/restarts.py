@@ -1,6 +1,7 @@
-"""Tells Slurm's batch script, or the ranks that torchrun starts next, whether another attempt can help.
+"""Control of automatic restarts, so that a failed job is restarted only if another attempt can succeed.
 
-The exit status cannot say it: a dead engine and a failing reward function both exit with 1.
+The exit status cannot carry that decision: a dead engine and a failing reward function both exit with 1. Slurm's batch
+script reads it from a marker file instead, and the ranks that torchrun starts next read it from torchrun's store.
 """
 
 import json
@@ -14,8 +15,10 @@ import torch.distributed as dist
 from tango_fast.errors import InputError, RunError
 
 _KEY = "permanent failure"
-_stores: list[dist.Store] = []
-_is_first_attempt = True  # A program that catches an error and trains again has not been restarted.
+_stores: list[dist.Store] = []  # This holds torchrun's store while an attempt is running.
+# Only a process's first run checks for an earlier failure. A program that catches an error and trains again has not
+# been restarted, so it is allowed to continue.
+_is_first_attempt = True
 
 
 def is_automatic() -> bool:
@@ -24,7 +27,7 @@ def is_automatic() -> bool:
 
 
 def leave_note(name: str) -> None:
-    """Create `stop` or `restart` in the folder that configs/paper.sbatch reads, if the job runs under that script."""
+    """Create the marker file `stop` or `restart` that configs/paper.sbatch reads, if the job runs under that script."""
     folder = os.environ.get("TANGO_REQUEUE_DIR")
     if folder:
         with suppress(OSError):  # The error that ends the run matters more.
@@ -32,6 +35,7 @@ def leave_note(name: str) -> None:
 
 
 def forbid_restart(reason: str, is_bad_input: bool = False) -> None:
+    """Record that the job must not be restarted. If torchrun restarts it anyway, the ranks fail with `reason`."""
     leave_note("stop")
     for store in _stores:
         with suppress(dist.DistError):  # torchrun cannot restart without its store.
@@ -39,8 +43,11 @@ def forbid_restart(reason: str, is_bad_input: bool = False) -> None:
 
 
 @contextmanager
-def unless_forbidden(store: dist.Store) -> Iterator[None]:
-    """Run an attempt, or repeat an earlier one's permanent error. torchrun restarts after any error at all."""
+def check_restart_allowed(store: dist.Store) -> Iterator[None]:
+    """Raise the error of an earlier attempt if it forbade a restart, and otherwise run the block.
+
+    This is needed because torchrun restarts after any error. Inside the block, `forbid_restart` writes to `store`.
+    """
     global _is_first_attempt
     if _is_first_attempt and store.check([_KEY]):
         reason, is_bad_input = json.loads(store.get(_KEY))

@@ -1,4 +1,4 @@
-"""A small process beside each rank that finds out which rank is at fault when a run cannot go on.
+"""The watchdog, a small process beside each rank that finds the rank that has failed when a run cannot continue.
 
 The watchdogs exchange heartbeats through torch's store. They are processes and not threads, so that a rank that holds
 the GIL still has a heartbeat, and a rank that is killed can still be reported. The first watchdog to find a failure
@@ -23,26 +23,28 @@ import torch.distributed as dist
 
 from tango_fast.errors import InputError, RunError, TransientError, error_line
 from tango_fast.runtime.processes import STOPPED_SECONDS, is_stopped
-from tango_fast.runtime.progress import bytes_moved
+from tango_fast.runtime.progress import io_byte_count
 
 TICK_SECONDS = 0.5
 # TCP doubles its pause between retransmissions, so a link that is down for 20 s can stay silent for up to 40.
 SILENT_SECONDS = 42.0
-_STORE_SILENT_SECONDS = SILENT_SECONDS + 3  # The side that still reaches the store knows more, so it reports first.
-_BRIEF_SILENCE_SECONDS = 5.0  # This is enough to blame a rank once a connection to it has been closed.
+_STORE_SILENT_SECONDS = SILENT_SECONDS + 3  # Ranks that still reach the store know more, so they report first.
+_BRIEF_SILENCE_SECONDS = 5.0  # This much silence is enough to blame a rank once a connection has been closed.
 _PUBLISH_SECONDS = 2.0
-_IO_BYTES = 2**16  # Reading or writing this much in one tick counts as progress. Polling and logging stay below it.
-HANG_TIMEOUTS = 2  # Engines and file systems get one `run.timeout`, so their more precise errors come first.
-FAILURE_KEY = "failure"
+_MIN_IO_BYTES = 2**16  # Reading or writing this much in one tick counts as progress. Polling and logging stay below it.
+# A hang is reported after this many times `run.timeout`. Engines and file systems time out after one, so that their
+# more precise errors come first.
+_HANG_TIMEOUTS = 2
+_FAILURE_KEY = "failure"
 
 
 class Failure(NamedTuple):
-    """Why a run ends, in the form that travels between ranks."""
+    """The reason why a run ends, in a form that can be sent between ranks as JSON."""
 
     message: str
     kind: Literal["input", "permanent", "transient", "signal"] = "transient"
     grace_seconds: float = 5.0  # A rank that has not ended by itself after this long exits without cleaning up.
-    is_hang: bool = False  # Each rank then writes down where it is.
+    is_hang: bool = False  # After a hang, each rank writes its stacks and flight recorder to the run's logs.
 
     @property
     def is_permanent(self) -> bool:
@@ -50,40 +52,49 @@ class Failure(NamedTuple):
         return self.kind in ("input", "permanent")
 
     def error(self) -> InputError | RunError:
+        """Return the exception that a rank raises for this failure."""
         if self.kind == "input":
             return InputError(self.message)
         return RunError(self.message) if self.is_permanent else TransientError(self.message)
 
 
 class RankStatus(NamedTuple):
-    """What a rank tells its watchdog at every tick, unless another of its threads holds the GIL."""
+    """The status that a rank sends to its watchdog at every tick, unless another of its threads holds the GIL."""
 
-    progress: int
-    waiting: bool  # It is blocked in a collective, so it is not the one that hangs.
+    progress: int  # This is the rank's `progress_count`.
+    waiting: bool  # The rank is blocked in a collective or a barrier, so it is not the one that hangs.
     disconnected: bool  # A peer has closed its connection.
 
 
 @dataclass(frozen=True)
 class WatchdogSpec:
+    """The settings of one rank's watchdog."""
+
     open_store: Callable[[], dist.Store]
     rank: int
-    hosts: Sequence[str]  # This has each rank's host name.
-    interface: str  # This rank reaches the others through it.
+    hosts: Sequence[str]  # This lists the host name of every rank.
+    interface: str  # The rank reaches the others through this network interface.
     timeout: float  # This is `run.timeout`.
-    launcher_pid: int | None  # This is torchrun's agent, if there is one.
+    launcher_pid: int | None  # This is the process ID of torchrun's agent, if there is one.
     record_failure: Callable[[Failure], None]
 
     def name(self, *ranks: int) -> str:
-        """Return a phrase such as "rank 3 on node1" or "ranks 2, 3 on node1 and rank 4 on node2"."""
+        """Name these ranks and their hosts for a message, or this rank if none are given.
+
+        Examples are "rank 3 on node1" and "ranks 2, 3 on node1 and rank 4 on node2".
+        """
         by_host: dict[str, list[str]] = {}
         for rank in ranks or [self.rank]:
             by_host.setdefault(self.hosts[rank], []).append(str(rank))
-        return " and ".join(f"rank{'s' * (len(own) > 1)} {', '.join(own)} on {host}" for host, own in by_host.items())
+        phrases = (f"{'ranks' if len(ids) > 1 else 'rank'} {', '.join(ids)} on {host}" for host, ids in by_host.items())
+        return " and ".join(phrases)
 
 
 class _Heartbeat(NamedTuple):
+    """The state that a watchdog publishes in the store at every tick."""
+
     tick: int = 0
-    progress: int = 0
+    progress: int = 0  # This counts the ticks in which the rank made progress.
     waiting: bool = False
 
 
@@ -94,7 +105,10 @@ def _parent_of(pid: int) -> int | None:
 
 
 class Watchdog:
-    """Runs in the forked process. It receives a RankStatus or a Failure from its rank, and sends back one Failure."""
+    """The monitor of one rank, which runs in a process that the rank has forked.
+
+    It receives `RankStatus` and `Failure` messages from its rank, and sends back the one `Failure` that ends the run.
+    """
 
     def __init__(self, spec: WatchdogSpec, connection: Connection, rank_pid: int) -> None:
         self._spec = spec
@@ -102,18 +116,19 @@ class Watchdog:
         self._rank_pid = rank_pid
         self._store: dist.Store | None = None
         self._store_thread = ThreadPoolExecutor(1)  # A call to the store blocks for as long as its link is down.
-        self._now = 0.0
+        self._now = 0.0  # The times whose names end in `_at` are readings of this clock. See `_advance_clock`.
         self._last_clock_reading = time.monotonic()
         self._status = RankStatus(0, waiting=False, disconnected=False)
         self._status_at = 0.0
-        self._bytes_moved = 0
-        self._own_beat = _Heartbeat()
+        self._io_bytes = 0
+        self._heartbeat = _Heartbeat()
         self._running_at = dict.fromkeys(filter(None, [rank_pid, spec.launcher_pid]), 0.0)
         self._beats = [_Heartbeat()] * len(spec.hosts)
         self._heard_at = [0.0] * len(spec.hosts)
         self._progress_at = 0.0
 
     def run(self) -> None:
+        """Wait for a failure, send it to the rank and record it. Kill the rank if it does not exit in time."""
         failure = self._wait_for_failure()
         with suppress(OSError):  # The rank may be dead.
             self._connection.send(failure)
@@ -128,43 +143,48 @@ class Watchdog:
             time.sleep(0.05)
 
     def _wait_for_failure(self) -> Failure:
+        """Run the checks and exchange heartbeats at every tick, until there is a failure to return.
+
+        That is the first failure that any watchdog has published, or a local one if the store cannot be reached.
+        """
         while True:
-            found = self._check_own_node(TICK_SECONDS) or self._check_heartbeats() or self._check_progress()
-            exchange = self._store_thread.submit(self._exchange, found)
+            failure = self._check_own_node(TICK_SECONDS) or self._check_heartbeats() or self._check_progress()
+            exchange = self._store_thread.submit(self._exchange, failure)
             asked_at = self._now
-            while not wait([exchange], _PUBLISH_SECONDS if found else TICK_SECONDS).done:
-                if found:
-                    return found
-                found = self._check_own_node(0)
-                if found:
-                    exchange = self._store_thread.submit(self._exchange, found)
+            while not wait([exchange], _PUBLISH_SECONDS if failure else TICK_SECONDS).done:
+                if failure:
+                    return failure
+                failure = self._check_own_node(0)
+                if failure:
+                    exchange = self._store_thread.submit(self._exchange, failure)
                 elif self._now - asked_at > _STORE_SILENT_SECONDS:
                     silence = f"has not answered {self._spec.name()} for {_STORE_SILENT_SECONDS:.0f} s"
                     cause = f"{self._spec.hosts[0]} {silence}: it is down or stopped, or their link is down"
                     return self._check_own_link() or Failure(cause)
             if exchange.exception():
                 # At a normal end the store closes too, but this process is then killed during the pause.
-                time.sleep(0 if found else TICK_SECONDS)
-                return found or Failure(f"rank 0 or its launcher on {self._spec.hosts[0]} died, and closed the store")
+                time.sleep(0 if failure else TICK_SECONDS)
+                return failure or Failure(f"rank 0 or its launcher on {self._spec.hosts[0]} died, and closed the store")
             published, beats = exchange.result()
             if published:
                 return published
-            self._receive(beats)
+            self._record_heartbeats(beats)
 
-    def _exchange(self, found: Failure | None) -> tuple[Failure | None, list[_Heartbeat]]:
+    def _exchange(self, failure: Failure | None) -> tuple[Failure | None, list[_Heartbeat]]:
         """Publish this rank's heartbeat and any failure. Return the first published failure and all heartbeats."""
-        keys = [FAILURE_KEY, *(f"heartbeat/{rank}" for rank in range(len(self._spec.hosts)))]
+        keys = [_FAILURE_KEY, *(f"heartbeat/{rank}" for rank in range(len(self._spec.hosts)))]
         if not self._store:
             self._store = self._spec.open_store()
             for key in keys:  # Reading a key that does not exist would block.
                 self._store.compare_set(key, "", "[]")
-        if found:
-            self._store.compare_set(FAILURE_KEY, "[]", json.dumps(found))
-        self._store.set(f"heartbeat/{self._spec.rank}", json.dumps(self._own_beat))
+        if failure:
+            self._store.compare_set(_FAILURE_KEY, "[]", json.dumps(failure))
+        self._store.set(f"heartbeat/{self._spec.rank}", json.dumps(self._heartbeat))
         published, *beats = map(json.loads, self._store.multi_get(keys))
         return Failure(*published) if published else None, [_Heartbeat(*beat) for beat in beats]
 
-    def _receive(self, beats: list[_Heartbeat]) -> None:
+    def _record_heartbeats(self, beats: list[_Heartbeat]) -> None:
+        """Store the latest heartbeats, and note which ranks are alive and whether any has made progress."""
         for rank, (before, beat) in enumerate(zip(self._beats, beats, strict=True)):
             if beat.tick != before.tick:
                 self._heard_at[rank] = self._now
@@ -173,7 +193,10 @@ class Watchdog:
         self._beats = beats
 
     def _check_own_node(self, seconds: float) -> Failure | None:
-        """Listen to the rank for this long, advance the clock, and check the rank's and the launcher's processes."""
+        """Read the rank's messages for `seconds`, and then advance the clock and update this rank's heartbeat.
+
+        Return a failure if the rank has sent one, or if the rank or its launcher has died or is stopped.
+        """
         name = self._spec.name()
         progress_before = self._status.progress
         deadline = time.monotonic() + seconds
@@ -188,33 +211,39 @@ class Watchdog:
             return Failure(f"{name} died: see its output, and that host's kernel log for an out-of-memory kill")
         self._advance_clock()
 
-        moved = bytes_moved(Path(f"/proc/{self._rank_pid}"))
-        progressed = self._status.progress != progress_before or moved - self._bytes_moved >= _IO_BYTES
-        self._bytes_moved = moved
+        io_bytes = io_byte_count(Path(f"/proc/{self._rank_pid}"))
+        progressed = self._status.progress != progress_before or io_bytes - self._io_bytes >= _MIN_IO_BYTES
+        self._io_bytes = io_bytes
         waiting = self._status.waiting and self._now - self._status_at < _BRIEF_SILENCE_SECONDS
-        self._own_beat = _Heartbeat(self._own_beat.tick + 1, self._own_beat.progress + progressed, waiting)
+        self._heartbeat = _Heartbeat(self._heartbeat.tick + 1, self._heartbeat.progress + progressed, waiting)
 
         for pid in self._running_at:
-            who = name if pid == self._rank_pid else f"the launcher of {name}"
+            process_name = name if pid == self._rank_pid else f"the launcher of {name}"
             if pid != self._rank_pid and pid != _parent_of(self._rank_pid):
-                return Failure(f"{who} died")
+                return Failure(f"{process_name} died")
             if not is_stopped(pid):
                 self._running_at[pid] = self._now
             elif self._now - self._running_at[pid] > STOPPED_SECONDS:
-                return Failure(f"{who} has been stopped by a signal for {STOPPED_SECONDS:.0f} s")
+                return Failure(f"{process_name} has been stopped by a signal for {STOPPED_SECONDS:.0f} s")
         return None
 
     def _advance_clock(self) -> None:
-        """Advance by at most a few ticks, so that suspending the whole job does not count as any rank's silence."""
+        """Advance the watchdog's clock by the elapsed time, but by at most a few ticks.
+
+        The limit means that suspending the whole job does not count as any rank's silence.
+        """
         reading = time.monotonic()
         self._now += min(reading - self._last_clock_reading, 4 * TICK_SECONDS)
         self._last_clock_reading = reading
 
     def _silent_ranks(self, seconds: float) -> list[int]:
-        heard_own_at = self._heard_at[self._spec.rank]  # Time in which the store did not answer is no peer's fault.
+        """Return the ranks that have sent no heartbeat for more than `seconds`."""
+        # Measuring up to this rank's own latest heartbeat leaves out the time in which the store did not answer.
+        heard_own_at = self._heard_at[self._spec.rank]
         return [rank for rank, heard_at in enumerate(self._heard_at) if heard_own_at - heard_at > seconds]
 
     def _check_heartbeats(self) -> Failure | None:
+        """Return a failure if any rank has sent no heartbeat for too long."""
         limit = _BRIEF_SILENCE_SECONDS if self._status.disconnected else SILENT_SECONDS
         if not self._silent_ranks(limit):
             return None
@@ -227,15 +256,15 @@ class Watchdog:
         return self._check_own_link() or Failure(f"{cause}: its host or link is down, or it is stopped")
 
     def _check_own_link(self) -> Failure | None:
-        """Blame this host for a peer's silence if its own network interface is down."""
+        """Return a failure if this host's network interface is down, which would explain the silence of its peers."""
         interface = psutil.net_if_stats().get(self._spec.interface)
         if interface and interface.isup:
             return None
         return Failure(f"the link of {self._spec.name()} is down, on its interface {self._spec.interface}")
 
     def _check_progress(self) -> Failure | None:
-        """Report a hang once no rank at all makes progress. The ranks that are not waiting are the ones at fault."""
-        limit = HANG_TIMEOUTS * self._spec.timeout
+        """Return a failure if no rank has made progress for too long. It names the ranks that are not waiting."""
+        limit = _HANG_TIMEOUTS * self._spec.timeout
         if self._now - self._progress_at <= limit:
             return None
         silent = self._silent_ranks(_BRIEF_SILENCE_SECONDS)

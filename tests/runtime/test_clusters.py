@@ -1,4 +1,4 @@
-"""What clusters do otherwise, as far as one machine without a GPU can show it."""
+"""Tests of the behaviour that matters on clusters, as far as one machine without a GPU can show it."""
 
 import os
 import signal
@@ -24,9 +24,9 @@ from tango_fast.records import Problem
 from tango_fast.runtime import devices, hub
 from tango_fast.runtime.calls import Call, call_all
 from tango_fast.runtime.distributed import NO_TIMEOUT, launch
-from tango_fast.runtime.files import node_folder, once_per_node, sharing_within_node
+from tango_fast.runtime.files import node_folder, once_per_node, share_results_within_node
 from tango_fast.runtime.progress import note_progress, run_file_io
-from tango_fast.runtime.rendezvous import Member, meet
+from tango_fast.runtime.rendezvous import Member, rendezvous
 
 
 @pytest.mark.parametrize(("cuda", "advice"), [("13.0", "driver 580 or later"), (None, "has no CUDA")])
@@ -48,15 +48,15 @@ def test_a_gpu_that_cannot_be_used_is_refused(tmp_path, monkeypatch, cuda, advic
         ("4:memory:/slurm/job/step", "memory/slurm/job/memory.limit_in_bytes"),
     ],
 )
-def test_the_hosts_memory_is_that_of_a_nested_cgroup(tmp_path, line, file):
-    (tmp_path / "own").write_text(f"9:cpu:/other\n{line}\n")
+def test_host_memory_respects_the_limit_of_a_parent_cgroup(tmp_path, line, file):
+    (tmp_path / "cgroup").write_text(f"9:cpu:/other\n{line}\n")
     (tmp_path / file).parent.mkdir(parents=True)
     (tmp_path / file).write_text("123456\n")
-    assert devices.host_memory(tmp_path / "own", tmp_path) == 123456
+    assert devices.host_memory(tmp_path / "cgroup", tmp_path) == 123456
 
 
-def test_each_engine_compiles_alone_into_a_cache_of_its_own():
-    first, second = (child_environment(torch.device("cuda", n)) for n in (0, 1))
+def test_each_engine_has_its_own_triton_cache_and_one_compile_thread():
+    first, second = (child_environment(torch.device("cuda", index)) for index in (0, 1))
     assert first["TRITON_CACHE_DIR"] != second["TRITON_CACHE_DIR"] and first["TORCHINDUCTOR_COMPILE_THREADS"] == "1"
 
 
@@ -70,7 +70,7 @@ def test_one_rank_of_a_node_reads_the_data_and_all_get_its_log_lines(caplog):
         return {"rows": len(reads)}
 
     for attempt in (1, 2):  # The file may have changed before a restart.
-        with sharing_within_node(f"test-{attempt}"), ThreadPoolExecutor(4) as ranks:
+        with share_results_within_node(f"test-{attempt}"), ThreadPoolExecutor(4) as ranks:
             assert list(ranks.map(lambda _: once_per_node("problems", read), range(4))) == [{"rows": attempt}] * 4
     assert caplog.text.count("two rows are bad") == 8 and not list(node_folder().glob("attempt-test-*"))
 
@@ -84,8 +84,8 @@ def test_a_large_data_set_is_stored_on_the_nodes_own_disk(tmp_path, monkeypatch)
 def test_a_hub_that_never_answers_costs_one_short_wait(tmp_path, monkeypatch, caplog):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     folder = find_model(name).folder
-    with socket.create_server(("127.0.0.1", 0)) as silent:
-        monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{silent.getsockname()[1]}")
+    with socket.create_server(("127.0.0.1", 0)) as silent_server:
+        monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{silent_server.getsockname()[1]}")
         monkeypatch.setattr(hub, "_PROBE_SECONDS", 0.2)
         assert find_model(name).folder == folder
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
@@ -94,26 +94,27 @@ def test_a_hub_that_never_answers_costs_one_short_wait(tmp_path, monkeypatch, ca
     assert caplog.text.count("Hub does not answer") == 1 and not constants.HF_HUB_OFFLINE
 
 
-def test_a_restarted_rank_does_not_take_the_last_attempt_for_the_new_one():
+def test_a_restarted_rank_does_not_join_the_previous_attempt():
     store = dist.HashStore()
 
     def join(rank):
-        time.sleep(0.2 * (rank == 0))  # The other rank first finds the last attempt's name.
-        return meet(store, rank, 2, Member(f"node{rank}", "127.0.0.1"), 10)
+        time.sleep(0.2 * (rank == 0))  # Rank 1 first sees the ID of the previous attempt.
+        return rendezvous(store, rank, 2, Member(f"node{rank}", "127.0.0.1"), 10)
 
     with ThreadPoolExecutor(2) as ranks:
         first, second = (list(ranks.map(join, range(2))) for _ in range(2))
     assert first[0] == first[1] != second[0] == second[1]
     assert [member.host for member in second[0][1]] == ["node0", "node1"]
     with pytest.raises(RunError, match=r"ranks \[1\] did not start"):
-        meet(store, 0, 2, Member("node0", "127.0.0.1"), 0.2)
+        rendezvous(store, 0, 2, Member("node0", "127.0.0.1"), 0.2)
 
 
-def rank_1_is_slow(world, works):
+def rank_1_is_slow(world, makes_progress):
+    """Delay rank 1 before a collective. Unless it reports progress meanwhile, it counts as hung."""
     # A hung rank must outlast the watchdog's grace period, or it may still finish the job.
-    for _ in range((14 if works else 120) * world.rank):
+    for _ in range((14 if makes_progress else 120) * world.rank):
         time.sleep(0.5)
-        if works:
+        if makes_progress:
             note_progress()
     return world.sharded_over(1).gather(world.rank)
 
@@ -127,17 +128,17 @@ def test_a_wait_is_limited_only_while_no_rank_makes_progress(tmp_path):
     assert "rank_1_is_slow" in (tmp_path / "logs/hang/stacks-rank-0.txt").read_text()
 
 
-def link_of_two_nodes(world):
+def measure_link_on_two_nodes(world):
     return replace(world, local_rank=world.rank % 2).node_link_gbit(), world.gather(world.rank)
 
 
 @pytest.mark.slow
-def test_each_node_measures_its_own_link_and_the_ranks_go_on():
-    gbit, ranks = launch(replace(CPU, processes=3), link_of_two_nodes)  # The second node has only one rank.
+def test_each_node_measures_its_own_link_and_collectives_still_work_afterwards():
+    gbit, ranks = launch(replace(CPU, processes=3), measure_link_on_two_nodes)  # The second node has only one rank.
     assert gbit > 0 and ranks == [0, 1, 2]
 
 
-def timeouts(world):
+def read_group_timeouts(world):
     hybrid = world.sharded_over(1)
     groups = hybrid.replicas, hybrid.mesh.get_group(), world.host_group, dist.group.WORLD
     return [group._get_backend(torch.device("cpu")).options._timeout for group in groups]
@@ -145,7 +146,7 @@ def timeouts(world):
 
 @pytest.mark.slow
 def test_no_group_times_out_before_the_watchdog():
-    assert launch(replace(CPU, processes=2), timeouts) == [NO_TIMEOUT] * 4
+    assert launch(replace(CPU, processes=2), read_group_timeouts) == [NO_TIMEOUT] * 4
 
 
 def test_a_check_in_a_child_process_cannot_hang_for_ever():
@@ -154,20 +155,20 @@ def test_a_check_in_a_child_process_cannot_hang_for_ever():
 
 
 def test_file_io_may_be_slow_but_may_not_stall(tmp_path):
-    def trickle():
+    def write_slowly():
         for _ in range(15):
             (tmp_path / "file").write_text("x")
             time.sleep(0.1)
         return "written"
 
-    assert run_file_io(trickle, 0.5) == "written"
+    assert run_file_io(write_slowly, 0.5) == "written"
     os.mkfifo(tmp_path / "stalled")
     with pytest.raises(TimeoutError, match=f"on {socket.gethostname()} made no progress"):
         run_file_io((tmp_path / "stalled").read_text, 0.5)
     (tmp_path / "stalled").write_text("This lets the thread end.")
 
 
-SPAWNS = """
+SPAWNING_REWARD = """
 import pathlib, subprocess, time
 def score(question, answer, response):
     pathlib.Path(answer).write_text(str(subprocess.Popen(["sleep", "100"], start_new_session=response == "hang").pid))
@@ -177,17 +178,18 @@ def score(question, answer, response):
 
 
 @pytest.mark.parametrize("ending", ["hang", "close", "killed"])
-def test_what_a_reward_starts_ends_with_its_grader(tmp_path, ending):
-    (tmp_path / "own.py").write_text(SPAWNS)
+def test_a_process_started_by_a_reward_function_ends_with_its_grader(tmp_path, ending):
+    (tmp_path / "own.py").write_text(SPAWNING_REWARD)
     with graders_of(f"{tmp_path}/own.py:score", 1, 2.0) as graders:
         graders.submit(Problem("", str(tmp_path / "pid")), ending).result()
-        started, (worker,) = int((tmp_path / "pid").read_text()), graders._rewards._workers.values()
+        child_pid = int((tmp_path / "pid").read_text())
+        (worker,) = graders._rewards._workers.values()
         if ending == "killed":
             os.kill(worker.process.pid, signal.SIGKILL)
         elif ending == "close":
-            assert alive(started)
+            assert alive(child_pid)
             graders.close()
         deadline = time.monotonic() + 10
-        while alive(started) and time.monotonic() < deadline:
+        while alive(child_pid) and time.monotonic() < deadline:
             time.sleep(0.05)
-        assert not alive(started)
+        assert not alive(child_pid)
