@@ -1,4 +1,4 @@
-"""Walks from a user's callable to the functions, modules and values that it refers to."""
+"""A walk from a user's callable to the functions, modules and values that it refers to, for its fingerprint."""
 
 import dis
 import inspect
@@ -11,15 +11,18 @@ from typing import Any
 
 from tango_fast.runtime.user_modules import is_local
 
-_LARGEST_CONTAINER = 100  # A larger one holds data, and not settings.
-_MOST_VALUES = 10_000
+_MAX_CONTAINER_SIZE = 100  # A larger container holds data and not settings, so the walk does not enter it.
+_MAX_VALUES = 10_000
 
 
-def reached_from(function: object) -> Iterator[tuple[str, object]]:
-    """Yield all that a callable reaches through the user's own code, each with a path such as `judge.scale`."""
-    seen: dict[int, object] = {}  # The values are kept, so that no id is used twice.
+def walk_references(function: object) -> Iterator[tuple[str, object]]:
+    """Yield a (path, value) pair for everything that a callable reaches through the user's code, breadth first.
+
+    A path is a dotted name such as `judge.scale`. The callable itself comes first, with an empty path.
+    """
+    seen: dict[int, object] = {}  # Keeping the values alive stops Python from reusing their ids.
     pending: deque[tuple[str, object]] = deque([("", function)])
-    while pending and len(seen) < _MOST_VALUES:
+    while pending and len(seen) < _MAX_VALUES:
         path, value = pending.popleft()
         yield path, value
         if id(value) not in seen:
@@ -28,7 +31,10 @@ def reached_from(function: object) -> Iterator[tuple[str, object]]:
 
 
 def _members(value: Any) -> Iterator[tuple[str, object]]:
-    """Yield what a value refers to directly. What only stands behind it, such as a wrapped function, has no name."""
+    """Yield a (name, member) pair for everything that a value refers to directly.
+
+    The name is empty for a member that only implements the value, such as a wrapped function or an object's class.
+    """
     if isinstance(value, partial):
         yield "", value.func
         yield from ((f"argument {number}", argument) for number, argument in enumerate(value.args, 1))
@@ -43,10 +49,10 @@ def _members(value: Any) -> Iterator[tuple[str, object]]:
     elif inspect.isclass(value) and is_local_class(value):
         yield from ((name, member) for name, member in vars(value).items() if callable(member))
         yield from (("", base) for base in value.__bases__)
-    elif isinstance(value, dict | list | tuple) and len(value) <= _LARGEST_CONTAINER:
+    elif isinstance(value, dict | list | tuple) and len(value) <= _MAX_CONTAINER_SIZE:
         # The keys of a dict are not used as names, since one may be a secret.
         items = value.values() if isinstance(value, dict) else value
-        yield from ((str(place), item) for place, item in enumerate(items))
+        yield from ((str(index), item) for index, item in enumerate(items))
     elif is_local_class(type(value)):
         yield "", type(value)
         yield from getattr(value, "__dict__", {}).items()
@@ -55,6 +61,7 @@ def _members(value: Any) -> Iterator[tuple[str, object]]:
 
 
 def global_names(code: CodeType) -> Iterator[str]:
+    """Yield the global names that a code object reads, including those that its nested functions read."""
     loads = ("LOAD_GLOBAL", "LOAD_NAME")
     yield from (instruction.argval for instruction in dis.get_instructions(code) if instruction.opname in loads)
     for inner in filter(inspect.iscode, code.co_consts):
@@ -68,6 +75,7 @@ def definition_of(function: Any) -> Any:
     return inner if inspect.isfunction(inner) or inspect.isclass(inner) else type(inner)
 
 
-def is_local_class(kind: type) -> bool:
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    return is_local(file) if file else kind.__module__ == "__main__"
+def is_local_class(cls: type) -> bool:
+    """Return whether a class is defined in the user's own code, and not in Python or an installed package."""
+    file = getattr(sys.modules.get(cls.__module__), "__file__", None)
+    return is_local(file) if file else cls.__module__ == "__main__"

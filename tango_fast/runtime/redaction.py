@@ -1,4 +1,4 @@
-"""Makes text that comes from a user's code or a model safe to print and to store."""
+"""Removal of secrets and control characters, so that text from a user's code or a model is safe to print and store."""
 
 import os
 import re
@@ -24,33 +24,30 @@ _SECRET_TEXT = re.compile(
     """
 )
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_SHORTEST_SECRET = 4
-_SHORTEST_UNNAMED_SECRET = 12
-_LONGEST_DESCRIPTION = 500
-
-
-def is_secret_name(name: str) -> bool:
-    return bool(_SECRET_NAME.search(name))
+_MIN_SECRET_LENGTH = 4
+_MIN_UNNAMED_SECRET_LENGTH = 12
+_MAX_MESSAGE_LENGTH = 500
 
 
 def plain_text(text: str) -> str:
-    """Replace the control characters that a terminal would obey."""
+    """Replace the control characters that a terminal would interpret, keeping newlines and tabs."""
     return _CONTROL.sub("\ufffd", text)
 
 
 def redacted(text: str, variables: Mapping[str, object] = {}) -> str:
     """Return the text without control characters, and without anything that may be a secret.
 
-    Any long value from the environment, except a path, may be a key whatever its name is. It is replaced by the
-    variable's name, and so is the value of any of `variables` that is named like a secret.
+    The value of an environment variable or of one of `variables` is replaced by `$NAME` if its name suggests a secret.
+    So is any long value from the environment other than an absolute path, since it may be an API key under any name.
+    Other text that looks like a credential is replaced by `***`.
     """
     names = {
         value: name
         for name, value in os.environ.items()
-        if len(value) >= _SHORTEST_UNNAMED_SECRET and not os.path.isabs(value)
+        if len(value) >= _MIN_UNNAMED_SECRET_LENGTH and not os.path.isabs(value)
     }
     for name, variable in (*os.environ.items(), *variables.items()):
-        if isinstance(variable, str) and len(variable.strip()) >= _SHORTEST_SECRET and is_secret_name(name):
+        if isinstance(variable, str) and len(variable.strip()) >= _MIN_SECRET_LENGTH and _SECRET_NAME.search(name):
             names[variable.strip()] = name
     for value in sorted(names, key=len, reverse=True):
         for spelling in (value, quote(value, safe="", errors="replace"), quote_plus(value, errors="replace")):
@@ -62,29 +59,32 @@ def describe_user_error(error: BaseException) -> str:
     """Return one redacted line with the type and message of an exception from the user's code."""
     variables = _variables_in(frame for frame, _ in traceback.walk_tb(error.__traceback__))
     message = redacted(str(error), variables).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {message[:_LONGEST_DESCRIPTION]}".removesuffix(": ")
+    return f"{type(error).__name__}: {message[:_MAX_MESSAGE_LENGTH]}".removesuffix(": ")
 
 
 def _variables_in(frames: Iterable[FrameType]) -> dict[str, object]:
-    """Return the variables of these frames, with the attributes of `self` and the items of small dicts."""
+    """Return the string variables of these frames, including the attributes of `self` and the items of small dicts."""
     variables: dict[str, object] = {}
     for frame in frames:
-        own = {**frame.f_globals, **getattr(frame.f_locals.get("self"), "__dict__", {}), **frame.f_locals}
-        for table in (*(value for value in own.values() if isinstance(value, dict) and len(value) < 100), own):
+        scope = {**frame.f_globals, **getattr(frame.f_locals.get("self"), "__dict__", {}), **frame.f_locals}
+        for table in (*(value for value in scope.values() if isinstance(value, dict) and len(value) < 100), scope):
             variables |= {str(name): value for name, value in table.items() if isinstance(value, str)}
     variables.pop("key", None)  # A variable of this name nearly always holds the key of a dict.
     return variables
 
 
 def user_traceback(error: BaseException) -> str:
-    """Return the places that an exception passed through, without their source lines, which may hold a key."""
+    """Format the traceback of an exception from the user's code, without source lines, which may hold an API key."""
     frames = traceback.extract_tb(error.__traceback__)
-    places = [f'  File "{frame.filename}", line {frame.lineno}, in {frame.name}' for frame in frames]
-    return "\n".join([*places, describe_user_error(error)])
+    locations = [f'  File "{frame.filename}", line {frame.lineno}, in {frame.name}' for frame in frames]
+    return "\n".join([*locations, describe_user_error(error)])
 
 
 class RedactingWriter(TextIOWrapper):
-    """A stream that redacts the secrets of the function that prints to it, which only its own process knows."""
+    """A text stream that redacts the secrets held in the variables of the function that writes to it.
+
+    It is used inside the process that runs the user's code, because no other process can see those variables.
+    """
 
     def write(self, text: str) -> int:
         super().write(redacted(text, _variables_in([sys._getframe(1)])))
@@ -92,22 +92,25 @@ class RedactingWriter(TextIOWrapper):
 
 
 class OutputRelay:
-    """A pipe whose lines go to stderr as redacted plain text, so that a `print` cannot spoil a command's output."""
+    """A pipe whose lines are redacted and copied to stderr, so that a user's `print` cannot corrupt stdout."""
 
     def __init__(self) -> None:
-        self._reading, self._writing = (os.fdopen(end, mode) for end, mode in zip(os.pipe(), ("rb", "wb"), strict=True))
+        read_end, write_end = os.pipe()
+        self._reader = os.fdopen(read_end, "rb")
+        self._writer = os.fdopen(write_end, "wb")
         self._thread = threading.Thread(target=self._relay, name="grader output", daemon=True)
         self._thread.start()
 
     def descriptor(self) -> int:
-        return self._writing.fileno()
+        """Return the file descriptor to which a child process writes its output."""
+        return self._writer.fileno()
 
     def close(self) -> None:
-        self._writing.close()
+        self._writer.close()
         self._thread.join(1.0)  # A process that the user's code has detached may keep the pipe open.
 
     def _relay(self) -> None:
-        with self._reading:
-            while line := self._reading.readline(2**16):
+        with self._reader:
+            while line := self._reader.readline(2**16):
                 with suppress(OSError, ValueError):  # The terminal may be gone, but the pipe must still be emptied.
                     sys.stderr.write(redacted(line.decode(errors="replace")))

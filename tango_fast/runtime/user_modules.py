@@ -1,4 +1,4 @@
-"""Parses the user's Python files, and finds the local modules that they import, without running any."""
+"""Static analysis of the user's Python files, which finds the local modules that they import without running them."""
 
 import ast
 import sys
@@ -13,28 +13,30 @@ DEFINITIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
 
 class LocalModule(NamedTuple):
+    """A module of the user's own code, with its source as it was when the file was read."""
+
     path: str
     source: bytes
 
 
-Modules = dict[str, LocalModule]  # by name
+Modules = dict[str, LocalModule]  # The keys are the modules' dotted names.
 
 
 def local_modules(names: Iterable[str]) -> Modules:
-    """Return the user's own modules among these names, and those that they import in turn. None is run."""
-    found: Modules = {}
+    """Return the user's own modules among `names`, and recursively those that they import, without running any."""
+    modules: Modules = {}
     pending = list(names)
     while pending:
         for name, path in _module_files(pending.pop()):
-            if name not in found:
-                found[name] = LocalModule(str(path), path.read_bytes())
+            if name not in modules:
+                modules[name] = LocalModule(str(path), path.read_bytes())
                 package = name if path.stem == "__init__" else name.rpartition(".")[0]
-                pending += imported_names(without_main_block(parse(found[name].source)), package)
-    return found
+                pending += imported_names(import_time_statements(parse(modules[name].source)), package)
+    return modules
 
 
 def _module_files(name: str) -> Iterator[tuple[str, Path]]:
-    """Yield the local files that importing a dotted name runs. A `*` in the name stands for any text."""
+    """Yield the module name and path of each local file that importing `name` would run. A `*` is a wildcard."""
     top, *rest = name.split(".")
     with suppress(ImportError, ValueError):  # The module is optional, or was made at run time.
         spec = None if top in _NEVER_LOCAL else find_spec(top)
@@ -50,12 +52,16 @@ def _module_files(name: str) -> Iterator[tuple[str, Path]]:
 
 def is_local(path: str) -> bool:
     """Return whether a file is the user's own, and not part of Python, an installed package or this one."""
-    foreign = (Path(ast.__file__).parent, Path(__file__).parents[1])
+    library_folders = (Path(ast.__file__).parent, Path(__file__).parents[1])
     is_installed = {"site-packages", "dist-packages"} & set(Path(path).parts)
-    return not is_installed and not path.startswith("<frozen") and not any(map(Path(path).is_relative_to, foreign))
+    return not (is_installed or path.startswith("<frozen") or any(map(Path(path).is_relative_to, library_folders)))
 
 
 def imported_names(trees: Iterable[ast.AST], package: str | None) -> Iterator[str]:
+    """Yield the absolute dotted names that the trees import, by statements or by calls such as `import_module`.
+
+    `package` resolves relative imports. `import_module(f"tasks.{name}")` yields the pattern `tasks.*`.
+    """
     for node in (node for tree in trees for node in ast.walk(tree)):
         match node:
             case ast.Import(names=aliases):
@@ -68,12 +74,15 @@ def imported_names(trees: Iterable[ast.AST], package: str | None) -> Iterator[st
                 if ast.unparse(called).endswith(("import_module", "__import__")):
                     yield name
             case ast.Call(func=called, args=[ast.JoinedStr(values=[ast.Constant(value=str(prefix)), *_])]):
-                if ast.unparse(called).endswith("import_module"):  # as in `import_module(f"tasks.{name}")`
+                if ast.unparse(called).endswith("import_module"):
                     yield f"{prefix}*"
 
 
 def parse(source: str | bytes) -> ast.Module:
-    """Return the syntax tree without docstrings. It is empty if the text is not Python, as a notebook's cell may be."""
+    """Return the syntax tree of the source, without docstrings.
+
+    The tree is empty if the source is not valid Python, which can happen with a notebook's cell.
+    """
     try:
         tree = ast.parse(source)
     except SyntaxError:
@@ -84,7 +93,10 @@ def parse(source: str | bytes) -> ast.Module:
     return tree
 
 
-def without_main_block(tree: ast.Module) -> list[ast.stmt]:
-    """Return the statements that have an effect on import, so also without strings that serve as comments."""
+def import_time_statements(tree: ast.Module) -> list[ast.stmt]:
+    """Return the statements that have an effect when the module is imported.
+
+    That leaves out the `if __name__ == "__main__"` block, and bare strings that serve as comments.
+    """
     kept = (node for node in tree.body if not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)))
     return [node for node in kept if not ast.unparse(node).startswith("if __name__ == '__main__':")]
