@@ -19,7 +19,7 @@ import time
 import traceback
 from types import SimpleNamespace
 
-from tango_fast.runtime import processes
+from tango_fast.runtime import processes, signals
 
 _PYTHON = sys.executable
 _server = []  # This holds the socket to this process's fork server, once that has started.
@@ -137,7 +137,7 @@ def _run_server(client):
 
 
 if __name__ == "__main__":
-    signal.pthread_sigmask(signal.SIG_BLOCK, processes.STOPS)
+    signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOPS)
     with processes.fast_imports():
         import tango_fast.commands.startup.launch  # noqa: F401
     install()
