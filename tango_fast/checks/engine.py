@@ -1,4 +1,7 @@
-"""A real engine process against the trainer, on a tiny model: across a sleep and an update, and with drafts."""
+"""Checks of a real engine process against the trainer, on a tiny model.
+
+They cover weight transfer, sleeping and waking, the sampling distribution, and speculative decoding.
+"""
 
 import json
 import math
@@ -36,102 +39,114 @@ from tango_fast.runtime.trace import Trace
 from tango_fast.trainer.policy import Policy
 
 _CACHE_BYTES = 2**28
-_SAMPLES = 64  # as many as get three drafts
-_SOLO_SAMPLES = 2  # which get the longest
+_SAMPLES = 64  # This is the largest batch in which each sequence gets three draft tokens.
+_SOLO_SAMPLES = 2  # These are sampled one at a time, and so get the most draft tokens.
 _LENGTH = 48
-_PROMPT_LENGTH = 200  # fills blocks of the prefix cache
+_PROMPT_LENGTH = 200  # This is long enough to fill blocks of the prefix cache.
 _TEMPERATURE = 0.7
 _COMMON_TOKENS = 4
 
-EVIDENCE_LIMIT = math.log(1e5)  # a sound engine's samples exceed it at most once in 100,000 tests
-_ROUNDING = 0.5  # far more than bf16 moves any one log-prob of these models
+EVIDENCE_LIMIT = math.log(1e5)  # A correct engine's samples exceed this at most once in 100,000 tests.
+_ROUNDING = 0.5  # This is far more than bf16 moves any one log-prob of these models.
 _TILTS = (-1.6, -0.8, -0.4, -0.2, -0.1, 0.1, 0.2, 0.4, 0.8, 1.6)
 
 
-class _Round(NamedTuple):
-    gap: float  # between the engine's log-probs and the trainer's
-    evidence: float  # that its sampler is biased
-    undrafted: float  # passes for each token
-    freed: int
+class _RoundResult(NamedTuple):
+    """The measurements from one round of waking an engine, sampling, and putting it to sleep."""
+
+    gap: float  # This is the mean absolute difference between the engine's log-probs and the trainer's.
+    evidence: float  # This is the result of `evidence_of_bias`.
+    passes_per_token: float  # This is below 1 if draft tokens were accepted.
+    freed_bytes: int
     cache_bytes: int
 
 
 def engine_checks(world: World, kind: EngineKind) -> Iterator[Check]:
+    """Start an engine of this kind, and yield the results of its checks. vLLM on a GPU also tries speculation."""
     gpu = world.compute.device.type == "cuda"
     path = f"{kind}, {'CUDA IPC' if gpu else 'shared memory'}"
     remedy = "try the other engine.kind"
     check = Check("weight transfer", path, math.nan, _gap_limit(world), remedy)
     model = random_model("qwen2", 0, tiny_tokenizer(), head_dim=128)
     try:
-        first, second = _rounds(world, kind, model, np.arange(_PROMPT_LENGTH, dtype=np.int32), {}, lr=0.02)
+        first, second = _run_two_rounds(world, kind, model, np.arange(_PROMPT_LENGTH, dtype=np.int32), {}, lr=0.02)
     except RunError as error:
         yield replace(check, crash=str(error))
         return
     yield replace(check, error=first.gap)
     yield replace(check, name="sleep, update and wake", error=second.gap)
     yield Check("sampling distribution", kind, max(first.evidence, second.evidence), EVIDENCE_LIMIT, remedy)
-    if gpu:  # vLLM holds its whole budget; the torch engine only what these requests need
+    if gpu:  # vLLM allocates its whole budget, and the torch engine only what these requests need.
         held = _CACHE_BYTES if kind == "vllm" else second.cache_bytes
-        yield Check("share of the cache kept while asleep", kind, max(0.0, 1 - second.freed / held), 0.1, remedy)
+        yield Check("share of the cache kept while asleep", kind, max(0.0, 1 - second.freed_bytes / held), 0.1, remedy)
     if gpu and kind == "vllm":
         yield from speculation_checks(world, vllm_options(EngineConfig(speculation=True)))
 
 
 def speculation_checks(world: World, options: Settings) -> Iterator[Check]:
-    """Starts one engine, with these arguments for vLLM."""
+    """Start one vLLM engine with these arguments, and yield the results of checking its speculative decoding."""
     check = partial(Check, path="vllm, suffix drafts", remedy="leave engine.speculation off")
-    model, prompt = guessable_model_and_prompt()
+    model, prompt = predictable_model_and_prompt()
     try:
-        # This update moves log-probs by about 0.5. A larger one could leave nothing to guess, or nothing to chance.
-        rounds = _rounds(world, "vllm", model, prompt, options, lr=0.001)
+        # This update moves log-probs by about 0.5. A larger one could make the text unpredictable, or certain.
+        rounds = _run_two_rounds(world, "vllm", model, prompt, options, lr=0.001)
     except RunError as error:
         yield check("speculation", error=math.nan, limit=0, crash=str(error))
         return
-    for when, round_ in zip(("", " after a sleep"), rounds, strict=True):
-        yield check(f"drafts: log-prob gap{when}", error=round_.gap, limit=_gap_limit(world))
-        yield check(f"drafts: distribution{when}", error=round_.evidence, limit=EVIDENCE_LIMIT)
+    for when, result in zip(("", " after a sleep"), rounds, strict=True):
+        yield check(f"drafts: log-prob gap{when}", error=result.gap, limit=_gap_limit(world))
+        yield check(f"drafts: distribution{when}", error=result.evidence, limit=EVIDENCE_LIMIT)
     # Without an accepted draft the checks above would show nothing.
-    yield check("drafts: tokens not from drafts", error=min(each.undrafted for each in rounds), limit=0.99)
+    yield check("drafts: tokens not from drafts", error=min(result.passes_per_token for result in rounds), limit=0.99)
 
 
 @torch.no_grad()
-def guessable_model_and_prompt() -> tuple[PreTrainedModel, np.ndarray]:
-    """It nearly always draws one of a few tokens, so that drafts are often accepted and often rejected.
+def predictable_model_and_prompt() -> tuple[PreTrainedModel, np.ndarray]:
+    """Return a model and a prompt for which draft tokens are often accepted and often rejected.
 
-    A low temperature would also get drafts accepted, but it magnifies rounding and leaves little to chance.
+    The model nearly always draws one of a few tokens. A low temperature would also get draft tokens accepted, but it
+    magnifies rounding errors and leaves little randomness to test.
     """
     model = random_model("qwen2", 0, tiny_tokenizer(), head_dim=128, tie_word_embeddings=False)
-    model.model.embed_tokens.weight *= 16  # or the constant below would drown the text
-    model.model.embed_tokens.weight[:, 0] = 4  # a constant in every hidden state, which the head uses as a bias
+    model.model.embed_tokens.weight *= 16  # Otherwise the constant below would drown out the text.
+    # This puts a constant in every hidden state, which the head uses as a bias.
+    model.model.embed_tokens.weight[:, 0] = 4
     model.lm_head.weight[:_COMMON_TOKENS, 0] = 0
     model.lm_head.weight[_COMMON_TOKENS:, 0] = -4
     return model, np.random.default_rng(0).integers(_COMMON_TOKENS, size=_PROMPT_LENGTH, dtype=np.int32)
 
 
 def evidence_of_bias(expected: Tensor, tokens: Tensor, reported: Tensor, drafts: Tensor) -> float:
-    """The log of how much likelier the tokens [N] are under biased samplers than under the engine's own log-probs [N].
+    """Return the log-likelihood ratio of the sampled `tokens` [N], biased samplers against the engine's own report.
 
-    Each biased sampler tilts the trainer's log-probs [N, V] towards or away from the likely tokens, or the drafts [N].
-    If the engine draws as it reports, the likelihood ratio has the mean 1, whatever the model and however skewed the
-    distributions. So by Markov's inequality the result exceeds x with a probability of at most exp(-x). Rounding is in
-    the reported log-probs too, and raises no alarm; what they claim beyond rounding is not believed.
+    `reported` [N] holds the engine's log-probs, and `expected` [N, V] the trainer's. Each biased sampler tilts
+    `expected` towards or away from the likely tokens, or the draft tokens `drafts` [N].
+
+    If the engine samples as it reports, the likelihood ratio has mean 1, whatever the model and however skewed the
+    distributions. So by Markov's inequality the result exceeds x with a probability of at most exp(-x). Rounding errors
+    raise no alarm, because they are in the reported log-probs too. A reported log-prob that exceeds the trainer's by
+    more than rounding can explain is capped.
     """
     rows = torch.arange(len(tokens))
     is_draft = drafts[:, None] == torch.arange(expected.shape[1])
     tilted = (expected + tilt * feature for feature in (expected / 2, is_draft) for tilt in _TILTS)
     biased = torch.stack([logits.log_softmax(-1)[rows, tokens].double().sum() for logits in tilted])
-    sound = torch.minimum(reported, expected[rows, tokens] + _ROUNDING).double().sum()
-    return (biased.logsumexp(0) - math.log(len(biased)) - sound).clamp(min=0).item()
+    unbiased = torch.minimum(reported, expected[rows, tokens] + _ROUNDING).double().sum()
+    return (biased.logsumexp(0) - math.log(len(biased)) - unbiased).clamp(min=0).item()
 
 
 def suffix_drafts(prompt: np.ndarray, tokens: np.ndarray) -> np.ndarray:
-    """For each token, what followed the longest and then the latest repeat of the text before it, as vLLM drafts."""
+    """Return the draft token that vLLM's suffix method would propose at each position of `tokens`.
+
+    That is the token which followed the longest earlier match of the preceding text. The latest match wins a tie.
+    """
     text = np.concatenate([prompt, tokens])
-    matched = np.zeros(len(text), np.int64)  # how many tokens before each place equal those before `place`
+    # Entry i counts how many of the tokens just before i equal those just before `position`.
+    match_length = np.zeros(len(text), np.int64)
     drafts = []
-    for place in range(1, len(text)):
-        matched[1:] = np.where(text[:-1] == text[place - 1], matched[:-1] + 1, 0)
-        drafts.append(text[place - 1 - matched[:place][::-1].argmax()])
+    for position in range(1, len(text)):
+        match_length[1:] = np.where(text[:-1] == text[position - 1], match_length[:-1] + 1, 0)
+        drafts.append(text[position - 1 - match_length[:position][::-1].argmax()])
     return np.array(drafts[len(prompt) - 1 :])
 
 
@@ -139,9 +154,10 @@ def _gap_limit(world: World) -> float:
     return 0.05 if world.compute.dtype == torch.bfloat16 else 1e-4
 
 
-def _rounds(
+def _run_two_rounds(
     world: World, kind: EngineKind, model: PreTrainedModel, prompt: np.ndarray, options: Settings, lr: float
-) -> list[_Round]:
+) -> list[_RoundResult]:
+    """Start an engine and a trainer for the model, and run two rounds, so that the second follows a weight update."""
     compute = world.compute
     with tempfile.TemporaryDirectory() as scratch:
         disable_progress_bar()
@@ -152,43 +168,45 @@ def _rounds(
         spec = EngineSpec(
             kind, source, compute.device, compute.dtype, 256, _SAMPLES, _CACHE_BYTES, vllm_options=options
         )
-        log = Path(scratch) / "engine.log"
+        log_file = Path(scratch) / "engine.log"
         with (
             closing(shareable_bucket([policy.model_info], compute)) as bucket,
-            closing(Engine("engine", spec, bucket, log, Trace())) as engine,
+            closing(Engine("engine", spec, bucket, log_file, Trace())) as engine,
         ):
             try:
-                return [_round(engine, policy, prompt, range(first, first + _SAMPLES)) for first in (0, _SAMPLES)]
+                return [_run_round(engine, policy, prompt, range(first, first + _SAMPLES)) for first in (0, _SAMPLES)]
             except RunError:
-                print(log.read_text())  # its folder is about to go
+                print(log_file.read_text())  # The log's folder is about to be deleted.
                 raise
 
 
-def _round(engine: Engine, policy: Policy, prompt: np.ndarray, seeds: range) -> _Round:
+def _run_round(engine: Engine, policy: Policy, prompt: np.ndarray, seeds: range) -> _RoundResult:
+    """Wake the engine, sample once per seed, put it to sleep, then compare with the trainer and update the weights."""
     compute = policy.world.compute
     gpu = compute.device.type == "cuda"
     requests = [Request(prompt, seed, _LENGTH, _TEMPERATURE) for seed in seeds]
     engine.wake(policy.weights(compute.dtype))
-    before = engine.work.passes
+    passes_before = engine.work.passes
     engine.resume(1)
-    # The first go one at a time, so that their passes can be counted.
+    # The first requests go one at a time, so that their passes can be counted.
     completions = [engine.submit(request).result() for request in requests[:_SOLO_SAMPLES]]
-    undrafted = (engine.work.passes - before) / (_SOLO_SAMPLES * _LENGTH)
+    passes_per_token = (engine.work.passes - passes_before) / (_SOLO_SAMPLES * _LENGTH)
     futures = [engine.submit(request) for request in requests[_SOLO_SAMPLES:]]
     completions += [future.result() for future in futures]
-    engine.pause()  # so that its memory stands still
-    awake = torch.cuda.mem_get_info()[0] if gpu else 0
+    engine.pause()  # Its memory use must not change while it is measured.
+    free_while_awake = torch.cuda.mem_get_info()[0] if gpu else 0
     engine.sleep()
-    freed = torch.cuda.mem_get_info()[0] - awake if gpu else 0
-    gap, evidence = _compare_and_learn(policy, prompt, completions)
+    freed_bytes = torch.cuda.mem_get_info()[0] - free_while_awake if gpu else 0
+    gap, evidence = _compare_and_update(policy, prompt, completions)
     cache_bytes = _SAMPLES * 256 * policy.model_info.cache_values * compute.dtype.itemsize
-    return _Round(gap, evidence, undrafted, freed, cache_bytes)
+    return _RoundResult(gap, evidence, passes_per_token, freed_bytes, cache_bytes)
 
 
-def _compare_and_learn(policy: Policy, prompt: np.ndarray, completions: Sequence[Completion]) -> tuple[float, float]:
+def _compare_and_update(policy: Policy, prompt: np.ndarray, completions: Sequence[Completion]) -> tuple[float, float]:
+    """Return the completions' mean log-prob gap and their evidence of bias, and take one optimizer step on them."""
     batch = policy.stage(pack([Group(0, prompt, tuple(map(Response, completions)))]))
-    reported = torch.from_numpy(np.concatenate([each.logprobs for each in completions]))
-    drafts = torch.from_numpy(np.concatenate([suffix_drafts(prompt, each.tokens) for each in completions]))
+    reported = torch.from_numpy(np.concatenate([sample.logprobs for sample in completions]))
+    drafts = torch.from_numpy(np.concatenate([suffix_drafts(prompt, sample.tokens) for sample in completions]))
     logits = policy.forward(batch, lambda hidden, weight, _: hidden.float() @ weight.float().T)
     expected = (logits.cpu() / _TEMPERATURE).log_softmax(-1)
     advantages = torch.ones(len(reported), device=policy.world.compute.device)
@@ -199,60 +217,70 @@ def _compare_and_learn(policy: Policy, prompt: np.ndarray, completions: Sequence
 
 
 def should_try_speculation(config: Config, compute: Compute, engine: EngineKind) -> bool:
-    """Under "auto", drafts are on where their check has passed on this card with these versions."""
+    """Return whether `engine.speculation = "auto"` turns speculative decoding on, and warn if its check fails.
+
+    That requires vLLM on a GPU, and a check that has passed on this GPU model with these library versions.
+    """
     if config.engine.speculation != "auto" or engine != "vllm" or compute.device.type != "cuda":
         return False
-    fault = remembered_fault(config, compute)
-    if fault:
-        warn("sampling without drafts, which is slower: %s", fault)
-    return not fault
+    failure = remembered_fault(config, compute)
+    if failure:
+        warn("sampling without speculative decoding, which is slower: %s", failure)
+    return not failure
 
 
 def remembered_fault(config: Config, compute: Compute) -> str:
     """Return why speculative decoding cannot be trusted on this machine, or "" if it can.
 
-    The first node to come runs the check, and the others wait. Only a finished check's result is remembered, since a
+    The first node to arrive runs the check, and the others wait. Only a finished check's result is cached, since a
     crash or a time-out says nothing about the next run.
     """
-    own = {key: value for key, value in config.engine.vllm.items() if key == "speculative_config"}
-    options = vllm_options(EngineConfig(vllm=own, speculation=True))
-    about = describe_machine(compute.device) | {"tango_fast": VERSION, "dtype": str(compute.dtype), "options": options}
-    del about["cpu"]
-    path = cache_folder() / "drafts" / f"{fingerprint(json.dumps(about))}.json"
+    user_options = {key: value for key, value in config.engine.vllm.items() if key == "speculative_config"}
+    options = vllm_options(EngineConfig(vllm=user_options, speculation=True))
+    setup = describe_machine(compute.device) | {"tango_fast": VERSION, "dtype": str(compute.dtype), "options": options}
+    del setup["cpu"]
+    path = cache_folder() / "drafts" / f"{fingerprint(json.dumps(setup))}.json"
     try:
         with FileLock(path.with_suffix(".lock")):
             if not path.exists():
-                log.info("checking speculation on this card and these versions; this happens once")
-                write_json(path, about | {"fault": _check(config.run, compute, options)})
-            fault = read_json(path)["fault"]
-            return fault and f"{fault}. To check again, remove {path}"
+                log.info("checking speculative decoding on this GPU and these versions; this happens once")
+                write_json(path, setup | {"fault": _check(config.run, compute, options)})
+            failure = read_json(path)["fault"]
+            return failure and f"{failure}. To check again, remove {path}"
     except RunError as error:
-        return f"their check did not finish ({error}), and is repeated at the next start"
+        return f"its check did not finish ({error}), and is repeated at the next start"
     except OSError as error:
-        return f"their check cannot be kept in {path.parent} ({error.strerror}); set XDG_CACHE_HOME to another folder"
+        return f"its result cannot be cached in {path.parent} ({error.strerror}); set XDG_CACHE_HOME to another folder"
 
 
 def start_with_speculation(start: Callable[[Config], Engine], config: Config) -> Engine:
-    """Or without them, since the check's tiny model says nothing of what vLLM supports for this one."""
+    """Start an engine with speculative decoding, or without it if that fails.
+
+    The fallback is needed because the check's tiny model says nothing about what vLLM supports for the real one.
+    """
     engine = start(config.with_overrides({"engine.speculation": True}))
     try:
         engine.wait_until_started()
     except RunError as error:
-        warn("starting again without drafts, since with them %s", error)
+        warn("starting again without speculative decoding, since with it %s", error)
         engine.close()
         return start(config)
     return engine
 
 
 def _check(run: RunConfig, compute: Compute, options: Settings) -> str:
-    """In a process of its own, which leaves nothing on the device and needs no other rank."""
+    """Run the checks of speculative decoding, and return a description of the failures, or "" if there are none.
+
+    They run in a separate process, which leaves nothing on the device and needs no other rank.
+    """
     device = {name: value for name, value in child_environment(compute.device).items() if "VISIBLE_DEVICES" in name}
     timeout = 2 * START_TIMEOUTS * run.timeout  # It starts a rank, and then an engine.
-    call = Call("their check", partial(_failed_checks, run, options), env_without_torchrun() | device, timeout=timeout)
+    call = Call("the check", partial(_list_failures, run, options), env_without_torchrun() | device, timeout=timeout)
     return call_all([call])[0]
 
 
-def _failed_checks(run: RunConfig, options: Settings) -> str:
+def _list_failures(run: RunConfig, options: Settings) -> str:
+    """Run the checks in this process, and return the failed ones as one string. Raise `RunError` if one crashed."""
     with single_process_world(run) as world:
         failed = [check for check in speculation_checks(world, options) if not check.passed]
     if any(check.crash for check in failed):

@@ -20,7 +20,7 @@ from tango_fast.runtime.calls import Call, call_all
 from tango_fast.runtime.devices import Compute
 from tango_fast.runtime.processes import START_TIMEOUTS
 
-_MARK = 3.0
+_PROBE_VALUE = 3.0
 
 
 def require_compiler(compute: Compute, engine: EngineKind) -> None:
@@ -45,31 +45,32 @@ def require_compiler(compute: Compute, engine: EngineKind) -> None:
     )
 
 
-def shareable_bucket(shapes: Sequence[ModelInfo], compute: Compute, timeout: float = RunConfig.timeout) -> Bucket:
+def shareable_bucket(infos: Sequence[ModelInfo], compute: Compute, timeout: float = RunConfig.timeout) -> Bucket:
     """Return a weight buffer that an engine's process can read: on the GPU if CUDA IPC works, and else on the host."""
-    bucket = Bucket(shapes, compute.dtype, compute.device)
-    fault = _ipc_fault(bucket, compute, timeout) if compute.device.type == "cuda" else ""
-    if not fault:
+    bucket = Bucket(infos, compute.dtype, compute.device)
+    failure = _probe_ipc(bucket, compute, timeout) if compute.device.type == "cuda" else ""
+    if not failure:
         return bucket
-    warn("CUDA IPC fails on %s (%s), so weights reach the engines through host memory", socket.gethostname(), fault)
-    return Bucket(shapes, compute.dtype, torch.device("cpu"))
+    warn("CUDA IPC fails on %s (%s), so weights reach the engines through host memory", socket.gethostname(), failure)
+    return Bucket(infos, compute.dtype, torch.device("cpu"))
 
 
-def _ipc_fault(bucket: Bucket, compute: Compute, timeout: float) -> str:
+def _probe_ipc(bucket: Bucket, compute: Compute, timeout: float) -> str:
     """Have a second process read a value from the bucket, as an engine will. Return what went wrong, if anything."""
-    list(bucket.fill([("mark", torch.full((1,), _MARK, device=compute.device))]))
+    list(bucket.fill([("probe", torch.full((1,), _PROBE_VALUE, device=compute.device))]))
     handle = None
-    fault = ""
+    failure = ""
     try:
         handle = bucket.handle()
     except RuntimeError as error:
-        fault = first_line(error)
+        failure = first_line(error)
     env = child_environment(compute.device)
-    call = Call("the check of CUDA IPC", partial(_read_mark, handle), env, timeout=START_TIMEOUTS * timeout)
-    return call_all([call])[0] or fault
+    call = Call("the check of CUDA IPC", partial(_read_probe, handle), env, timeout=START_TIMEOUTS * timeout)
+    return call_all([call])[0] or failure
 
 
-def _read_mark(handle: BucketHandle | None) -> str:
+def _read_probe(handle: BucketHandle | None) -> str:
+    """Read the probe value in a second process. Return what went wrong, or "" if nothing did or there is no handle."""
     try:
         torch.zeros(1, device="cuda:0")
     except RuntimeError as error:
@@ -78,6 +79,6 @@ def _read_mark(handle: BucketHandle | None) -> str:
             "one: if `nvidia-smi` shows an exclusive compute mode, have it set with `nvidia-smi -c DEFAULT`"
         ) from None
     try:
-        return "" if not handle or handle.open()[0].item() == _MARK else "another process reads other values"
+        return "" if not handle or handle.open()[0].item() == _PROBE_VALUE else "another process reads other values"
     except RuntimeError as error:
         return first_line(error)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from tango_fast.engines.compile_cache import CompileCache
-from tango_fast.engines.server import Decoded, serve
+from tango_fast.engines.server import DecodeReport, serve
 from tango_fast.engines.spec import EngineSpec
 from tango_fast.engines.weight_sync import Bucket
 from tango_fast.errors import RunError, TransientError
@@ -29,8 +29,8 @@ from tango_fast.runtime.trace import Trace
 _NOT_INHERITED = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "TRITON_INTERPRET")
 _CHILD_SETTINGS = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # a forked worker would keep the child's socket open
-    "TORCHINDUCTOR_COMPILE_THREADS": "1",  # vLLM sets this too, but only after inductor has read it
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # A forked worker would keep the child's socket open.
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",  # vLLM sets this too, but only after inductor has read it.
     "VLLM_USE_FLASHINFER_SAMPLER": "0",  # Seeded requests never use it, and it would download or compile kernels.
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
@@ -41,17 +41,22 @@ _CHILD_SETTINGS = {
 
 
 def child_environment(device: torch.device, count: int = 1) -> dict[str, str]:
+    """Return the environment variables for an engine process that sees only `count` GPUs, starting at `device`."""
     env = {name: value for name, value in env_without_torchrun().items() if name not in _NOT_INHERITED}
     if device.type == "cuda":
         visible = env.get("CUDA_VISIBLE_DEVICES")
-        own = range(device.index, device.index + count)
-        env["CUDA_VISIBLE_DEVICES"] = ",".join(visible.split(",")[n] if visible else str(n) for n in own)
+        indices = range(device.index, device.index + count)
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(visible.split(",")[n] if visible else str(n) for n in indices)
         env["TRITON_CACHE_DIR"] = f"{env.get('TRITON_CACHE_DIR', node_folder() / 'triton')}/engine-{device.index}"
     return env | _CHILD_SETTINGS
 
 
 class Engine:
-    """Starts asleep. Requests may be submitted at any time; they wait while it is asleep or paused."""
+    """The client of one inference engine, which runs in a child process.
+
+    The engine starts asleep, which means that it holds no weights and no cache. Requests may be submitted at any time,
+    and wait while it is asleep or paused.
+    """
 
     def __init__(self, name: str, spec: EngineSpec, bucket: Bucket | None, log: Path, trace: Trace) -> None:
         self._name = name
@@ -61,11 +66,12 @@ class Engine:
         self._trace = trace
         self._shapes = ModelInfo(spec.source.config).parameters
         handle = bucket.handle() if bucket else None
-        threads = {"OMP_NUM_THREADS": str(spec.threads)} if spec.device.type == "cpu" else {}  # on a GPU, vLLM chooses
+        # On a GPU, vLLM chooses the number of threads.
+        threads = {"OMP_NUM_THREADS": str(spec.threads)} if spec.device.type == "cpu" else {}
         env = child_environment(spec.device, spec.devices) | threads
-        self._compiled = CompileCache() if spec.kind == "vllm" else None
-        if self._compiled:
-            env["VLLM_CACHE_ROOT"] = str(self._compiled.folder)
+        self._compile_cache = CompileCache() if spec.kind == "vllm" else None
+        if self._compile_cache:
+            env["VLLM_CACHE_ROOT"] = str(self._compile_cache.folder)
         self._worker = Worker(
             serve,
             replace(spec, device=torch.device(spec.device.type)),
@@ -75,26 +81,28 @@ class Engine:
             fds=(handle.descriptor,) if handle and handle.descriptor is not None else (),
             has_workers=spec.devices > 1,
         )
-        self.work = EngineWork()  # since it started
+        self.work = EngineWork()  # This is the total since the engine started.
         self._keys = itertools.count()
         self._futures: dict[int, Future[Completion]] = {}
         self._replies: SimpleQueue[None] = SimpleQueue()
         self.failure: RunError | None = None
-        # Once this is set, a failure is only told to it, and calls do nothing. So ranks stay in step, and can save.
+        # If this callback is set, a failure calls it instead of raising, and later commands do nothing. That keeps the
+        # ranks in step, so that they can save a checkpoint.
         self.on_failure: Callable[[], None] | None = None
-        self._sending = threading.Lock()
+        self._send_lock = threading.Lock()
         self._started = False
         self._running = False
-        self._calling = True  # whether an answer is due
-        self._reader = threading.Thread(target=self._read, name=f"{name} reader", daemon=True)
+        self._awaiting_reply = True  # The first reply says that the engine has started.
+        self._reader = threading.Thread(target=self._read_messages, name=f"{name} reader", daemon=True)
         self._reader.start()
 
     def wait_until_started(self) -> None:
+        """Block until the engine has started, and then share what vLLM compiled with later engines."""
         if not self._started:
             self._await_reply()
             self._started = True
-            if self._compiled:
-                self._compiled.share()
+            if self._compile_cache:
+                self._compile_cache.share()
 
     def submit(self, request: Request) -> Future[Completion]:
         future = Future[Completion]()
@@ -102,39 +110,47 @@ class Engine:
         return future
 
     def submit_all(self, futures: Mapping[Request, Future[Completion]]) -> None:
-        """They reach the engine together."""
+        """Send the requests to the engine in one message. Each future will receive its request's completion."""
         requests = [(next(self._keys), request) for request in futures]
         self._futures.update((key, futures[request]) for key, request in requests)
         self._send("submit", requests)
 
     def wake(self, weights: Iterable[tuple[str, Tensor]], version: int = 0) -> None:
-        """Load all the weights, with empty caches. It then stays paused until `resume`."""
+        """Load all the weights and start with empty caches. The engine then stays paused until `resume`.
+
+        Every completion that is sampled from these weights is stamped with `version`.
+        """
         assert self._bucket
         self._call("start_load")
-        for slots in self._bucket.fill(self._checked(weights)):
+        for slots in self._bucket.fill(self._validate_weights(weights)):
             self._call("load", slots)
         self._call("finish_load", version)
 
     def resume(self, threads: int) -> None:
+        """Start or continue decoding. `threads` matters only on a CPU."""
         self._running = True
         self._send("resume", threads)
 
     def pause(self) -> None:
-        """On return the engine neither computes nor allocates."""
+        """Stop decoding. Once this returns, the engine neither computes nor allocates."""
         self._call("pause")
 
     def sleep(self) -> None:
+        """Free the engine's weights and caches. No request may be in the middle of decoding."""
         self._call("sleep")
 
     def close(self) -> None:
         self._worker.kill()
         self._reader.join()
         self._worker.connection.close()
-        if self._compiled:
-            self._compiled.close()
+        if self._compile_cache:
+            self._compile_cache.close()
 
-    def _checked(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-        """vLLM accepts an update that leaves a weight out, and would then sample from garbage."""
+    def _validate_weights(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        """Yield the weights, and raise unless each of the model's parameters comes once, with the right shape.
+
+        vLLM accepts an update that leaves a weight out, and would then sample from garbage.
+        """
         missing = dict(self._shapes)
         for name, tensor in weights:
             if missing.pop(name, None) != tensor.shape:
@@ -144,16 +160,17 @@ class Engine:
             raise RunError(f"the {self._name} was not sent {', '.join(missing)}")
 
     def _call(self, *command: object) -> None:
+        """Send a command, and wait until the engine has carried it out."""
         self.wait_until_started()
         self._running = False
-        self._calling = True
+        self._awaiting_reply = True
         self._send(*command)
         self._await_reply()
 
     def _send(self, *command: object) -> None:
         if self.failure and not self.on_failure:
             raise self.failure
-        with self._sending, contextlib.suppress(OSError):  # the reader reports a dead child, with its cause
+        with self._send_lock, contextlib.suppress(OSError):  # The reader thread reports a dead child, with the cause.
             self._worker.connection.send(command)
 
     def _await_reply(self) -> None:
@@ -163,42 +180,44 @@ class Engine:
             raise self.failure
 
     def _receive(self) -> object:
-        silent = 0
-        stopped = 0
+        """Return the engine's next message. Raise `TimeoutError` if it hangs, or if a signal has stopped it."""
+        silent_seconds = 0
+        stopped_seconds = 0
         while not self._worker.connection.poll(1):
-            silent = silent + 1 if self._calling or (self._running and self._futures) else 0
-            stopped = stopped + 1 if is_stopped(self._worker.process.pid) else 0
-            if stopped > STOPPED_SECONDS:
+            silent_seconds = silent_seconds + 1 if self._awaiting_reply or (self._running and self._futures) else 0
+            stopped_seconds = stopped_seconds + 1 if is_stopped(self._worker.process.pid) else 0
+            if stopped_seconds > STOPPED_SECONDS:
                 raise TimeoutError(f"hung: a signal had stopped it for {STOPPED_SECONDS:.0f} s, so it was killed")
-            if silent > self._spec.timeout * (1 if self._started else START_TIMEOUTS):
+            if silent_seconds > self._spec.timeout * (1 if self._started else START_TIMEOUTS):
                 remedy = "if it is only slow, raise run.timeout"
-                raise TimeoutError(f"hung: it was silent for {silent} s, so it was killed ({remedy})")
-            if silent:  # The limit above applies, so the other ranks must not take this wait for a hang.
+                raise TimeoutError(f"hung: it was silent for {silent_seconds} s, so it was killed ({remedy})")
+            if silent_seconds:  # The limit above covers this wait, so other ranks must not take it for a hang.
                 note_progress()
         note_progress()
         return self._worker.connection.recv()
 
-    def _read(self) -> None:
-        kind: type[RunError] = TransientError
+    def _read_messages(self) -> None:
+        """Deliver completions and replies until the engine ends, then report why it did. This runs on a thread."""
+        error_type: type[RunError] = TransientError
         try:
             while not isinstance(message := self._receive(), str):
-                if isinstance(message, Decoded):
+                if isinstance(message, DecodeReport):
                     self._trace.record(self._name, "decode", message.start, message.end)
                     self.work += message.work
                     for key, completion in message.completions:
                         self._futures.pop(key).set_result(completion)
                 else:
-                    self._calling = False
+                    self._awaiting_reply = False
                     self._replies.put(None)
             cause = f"failed with {message}"
             if not self._started:  # vLLM refuses the model or its arguments, and would do so again.
-                kind = RunError
+                error_type = RunError
         except TimeoutError as error:
             self._worker.kill()
             cause = str(error)
         except (EOFError, OSError):
             cause = self._worker.ending()
-        self.failure = kind(f"the {self._name} {cause}; see {self._log} from {socket.gethostname()}")
+        self.failure = error_type(f"the {self._name} {cause}; see {self._log} from {socket.gethostname()}")
         self._replies.put(None)
         if self.on_failure:
             self.on_failure()

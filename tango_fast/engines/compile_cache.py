@@ -1,9 +1,9 @@
 """vLLM's compile cache, shared by every host and container that sees the same folder.
 
 vLLM writes parts of it in place, so engines that start together would read each other's half-written files. Each engine
-therefore gets a folder of its own on the node's disk, with links to the shared files that stand alone. vLLM replaces a
-stale one by a rename, which replaces the link. What it adds is shared by a rename too, so no lock is needed, and a
-writer that is killed leaves nothing that will be read.
+therefore gets a private folder on the node's disk, with links to the shared files that are self-contained. vLLM
+replaces a stale file by a rename, which replaces only the link. New files are shared by a rename too, so no lock is
+needed, and a writer that is killed leaves nothing that will be read.
 """
 
 import os
@@ -17,12 +17,15 @@ from tango_fast.errors import warn
 from tango_fast.runtime.files import node_folder, publish
 
 _STANDALONE = (
-    "torch_compile_cache/torch_aot_compile/*/rank_*/model",  # under vLLM's hash of the model, settings, GPU and torch
-    "modelinfos/*.json",  # without which it starts another process to inspect the model's class
+    # The first wildcard is vLLM's hash of the model, the settings, the GPU and the torch version.
+    "torch_compile_cache/torch_aot_compile/*/rank_*/model",
+    "modelinfos/*.json",  # Without these, vLLM starts another process to inspect the model's class.
 )
 
 
 class CompileCache:
+    """One engine's private cache folder, which starts with links to the files in the shared cache."""
+
     def __init__(self) -> None:
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "vllm"
         self._shared = Path(os.environ.get("VLLM_CACHE_ROOT") or default).expanduser().absolute()
@@ -33,11 +36,11 @@ class CompileCache:
             link.symlink_to(file)
 
     def share(self) -> None:
-        """Call it once the engine has started, and so has finished compiling."""
+        """Copy new files to the shared cache. Call this once the engine has started, and so has finished compiling."""
         try:
             for file in _standalone_files(self.folder):
                 if not file.is_symlink():
-                    _copy_whole(file, self._shared / file.relative_to(self.folder))
+                    _copy_atomically(file, self._shared / file.relative_to(self.folder))
         except OSError as error:
             warn("the next start will compile again (%s): set VLLM_CACHE_ROOT to a writable folder", error)
 
@@ -50,9 +53,10 @@ def _standalone_files(root: Path) -> Iterator[Path]:
         yield from root.glob(pattern)
 
 
-def _copy_whole(file: Path, target: Path) -> None:
+def _copy_atomically(file: Path, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f"{uuid.uuid4().hex}.partial")  # containers share process ids and host names
+    # Containers can have the same process id and host name, so the name is random.
+    partial = target.with_name(f"{uuid.uuid4().hex}.partial")
     try:
         shutil.copyfile(file, partial)
         publish(partial, target)

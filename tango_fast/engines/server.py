@@ -1,4 +1,4 @@
-"""The engine process: obeys commands, and decodes between them."""
+"""The engine process, which executes its parent's commands and decodes between them."""
 
 import time
 from collections.abc import Sequence
@@ -17,8 +17,8 @@ from tango_fast.runtime.devices import synchronize
 from tango_fast.runtime.processes import write_output_to
 
 
-class Decoded(NamedTuple):
-    """The requests that finished, and the stretch of decoding that ended with them."""
+class DecodeReport(NamedTuple):
+    """The requests that finished since the last report, with the time span and the work of that decoding."""
 
     completions: list[tuple[int, Completion]]
     start: float
@@ -27,19 +27,22 @@ class Decoded(NamedTuple):
 
 
 class _Server:
-    """Its public methods are the commands. All but `submit` and `resume` are answered with None when done."""
+    """The command loop around an engine backend.
+
+    Its public methods are the commands. All but `submit` and `resume` are answered with None when they are done.
+    """
 
     def __init__(self, spec: EngineSpec, bucket: BucketHandle | None) -> None:
         self._device = spec.device
         self._buffer = bucket.open() if bucket else torch.empty(0)
-        self._sampler = _build(spec)
-        self._held: list[tuple[int, Request]] = []
+        self._backend = _make_backend(spec)
+        self._pending: list[tuple[int, Request]] = []  # The backend has not received these yet.
         self._running = False
         self._unfinished = 0
         self._version = 0
 
     def submit(self, requests: Sequence[tuple[int, Request]]) -> None:
-        self._held += requests
+        self._pending += requests
         self._unfinished += len(requests)
 
     def pause(self) -> None:
@@ -51,22 +54,23 @@ class _Server:
         self._running = True
 
     def sleep(self) -> None:
-        if self._unfinished > len(self._held):
-            raise RuntimeError("told to sleep while decoding, which would lose the requests")
+        if self._unfinished > len(self._pending):
+            raise RuntimeError("the engine cannot sleep while it is decoding, because it would lose the requests")
         self._running = False
-        self._sampler.sleep()
+        self._backend.sleep()
 
     def start_load(self) -> None:
-        self._sampler.start_load()
+        self._backend.start_load()
 
     def load(self, slots: Sequence[Slot]) -> None:
-        self._sampler.load((slot.name, slot.view(self._buffer)) for slot in slots)
+        self._backend.load((slot.name, slot.view(self._buffer)) for slot in slots)
 
     def finish_load(self, version: int) -> None:
-        self._sampler.finish_load()
+        self._backend.finish_load()
         self._version = version
 
     def _serve(self, parent: Connection) -> None:
+        """Execute commands forever, and run decoding steps whenever there are requests and no command is waiting."""
         start = None
         work = EngineWork()
         while True:
@@ -77,26 +81,26 @@ class _Server:
                     synchronize(self._device)
                     parent.send(None)
                     start = None
-            for key, request in sorted(self._held, key=lambda held: _order(held[1])):
-                self._sampler.add(key, request)
-            self._held.clear()
+            for key, request in sorted(self._pending, key=lambda item: _admission_order(item[1])):
+                self._backend.add(key, request)
+            self._pending.clear()
             start = start or time.time()
-            finished, drafted, accepted = self._sampler.step()
+            finished, drafted, accepted = self._backend.step()
             work += EngineWork(1, drafted, accepted)
-            if finished or time.time() > start + 0.5:  # so that silence means a hang
+            if finished or time.time() > start + 0.5:  # Reporting regularly lets the client take silence for a hang.
                 self._unfinished -= len(finished)
                 stamped = [(key, replace(completion, version=self._version)) for key, completion in finished]
-                parent.send(Decoded(stamped, start, time.time(), work))
+                parent.send(DecodeReport(stamped, start, time.time(), work))
                 start = None
                 work = EngineWork()
 
 
-def _order(request: Request) -> tuple[int, bytes, int]:
-    """Keeps equal prompts together, and does not depend on who submitted first."""
+def _admission_order(request: Request) -> tuple[int, bytes, int]:
+    """Return a sort key that keeps equal prompts together, and does not depend on the order of submission."""
     return request.priority, request.prompt.tobytes(), request.seed
 
 
-def _build(spec: EngineSpec) -> EngineBackend:
+def _make_backend(spec: EngineSpec) -> EngineBackend:
     if spec.kind == "vllm":
         from tango_fast.engines.vllm_engine import VllmEngine
 
@@ -107,6 +111,7 @@ def _build(spec: EngineSpec) -> EngineBackend:
 
 
 def serve(parent: Connection, spec: EngineSpec, bucket: BucketHandle | None, log: Path) -> None:
+    """Run an engine in this process, with its output in `log`. An error is sent to the parent as a string."""
     write_output_to(log)
     try:
         server = _Server(spec, bucket)

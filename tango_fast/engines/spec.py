@@ -1,4 +1,4 @@
-"""What an engine is told at its start, and what each kind of engine must do."""
+"""The settings that an engine starts with, and the interface that each kind of engine implements."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,25 +15,29 @@ from tango_fast.records import Completion, Request
 from tango_fast.runtime.devices import Compute
 
 EngineKind = Literal["vllm", "torch"]
-PREFILL_TOKENS = 8192  # in one step of an engine; it bounds the step's memory and time
+PREFILL_TOKENS = 8192  # One engine step prefills about this many tokens at most, which bounds its memory and time.
 
-
-# From this many live sequences to that many: tokens drafted. They are nearly free while a pass has under about 250.
+# Each entry is (fewest live sequences, most live sequences, draft tokens per sequence) for speculative decoding.
+# Draft tokens are nearly free while a forward pass has fewer than about 250 tokens.
 DRAFTS = ((1, 16, 15), (17, 32, 7), (33, 64, 3), (65, 128, 1), (129, 2**16, 0))
-# How often the draft at each place is accepted: a little less than in benchmarks/drafts.py's replay of real solutions.
+# These are the acceptance rates of the first draft token, the second, and so on. They are a little lower than those
+# that benchmarks/drafts.py measures by replaying real solutions.
 ACCEPTANCE = (0.37, 0.17, 0.09, 0.05, 0.035, 0.025, 0.02, *[0.005] * 8)
 
-_TOKEN_GRAPH_SIZES = {"cudagraph_capture_sizes", "max_cudagraph_capture_size"}  # vLLM refuses these beside ours
+# vLLM refuses these options together with `max_decode_cudagraph_capture_requests`.
+_TOKEN_GRAPH_SIZES = {"cudagraph_capture_sizes", "max_cudagraph_capture_size"}
 
 
 def longest_draft(settings: EngineConfig) -> int:
+    """Return the most draft tokens that speculative decoding proposes for one sequence in one pass."""
     return settings.vllm.get("speculative_config", {}).get("num_speculative_tokens", len(ACCEPTANCE))
 
 
 def vllm_options(settings: EngineConfig) -> dict[str, Any]:
+    """Return the user's vLLM arguments, with those added that `engine.fp8` and `engine.speculation` imply."""
     options = dict(settings.vllm)
     if settings.fp8:
-        options["quantization"] = "fp8_per_tensor"  # quantised as it loads
+        options["quantization"] = "fp8_per_tensor"  # vLLM quantises the weights as it loads them.
     if settings.speculation is True:
         options["speculative_config"] = {
             "method": "suffix",
@@ -44,7 +48,10 @@ def vllm_options(settings: EngineConfig) -> dict[str, Any]:
 
 
 def with_decoding_graphs(options: Mapping[str, Any], max_sequences: int) -> dict[str, Any]:
-    """Has vLLM capture a CUDA graph for every decoding pass, drafts included. Its own default ends at 512 tokens."""
+    """Return the options, extended so that vLLM captures a CUDA graph for every decoding pass, draft tokens included.
+
+    vLLM's default ends at 512 tokens. Capture sizes that the user has set take precedence.
+    """
     compilation = options.get("compilation_config", {})
     if isinstance(compilation, int):
         compilation = {"mode": compilation}
@@ -55,23 +62,27 @@ def with_decoding_graphs(options: Mapping[str, Any], max_sequences: int) -> dict
 
 @dataclass(frozen=True)
 class EngineSpec:
+    """Everything that an engine process needs in order to start."""
+
     kind: EngineKind
     source: ModelSource
     device: torch.device
     dtype: torch.dtype
-    max_length: int  # prompt and response together
+    max_length: int  # This limits the prompt and the response together.
     max_sequences: int
     cache_bytes: int
-    threads: int = 1  # on a CPU, vLLM keeps the number that it starts with
-    timeout: float = 300.0  # seconds of silence while it has work; three times as many at its start
+    threads: int = 1  # On a CPU, vLLM keeps the number of threads that it starts with.
+    # A busy engine may be silent for this many seconds, and for three times as long while it starts.
+    timeout: float = 300.0
     vllm_options: Mapping[str, Any] = field(default_factory=dict)
-    from_files: bool = False  # it reads the model's own weights and never sleeps
-    devices: int = 1  # such an engine may be split over this many, from `device` on
+    from_files: bool = False  # If true, the engine reads its weights from the model's files and never sleeps.
+    devices: int = 1  # An engine with `from_files` may be sharded over this many GPUs, starting at `device`.
 
     @staticmethod
     def of(
         config: Config, role: Role, kind: EngineKind, source: ModelSource, compute: Compute, plan: RolePlan
     ) -> "EngineSpec":
+        """Return the spec for a role's engine, with the sizes that the memory plan chose."""
         sizes = config.roles[role].max_length, plan.live_requests, int(plan.cache_gib * 2**30)
         options = vllm_options(config.engine)
         return EngineSpec(
@@ -79,44 +90,52 @@ class EngineSpec:
         )
 
 
-class Pass(NamedTuple):
-    """What one pass through the model gave."""
+class StepResult(NamedTuple):
+    """The requests that finished in one forward pass, and how many draft tokens were proposed and accepted."""
 
     finished: list[tuple[int, Completion]]
-    drafted: int = 0  # tokens
+    drafted: int = 0
     accepted: int = 0
 
 
 class EngineBackend(Protocol):
-    """Starts asleep, unless `from_files`. Waking is `start_load`, `load` for every weight, then `finish_load`."""
+    """The interface of a sampler inside an engine process.
+
+    It starts asleep, unless its spec has `from_files`. To wake it, call `start_load`, then `load` until every weight
+    has been passed, and then `finish_load`.
+    """
 
     def add(self, key: int, request: Request) -> None: ...
 
-    def step(self) -> Pass: ...
+    def step(self) -> StepResult: ...
 
     def sleep(self) -> None:
-        """Give up the weights and all caches. No request may be unfinished."""
+        """Free the weights and all caches. No request may be unfinished."""
 
     def start_load(self) -> None: ...
 
     def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        """The tensors are overwritten as soon as this returns."""
+        """Copy in these weights. The caller overwrites the tensors as soon as this returns."""
 
     def finish_load(self) -> None: ...
 
 
 class StopTexts:
-    """Ends a sample at a piece of text. vLLM's own stop strings would turn every token and log-prob into text."""
+    """A detector of stop strings. With vLLM's own, every token and log-prob would be detokenized."""
 
     def __init__(self, source: ModelSource) -> None:
         self._source = source
-        self._pieces: dict[int, str] = {}
+        self._token_texts: dict[int, str] = {}
 
     def cut(self, stop: str, tokens: Sequence[int], seen: int) -> int | None:
-        """The length at which a token after the first `seen` completes the text. Most need no decoding."""
+        """Return the length at which `tokens` completes the `stop` string, or None if it does not.
+
+        Only tokens after the first `seen` are tried, and the text is decoded only where such a token contains the
+        string's last character.
+        """
         if stop:
             for length in range(seen + 1, len(tokens) + 1):
-                if stop[-1] in self._piece(tokens[length - 1]):
+                if stop[-1] in self._token_text(tokens[length - 1]):
                     tail = list(tokens[max(0, length - 1 - len(stop)) : length])
                     if stop in self._tokenizer.decode(tail, skip_special_tokens=False):
                         return length
@@ -126,7 +145,7 @@ class StopTexts:
     def _tokenizer(self) -> Any:
         return self._source.tokenizer().backend_tokenizer
 
-    def _piece(self, token: int) -> str:
-        if token not in self._pieces:
-            self._pieces[token] = self._tokenizer.decode([token], skip_special_tokens=False)
-        return self._pieces[token]
+    def _token_text(self, token: int) -> str:
+        if token not in self._token_texts:
+            self._token_texts[token] = self._tokenizer.decode([token], skip_special_tokens=False)
+        return self._token_texts[token]

@@ -1,4 +1,4 @@
-"""The one buffer through which a rank's weights reach its engines: CUDA IPC, or shared memory."""
+"""The buffer through which a rank's weights reach its engines, by CUDA IPC or shared memory."""
 
 import math
 import mmap
@@ -15,12 +15,14 @@ from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 from tango_fast.model.info import ModelInfo
 from tango_fast.runtime.devices import allocator_settings, synchronize
 
-_TARGET_VALUES = 1 << 26  # large enough that the round trips to the child do not count
+_TARGET_VALUES = 1 << 26  # A buffer of this many elements makes the round trips to the child negligible.
 _ALIGNMENT = 64
-_DEVICE_ARGUMENT = 6  # of rebuild_cuda_tensor
+_DEVICE_ARGUMENT = 6  # This is the position of the device among `rebuild_cuda_tensor`'s arguments.
 
 
 class Slot(NamedTuple):
+    """The place of one weight in the buffer."""
+
     name: str
     shape: tuple[int, ...]
     start: int
@@ -31,43 +33,51 @@ class Slot(NamedTuple):
 
 @dataclass(frozen=True)
 class BucketHandle:
+    """A picklable reference to a `Bucket`: a file descriptor for host memory, or the arguments for CUDA IPC."""
+
     dtype: torch.dtype
     descriptor: int | None = None
     ipc: tuple[Any, ...] = ()
 
     def open(self) -> Tensor:
+        """Map the buffer into this process."""
         if self.descriptor is not None:
             return torch.frombuffer(mmap.mmap(self.descriptor, 0), dtype=self.dtype)
         arguments = list(self.ipc)
-        arguments[_DEVICE_ARGUMENT] = 0  # the child sees only its rank's GPU
+        arguments[_DEVICE_ARGUMENT] = 0  # The child sees only its rank's GPU.
         return rebuild_cuda_tensor(*arguments)
 
 
 class Bucket:
-    def __init__(self, shapes: Sequence[ModelInfo], dtype: torch.dtype, device: torch.device) -> None:
+    """A reusable buffer that a rank fills with weights, and that its engine processes read."""
+
+    def __init__(self, model_infos: Sequence[ModelInfo], dtype: torch.dtype, device: torch.device) -> None:
         """Allocate a buffer that can hold the largest weight of these models.
 
         On a CPU `device` it is shared host memory, which an engine on a GPU can read too.
         """
-        sizes = [_padded(math.prod(size)) for shape in shapes for size in shape.parameters.values()]
+        sizes = [_align(math.prod(shape)) for info in model_infos for shape in info.parameters.values()]
         length = max(*sizes, min(sum(sizes), _TARGET_VALUES))
         self._descriptor: int | None = None
         if device.type == "cuda":
-            self._buffer = _exportable(length, dtype, device)
-        else:  # not a file in /dev/shm, which containers often cap at 64 MB
-            with tempfile.TemporaryFile() as nameless:
-                self._descriptor = os.dup(nameless.fileno())
+            self._buffer = _allocate_for_ipc(length, dtype, device)
+        else:  # This avoids /dev/shm, which containers often cap at 64 MB.
+            with tempfile.TemporaryFile() as file:
+                self._descriptor = os.dup(file.fileno())
             os.ftruncate(self._descriptor, length * dtype.itemsize)
             self._buffer = BucketHandle(dtype, self._descriptor).open()
 
     def handle(self) -> BucketHandle:
-        """For one child, which must inherit the descriptor if there is one."""
+        """Return a handle for one child process, which must inherit the file descriptor if there is one."""
         if self._descriptor is None:
             return BucketHandle(self._buffer.dtype, ipc=reduce_tensor(self._buffer)[1])
         return BucketHandle(self._buffer.dtype, self._descriptor)
 
     def fill(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[list[Slot]]:
-        """Yields each time the buffer is full. The child must have read it before the next is asked for."""
+        """Copy the weights into the buffer, and yield their slots each time it is full, and at the end.
+
+        The child must have read the buffer before the iterator is advanced.
+        """
         slots: list[Slot] = []
         used = 0
         for name, tensor in weights:
@@ -78,7 +88,7 @@ class Bucket:
                 used = 0
             slots.append(Slot(name, tuple(tensor.shape), used))
             slots[-1].view(self._buffer).copy_(tensor)
-            used += _padded(tensor.numel())
+            used += _align(tensor.numel())
         synchronize(self._buffer.device)
         yield slots
 
@@ -87,12 +97,15 @@ class Bucket:
             os.close(self._descriptor)
 
 
-def _padded(values: int) -> int:
+def _align(values: int) -> int:
     return math.ceil(values / _ALIGNMENT) * _ALIGNMENT
 
 
-def _exportable(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Memory in an expandable segment has no classic IPC handle, so those are turned off for a moment."""
+def _allocate_for_ipc(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Allocate a GPU tensor that can be shared by CUDA IPC.
+
+    Memory in an expandable segment has no classic IPC handle, so those segments are turned off for this allocation.
+    """
     settings = allocator_settings()
     if "expandable_segments:True" not in settings.replace(" ", ""):
         return torch.empty(length, dtype=dtype, device=device)

@@ -1,4 +1,4 @@
-"""LoRA on every linear projection in a Decoder's layers, with peft's names. Stacked experts stay as they are."""
+"""LoRA on every linear projection in a `Decoder`'s layers, with peft's names. Stacked experts are not adapted."""
 
 import math
 import zlib
@@ -15,14 +15,14 @@ from tango_fast.model.decoder import SCORE_HEAD, Decoder
 from tango_fast.model.info import ModelInfo
 from tango_fast.runtime.devices import upload
 
-_DROPPED = 2**16  # fp32 values from one bf16 value to the next
+_BF16_SPACING = 2**16  # This many fp32 values lie between one bf16 value and the next.
 
 
 class _AdaptedMatmul(torch.autograd.Function):
-    """x Wᵀ + scale · (x Aᵀ) Bᵀ, for a frozen W.
+    """The product x Wᵀ + scale · (x Aᵀ) Bᵀ for a frozen W, where A is `down` and B is `up`.
 
-    The adapters' product is the start of the large matmul's fp32 sum, forward and backward. Added to its result, it
-    would cost more passes over memory, and in bf16 most of it would be rounded away.
+    In both passes, the adapters' product initialises the large matmul's fp32 accumulator. Adding it to the result
+    instead would cost more passes over memory, and in bf16 most of it would be rounded away.
     """
 
     @staticmethod
@@ -48,18 +48,23 @@ def _adapted_linear(layer: Any, x: Tensor) -> Tensor:
         )
     else:
         out = rows @ layer.weight.T
-    if layer.bias is not None:  # last, since the adapters' small product would be lost beside it
+    # The bias comes last, because the adapters' small product would be rounded away beside it.
+    if layer.bias is not None:
         out = out.add_(layer.bias)
     return out.unflatten(0, x.shape[:-1])
 
 
 def targets(decoder: Decoder) -> list[str]:
+    """Return the names of the modules that LoRA adapts, which are all linear projections in the decoder's layers."""
     layers = decoder.layers.named_modules(prefix=decoder.layers_name)
     return [name for name, module in layers if isinstance(module, nn.Linear)]
 
 
 def add_adapters(decoder: Decoder, rank: int, alpha: float) -> None:
-    """Only the adapters and any scalar head then train. They are stored in fp32, whatever the rest is."""
+    """Add adapters to the decoder, and freeze everything but them and any scalar head.
+
+    The trained parameters are stored in fp32, whatever the dtype of the rest.
+    """
     decoder.requires_grad_(False)
     for name in targets(decoder):
         layer: Any = decoder.get_submodule(name)
@@ -74,6 +79,7 @@ def add_adapters(decoder: Decoder, rank: int, alpha: float) -> None:
 
 @contextmanager
 def adapters_off(decoder: Decoder) -> Iterator[None]:
+    """Run the base model without its adapters inside this block."""
     layers: list[Any] = [module for module in decoder.modules() if hasattr(module, "lora_A")]
     for layer in layers:
         layer.adapted = False
@@ -85,53 +91,61 @@ def adapters_off(decoder: Decoder) -> Iterator[None]:
 
 
 def adapter_names(name: str) -> tuple[str, str]:
-    """Of the A and B that would adapt this weight."""
+    """Return the names of the A and B matrices that would adapt the weight with this name."""
     module, _, kind = name.rpartition(".")
     return f"{module}.lora_A.default.{kind}", f"{module}.lora_B.default.{kind}"
 
 
-def trained_shapes(shape: ModelInfo, rank: int) -> dict[str, tuple[int, ...]]:
+def trained_shapes(info: ModelInfo, rank: int) -> dict[str, tuple[int, ...]]:
     """Return the shapes of the weights that a role with this LoRA rank trains, and its checkpoints hold."""
-    return adapter_shapes(shape, rank) if rank else shape.parameters
+    return adapter_shapes(info, rank) if rank else info.parameters
 
 
-def adapter_shapes(shape: ModelInfo, rank: int) -> dict[str, tuple[int, ...]]:
+def adapter_shapes(info: ModelInfo, rank: int) -> dict[str, tuple[int, ...]]:
+    """Return the shapes of the adapters of this rank, and of the scalar head if the model has one."""
     shapes: dict[str, tuple[int, ...]] = {}
-    for module in targets(shape.skeleton):
-        outputs, inputs = shape.parameters[f"{module}.weight"]
+    for module in targets(info.skeleton):
+        outputs, inputs = info.parameters[f"{module}.weight"]
         shapes |= zip(adapter_names(f"{module}.weight"), [(rank, inputs), (outputs, rank)], strict=True)
-    if SCORE_HEAD in shape.parameters:
-        shapes[SCORE_HEAD] = shape.parameters[SCORE_HEAD]
+    if SCORE_HEAD in info.parameters:
+        shapes[SCORE_HEAD] = info.parameters[SCORE_HEAD]
     return shapes
 
 
-def adapter_weights(shape: ModelInfo, rank: int) -> int:
-    return sum(map(math.prod, adapter_shapes(shape, rank).values()))
+def adapter_weights(info: ModelInfo, rank: int) -> int:
+    """Return the number of parameters that are trained with LoRA of this rank."""
+    return sum(map(math.prod, adapter_shapes(info, rank).values()))
 
 
 def initial(name: str, size: Sequence[int], seed: int) -> Tensor:
-    """As peft starts them, but the same on every rank: B is 0, and A uniform within 1/sqrt(inputs)."""
+    """Return the initial value of an adapter matrix, which is the same on every rank.
+
+    As in peft, B is 0 and A is uniform within ±1/sqrt(inputs).
+    """
     bound = size[1] ** -0.5 if ".lora_A." in name else 0.0
     generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
     return torch.empty(size).uniform_(-bound, bound, generator=generator)
 
 
 def merged(weight: Tensor, down: Tensor, up: Tensor, alpha: float) -> Tensor:
+    """Return W + alpha / rank · B A in fp32, where A is `down` and B is `up`."""
     return torch.addmm(weight.float(), up, down, alpha=alpha / len(down))
 
 
 def stochastically_rounded(name: str, weight: Tensor) -> Tensor:
-    """To bf16. A weight plus a small update would round to the nearest as the old weight again. Rounded up with the
-    chance of its remainder, it keeps the update on average.
+    """Round a weight to bf16 stochastically.
 
-    The draws follow from the name alone, so every rank, every wake and every export round alike.
+    Rounding to nearest would turn a weight plus a small update back into the old weight. Rounding up with a probability
+    proportional to the remainder keeps the update on average.
 
-    A weight's draw is the sum of its row's and its column's. Any two are independent, which is all that the variance
-    of a sum depends on, and no device's own random numbers are needed.
+    The noise is seeded by `name` alone, so every rank, every weight sync and every export rounds in the same way.
+
+    An element's noise is the sum of one draw for its row and one for its column. That makes the elements pairwise
+    independent, which is all that the variance of a sum depends on, and it needs no device's random number generator.
     """
     bits = weight.float().reshape(-1, weight.shape[-1]).view(torch.int32)
     rng = np.random.default_rng(zlib.crc32(name.encode()))
-    of_rows = upload(rng.integers(_DROPPED, size=(bits.shape[0], 1), dtype=np.int32), weight.device)
-    of_columns = upload(rng.integers(_DROPPED, size=bits.shape[1], dtype=np.int32), weight.device)
-    draws = (of_rows + of_columns).bitwise_and_(_DROPPED - 1)
-    return draws.add_(bits).bitwise_and_(-_DROPPED).view(torch.float32).to(torch.bfloat16).view(weight.shape)
+    row_noise = upload(rng.integers(_BF16_SPACING, size=(bits.shape[0], 1), dtype=np.int32), weight.device)
+    column_noise = upload(rng.integers(_BF16_SPACING, size=bits.shape[1], dtype=np.int32), weight.device)
+    noise = (row_noise + column_noise).bitwise_and_(_BF16_SPACING - 1)
+    return noise.add_(bits).bitwise_and_(-_BF16_SPACING).view(torch.float32).to(torch.bfloat16).view(weight.shape)

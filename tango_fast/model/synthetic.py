@@ -21,17 +21,18 @@ TINY = {
     "num_hidden_layers": 2,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
-    "head_dim": 32,  # the smallest that vLLM takes
+    "head_dim": 32,  # vLLM takes no smaller head.
     "max_position_embeddings": 8192,
     "initializer_range": 0.06,
     "tie_word_embeddings": True,
     "bos_token_id": None,
 }
+# A miniature has this vocabulary size, and at least this many positions.
 VOCABULARY = 320
 POSITIONS = 512
-THRESHOLD = 24  # tokens, for windows, attention chunks and query scaling
+THRESHOLD = 24  # A miniature's sliding windows, attention chunks and query scaling take effect at this many tokens.
 _KNOWN_ROPE = (None, "default", "linear", "yarn", "llama3", "proportional", *LENGTH_DEPENDENT_ROPE)
-_MOST_WEIGHTS = 2e8
+_MAX_PARAMETERS = 2e8
 _UPPER_BOUNDS = {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
@@ -39,13 +40,13 @@ _UPPER_BOUNDS = {
     "num_local_experts": 8,
     "n_routed_experts": 8,
     "num_experts_per_tok": 2,
-    "final_logit_softcapping": 2.0,  # small logits would never meet it
+    "final_logit_softcapping": 2.0,  # A miniature's small logits would never reach a larger cap.
 }
-_WIDTHS = ("intermediate_size", "ffn_dim", "ffn_hidden_size", "n_inner")
+_MLP_WIDTH_KEYS = ("intermediate_size", "ffn_dim", "ffn_hidden_size", "n_inner")
 
 
 def tiny_tokenizer(pieces: Sequence[str] = letters.PIECES) -> PreTrainedTokenizerFast:
-    """Bytes, and some longer pieces: by default the last-letter task's."""
+    """Return a byte-level tokenizer with some longer `pieces`, by default those of the last-letter task."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -54,32 +55,36 @@ def tiny_tokenizer(pieces: Sequence[str] = letters.PIECES) -> PreTrainedTokenize
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=EOS, pad_token=EOS)
 
 
-def random_model(kind: str, seed: int, tokenizer: PreTrainedTokenizerFast, **shape: object) -> PreTrainedModel:
-    """A tiny transformers model; `shape` overrides any field of its config."""
-    fitted = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
-    if kind not in ("llama", "qwen2", "qwen3"):  # their default pad ids lie beyond so small a vocabulary
-        fitted["pad_token_id"] = tokenizer.eos_token_id
+def random_model(kind: str, seed: int, tokenizer: PreTrainedTokenizerFast, **overrides: object) -> PreTrainedModel:
+    """Return a tiny transformers model of type `kind` with random weights. `overrides` replace config fields."""
+    tokens = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
+    if kind not in ("llama", "qwen2", "qwen3"):  # Other families' default pad ids lie beyond so small a vocabulary.
+        tokens["pad_token_id"] = tokenizer.eos_token_id
     torch.manual_seed(seed)
-    return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **TINY | fitted | shape))
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **TINY | tokens | overrides))
 
 
-def write_random_model(folder: Path, kind: str, seed: int, **shape: object) -> Path:
+def write_random_model(folder: Path, kind: str, seed: int, **overrides: object) -> Path:
+    """Save a tiny random model and its tokenizer in `folder`, and return the folder."""
     tokenizer = tiny_tokenizer()
     disable_progress_bar()
-    random_model(kind, seed, tokenizer, **shape).save_pretrained(folder)
+    random_model(kind, seed, tokenizer, **overrides).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
 
 
-def shallow(shape: ModelInfo) -> PreTrainedConfig:
-    """The config with as few of its first layers as include one of every kind."""
-    config = copy.deepcopy(shape.config)
+def shallow(info: ModelInfo) -> PreTrainedConfig:
+    """Return a copy of the config that keeps only as many leading layers as it takes to include every layer type.
+
+    At least two layers are kept, if the model has two.
+    """
+    config = copy.deepcopy(info.config)
     by_layer = {
         key: value
         for key, value in vars(config).items()
-        if "layer" in key and isinstance(value, list | tuple) and len(value) >= len(shape.layers)
+        if "layer" in key and isinstance(value, list | tuple) and len(value) >= len(info.layers)
     }
-    kinds = [(sizes, [values[index] for values in by_layer.values()]) for index, sizes in enumerate(shape.layers)]
+    kinds = [(sizes, [values[index] for values in by_layer.values()]) for index, sizes in enumerate(info.layers)]
     count = max(min(2, len(kinds)), *(kinds.index(kind) + 1 for kind in kinds))
     config.num_hidden_layers = count
     for key, values in by_layer.items():
@@ -87,33 +92,37 @@ def shallow(shape: ModelInfo) -> PreTrainedConfig:
     return config
 
 
-def miniature(shape: ModelInfo) -> PreTrainedConfig:
-    """Heads keep their size, on which RoPE's settings and the kernels of attention and recurrence depend."""
-    config = shallow(shape)
+def miniature_config(info: ModelInfo) -> PreTrainedConfig:
+    """Return the config of a small model with the same architecture, for checks.
+
+    The head size is kept, because RoPE's settings and the attention and recurrent kernels depend on it.
+    """
+    config = shallow(info)
     config.architectures = None
     heads = min(4, config.num_attention_heads)
-    hidden = config.hidden_size
+    original_hidden_size = config.hidden_size
     if getattr(config, "num_key_value_heads", None):
-        grouped = shape.kv_heads < config.num_attention_heads
-        config.num_key_value_heads = max(1, min(heads // 2, shape.kv_heads)) if grouped else heads
+        grouped = info.kv_heads < config.num_attention_heads
+        config.num_key_value_heads = max(1, min(heads // 2, info.kv_heads)) if grouped else heads
     config.num_attention_heads = heads
-    config.hidden_size = heads * shape.head_dim
+    config.hidden_size = heads * info.head_dim
     config.vocab_size = VOCABULARY
     for key, value in dict(vars(config)).items():
         if key.endswith("_token_id"):
             setattr(config, key, None)
         elif type(value) in (int, float) and value > 0:
             setattr(config, key, min(value, _upper_bound(key)))
-    if getattr(config, "word_embed_proj_dim", None) == hidden:
+    if getattr(config, "word_embed_proj_dim", None) == original_hidden_size:
         config.word_embed_proj_dim = config.hidden_size
     _shrink_positions(config)
-    if sum(map(math.prod, ModelInfo(config).parameters.values())) > _MOST_WEIGHTS:
-        raise Unsupported("it has sizes that we do not know how to shrink for a check")
+    if sum(map(math.prod, ModelInfo(config).parameters.values())) > _MAX_PARAMETERS:
+        raise Unsupported("its config has unfamiliar sizes that cannot be reduced for a check")
     return config
 
 
 def _upper_bound(key: str) -> float:
-    if key.endswith(_WIDTHS):
+    """Return the largest value that a miniature may have for this config key."""
+    if key.endswith(_MLP_WIDTH_KEYS):
         return 64
     if ("window" in key or "attention_chunk" in key) and not key.endswith(("layers", "pattern")):
         return THRESHOLD
@@ -121,7 +130,11 @@ def _upper_bound(key: str) -> float:
 
 
 def _shrink_positions(config: PreTrainedConfig) -> None:
-    """A length at which RoPE changes for the whole call stays beyond the check, since no run may pass it either."""
+    """Move RoPE's length thresholds, in place, so that a check's short sequences cross them.
+
+    A threshold at which RoPE changes for the whole call stays beyond the check's reach, because no run may pass it
+    either.
+    """
     config.max_position_embeddings = max(POSITIONS, config.max_position_embeddings)
     for rope in ModelInfo(config).ropes:
         kind = rope.get("rope_type")
@@ -129,12 +142,17 @@ def _shrink_positions(config: PreTrainedConfig) -> None:
             raise Unsupported(f"its RoPE is of the kind {kind!r}, which may change at a length that no check reaches")
         if "original_max_position_embeddings" in rope:
             rope["original_max_position_embeddings"] = POSITIONS if kind in LENGTH_DEPENDENT_ROPE else THRESHOLD
-        if hasattr(config, "original_max_position_embeddings"):  # which transformers would copy back
+        # transformers would copy this value back into the RoPE settings.
+        if hasattr(config, "original_max_position_embeddings"):
             config.original_max_position_embeddings = rope.get("original_max_position_embeddings", POSITIONS)
 
 
 def stock_model(config: PreTrainedConfig) -> PreTrainedModel:
-    """transformers' own, eager and in fp32. Fresh weights would hide faults: norms of 1, or a state that forgets."""
+    """Return a plain transformers model with eager attention, fp32 and seeded random weights, as a reference.
+
+    The default initialisation would hide bugs, because its norm weights are all 1 and its recurrent state forgets
+    quickly.
+    """
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(0)
         model = AutoModelForCausalLM.from_config(

@@ -12,7 +12,7 @@ import pytest
 
 @contextmanager
 def gpu_runner():
-    """Engines that start inside this block use the GPU runner."""
+    """Make the engines that start inside this block use the GPU runner."""
     from tango_fast.engines import client
 
     start = client.Worker
@@ -28,7 +28,7 @@ def gpu_runner():
 
 
 def _serve(connection, pickled):
-    _mend_the_interpreter()
+    _patch_the_interpreter()
     from vllm.platforms import current_platform
 
     assert not current_platform.uses_standalone_cpu_model_runner(), "vLLM has turned Triton off"
@@ -36,7 +36,7 @@ def _serve(connection, pickled):
     target(connection, *arguments)
 
 
-def _mend_the_interpreter():
+def _patch_the_interpreter():
     import triton.language as tl
     from triton.language.extra import libdevice
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
@@ -44,9 +44,13 @@ def _mend_the_interpreter():
     operate = InterpreterBuilder.binary_op
 
     def with_boolean_comparisons(*arguments):
-        """It gives a comparison its operands' type, so a mask that has a scalar one in it would be integers."""
+        """Give comparisons a boolean type.
+
+        The interpreter gives them their operands' type, so a mask that includes a scalar comparison would be integers.
+        """
         result = operate(*arguments)
         return TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
 
     InterpreterBuilder.binary_op = with_boolean_comparisons
-    libdevice.log1p = lambda x: tl.log(1 + x.to(tl.float64)).to(x.dtype)  # libdevice is not interpreted
+    # The interpreter does not implement libdevice.
+    libdevice.log1p = lambda x: tl.log(1 + x.to(tl.float64)).to(x.dtype)

@@ -1,4 +1,4 @@
-"""What one engine compiles, the next finds, on any host and whatever happens to the writers."""
+"""An engine reuses what an earlier one compiled, on any host and even if a writer is killed."""
 
 import os
 import resource
@@ -16,7 +16,7 @@ from tango_fast.model.find import find_model
 from tango_fast.runtime.trace import Trace
 
 MODEL = "torch_compile_cache/torch_aot_compile/0123/rank_0_0/model"
-INDEX = "torch_compile_cache/4567/rank_0_0/backbone/vllm_compile_cache.py"  # vLLM writes this one in place
+INDEX = "torch_compile_cache/4567/rank_0_0/backbone/vllm_compile_cache.py"  # vLLM writes this file in place.
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +26,7 @@ def shared(tmp_path, monkeypatch):
 
 
 def save(cache, name, content):
-    """As vLLM saves a compiled model."""
+    """Write a file by a rename, as vLLM saves a compiled model."""
     file = cache.folder / name
     file.parent.mkdir(parents=True, exist_ok=True)
     file.with_suffix(".tmp").write_bytes(content)
@@ -40,32 +40,32 @@ def compile_and_share(content):
         cache.share()
 
 
-def found(name=MODEL):
+def read_from_new_cache(name=MODEL):
     with closing(CompileCache()) as cache:
         file = cache.folder / name
         return file.read_bytes() if file.exists() else None
 
 
 def test_a_compiled_model_outlives_its_engines_folder_and_a_stale_one_is_replaced():
-    assert found() is None
+    assert read_from_new_cache() is None
     compile_and_share(b"first")
-    assert found() == b"first"
-    assert found(INDEX) is None
+    assert read_from_new_cache() == b"first"
+    assert read_from_new_cache(INDEX) is None
     with closing(CompileCache()) as cache:
         save(cache, MODEL, b"second")
-        assert found() == b"first"
+        assert read_from_new_cache() == b"first"
         cache.share()
-    assert found() == b"second"
+    assert read_from_new_cache() == b"second"
     assert not cache.folder.exists()
 
 
-def test_engines_that_start_together_read_only_whole_files(caplog):
+def test_engines_that_start_together_read_only_complete_files(caplog):
     contents = [bytes([number]) * 2**20 for number in range(8)]
     compile_and_share(contents[0])
 
     def start(content):
         compile_and_share(content)
-        return found() in contents
+        return read_from_new_cache() in contents
 
     with ThreadPoolExecutor(8) as engines:
         assert all(engines.map(start, contents * 8))
@@ -77,7 +77,7 @@ def test_a_writer_that_is_killed_halfway_harms_no_one(shared):
     with closing(CompileCache()) as cache:
         save(cache, MODEL, bytes(2000))
         writer = os.fork()
-        if not writer:  # the kernel kills it at its thousandth byte
+        if not writer:  # The kernel kills this child when it has written 1,000 bytes.
             signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
             resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
@@ -86,9 +86,9 @@ def test_a_writer_that_is_killed_halfway_harms_no_one(shared):
             finally:
                 os._exit(0)
         assert os.waitstatus_to_exitcode(os.waitpid(writer, 0)[1]) == -signal.SIGXFSZ
-    assert found() == b"first"
+    assert read_from_new_cache() == b"first"
     compile_and_share(b"second")
-    assert found() == b"second"
+    assert read_from_new_cache() == b"second"
 
 
 def test_a_shared_folder_that_cannot_be_written_costs_a_warning(shared, caplog):

@@ -1,4 +1,4 @@
-"""Which passes get a CUDA graph, as vLLM's own config code resolves our options."""
+"""Every decoding pass gets a CUDA graph, according to vLLM's own config code."""
 
 from dataclasses import replace
 
@@ -11,14 +11,14 @@ pytestmark = pytest.mark.vllm
 
 
 def widest_graphs(folder, max_sequences, options):
-    """For each number of tokens that a request has in a pass, the most requests that a graph holds."""
+    """Return the most requests that a captured graph holds, for each number of tokens per request in a pass."""
     from vllm import EngineArgs
     from vllm.config import CompilationConfig, CUDAGraphMode
     from vllm.config.compilation import decode_cudagraph_capture_max_tokens, decode_cudagraph_capture_shapes
 
     sizes = {"max_num_seqs": max_sequences, "max_num_batched_tokens": PREFILL_TOKENS}
     arguments = EngineArgs(str(folder), speculative_config=options.get("speculative_config"), **sizes)
-    # The CPU platform refuses drafts and turns graphs off, so both are added after it. The defaults are an H100's.
+    # The CPU platform refuses speculation and turns graphs off, so both are added later. The defaults are an H100's.
     config = replace(arguments, speculative_config=None).create_engine_config()
     config.speculative_config = arguments.create_speculative_config(config.model_config, config.parallel_config)
     compilation = CompilationConfig(cudagraph_mode=CUDAGraphMode.FULL_AND_PIECEWISE, **options["compilation_config"])
@@ -47,8 +47,8 @@ ALWAYS_THREE = {"speculative_config": {"num_speculative_tokens": 3, "num_specula
 )
 def test_every_decoding_pass_has_a_graph_which_vllms_default_does_not_give(models, settings, covered):
     options = vllm_options(settings)
-    ours = with_decoding_graphs(options, settings.max_sequences)
-    assert widest_graphs(models["qwen2"], settings.max_sequences, ours) == covered
+    with_graphs = with_decoding_graphs(options, settings.max_sequences)
+    assert widest_graphs(models["qwen2"], settings.max_sequences, with_graphs) == covered
     assert widest_graphs(models["qwen2"], settings.max_sequences, options | {"compilation_config": {}}) != covered
 
 

@@ -1,4 +1,4 @@
-"""The test of a sampler: how often it fails a sound one, and that it fails a biased one."""
+"""The statistical check of a sampler rarely fails a correct one, and does fail a biased one."""
 
 import copy
 import math
@@ -12,44 +12,47 @@ from tango_fast.checks import engine as engine_check
 from tango_fast.checks.engine import (
     EVIDENCE_LIMIT,
     evidence_of_bias,
-    guessable_model_and_prompt,
+    predictable_model_and_prompt,
     speculation_checks,
     suffix_drafts,
 )
 from tango_fast.config.schema import EngineConfig
 from tango_fast.engines.spec import vllm_options
 
-TOKENS = engine_check._SAMPLES * engine_check._LENGTH  # of a round
+TOKENS = engine_check._SAMPLES * engine_check._LENGTH  # One round of the check samples this many tokens.
 
 
 @pytest.fixture(scope="module")
 def steps():
-    """The checks' own model along a text: its log-probs in fp32 and in bf16, and the drafts."""
-    model, prompt = guessable_model_and_prompt()
+    """Return the check's model's log-probs along a text in fp32 and in bf16, and the draft tokens."""
+    model, prompt = predictable_model_and_prompt()
     text = np.random.default_rng(1).choice(prompt, TOKENS)
     ids = torch.from_numpy(np.concatenate([prompt, text])).long()[None]
     with torch.no_grad():
-        logits = [each(ids).logits[0, len(prompt) - 1 : -1] for each in (model, copy.deepcopy(model).bfloat16())]
+        logits = [net(ids).logits[0, len(prompt) - 1 : -1] for net in (model, copy.deepcopy(model).bfloat16())]
     # The rare tokens count as one, which keeps a round cheap.
-    merged = [torch.cat([each[:, :4], each[:, 4:].logsumexp(1, True)], 1) for each in (x.float() / 0.7 for x in logits)]
-    return *(each.log_softmax(1) for each in merged), torch.from_numpy(suffix_drafts(prompt, text))
+    scaled = [values.float() / 0.7 for values in logits]
+    merged = [torch.cat([values[:, :4], values[:, 4:].logsumexp(1, True)], 1) for values in scaled]
+    return *(values.log_softmax(1) for values in merged), torch.from_numpy(suffix_drafts(prompt, text))
 
 
 def evidence(rounds, expected, reported, drawn_from, drafts):
+    """Simulate a sampler that draws from `drawn_from` but reports `reported`, and return each round's evidence."""
     torch.manual_seed(0)
     draws = torch.multinomial(drawn_from, rounds, replacement=True).T
     rows = torch.arange(len(expected))
     return np.array([evidence_of_bias(expected, tokens, reported[rows, tokens], drafts) for tokens in draws])
 
 
-@pytest.mark.parametrize("coldness", [1, 30])  # at 30 nearly every token is certain, and a surprise is rare and large
-def test_a_sound_bf16_sampler_raises_no_alarm(steps, coldness):
+@pytest.mark.parametrize("sharpness", [1, 30])  # At 30 nearly every token is certain, so a surprise is rare and large.
+def test_a_sound_bf16_sampler_raises_no_alarm(steps, sharpness):
     exact, rounded, drafts = steps
-    expected, reported = ((coldness * each).log_softmax(1) for each in (exact, rounded))
-    found = evidence(500, expected, reported, reported.exp(), drafts)
-    assert found.max() < EVIDENCE_LIMIT
-    for chance in (0.3, 0.1, 0.01):  # the bound that gives the limit, where so few rounds can show it
-        assert (found > -math.log(chance)).mean() <= chance
+    expected, reported = ((sharpness * logprobs).log_softmax(1) for logprobs in (exact, rounded))
+    results = evidence(500, expected, reported, reported.exp(), drafts)
+    assert results.max() < EVIDENCE_LIMIT
+    # This tests the bound behind the limit, at probabilities that 500 rounds can resolve.
+    for chance in (0.3, 0.1, 0.01):
+        assert (results > -math.log(chance)).mean() <= chance
 
 
 def test_rounding_that_always_leans_one_way_raises_no_alarm(steps):
@@ -76,12 +79,12 @@ def ignores_the_temperature(p, is_draft):
 
 
 @pytest.mark.parametrize(
-    "fault",
+    "bias",
     [accepts_a_tenth_of_drafts_unseen, may_redraw_a_rejected_draft, accepts_half_as_often, ignores_the_temperature],
 )
-def test_a_biased_sampler_that_reports_the_right_log_probs_is_caught(steps, fault):
+def test_a_biased_sampler_that_reports_the_right_log_probs_is_caught(steps, bias):
     exact, rounded, drafts = steps
-    drawn_from = fault(rounded.exp(), drafts[:, None] == torch.arange(exact.shape[1]))
+    drawn_from = bias(rounded.exp(), drafts[:, None] == torch.arange(exact.shape[1]))
     assert (evidence(100, exact, rounded, drawn_from, drafts) > EVIDENCE_LIMIT).mean() > 0.9
 
 
@@ -92,7 +95,7 @@ def test_a_draft_follows_the_longest_and_then_the_latest_repeat_and_never_sees_i
     assert {suffix_drafts(prompt, np.array([2, last]))[1] for last in range(10)} == {7}
 
 
-TOO_READY = {
+ACCEPTS_TOO_OFTEN = {
     "rejection_sample_method": "synthetic",
     "synthetic_acceptance_rates": [0.8, 0.64, 0.5],
     "num_speculative_tokens": 3,
@@ -102,15 +105,15 @@ TOO_READY = {
 @pytest.mark.vllm
 @pytest.mark.parametrize(
     ("planted", "failed"),
-    [({}, []), (TOO_READY, ["drafts: distribution", "drafts: distribution after a sleep"])],
+    [({}, []), (ACCEPTS_TOO_OFTEN, ["drafts: distribution", "drafts: distribution after a sleep"])],
     ids=["sound", "biased"],
 )
 def test_vllms_gpu_runner_passes_unless_it_accepts_drafts_too_readily(world, monkeypatch, planted, failed):
     monkeypatch.setattr(engine_check, "_SAMPLES", 4)
     monkeypatch.setattr(engine_check, "_LENGTH", 32)
-    own = {"speculative_config": planted, "max_num_batched_tokens": 256}
+    user_options = {"speculative_config": planted, "max_num_batched_tokens": 256}
     with gpu_runner():
-        checks = list(speculation_checks(world, vllm_options(EngineConfig(speculation=True, vllm=own))))
+        checks = list(speculation_checks(world, vllm_options(EngineConfig(speculation=True, vllm=user_options))))
     print(*(f"{check.name}: {check.error:.2g}" for check in checks), sep="\n")
     assert len(checks) == 5
     assert [check.name for check in checks if not check.passed] == failed

@@ -1,4 +1,4 @@
-"""Both engines in their real child processes, against stock transformers."""
+"""Both engines match stock transformers when they run in their real child processes."""
 
 import json
 import pickle
@@ -14,7 +14,7 @@ import pytest
 import torch
 from support import plain_logprobs, plain_model, write_model
 
-from tango_fast.engines import weight_sync as buckets
+from tango_fast.engines import weight_sync
 from tango_fast.engines.client import Engine, child_environment
 from tango_fast.engines.spec import EngineSpec
 from tango_fast.errors import RunError
@@ -23,16 +23,16 @@ from tango_fast.model.info import ModelInfo
 from tango_fast.records import Request
 from tango_fast.runtime.trace import Trace
 
-PROMPT = np.arange(20, 320, dtype=np.int32) % 250  # long enough to fill blocks of vLLM's prefix cache
+PROMPT = np.arange(20, 320, dtype=np.int32) % 250  # This is long enough to fill blocks of vLLM's prefix cache.
 CPU = torch.device("cpu")
 
 
 @contextmanager
-def started(kind, folder):
+def start_engine(kind, folder):
     source = find_model(str(folder))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(buckets, "_TARGET_VALUES", 1)  # so that an update takes several fills
-        bucket = buckets.Bucket([ModelInfo(source.config)], torch.float32, CPU)
+        patch.setattr(weight_sync, "_TARGET_VALUES", 1)  # An update then fills the bucket several times.
+        bucket = weight_sync.Bucket([ModelInfo(source.config)], torch.float32, CPU)
     spec = EngineSpec(kind, source, CPU, torch.float32, max_length=512, max_sequences=16, cache_bytes=2**27)
     with closing(bucket), closing(Engine("engine", spec, bucket, folder / "engine.log", Trace())) as engine:
         yield engine
@@ -42,11 +42,11 @@ def started(kind, folder):
 def rig(request, tmp_path_factory):
     folder = write_model(tmp_path_factory.mktemp("engine"), "qwen2", eos_token_id=5)
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [6, 7], "top_k": 2, "do_sample": True}))
-    with started(request.param, folder) as engine:
+    with start_engine(request.param, folder) as engine:
         yield SimpleNamespace(engine=engine, folder=folder, source=find_model(str(folder)))
 
 
-def perturbed(folder, seed):
+def perturbed_model(folder, seed):
     model = plain_model(folder).requires_grad_(False)
     torch.manual_seed(seed)
     for parameter in model.parameters():
@@ -63,7 +63,7 @@ def sample(engine, model, requests):
     return completions
 
 
-def gap(model, requests, completions):
+def max_logprob_gap(model, requests, completions):
     worst = 0.0
     for request, completion in zip(requests, completions, strict=True):
         expected, _ = plain_logprobs(model, request.prompt, completion.tokens, request.temperature)
@@ -72,31 +72,31 @@ def gap(model, requests, completions):
 
 
 def test_waking_gives_the_trainers_weights_not_the_base_ones(rig):
-    requests, model = [Request(PROMPT[:9], seed, 12) for seed in range(3)], perturbed(rig.folder, 1)
+    requests, model = [Request(PROMPT[:9], seed, 12) for seed in range(3)], perturbed_model(rig.folder, 1)
     for _ in range(2):
         # On a CPU vLLM's sleep frees nothing, so a reload that did nothing could pass without this wipe.
         rig.engine.wake((name, torch.zeros_like(weight)) for name, weight in model.named_parameters())
         rig.engine.sleep()
         completions = sample(rig.engine, model, requests)
-        assert gap(model, requests, completions) < 1e-4
-        assert gap(plain_model(rig.folder), requests, completions) > 0.1
+        assert max_logprob_gap(model, requests, completions) < 1e-4
+        assert max_logprob_gap(plain_model(rig.folder), requests, completions) > 0.1
 
 
 def test_no_cached_prefix_outlives_an_update(rig):
     requests = [Request(PROMPT, seed, 8) for seed in range(2)]
     for seed in (2, 3):
-        model = perturbed(rig.folder, seed)
-        assert gap(model, requests, sample(rig.engine, model, requests)) < 1e-4
+        model = perturbed_model(rig.folder, seed)
+        assert max_logprob_gap(model, requests, sample(rig.engine, model, requests)) < 1e-4
 
 
 def test_log_probs_follow_the_temperature(rig):
-    model = perturbed(rig.folder, 4)
+    model = perturbed_model(rig.folder, 4)
     requests = [Request(PROMPT[:30], 0, 16, temperature) for temperature in (0.6, 1.0, 1.3)]
-    assert gap(model, requests, sample(rig.engine, model, requests)) < 1e-4
+    assert max_logprob_gap(model, requests, sample(rig.engine, model, requests)) < 1e-4
 
 
 def test_top_p_renormalises_which_is_why_it_is_refused_with_importance_weights(rig):
-    model, requests = perturbed(rig.folder, 4), [Request(PROMPT[:9], seed, 1, top_p=0.3) for seed in range(40)]
+    model, requests = perturbed_model(rig.folder, 4), [Request(PROMPT[:9], seed, 1, top_p=0.3) for seed in range(40)]
     ranked, order = model(torch.from_numpy(PROMPT[:9]).long()[None]).logits[0, -1].softmax(-1).sort(descending=True)
     size = int((ranked.cumsum(0) < 0.3).sum()) + 1
     nucleus = dict(zip(order[:size].tolist(), (ranked[:size] / ranked[:size].sum()).log().tolist(), strict=True))
@@ -105,24 +105,27 @@ def test_top_p_renormalises_which_is_why_it_is_refused_with_importance_weights(r
 
 
 def test_tokens_are_drawn_from_the_models_distribution(rig):
-    model, count = perturbed(rig.folder, 5), 1000
+    model, count = perturbed_model(rig.folder, 5), 1000
     completions = sample(rig.engine, model, [Request(PROMPT[:2], seed, 1, 0.25) for seed in range(count)])
     p = (model(torch.from_numpy(PROMPT[:2]).long()[None]).logits[0, -1] / 0.25).softmax(-1).numpy()
     seen = np.bincount([completion.tokens[0] for completion in completions], minlength=len(p))
     assert (np.abs(seen - count * p) < 4 * np.sqrt(count * p) + 3).all()
-    assert (seen > 0).sum() > 10  # the folder's own top_k of 2 is not applied
+    assert (seen > 0).sum() > 10  # The folder's own top_k of 2 is not applied.
 
 
 def test_a_sample_follows_its_seed_and_not_its_batch(rig):
-    model, requests = perturbed(rig.folder, 6), [Request(PROMPT[:9], seed, 10) for seed in range(2**62, 2**62 + 6)]
+    model, requests = (
+        perturbed_model(rig.folder, 6),
+        [Request(PROMPT[:9], seed, 10) for seed in range(2**62, 2**62 + 6)],
+    )
     together = [completion.tokens.tolist() for completion in sample(rig.engine, model, requests)]
     assert len(set(map(tuple, together))) == len(requests)
     assert sample(rig.engine, model, requests[3:4])[0].tokens.tolist() == together[3]
 
 
 def test_every_eos_stops_and_ids_beyond_the_tokenizer_pass(rig):
-    model, stops = perturbed(rig.folder, 7), {5, 6, 7, rig.source.tokenizer().eos_token_id}
-    requests = [Request(PROMPT[: 1 + 3 * seed], seed, 60 + seed) for seed in range(80)]  # more than fit at once
+    model, stops = perturbed_model(rig.folder, 7), {5, 6, 7, rig.source.tokenizer().eos_token_id}
+    requests = [Request(PROMPT[: 1 + 3 * seed], seed, 60 + seed) for seed in range(80)]  # These do not all fit at once.
     completions = sample(rig.engine, model, requests)
     assert {completion.tokens[-1] for completion in completions if not completion.truncated} == stops
     for request, completion in zip(requests, completions, strict=True):
@@ -130,18 +133,19 @@ def test_every_eos_stops_and_ids_beyond_the_tokenizer_pass(rig):
         assert completion.truncated == (completion.tokens[-1] not in stops)
         assert not completion.truncated or len(completion.tokens) == request.max_tokens
     assert max(completion.tokens.max() for completion in completions) >= len(rig.source.tokenizer())
-    assert gap(model, requests, completions) < 1e-4
+    assert max_logprob_gap(model, requests, completions) < 1e-4
 
 
 def test_a_stop_text_ends_a_sample_at_the_token_that_completes_it(rig):
-    model, tokenizer = perturbed(rig.folder, 9), rig.source.tokenizer().backend_tokenizer
+    model, tokenizer = perturbed_model(rig.folder, 9), rig.source.tokenizer().backend_tokenizer
     requests = [Request(PROMPT[:9], seed, 100) for seed in range(24)]
-    wholes, cases = sample(rig.engine, model, requests), []
-    for request, whole in zip(requests, wholes, strict=True):
-        texts = [tokenizer.decode(whole.tokens[:n].tolist(), False) for n in range(len(whole.tokens))]
-        plain = (n for n in range(8, len(texts)) if whole.tokens[n - 3 : n].max() < 94)  # a printable character each
+    uncut, cases = sample(rig.engine, model, requests), []
+    for request, full in zip(requests, uncut, strict=True):
+        texts = [tokenizer.decode(full.tokens[:n].tolist(), False) for n in range(len(full.tokens))]
+        # Each of these tokens is one printable character.
+        plain = (n for n in range(8, len(texts)) if full.tokens[n - 3 : n].max() < 94)
         if stop := next((texts[n][-3:] for n in plain), None):
-            cases.append((replace(request, stop=stop), whole.tokens[: [stop in text for text in texts].index(True)]))
+            cases.append((replace(request, stop=stop), full.tokens[: [stop in text for text in texts].index(True)]))
     assert len(cases) > 5
     for (_, expected), cut in zip(cases, sample(rig.engine, model, [request for request, _ in cases]), strict=True):
         assert cut.tokens.tolist() == expected.tolist() and not cut.truncated
@@ -165,7 +169,7 @@ def passes(count):
             new.new_logprobs = new.new_logprobs._replace(logprobs=logprobs)
         joined[new.request_id] = new
     return SimpleNamespace(outputs=list(joined.values()), scheduler_stats=None)
-for tokens in (1, 4):  # as with drafts, which vLLM's CPU runner lacks
+for tokens in (1, 4):  # This imitates speculative decoding, which vLLM's CPU runner lacks.
     core.get_output = lambda: passes(tokens)
     for key, request in enumerate(requests):
         sampler.add(key, request)
@@ -185,14 +189,14 @@ def test_stops_limits_and_log_probs_hold_when_a_step_returns_several_tokens(mode
         [sys.executable, "-c", SEVERAL_TOKENS_A_STEP, tmp_path / "io"], env=child_environment(CPU), check=True
     )
     single, several = pickle.loads((tmp_path / "io").read_bytes())
-    assert len({len(each.tokens) % 4 for each in single.values() if not each.truncated}) == 4
+    assert len({len(output.tokens) % 4 for output in single.values() if not output.truncated}) == 4
     for key, expected in single.items():
         assert (several[key].tokens.tolist(), several[key].truncated) == (expected.tokens.tolist(), expected.truncated)
         assert several[key].logprobs == pytest.approx(expected.logprobs, abs=1e-4)
 
 
 def test_a_paused_engine_holds_its_requests_and_takes_new_ones_mid_flight(rig):
-    model, engine = perturbed(rig.folder, 8), rig.engine
+    model, engine = perturbed_model(rig.folder, 8), rig.engine
     requests = [Request(PROMPT[: 5 + 40 * seed], seed, 100) for seed in range(6)]
     engine.wake(model.named_parameters())
     futures = [engine.submit(request) for request in requests[:3]]
@@ -202,14 +206,14 @@ def test_a_paused_engine_holds_its_requests_and_takes_new_ones_mid_flight(rig):
     time.sleep(0.5)
     assert not any(future.done() for future in futures[3:])
     engine.resume(1)
-    assert gap(model, requests, [future.result() for future in futures]) < 1e-4
+    assert max_logprob_gap(model, requests, [future.result() for future in futures]) < 1e-4
     engine.sleep()
 
 
 def test_a_missing_weight_and_a_dead_engine_are_named(models):
     weights = dict(plain_model(models["llama"]).requires_grad_(False).named_parameters())
     del weights["model.layers.1.self_attn.k_proj.weight"]
-    with started("torch", models["llama"]) as engine:
+    with start_engine("torch", models["llama"]) as engine:
         with pytest.raises(RunError, match=r"not sent model\.layers\.1\.self_attn\.k_proj"):
             engine.wake(weights.items())
         waiting = engine.submit(Request(PROMPT, 0, 5))

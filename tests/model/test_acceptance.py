@@ -16,7 +16,8 @@ from tango_fast.model import decoder, recurrent
 from tango_fast.model.info import ModelInfo
 
 
-def check(folder, kind, **settings):
+def check_family(folder, kind, **settings):
+    """Save the default config of a model type, run the start-up checks on it, and return its `ModelInfo`."""
     AutoConfig.for_model(kind, **settings).save_pretrained(folder)
     return find_model_infos(Config(), {"generator": str(folder)})["generator"]
 
@@ -25,13 +26,14 @@ def check(folder, kind, **settings):
     "kind",
     [
         *("qwen3_5", "qwen3_5_moe", "qwen3_moe", "ministral3", "granite", "phi3", "gemma3"),
-        *("cohere", "olmo2", "starcoder2", "stablelm", "glm4", "gpt_neox", "gpt2", "exaone4"),  # named nowhere
+        # The source has no special case for these.
+        *("cohere", "olmo2", "starcoder2", "stablelm", "glm4", "gpt_neox", "gpt2", "exaone4"),
     ],
 )
 @pytest.mark.slow
 def test_a_full_size_config_is_accepted_without_touching_the_random_state(tmp_path, kind):
     before = torch.get_rng_state()
-    assert check(tmp_path, kind).layer_weights > 5e7
+    assert check_family(tmp_path, kind).layer_weights > 5e7
     assert torch.equal(torch.get_rng_state(), before)
 
 
@@ -47,22 +49,24 @@ def test_a_full_size_config_is_accepted_without_touching_the_random_state(tmp_pa
         ("llama", {"quantization_config": {"quant_method": "fp8"}}, "quantised"),
         ("t5", {}, "encoders are not supported"),
         ("bert", {}, "encoders are not supported"),
-        ("falcon", {}, "do not pass our attention on"),
+        ("falcon", {}, "do not use a custom attention function"),
     ],
 )
 def test_what_cannot_be_packed_is_refused_with_the_cause(tmp_path, kind, settings, cause):
     with pytest.raises(InputError, match=f"^generator.model = .* is a '{kind}' model, .*{cause}"):
-        check(tmp_path, kind, **settings)
+        check_family(tmp_path, kind, **settings)
 
 
-def test_a_family_that_transformers_does_not_know(tmp_path):
+def test_a_family_that_transformers_does_not_know_is_refused(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "next_year"}))
     with pytest.raises(InputError, match="does not know: upgrade it"):
         find_model_infos(Config(), {"generator": str(tmp_path)})
 
 
 def without_windows(monkeypatch, attention=decoder._attention):
-    monkeypatch.setattr(decoder, "_attention", lambda *args, **named: attention(*args, **named | {"sliding_window": 0}))
+    monkeypatch.setattr(
+        decoder, "_attention", lambda *args, **kwargs: attention(*args, **kwargs | {"sliding_window": 0})
+    )
 
 
 def without_a_cap(monkeypatch):
@@ -70,6 +74,8 @@ def without_a_cap(monkeypatch):
 
 
 def with_the_state(change, rule=recurrent._delta_rule):
+    """Return a planted bug that applies `change` to the recurrent state that a segment inherits."""
+
     def plant(monkeypatch):
         monkeypatch.setattr(
             recurrent, "_delta_rule", lambda x, state: rule(x, None if state is None else change(state))
@@ -80,7 +86,7 @@ def with_the_state(change, rule=recurrent._delta_rule):
 
 def with_a_forgetful_sampler(monkeypatch):
     monkeypatch.setattr(
-        recurrent.Carried, "scan", lambda _, block, x: recurrent._delta_rule([y[None] for y in x], None)[0][0]
+        recurrent.CachedRecurrence, "scan", lambda _, block, x: recurrent._delta_rule([y[None] for y in x], None)[0][0]
     )
 
 
@@ -94,11 +100,11 @@ def with_a_forgetful_sampler(monkeypatch):
         (with_a_forgetful_sampler, "qwen3_5_text", {}, "when it samples"),
     ],
 )
-def test_a_planted_fault_is_caught(tmp_path, monkeypatch, plant, kind, settings, cause):
-    monkeypatch.setattr(acceptance, "_accepted", set())
+def test_a_planted_bug_is_caught(tmp_path, monkeypatch, plant, kind, settings, cause):
+    monkeypatch.setattr(acceptance, "_accepted_configs", set())
     plant(monkeypatch)
     with pytest.raises(InputError, match=cause):
-        check(tmp_path, kind, **settings)
+        check_family(tmp_path, kind, **settings)
 
 
 def test_longrope_is_kept_within_its_first_length(tmp_path):
@@ -109,7 +115,7 @@ def test_longrope_is_kept_within_its_first_length(tmp_path):
         prepared(tiny_config(tmp_path / "run", *overrides))
 
 
-def test_experts_turn_importance_weights_on_and_recurrent_layers_turn_drafts_off(tmp_path):
+def test_experts_turn_importance_weights_on_and_recurrent_layers_turn_speculation_off(tmp_path):
     models = [
         f"{role}.model={write_family(tmp_path / kind, kind)}"
         for role, kind in [("generator", "qwen3_moe"), ("verifier", "qwen3_5")]

@@ -21,18 +21,19 @@ def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
 
 
-def adapted(model, folder, task="CAUSAL_LM", ends="auto", **lora):
+def save_random_adapter(model, folder, task="CAUSAL_LM", save_embeddings="auto", **lora):
+    """Add an adapter with random weights to the model, save it in `folder`, and return the peft model."""
     lora = {"target_modules": ["q_proj"]} | lora
-    wrapped = get_peft_model(model, LoraConfig(r=4, task_type=task, **lora))
+    peft_model = get_peft_model(model, LoraConfig(r=4, task_type=task, **lora))
     with torch.no_grad():
-        for weight in (weight for weight in wrapped.parameters() if weight.requires_grad):
+        for weight in (weight for weight in peft_model.parameters() if weight.requires_grad):
             weight += 0.1 * torch.randn_like(weight)
-    wrapped.save_pretrained(folder, save_embedding_layers=ends)
-    return wrapped.eval()
+    peft_model.save_pretrained(folder, save_embedding_layers=save_embeddings)
+    return peft_model.eval()
 
 
-def assert_same_logits(source, wrapped, ids=IDS):
-    torch.testing.assert_close(plain_model(source.folder)(ids).logits, wrapped(ids).logits, atol=1e-3, rtol=0)
+def assert_same_logits(source, peft_model, ids=IDS):
+    torch.testing.assert_close(plain_model(source.folder)(ids).logits, peft_model(ids).logits, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -47,10 +48,10 @@ def assert_same_logits(source, wrapped, ids=IDS):
         ({"trainable_token_indices": [6, 7]}, True),
     ],
 )
-def test_an_adapter_on_a_tied_base(models, tmp_path, lora, tied):
-    wrapped = adapted(plain_model(models["llama"]), tmp_path / "adapter", **lora)
+def test_a_tied_base_stays_tied_only_if_the_adapter_changes_both_ends_alike(models, tmp_path, lora, tied):
+    peft_model = save_random_adapter(plain_model(models["llama"]), tmp_path / "adapter", **lora)
     source = find_model(str(tmp_path / "adapter"))
-    assert_same_logits(source, wrapped)
+    assert_same_logits(source, peft_model)
     assert source.config.tie_word_embeddings == tied
 
 
@@ -59,12 +60,12 @@ def test_an_adapter_on_a_tied_base(models, tmp_path, lora, tied):
 def test_the_base_gets_the_rows_that_the_adapter_saved(models, tmp_path, kind, rows):
     model = plain_model(models[kind])
     model.resize_token_embeddings(rows, mean_resizing=False)
-    wrapped = adapted(model, tmp_path / "adapter", ends=True)
-    assert_same_logits(find_model(str(tmp_path / "adapter")), wrapped, torch.arange(rows - 20, rows)[None])
+    peft_model = save_random_adapter(model, tmp_path / "adapter", save_embeddings=True)
+    assert_same_logits(find_model(str(tmp_path / "adapter")), peft_model, torch.arange(rows - 20, rows)[None])
 
 
-def test_added_tokens_without_saved_rows_are_told_and_the_same_everywhere(models, tmp_path, monkeypatch, caplog):
-    adapted(plain_model(models["qwen3"]), tmp_path / "adapter")
+def test_added_tokens_without_saved_rows_warn_and_get_the_same_rows_everywhere(models, tmp_path, monkeypatch, caplog):
+    save_random_adapter(plain_model(models["qwen3"]), tmp_path / "adapter")
     tokenizer = AutoTokenizer.from_pretrained(models["qwen3"])
     tokenizer.add_tokens([f"<new{n}>" for n in range(VOCABULARY)])
     tokenizer.save_pretrained(tmp_path / "adapter")
@@ -78,13 +79,13 @@ def test_added_tokens_without_saved_rows_are_told_and_the_same_everywhere(models
 
 def test_a_reward_models_adapter_keeps_its_head(models, tmp_path):
     model = AutoModelForSequenceClassification.from_pretrained(models["qwen3"], num_labels=1)
-    wrapped = adapted(model, tmp_path / "adapter", "SEQ_CLS")
+    peft_model = save_random_adapter(model, tmp_path / "adapter", "SEQ_CLS")
     merged = AutoModelForSequenceClassification.from_pretrained(find_model(str(tmp_path / "adapter")).folder)
-    torch.testing.assert_close(merged(IDS).logits, wrapped(IDS).logits, atol=1e-3, rtol=0)
+    torch.testing.assert_close(merged(IDS).logits, peft_model(IDS).logits, atol=1e-3, rtol=0)
 
 
 def test_an_adapter_whose_weights_fit_nothing_is_refused(models, tmp_path):
-    adapted(plain_model(models["qwen3"]), tmp_path / "adapter")
+    save_random_adapter(plain_model(models["qwen3"]), tmp_path / "adapter")
     path = tmp_path / "adapter/adapter_model.safetensors"
     save_file({name.replace("layers", "blocks"): weight for name, weight in load_file(path).items()}, path)
     with pytest.raises(InputError, match=r"missing adapter keys.*check that this is its base"):
@@ -100,8 +101,10 @@ def test_an_adapter_of_a_wrapped_models_text_part_loads(tmp_path, task):
         else (AutoModelForSequenceClassification, as_classifier(source.config))
     )
     names = {r"^model\.language_model\.": "model."}
-    wrapped = adapted(auto.from_pretrained(source.folder, config=config, key_mapping=names), tmp_path / "adapter", task)
+    peft_model = save_random_adapter(
+        auto.from_pretrained(source.folder, config=config, key_mapping=names), tmp_path / "adapter", task
+    )
     merged = auto.from_pretrained(find_model(str(tmp_path / "adapter")).folder)
     torch.testing.assert_close(
-        merged(IDS, use_cache=False).logits, wrapped(IDS, use_cache=False).logits, atol=1e-3, rtol=0
+        merged(IDS, use_cache=False).logits, peft_model(IDS, use_cache=False).logits, atol=1e-3, rtol=0
     )

@@ -28,26 +28,27 @@ BF16 = torch.bfloat16
 
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
-    """Stored in bf16, as published models are. Qwen2's biases are large beside an adapter's product."""
+    """Return a model stored in bf16, as published models are. Qwen2's biases are large beside an adapter's product."""
     folder = write_model(tmp_path_factory.mktemp("base"), "qwen2")
     plain_model(folder).to(BF16).save_pretrained(folder)
     return folder
 
 
-def share_kept(found, exact, start):
-    """Of the exact change, along its own direction."""
+def share_kept(actual, exact, start):
+    """Return how much of the change from `start` to `exact` is in `actual`, measured along that change's direction."""
     change = (exact - start).double().flatten()
-    return ((found - start).double().flatten() @ change / (change @ change)).item()
+    return ((actual - start).double().flatten() @ change / (change @ change)).item()
 
 
-def projections(model):
+def projection_weights(model):
     return torch.cat([weight.detach().float().flatten() for name, weight in model.named_parameters() if "proj" in name])
 
 
 def test_rounding_keeps_a_small_update_and_moves_no_weight_past_a_neighbour():
     torch.manual_seed(0)
     weight = (0.02 * torch.randn(512, 512)).to(BF16)
-    moved = weight + 2e-6 * torch.randn(512, 1) * torch.randn(512)  # of low rank, like the draws themselves
+    # The update has low rank, like the rounding noise itself.
+    moved = weight + 2e-6 * torch.randn(512, 1) * torch.randn(512)
     rounded = stochastically_rounded("name", moved)
     assert share_kept(moved.to(BF16).float(), moved, weight) < 0.3
     assert share_kept(rounded.float(), moved, weight) == pytest.approx(1, abs=0.05)
@@ -71,17 +72,17 @@ def test_the_samplers_log_probs_move_as_far_as_the_trainers(base, tmp_path, kind
             closing(Engine("engine", spec, bucket, tmp_path / "log", Trace())) as engine,
         ):
 
-            def sampled(dtype):
+            def sample(dtype):
                 engine.wake(policy.weights(dtype))
                 futures = [engine.submit(request) for request in requests]
                 engine.resume(1)
                 samples = [future.result() for future in futures]
                 engine.sleep()
-                return np.concatenate([each.tokens for each in samples]), np.concatenate(
-                    [each.logprobs for each in samples]
+                return np.concatenate([output.tokens for output in samples]), np.concatenate(
+                    [output.logprobs for output in samples]
                 )
 
-            tokens, first = sampled(BF16)
+            tokens, first = sample(BF16)
             groups = [
                 Group(0, prompt, (Response(completion([token])),))
                 for prompt, token in zip(prompts, tokens, strict=True)
@@ -92,8 +93,9 @@ def test_the_samplers_log_probs_move_as_far_as_the_trainers(base, tmp_path, kind
                 policy.backward(batch, policy.clipped_loss(torch.ones(len(tokens))))
                 policy.step(len(tokens))
             rises = {"trainer": (policy.logprobs(batch) - start).mean().item()}
-            for name, dtype in (("sampler", BF16), ("nearest", torch.float32)):  # the bucket rounds fp32 to the nearest
-                again, logprobs = sampled(dtype)
+            # The bucket rounds fp32 weights to the nearest bf16 value.
+            for name, dtype in (("sampler", BF16), ("nearest", torch.float32)):
+                again, logprobs = sample(dtype)
                 rises[name] = (logprobs - first)[again == tokens].mean()
             exact = plain_model(base)
             before = exact(torch.from_numpy(prompts).long()).logits[:, -1].log_softmax(-1)
@@ -120,10 +122,10 @@ def test_every_folder_of_a_lora_run_holds_what_was_learned_when_it_is_loaded_in_
     settings += ["verifier.enabled=false", "run.steps=3", "algorithm.problems=2", "engine.kind=torch"]
     run = tango_fast.train(tiny_config(tmp_path / "run", f"run.dtype={dtype}", *settings))
     adapter = tango_fast.export(run, tmp_path / "adapter", merge=False)
-    start = projections(plain_model(base))
-    exact = projections(PeftModel.from_pretrained(plain_model(base), adapter).merge_and_unload())
-    whole = tango_fast.export(run, tmp_path / "exact", dtype="float32")
-    torch.testing.assert_close(projections(plain_model(whole)), exact)
+    start = projection_weights(plain_model(base))
+    exact = projection_weights(PeftModel.from_pretrained(plain_model(base), adapter).merge_and_unload())
+    fp32_export = tango_fast.export(run, tmp_path / "exact", dtype="float32")
+    torch.testing.assert_close(projection_weights(plain_model(fp32_export)), exact)
     assert share_kept(exact.to(BF16).float(), exact, start) < 0.5
 
     folders = [run / "generator", tango_fast.export(run, tmp_path / "default")]
@@ -131,6 +133,6 @@ def test_every_folder_of_a_lora_run_holds_what_was_learned_when_it_is_loaded_in_
         tango_fast.export(run, tmp_path / "bf16", dtype="bfloat16"),
         find_model(str(adapter), dtype=BF16).folder,
     ]
-    loaded = [projections(AutoModelForCausalLM.from_pretrained(folder, dtype=BF16)) for folder in folders]
+    loaded = [projection_weights(AutoModelForCausalLM.from_pretrained(folder, dtype=BF16)) for folder in folders]
     assert share_kept(loaded[0], exact, start) == pytest.approx(1, abs=0.15)
-    assert all((each != loaded[0]).float().mean() < 1e-3 for each in loaded)
+    assert all((weights != loaded[0]).float().mean() < 1e-3 for weights in loaded)

@@ -1,4 +1,4 @@
-"""Each family against stock transformers, on sequences that pass its windows and position scaling."""
+"""Each model family matches stock transformers, on sequences that are longer than its windows and RoPE thresholds."""
 
 from contextlib import closing
 from dataclasses import replace
@@ -24,7 +24,8 @@ from tango_fast.records import Request
 from tango_fast.runtime.trace import Trace
 from tango_fast.trainer.policy import Policy
 
-CPU, PROMPT = torch.device("cpu"), np.arange(20, 70, dtype=np.int32)
+CPU = torch.device("cpu")
+PROMPT = np.arange(20, 70, dtype=np.int32)
 REQUESTS = [Request(PROMPT[:length], length, 24) for length in (5, 50, 30, 1, 30, 40)]
 
 
@@ -33,16 +34,14 @@ def folder(request, tmp_path_factory):
     return write_family(tmp_path_factory.mktemp(request.param), request.param)
 
 
-def test_the_gradient_is_transformers(world, folder):
-    groups, algorithm = (
-        random_groups([[40, 3, 25], [18, 60]], template=20),
-        AlgorithmConfig(problems=2, entropy_coef=0.1),
-    )
+def test_the_gradient_matches_transformers(world, folder):
+    groups = random_groups([[40, 3, 25], [18, 60]], template=20)
+    algorithm = AlgorithmConfig(problems=2, entropy_coef=0.1)
     policy = Policy(find_model(str(folder)), replace(STILL, recompute_layers=1), world, with_reference=True)
     gradients = record_gradients(policy)
     our_update(policy, groups, algorithm, 0.3)
     ((_, _, expected),) = naive_update(stock(folder), stock(folder), groups, STILL, algorithm, 0.3)
-    assert distance(gradients[0], {name.replace("language_model.", ""): each for name, each in expected.items()}) < 1e-5
+    assert distance(gradients[0], {name.replace("language_model.", ""): grad for name, grad in expected.items()}) < 1e-5
     plan = make_plan(Config(), dict.fromkeys(Config().roles, policy.model_info), Hardware(1, 1, 80 * GIB, 2**40))
     assert plan.fits and plan.plan.settings["generator.recompute_layers"] == 0
 
@@ -53,7 +52,7 @@ def assert_transformers_log_probs(folder, completions):
         assert completion.logprobs == pytest.approx(expected.detach().numpy(), abs=2e-4)
 
 
-def test_the_torch_engine(folder):
+def test_the_torch_engines_log_probs_match_transformers(folder):
     source, finished = replace(find_model(str(folder)), stop_ids=()), {}
     engine = TorchEngine(EngineSpec("torch", source, CPU, torch.float32, 256, 4, 2**26, from_files=True))
     for key, request in enumerate(REQUESTS):
@@ -63,7 +62,7 @@ def test_the_torch_engine(folder):
     assert_transformers_log_probs(folder, [finished[key] for key in range(len(REQUESTS))])
 
 
-def test_it_is_accepted(folder):
+def test_the_family_passes_the_model_check(folder):
     assert require_supported_model(ModelInfo(find_model(str(folder)).config), "generator", "") is None
 
 
@@ -77,8 +76,8 @@ def test_an_expert_that_a_batch_does_not_use_gets_a_gradient_of_0(world, tmp_pat
 
 @pytest.mark.vllm
 @pytest.mark.parametrize("kind", [kind for kind in SETTINGS if kind not in ("phi", "qwen3_5", "qwen3_moe")])
-def test_vllm_after_a_weight_sync_and_on_an_export(world, tmp_path, kind):
-    """vLLM's CPU build has no kernels for experts or recurrent layers."""
+def test_vllm_matches_transformers_after_a_weight_sync_and_on_an_export(world, tmp_path, kind):
+    """Some families are left out, because vLLM's CPU build has no kernels for experts or recurrent layers."""
     source = replace(find_model(str(write_family(tmp_path / "start", kind))), stop_ids=())
     policy = Policy(source, replace(STILL, lr=1e-2), world, with_reference=True)
     our_update(policy, random_groups([[9, 12]]), AlgorithmConfig(problems=1), 0.3)
@@ -96,4 +95,6 @@ def test_vllm_after_a_weight_sync_and_on_an_export(world, tmp_path, kind):
         with closing(Engine("engine", spec, None, tmp_path / "engine.log", Trace())) as engine:
             engine.wait_until_started()
             engine.resume(1)
-            assert_transformers_log_probs(tmp_path / "trained", [engine.submit(each).result() for each in REQUESTS])
+            assert_transformers_log_probs(
+                tmp_path / "trained", [engine.submit(request).result() for request in REQUESTS]
+            )

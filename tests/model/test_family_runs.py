@@ -1,4 +1,7 @@
-"""Today's families through whole commands: in either role, on one and two ranks, with LoRA, SFT, resume and export."""
+"""Recent model families run through complete commands, in either role, on one and two ranks.
+
+The runs cover LoRA, SFT, resuming and exporting.
+"""
 
 import json
 
@@ -16,19 +19,19 @@ from tango_fast.commands.startup.launch import sft
 from tango_fast.model.find import find_model
 
 pytestmark = pytest.mark.slow
-# CI has a hybrid within a wrapper, and a mixture of experts. test_families.py checks every family's gradients.
+# CI runs a hybrid in a multimodal wrapper, and a mixture of experts. test_families.py checks every family's gradients.
 KINDS = [pytest.param(kind, marks=[] if kind in ("qwen3_5", "qwen3_moe") else [pytest.mark.long]) for kind in NEW]
 SMALL = ["algorithm.problems=2", "algorithm.group_size=2", "engine.kind=torch", "grading.workers=1"]
 SMALL += ["schedule.mode=serial", "schedule.verifier_warmup=1", "schedule.generator_steps=1", "run.threads=1"]
-SMALL += [f"{role}.{each}" for role in ("generator", "verifier") for each in ("max_response_tokens=8", "lr=1e-2")]
+SMALL += [f"{role}.{value}" for role in ("generator", "verifier") for value in ("max_response_tokens=8", "lr=1e-2")]
 
 
 def logprobs(model):
     return plain_logprobs(model, np.arange(30), np.arange(40, 60))[0].detach()
 
 
-def assert_like_its_start(folder, start):
-    """The same class and tensors, all of which transformers loads, but another function."""
+def assert_trained_from(folder, start):
+    """Assert that the model has the class and tensor names of `start`, loads cleanly, and gives other log-probs."""
     model, loading = stock(folder, output_loading_info=True)
     assert not any(loading.values())
     assert model.config.architectures == stock(start).config.architectures == [type(model).__name__]
@@ -38,7 +41,7 @@ def assert_like_its_start(folder, start):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_run_begun_on_one_rank_ends_on_two(tmp_path, kind):
-    """The generator trains whole, and the verifier its adapters."""
+    """The generator trains all its weights, and the verifier only its adapters."""
     start = write_family(tmp_path / "start", kind)
     settings = [*SMALL, f"generator.model={start}", f"verifier.model={start}", "verifier.lora_rank=2"]
     run = tango_fast.train(tiny_config(tmp_path / "run", *settings, "run.steps=2", "run.processes=1"))
@@ -47,7 +50,7 @@ def test_a_run_begun_on_one_rank_ends_on_two(tmp_path, kind):
     assert [row["role"] for row in rows] == ["verifier", "generator"] * 2
     assert all(row["logprob_gap"] < 1e-4 and row["grad_norm"] > 0 for row in rows)
     for role in ("generator", "verifier"):
-        assert_like_its_start(run / role, start)
+        assert_trained_from(run / role, start)
         exported = tango_fast.export(run, tmp_path / role, role=role)
         torch.testing.assert_close(logprobs(stock(exported)), logprobs(stock(run / role)))
     adapter = tango_fast.export(run, tmp_path / "adapter", role="verifier", merge=False)
@@ -56,14 +59,14 @@ def test_a_run_begun_on_one_rank_ends_on_two(tmp_path, kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_sft(tmp_path, kind):
+def test_sft_lowers_the_loss_and_saves_a_loadable_model(tmp_path, kind):
     start = write_family(tmp_path / "start", kind)
     (tmp_path / "rows.jsonl").write_text(json.dumps({"question": "1 + 1?", "solution": "It is \\boxed{2}."}) + "\n")
     settings = [f"generator.model={start}", f"data.train={tmp_path / 'rows.jsonl'}", "generator.step_style=paragraphs"]
     sft(tiny_config(tmp_path / "run", *settings, "sft.batch=1", "run.steps=3", "generator.lr=1e-2", "run.processes=1"))
     losses = [row["loss"] for row in read_jsonl(tmp_path / "run/metrics.jsonl")]
     assert losses[-1] < losses[0]
-    assert_like_its_start(tmp_path / "run/generator", start)
+    assert_trained_from(tmp_path / "run/generator", start)
 
 
 def test_a_wrapped_model_as_an_outcome_reward_model_is_exported_as_a_text_classifier(tmp_path):

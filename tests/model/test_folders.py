@@ -34,16 +34,17 @@ def folders(tmp_path_factory):
         yield root
 
 
-def found(folder, role="generator", **settings):
-    own = {"model": str(folder), "max_prompt_tokens": 500, "max_response_tokens": 500} | settings
-    config = build_config({"generator.step_style": "paragraphs", role: own, "run.date": "2020-02-03"})
+def load_role(folder, role="generator", **settings):
+    """Return the config, the model source and the prompter of a role that uses the model in `folder`."""
+    role_settings = {"model": str(folder), "max_prompt_tokens": 500, "max_response_tokens": 500} | settings
+    config = build_config({"generator.step_style": "paragraphs", role: role_settings, "run.date": "2020-02-03"})
     sources, prompters = find_roles(config, [role])
     return config, sources[role], prompters[role]
 
 
 @pytest.mark.parametrize("name", ["tied_flag_two_heads", "base_with_adapter", "adapter_only", "yarn"])
-def test_the_log_probs_are_transformers(world, folders, name):
-    config, source, _ = found(folders / name)
+def test_the_log_probs_match_transformers(world, folders, name):
+    config, source, _ = load_role(folders / name)
     stock = (
         PeftModel.from_pretrained(plain_model(folders / "base"), folders / name)
         if "adapter" in name
@@ -58,12 +59,12 @@ def test_the_log_probs_are_transformers(world, folders, name):
 
 
 def test_a_prompt_keeps_its_spaces_its_system_message_and_one_date(folders):
-    prompter = found(folders / "bytelevel_llama")[2]
+    prompter = load_role(folders / "bytelevel_llama")[2]
     assert "Add 3 and 4." in prompter.tokenizer.decode(prompter.ask_to_solve("Add 3 and 4."))
-    prompter = found(folders / "dated", chat=True, system_prompt="Be {problem} <bot>")[2]
+    prompter = load_role(folders / "dated", chat=True, system_prompt="Be {problem} <bot>")[2]
     ids = prompter.ask_to_solve("Q")
     assert prompter.tokenizer.decode(ids).startswith("<s0>Day: 03 Feb 2020<usr>Be {problem} <bot><usr>Solve")
-    assert ids.tolist().count(3) == 1  # the template's own <bot>
+    assert ids.tolist().count(3) == 1  # Only the template's own <bot> is a special token.
 
 
 def test_a_resumed_run_keeps_its_date(folders, tmp_path):
@@ -75,24 +76,24 @@ def test_a_resumed_run_keeps_its_date(folders, tmp_path):
 
 
 def test_what_follows_the_thinking_is_read_where_the_template_opens_it(folders):
-    def said(prompter, text):
+    def as_completion(prompter, text):
         return completion(prompter.tokenizer.encode([text]))
 
-    prompter = found(folders / "opens_think", chat=True)[2]
-    sampled = said(prompter, "Maybe \\boxed{3}.\n\nNo.</think>Add.\n\nSo \\boxed{7}")
+    prompter = load_role(folders / "opens_think", chat=True)[2]
+    sampled = as_completion(prompter, "Maybe \\boxed{3}.\n\nNo.</think>Add.\n\nSo \\boxed{7}")
     solution = prompter.read_solution(sampled)
     assert answer_boxes(solution.text) == ["7"] and solution.step_ends[1:] == (len(sampled.tokens) - 1,)
     assert prompter.tokenizer.decode(sampled.tokens[: solution.step_ends[0] + 1]).endswith("</think>Add.")
-    assert not answer_boxes(prompter.read_solution(said(prompter, "Maybe \\boxed{3}")).text)
-    verifier, step = found(folders / "opens_think", "verifier", chat=True)[2], "<step>\\boxed{CORRECT}</step>"
-    whole = (
+    assert not answer_boxes(prompter.read_solution(as_completion(prompter, "Maybe \\boxed{3}")).text)
+    verifier, step = load_role(folders / "opens_think", "verifier", chat=True)[2], "<step>\\boxed{CORRECT}</step>"
+    verification = (
         f"<step_verification>{step * 2}</step_verification><final_verification>\\boxed{{CORRECT}}</final_verification>"
     )
     verdict = verifier.read_verification(
-        said(verifier, whole.replace("{C", "{INC") + "</think>" + whole), solution
+        as_completion(verifier, verification.replace("{C", "{INC") + "</think>" + verification), solution
     ).verdict
     assert (verdict.judgements, verdict.final, verdict.format_score) == ((True, True), True, 1)
-    assert verifier.stop_to_continue_to(Request(np.zeros(1, np.int32), 0, 4096), said(verifier, whole))
+    assert verifier.stop_to_continue_to(Request(np.zeros(1, np.int32), 0, 4096), as_completion(verifier, verification))
 
 
 def test_chat_arguments_reach_the_template_and_an_edit_of_it_is_a_difference(folders, tmp_path):
@@ -103,16 +104,16 @@ def test_chat_arguments_reach_the_template_and_an_edit_of_it_is_a_difference(fol
     path.write_text(path.read_text().replace("{% endfor %}", "{% endfor %}{{ enable_thinking }}!"))
     ((_, text, rule),) = differences(before, prepare(config, "train")[1].record)
     assert "chat prompt was" in text and rule is Rule.NEEDS_ALLOW_CHANGES
-    assert found(folders / "plain", chat=True, chat_arguments={"enable_thinking": False})[2].rendered.endswith(
+    assert load_role(folders / "plain", chat=True, chat_arguments={"enable_thinking": False})[2].rendered.endswith(
         "False!<bot>"
     )
     with pytest.raises(InputError, match=r"set generator\.chat = true"):
-        found(folders / "plain", system_prompt="x")
+        load_role(folders / "plain", system_prompt="x")
 
 
 @pytest.mark.parametrize("name", ["extra_specials", "tied_flag_two_heads"])
-def test_an_export_is_as_people_need_it(folders, tmp_path, name):
-    config, source, _ = found(folders / name, chat=True)
+def test_an_export_keeps_its_tokenizer_head_and_prompt_and_has_uniform_permissions(folders, tmp_path, name):
+    config, source, _ = load_role(folders / name, chat=True)
     weights, out = {key: source.read(key) for key in source.files}, tmp_path / "out"
     source.save_like(weights, out, Origin("generator", "Do {problem}", config), torch.bfloat16)
     assert (out / "tokenizer_config.json").read_bytes() == (folders / name / "tokenizer_config.json").read_bytes()

@@ -1,4 +1,4 @@
-"""A chat template's end of turn ends samples, written responses and an export's generation."""
+"""A chat template's end-of-turn token stops sampling, closes SFT responses, and is an EOS of the exported model."""
 
 import json
 from pathlib import Path
@@ -17,6 +17,7 @@ CHAT = "{% for m in messages %}<turn>{{ m.role }}\n{{ m.content }}<over>\n{% end
 
 
 def chat_model(folder, template=CHAT):
+    """Write a model with this chat template, and return the ids of its <over> token and its EOS."""
     tokenizer = tiny_tokenizer()
     tokenizer.add_tokens(["<turn>", "<over>"], special_tokens=True)
     tokenizer.chat_template = template
@@ -45,11 +46,11 @@ def test_which_token_ends_a_turn(tmp_path, template, chat, stops, ends):
     assert source.end_id == (over if ends else eos)
 
 
-def test_it_ends_samples_is_taught_and_is_exported(tmp_path, monkeypatch):
+def test_the_end_of_turn_token_ends_samples_is_taught_and_is_exported(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     over, _ = chat_model(tmp_path / "model")
     model = plain_model("model")
-    with torch.no_grad():  # so that it often says <over>
+    with torch.no_grad():  # This makes the model often sample <over>.
         model.model.embed_tokens.weight[:, 0] = 1000.0
         model.lm_head.weight[:, 0] = 0.0
         model.lm_head.weight[over, 0] = 0.7
