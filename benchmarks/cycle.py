@@ -22,9 +22,10 @@ from benchmarks.plain import plain_update
 from benchmarks.workload import ScriptedSampler
 from tango_fast.algorithm.schedule import plan_step, version_at
 from tango_fast.commands.plan_measure import Cycle, timed_cycles, timed_steps, warm_up_steps
-from tango_fast.commands.startup.build import Job, build_trainer
+from tango_fast.commands.startup.build import build_trainer
+from tango_fast.commands.startup.job import Job
 from tango_fast.config.schema import RunConfig
-from tango_fast.planning.memory import expected_lengths
+from tango_fast.planning.lengths import expected_lengths
 from tango_fast.records import StepResult, UpdateStats
 from tango_fast.rollout.episodes import Rollout
 from tango_fast.rollout.requests import RequestTable
@@ -47,32 +48,32 @@ def released_cycles(budgets: tuple[int, ...], world: World, job: Job) -> harness
     config = job.config
     results = []
     seconds = 0.0
-    with build_trainer(world, job) as built:
-        colocator = built.colocator
-        workers = built.rollouts.workers
+    with build_trainer(world, job) as trainer:
+        colocator = trainer.rollouts.colocator
+        workers = trainer.rollouts.workers
         for role, sampler in workers.samplers.items():
-            workers.samplers[role] = ScriptedSampler(**vars(sampler), length=expected_lengths(config, role).drawn)
+            workers.samplers[role] = ScriptedSampler(**vars(sampler), length=expected_lengths(config, role).sample)
         for step in count(1):
             began = time.perf_counter()
             plan = plan_step(config, step)
             requests = RequestTable(0, workers.engines, {}, workers.loop.notify)
-            rollout = workers.loop.call(
-                partial(Rollout, config, plan, built.rollouts.batch_at, job.plan, 0, workers, requests)
-            )
+            rollout = Rollout(config, plan, job.plan, workers, requests)
+            workers.loop.call(rollout.start)
             colocator.prefetch(plan.role)
             for role in workers.samplers:
                 colocator.wake(role, version_at(config, role, step), busy=())
                 workers.loop.call(partial(requests.release, role, [step]))
-                colocator.run([role])
-                while workers.loop.call(rollout.busy) or (role == "verifier" and rollout.unfinished):
+                colocator.resume_engines([role])
+                while workers.loop.call(rollout.busy_roles) or (role == "verifier" and rollout.unfinished):
                     workers.loop.wait(0.01)
                 colocator.sleep(role)
-            arrived = workers.loop.call(rollout.take)
-            passes = built.rollouts.work()
-            groups = built.scorer.score(plan, arrived) + built.scorer.finish(plan)
+            arrived = workers.loop.call(rollout.take_finished)
+            passes = trainer.rollouts.collect_engine_work()
+            groups = trainer.scorer.score(plan, arrived)
+            trainer.scorer.score_batch(plan, arrived.episodes)
             policy = colocator.policies[plan.role]
             colocator.reserve_for_update(())
-            colocator.run((), with_trainer=True)
+            colocator.resume_engines((), with_trainer=True)
             if step in warm_up_steps(config):  # these also choose the role's micro-batch size
                 times = {}
                 for budget in budgets:
@@ -87,7 +88,7 @@ def released_cycles(budgets: tuple[int, ...], world: World, job: Job) -> harness
                 )
                 results.append(StepResult(plan, arrived.episodes, stats, {}, passes))
                 seconds += time.perf_counter() - began
-            colocator.release_update()
+            colocator.training = False
             if len(results) == len(timed_steps(config)):
                 yield Cycle(seconds, results)
                 results = []

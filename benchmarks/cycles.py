@@ -11,9 +11,9 @@ import torch
 
 from benchmarks import harness
 from benchmarks.workload import Workload, workload_for
-from tango_fast.commands.plan_measure import Cycle, cycling
+from tango_fast.commands.plan_measure import Cycle, in_steady_state
 from tango_fast.commands.plan_scripted import scripted_job
-from tango_fast.commands.startup.build import Job
+from tango_fast.commands.startup.job import Job
 from tango_fast.commands.startup.preflight import choose_engine, detect_hardware
 from tango_fast.config.schema import OFF_POLICY_CAP, EngineConfig, RunConfig
 from tango_fast.errors import InputError
@@ -52,11 +52,13 @@ def planned_jobs(
     jobs = {}
     try:
         kind = choose_engine(EngineConfig(engine), compute)
+        # Random weights never repeat themselves, so no draft token would be accepted.
+        engine_settings = {"engine.kind": kind, "engine.speculation": False}
         source = replace(workload.model(folder / "model", compute), stop_ids=())
         torch.cuda.empty_cache()
         for name, changes in variants.items():
-            config = cycling(
-                workload.config(ranks).with_overrides({"run.dir": str(folder), "engine.kind": kind, **changes})
+            config = in_steady_state(
+                workload.config(ranks).with_overrides({"run.dir": str(folder), **engine_settings, **changes})
             )
             shapes = dict.fromkeys(config.roles, ModelInfo(source.config))
             plan = require_fitting_plan(config, shapes, detect_hardware(config)[1])

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from tango_fast.runtime.devices import Compute, describe_machine, matmul_rate, synchronize
+from tango_fast.runtime.devices import Compute, describe_machine, measure_matmul_flops, synchronize
 
 T = TypeVar("T")
 Turns = Generator[T, None, None]  # starts and warms up before its first turn, and keeps its engines until it is closed
@@ -98,7 +98,7 @@ def ceilings(compute: Compute) -> tuple[float, float]:
     length = 2**30 if compute.device.type == "cuda" else 2**27
     source, target = torch.ones(2, length, device=compute.device, dtype=torch.uint8)
     best = race({"copy": lambda: target.copy_(source)}, compute.device, 10)
-    return matmul_rate(compute), 2 * length / best["copy"]
+    return measure_matmul_flops(compute), 2 * length / best["copy"]
 
 
 def require_same(name: str, found: Sequence[Tensor], expected: Sequence[Tensor], limit: float) -> float:

@@ -27,6 +27,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
 
 from benchmarks import harness
+from benchmarks.workload import parse_at_once
 from tango_fast.algorithm.rewards import ClassAverages
 from tango_fast.algorithm.schedule import plan_step
 from tango_fast.checkpoint.folder import append_rows
@@ -38,8 +39,17 @@ from tango_fast.model.info import ModelInfo
 from tango_fast.model.packing import PackedBatch
 from tango_fast.model.synthetic import tiny_tokenizer
 from tango_fast.plan import Plan, RolePlan
-from tango_fast.planning.memory import expected_lengths
-from tango_fast.records import Completion, FinishedEpisodes, Grade, Problem, Request, StepPlan, StepResult
+from tango_fast.planning.lengths import expected_lengths
+from tango_fast.records import (
+    Completion,
+    FinishedEpisodes,
+    Grade,
+    ParsedSolution,
+    Problem,
+    Request,
+    StepPlan,
+    StepResult,
+)
 from tango_fast.reporting.metrics import learning_metrics, sample_rows, speed_metrics
 from tango_fast.rollout.episodes import Rollout, RolloutWorkers, Sampler
 from tango_fast.rollout.event_loop import EventLoop
@@ -80,10 +90,10 @@ def written(config: Config, prompter: Prompter, pool: Sequence[str], seed: int) 
     """A well-formed solution and its verification, with the recipe's lengths."""
     rng = random.Random(seed)
     steps: list[str] = []
-    left = expected_lengths(config, "generator").drawn(seed)
+    left = expected_lengths(config, "generator").sample(seed)
     while left > 0:
         steps.append(rng.choice(pool))
-        left -= len(prompter.as_response(f"<step>{steps[-1]}</step>\n"))
+        left -= len(prompter.encode_response(f"<step>{steps[-1]}</step>\n"))
     checks = [f"<step>{step[:-60]} \\boxed{{{rng.choice(['correct', 'incorrect'])}}}</step>" for step in steps]
     final = "<final_verification>\\boxed{correct}" + VERIFICATION_END
     return {
@@ -96,7 +106,7 @@ class InstantEngine:
     """Answers with prepared completions, in order, through the pickling that a real engine's socket needs."""
 
     def __init__(self, prompter: Prompter, texts: Sequence[str]) -> None:
-        samples = map(prompter.as_response, texts)
+        samples = map(prompter.encode_response, texts)
         self._answers = iter([pickle.dumps(Completion(ids, np.zeros(len(ids), np.float32))) for ids in samples])
 
     def submit_all(self, futures: Mapping[Request, Future[Completion]]) -> None:
@@ -117,7 +127,7 @@ class InstantPolicy:
         self.model_info = shape
         self.world = world
 
-    def stage(self, batch: PackedBatch) -> Tensor:
+    def to_device(self, batch: PackedBatch) -> Tensor:
         device = self.world.compute.device
         Varlen(batch.segments, device, print)
         return [upload(ids.astype(np.int64), device) for ids in (batch.tokens, batch.positions, batch.targets)][-1]
@@ -135,29 +145,26 @@ class InstantPolicy:
         return 1.0
 
 
-def grade(problem: Problem, response: str) -> Future[Grade]:
+def grade(problem: Problem, response: ParsedSolution) -> Future[Grade]:
     future = Future[Grade]()
-    future.set_result(Grade(len(response) % 2))
+    future.set_result(Grade(len(response.text) % 2))
     return future
 
 
 def roll_out(
     config: Config, plan: StepPlan, problems: Sequence[Problem], world: Any, samplers: dict[Role, Sampler]
 ) -> FinishedEpisodes:
-    graders: Any = SimpleNamespace(submit=grade)
+    graders: Any = SimpleNamespace(grade=grade, parse=parse_at_once)
     with closing(EventLoop()) as loop:
-        workers = RolloutWorkers(samplers, graders, loop, {})
-        requests = RequestTable(0, workers.engines, {}, loop.notify)
-        rollout = loop.call(
-            partial(
-                Rollout, config, plan, lambda *_: problems, Plan(world.size, world.size), world.rank, workers, requests
-            )
-        )
+        workers = RolloutWorkers(samplers, graders, loop, lambda *_: problems)
+        requests = RequestTable(world.rank, workers.engines, {}, loop.notify)
+        rollout = Rollout(config, plan, Plan(world.size, world.size), workers, requests)
+        loop.call(rollout.start)
         for role in samplers:
             loop.call(partial(requests.release, role, [plan.step]))
         while loop.call(lambda: rollout.unfinished):
             loop.wait(0.1)
-        return loop.call(rollout.take)
+        return loop.call(rollout.take_finished)
 
 
 def watch(stops: StopTexts, own: FinishedEpisodes) -> None:
@@ -201,7 +208,7 @@ def timed_step(
         watch(stops, own)
     with stage("pickling"):
         sent = pickle.dumps(own)
-        pooled = FinishedEpisodes.pooled(
+        pooled = FinishedEpisodes.merge(
             [pickle.loads(sent) for _ in range(RANKS)]
         )  # the other ranks' are copies of its own
     episodes = [replace(episode, index=index) for index, episode in enumerate(pooled.episodes)]
@@ -210,15 +217,17 @@ def timed_step(
         update = Update(policy, config.algorithm, plan.alpha, Trace())
         update.add(VerifierScorer(config, ClassAverages()).score(plan, FinishedEpisodes(episodes, None)))
     with stage("balancing and packing"):
-        while update.has_round(range(RANKS)):  # round by round, which costs more than all at once
-            update.work_ahead()
+        while update.has_work_for(range(RANKS)):  # round by round, which costs more than all at once
+            update.backward_on(range(RANKS))
         stats = update.finish()
     with stage("metrics and logs"):
-        result = StepResult(plan, episodes, stats, {"generator": 0}, {}, groups=update.groups, credit=update.credit)
+        result = StepResult(
+            plan, episodes, stats, {"generator": 0}, {}, groups=update.groups, advantage_params=update.params
+        )
         row = learning_metrics(result)
         row |= speed_metrics(result, dict.fromkeys(prompters, shape), 1.0, [Trace().take()] * RANKS, 1.0)
         append_rows(folder / "metrics.jsonl", [row])
-        append_rows(folder / "samples.jsonl", sample_rows(result, config.log.samples))
+        append_rows(folder / "samples.jsonl", sample_rows(result, config))
     return seconds, row
 
 

@@ -86,7 +86,7 @@ def counted(name: str, world: World) -> dict[str, float]:
         FakeTensorMode(allow_non_fake_inputs=True),
     ):
         policy = policy_of(name, source, replace(world, compute=compute))
-        staged = policy.stage(batch)
+        staged = policy.to_device(batch)
         with Count() as count:
             policy.forward(staged, lambda hidden, *_: hidden, of_reference=True)
             policy._forward(policy.model, staged, lambda hidden, *_: hidden.sum()).backward()

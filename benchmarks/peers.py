@@ -10,6 +10,7 @@ is within 10% of it. A GPU holds one side at a time, so there the pilot's turns 
 import pickle
 import socket
 import tempfile
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -28,7 +29,8 @@ from torch import Tensor
 from benchmarks import harness
 from benchmarks.update import STILL, drift, gradient_of, matmul_counter, matmul_flops, our_update
 from benchmarks.workload import GROUP_SIZE, PROBLEM, SOLUTION, TEMPLATE_TOKENS, ScriptedSampler, Workload, workload_for
-from tango_fast.commands.startup.build import Job, Models, build_trainer
+from tango_fast.commands.startup.build import build_trainer
+from tango_fast.commands.startup.job import Job, Models
 from tango_fast.commands.startup.preflight import choose_engine, detect_hardware
 from tango_fast.config.schema import AlgorithmConfig, Config, EngineConfig, GeneratorConfig, RunConfig, VerifierConfig
 from tango_fast.data.store import Problems
@@ -41,7 +43,7 @@ from tango_fast.planning.advice import require_fitting_plan
 from tango_fast.records import Completion, Group, Problem, Response
 from tango_fast.runtime.devices import Compute, choose_compute, synchronize
 from tango_fast.runtime.distributed import World, single_process_world
-from tango_fast.runtime.processes import Worker, write_output_to
+from tango_fast.runtime.processes import Worker, redirect_output
 from tango_fast.text.prompts import Prompter
 from tango_fast.trainer.policy import Policy
 
@@ -222,7 +224,7 @@ def serve_trl(
     folder: Path,
 ) -> None:
     """In a process of its own, since TRL's vLLM takes the default process group and never gives its memory back."""
-    write_output_to(folder / "trl.log")
+    redirect_output(folder / "trl.log")
     if engine == "vllm" and compute.device.type == "cpu":  # TRL has no settings for what vLLM's CPU build needs
         import vllm
 
@@ -289,7 +291,7 @@ def our_steps(
     algorithm = AlgorithmConfig(problems=len(script.prompts), kl_coef=BETA, entropy_coef=0.0)
     run = RunConfig(str(folder), processes=1)
     config = Config(run, generator=generator, verifier=VerifierConfig(enabled=False), algorithm=algorithm)
-    config = config.with_overrides({"schedule.mode": "serial"})
+    config = config.with_overrides({"schedule.mode": "serial", "engine.speculation": False})  # TRL drafts nothing.
     problems = [Problem(prompt, "0") for prompt in script.prompts]
     prompter = Prompter(config, "generator", source.tokenizer(), ())
     plan = require_fitting_plan(
@@ -298,30 +300,33 @@ def our_steps(
         detect_hardware(config.with_overrides({"engine.kind": engine}))[1],
     )
     endless = replace(source, stop_ids=())
-    job = Job(config, Problems.store(problems), Models({"generator": endless}, {"generator": prompter}, engine, plan))
-    with build_trainer(world, job) as scheduler:
-        policy = scheduler.colocator.policies["generator"]
-        samplers = scheduler.rollouts.workers.samplers
+    job = Job(
+        config,
+        Problems.store(problems),
+        Models({"generator": endless}, {"generator": prompter}, engine, plan),
+        config.hooks,
+    )
+    with build_trainer(world, job) as trainer:
+        policy = trainer.policies["generator"]
+        samplers = trainer.rollouts.workers.samplers
         samplers["generator"] = ScriptedSampler(**vars(samplers["generator"]), length=lambda seed: next(lengths))
         drift(policy.model)
         policy.plan = replace(policy.plan, micro_batch_tokens=budgets[0])
         check(policy, algorithm)
 
-        sampling: list[float] = []
-        rollouts: Any = scheduler.rollouts
-        rollouts.sample = timed(rollouts.sample, world.compute.device, sampling)
-
-        def step(budget: int) -> None:
+        def step(budget: int) -> Step:
             policy.plan = replace(policy.plan, micro_batch_tokens=budget)
-            if scheduler.step(next(numbers)).stats.tokens != sum(script.lengths):
+            trainer.trace.take()
+            began = time.perf_counter()
+            tokens = trainer.step(next(numbers)).stats.tokens  # Its last lines wait for the device.
+            seconds = time.perf_counter() - began
+            if tokens != sum(script.lengths):
                 raise SystemExit("our engine did not sample the scripted lengths")
+            return Step(seconds, seconds - trainer.trace.take().seconds["update"])
 
         step(budgets[0])
         while True:
-            yield {
-                (OURS, size): Step(harness.seconds(partial(step, size), world.compute.device), sampling[-1])
-                for size in budgets
-            }
+            yield {(OURS, size): step(size) for size in budgets}
 
 
 @dataclass

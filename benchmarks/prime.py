@@ -22,7 +22,17 @@ from benchmarks.update import STILL, drift, gradient_of, our_update
 from benchmarks.workload import workload_for
 from tango_fast.algorithm.rewards import ClassAverages
 from tango_fast.config.schema import Config, RunConfig
-from tango_fast.records import Attempt, Episode, FinishedEpisodes, Grade, Group, Problem, Response, Solution, StepPlan
+from tango_fast.records import (
+    Attempt,
+    Episode,
+    Grade,
+    Group,
+    ParsedSolution,
+    Problem,
+    Response,
+    Solution,
+    StepPlan,
+)
 from tango_fast.runtime.distributed import single_process_world
 from tango_fast.scorers.prime import Prime
 from tango_fast.trainer.policy import Policy
@@ -34,11 +44,14 @@ def ours(generator: Policy, reward_model: Policy, groups: Sequence[Group]) -> No
     episodes = []
     plan = StepPlan(1, "generator", 0, 0, 0.0)
     for group in groups:
-        attempts = tuple(Attempt(Solution(r.completion, "", (), 0), Grade(r.reward), None, ()) for r in group.responses)
+        attempts = tuple(
+            Attempt(Solution(r.completion, ParsedSolution(""), (), 0), Grade(r.reward)) for r in group.responses
+        )
         episodes.append(Episode(group.index, Problem("", ""), group.prompt, attempts))
     scorer = Prime(CONFIG, ClassAverages(), reward_model, prompter=None)  # type: ignore[arg-type]  # no text is read
-    scorer.score(plan, FinishedEpisodes(episodes, None))
-    our_update(generator, scorer.finish(plan), replace(CONFIG.algorithm, problems=len(groups)), 0.0)
+    our_update(
+        generator, scorer.score_batch(plan, episodes).groups, replace(CONFIG.algorithm, problems=len(groups)), 0.0
+    )
 
 
 def plain(generator: Policy, reward_model: Policy, groups: Sequence[Group]) -> None:

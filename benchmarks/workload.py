@@ -1,6 +1,7 @@
 """The recipe's shapes and lengths, at full size on a GPU and in proportion on a CPU."""
 
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import NormalDist
@@ -13,10 +14,11 @@ from tango_fast.config.schema import Config, Role
 from tango_fast.model.find import QWEN_1_5B, dimensions, find_model
 from tango_fast.model.source import ModelSource
 from tango_fast.model.synthetic import write_random_model
-from tango_fast.planning.memory import expected_lengths
-from tango_fast.records import Completion, Group, Request, Response, Tokens
+from tango_fast.planning.lengths import expected_lengths
+from tango_fast.records import Completion, Group, ParsedSolution, Request, Response, Tokens
 from tango_fast.rollout.episodes import Sampler
 from tango_fast.runtime.devices import Compute
+from tango_fast.text.parsing import parse_solution
 
 GROUP_SIZE = 5
 TEMPLATE_TOKENS = {role: expected_lengths(Config(), role).template for role in Config().roles}  # of the shipped ones
@@ -93,3 +95,10 @@ class ScriptedSampler(Sampler):
 
     def request(self, prompt: Tokens, seed: int, step: int, stop: str) -> Request:
         return Request(prompt, seed, self.length(seed), self.settings.temperature, priority=step)
+
+
+def parse_at_once(text: str) -> Future[ParsedSolution]:
+    """Split a solution as `Graders.parse` does, for a benchmark that has no grader processes."""
+    future = Future[ParsedSolution]()
+    future.set_result(parse_solution(text, "tags"))
+    return future

@@ -11,7 +11,7 @@ from transformers import AutoModelForTokenClassification
 
 from tango_fast.data import letters
 from tango_fast.model.synthetic import random_model, tiny_tokenizer
-from tango_fast.text.parsing import step_texts
+from tango_fast.text.parsing import parse_solution
 
 STEPS, BATCH, RATE = letters.TASKS["builtin:letters_hard"].warm_start  # what the generative verifier gets
 IGNORED = -100
@@ -23,15 +23,15 @@ def main(folder: str) -> None:
     optimizer = torch.optim.AdamW(model.parameters(), RATE, betas=(0.9, 0.95))
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, RATE, STEPS, pct_start=0.1, cycle_momentum=False)
 
-    def encoded(lesson: letters.Lesson) -> torch.Tensor:
+    def encoded(lesson: letters.Demonstration) -> torch.Tensor:
         """[tokens, 2]: each one's id, and at the end of a step its label."""
         pairs = [(token, IGNORED) for token in tokenizer.encode(f"{lesson.problem.question}\n\n")]
-        for step, label in zip(step_texts(lesson.solution, "tags"), lesson.labels, strict=True):
+        for step, label in zip(parse_solution(lesson.solution, "tags").step_texts, lesson.labels, strict=True):
             *tokens, last = tokenizer.encode(f"{step}\n", add_special_tokens=False)
             pairs += [*((token, IGNORED) for token in tokens), (last, int(label))]
         return torch.tensor(pairs)
 
-    examples = list(map(encoded, letters.TASKS["builtin:letters_hard"].lessons("sft", STEPS * BATCH)))
+    examples = list(map(encoded, letters.TASKS["builtin:letters_hard"].demonstrations("sft", STEPS * BATCH)))
     for start in range(0, len(examples), BATCH):
         ids, labels = pad_sequence(examples[start : start + BATCH], batch_first=True, padding_value=IGNORED).unbind(-1)
         loss = model(ids.clamp(min=0), labels=labels.contiguous()).loss

@@ -8,15 +8,23 @@ import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
+from importlib import import_module
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from tango_fast.config.load import build_config, parse_overrides, read_values
 from tango_fast.config.schema import VERSION, Config, EngineConfig, RunConfig, Settings
-from tango_fast.errors import InputError, RunError, Stopped, configure_logging, error_for, error_line, exit_status
+from tango_fast.errors import (
+    InputError,
+    RunError,
+    Stopped,
+    configure_logging,
+    exit_status,
+    format_error_line,
+    wrap_os_error,
+)
 from tango_fast.runtime.processes import fast_imports, under_torchrun
-from tango_fast.runtime.signals import handling_signals
+from tango_fast.runtime.signals import handle_stop_signals
 
 
 class _Parser(ArgumentParser):
@@ -35,40 +43,42 @@ _ALLOW_CHANGES = "resume although settings, data or functions have changed, and 
 def _parser() -> ArgumentParser:
     parser = _Parser(prog="tango-fast", description="Train a generator and a verifier together (RL Tango).")
     parser.add_argument("--version", action="version", version=VERSION)
-    commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(name: str, about: str, first: str = "", words: str = "") -> ArgumentParser:
+    def command(
+        name: str, run: Callable[[Namespace], None] | None, about: str, first: str = "", words: str = ""
+    ) -> ArgumentParser:
         own = commands.add_parser(name, help=about, description=about)
+        own.set_defaults(run=run)
         if first:
             own.add_argument(first, help=_FIRST[first])
         if first or words:
             own.add_argument("words", nargs="*", default=[], metavar=words or "key=value", help="see docs/config.md")
-        if name in ("plan", "doctor", "eval", "audit", "verify", "solve"):
-            own.add_argument("--json", action="store_true", help="print the results as JSON")
         return own
 
-    demo = command("demo", "watch two tiny models learn on a CPU, with no download", words="key=value")
+    demo = command("demo", _demo, "watch two tiny models learn on a CPU, with no download", words="key=value")
     demo.add_argument("--out", type=Path, help="the run's folder (default: one under runs/); a stopped demo resumes")
     demo.add_argument("--seed", type=int, default=0)
 
-    for name, about in (("train", "train both roles, or resume"), ("sft", "fine-tune one role on examples, or resume")):
-        trains = command(name, about, "config")
+    train = command("train", _train, "train both roles, or resume", "config")
+    sft = command("sft", _sft, "fine-tune one role on examples, or resume", "config")
+    for trains in (train, sft):
         trains.add_argument("--allow-lr-change", action="store_true", help="resume with another learning rate")
         trains.add_argument("--allow-changes", action="store_true", help=_ALLOW_CHANGES)
-    distill = command("distill", "have a teacher solve or verify, or resume", "config")
+    distill = command("distill", _distill, "have a teacher solve or verify, or resume", "config")
     distill.add_argument("--allow-changes", action="store_true", help=_ALLOW_CHANGES)
 
     benchmarks = "BENCHMARK[:FILE] | key=value"
-    evaluate = command("eval", "score models on benchmarks", "models", benchmarks)
+    evaluate = command("eval", _eval, "score models on benchmarks", "models", benchmarks)
     evaluate.add_argument("--out", type=Path, help="a new folder for the samples (default: one under runs/)")
 
-    audit = command("audit", "check a verifier's judgements against what steps lead to", "models", benchmarks)
+    audit = command("audit", _audit, "check a verifier's judgements against what steps lead to", "models", benchmarks)
     audit.add_argument("--problems", type=int, default=100, help="each gets one solution (default: 100)")
     audit.add_argument("--continuations", type=int, default=8, help="sampled from each step (default: 8)")
     audit.add_argument("--out", type=Path, help="a new folder for the steps' worth (default: one under runs/)")
 
-    verify = command("verify", "judge a solution step by step", "models")
-    solve = command("solve", "sample solutions, and pick one by the verifier's votes", "models")
+    verify = command("verify", _verify, "judge a solution step by step", "models")
+    solve = command("solve", _solve, "sample solutions, and pick one by the verifier's votes", "models")
     for each in (verify, solve):
         given = each.add_mutually_exclusive_group(required=True)
         given.add_argument("--file", help="many items, one a row")
@@ -77,12 +87,12 @@ def _parser() -> ArgumentParser:
     verify.add_argument("--solution", help="in step tags, paragraphs or lines")
     solve.add_argument("--samples", type=int, default=8, help="solutions to a question (default: 8)")
 
-    report = command("report", "write one HTML page for runs")
+    report = command("report", _report, "write one HTML page for runs")
     report.add_argument("runs", type=Path, nargs="+", metavar="RUN")
     report.add_argument("--align", choices=["steps", "updates", "gpu-time"], help="default: updates for several runs")
     report.add_argument("--out", type=Path, help="default: report.html in the first run's folder")
 
-    export = command("export", "write one role of a checkpoint as a Hugging Face folder")
+    export = command("export", _export, "write one role of a checkpoint as a Hugging Face folder")
     export.add_argument("folder", type=Path, metavar="RUN", help="the run's folder")
     export.add_argument("--role", choices=["generator", "verifier"], default="generator")
     export.add_argument("--out", type=Path, required=True, help="a new folder")
@@ -92,7 +102,9 @@ def _parser() -> ArgumentParser:
     export.add_argument("--model", help="the model that the role started from, if it has moved")
     export.add_argument("--trust-remote-code", action="store_true", help="run that model's own tokenizer code")
 
-    experiment = command("experiment", "train several arms of a config over seeds, and compare them", "config")
+    experiment = command(
+        "experiment", _experiment, "train several arms of a config over seeds, and compare them", "config"
+    )
     experiment.add_argument("--allow-changes", action="store_true", help=_ALLOW_CHANGES)
     experiment.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3], help="default: 1 2 3")
     experiment.add_argument("--arms", nargs="+", default=[], help="built-in arms (default: all eight, unless --arm)")
@@ -100,7 +112,7 @@ def _parser() -> ArgumentParser:
         "--arm", nargs="+", action="append", default=[], metavar=("NAME", "key=value"), help="an arm of your own"
     )
 
-    plan = command("plan", "predict a config's memory and time on some GPUs, or measure them here", "config")
+    plan = command("plan", _plan, "predict a config's memory and time on some GPUs, or measure them here", "config")
     plan.add_argument("--gpus", type=int, help="on all the nodes together")
     plan.add_argument("--gpus-per-node", type=int, default=8)
     plan.add_argument("--mps", action="store_true", help="predict for GPUs on which CUDA MPS runs")
@@ -109,90 +121,129 @@ def _parser() -> ArgumentParser:
     plan.add_argument("--card", default="h100", help="such as a100, h200 or rtx4090, or GIB,TB/S,TFLOP/S of another")
     plan.add_argument("--rows", type=int, default=113_000, help="that `distill` is to answer (default: the paper's)")
 
-    doctor = command("doctor", "check this machine's kernels, attention and engine")
+    doctor = command("doctor", _doctor, "check this machine's kernels, attention and engine")
     doctor.add_argument("--engine", choices=["auto", "vllm", "torch"], default="auto")
 
-    data = command("data", "look at problem files").add_subparsers(required=True, metavar="COMMAND")
+    data = command("data", None, "look at problem files").add_subparsers(required=True, metavar="COMMAND")
     show = data.add_parser("show", help="print each problem as it is read; counts go to stderr")
+    show.set_defaults(run=_show_data)
     show.add_argument("words", nargs="+", metavar="FILE", help="or a setting, as in data.answer=gold")
-    command("grade", "grade responses as the trainer would", "file")
+    command("grade", _grade, "grade responses as the trainer would", "file")
+    for prints_results in (plan, doctor, evaluate, audit, verify, solve):
+        prints_results.add_argument("--json", action="store_true", help="print the results as JSON")
     return parser
 
 
-def _listing(key: str, words: Sequence[str]) -> Settings:
-    """The words that are not settings become this key's list."""
+def _overrides_with_list(key: str, words: Sequence[str]) -> Settings:
+    """Parse the words that are settings as overrides, and give the others to `key` as a list."""
     settings = [word for word in words if re.match(r"\w+\.[\w.]+=", word)]
     rest = [word for word in words if word not in settings]
     return parse_overrides(settings) | ({key: rest} if rest else {})
 
 
-def _run(a: Namespace) -> None:
+def _read_settings(args: Namespace) -> Settings:
+    """Return what the config file, the overrides and the flags set, once a valid config can be built from it."""
+    flags = {f"run.{flag}": True for flag in ("allow_lr_change", "allow_changes") if vars(args).get(flag)}
+    settings = read_values(args.config, args.words) | flags
+    build_config(settings)
+    return settings
+
+
+def _read_training_config(args: Namespace) -> Config:
+    """Read the config of a command that may run under torchrun, where an error must also reach the other nodes."""
     try:
-        values = read_values(a.config, a.words) if "config" in a else {}
-        flags = {f"run.{flag}": True for flag in ("allow_lr_change", "allow_changes") if vars(a).get(flag)}
-        values |= flags
-        config = build_config(values)
+        return build_config(_read_settings(args))
     except InputError:
-        if a.command in ("train", "sft") and under_torchrun():
-            from tango_fast.runtime.cluster import cluster_job
+        if not under_torchrun():
+            raise
+        with _import("runtime.cluster").cluster_job(RunConfig()):  # The others may have a sound config, and would wait.
+            raise
 
-            with cluster_job(RunConfig()):  # The other nodes may have a sound config, and would wait for this one.
-                raise
-        raise
+
+def _import(module: str) -> Any:
+    """Import one of this package's modules. Most import torch, so each command imports only its own, and last."""
     with fast_imports():
-        command = _command(a, values, config)
-    command()
+        return import_module(f"tango_fast.{module}")
 
 
-def _command(a: Namespace, values: Settings, config: Config) -> Callable[[], None]:
-    """Each imports only what it needs."""
-    match a.command:
-        case "data" | "grade":
-            from tango_fast.commands.inspection import print_grades, print_problems
+def _config_for_scoring(args: Namespace) -> Config:
+    overrides = _overrides_with_list("eval.benchmarks", args.words)
+    return _import("commands.startup.trained").config_for_scoring(args.models, overrides)
 
-            if a.command == "data":
-                return partial(print_problems, build_config(_listing("data.train", a.words)))
-            return partial(print_grades, a.file, build_config(parse_overrides(a.words)))
-        case "distill":
-            from tango_fast.commands.distill import distill
 
-            return partial(distill, config)
-        case "demo" | "experiment" | "report":
-            from tango_fast.commands import demo, experiment
-            from tango_fast.reporting.report import report
+def _config_for_models(args: Namespace) -> Config:
+    return _import("commands.startup.trained").config_for(args.models, args.words)
 
-            return {
-                "demo": lambda: demo.demo(a.out, a.seed, a.words),
-                "experiment": lambda: experiment.experiment(values, a.seeds, a.arms, a.arm),
-                "report": lambda: print(report(a.runs, a.out, a.align)),
-            }[a.command]
-    from tango_fast.checkpoint.export import export
-    from tango_fast.commands import audit, doctor, evaluate, plan
-    from tango_fast.commands import verify as ask
-    from tango_fast.commands.startup import launch as start
-    from tango_fast.commands.startup import trained
 
-    def models() -> Config:
-        scores = a.command in ("eval", "audit")
-        return trained.config_for(a.models, _listing("eval.benchmarks", a.words) if scores else a.words, scores)
+def _demo(args: Namespace) -> None:
+    _import("commands.demo").demo(args.out, args.seed, args.words)
 
-    return {
-        "train": lambda: start.train(config),
-        "sft": lambda: start.sft(config),
-        "eval": lambda: evaluate.print_scores(models(), a.out, a.json),
-        "audit": lambda: audit.print_audit(models(), a.problems, a.continuations, a.out, a.json),
-        "verify": lambda: ask.print_reviews(models(), (a.question, a.solution), a.file, a.votes, a.json),
-        "solve": lambda: ask.print_choices(models(), a.question, a.file, a.samples, a.votes, a.json),
-        "export": lambda: export(a.folder, a.role, a.out, a.step, a.merge, a.model, a.dtype, a.trust_remote_code),
-        "plan": lambda: plan.plan(
-            values,
-            plan.Target(a.gpus, a.gpus_per_node, a.card, a.mps),
-            a.rows,
-            a.candidates if a.measure else None,
-            a.json,
-        ),
-        "doctor": lambda: doctor.doctor(EngineConfig(a.engine), a.json),
-    }[a.command]
+
+def _train(args: Namespace) -> None:
+    config = _read_training_config(args)
+    _import("commands.train").train(config)
+
+
+def _sft(args: Namespace) -> None:
+    config = _read_training_config(args)
+    _import("commands.sft").sft(config)
+
+
+def _distill(args: Namespace) -> None:
+    config = build_config(_read_settings(args))
+    _import("commands.distill").distill(config)
+
+
+def _eval(args: Namespace) -> None:
+    _import("commands.evaluate").print_scores(_config_for_scoring(args), args.out, args.json)
+
+
+def _audit(args: Namespace) -> None:
+    config = _config_for_scoring(args)
+    _import("commands.audit").print_audit(config, args.problems, args.continuations, args.out, args.json)
+
+
+def _verify(args: Namespace) -> None:
+    pair = args.question, args.solution
+    _import("commands.verify").print_reviews(_config_for_models(args), pair, args.file, args.votes, args.json)
+
+
+def _solve(args: Namespace) -> None:
+    config = _config_for_models(args)
+    _import("commands.solve").print_choices(config, args.question, args.file, args.samples, args.votes, args.json)
+
+
+def _report(args: Namespace) -> None:
+    print(_import("reporting.report").report(args.runs, args.out, args.align))
+
+
+def _export(args: Namespace) -> None:
+    options = args.step, args.merge, args.model, args.dtype, args.trust_remote_code
+    _import("checkpoint.export").export(args.folder, args.role, args.out, *options)
+
+
+def _experiment(args: Namespace) -> None:
+    settings = _read_settings(args)
+    _import("commands.experiment").experiment(settings, args.seeds, args.arms, args.arm)
+
+
+def _plan(args: Namespace) -> None:
+    settings = _read_settings(args)
+    plan = _import("commands.plan")
+    target = plan.Target(args.gpus, args.gpus_per_node, args.card, args.mps)
+    plan.plan(settings, target, args.rows, args.candidates if args.measure else None, args.json)
+
+
+def _doctor(args: Namespace) -> None:
+    _import("commands.doctor").doctor(EngineConfig(args.engine), args.json)
+
+
+def _show_data(args: Namespace) -> None:
+    _import("commands.data").print_problems(build_config(_overrides_with_list("data.train", args.words)))
+
+
+def _grade(args: Namespace) -> None:
+    _import("commands.grade").print_grades(args.file, build_config(parse_overrides(args.words)))
 
 
 def _parse(argv: Sequence[str] | None) -> Namespace:
@@ -221,15 +272,16 @@ def _leave(message: str, status: int) -> NoReturn:
 def main(argv: Sequence[str] | None = None) -> None:
     configure_logging()
     try:
-        with handling_signals(signal.SIGTERM, signal.SIGHUP, exits=True):
-            _run(_parse(argv))
+        with handle_stop_signals(signal.SIGTERM, signal.SIGHUP, exits=True):
+            args = _parse(argv)
+            args.run(args)
     except (InputError, RunError) as error:
-        _leave(error_line(error), exit_status(error))
+        _leave(format_error_line(error), exit_status(error))
     except Stopped as stop:
         _leave(stop.args[1], 128 + stop.args[0])
     except OSError as error:
         if not (isinstance(error, BrokenPipeError) and _reader_has_left()):
-            _leave(error_line(error_for(error)), 1)
+            _leave(format_error_line(wrap_os_error(error)), 1)
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     except KeyboardInterrupt:
         _leave("interrupted", 130)

@@ -59,7 +59,7 @@ def is_disk_full(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-def error_for(error: OSError) -> RunError:
+def wrap_os_error(error: OSError) -> RunError:
     """Convert an `OSError` into a `RunError` whose message gives a remedy.
 
     The result is a `TransientError` unless the disk is full, which a restart would not fix.
@@ -74,7 +74,7 @@ def exit_status(error: InputError | RunError) -> int:
     return 2 if isinstance(error, InputError) else 1
 
 
-def error_line(error: InputError | RunError) -> str:
+def format_error_line(error: InputError | RunError) -> str:
     """Format an error as the single line that the command line prints."""
     return f"error: {' '.join(str(error).splitlines())}"
 
@@ -93,7 +93,7 @@ def collect_log_messages(hold: bool = True) -> Iterator[list[LogMessage]]:
     """Yield a list that collects the messages logged inside the block.
 
     With `hold` the messages are not printed, so that if the block fails, its error is the only output. The caller can
-    print them later with `log_messages`.
+    print them later with `replay_log_messages`.
     """
     messages: list[LogMessage] = []
 
@@ -108,7 +108,7 @@ def collect_log_messages(hold: bool = True) -> Iterator[list[LogMessage]]:
         log.removeFilter(collect)
 
 
-def log_messages(messages: Iterable[LogMessage]) -> None:
+def replay_log_messages(messages: Iterable[LogMessage]) -> None:
     """Log the messages that `collect_log_messages` has collected, leaving out duplicates."""
     for level, text in dict.fromkeys(messages):
         log.log(level, "%s", text)

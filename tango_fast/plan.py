@@ -9,8 +9,9 @@ from typing import Literal
 
 from tango_fast.config.schema import Offload, Role, Sharing
 
-Component = Literal["generator", "verifier", "trainer"]  # the two engines, and an update's working memory
-# For each memory.sharing, the sets of components that may hold a device together.
+# A component takes up memory on a device. It is one of the two engines, or the working memory of an update.
+Component = Literal["generator", "verifier", "trainer"]
+# For each value of `memory.sharing`, these are the phases: the sets of components that may hold a device together.
 PHASES: dict[Sharing, tuple[set[Component], ...]] = {
     "none": ({"generator"}, {"verifier"}, {"trainer"}),
     "verifier": ({"generator"}, {"verifier", "trainer"}),
@@ -21,54 +22,59 @@ PHASES: dict[Sharing, tuple[set[Component], ...]] = {
 
 @dataclass(frozen=True)
 class RolePlan:
-    micro_batch_tokens: int = 0  # 0 where the role only samples
+    """The sizes that the planner has chosen for one role's update and engine."""
+
+    micro_batch_tokens: int = 0  # This is 0 if the role only samples.
     recompute_layers: int = 0
-    cache_gib: float = 0.0  # 0 where it has no engine
-    live_requests: int = 0
+    cache_gib: float = 0.0  # This is the size of the engine's KV cache, or 0 if the role has no engine.
+    live_requests: int = 0  # The engine runs at most this many requests at once.
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The layout of a run on its ranks, and the sizes of each role."""
+
     ranks: int
-    shard_ranks: int  # that share one copy of a model
-    split: bool = False  # half the ranks solve, and half verify
+    shard_ranks: int  # This many ranks form a shard group, which holds one copy of a model.
+    split: bool = False  # Under a split, half of the ranks solve and the other half verifies.
     sharing: Sharing = "none"
     offload: Offload = "none"
     roles: Mapping[Role, RolePlan] = field(default_factory=dict, hash=False)
 
     @property
     def settings(self) -> dict[str, object]:
-        """The overrides that would ask for this plan."""
+        """Return the config overrides that would ask for this plan."""
         settings: dict[str, object] = {
             "memory.sharing": self.sharing,
             "memory.offload": self.offload,
             "schedule.split": self.split,
             "memory.shard_ranks": self.shard_ranks,
-            "engine.max_sequences": max((each.live_requests for each in self.roles.values()), default=0),
+            "engine.max_sequences": max((role_plan.live_requests for role_plan in self.roles.values()), default=0),
         }
-        for role, each in self.roles.items():
-            if each.micro_batch_tokens:
-                settings[f"{role}.micro_batch_tokens"] = each.micro_batch_tokens
-                settings[f"{role}.recompute_layers"] = each.recompute_layers
-            if each.cache_gib:
-                settings[f"{role}.cache_gib"] = each.cache_gib
+        for role, role_plan in self.roles.items():
+            if role_plan.micro_batch_tokens:
+                settings[f"{role}.micro_batch_tokens"] = role_plan.micro_batch_tokens
+                settings[f"{role}.recompute_layers"] = role_plan.recompute_layers
+            if role_plan.cache_gib:
+                settings[f"{role}.cache_gib"] = role_plan.cache_gib
         return settings
 
     def phases_with(self, components: Collection[Component], training: bool = False) -> list[set[Component]]:
-        return [
-            phase
-            for phase in PHASES[self.sharing]
-            if phase.issuperset(components) and ("trainer" in phase or not training)
-        ]
+        """Return the phases in which all these components may hold a device, and the trainer too if `training`."""
+        needed = {*components, "trainer"} if training else components
+        return [phase for phase in PHASES[self.sharing] if phase.issuperset(needed)]
 
-    def samplers(self, role: Role) -> range:
-        """The ranks that sample for the role. A half is whole shard groups, so no collective waits for the other."""
+    def sampling_ranks(self, role: Role) -> range:
+        """Return the ranks that sample for a role.
+
+        Each half of a split consists of complete shard groups, so no collective in one half waits for the other.
+        """
         if not self.split:
             return range(self.ranks)
         middle = self.ranks // self.shard_ranks // 2 * self.shard_ranks
         return range(middle) if role == "generator" else range(middle, self.ranks)
 
     def rank_for(self, role: Role, problem: int) -> int:
-        """A problem's requests for a role all go to one rank, whose prefix cache then hits."""
-        ranks = self.samplers(role)
+        """Return the rank that gets all of a problem's requests for a role, so that its prefix cache hits."""
+        ranks = self.sampling_ranks(role)
         return ranks[problem % len(ranks)]

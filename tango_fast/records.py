@@ -1,4 +1,8 @@
-"""The frozen records that stages pass to each other."""
+"""The frozen records that the stages of a step pass to each other.
+
+A `Problem` is sampled into an `Episode`, which has one `Attempt` for each solution: the `Solution`, its `Grade` and its
+`Verification`s. A scorer turns an episode into a `Group` of `Response`s with rewards, and the update trains on groups.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,9 +14,10 @@ from numpy.typing import NDArray
 from tango_fast.config.schema import Role
 
 Tokens = NDArray[np.int32]
-StepLabels = tuple[bool | None, ...]  # the truth about each step of a solution; None where it is not known
-Rating = float | tuple[float, ...] | None  # a reward model's, of a solution or of each step; None if it is too long
-FAILED_STATUSES = ("timeout", "error")  # the statuses of a call that gave no grade
+StepLabels = tuple[bool | None, ...]  # Whether each step of a solution is right, or None where that is not known.
+# A reward model's probability that a solution is right, or one for each step. It is None if the text is too long.
+Rating = float | tuple[float, ...] | None
+FAILED_STATUSES = ("timeout", "error")  # A call that ends with one of these gave no grade.
 NEEDS_CORRECT = (
     "and on such a scale the score does not tell which solutions are right: return a dict with `correct`, as in "
     '{"score": 7.0, "correct": False}'
@@ -25,95 +30,138 @@ def mostly_failed(failed: int, calls: int) -> bool:
     return 2 * failed > calls
 
 
+def is_judged_correct(probability: float) -> bool:
+    """Turn a reward model's probability into a judgement."""
+    return probability > 0.5
+
+
 @dataclass(frozen=True)
 class Problem:
+    """One row of a data set."""
+
     question: str
     answer: str
-    row: str = ""  # as JSON, with its gold as it was stored, if the reward asks for more than these two
-    # Where rows are read with what was written for them: for `sft`, `verify`, `grade` and a verifying teacher.
+    row: str = ""  # The row and its answer as stored, in JSON, if the reward asks for more than the two fields above.
+    # These three are read for `sft`, `verify`, `grade` and a teacher that verifies.
     solution: str = ""
     verification: str = ""
     truncated: bool = False
-    source: str = field(default="", compare=False)  # the name of its data set
+    source: str = field(default="", compare=False)  # This is the name of the data set.
     options: str = field(default="", compare=False)  # A multiple-choice row's options, as JSON, for the grader.
 
 
 @dataclass(frozen=True, eq=False)
 class Request:
+    """A prompt with its sampling parameters, for an engine."""
+
     prompt: Tokens
     seed: int
     max_tokens: int
-    temperature: float = 1.0  # 0 is greedy
+    temperature: float = 1.0  # 0 is greedy decoding.
     top_p: float = 1.0
-    stop: str = ""  # sampling ends with the token that completes this text
-    priority: int = 0  # the lowest starts first
+    stop: str = ""  # Sampling ends with the token that completes this text.
+    priority: int = 0  # The lowest starts first.
 
-    def continuing(self, cut: "Completion", number: int, stop: str) -> "Request":
+    def continuation(self, so_far: "Completion", number: int, stop: str) -> "Request":
         """Return the request for the rest of a sample that met its stop text too soon, for the `number`-th time.
 
         It has a new seed, since the earlier draws were used.
         """
-        prompt = np.concatenate([self.prompt, cut.tokens])
-        max_tokens = self.max_tokens - len(cut.tokens)
+        prompt = np.concatenate([self.prompt, so_far.tokens])
+        max_tokens = self.max_tokens - len(so_far.tokens)
         return replace(self, prompt=prompt, seed=self.seed ^ number, max_tokens=max_tokens, stop=stop)
 
 
 @dataclass(frozen=True, eq=False)
 class Completion:
-    """The sampled ids, the final EOS included. Training uses these, never text encoded again."""
+    """The token ids that an engine sampled, with any final EOS. Training uses these, never text encoded again."""
 
     tokens: Tokens
     logprobs: NDArray[np.float32]
     truncated: bool = False
-    version: int = 0  # how many of its role's updates the sampling weights had had
+    version: int = 0  # The weights that sampled it had had this many updates.
 
     def followed_by(self, rest: "Completion") -> "Completion":
+        """Return this completion joined with its continuation."""
         tokens = np.concatenate([self.tokens, rest.tokens])
         return Completion(tokens, np.concatenate([self.logprobs, rest.logprobs]), rest.truncated, self.version)
 
 
 @dataclass(frozen=True)
 class Grade:
+    """The outcome reward of a solution, from the built-in grader or the user's reward function."""
+
     reward: float
     status: Literal["graded", "no_answer", "timeout", "error"] = "graded"
-    parts: Mapping[str, float] = field(default_factory=dict, hash=False)  # that a user's reward gives, for the metrics
-    step_rewards: tuple[float, ...] | None = None  # likewise; +1 and -1 count as a verifier's judgements do
+    parts: Mapping[str, float] = field(default_factory=dict, hash=False)  # A user's reward may add these metrics.
+    step_rewards: tuple[float, ...] | None = None  # It may add these too. +1 and -1 count as a verifier's judgements.
 
     @property
     def correct(self) -> bool:
+        """Whether the solution is right."""
         return self.parts.get("correct", self.reward) > 0.5
 
     @property
     def known(self) -> bool:
-        """Return whether the call succeeded. If it did not, neither `reward` nor `correct` means anything."""
+        """Whether the call succeeded. If it did not, neither `reward` nor `correct` means anything."""
         return self.status not in FAILED_STATUSES
 
     @property
     def is_ambiguous(self) -> bool:
-        """Return whether the score shows a scale on which even 1 need not mean right. A small bonus does not."""
+        """Whether the score shows a scale on which even 1 need not mean right. A small bonus does not."""
         return self.reward >= 2 and "correct" not in self.parts
+
+
+class Block(NamedTuple):
+    """A part of a text, such as one step: the characters from `start` up to `end`, and its content without tags."""
+
+    start: int
+    end: int
+    body: str
+
+
+@dataclass(frozen=True)
+class ParsedSolution:
+    """A solution's text and its steps, as a built-in step style or the user's function has split it."""
+
+    text: str
+    steps: Sequence[Block] = ()
+    failed: bool = False  # The user's function failed, so there are no steps.
+
+    @property
+    def step_texts(self) -> tuple[str, ...]:
+        """The text of each step."""
+        return tuple(step.body.strip() for step in self.steps)
 
 
 @dataclass(frozen=True, eq=False)
 class Solution:
+    """A solution that the generator has sampled."""
+
     completion: Completion
-    text: str
-    step_ends: tuple[int, ...]  # the index of each step's last token
+    parsed: ParsedSolution
+    step_ends: tuple[int, ...]  # These are the indices of each step's last token.
     format_score: float
+
+    @property
+    def text(self) -> str:
+        return self.parsed.text
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """What is read from one verification."""
+    """The judgements that are read from one verification: one for each step, and a final one."""
 
-    judgements: tuple[bool, ...] | None  # None unless exactly the solution's K > 0 steps are judged
+    judgements: tuple[bool, ...] | None  # This is None unless exactly the solution's K > 0 steps are judged.
     final: bool | None
     format_score: float
-    failed: bool = False  # the user's function for reading it
+    failed: bool = False  # The user's function for reading a verification failed.
 
 
 @dataclass(frozen=True, eq=False)
 class Verification:
+    """A verification that the verifier has sampled."""
+
     completion: Completion
     text: str
     verdict: Verdict
@@ -121,26 +169,44 @@ class Verification:
 
 @dataclass(frozen=True, eq=False)
 class Attempt:
-    """A solution with its grade and its verifications."""
+    """A solution with its grade, and with what the verifier or a process reward model (PRM) says of it."""
 
     solution: Solution
     grade: Grade
-    verifier_prompt: Tokens | None  # None where no verification was called for
-    verifications: tuple[Verification, ...]  # empty also where that prompt was too long
+    verifier_prompt: Tokens | None = None  # This is None if no verification was called for.
+    verifications: tuple[Verification, ...] = ()  # This is also empty if that prompt was too long.
+    step_scores: tuple[float, ...] | None = None  # A PRM gives these. They are empty if the solution was too long.
+
+    @property
+    def was_sent_to_verifier(self) -> bool:
+        """Whether the verifier or a PRM was to judge the solution, even if it then proved too long."""
+        return self.verifier_prompt is not None or self.step_scores is not None
+
+    @property
+    def verdicts(self) -> list[Verdict]:
+        """The verdict of each verification, or the one that a PRM's scores amount to."""
+        if not self.step_scores:
+            return [verification.verdict for verification in self.verifications]
+        judgements = tuple(map(is_judged_correct, self.step_scores))
+        return [Verdict(judgements, all(judgements), format_score=1.0)]
 
     def step_rewards(self, verifications: int = 1) -> tuple[tuple[float, ...] | None, ...]:
-        """By each verification, None where it is unusable. Those of the user's reward count as much as each one's."""
-        judged = [sample.verdict.judgements for sample in self.verifications] or [None] * max(1, verifications)
-        signs = [tuple(2.0 * passed - 1 for passed in each) if each else None for each in judged]
-        own = self.grade.step_rewards
-        return tuple(tuple(np.add(each, own) / 2) if each and own else each or own for each in signs)
+        """Return a reward for each step from each verdict: +1 or -1, or None for a verdict that is unusable.
+
+        If the user's reward function gives step rewards too, the two are averaged. Without verdicts, the result has
+        `verifications` entries.
+        """
+        judgements = [verdict.judgements for verdict in self.verdicts] or [None] * max(1, verifications)
+        signs = [tuple(2.0 * passed - 1 for passed in row) if row else None for row in judgements]
+        custom = self.grade.step_rewards
+        return tuple(tuple(np.add(row, custom) / 2) if row and custom else row or custom for row in signs)
 
 
 @dataclass(frozen=True, eq=False)
 class Episode:
-    """All that a step sampled for one problem."""
+    """Everything that a step sampled for one problem."""
 
-    index: int  # the problem's place in the step's batch
+    index: int  # This is the problem's position in the step's batch.
     problem: Problem
     prompt: Tokens
     attempts: tuple[Attempt, ...]
@@ -148,20 +214,22 @@ class Episode:
 
 @dataclass(frozen=True)
 class FinishedEpisodes:
-    """The episodes of a step that have finished since the last round."""
+    """The episodes of a step that have finished since the ranks last exchanged reports."""
 
     episodes: Sequence[Episode]
-    labels: dict[int, bool] | None  # a verifier step's grades by index, once all are known; they precede the episodes
-    dropped: Sequence[Episode] = ()  # sampled and graded, but not kept for the batch
+    # In a verifier step, whether each episode's solution is right, by index. It is None until every grade is known,
+    # which is usually before the verifications have finished.
+    labels: dict[int, bool] | None
+    dropped: Sequence[Episode] = ()  # These were sampled and graded, but filtered out of the batch.
 
     @staticmethod
-    def pooled(ranks: Sequence["FinishedEpisodes"]) -> "FinishedEpisodes":
-        labels = dict(sorted(item for rank in ranks for item in (rank.labels or {}).items()))
-        known = all(rank.labels is not None for rank in ranks)
+    def merge(parts: Sequence["FinishedEpisodes"]) -> "FinishedEpisodes":
+        """Combine the episodes of several ranks or rounds. The result has labels only if every part has them."""
+        labels = dict(sorted(item for part in parts for item in (part.labels or {}).items()))
         return FinishedEpisodes(
-            [episode for rank in ranks for episode in rank.episodes],
-            labels if known else None,
-            [episode for rank in ranks for episode in rank.dropped],
+            [episode for part in parts for episode in part.episodes],
+            labels if all(part.labels is not None for part in parts) else None,
+            [episode for part in parts for episode in part.dropped],
         )
 
 
@@ -171,12 +239,12 @@ class Response:
 
     completion: Completion
     reward: float = 0.0
-    weight: float = 1.0  # the class weight
+    weight: float = 1.0  # This is the weight of its class, for a verifier or a reward model.
     step_ends: tuple[int, ...] = ()
-    judgements: tuple[tuple[float, ...] | None, ...] = (None,)  # for each of the R verifications; False is -1
-    token_rewards: NDArray[np.floating] | None = None  # a reward model's, in place of judgements
-    advantages: NDArray[np.floating] | None = None  # of every token, where the scorer has its own estimator
-    ref_logprobs: NDArray[np.floating] | None = None  # where the scorer has computed them already
+    judgements: tuple[tuple[float, ...] | None, ...] = (None,)  # Each verification's step rewards. False counts as -1.
+    token_rewards: NDArray[np.floating] | None = None  # A reward model gives these in place of judgements.
+    advantages: NDArray[np.floating] | None = None  # PRIME and a user's estimator give one for every token.
+    ref_logprobs: NDArray[np.floating] | None = None  # PRIME has computed these already.
     failed: bool = False  # The function that scores it failed, so its advantages are never positive.
 
     def __len__(self) -> int:
@@ -185,16 +253,19 @@ class Response:
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    """The responses to one prompt: the unit of advantages, and of prefix sharing."""
+    """The responses to one prompt. Advantages are normalised within a group, and its responses share their prefix."""
 
     index: int
     prompt: Tokens
     responses: tuple[Response, ...]
-    step_weight: float = 1.0  # on A_step
+    step_weight: float = 1.0  # This multiplies the step advantages.
 
 
 class AdvantageParams(NamedTuple):
-    """A response's A_out, and the normalisation of its step rewards (see `step_advantages`)."""
+    """The numbers from which `step_advantages` computes the advantage of each token of a response.
+
+    `outcome` is the outcome advantage. The other three normalise the step rewards.
+    """
 
     outcome: float
     centre: float
@@ -204,21 +275,23 @@ class AdvantageParams(NamedTuple):
 
 @dataclass(frozen=True)
 class StepPlan:
-    step: int  # from 1
+    """What one training step does: the role that it trains, and how much it samples."""
+
+    step: int  # Steps count from 1.
     role: Role
-    solutions: int  # for each problem
-    verifications: int  # for each solution
-    alpha: float
-    verify_chance: float = 1.0  # that this generator step had of being verified at all
+    solutions: int  # This many are sampled for each problem.
+    verifications: int  # This many are sampled for each solution.
+    alpha: float  # This is the weight of the step advantages against the outcome advantage.
+    verify_chance: float = 1.0  # This generator step was verified with this probability.
 
 
 @dataclass(frozen=True)
 class DataPosition:
-    """How far a run has come. It cannot be worked out from the step, since a resume may change the settings."""
+    """How much data a run has used. It cannot be worked out from the step, since a resume may change the settings."""
 
     step: int = 0
-    problems: int = 0  # drawn from the data
-    by_source: tuple[int, ...] = ()  # drawn from each source, if the sources have weights
+    problems: int = 0
+    by_source: tuple[int, ...] = ()  # The problems drawn from each source, if the sources have weights.
     generator_updates: int = 0
 
 
@@ -227,7 +300,7 @@ START_POSITION = DataPosition()
 
 @dataclass(frozen=True)
 class UpdateStats:
-    """Means over the batch's tokens; loss and gradient norm are means over its optimizer steps."""
+    """The metrics of an update. Most are means over its tokens; loss and gradient norm are over its optimizer steps."""
 
     loss: float
     grad_norm: float
@@ -240,15 +313,17 @@ class UpdateStats:
     tokens: int
     optimizer_steps: int
     skipped_steps: int
-    flops: float  # over all ranks, without recomputation
+    flops: float  # This is summed over the ranks, and leaves out recomputation.
     lr: float = 0.0
-    no_signal: float | None = None  # the share of groups whose advantages are all 0
+    no_signal: float | None = None  # This is the share of groups whose advantages are all 0.
 
 
 @dataclass(frozen=True)
 class EngineWork:
-    passes: int = 0  # through the model
-    drafted: int = 0  # tokens
+    """An engine's count of forward passes, and of the tokens that speculative decoding drafted and accepted."""
+
+    passes: int = 0
+    drafted: int = 0
     accepted: int = 0
 
     def __add__(self, other: "EngineWork") -> "EngineWork":
@@ -260,45 +335,51 @@ class EngineWork:
 
 @dataclass(frozen=True)
 class StepResult:
+    """Everything that the metrics and the sample log need to know of a finished step."""
+
     plan: StepPlan
-    episodes: Sequence[Episode]  # every rank's, by index
+    episodes: Sequence[Episode]  # These are from every rank, in the order of their indices.
     stats: UpdateStats
-    staleness: Mapping[Role, int]  # of each role's oldest sample
-    work: Mapping[Role, EngineWork]  # during the step: the busiest engine's passes, and all the engines' drafts
+    staleness: Mapping[Role, int]  # Each role's oldest sample was this many updates old.
+    work: Mapping[Role, EngineWork]  # This has the busiest engine's passes, and the draft tokens of all the engines.
     dropped: Sequence[Episode] = ()
-    scorer_figures: Mapping[str, float | None] = field(default_factory=dict)
-    groups: Sequence[Group] = ()  # that were trained on
-    credit: Mapping[Response, AdvantageParams] = field(default_factory=dict)
+    scorer_metrics: Mapping[str, float | None] = field(default_factory=dict)
+    groups: Sequence[Group] = ()
+    advantage_params: Mapping[Response, AdvantageParams] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Review:
-    """What the verifier says of one solution. This class and the next two are public."""
+    """What the verifier says of one solution. This class and the next two are public, and docs/api.md has them."""
 
     steps: tuple[str, ...]
-    judgements: tuple[bool, ...] | None  # None if no verification judged exactly these steps
-    first_wrong_step: int | None  # from 1; None if there is none, or no judgements
-    correct: bool | None  # None if no final judgement was readable
-    approval: float  # the share of all the votes that say "correct"
-    verifications: tuple[str, ...]  # empty if the solution was too long to verify
-    score: float | None = None  # a reward model's probability that the solution is right; a PRM's least
-    step_scores: tuple[float, ...] = ()  # a PRM's, for each step
-    failed: bool = False  # whether `verifier.verdict` failed on most of the verifications
+    judgements: tuple[bool, ...] | None  # This is None if no verification judged exactly these steps.
+    first_wrong_step: int | None  # Steps count from 1. This is None if none is wrong, or there are no judgements.
+    correct: bool | None  # This is None if no final judgement was readable.
+    approval: float  # This is the share of all the votes that say "correct".
+    verifications: tuple[str, ...]  # This is empty if the solution was too long to verify.
+    score: float | None = None  # A reward model's probability that the solution is right, or a PRM's lowest.
+    step_scores: tuple[float, ...] = ()  # A PRM gives one for each step.
+    failed: bool = False  # `verifier.verdict` failed on most of the verifications.
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """One of the solutions that `solve` chooses from."""
+
     solution: str
-    answer: str | None  # equal answers are spelt alike
+    answer: str | None  # Answers that are equal are spelt alike.
     review: Review | None
 
 
 @dataclass(frozen=True)
 class Choice:
+    """The solutions that were sampled for a question, and the one that was chosen."""
+
     question: str
     candidates: tuple[Candidate, ...]
-    chosen: int  # the candidate that the verifier's votes pick
-    majority: int  # the first with the commonest answer
+    chosen: int  # This indexes the candidate that the verifier's votes pick.
+    majority: int  # This indexes the first candidate that has the commonest answer.
 
     @property
     def answer(self) -> str | None:

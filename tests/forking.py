@@ -137,7 +137,7 @@ def _run_server(client):
 
 
 if __name__ == "__main__":
-    signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOPS)
+    signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOP_SIGNALS)
     with processes.fast_imports():
         import tango_fast.commands.startup.launch  # noqa: F401
     install()

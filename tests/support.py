@@ -9,8 +9,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from tango_fast.commands.startup.launch import make_builtin_models, prepare
+from tango_fast.commands.startup.models import make_builtin_models
 from tango_fast.commands.startup.preflight import builtin_folder, warm_start_folders
+from tango_fast.commands.train import prepare_training
 from tango_fast.config.load import load_config
 from tango_fast.config.schema import Config, GradingConfig, RunConfig
 from tango_fast.data.load import RequiredColumns, load_problems
@@ -199,8 +200,8 @@ def cached_model(role):
     return warm_start_folders(builtin_folder())[role]
 
 
-def prepared(config, command="train"):
-    return prepare(config, command)[0]
+def prepared(config):
+    return prepare_training(config)[0]
 
 
 @contextmanager
@@ -219,7 +220,7 @@ def logged():
 
 def notes_of(config):
     with logged():
-        return [note.text for note in prepare(config, "train")[1].notes]
+        return [note.text for note in prepare_training(config)[1].messages]
 
 
 def problems_and_notes(data, gold="required"):

@@ -17,7 +17,7 @@ from tango_fast.config.load import build_config
 from tango_fast.config.schema import ROLES
 from tango_fast.model.find import find_model_info
 from tango_fast.planning.advice import require_fitting_plan
-from tango_fast.planning.memory import GIB, Hardware
+from tango_fast.planning.hardware import GIB, Hardware
 
 RANKS = (8, 16, 32)
 NETWORK_GBIT = 2560  # eight 400 Gbit cards a node, at four fifths of their rate
@@ -51,7 +51,7 @@ def simulate(
         "split": cluster.plan.split,
         "engine_passes": sum(sum(work.passes for work in result.work.values()) for result in first.results),
         "simulated_seconds": first.seconds,
-        "planned_seconds": plan.total_seconds - plan.saving_seconds,
+        "planned_seconds": plan.total_seconds - plan.checkpoint_seconds,
         "critical_path": bound,
         "over_the_bound": first.seconds / bound,
     }

@@ -36,7 +36,7 @@ def critical_path(cluster: Cluster, results: Sequence[StepResult]) -> float:
         engines = [VirtualEngine(clock, roles[role], Ledger(), version) for _ in range(cluster.size)]
         for engine in engines:
             engine.resume(1)
-        clock.after(timing.waking(roles[role]), partial(awake[role, version].set_result, engines))
+        clock.after(timing.wake_seconds(roles[role]), partial(awake[role, version].set_result, engines))
 
     async def decode(role: Role, step: int, rank: int, prompt: Tokens, lengths: list[int]) -> None:
         engines = await asyncio.wrap_future(awake[role, oldest_version(config, role, step)])
@@ -71,8 +71,8 @@ def critical_path(cluster: Cluster, results: Sequence[StepResult]) -> float:
             planned = roles[role].settings.micro_batch_tokens, roles[role].settings.recompute_layers
             for ready, own in sorted(whole, reverse=True):  # all that is ready this late must come after it
                 tokens += own
-                end = max(end, max(began, ready) + timing.rounds(roles[role], tokens / cluster.size, *planned))
-            clock.sleep(end + timing.optimizer_step(roles[role], cluster.plan.offload) - clock.now)
+                end = max(end, max(began, ready) + timing.batch_seconds(roles[role], tokens / cluster.size, *planned))
+            clock.sleep(end + timing.optimizer_seconds(roles[role], cluster.plan.offload) - clock.now)
             wake(role, version_at(config, role, result.plan.step + 1))
         return clock.now
 

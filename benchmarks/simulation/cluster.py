@@ -1,4 +1,4 @@
-"""The real Scheduler, Colocator, Rollout and Update of every rank, wired to the cost models."""
+"""The real Trainer, Colocator, Rollout and Update of every rank, wired to the cost models."""
 
 import math
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ import torch
 from benchmarks.simulation.balancing import SharedBalance
 from benchmarks.simulation.clock import Clock
 from benchmarks.simulation.parts import Ledger, Network, VirtualEngine, VirtualLoop, VirtualPolicy
-from benchmarks.workload import ScriptedSampler
+from benchmarks.workload import ScriptedSampler, parse_at_once
 from tango_fast.algorithm.rewards import ClassAverages
 from tango_fast.algorithm.schedule import batch_rows
 from tango_fast.commands.plan_scripted import PROBLEMS, Script, ScriptedPrompter
@@ -21,8 +21,10 @@ from tango_fast.config.schema import Config, Role, RunConfig
 from tango_fast.model.info import ModelInfo
 from tango_fast.plan import Plan
 from tango_fast.planning.choose import make_plan
-from tango_fast.planning.memory import Footprint, Hardware, Lengths
-from tango_fast.records import Grade, Problem, StepResult
+from tango_fast.planning.hardware import Hardware
+from tango_fast.planning.lengths import Lengths
+from tango_fast.planning.role import PlacedRole
+from tango_fast.records import Grade, ParsedSolution, Problem, StepResult
 from tango_fast.rollout.colocate import Colocator
 from tango_fast.rollout.episodes import RolloutWorkers, Sampler
 from tango_fast.rollout.manager import RolloutManager
@@ -65,19 +67,19 @@ class Cluster:
         self.plan = plan or make_plan(config, shapes, hardware).plan
         planned = config.with_overrides(self.plan.settings)
         self.roles = {
-            r: Footprint(planned, r, shapes[r], hardware, self.plan.shard_ranks, self.plan.split) for r in config.roles
+            r: PlacedRole(planned, r, shapes[r], hardware, self.plan.shard_ranks, self.plan.split) for r in config.roles
         }
         self._network = Network(self.clock, range(self.size))
         shards = min(self.size, self.plan.shard_ranks)  # one rank may play its part of a larger group
         self._shard_groups = [Network(self.clock, range(n, n + shards)) for n in range(0, self.size, shards)]
 
-    def grade(self, problem: Problem, response: str) -> Any:
-        return self.clock.timer(GRADING, Grade(len(response) % 3 == 0))
+    def grade(self, problem: Problem, response: ParsedSolution) -> Any:
+        return self.clock.timer(GRADING, Grade(len(response.text) % 3 == 0))
 
     def run(self, limit: float = 1e5) -> list[Rank]:
         threads = torch.get_num_threads()
         try:
-            with patch("tango_fast.trainer.update.balance", SharedBalance()):
+            with patch("tango_fast.trainer.update.balance_micro_batches", SharedBalance()):
                 return self.clock.run([partial(self._rank, number) for number in range(self.size)], limit)
         finally:
             torch.set_num_threads(threads)
@@ -94,17 +96,13 @@ class Cluster:
         world.compute = choose_compute(RunConfig(device="cpu"))
         world.sum = partial(World.sum, world)
         samplers: dict[Role, Sampler] = {}
-        for role, footprint in self.roles.items():
-            rank.engines[role] = VirtualEngine(clock, footprint, rank.ledger)
-            prompter = ScriptedPrompter(lengths[role], lengths["generator"].own)
-            length = lengths[role].drawn
-            samplers[role] = ScriptedSampler(footprint.settings, prompter, rank.engines[role], length)
+        for role, placed in self.roles.items():
+            rank.engines[role] = VirtualEngine(clock, placed, rank.ledger)
+            prompter = ScriptedPrompter(lengths[role], lengths["generator"].unshared)
+            length = lengths[role].sample
+            samplers[role] = ScriptedSampler(placed.settings, prompter, rank.engines[role], length)
         if self._script:
             self._script.apply(samplers)
-
-        def load(role: Role) -> Any:
-            rank.policies[role] = VirtualPolicy(clock, self.roles[role], rank.ledger, world, in_shard_group)
-            return rank.policies[role]
 
         def batch_at(step: int, refill: int) -> list[Any]:
             return [
@@ -112,15 +110,19 @@ class Cluster:
                 for row in batch_rows(config.run.seed + refill, step, config.algorithm.problems, len(PROBLEMS))
             ]
 
-        graders: Any = SimpleNamespace(submit=self.grade)
-        colocator = Colocator(self.plan, world, rank.engines, load, trace)
-        workers = RolloutWorkers(samplers, graders, VirtualLoop(clock), {})
-        rollouts = RolloutManager(config, self.plan, world, colocator, workers, batch_at, trace)
+        colocator = Colocator(self.plan, world, rank.engines, trace)
+        for role, placed in self.roles.items():
+            rank.policies[role] = VirtualPolicy(clock, placed, rank.ledger, world, in_shard_group)
+            colocator.add_policy(role, rank.policies[role])
+        graders: Any = SimpleNamespace(grade=self.grade, parse=parse_at_once)
+        rollouts = RolloutManager(
+            config, colocator, RolloutWorkers(samplers, graders, VirtualLoop(clock), batch_at), trace
+        )
         scorer = (VerifierScorer if config.verifier.enabled else Scorer)(config, ClassAverages())
-        scheduler = Trainer(config, colocator, rollouts, scorer, trace)
+        trainer = Trainer(config, rank.policies, rollouts, scorer, trace)
         began = clock.now
         for step in range(1, config.run.steps + 1):
-            result = scheduler.step(step)
+            result = trainer.step(step)
             rank.results.append(result)
             rank.policies[result.plan.role].version += 1
             rank.policies[result.plan.role].release()

@@ -1,6 +1,6 @@
 """Cost models in the place of engines, policies and the network. They assert the rules that real ones live by.
 
-Times are planning/timing.py's and bytes planning/footprint.py's. Without MPS, those that are computing on a
+Times are planning/timing.py's and bytes planning/memory.py's. Without MPS, those that are computing on a
 device share it equally; with it they do not slow each other, which is the best case.
 """
 
@@ -21,7 +21,8 @@ from benchmarks.simulation.clock import Clock
 from tango_fast.model.packing import PackedBatch
 from tango_fast.plan import RolePlan
 from tango_fast.planning import timing
-from tango_fast.planning.memory import Footprint
+from tango_fast.planning.memory import MemoryEstimate, max_live_requests
+from tango_fast.planning.role import PlacedRole
 from tango_fast.records import Completion, EngineWork, Request
 from tango_fast.rollout.event_loop import EventLoop
 from tango_kernels import PolicyLoss
@@ -135,13 +136,14 @@ class VirtualEngine:
     Drafts are accepted at their mean rate, so a response has the same length in every mode, in fewer passes.
     """
 
-    def __init__(self, clock: Clock, role: Footprint, ledger: Ledger, version: int | None = None) -> None:
+    def __init__(self, clock: Clock, role: PlacedRole, ledger: Ledger, version: int | None = None) -> None:
         self._clock = clock
         self._role = role
+        self._memory = MemoryEstimate(role)
         self._ledger = ledger
-        self._name = f"{role.role} engine"
+        self._name = f"{role.name} engine"
         self._cache = role.settings.cache_gib * 2**30
-        self._most_live = role.live_requests(self._cache)
+        self._most_live = max_live_requests(role, self._cache)
         self._waiting: list[tuple[int, int, Request, Future[Completion]]] = []
         self._live: list[tuple[float, int, Request, Future[Completion]]] = []  # by where `_tokens` ends each
         self._keys = itertools.count()
@@ -170,9 +172,9 @@ class VirtualEngine:
 
     def wake(self, weights: Iterable[int], version: int) -> None:
         assert self._version is None, "woken while awake"
-        self._ledger.hold(self._name, self._role.engine(self._cache))
+        self._ledger.hold(self._name, self._memory.engine(self._cache))
         assert list(weights) == [version], "the version is not that of the weights"
-        self._clock.sleep(timing.waking(self._role))
+        self._clock.sleep(timing.wake_seconds(self._role))
         self._version = version
         self.wakes = self.wakes + 1
 
@@ -191,7 +193,7 @@ class VirtualEngine:
         self.pause()
         assert not self._live and not self._waiting, "put to sleep with requests"
         assert not self._ledger.working, f"{self._ledger.working} may allocate while the {self._name} falls asleep"
-        self._clock.sleep(timing.SLEEP)
+        self._clock.sleep(timing.SLEEP_SECONDS)
         self._version = None
         self._prompts = set()
         self._ledger.hold(self._name, 0)
@@ -206,7 +208,7 @@ class VirtualEngine:
             gained = max(0, elapsed - self._prefill) / self._pace
             self._tokens += gained
             self._context += gained * len(self._live)
-            self._passes += gained / timing.tokens_a_pass(self._role, len(self._live))
+            self._passes += gained / timing.tokens_per_pass(self._role, len(self._live))
             self._prefill = max(0, self._prefill - elapsed)
         self._since = self._clock.now
         self._pace = None
@@ -223,7 +225,7 @@ class VirtualEngine:
         if self._running and self._live:
             ahead = self._live[0][0] - self._tokens
             context = self._context + len(self._live) * ahead / 2
-            self._pace = timing.decoding_token(self._role, len(self._live), context)
+            self._pace = timing.seconds_per_token(self._role, len(self._live), context)
             booked = self._forecast
             self._clock.after((self._prefill + ahead * self._pace) * self._slowdown, lambda: self._advance(booked))
         for request, future in finished:
@@ -240,39 +242,40 @@ class VirtualEngine:
             _, key, request, future = self._waiting[0]
             template = min(len(request.prompt), self._role.lengths.template)  # it is cached once for all
             held = self._context + len(request.prompt) - len(self._live) * template
-            if self._live and held * self._role.token_cache > self._cache:
+            if self._live and held * self._role.cache_bytes_per_token > self._cache:
                 break
             heapq.heappop(self._waiting)
             heapq.heappush(self._live, (self._tokens + request.max_tokens, key, request, future))
             self._context += len(request.prompt)
             if request.prompt.tobytes() not in self._prompts:
                 self._prompts.add(request.prompt.tobytes())
-                self._prefill += timing.prefill(self._role, len(request.prompt) - template, template)
+                self._prefill += timing.prefill_seconds(self._role, len(request.prompt) - template, template)
 
 
 class VirtualPolicy:
     def __init__(
-        self, clock: Clock, role: Footprint, ledger: Ledger, world: Any, collective: Callable[[str, Any], list[Any]]
+        self, clock: Clock, role: PlacedRole, ledger: Ledger, world: Any, collective: Callable[[str, Any], list[Any]]
     ) -> None:
         self._clock = clock
         self._role = role
+        self._memory = MemoryEstimate(role)
         self._ledger = ledger
         self._collective = collective
         self.world = world
         self.settings = role.settings
         self.plan = RolePlan(role.settings.micro_batch_tokens, role.settings.recompute_layers)
-        self.model_info = role.shape
+        self.model_info = role.model_info
         self.has_reference = True
         self.offloader = SimpleNamespace(fetch=self._fetch, wait=lambda: None)
         self._offload = role.config.memory.offload
-        self._name = f"{role.role} state"
+        self._name = f"{role.name} state"
         self.version = 0  # whoever drives the steps counts it
         self.trained: list[Completion] = []
         self.lr = role.settings.lr
         self._has_gradient = False
         self._fetch()
 
-    def stage(self, batch: PackedBatch) -> PackedBatch:
+    def to_device(self, batch: PackedBatch) -> PackedBatch:
         return batch
 
     def logprobs(self, batch: PackedBatch, of_reference: bool = False) -> Tensor:
@@ -283,7 +286,9 @@ class VirtualPolicy:
         return loss_weights
 
     def backward(self, batch: PackedBatch, loss_weights: Tensor) -> PolicyLoss:
-        seconds = timing.micro_batch(self._role, len(batch.tokens), self.settings.recompute_layers, self._offload)
+        seconds = timing.micro_batch_seconds(
+            self._role, len(batch.tokens), self.settings.recompute_layers, self._offload
+        )
         self._compute("backward", seconds)
         self._has_gradient = True
         self.trained += [response.completion for response in batch.responses if loss_weights.any()]
@@ -293,7 +298,7 @@ class VirtualPolicy:
         assert self._has_gradient, "an optimizer step on a shard group that has made no backward pass"
         self._has_gradient = False
         self.world.gather(None)  # the copies' gradients are summed
-        self._compute("optimizer", timing.optimizer_step(self._role, self._offload))
+        self._compute("optimizer", timing.optimizer_seconds(self._role, self._offload))
         return 1.0
 
     def release(self) -> None:
@@ -305,16 +310,16 @@ class VirtualPolicy:
         return [self.version]
 
     def offload(self) -> None:
-        self._clock.sleep(timing.swapping(self._role))
+        self._clock.sleep(timing.offload_seconds(self._role))
         self._ledger.hold(self._name, 0)
 
     def _fetch(self) -> None:
-        self._ledger.hold(self._name, self._role.state * (self._offload != "optimizer"))
+        self._ledger.hold(self._name, self._memory.state * (self._offload != "optimizer"))
 
     def _compute(self, kind: str, seconds: float) -> None:
         assert self._offload == "optimizer" or self._ledger.held[self._name], "computing with offloaded weights"
-        working = self._role.micro_batch(self.settings.micro_batch_tokens, self.settings.recompute_layers)
-        self._ledger.hold("trainer", working + self._role.gradients * (self._offload != "optimizer"))
+        working = self._memory.micro_batch(self.settings.micro_batch_tokens, self.settings.recompute_layers)
+        self._ledger.hold("trainer", working + self._memory.gradients * (self._offload != "optimizer"))
         self._ledger.work += seconds
         changed: Future[None] = Future()
 

@@ -1,7 +1,7 @@
 """The three estimators. Each turns rewards into a AdvantageParams; a kernel spreads that over the tokens."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tango_fast.config.hooks import Hook
 from tango_fast.config.schema import Estimator
 from tango_fast.records import LARGEST_REWARD, AdvantageParams, Group, Response
 from tango_fast.runtime.devices import upload
-from tango_fast.runtime.functions import call_with_requested_arguments
+from tango_fast.runtime.functions import call_hook
 from tango_kernels import Backend, step_advantages
 
 RLOO_STEP_GAIN = 10
-_NOTHING = 1e-100  # stands for a step reward of 0, since 0 itself marks a step that has none
 
 
 def needs_whole_batch(estimator: Estimator) -> bool:
@@ -52,7 +52,7 @@ def _of_outcomes_and_steps(
     credit = {}
     for group in groups:
         mean, scale = _group_normaliser([response.reward for response in group.responses], estimator, by_std)
-        step_rewards = [reward for response in group.responses for reward in _step_rewards(response).flat if reward]
+        step_rewards = [r for response in group.responses for r in _step_rewards(response).flat if not math.isnan(r)]
         centre, step_scale = _group_normaliser(step_rewards, estimator, by_std)
         step_scale *= group.step_weight * (RLOO_STEP_GAIN if estimator == "rloo" else 1)
         for response in group.responses:
@@ -80,7 +80,7 @@ def token_advantages(
     return torch.where(on_tokens, advantages.clamp(max=0), advantages)
 
 
-def with_custom_advantages(group: Group, function: Callable[..., object], alpha: float) -> Group:
+def with_custom_advantages(group: Group, hook: Hook, alpha: float) -> Group:
     """A user's estimator, on one group of M responses padded to T tokens."""
     lengths = torch.tensor([len(response) for response in group.responses])
     mask = torch.arange(int(lengths.max())) < lengths[:, None]
@@ -90,10 +90,9 @@ def with_custom_advantages(group: Group, function: Callable[..., object], alpha:
             row[: len(response)] = torch.from_numpy(response.token_rewards)
         else:
             ends = torch.tensor(response.step_ends, dtype=torch.int64)
-            row.index_add_(0, ends, torch.from_numpy(_step_rewards(response).mean(1) * group.step_weight))
+            row.index_add_(0, ends, torch.from_numpy(_mean_step_rewards(response) * group.step_weight))
     rewards = torch.tensor([response.reward for response in group.responses], dtype=torch.float64)
-    offered = {"rewards": rewards, "token_rewards": on_tokens, "mask": mask, "alpha": alpha}
-    found = torch.as_tensor(call_with_requested_arguments(function, offered))
+    found = torch.as_tensor(call_hook(hook, rewards=rewards, token_rewards=on_tokens, mask=mask, alpha=alpha))
     if found.shape not in (mask.shape, rewards.shape):
         raise ValueError(
             f"it returned the shape {list(found.shape)}, where {list(rewards.shape)} or {list(mask.shape)} is needed"
@@ -119,26 +118,31 @@ def scatter_arguments(
 
     token_starts = np.cumsum([0, *map(len, responses)])
     columns = put([credit[response] for response in responses], np.float64).T
+    # The kernel skips a judgement of 0, but 0 is a valid step reward. So the rewards are centred here, after which a 0
+    # adds nothing whether it is skipped or not.
+    centred = [np.nan_to_num(_step_rewards(r) - credit[r].centre) * len(r.step_ends) for r in responses]
     return dict(zip(AdvantageParams._fields, columns, strict=True)) | {
+        "centre": torch.zeros_like(columns[0]),
         "token_starts": put(token_starts, np.int64),
         "step_starts": put(np.cumsum([0, *(len(response.step_ends) for response in responses)]), np.int64),
         "step_ends": put([end for response in responses for end in response.step_ends], np.int64),
-        "judgements": put(np.concatenate([_signs(response) for response in responses]), np.float64),
+        "judgements": put(np.concatenate(centred), np.float64),
         "total_tokens": int(token_starts[-1]),
     }
 
 
-def _signs(response: Response) -> np.ndarray:
-    """[K, R]: +1, -1 or a user's reward, and 0 throughout an unusable verification."""
-    signs = np.zeros((len(response.step_ends), len(response.judgements)))
+def _step_rewards(response: Response) -> np.ndarray:
+    """Return rewards [K steps, R verifications]: ±1 or a user's reward, over K. An unusable verification has NaN."""
+    rewards = np.full((len(response.step_ends), len(response.judgements)), np.nan)
     for column, judgements in enumerate(response.judgements):
         if judgements is not None:
-            signs[:, column] = [-1 if each is False else each or _NOTHING for each in judgements]
-    return signs
+            rewards[:, column] = [-1 if judgement is False else judgement for judgement in judgements]
+    return rewards / max(1, len(response.step_ends))
 
 
-def _step_rewards(response: Response) -> np.ndarray:
-    return _signs(response) / max(1, len(response.step_ends))
+def _mean_step_rewards(response: Response) -> np.ndarray:
+    """Return each step's mean reward over the verifications, in which an unusable one counts as 0."""
+    return np.nan_to_num(_step_rewards(response)).mean(1)
 
 
 def _group_normaliser(rewards: Sequence[float], estimator: Estimator, by_std: bool) -> tuple[float, float]:
@@ -146,7 +150,7 @@ def _group_normaliser(rewards: Sequence[float], estimator: Estimator, by_std: bo
     n = len(rewards)
     if n == 1 and estimator == "grpo":
         return 0.0, 1 / (1 + 1e-6)
-    if n < 2 or max(rewards) - min(rewards) <= _NOTHING:
+    if n < 2 or max(rewards) == min(rewards):
         return 0.0, 0.0
     if estimator == "grpo" and not by_std:  # Dr. GRPO
         return float(np.mean(rewards)), 1.0
@@ -163,7 +167,7 @@ def _whitened(groups: Sequence[Group]) -> dict[Response, AdvantageParams]:
     returns: list[float] = []
     run_lengths: list[int] = []
     for response in responses:
-        returns += [*_step_rewards(response).mean(1)[::-1].cumsum()[::-1], 0.0]
+        returns += [*_mean_step_rewards(response)[::-1].cumsum()[::-1], 0.0]
         run_lengths += np.diff([-1, *response.step_ends, len(response) - 1]).tolist()
     step_mean, step_scale = _token_normaliser(returns, run_lengths)
     step_scale *= groups[0].step_weight  # this estimator verifies all of a step's groups, or none

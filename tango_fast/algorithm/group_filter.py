@@ -10,30 +10,32 @@ from collections.abc import Mapping
 from tango_fast.config.schema import AlgorithmConfig
 from tango_fast.errors import Fault, StepFailed
 
-_SPARE = 1.25  # every round pays a long tail, so one asks for more than it expects to need
+# Every round of sampling waits for its slowest response, so a round asks for more than it expects to need.
+_OVERSAMPLING = 1.25
 
 
-def kept(algorithm: AlgorithmConfig, accuracies: Mapping[int, float]) -> list[int]:
+def kept_candidates(algorithm: AlgorithmConfig, accuracies: Mapping[int, float]) -> list[int]:
+    """Return the numbers of the first candidates whose accuracy is in range, up to a full batch."""
     low, high = algorithm.keep_accuracy
     return [candidate for candidate in sorted(accuracies) if low <= accuracies[candidate] <= high][: algorithm.problems]
 
 
 def next_candidates(algorithm: AlgorithmConfig, accuracies: Mapping[int, float], step: int) -> range:
-    """Empty once the batch is full."""
+    """Return the numbers of the candidates to sample next, which is an empty range once the batch is full."""
     sampled = len(accuracies)
-    found = len(kept(algorithm, accuracies))
+    kept = len(kept_candidates(algorithm, accuracies))
     most = algorithm.max_batches * algorithm.problems
-    if found < algorithm.problems and sampled >= most:
+    if kept < algorithm.problems and sampled >= most:
         low, high = algorithm.keep_accuracy
-        below = sum(each < low for each in accuracies.values())
-        above = sum(each > high for each in accuracies.values())
+        below = sum(accuracy < low for accuracy in accuracies.values())
+        above = sum(accuracy > high for accuracy in accuracies.values())
         raise StepFailed(
             Fault(
-                f"step {step} kept {found} of the {algorithm.problems} groups that it needs, from {sampled} problems: "
+                f"step {step} kept {kept} of the {algorithm.problems} groups that it needs, from {sampled} problems: "
                 f"{below} were below algorithm.keep_accuracy = [{low}, {high}] and {above} above it. Raise "
                 f"algorithm.max_batches to go on, or resume with --allow-changes and a wider range or "
                 f"{'easier' if below > above else 'harder'} problems"
             )
         )
-    wanted = math.ceil(_SPARE * (algorithm.problems - found) * sampled / max(1, found))
+    wanted = math.ceil(_OVERSAMPLING * (algorithm.problems - kept) * sampled / max(1, kept))
     return range(sampled, min(most, sampled + wanted))

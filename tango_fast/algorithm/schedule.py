@@ -18,14 +18,26 @@ from tango_fast.records import START_POSITION, DataPosition, Episode, StepPlan
 _MOST_STEPS_A_WAKE = 64
 
 
+def _decay(schedule: str, progress: float) -> float:
+    """Return a factor that stays at 1, or falls from 1 to 0 as `progress` goes from 0 to 1."""
+    return {"constant": 1, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[schedule]
+
+
 def alpha_at(schedule: AlphaSchedule, start: float, floor: float, update: int, total: int) -> float:
+    """Return α, the weight of the step advantages, which decays from `start` to `floor` over `total` updates."""
     if schedule == "constant" or start == 0:
         return start
     progress = min(update / total, 1.0)
     if schedule == "exp":
         return max(floor, start * (floor / start) ** progress)
-    remaining = 1 - progress if schedule == "linear" else (1 + math.cos(math.pi * progress)) / 2
-    return floor + (start - floor) * remaining
+    return floor + (start - floor) * _decay(schedule, progress)
+
+
+def lr_factor(schedule: str, warmup: int, done: int, total: int) -> float:
+    """Return the share of the peak learning rate after `done` of `total` updates: a linear warm-up, and then decay."""
+    if done < warmup:
+        return (done + 1) / warmup
+    return _decay(schedule, (done - warmup) / max(1, total - warmup))
 
 
 def _generator_updates(config: Config, steps: int) -> int:
@@ -47,7 +59,7 @@ def version_at(config: Config, role: Role, step: int) -> int:
     return generator if role == "generator" else step - 1 - generator
 
 
-def plan_step(config: Config, step: int, own_step_rewards: bool = False, update_offset: int = 0) -> StepPlan:
+def plan_step(config: Config, step: int, has_custom_step_rewards: bool = False, update_offset: int = 0) -> StepPlan:
     """Return the role that a step trains, what it samples, and its α.
 
     `update_offset` is how many more generator updates the run has made than this config would have. It is 0 unless a
@@ -60,7 +72,7 @@ def plan_step(config: Config, step: int, own_step_rewards: bool = False, update_
         return StepPlan(step, "verifier", solutions=1, verifications=algorithm.group_size, alpha=0.0)
     alpha = 0.0
     done = earlier + update_offset - warmup
-    if (config.scorer.blended or own_step_rewards) and done >= 0:
+    if (config.scorer.uses_alpha or has_custom_step_rewards) and done >= 0:
         total = _generator_updates(config, config.run.steps) + update_offset - warmup
         alpha = alpha_at(algorithm.alpha_schedule, algorithm.alpha, algorithm.alpha_min, done, max(1, total))
     share = alpha / algorithm.alpha if alpha and algorithm.verify_by_alpha else 1.0
@@ -77,15 +89,22 @@ def kl_coef_at(config: Config, step: int) -> float:
 def lr_at(config: Config, role: Role, step: int, update_offset: int = 0) -> float:
     """Over the role's own steps: a linear warm-up, and then the rate stays, or falls towards 0."""
     settings = config.roles[role]
-    counted: Role = "generator" if config.scorer.rates else role
+    counted: Role = "generator" if config.scorer.is_reward_model else role
     offset = update_offset if counted == "generator" else -update_offset
     done = version_at(config, counted, step) + offset
     total = version_at(config, counted, config.run.steps + 1) + offset
-    if done < settings.lr_warmup:
-        return settings.lr * (done + 1) / settings.lr_warmup
-    progress = (done - settings.lr_warmup) / max(1, total - settings.lr_warmup)
-    share = {"constant": 1, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
-    return settings.lr * share[settings.lr_schedule]
+    return settings.lr * lr_factor(settings.lr_schedule, settings.lr_warmup, done, total)
+
+
+def is_verified(config: Config, plan: StepPlan, index: int) -> bool:
+    """Return whether a step verifies the solutions of the problem at this index of its batch."""
+    share = config.algorithm.verify_share if plan.role == "generator" else 1
+    return bool(plan.verifications) and seeded_chance(share, config.run.seed, "verify", plan.step, index)
+
+
+def request_seed(config: Config, step: int, *position: int) -> int:
+    """Return the sampling seed of a solution, at (problem, member), or of a verification, at (problem, member, n)."""
+    return derive_seed(config.run.seed, step, *position)
 
 
 def block_of(config: Config, step: int) -> range:

@@ -10,13 +10,12 @@ from typing import NamedTuple
 from tango_fast.algorithm.schedule import lr_at, plan_step
 from tango_fast.checkpoint.record import RunRecord
 from tango_fast.checkpoint.store import CheckpointStore
-from tango_fast.config.schema import VERSION, Config
-from tango_fast.data.store import Source
+from tango_fast.config.hooks import Hook, Hooks
+from tango_fast.config.schema import VERSION, Command, Config
+from tango_fast.data.store import SourceRecord
 from tango_fast.errors import InputError
-from tango_fast.grading.worker import takes_steps
 from tango_fast.runtime import restarts
 from tango_fast.runtime.fingerprints import FunctionFingerprint
-from tango_fast.runtime.functions import NO_FUNCTION, FunctionSource
 
 # A model, a template and a function are compared by their contents, so they may move.
 _BY_CONTENTS = {"model", "template", "advantage", "step_style", "verdict"}
@@ -26,7 +25,7 @@ _UNBIASED = {
     f"algorithm.{key}" for key in ("verify_share", "verify_by_alpha", "zero_advantage_share", "reference_share")
 }
 _LEARNING_RATE = (".lr", ".lr_schedule", ".lr_warmup")
-_TABLES = {"train": ("algorithm", "schedule"), "sft": ("sft",), "distill": ()}
+_TABLES = {Command.TRAIN: ("algorithm", "schedule"), Command.SFT: ("sft",), Command.DISTILL: ()}
 
 
 class Rule(Enum):
@@ -51,7 +50,7 @@ def changes_sampling(key: str) -> bool:
     return concerns_engines and not key.endswith((*_LEARNING_RATE, ".step_style", ".verdict"))
 
 
-def accepted_changes(earlier: RunRecord, now: RunRecord, reward: FunctionSource) -> list[Difference]:
+def accepted_changes(earlier: RunRecord, now: RunRecord, reward: Hook) -> list[Difference]:
     """Return the changes that the resumed run is to record, or refuse those that the user has not allowed."""
     run = now.config.run
     found = list(differences(earlier, now, reward))
@@ -62,7 +61,7 @@ def accepted_changes(earlier: RunRecord, now: RunRecord, reward: FunctionSource)
 
     impossible = [change for change in found if change.rule is Rule.REFUSE]
     refuse(impossible, "it cannot go on like that, so put that back, or choose another run.dir")
-    if restarts.is_automatic():
+    if restarts.is_automatic_restart():
         refuse(found, "an automatic restart accepts no changes, so put that back, or start the job again yourself")
     allowed = {Rule.ALLOW, Rule.ALLOW_AND_RECORD, *([Rule.NEEDS_ALLOW_LR_CHANGE] if run.allow_lr_change else [])}
     unconfirmed = [change for change in found if change.rule not in allowed and not run.allow_changes]
@@ -76,13 +75,13 @@ def accepted_changes(earlier: RunRecord, now: RunRecord, reward: FunctionSource)
     return [Difference("version", upgrade, Rule.ALLOW_AND_RECORD), *recorded]
 
 
-def differences(earlier: RunRecord, now: RunRecord, reward: FunctionSource = NO_FUNCTION) -> Iterator[Difference]:
+def differences(earlier: RunRecord, now: RunRecord, reward: Hook = Hooks.reward) -> Iterator[Difference]:
     if earlier.command != now.command:
-        yield _changed("the command", earlier.command, now.command, Rule.REFUSE)
+        yield _changed("the command", earlier.command.value, now.command.value, Rule.REFUSE)
         return
     yield from _setting_differences(earlier, now)
-    yield from _length_differences(earlier, now, takes_steps(reward))
-    yield from _data_differences(earlier, now, "data_source" in reward.parameters)
+    yield from _length_differences(earlier, now, reward.takes("steps"))
+    yield from _data_differences(earlier, now, reward.takes("data_source"))
     for key, contents in now.identity.contents.items():
         if key != "data.train" and earlier.identity.contents.get(key, contents) != contents:
             yield _changed(key, earlier.identity.contents[key], contents)
@@ -128,7 +127,9 @@ def _setting_differences(earlier: RunRecord, now: RunRecord) -> Iterator[Differe
             rule = Rule.REFUSE
         elif key.endswith(_LEARNING_RATE):
             rule = Rule.NEEDS_ALLOW_LR_CHANGE
-        elif key in _UNBIASED or (now.command == "distill" and key.endswith("_tokens")):  # Each answer stands alone.
+        elif key in _UNBIASED or (
+            now.command is Command.DISTILL and key.endswith("_tokens")
+        ):  # Each answer stands alone.
             rule = Rule.ALLOW_AND_RECORD
         yield _changed(key, before[key], value, rule)
 
@@ -142,28 +143,28 @@ def _settings(record: RunRecord) -> dict[str, object]:
         own = asdict(getattr(config, table)).items()
         found |= {f"{table}.{key}": value for key, value in own if key not in _BY_CONTENTS | _CHANGE_NO_UPDATE}
     found["generator.step_style"] = config.generator.step_style
-    if record.command != "sft":
+    if record.command is not Command.SFT:
         found["grading.tolerance"] = config.grading.tolerance
-    if record.command == "train":  # Serial and overlap mode give the same update.
+    if record.command is Command.TRAIN:  # Serial and overlap mode give the same update.
         found["schedule.max_staleness"] = config.schedule.async_staleness
         found["verifier.enabled"] = config.verifier.enabled
-    if record.command == "distill":
+    if record.command is Command.DISTILL:
         found["distill.role"] = config.distill.role
         found["the teacher"] = config.roles[config.distill.role].model if config.distill.endpoint else ""
-    found |= dict.fromkeys(found.keys() & config.functions.keys(), "your own")
+    found |= dict.fromkeys(found.keys() & config.hooks.named.keys(), "your own")
     return json.loads(json.dumps(found, default=str))
 
 
 def _length_differences(earlier: RunRecord, now: RunRecord, own_step_rewards: bool) -> Iterator[Difference]:
     """Yield a change of `run.steps`. Lowering it needs consent if that makes a schedule decay sooner."""
     was, steps = (record.config.run.steps for record in (earlier, now))
-    if was == steps or now.command == "distill":
+    if was == steps or now.command is Command.DISTILL:
         return
     done = max(CheckpointStore(Path(now.config.run.dir)).steps(), default=0)
     remaining = range(done + 1, steps + 1) if steps < was else ()
 
     def schedules(config: Config) -> dict[str, object]:
-        if now.command == "sft":
+        if now.command is Command.SFT:
             return {"the learning rate": [step / config.run.steps for step in remaining]}
         return {
             "α (algorithm.alpha)": [plan_step(config, step, own_step_rewards).alpha for step in remaining],
@@ -195,5 +196,5 @@ def _data_differences(earlier: RunRecord, now: RunRecord, reward_reads_names: bo
         )
 
 
-def _listed(sources: Sequence[Source]) -> str:
+def _listed(sources: Sequence[SourceRecord]) -> str:
     return ", ".join(f"{source.name} ({source.problems} problems)" for source in sources)

@@ -19,8 +19,8 @@ from tango_fast.errors import InputError, log, warn
 from tango_fast.model import lora
 from tango_fast.model.decoder import is_classifier
 from tango_fast.model.find import find_model, with_turn_end
-from tango_fast.model.info import ModelInfo, in_wrapper
-from tango_fast.model.lora import stochastically_rounded
+from tango_fast.model.info import ModelInfo, name_in_wrapper
+from tango_fast.model.lora import round_stochastically
 from tango_fast.model.origin import Origin
 from tango_fast.model.source import ModelSource
 from tango_fast.runtime.files import atomic_folder, read_json
@@ -101,7 +101,7 @@ def _first_model(record: RunRecord, role: Role, moved_to: str | None, trusted: b
         source = find_model(name, "--model", trusted, getattr(torch, record.dtype))
         source = with_turn_end(source, settings.chat_arguments) if settings.chat else source
         if model_fingerprint(source) == was or role in record.identity.misread_models:
-            return source.with_score_head() if role == "verifier" and record.config.scorer.scalar_head else source
+            return source.with_score_head() if record.config.head_of(role) == "score" else source
     raise InputError(f"{name} is not the model that the {role} started from: give that one as --model")
 
 
@@ -118,10 +118,10 @@ def _save_whole(
         down, up = lora.adapter_names(key)
         adapted = down in weights
         if adapted:
-            weight = lora.merged(weight, weights.pop(down), weights.pop(up), settings.lora_alpha)
+            weight = lora.merge_weight(weight, weights.pop(down), weights.pop(up), settings.lora_alpha)
         # A weight that was trained in bf16 was rounded to the nearest in every pass, so that is its policy.
         if saved_as == torch.bfloat16 and (adapted or (not settings.lora_rank and computed_in == torch.float32)):
-            weight = stochastically_rounded(key, weight)
+            weight = round_stochastically(key, weight)
         weights[key] = weight
     source.save_like(weights, out, origin, saved_as)
 
@@ -133,8 +133,8 @@ def _save_adapters(source: ModelSource, weights: dict[str, Tensor], out: Path, o
     settings = origin.config.roles[origin.role]
     shape = ModelInfo(source.config)
     task = "SEQ_CLS" if is_classifier(source.config) else "CAUSAL_LM"
-    named_in_peft = in_wrapper if source.wrapped and task == "CAUSAL_LM" else str
-    modules = [named_in_peft(module) for module in lora.targets(shape.skeleton)]
+    named_in_peft = name_in_wrapper if source.wrapped and task == "CAUSAL_LM" else str
+    modules = [named_in_peft(module) for module in lora.target_modules(shape.skeleton)]
     # Servers expect short names. But those would also match a vision tower's modules, or be taken for an MoE's experts.
     targets: str | list[str] = sorted({module.rpartition(".")[2] for module in modules})
     if source.wrapped or shape.expert_weights:

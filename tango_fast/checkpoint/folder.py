@@ -17,9 +17,9 @@ from typing import Any
 
 from tango_fast.checkpoint.store import CheckpointStore
 from tango_fast.config.schema import Config
-from tango_fast.errors import InputError, log
+from tango_fast.errors import Fault, InputError, RunError, TransientError, log, wrap_os_error
 from tango_fast.runtime.distributed import World
-from tango_fast.runtime.files import PARTIAL, json_lines
+from tango_fast.runtime.files import PARTIAL_SUFFIX, json_lines
 from tango_fast.runtime.progress import note_progress, run_file_io
 
 Row = dict[str, Any]  # a line of a log, as docs/runs.md describes it
@@ -52,7 +52,7 @@ def check_folder(folder: Path, key: str, *outputs: str) -> None:
 def check_empty(out: Path | None) -> None:
     """None is a new folder under runs/. What a killed command or a new file system leaves there does not count."""
     names = {path.name for path in out.glob("*")} if out else set()
-    check_folder(out or Path("runs"), "--out", *sorted(names - {PARTIAL, "lost+found"}))
+    check_folder(out or Path("runs"), "--out", *sorted(names - {PARTIAL_SUFFIX, "lost+found"}))
 
 
 def check_room(config: Config, checkpoint: float, models: float) -> None:
@@ -115,6 +115,18 @@ def check_shared(folder: Path, world: World) -> None:
             raise InputError(
                 f"rank {rank} does not see rank 0's {folder} from {host}: put run.dir on a shared file system"
             )
+
+
+def write_on_first_rank(world: World, work: Callable[[], object], timeout: float) -> Fault | None:
+    """Have rank 0 write something. If that fails, return on every rank why the run must stop."""
+    fault = None
+    try:
+        if world.rank == 0:
+            run_file_io(work, timeout)
+    except (OSError, RunError) as raised:
+        error = wrap_os_error(raised) if isinstance(raised, OSError) else raised
+        fault = Fault(str(error), transient=isinstance(error, TransientError))
+    return world.gather(fault)[0]
 
 
 def fault_recorder(folder: Path) -> Callable[[str], None]:

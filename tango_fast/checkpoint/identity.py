@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tango_fast.config.schema import Role
-from tango_fast.data.store import Problems, Source
+from tango_fast.data.store import Problems, SourceRecord
 from tango_fast.model.info import ModelInfo
 from tango_fast.model.source import ModelSource
 from tango_fast.runtime.files import fingerprint
@@ -23,7 +23,7 @@ class Identity:
 
     contents: Mapping[str, str]  # of the data, the templates and the models, as they were read
     functions: Mapping[str, FunctionFingerprint]
-    sources: Sequence[Source] = ()
+    sources: Sequence[SourceRecord] = ()
     architectures: Mapping[Role, str] = field(default_factory=dict)
     misread_models: Sequence[Role] = ()  # Those for which an older version's fingerprint cannot be reproduced.
 

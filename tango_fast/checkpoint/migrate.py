@@ -9,8 +9,8 @@ from typing import Any
 
 from tango_fast.checkpoint.folder import LAST_FAULT, Row
 from tango_fast.errors import Fault
-from tango_fast.model.adapters import ADAPTER
-from tango_fast.runtime.fingerprints import FunctionFingerprint, print_in
+from tango_fast.model.adapters import ADAPTER_CONFIG
+from tango_fast.runtime.fingerprints import FunctionFingerprint, fingerprint_source
 from tango_fast.runtime.functions import PICKLED
 
 PAID_REPLIES = "arrived.jsonl"
@@ -62,7 +62,7 @@ def _was_misread(old: Mapping[str, Any], role: str) -> bool:
     """Adapters were merged differently. Before 0.3, a chat's end of turn and a stale index of shards were misread."""
     settings = old["config"][role]
     named = Path(settings["model"]).expanduser()
-    if (named / ADAPTER).exists() or Path(old["models"][role]).parent.name == "merged":
+    if (named / ADAPTER_CONFIG).exists() or Path(old["models"][role]).parent.name == "merged":
         return True
     return bool(old.get("defaults_as_released", True) and (settings["chat"] or any(named.glob("*.index.json"))))
 
@@ -74,7 +74,7 @@ def _functions(
     for key in {"train": _FUNCTIONS, "distill": ["grading.reward"], "sft": []}[command]:
         table, _, setting = key.partition(".")
         place, _, name = config[table].get(setting, "").rpartition(":")
-        kept = print_in(_text(folder / _REWARD_COPY) if key == "grading.reward" else "", name)
+        kept = fingerprint_source(_text(folder / _REWARD_COPY) if key == "grading.reward" else "", name)
         if place:
             yield key, replace(kept, file=kept.file if kept.code and not place.endswith(PICKLED) else "")
 

@@ -55,7 +55,9 @@ class RunRecord:
     earlier_stages: Sequence[Stage] = ()  # oldest first
 
     def write(self) -> None:
-        write_json(Path(self.config.run.dir, RECORD), {"format": FORMAT, **asdict(self), "trades": self.config.trades})
+        write_json(
+            Path(self.config.run.dir, RECORD), {"format": FORMAT, **asdict(self), "trades": self.config.approximations}
+        )
 
     def stage_at(self, step: int, folder: Path) -> Stage:
         """Return what the checkpoint of this step was written under. `folder` is where the run is now."""
@@ -69,7 +71,7 @@ class RunRecord:
     def position_after(self, step: int, start: DataPosition | None) -> DataPosition:
         """Return the position after a step. Without `start`, it is that of an older version's checkpoint."""
         config = self.config if start else self.stage_at(step, Path(self.config.run.dir)).config
-        batch = config.sft.batch if self.command == "sft" else config.algorithm.problems
+        batch = config.sft.batch if self.command is Command.SFT else config.algorithm.problems
         return position_after(config, batch, step, start or START_POSITION)
 
 

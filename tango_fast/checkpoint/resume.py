@@ -26,13 +26,13 @@ from tango_fast.checkpoint.record import Change, RunRecord, earlier_record, read
 from tango_fast.checkpoint.store import SAVED, CheckpointStore, RunState, read_samples
 from tango_fast.checkpoint.tensors import stored_shapes
 from tango_fast.config.schema import ROLES, Config, Role
-from tango_fast.errors import InputError, LogMessage, log, log_messages, warn
-from tango_fast.evaluation.figures import SUMMARY
+from tango_fast.errors import InputError, LogMessage, log, replay_log_messages, warn
+from tango_fast.evaluation.figures import SUMMARY_FILE
 from tango_fast.model.info import Sizes
-from tango_fast.model.origin import step_of
+from tango_fast.model.origin import read_export_step
 from tango_fast.records import Completion
 from tango_fast.runtime.distributed import World
-from tango_fast.runtime.files import json_lines, read_json, set_aside, unused_path, write_text
+from tango_fast.runtime.files import json_lines, mark_superseded, read_json, unused_path, write_text
 from tango_fast.runtime.trace import repair_timeline
 
 _HEAD = "lm_head.weight"  # A checkpoint of a model whose head was tied to its embedding has none.
@@ -40,13 +40,13 @@ _SCORING = ("limit", "greedy", "samples", "votes", "temperature")  # the eval ke
 
 
 @dataclass(frozen=True)
-class Opening:
+class RunStart:
     """What a command is to write and say as it takes its folder up."""
 
     record: RunRecord
     changes: Sequence[Difference] = ()  # since the run was last there
-    copies: Mapping[str, str] = field(default_factory=dict)  # of the templates, by their files' names
-    notes: Sequence[LogMessage] = ()
+    templates: Mapping[str, str] = field(default_factory=dict)  # of the templates, by their files' names
+    messages: Sequence[LogMessage] = ()
     weight_shapes: Mapping[Role, Sizes] = field(default_factory=dict)  # that a role with another model would train
 
     def record_after(self, step: int) -> RunRecord:
@@ -56,13 +56,13 @@ class Opening:
         stages = [replace(stage, last_step=min(step, stage.last_step)) for stage in self.record.earlier_stages]
         return replace(self.record, changes=changes, earlier_stages=stages)
 
-    def made(self, after_step: int, first_rank: bool = True) -> RunRecord:
+    def write_run_metadata(self, after_step: int, first_rank: bool = True) -> RunRecord:
         record = self.record_after(after_step)
         if first_rank:
             record.write()
-            for name, text in self.copies.items():  # so that the trained models stay usable without the first files
+            for name, text in self.templates.items():  # so that the trained models stay usable without the first files
                 write_text(Path(record.config.run.dir, name), text)
-            log_messages(self.notes)
+            replay_log_messages(self.messages)
             for change in self.changes:
                 warn("from step %d on, %s", after_step + 1, change.text)
         return record
@@ -90,7 +90,7 @@ def check_run_folder(config: Config, *outputs: str) -> None:
             )
 
 
-def resume(world: World, opening: Opening) -> tuple[RunRecord, RunState]:
+def resume(world: World, opening: RunStart) -> tuple[RunRecord, RunState]:
     """Return the run's record, and the state of its newest complete checkpoint."""
     config = opening.record.config
     folder = Path(config.run.dir)
@@ -104,11 +104,11 @@ def resume(world: World, opening: Opening) -> tuple[RunRecord, RunState]:
     start = replace(start, position=start.position or opening.record.position_after(start.step, None))
     if world.rank == 0:
         rewind(opening.record_after(start.step), start)
-    record = opening.made(start.step, world.rank == 0)
+    record = opening.write_run_metadata(start.step, world.rank == 0)
     if world.rank == 0:
         log.info("%s; ranks: %d; writing to %s", record.paths, world.size, folder)
-        if config.trades:
-            log.info("trades, which depart from the paper's exact update: %s", "; ".join(config.trades))
+        if config.approximations:
+            log.info("approximations, which depart from the paper's exact update: %s", "; ".join(config.approximations))
         if start.step:
             log.info("resuming after step %d of %d", start.step, config.run.steps)
     world.gather(None)
@@ -119,7 +119,7 @@ def _trains(record: RunRecord, role: Role) -> bool:
     return role in record.models and role in record.config.roles and not record.config.roles[role].frozen
 
 
-def _require_fitting_weights(opening: Opening, start: RunState) -> None:
+def _require_fitting_weights(opening: RunStart, start: RunState) -> None:
     """Refuse a model that the checkpoint does not fit. A run from before 0.5 recorded no architecture to compare."""
     checkpoint = CheckpointStore(Path(opening.record.config.run.dir)).path(start.step)
     for role in opening.weight_shapes.keys() & start.optimizer_steps.keys():
@@ -159,10 +159,10 @@ def rewind(record: RunRecord, start: RunState) -> None:
     for name in start.unwritten_rows.keys() & {METRICS, SAMPLES, WARNINGS}:
         if not any(row["step"] == step for row in read_log(folder / name)):
             append_rows(folder / name, map(dict, start.unwritten_rows[name]))
-    final_models = [(step_of(folder / role) or 0, folder / role) for role in ROLES if (folder / role).is_dir()]
+    final_models = [(read_export_step(folder / role) or 0, folder / role) for role in ROLES if (folder / role).is_dir()]
     for at, path in (*by_step(folder / "eval").items(), *by_step(folder / "snapshots").items(), *final_models):
         if at > step:
-            set_aside(path)
+            mark_superseded(path)
     if (folder / LAST_FAULT).exists():  # After an automatic restart nobody has read it, so the warnings keep it.
         warn("the last attempt ended early: %s", (folder / LAST_FAULT).read_text(encoding="utf-8").strip())
         (folder / LAST_FAULT).unlink()
@@ -177,14 +177,14 @@ def _set_aside_a_stale_best(record: RunRecord, step: int) -> None:
     found = read_json(best / "best.json")
     if not found:
         return
-    summary = read_json(evaluation_folder(best.parent, found["step"]) / SUMMARY)
+    summary = read_json(evaluation_folder(best.parent, found["step"]) / SUMMARY_FILE)
     earlier = read_record(best.parent)
     scored = asdict(earlier.config.eval) | summary.get("settings", {})
     changed = [f"eval.{key}" for key in _SCORING if scored[key] != getattr(config.eval, key)]
     changed += ["checkpoint.best"] * (found["figure"] != config.checkpoint.best)
     changed += [change.key for change in record.changes[len(earlier.changes) :] if change.key.startswith("grading.")]
     if found["step"] > step or (changed and config.checkpoint.best):
-        aside = set_aside(best)
+        aside = mark_superseded(best)
         cause = (
             f"the run goes back before step {found['step']}" if found["step"] > step else f"{changed[0]} has changed"
         )

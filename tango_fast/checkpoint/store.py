@@ -19,7 +19,7 @@ from safetensors.numpy import load_file, save_file
 from tango_fast.config.schema import Role, RunConfig
 from tango_fast.errors import InputError, TransientError, first_line, log, warn
 from tango_fast.records import START_POSITION, Completion, DataPosition
-from tango_fast.runtime.files import publish, write_json
+from tango_fast.runtime.files import move_into_place, write_json
 from tango_fast.runtime.progress import run_file_io
 
 FORMAT = 1
@@ -77,7 +77,7 @@ class CheckpointStore:
         write_json(folder / _STATE, {"format": FORMAT, **asdict(state)})
         checksums = checksums | {path.name: checksum(path) for path in folder.iterdir() if path.name not in checksums}
         write_json(folder / _MANIFEST, checksums)
-        publish(folder, self.path(state.step))
+        move_into_place(folder, self.path(state.step))
         for step in self.steps()[keep:]:
             self._delete(step)
         with suppress(OSError):  # it outlives this folder, to tell a run that has lost its checkpoints from a new one

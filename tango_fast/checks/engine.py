@@ -30,7 +30,7 @@ from tango_fast.model.find import find_model
 from tango_fast.model.packing import pack
 from tango_fast.model.synthetic import random_model, tiny_tokenizer
 from tango_fast.records import Completion, Group, Request, Response
-from tango_fast.runtime.calls import Call, call_all
+from tango_fast.runtime.calls import Call, call_in_subprocesses
 from tango_fast.runtime.devices import Compute, describe_machine
 from tango_fast.runtime.distributed import World, single_process_world
 from tango_fast.runtime.files import cache_folder, fingerprint, read_json, write_json
@@ -204,7 +204,7 @@ def _run_round(engine: Engine, policy: Policy, prompt: np.ndarray, seeds: range)
 
 def _compare_and_update(policy: Policy, prompt: np.ndarray, completions: Sequence[Completion]) -> tuple[float, float]:
     """Return the completions' mean log-prob gap and their evidence of bias, and take one optimizer step on them."""
-    batch = policy.stage(pack([Group(0, prompt, tuple(map(Response, completions)))]))
+    batch = policy.to_device(pack([Group(0, prompt, tuple(map(Response, completions)))]))
     reported = torch.from_numpy(np.concatenate([sample.logprobs for sample in completions]))
     drafts = torch.from_numpy(np.concatenate([suffix_drafts(prompt, sample.tokens) for sample in completions]))
     logits = policy.forward(batch, lambda hidden, weight, _: hidden.float() @ weight.float().T)
@@ -223,13 +223,13 @@ def should_try_speculation(config: Config, compute: Compute, engine: EngineKind)
     """
     if config.engine.speculation != "auto" or engine != "vllm" or compute.device.type != "cuda":
         return False
-    failure = remembered_fault(config, compute)
+    failure = cached_check_failure(config, compute)
     if failure:
         warn("sampling without speculative decoding, which is slower: %s", failure)
     return not failure
 
 
-def remembered_fault(config: Config, compute: Compute) -> str:
+def cached_check_failure(config: Config, compute: Compute) -> str:
     """Return why speculative decoding cannot be trusted on this machine, or "" if it can.
 
     The first node to arrive runs the check, and the others wait. Only a finished check's result is cached, since a
@@ -244,7 +244,7 @@ def remembered_fault(config: Config, compute: Compute) -> str:
         with FileLock(path.with_suffix(".lock")):
             if not path.exists():
                 log.info("checking speculative decoding on this GPU and these versions; this happens once")
-                write_json(path, setup | {"fault": _check(config.run, compute, options)})
+                write_json(path, setup | {"fault": _check_in_subprocess(config.run, compute, options)})
             failure = read_json(path)["fault"]
             return failure and f"{failure}. To check again, remove {path}"
     except RunError as error:
@@ -268,7 +268,7 @@ def start_with_speculation(start: Callable[[Config], Engine], config: Config) ->
     return engine
 
 
-def _check(run: RunConfig, compute: Compute, options: Settings) -> str:
+def _check_in_subprocess(run: RunConfig, compute: Compute, options: Settings) -> str:
     """Run the checks of speculative decoding, and return a description of the failures, or "" if there are none.
 
     They run in a separate process, which leaves nothing on the device and needs no other rank.
@@ -276,7 +276,7 @@ def _check(run: RunConfig, compute: Compute, options: Settings) -> str:
     device = {name: value for name, value in child_environment(compute.device).items() if "VISIBLE_DEVICES" in name}
     timeout = 2 * START_TIMEOUTS * run.timeout  # It starts a rank, and then an engine.
     call = Call("the check", partial(_list_failures, run, options), env_without_torchrun() | device, timeout=timeout)
-    return call_all([call])[0]
+    return call_in_subprocesses([call])[0]
 
 
 def _list_failures(run: RunConfig, options: Settings) -> str:

@@ -16,7 +16,7 @@ from tango_fast.engines.spec import EngineKind
 from tango_fast.engines.weight_sync import Bucket, BucketHandle
 from tango_fast.errors import InputError, first_line, warn
 from tango_fast.model.info import ModelInfo
-from tango_fast.runtime.calls import Call, call_all
+from tango_fast.runtime.calls import Call, call_in_subprocesses
 from tango_fast.runtime.devices import Compute
 from tango_fast.runtime.processes import START_TIMEOUTS
 
@@ -66,7 +66,7 @@ def _probe_ipc(bucket: Bucket, compute: Compute, timeout: float) -> str:
         failure = first_line(error)
     env = child_environment(compute.device)
     call = Call("the check of CUDA IPC", partial(_read_probe, handle), env, timeout=START_TIMEOUTS * timeout)
-    return call_all([call])[0] or failure
+    return call_in_subprocesses([call])[0] or failure
 
 
 def _read_probe(handle: BucketHandle | None) -> str:

@@ -17,15 +17,16 @@ import numpy as np
 
 from tango_fast.checkpoint.folder import check_empty, new_folder
 from tango_fast.commands.startup.inputs import trial_solutions
-from tango_fast.commands.startup.service import InferenceService
+from tango_fast.commands.startup.service import prepare_inference
+from tango_fast.config.hooks import Hooks
 from tango_fast.config.schema import ROLES, Config
 from tango_fast.data.load import RequiredColumns, load_problems
 from tango_fast.errors import InputError, RunError, log
-from tango_fast.evaluation.cases import Case, evenly_spaced, load_cases
+from tango_fast.evaluation.cases import Case, load_cases, spaced_indices
 from tango_fast.evaluation.client import InferenceClient, sampling_request
-from tango_fast.evaluation.figures import SUMMARY
-from tango_fast.evaluation.step_truth import Figure, Tally, step_figures
-from tango_fast.grading.graders import StepLabellers, reward_of
+from tango_fast.evaluation.figures import SUMMARY_FILE
+from tango_fast.evaluation.step_truth import Estimate, StepConfusion, step_estimates
+from tango_fast.grading.graders import StepLabellers, inspect_grading_hooks
 from tango_fast.records import Completion, Solution, StepLabels, Tokens, mostly_failed
 from tango_fast.runtime.files import atomic_folder, json_lines, write_json, write_text
 
@@ -55,7 +56,7 @@ class AuditSummary:
     unreadable: int
     steps: Mapping[str, int]  # by the estimate
     step_label_errors: int
-    figures: Mapping[str, Mapping[str, Figure]]  # by comparison
+    figures: Mapping[str, Mapping[str, Estimate]]  # by comparison
     continuations: int
 
 
@@ -75,17 +76,21 @@ def estimated_labels(worth: Sequence[float | None], correct: bool) -> StepLabels
     return (*[True] * right, *wrong, *[None] * (steps - right - len(wrong)))
 
 
-def audit(client: InferenceClient, cases: Sequence[Case], continuations: int) -> list[Audited]:
+def audit(
+    client: InferenceClient, labellers: StepLabellers, cases: Sequence[Case], continuations: int
+) -> list[Audited]:
     """Of one sampled solution to each problem. One whose grade is unknown is left out."""
     prompter = client.prompters["generator"]
     nothing = np.empty(0, np.int32)
     # A draw that no continuation has, or the start's first would be the solution itself.
     sampled = _continued(client, [(case, nothing) for case in cases], [continuations])
-    solutions = [prompter.read_solution(each, client.graders.cut(prompter.read(each)).result()) for (each,) in sampled]
+    solutions = [
+        prompter.read_solution(each, client.graders.parse(prompter.read(each)).result()) for (each,) in sampled
+    ]
     grades = [_worth(client, case, row) for case, row in zip(cases, sampled, strict=True)]
     pairs = list(zip(cases, solutions, strict=True))
-    reviews = client.verify([(case.problem.question, solution.text) for case, solution in pairs], votes=1)
-    failures = {"grading.reward": grades.count(None), "verifier.verdict": sum(review.failed for review in reviews)}
+    reviews = client.verify([(case.problem.question, solution.parsed) for case, solution in pairs], votes=1)
+    failures = {Hooks.reward.key: grades.count(None), Hooks.verdict.key: sum(review.failed for review in reviews)}
     for key, failed in failures.items():
         if mostly_failed(failed, len(cases)):
             raise RunError(f"{key} failed or timed out on {failed} of {len(cases)} solutions: fix what the log shows")
@@ -94,11 +99,13 @@ def audit(client: InferenceClient, cases: Sequence[Case], continuations: int) ->
     worths = (_worth(client, case, row) for (case, _), row in zip(starts, continued, strict=True))
 
     audited = []
-    for (case, solution), grade, review in zip(pairs, grades, reviews, strict=True):
+    to_label = [(case.problem, solution.parsed) for case, solution in pairs]
+    all_labels = labellers.label(to_label) if labellers.hook else [None] * len(pairs)
+    for (case, solution), grade, review, labels in zip(pairs, grades, reviews, all_labels, strict=True):
         worth = tuple(next(worths) for _ in _prefixes(solution))
         if grade is not None:
             about = case.problem.question, case.problem.answer, solution.text, bool(grade)
-            audited.append(Audited(*about, worth, estimated_labels(worth, bool(grade)), review.judgements))
+            audited.append(Audited(*about, worth, estimated_labels(worth, bool(grade)), review.judgements, labels))
     return audited
 
 
@@ -114,7 +121,7 @@ def _continued(
     prompter = client.prompters["generator"]
     requests = {}
     for n, (case, prefix) in enumerate(starts):
-        prompt = np.concatenate([prompter.ask_to_solve(case.problem.question), prefix])
+        prompt = np.concatenate([prompter.build_solve_prompt(case.problem.question), prefix])
         room = config.generator.max_response_tokens - len(prefix)
         if room:
             for draw in draws:
@@ -132,7 +139,7 @@ def _continued(
 
 def _worth(client: InferenceClient, case: Case, solutions: Sequence[Completion]) -> float | None:
     read = client.prompters["generator"].read
-    futures = [client.graders.submit(case.problem, read(each), case.check) for each in solutions]
+    futures = [client.graders.grade(case.problem, read(each), case.check) for each in solutions]
     known = [future.result().correct for future in futures if future.result().known]
     return fmean(known) if known else None
 
@@ -143,21 +150,17 @@ def print_audit(config: Config, problems: int, continuations: int, out: Path | N
     if not config.scorer.judges_steps:
         raise InputError("audit needs a generative verifier or a PRM, to judge steps: these models have none")
     check_empty(out)
-    reward = reward_of(config)
+    hooks = inspect_grading_hooks(config)
     with closing(StepLabellers(config)) as labellers:
-        cases = _cases(config, problems, RequiredColumns.of(reward, labellers.source))
-        labellers.try_on(trial_solutions(config, (case.problem for case in cases)))
-        with InferenceService.of(config, ROLES, reward).started() as (client, _):
-            audited = audit(client, cases, continuations)
-        if config.eval.step_labels:
-            asked = {case.problem.question: case.problem for case in cases}
-            truth = labellers.label([(asked[each.question], each.solution) for each in audited])
-            audited = [replace(each, step_labels=labels) for each, labels in zip(audited, truth, strict=True)]
+        cases = _cases(config, problems, RequiredColumns.for_hooks(hooks.reward, labellers.hook))
+        labellers.try_hook(trial_solutions(config, (case.problem for case in cases)))
+        with prepare_inference(config, ROLES, hooks).started() as (client, _):
+            audited = audit(client, labellers, cases, continuations)
     summary = _summary(audited, bool(config.eval.step_labels), continuations)
     out = out or new_folder("audit")
     with atomic_folder(out.resolve(), replaces=False) as partial:
         write_text(partial / "solutions.jsonl", json_lines(map(asdict, audited)))
-        write_json(partial / SUMMARY, asdict(summary))
+        write_json(partial / SUMMARY_FILE, asdict(summary))
     print(json.dumps(asdict(summary)) if as_json else "\n".join(_lines(summary)))
     log.info("every step's worth is in %s", out)
 
@@ -170,24 +173,24 @@ def _cases(config: Config, count: int, needs: RequiredColumns) -> list[Case]:
     held_out: list[Case] = []
     for place, own in enumerate(benchmarks):  # what a small one cannot give goes to the larger
         share = math.ceil((count - len(held_out)) / (len(benchmarks) - place))
-        held_out += [own[n] for n in evenly_spaced(len(own), share)]
+        held_out += [own[n] for n in spaced_indices(len(own), share)]
     if held_out:
         return held_out
     if not config.data.train:
         raise InputError("audit has no problems: name a benchmark or a file of problems after the models")
     log.info("no benchmark is named, so the problems are from data.train")
     problems = load_problems(config, needs)
-    return [Case("train", n, problems[n]) for n in evenly_spaced(len(problems), count)]
+    return [Case("train", n, problems[n]) for n in spaced_indices(len(problems), count)]
 
 
 def _summary(audited: Sequence[Audited], has_labels: bool, continuations: int) -> AuditSummary:
-    tallies = {"verifier_against_estimate": [Tally.of(each.estimate, each.judgements) for each in audited]}
+    tallies = {"verifier_against_estimate": [StepConfusion.of(each.estimate, each.judgements) for each in audited]}
     if has_labels:
         tallies["estimate_against_labels"] = [
-            Tally.of(each.step_labels, each.estimate) for each in audited if each.step_labels
+            StepConfusion.of(each.step_labels, each.estimate) for each in audited if each.step_labels
         ]
         tallies["verifier_against_labels"] = [
-            Tally.of(each.step_labels, each.judgements) for each in audited if each.step_labels
+            StepConfusion.of(each.step_labels, each.judgements) for each in audited if each.step_labels
         ]
     estimates = Counter(label for each in audited for label in each.estimate)
     return AuditSummary(
@@ -196,7 +199,7 @@ def _summary(audited: Sequence[Audited], has_labels: bool, continuations: int) -
         unreadable=sum(each.judgements is None for each in audited),
         steps={"right": estimates[True], "wrong": estimates[False], "unknown": estimates[None]},
         step_label_errors=sum(has_labels and each.step_labels is None for each in audited),
-        figures={name: step_figures(each) for name, each in tallies.items()},
+        figures={name: step_estimates(each) for name, each in tallies.items()},
         continuations=continuations,
     )
 

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tango_fast.checkpoint.folder import METRICS, RECORD, Row, check_folder, evaluation_folder, new_folder
-from tango_fast.commands.startup.launch import TINY_CONFIG, train, warm_start
+from tango_fast.commands.startup.models import TINY_CONFIG, warm_start
 from tango_fast.commands.startup.preflight import warm_start_folders
+from tango_fast.commands.train import train
 from tango_fast.config.load import SHIPPED_CONFIGS, load_config, parse_overrides
 from tango_fast.data import letters
 from tango_fast.errors import InputError, log
-from tango_fast.evaluation.figures import SUMMARY
+from tango_fast.evaluation.figures import SUMMARY_FILE
 from tango_fast.reporting.charts import History
 from tango_fast.reporting.report import report
 from tango_fast.runtime.files import write_json
@@ -35,7 +36,7 @@ def demo(out: Path | None, seed: int, overrides: Sequence[str]) -> None:
         raise InputError(f"the demo sets {min(fixed)} itself: use --out and --seed, or `tango-fast train`")
     config = load_config(SHIPPED_CONFIGS / "demo.toml", own | asked)
     config = config.with_overrides({"eval.greedy": True})
-    check_folder(out, "--out", SUMMARY, *(() if (out / "start").exists() else (METRICS,)))
+    check_folder(out, "--out", SUMMARY_FILE, *(() if (out / "start").exists() else (METRICS,)))
 
     if not (out / RECORD).exists():
         log.info("warm-starting two tiny models on a teacher with wrong habits; it takes about a minute")
@@ -48,7 +49,7 @@ def demo(out: Path | None, seed: int, overrides: Sequence[str]) -> None:
     last = evaluation_folder(out, config.run.steps)
     before = {name: scores[0][key] for name, key in _SCORES.items()}
     after = {name: scores[config.run.steps][key] for name, key in _SCORES.items()}
-    write_json(out / SUMMARY, {"seed": seed, "before": before, "after": after})
+    write_json(out / SUMMARY_FILE, {"seed": seed, "before": before, "after": after})
     solved = _rows(last / "letters.jsonl")
     judged = _rows(last / "letters_steps.jsonl")
     print(f"\n{len(solved):,} held-out problems".ljust(41) + "before   after")
@@ -65,7 +66,7 @@ def demo(out: Path | None, seed: int, overrides: Sequence[str]) -> None:
 def _folder(seed: int) -> Path:
     """That of a demo of this seed that was stopped, or a new one."""
     begun = (path.parents[1] for path in sorted(Path("runs").glob(f"demo-*/start/random-{seed}-generator")))
-    return next((folder for folder in begun if not (folder / SUMMARY).exists()), None) or new_folder("demo")
+    return next((folder for folder in begun if not (folder / SUMMARY_FILE).exists()), None) or new_folder("demo")
 
 
 def _rows(path: Path) -> list[Row]:

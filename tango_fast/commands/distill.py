@@ -19,44 +19,88 @@ from tqdm import tqdm
 from tango_fast.checkpoint.folder import Row, lock_run_folder
 from tango_fast.checkpoint.migrate import PAID_REPLIES, paid_replies, was_refused
 from tango_fast.checkpoint.record import read_record
+from tango_fast.checkpoint.resume import RunStart
 from tango_fast.commands.distill_endpoint import Reply, unanswered
 from tango_fast.commands.distill_teachers import Teacher, local_teacher, remote_teacher
-from tango_fast.commands.startup.build import Job
-from tango_fast.commands.startup.launch import ANSWERS, KEPT, prepare
+from tango_fast.commands.startup.earlier_run import compare_with_earlier_run, find_earlier_run
+from tango_fast.commands.startup.job import Job, Models
+from tango_fast.commands.startup.models import find_sampling_models
+from tango_fast.commands.startup.preflight import check_roles
 from tango_fast.commands.startup.service import InferenceService
-from tango_fast.config.schema import Config
-from tango_fast.errors import Fault, InputError, RunError, Stopped, log, warn
+from tango_fast.config.hooks import Hooks
+from tango_fast.config.schema import Command, Config
+from tango_fast.config.unused import unused_in_distill
+from tango_fast.data.load import RequiredColumns, load_problems, load_solutions
+from tango_fast.data.store import Problems
+from tango_fast.errors import Fault, InputError, RunError, Stopped, collect_log_messages, log, warn
 from tango_fast.grading.graders import Graders
-from tango_fast.grading.worker import needs_reference_answer
+from tango_fast.planning.choose import plan_sampling
+from tango_fast.planning.hardware import Hardware
 from tango_fast.records import NEEDS_CORRECT, Problem, mostly_failed
 from tango_fast.runtime import signals
-from tango_fast.runtime.files import json_lines, set_aside, unused_path, write_text
-from tango_fast.text.parsing import WELL_FORMED, solution_format, step_texts
+from tango_fast.runtime.files import json_lines, mark_superseded, unused_path, write_text
+from tango_fast.text.parsing import WELL_FORMED, parse_solution, solution_format
 
+ANSWERS = "answers.jsonl"
+KEPT = "distilled.jsonl"
 _MOST_REFUSALS = 64  # in a row; more are not the rows' fault
 _DECIDE_GRADES = ("data.train", "grading.tolerance")  # as do the user's functions
 _FEWEST_GRADES = 32  # Failures of the user's function stop a run early only after this many answers.
 
 
+def prepare_distillation(config: Config) -> tuple[Job, RunStart]:
+    """Validate the config, data and teacher, without touching the run folder. The cheap checks come first."""
+    role = config.distill.role
+    with collect_log_messages() as messages:
+        config, earlier = find_earlier_run(config, unused_in_distill(config), ANSWERS, KEPT)
+        with closing(Graders(config)) as graders:
+            problems = _read_problems(config, graders)
+        check_roles(config, [role])
+        if config.distill.endpoint:  # No model is loaded here.
+            models = Models({}, {}, "torch", plan_sampling(config, {}, Hardware(1, 1, 0, 0)))
+        else:
+            models = find_sampling_models(config, [role])
+        job = Job(config, problems, models, graders.hooks)
+        return job, compare_with_earlier_run(Command.DISTILL, job, [role], earlier, messages)
+
+
+def _read_problems(config: Config, graders: Graders) -> Problems:
+    """Read the problems for a teacher to solve, or with their solutions for it to verify."""
+    reward = graders.hooks.reward
+    columns = RequiredColumns.for_hooks(reward)
+    if config.distill.role == "generator":
+        problems = load_problems(
+            config, replace(columns, answer="optional") if columns.answer == "required" else columns
+        )
+    elif config.scorer.generative:
+        problems = load_solutions(config, columns, graders.tag_steps)
+    else:
+        raise InputError("distill.role = 'verifier' writes verifications: leave verifier.kind at generative")
+    if config.distill.keep == "right" and reward.needs_reference_answer and not any(p.answer for p in problems):
+        raise InputError(
+            "distill.keep = 'right', but no problem has a reference answer: set data.answer, or keep others"
+        )
+    return problems
+
+
 def distill(config: Config) -> None:
-    job, opening = prepare(config, "distill")
+    job, start = prepare_distillation(config)
     config = job.config
     folder = Path(config.run.dir)
     role = config.distill.role
-    reward = job.functions["grading.reward"]
-    service = None if config.distill.endpoint else InferenceService(config, job.models, reward)
+    service = None if config.distill.endpoint else InferenceService(config, job.models, job.hooks)
     with (
         lock_run_folder(folder),
-        signals.handling_signals(*signals.STOPS),
-        closing(Graders(config, job.functions)) as graders,
+        signals.handle_stop_signals(*signals.STOP_SIGNALS),
+        closing(Graders(config, job.hooks)) as graders,
     ):
         answers = _read_journal(folder / ANSWERS)
-        if any(change.key in (*_DECIDE_GRADES, *job.functions) for change in opening.changes):
+        if any(change.key in (*_DECIDE_GRADES, *(hook.key for hook in job.hooks)) for change in start.changes):
             answers = _match_to_problems(answers, job, folder)
         refused_before = {index for index, row in answers.items() if row.get("refused", was_refused(row))}
         answers = {index: row for index, row in answers.items() if index not in refused_before}
-        record = replace(opening.record, paths=service.paths if service else "an endpoint")
-        replace(opening, record=record).made(len(answers))
+        record = replace(start.record, paths=service.paths if service else "an endpoint")
+        replace(start, record=record).write_run_metadata(len(answers))
         paid = {index: Reply(**reply) for index, reply in paid_replies(folder) if index not in answers}
         paid |= {index: _reply_in(row) for index, row in answers.items() if row.get("failed") or row.get("regrade")}
         answers = {index: row for index, row in answers.items() if index not in paid}
@@ -66,7 +110,9 @@ def distill(config: Config) -> None:
         fault = None
         stop = Event()
         with (folder / ANSWERS).open("a", buffering=1) as journal, ExitStack() as stack:
-            replies: Iterable[tuple[int, Reply]] = takewhile(lambda _: not (fault or signals.requested()), paid.items())
+            replies: Iterable[tuple[int, Reply]] = takewhile(
+                lambda _: not (fault or signals.stop_signal()), paid.items()
+            )
             if left:
                 teacher = stack.enter_context(
                     local_teacher(config, service, job.plan.roles[role].live_requests)
@@ -83,13 +129,13 @@ def distill(config: Config) -> None:
                 journal.write("" if reply.refused else json_lines([row]))
                 failures.update([row["failed"]] if "failed" in row else [])
                 if row.get("regrade"):
-                    fault = Fault(f"grading.reward gave a score of 2 or more, {NEEDS_CORRECT}", "grading.reward")
+                    fault = Fault(f"grading.reward gave a score of 2 or more, {NEEDS_CORRECT}", Hooks.reward.key)
                 if len(answers) >= _FEWEST_GRADES:
                     fault = fault or _function_fault(failures, len(answers))
                 if fault:
                     stop.set()
-        if signals.requested():
-            raise Stopped(signals.requested(), "stopped: run the same command to go on")
+        if signals.stop_signal():
+            raise Stopped(signals.stop_signal(), "stopped: run the same command to go on")
         fault = fault or _function_fault(failures, len(answers))
         if fault:
             replace(read_record(folder), fault=fault).write()  # A resume then accepts the fixed function.
@@ -121,7 +167,7 @@ def _match_to_problems(answers: Mapping[int, Row], job: Job, folder: Path) -> di
     if matched != answers:
         write_text(unused_path(folder / ANSWERS), json_lines(answers.values()))
         if (folder / PAID_REPLIES).exists():  # It knows its rows only by their numbers.
-            set_aside(folder / PAID_REPLIES)
+            mark_superseded(folder / PAID_REPLIES)
     matched = {index: row | {"index": index, "regrade": True} for index, row in matched.items()}
     write_text(folder / ANSWERS, json_lines(matched.values()))
     return matched
@@ -172,7 +218,7 @@ def _replies(
     failure: BaseException | None = None
     in_a_row = 0
     while True:
-        if failure or signals.requested():
+        if failure or signals.stop_signal():
             teacher.stop.set()
         stopping = teacher.stop.is_set()
         for index in islice(unasked, 0 if stopping else teacher.window - len(flying)):
@@ -194,23 +240,23 @@ def _replies(
             if in_a_row >= _MOST_REFUSALS:
                 failure = failure or unanswered(job.config, f"{in_a_row} rows in a row", reply.fault)
             yield index, reply
-    if failure and not signals.requested():
+    if failure and not signals.stop_signal():
         raise failure
 
 
 def _row(config: Config, graders: Graders, index: int, problem: Problem, reply: Reply) -> Row:
     style = config.generator.step_style
     solving = config.distill.role == "generator"
-    solution = graders.cut(reply.text).result() if solving else problem.solution
+    solution = graders.parse(reply.text).result() if solving else parse_solution(problem.solution, style)
     grade = (
-        graders.submit(problem, solution).result()
-        if problem.answer or not needs_reference_answer(graders.source)
+        graders.grade(problem, solution).result()
+        if problem.answer or not graders.hooks.reward.needs_reference_answer
         else None
     )
-    row: Row = {"index": index, "question": problem.question, "answer": problem.answer, "response": solution}
+    row: Row = {"index": index, "question": problem.question, "answer": problem.answer, "response": solution.text}
     row["truncated"] = reply.truncated
-    failed = "grading.reward" if grade and not grade.known else ""
-    failed = "generator.step_style" if getattr(solution, "failed", False) else failed
+    failed = Hooks.reward.key if grade and not grade.known else ""
+    failed = Hooks.step_style.key if solution.failed else failed
     correct = grade.correct if grade and grade.known else None
     if grade and grade.is_ambiguous and (config.distill.keep == "right" or not solving):
         row["regrade"] = True  # The run stops, and the reward that it resumes with grades all the answers again.
@@ -218,8 +264,8 @@ def _row(config: Config, graders: Graders, index: int, problem: Problem, reply: 
         row["well_formed"] = not reply.truncated and solution_format(solution, style) >= WELL_FORMED
         row["right"] = correct and not reply.truncated
     else:
-        verdict = graders.read(reply.text, step_texts(solution, style), solution_format(solution, style)).result()
-        failed = failed or ("verifier.verdict" if verdict.failed else "")
+        verdict = graders.read_verdict(reply.text, solution).result()
+        failed = failed or (Hooks.verdict.key if verdict.failed else "")
         row["verification"] = reply.text
         row["well_formed"] = not reply.truncated and verdict.format_score >= WELL_FORMED
         row["right"] = correct

@@ -22,7 +22,7 @@ from tango_fast.errors import RunError, warn
 from tango_fast.records import Problem
 from tango_fast.runtime import signals
 from tango_fast.text.parsing import THINK
-from tango_fast.text.prompts import prompt_text
+from tango_fast.text.prompts import render_prompt
 
 _FINISHED = {"stop", "eos", "eos_token", "end_turn", "stop_sequence"}  # as various servers say it
 _BUSY = {429, 503, 529}
@@ -157,12 +157,12 @@ class Endpoint:
             self.stop.wait(0.05)
 
     def _stopping(self) -> bool:
-        return self.stop.is_set() or bool(signals.requested())
+        return self.stop.is_set() or bool(signals.stop_signal())
 
     def _arguments(self, index: int, problem: Problem, unsupported: Collection[str]) -> dict[str, Any]:
         """Return the request for a row. OpenAI's reasoning models have another name for `max_tokens`."""
         settings = self._settings
-        prompt = prompt_text(self._config, self._config.distill.role, problem.question, problem.solution)
+        prompt = render_prompt(self._config, self._config.distill.role, problem)
         system = [{"role": "system", "content": settings.system_prompt}] if settings.system_prompt else []
         arguments = {
             "model": settings.model,

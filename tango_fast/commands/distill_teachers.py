@@ -30,13 +30,7 @@ def local_teacher(config: Config, service: InferenceService, live_requests: int)
         prompter = client.prompters[role]
 
         def ask(index: int, problem: Problem) -> Future[Reply]:
-            solving = role == "generator"
-            prompt = (
-                prompter.ask_to_solve(problem.question)
-                if solving
-                else prompter.ask_to_verify(problem.question, problem.solution)
-            )
-            asked = sampling_request(config, role, prompt, index)
+            asked = sampling_request(config, role, prompter.build_prompt(problem), index)
             reply = Future[Reply]()
 
             def read(sampled: Future[Completion]) -> None:

@@ -9,12 +9,12 @@ from statistics import fmean
 
 from tango_fast.checkpoint.folder import check_empty, new_folder
 from tango_fast.commands.startup.inputs import try_reward_on_benchmarks
-from tango_fast.commands.startup.service import InferenceService
+from tango_fast.commands.startup.service import prepare_inference
 from tango_fast.config.schema import Config, PaperRow, Role
 from tango_fast.data.load import RequiredColumns
-from tango_fast.errors import InputError, collect_log_messages, log, log_messages
-from tango_fast.evaluation.cases import MEANS, load_cases, published_scores
-from tango_fast.evaluation.figures import Summary, save_evaluation, summary_of
+from tango_fast.errors import InputError, collect_log_messages, log, replay_log_messages
+from tango_fast.evaluation.cases import MEAN_GROUPS, load_cases, published_scores
+from tango_fast.evaluation.figures import Summary, build_summary, save_evaluation
 from tango_fast.evaluation.scoring import score_cases
 from tango_fast.grading.graders import Graders
 
@@ -34,18 +34,18 @@ def evaluate(config: Config, out: Path | None) -> Summary:
         raise InputError("no benchmark is named: add some, as in `math out_of_domain processbench` or math500:FILE")
     check_empty(out)
     with collect_log_messages() as notes, closing(Graders(config)) as graders:
-        reward = graders.source
-        cases = load_cases(config, RequiredColumns.of(reward), config.data.where)
+        reward = graders.hooks.reward
+        cases = load_cases(config, RequiredColumns.for_hooks(reward), config.data.where)
         if config.grading.reward:
             log.info("answers are graded by %s, not by the benchmarks' own checks", config.grading.reward)
             cases = [replace(case, check="") for case in cases]
         try_reward_on_benchmarks(config, graders, cases)
         roles: set[Role] = {"generator" if case.solution is None else "verifier" for case in cases}
-        service = InferenceService.of(config, sorted(roles | {"verifier"} if config.eval.votes else roles), reward)
-    log_messages(notes)
+        service = prepare_inference(config, sorted(roles | {"verifier"} if config.eval.votes else roles), graders.hooks)
+    replay_log_messages(notes)
     with service.started() as (client, _):
         rows = score_cases(client, cases)
-    summary = summary_of(config, rows)
+    summary = build_summary(config, rows)
     summary.warn_of_missing_scores()
     out = out or new_folder("eval")
     save_evaluation(out.resolve(), summary, rows)
@@ -68,7 +68,7 @@ def table(summary: Summary, row: PaperRow) -> Iterator[str]:
             yield f"{name:28}{each.cases:>6}  no score: {each.unscored}"
         for kind, (value, low, high) in each.figures.items():
             yield line(name, each.cases, kind, value, f"{100 * low:.1f} to {100 * high:.1f}")
-    for group, names in MEANS.items():
+    for group, names in MEAN_GROUPS.items():
         figures = [benchmarks[name].figures if name in benchmarks else {} for name in names]
         for kind in (kind for kind in figures[0] if all(kind in each for each in figures)):
             yield line(f"{group} mean", "", kind, fmean(each[kind][0] for each in figures))

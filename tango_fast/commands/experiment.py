@@ -12,12 +12,13 @@ import numpy as np
 
 from tango_fast.algorithm.schedule import version_at
 from tango_fast.checkpoint.folder import check_folder
-from tango_fast.commands.startup.launch import prepare, run_in_parallel, train, warm_start
+from tango_fast.commands.startup.models import run_in_parallel, warm_start
 from tango_fast.commands.startup.preflight import check_roles, warm_start_folders
+from tango_fast.commands.train import prepare_training, train
 from tango_fast.config.load import build_config, parse_overrides
 from tango_fast.config.schema import BUILTIN, ROLES, Config, Settings, as_tuple
 from tango_fast.config.scorer_kinds import SCORER_KINDS
-from tango_fast.config.unused import unused_settings
+from tango_fast.config.unused import unused_in_training
 from tango_fast.data import letters
 from tango_fast.errors import InputError
 from tango_fast.reporting.charts import VERIFIER_ACCURACY, History
@@ -71,11 +72,9 @@ def experiment(values: Settings, seeds: Sequence[int], names: Sequence[str], def
     overrides = _overrides(config, names, defined)
     arms = {name: _arm(values, name, own) for name, own in overrides.items()}
     # An arm may turn off what a shared setting is for. `prepare` refuses one that it sets itself, or that no arm uses.
-    never_used = set(unused_settings(config, "train")).intersection(
-        *(unused_settings(a, "train") for a in arms.values())
-    )
+    never_used = set(unused_in_training(config)).intersection(*(unused_in_training(a) for a in arms.values()))
     for name, arm in arms.items():
-        shared = unused_settings(arm, "train").keys() - never_used - overrides[name].keys()
+        shared = unused_in_training(arm).keys() - never_used - overrides[name].keys()
         arms[name] = arm.with_overrides({key: attrgetter(key)(Config()) for key in shared})
     on_cpu = choose_compute(config.run).device.type == "cpu" and config.run.threads
     at_once = max(1, len(os.sched_getaffinity(0)) // config.run.threads) if on_cpu else 1
@@ -90,7 +89,7 @@ def experiment(values: Settings, seeds: Sequence[int], names: Sequence[str], def
             start = {f"{role}.model": str(warm_start_folders(home)[role]) for role in unchanged if on_letters}
             runs[name].append(arm.with_overrides(start | {"run.seed": seed, "run.dir": str(home / name)}))
     for configs in runs.values():
-        prepare(configs[0], "train")  # so that a mistake in the last arm is told before the first has trained
+        prepare_training(configs[0])  # so that a mistake in the last arm is told before the first has trained
     run_in_parallel(train, (run for row in zip(*runs.values(), strict=True) for run in row), at_once)
     _write_results(folder, seeds, runs, _letters_scores(config) if on_letters else _scores(runs))
 

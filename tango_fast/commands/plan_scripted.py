@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tango_fast.algorithm.schedule import derive_seed, plan_step, seeded_chance
-from tango_fast.commands.startup.build import Job, Models
+from tango_fast.algorithm.schedule import is_verified, plan_step, request_seed
+from tango_fast.commands.startup.job import Job, Models
 from tango_fast.config.schema import Config, Role
 from tango_fast.data.store import Problems
 from tango_fast.engines.spec import EngineKind
@@ -21,8 +21,8 @@ from tango_fast.model.info import ModelInfo
 from tango_fast.model.source import ModelSource
 from tango_fast.model.synthetic import tiny_tokenizer
 from tango_fast.planning.choose import PlanEstimate
-from tango_fast.planning.memory import Lengths, expected_lengths
-from tango_fast.records import Completion, Problem, Request, Solution, Tokens, Verdict, Verification
+from tango_fast.planning.lengths import Lengths, expected_lengths
+from tango_fast.records import Completion, ParsedSolution, Problem, Request, Solution, Tokens, Verdict, Verification
 from tango_fast.rollout.episodes import Sampler
 from tango_fast.text.prompts import Prompter
 
@@ -85,7 +85,7 @@ class Script:
             )
 
     def length(self, role: Role, step: int, seed: int) -> int:
-        drawn = self._lengths[role].drawn(seed)
+        drawn = self._lengths[role].sample(seed)
         if step in self._warm_up:
             return math.ceil(WARM_UP_SHARE * drawn)
         if self.problems == self._config.algorithm.problems:
@@ -96,7 +96,7 @@ class Script:
 
     def _tail(self, role: Role, step: int) -> dict[int, int]:
         """The seed of the played rank's longest response, with the length of the whole step's longest."""
-        drawn = self._lengths[role].drawn
+        drawn = self._lengths[role].sample
         own = self._seeds(role, step, self.problems)
         everyones = self._seeds(role, step, self._config.algorithm.problems)
         return {max(own, key=drawn): max(map(drawn, everyones))}
@@ -104,13 +104,11 @@ class Script:
     def _seeds(self, role: Role, step: int, count: int) -> list[int]:
         """Of the requests that a Rollout makes for the step's first `count` problems."""
         plan = plan_step(self._config, step)
-        seed = self._config.run.seed
-        if role == "generator":
-            return [derive_seed(seed, step, *place) for place in product(range(count), range(plan.solutions))]
-        share = self._config.algorithm.verify_share if plan.role == "generator" else 1
-        verified = [index for index in range(count) if seeded_chance(share, seed, "verify", step, index)]
-        places = product(verified, range(plan.solutions), range(plan.verifications))
-        return [derive_seed(seed, step, *place) for place in places]
+        positions: Iterable[tuple[int, ...]] = product(range(count), range(plan.solutions))
+        if role == "verifier":
+            verified = [index for index in range(count) if is_verified(self._config, plan, index)]
+            positions = product(verified, range(plan.solutions), range(plan.verifications))
+        return [request_seed(self._config, step, *position) for position in positions]
 
 
 class ScriptedPrompter(Prompter):
@@ -120,23 +118,26 @@ class ScriptedPrompter(Prompter):
         self._template = np.zeros(lengths.template, np.int32)
         self._problem_tokens = problem_tokens
 
-    def ask_to_solve(self, question: str) -> Tokens:
-        return self.ask_to_verify(question, "")
+    def build_solve_prompt(self, question: str) -> Tokens:
+        return self.build_verify_prompt(question, ParsedSolution(""))
 
-    def ask_to_verify(self, question: str, solution: str) -> Tokens:
-        parts = (question, self._problem_tokens), (question + solution, len(solution))
+    def build_verify_prompt(self, question: str, solution: ParsedSolution) -> Tokens:
+        parts = (question, self._problem_tokens), (question + solution.text, len(solution.text))
         ids = [np.random.default_rng(zlib.crc32(text.encode())).integers(1, 256, n, np.int32) for text, n in parts]
         return np.concatenate([self._template, *ids])
 
-    def ask_to_score(self, question: str, solution: str) -> Tokens:
-        return self.ask_to_verify(question, solution)
+    def build_score_prompt(self, question: str, solution: ParsedSolution) -> Tokens:
+        return self.build_verify_prompt(question, solution)
 
-    def read_solution(self, completion: Completion, cut: str | None = None) -> Solution:
+    def read(self, completion: Completion) -> str:
+        return "x" * len(completion.tokens)
+
+    def read_solution(self, completion: Completion, parsed: ParsedSolution) -> Solution:
         length = len(completion.tokens)
-        return Solution(completion, "x" * length, (length - 1,), length % 2)
+        return Solution(completion, parsed, (length - 1,), length % 2)
 
-    def stop_to_continue_to(self, request: Request, completion: Completion) -> str:
-        return ""
+    def continue_verification(self, request: Request, so_far: Completion, number: int) -> None:
+        return None
 
     def read_verification(self, completion: Completion, solution: Solution) -> Verification:
         judgement = len(completion.tokens) % 2 == 0
@@ -149,6 +150,7 @@ def scripted_job(
     """The rates leave the weights as they are, and the format score gives every group advantages."""
     still: dict[str, object] = {f"{role}.lr": 1e-30 for role in config.roles}
     still |= {"generator.format_weight": 1.0, "grading.reward": "", "algorithm.keep_accuracy": (0.0, 1.0)}
-    problem_tokens = expected_lengths(config, "generator").own
+    problem_tokens = expected_lengths(config, "generator").unshared
     prompters = {role: ScriptedPrompter(expected_lengths(config, role), problem_tokens) for role in sources}
-    return Job(config.with_overrides(still), Problems.store(PROBLEMS), Models(sources, prompters, engine, forecast))
+    config = config.with_overrides(still)
+    return Job(config, Problems.store(PROBLEMS), Models(sources, prompters, engine, forecast), config.hooks)

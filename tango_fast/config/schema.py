@@ -1,27 +1,31 @@
 """Every setting, with its default and its range. The defaults are the paper's recipe.
 
-These are plain frozen dataclasses that pydantic validates in config_file.py, so the layers that only
-compute (policy, engines, benchmarks) import without it. docs/config.md describes each key.
+The tables are plain frozen dataclasses. pydantic is imported only to validate them, so engine and grader processes
+start without it. docs/config.md describes each key.
 """
 
+import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Literal
+from dataclasses import asdict, dataclass, field, replace
+from enum import StrEnum
+from functools import cache
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from tango_fast.config.scorer_kinds import GRADE_ALONE, SCORER_KINDS, ScorerKind
+from tango_fast.config.hooks import Hooks
+from tango_fast.config.scorer_kinds import OUTCOME_ONLY, SCORER_KINDS, HeadKind, ScorerKind
+from tango_fast.errors import InputError
 
 Role = Literal["generator", "verifier"]
 ROLES: tuple[Role, ...] = ("generator", "verifier")
 Estimator = Literal["grpo", "rloo", "reinforce_pp"]
-StepStyle = str  # one of STEP_STYLES, or the user's function
-STEP_STYLES = ("tags", "paragraphs", "thinking")
+StepStyle = str  # It is one of STEP_STYLES, or the name of the user's function.
 AlphaSchedule = Literal["exp", "linear", "cosine", "constant"]
 ClassWeighting = Literal["sqrt_inverse", "inverse", "none"]
 Sharing = Literal["auto", "none", "verifier", "engines", "all"]
 Offload = Literal["auto", "none", "idle_role", "optimizer"]
-Command = Literal["train", "sft", "distill"]  # those that have a run folder
-Check = Literal["", "math", "truth", "literal", "table"]  # how an answer is graded; "" is as `grading` says
+Check = Literal["", "math", "truth", "literal", "table"]  # How an answer is graded; "" follows `grading`.
 PaperRow = Literal[
     "none",
     "sft",
@@ -34,12 +38,25 @@ PaperRow = Literal[
     "reinforce_pp_tango",
     "grpo_tango_300",
 ]
-Settings = Mapping[str, object]  # by dotted key
+if TYPE_CHECKING:
+    ScorerName = str
+else:
+    ScorerName = Literal[*SCORER_KINDS]
+Settings = Mapping[str, object]  # Config values by dotted key, such as {"run.steps": 4}.
 VERSION = "0.5.0"
-BUILTIN = "builtin:"  # prefix of the models, data and templates that need no download
+BUILTIN = "builtin:"  # This prefix marks the models, data and templates that need no download.
+
+
+class Command(StrEnum):
+    """The commands that have a run folder. `run.json` records which one wrote it."""
+
+    TRAIN = "train"
+    SFT = "sft"
+    DISTILL = "distill"
 
 
 def as_tuple(sources: str | tuple[str, ...]) -> tuple[str, ...]:
+    """Return a setting that takes one string or several as a tuple. An empty string gives an empty tuple."""
     return tuple(filter(None, [sources])) if isinstance(sources, str) else sources
 
 
@@ -69,7 +86,7 @@ class RunConfig(_Table):
     timeout: float = _ranged(300.0, ge=1, le=86400)
     allow_lr_change: bool = False
     allow_changes: bool = False
-    date: str = ""  # that chat templates are told; a run takes the day on which it began
+    date: str = ""  # Chat templates receive this date. A run defaults to the day on which it began.
 
 
 @dataclass(frozen=True)
@@ -91,6 +108,7 @@ class CheckpointConfig(_Table):
     best: str = ""
 
     def may_save_before(self, last_step: int) -> bool:
+        """Return whether a checkpoint may be written before the run's last step."""
         return self.every == "auto" or 0 < self.every < last_step
 
 
@@ -106,7 +124,7 @@ class RoleConfig(_Table):
     chat: bool = False
     max_prompt_tokens: int = _ranged(2048, ge=1)
     max_response_tokens: int = _ranged(2048, ge=1)
-    temperature: float = _ranged(1.0, ge=0.01, le=2)  # the range that vLLM honours
+    temperature: float = _ranged(1.0, ge=0.01, le=2)  # This is the range that vLLM honours.
     top_p: float = _ranged(1.0, gt=0, le=1)
     format_weight: float = _ranged(0.0, ge=0)
     lr: float = _ranged(1e-6, gt=0)
@@ -120,7 +138,7 @@ class RoleConfig(_Table):
     micro_batch_tokens: int = _ranged(0, ge=0)
     recompute_layers: int = _ranged(-1, ge=-1)
     cache_gib: float = _ranged(0.0, ge=0)
-    mean_response_tokens: int = _ranged(0, ge=0)  # for predicting time
+    mean_response_tokens: int = _ranged(0, ge=0)  # Only the planner reads this, to predict time.
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
     lr_warmup: int = _ranged(0, ge=0)
     system_prompt: str = ""
@@ -132,7 +150,7 @@ class RoleConfig(_Table):
 
     @property
     def passes_to_train(self) -> int:
-        """In forward passes. Without a gradient for the weights, a backward pass costs one and not two."""
+        """The cost of a forward and a backward pass, in forward passes. LoRA needs no gradient for the weights."""
         return 2 if self.lora_rank else 3
 
 
@@ -147,11 +165,11 @@ class VerifierConfig(RoleConfig):
     max_prompt_tokens: int = _ranged(4096, ge=1)
     max_response_tokens: int = _ranged(4096, ge=1)
     format_weight: float = _ranged(0.8, ge=0)
-    kind: Literal["generative", "orm", "prm", "prime"] = "generative"
+    kind: ScorerName = "generative"
     verdict: str = ""
-    step_separator: str = "\n"  # a PRM's
-    beta: float = _ranged(0.05, gt=0)  # PRIME's
-    reference: str = ""  # of a PRIME model that has been trained
+    step_separator: str = "\n"  # Only a PRM reads this.
+    beta: float = _ranged(0.05, gt=0)  # Only PRIME reads this.
+    reference: str = ""  # This is the reference model of a trained PRIME model.
 
 
 @dataclass(frozen=True)
@@ -179,8 +197,8 @@ class AlgorithmConfig(_Table):
     shuffle_labels: bool = False
     verify_by_alpha: bool = False
     keep_accuracy: tuple[float, float] = (0.0, 1.0)
-    max_batches: int = _ranged(10, ge=1)  # that a step may sample to fill one
-    loss: str = "ppo"  # one of LOSSES, or the user's function
+    max_batches: int = _ranged(10, ge=1)  # A step may sample this many batches to fill a filtered one.
+    loss: str = "ppo"  # It is one of LOSSES, or the name of the user's function.
     advantage: str = ""
     clip_high: float = _ranged(0.0, ge=0)
     dual_clip: float = _ranged(0.0, ge=0)
@@ -191,12 +209,12 @@ class AlgorithmConfig(_Table):
 
     @property
     def filters_groups(self) -> bool:
+        """Whether groups are dropped by their accuracy, as in DAPO's dynamic sampling."""
         return tuple(self.keep_accuracy) != (0.0, 1.0)
 
 
-LOSSES = ("ppo", "gspo", "cispo")
 REINFORCE_PP_DEFAULTS = {"alpha": 0.5, "kl_kind": "mse", "entropy_coef": 0.0}
-OFF_POLICY_CAP = 2.0  # the default importance_cap where the sampler is stale or quantised
+OFF_POLICY_CAP = 2.0  # This is the default importance_cap where the sampler is stale or quantised.
 
 
 @dataclass(frozen=True)
@@ -212,12 +230,12 @@ class ScheduleConfig(_Table):
 
     @property
     def async_staleness(self) -> int:
-        """Above 0, engines sample for later steps during an update."""
+        """The staleness that async mode allows, or 0 in another mode. Above 0, engines sample during an update."""
         return self.max_staleness if self.mode == "async" else 0
 
     @property
     def staleness(self) -> int:
-        """How many updates old a sample's weights may be."""
+        """The most updates by which a sample's weights may lag behind the trainer's."""
         return self.async_staleness or self.steps_per_wake - 1
 
 
@@ -241,7 +259,7 @@ class EngineConfig(_Table):
     speculation: Literal["auto", True, False] = "auto"
 
 
-# Arguments of vLLM's that the trainer depends on, or has a key for.
+# The trainer depends on these arguments of vLLM, or has its own key for them.
 RESERVED_VLLM_OPTIONS = {
     *("model", "dtype", "quantization", "load_format", "skip_tokenizer_init", "trust_remote_code", "enable_lora"),
     *("generation_config", "override_generation_config", "logprobs_mode", "weight_transfer_config"),
@@ -295,18 +313,22 @@ class LogConfig(_Table):
     wandb: str = ""
 
 
-_SECRET = re.compile(r"(?i)(^|_)(token|key|secret|password|credentials?)$|extra_config$")  # of vLLM's arguments
+# The arguments of vLLM whose names match this may hold a secret.
+_SECRET = re.compile(r"(?i)(^|_)(token|key|secret|password|credentials?)$|extra_config$")
+# PRIME's reward model takes these settings from the generator.
 SHARED_WITH_PRIME: tuple[str, ...] = ("trust_remote_code", "template", "chat", "system_prompt", "chat_arguments")
 SHARED_WITH_PRIME += ("max_prompt_tokens", "max_response_tokens")
 
 
-def _redacted(options: Settings) -> dict[str, object]:
-    inner = {key: _redacted(value) if isinstance(value, dict) else value for key, value in options.items()}
+def _redact(options: Settings) -> dict[str, object]:
+    inner = {key: _redact(value) if isinstance(value, dict) else value for key, value in options.items()}
     return {key: "***" if _SECRET.search(key) else value for key, value in inner.items()}
 
 
 @dataclass(frozen=True)
 class Config(_Table):
+    """A complete configuration, with one attribute for each table."""
+
     run: RunConfig = RunConfig()
     data: DataConfig = DataConfig()
     generator: GeneratorConfig = GeneratorConfig()
@@ -324,10 +346,10 @@ class Config(_Table):
 
     @property
     def roles(self) -> dict[Role, RoleConfig]:
-        """The roles that take part in the run."""
+        """The settings of each role that takes part in the run."""
         if not self.verifier.enabled:
             return {"generator": self.generator}
-        if not self.scorer.mirrors_generator:
+        if not self.scorer.copies_generator:
             return {"generator": self.generator, "verifier": self.verifier}
         shared = {key: getattr(self.generator, key) for key in SHARED_WITH_PRIME}
         shared["model"] = self.verifier.model if self.verifier.reference else self.generator.model
@@ -335,48 +357,47 @@ class Config(_Table):
 
     @property
     def scorer(self) -> ScorerKind:
-        return SCORER_KINDS[self.verifier.kind] if self.verifier.enabled else GRADE_ALONE
+        """The kind of scorer that rewards the generator."""
+        return SCORER_KINDS[self.verifier.kind] if self.verifier.enabled else OUTCOME_ONLY
 
     @property
-    def functions(self) -> dict[str, str]:
-        """The user's own, by key."""
-        style = self.generator.step_style
-        named = {
-            "grading.reward": self.grading.reward,
-            "algorithm.advantage": self.algorithm.advantage,
-            "algorithm.loss": "" if self.algorithm.loss in LOSSES else self.algorithm.loss or ":",
-            "eval.step_labels": self.eval.step_labels,
-            "generator.step_style": "" if style in STEP_STYLES else style or ":",
-            "verifier.verdict": self.verifier.verdict if self.scorer.generative else "",
-        }
-        return {key: name for key, name in named.items() if name}
+    def hooks(self) -> Hooks:
+        """The hooks, with the names of the user's functions that this config gives."""
+        values = ((hook, attrgetter(hook.key)(self)) for hook in Hooks())
+        hooks = Hooks(*(hook if value in hook.builtins else replace(hook, name=value) for hook, value in values))
+        return hooks if self.scorer.generative else replace(hooks, verdict=Hooks.verdict)
 
     @property
     def sampled_roles(self) -> tuple[Role, ...]:
-        """Those that have an engine."""
+        """The roles that have a rollout engine."""
         return ROLES if self.scorer.generative else ("generator",)
 
     @property
     def learns_from_labels(self) -> bool:
-        """Return whether training depends on which solutions are right, and not only on their rewards."""
+        """Whether training depends on which solutions are right, and not only on their rewards."""
         return self.algorithm.filters_groups or (self.verifier.enabled and not self.verifier.frozen)
 
+    def head_of(self, role: Role) -> HeadKind | None:
+        """Return the kind of head that the role's model ends in."""
+        return self.scorer.head if role == "verifier" else "lm"
+
     def holds_reference(self, role: Role) -> bool:
-        if self.scorer.mirrors_generator:
+        """Return whether the role keeps a frozen reference model, for the KL term or for PRIME's rewards."""
+        if self.scorer.copies_generator:
             return role == "verifier"
         return self.algorithm.kl_coef > 0 and role in self.sampled_roles
 
     @property
-    def trades(self) -> list[str]:
-        """The settings that give up the paper's exact update for speed or memory."""
+    def approximations(self) -> list[str]:
+        """Descriptions of the settings that give up the paper's exact update for speed or memory."""
         verified = self.algorithm.verify_share
         kept = self.algorithm.zero_advantage_share
         referenced = self.algorithm.reference_share
         steps = self.schedule.steps_per_wake
-        named = {
+        is_in_use = {
             f"staleness up to {self.schedule.async_staleness}": self.schedule.async_staleness,
-            f"{steps} steps a wake, so staleness up to {steps - 1}": steps > 1,
-            "verifying fewer steps as α fades": self.algorithm.verify_by_alpha,
+            f"{steps} steps per rollout phase, so staleness up to {steps - 1}": steps > 1,
+            "verifying fewer steps as α decays": self.algorithm.verify_by_alpha,
             f"verifying {verified:g} of groups": verified < 1,
             f"keeping {kept:g} of zero-advantage groups": kept < 1,
             f"the KL term on {referenced:g} of steps": referenced < 1,
@@ -384,18 +405,47 @@ class Config(_Table):
             f"vLLM options {self.without_secrets().engine.vllm}": self.engine.vllm,
             **{f"LoRA for the {role}": settings.lora_rank for role, settings in self.roles.items()},
         }
-        return [name for name, made in named.items() if made]
+        return [description for description, used in is_in_use.items() if used]
 
     def without_secrets(self) -> "Config":
-        """As it may be stored or shown."""
+        """Return a copy that is safe to store or print, with tokens and passwords replaced by asterisks."""
         # With an @ after a ?, either may be part of a secret, so all that follows the scheme is hidden.
         endpoint = re.sub(r"(?:^(?!\w+://)|(?<=://))(?:.*\?.*@.*|.*(?=@))|(?<=\?).*", "***", self.distill.endpoint)
-        return self.with_overrides({"engine.vllm": _redacted(self.engine.vllm), "distill.endpoint": endpoint})
+        return self.with_overrides({"engine.vllm": _redact(self.engine.vllm), "distill.endpoint": endpoint})
+
+    def with_default_importance_cap(self) -> "Config":
+        """Return a copy that uses importance weights, as samples that are not from the trainer's weights need."""
+        return self.with_overrides({"algorithm.importance_cap": self.algorithm.importance_cap or OFF_POLICY_CAP})
 
     def with_overrides(self, values: Settings) -> "Config":
-        """A copy with these dotted keys set. The values are not validated."""
-        config = self
+        """Return a copy with these dotted keys set.
+
+        Each value's type and range are validated. Conflicts between settings are checked only by `build_config`.
+        """
+        tables = asdict(self)
         for key, value in values.items():
             table, name = key.split(".")
-            config = replace(config, **{table: replace(getattr(config, table), **{name: value})})
-        return config
+            tables[table][name] = value
+        return validate_tables(tables)
+
+
+def validate_tables(tables: Mapping[str, object]) -> Config:
+    """Build a Config from nested dicts, or raise an InputError that names the first invalid key."""
+    from pydantic import ValidationError
+
+    try:  # Strict JSON mode accepts 1 for a float, but not true or "1" for a number.
+        return _config_adapter().validate_json(json.dumps(tables, default=str), strict=True)
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(map(str, first["loc"][:2]))
+        # A key that takes several types fails once for each of them.
+        errors_of_key = (other for other in error.errors() if other["loc"][:2] == first["loc"][:2])
+        rules = (other["msg"].replace("Input", "it") for other in errors_of_key)
+        raise InputError(f"{key} = {first['input']!r}: {', or '.join(dict.fromkeys(rules))}") from None
+
+
+@cache
+def _config_adapter() -> Any:
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(Config)

@@ -1,33 +1,59 @@
-"""What each `verifier.kind` needs. It stands below the config, so that no layer imports a scorer to ask."""
+"""The table of scorers, by `verifier.kind`. A new scorer is a file in scorers/ and an entry in `SCORER_KINDS`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Literal
+
+# A model ends in its language-model head, in one score that is read at a solution's last token, or in two labels that
+# are read after each step.
+HeadKind = Literal["lm", "score", "step"]
 
 
 @dataclass(frozen=True)
 class ScorerKind:
-    """What a kind of scorer needs of engines, memory and exports. The rest of the trainer asks for these needs."""
+    """A scorer's class, and what it needs of the verifier's model.
 
-    name: str
-    generative: bool = False  # its model is sampled from, so it has an engine and steps of its own
-    rates: bool = False  # its model scores in a forward pass, and any learning is within the generator's step
-    scalar_head: bool = False  # in place of the language model's, read at a solution's last token
-    step_head: bool = False  # likewise, but of two labels, and read after each step
-    # Its model starts as the generator's, reads the generator's own tokens, and holds the reference for both.
-    mirrors_generator: bool = False
-    blended: bool = False  # its advantages join the outcome's by α
-    template: str = ""  # the built-in one, if not the verifier's
-    defaults: Mapping[str, float] = field(default_factory=dict, hash=False)  # of the verifier's keys
+    Attributes:
+        class_path: The `Scorer` subclass. It is named rather than imported, so that reading a config needs no torch.
+        head: The head of the verifier's model, or None if there is no such model.
+        generative: Whether the model is sampled from, so that it has an engine and training steps of its own.
+        copies_generator: Whether the model starts as the generator's, reads the generator's own tokens, and holds the
+            reference model for both roles.
+        template: The built-in prompt template, if it is not the generative verifier's.
+        defaults: Other defaults for keys of the `verifier` table.
+    """
+
+    class_path: str
+    head: HeadKind | None = None
+    generative: bool = False
+    copies_generator: bool = False
+    template: str = ""
+    defaults: Mapping[str, float] = field(default_factory=dict, hash=False)
+
+    @property
+    def is_reward_model(self) -> bool:
+        """Whether the model scores in a forward pass. If it learns, it does so within the generator's steps."""
+        return self.head is not None and not self.generative
 
     @property
     def judges_steps(self) -> bool:
-        return self.generative or self.step_head
+        """Whether it judges each step of a solution."""
+        return self.generative or self.head == "step"
+
+    @property
+    def uses_alpha(self) -> bool:
+        """Whether its advantages are mixed with the outcome's by α."""
+        return self.head is not None and not self.copies_generator
 
 
-GRADE_ALONE = ScorerKind("none")
-SCORER_KINDS = {  # by verifier.kind
-    "generative": ScorerKind("generative", generative=True, blended=True),
-    "orm": ScorerKind("orm", rates=True, scalar_head=True, blended=True, template="outcome"),
-    "prm": ScorerKind("prm", rates=True, step_head=True, blended=True, template="outcome", defaults={"frozen": True}),
-    "prime": ScorerKind("prime", rates=True, mirrors_generator=True, defaults={"weight_decay": 0.0, "grad_clip": 10.0}),
+OUTCOME_ONLY = ScorerKind("tango_fast.scorers.base:Scorer")
+SCORER_KINDS = {
+    "generative": ScorerKind("tango_fast.scorers.verifier:VerifierScorer", "lm", generative=True),
+    "orm": ScorerKind("tango_fast.scorers.orm:OutcomeRewardModel", "score", template="outcome"),
+    "prm": ScorerKind(
+        "tango_fast.scorers.prm:ProcessRewardModel", "step", template="outcome", defaults={"frozen": True}
+    ),
+    "prime": ScorerKind(
+        "tango_fast.scorers.prime:Prime", "lm", copies_generator=True, defaults={"weight_decay": 0.0, "grad_clip": 10.0}
+    ),
 }

@@ -16,7 +16,7 @@ from itertools import permutations
 from tango_fast.config.schema import DataConfig
 from tango_fast.data.layouts import Layout
 from tango_fast.data.options import Option, has_bare_options, read_options
-from tango_fast.data.rows import FEW, BadRows, Cells
+from tango_fast.data.rows import MAX_BAD_SHARE, BadRows, Cells
 from tango_fast.data.sources import read_rows
 from tango_fast.errors import InputError, log
 from tango_fast.records import Problem
@@ -63,7 +63,7 @@ class _AnswerStats:
 
     def possible_kinds(self) -> list[str]:
         """Return the kinds that fit all of the answers, or failing that nearly all, with the most likely first."""
-        near = [kind for kind, n in self.matches.most_common() if self.answers - n <= FEW * self.answers]
+        near = [kind for kind, n in self.matches.most_common() if self.answers - n <= MAX_BAD_SHARE * self.answers]
         exact = [kind for kind in near if self.matches[kind] == self.answers]
         # A single mistyped value must not cause all the values to be read as indices.
         if exact and set(exact) <= INDICES.keys() and VALUES in near:

@@ -36,7 +36,7 @@ PIECES = (
 )
 
 
-class Lesson(NamedTuple):
+class Demonstration(NamedTuple):
     """A noisy solver's solution, and a noisy checker's verification of it."""
 
     problem: Problem
@@ -99,7 +99,7 @@ class Task:
                 problems.append(Problem(question, "".join(word[-1] for word in words)))
         return problems
 
-    def lessons(self, split: Split, count: int, seed: int = 0) -> Iterator[Lesson]:
+    def demonstrations(self, split: Split, count: int, seed: int = 0) -> Iterator[Demonstration]:
         """Generate `count` problems, each with a noisy solution, a noisy verification and the true step labels.
 
         The checker never sees the reference answer. It compares each claim with its own guess, and sometimes passes a
@@ -122,7 +122,7 @@ class Task:
             solution = f"<think>\n{steps}</think>\n<answer>\\boxed{{{answer}}}</answer>"
             final = f"<final_verification>{_boxed_verdict(all(verdicts))}</final_verification>"
             verification = f"<step_verification>\n{checks}</step_verification>\n{final}"
-            yield Lesson(problem, solution, verification, tuple(labels))
+            yield Demonstration(problem, solution, verification, tuple(labels))
 
 
 TASKS = {

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
+from tango_fast.config.hooks import Hook
 from tango_fast.config.schema import BUILTIN, Config, DataConfig, StepStyle, as_tuple
 from tango_fast.data import letters, rows
 from tango_fast.data.choices import MultipleChoiceReader
@@ -22,9 +23,7 @@ from tango_fast.data.splits import with_split
 from tango_fast.data.store import Problems
 from tango_fast.data.tables import DecimalCheck
 from tango_fast.errors import InputError, collect_log_messages, log, warn
-from tango_fast.grading.worker import needs_reference_answer, needs_row
 from tango_fast.records import Problem
-from tango_fast.runtime.functions import FunctionSource
 from tango_fast.text.parsing import as_solution, with_steps
 
 # JSON turns the start of \frac, \boxed, \times or \right into a control character if the backslash is not doubled.
@@ -43,7 +42,7 @@ class RequiredColumns:
     """A description of what a command needs from each row of a source."""
 
     # An "unread" reference answer is not used by the command, so it is neither validated nor resolved to an option.
-    gold: Literal["required", "optional", "unread"] = "required"
+    answer: Literal["required", "optional", "unread"] = "required"
     row: bool = False  # If set, the complete row is kept for a user's function.
     solution: StepStyle | None = None  # If set, a written solution is needed. A list of steps is joined in this style.
     verification: bool = False
@@ -54,11 +53,10 @@ class RequiredColumns:
     split: str = ""  # This split is read from a source that has several. If it is empty, such a source is refused.
 
     @staticmethod
-    def of(reward: FunctionSource, *others: FunctionSource) -> "RequiredColumns":
-        """Return what the reward and the user's other functions need from a row, judging by their arguments."""
-        return RequiredColumns(
-            "required" if needs_reference_answer(reward) else "unread", any(map(needs_row, (reward, *others)))
-        )
+    def for_hooks(reward: Hook, *others: Hook) -> "RequiredColumns":
+        """Return the columns that the reward and the user's other functions read."""
+        needs_row = any(hook.needs_row for hook in (reward, *others))
+        return RequiredColumns("required" if reward.needs_reference_answer else "unread", needs_row)
 
 
 _DEFAULT_NEEDS = RequiredColumns()
@@ -103,7 +101,7 @@ def load_examples(config: Config, cut: Callable[[str], str] = str) -> Problems:
     def read_examples(source: str) -> Iterator[Problem]:
         task = letters.TASKS.get(source)
         if task:
-            for problem, solution, verification, _ in task.lessons("sft", _BUILTIN_PROBLEMS, config.run.seed):
+            for problem, solution, verification, _ in task.demonstrations("sft", _BUILTIN_PROBLEMS, config.run.seed):
                 yield replace(problem, solution=solution, verification=verification)
             return
         for example in read_problems(source, config.data, needs):
@@ -146,7 +144,7 @@ def _read_sources(data: DataConfig, read: Callable[[str], Iterator[Problem]]) ->
         yield from (replace(problem, source=name) for problem in read(source))
 
 
-def mixture_of(data: DataConfig, problems: Problems) -> list[tuple[int, float]]:
+def source_mixture(data: DataConfig, problems: Problems) -> list[tuple[int, float]]:
     """Return the number of problems and the weight of each source, or an empty list if `data.weights` is not set."""
     if not data.weights:
         return []
@@ -193,7 +191,7 @@ def read_problems(source: str, data: DataConfig, needs: RequiredColumns = _DEFAU
         raise InputError(f"{source} holds no problems ({left_out}): it needs rows with a question and {required}")
     reader.report(kept, left_out)
     incomplete = sum(count for reason, count in skipped.items() if reason.startswith(_INCOMPLETE))
-    if incomplete > rows.FEW * (kept + incomplete):
+    if incomplete > rows.MAX_BAD_SHARE * (kept + incomplete):
         remedy = "fill them in, or name the right columns in data.question and data.answer"
         warn("%d of %d rows of %s are incomplete (%s): %s", incomplete, kept + incomplete, source, left_out, remedy)
 
@@ -237,10 +235,10 @@ class _RowReader:
         file = getattr(number, "file", self._path)
         layout = self._require_layout(row, file, where)
         problem = Problem(layout.read_question(row), layout.read_answer(row))
-        if needs.gold != "unread" and file_format(file) in TABLE_FORMATS:
+        if needs.answer != "unread" and file_format(file) in TABLE_FORMATS:
             self._decimals.add(file, row.get(layout.answer), problem.answer, where)
         if not dataset and layout.question:
-            problem = self._choices.with_options(problem, row, resolve_answer=needs.gold != "unread")
+            problem = self._choices.with_options(problem, row, resolve_answer=needs.answer != "unread")
         problem = _with_row(problem, row, layout) if needs.row else problem
         problem = _with_solution(problem, row, needs, where) if needs.solution else problem
         error = needs.question and _backslash_error(problem, row, layout, where)
@@ -281,7 +279,7 @@ class _RowReader:
             key if not needs.other_file or has_column(columns, normalise_name(key)) else ""
             for key in (self._data.question, self._data.answer)
         )
-        find = partial(Layout.find, columns, answer=answer, needs_answer=needs.gold == "required")
+        find = partial(Layout.find, columns, answer=answer, needs_answer=needs.answer == "required")
         # If the command needs no question, `response` stands in for it while the answer's column is looked up.
         response_layout = None if needs.question else find("response")
         return find(question) or (response_layout and Layout("", response_layout.answer))
@@ -296,7 +294,7 @@ class _RowReader:
             raise _SkippedRow(_INCOMPLETE + "question")
         if not layout:
             required = (self._data.question or " or ".join(QUESTION_KEYS[:3])) if self._needs.question else "response"
-            if self._needs.gold == "required":
+            if self._needs.answer == "required":
                 required += f", and {self._data.answer or ' or '.join(ANSWER_KEYS[:3])}"
             remedy = "set data.question and data.answer to use other columns"
             raise RowError(f"{where} has the columns {list(row)}: it needs {required}; {remedy}")
@@ -308,7 +306,7 @@ class _RowReader:
         needs = self._needs
         missing = {
             "question": needs.question and not problem.question,
-            "answer": needs.gold == "required" and not problem.answer,
+            "answer": needs.answer == "required" and not problem.answer,
             "verification": needs.verification and not problem.verification.strip(),
             "response": needs.solution and needs.question and not (needs.verification or problem.solution.strip()),
         }

@@ -15,7 +15,7 @@ MAX_DEPTH = 64
 # This limits the characters outside the quotes of a Python literal, because parsing takes 500 bytes for each.
 _MAX_PYTHON_ELEMENTS = 50_000
 _QUOTED = re.compile(r"""'(?:[^'\\]++|\\.)*+'?|"(?:[^"\\]++|\\.)*+"?""", re.DOTALL)
-FEW = 0.1  # Up to this share of a source's rows may be bad.
+MAX_BAD_SHARE = 0.1  # Up to this share of a source's rows may be bad.
 _MAX_ERRORS_SHOWN = 5
 _MAX_ROWS_LISTED = 100
 
@@ -76,8 +76,8 @@ class BadRows:
         `good_rows` counts the rows that are neither bad nor blank.
         """
         share = f"{len(self.errors)} of {len(self.errors) + good_rows} rows"
-        if len(self.errors) > FEW * (len(self.errors) + good_rows):
-            raise InputError(f"{self.errors[0][1]} ({share} are bad; at most {FEW:.0%} can be left out)")
+        if len(self.errors) > MAX_BAD_SHARE * (len(self.errors) + good_rows):
+            raise InputError(f"{self.errors[0][1]} ({share} are bad; at most {MAX_BAD_SHARE:.0%} can be left out)")
         if self.errors:
             rows = format_rows([number for number, _ in self.errors])
             messages = "\n  ".join(message for _, message in self.errors[:_MAX_ERRORS_SHOWN])

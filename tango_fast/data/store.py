@@ -29,7 +29,7 @@ def _question_answer_row(problem: Problem) -> tuple[str, str, str]:
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceRecord:
     """The size and the fingerprints of one data source, as a run records them."""
 
     name: str
@@ -37,7 +37,7 @@ class Source:
     fingerprint: str  # This covers the questions and answers.
     row_fingerprint: str  # This covers the complete rows. It is empty unless a user's function reads them.
 
-    def has_rows_of(self, other: "Source") -> bool:
+    def has_rows_of(self, other: "SourceRecord") -> bool:
         """Return whether both sources have the same data. Complete rows are compared only if both recorded them."""
         row_fingerprints = {self.row_fingerprint, other.row_fingerprint} - {""}
         return self.fingerprint == other.fingerprint and len(row_fingerprints) < 2
@@ -53,7 +53,7 @@ class Problems:
     fingerprint: str  # This covers all stored problems in order, and `select` does not change it.
     block: bytes | Path  # Each problem is stored as a JSON array of its fields.
     bounds: np.ndarray = field(repr=False)  # The shape is [problems, 2], for the start and end offsets in the block.
-    sources: tuple[Source, ...] = ()
+    sources: tuple[SourceRecord, ...] = ()
 
     @staticmethod
     def store(
@@ -85,7 +85,7 @@ class Problems:
                         encoded = json.dumps([*vars(problem).values()], ensure_ascii=False).encode()
                         ends.append(ends[-1] + file.write(encoded))
                     row_fingerprint = row_digest.hexdigest()[:16] if has_rows else ""
-                    sources.append(Source(name, len(ends) - first, text_digest.hexdigest()[:16], row_fingerprint))
+                    sources.append(SourceRecord(name, len(ends) - first, text_digest.hexdigest()[:16], row_fingerprint))
                 file.flush()
                 block = Path(file.name).read_bytes() if ends[-1] < _MIN_MAPPED_BYTES else _link_by_hash(Path(file.name))
         except OSError as error:

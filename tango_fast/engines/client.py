@@ -79,7 +79,7 @@ class Engine:
             log,
             env=env,
             fds=(handle.descriptor,) if handle and handle.descriptor is not None else (),
-            has_workers=spec.devices > 1,
+            has_subprocesses=spec.devices > 1,
         )
         self.work = EngineWork()  # This is the total since the engine started.
         self._keys = itertools.count()
@@ -216,7 +216,7 @@ class Engine:
             self._worker.kill()
             cause = str(error)
         except (EOFError, OSError):
-            cause = self._worker.ending()
+            cause = self._worker.describe_exit()
         self.failure = error_type(f"the {self._name} {cause}; see {self._log} from {socket.gethostname()}")
         self._replies.put(None)
         if self.on_failure:

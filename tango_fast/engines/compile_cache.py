@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tango_fast.errors import warn
-from tango_fast.runtime.files import node_folder, publish
+from tango_fast.runtime.files import move_into_place, node_folder
 
 _STANDALONE = (
     # The first wildcard is vLLM's hash of the model, the settings, the GPU and the torch version.
@@ -59,6 +59,6 @@ def _copy_atomically(file: Path, target: Path) -> None:
     partial = target.with_name(f"{uuid.uuid4().hex}.partial")
     try:
         shutil.copyfile(file, partial)
-        publish(partial, target)
+        move_into_place(partial, target)
     finally:
         partial.unlink(missing_ok=True)

@@ -14,7 +14,7 @@ from tango_fast.engines.weight_sync import BucketHandle, Slot
 from tango_fast.errors import describe_error
 from tango_fast.records import Completion, EngineWork, Request
 from tango_fast.runtime.devices import synchronize
-from tango_fast.runtime.processes import write_output_to
+from tango_fast.runtime.processes import redirect_output
 
 
 class DecodeReport(NamedTuple):
@@ -112,7 +112,7 @@ def _make_backend(spec: EngineSpec) -> EngineBackend:
 
 def serve(parent: Connection, spec: EngineSpec, bucket: BucketHandle | None, log: Path) -> None:
     """Run an engine in this process, with its output in `log`. An error is sent to the parent as a string."""
-    write_output_to(log)
+    redirect_output(log)
     try:
         server = _Server(spec, bucket)
         parent.send(None)

@@ -18,7 +18,7 @@ from torch.nn.functional import linear, scaled_dot_product_attention
 from tango_fast.engines.spec import PREFILL_TOKENS, EngineSpec, StepResult, StopTexts
 from tango_fast.model.decoder import Decoder
 from tango_fast.model.info import ModelInfo
-from tango_fast.model.packing import common_length
+from tango_fast.model.packing import common_prefix_length
 from tango_fast.model.recurrent import CachedRecurrence
 from tango_fast.records import Completion, Request, Tokens
 from tango_fast.runtime.devices import avoid_cudnn_attention, upload
@@ -131,7 +131,7 @@ class TorchEngine:
         The prefix that this prompt shares with the previous one is copied rather than computed.
         """
         tokens = sequence.request.prompt[:-1]
-        start = common_length(self._prefix_tokens, tokens)
+        start = common_prefix_length(self._prefix_tokens, tokens)
         end = len(tokens)
         # A recurrent state cannot be rewound to a shorter prefix.
         if self._info.recurrent_layers and start < len(self._prefix_tokens):

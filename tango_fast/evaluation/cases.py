@@ -15,7 +15,7 @@ from tango_fast.data.named import NAMED_DATASETS
 from tango_fast.data.rows import BadRows
 from tango_fast.data.splits import source_folder
 from tango_fast.errors import InputError
-from tango_fast.evaluation.step_truth import first_wrong
+from tango_fast.evaluation.step_truth import find_first_wrong
 from tango_fast.records import Problem
 from tango_fast.text.parsing import as_solution
 
@@ -27,7 +27,9 @@ GROUPS = {
     "out_of_domain": ["boardgameqa", "cruxeval", "strategyqa", "tablebench"],
 }
 # A mean score is reported for each of these groups.
-MEANS = GROUPS | {"processbench": [f"processbench_{name}" for name in ("gsm8k", "math", "olympiadbench", "omnimath")]}
+MEAN_GROUPS = GROUPS | {
+    "processbench": [f"processbench_{name}" for name in ("gsm8k", "math", "olympiadbench", "omnimath")]
+}
 
 # These are the paper's results in percent (arXiv 2505.15034). A generator's row has the five math benchmarks, their
 # mean, and the out-of-domain mean. The verifier's row has the four ProcessBench subsets and their mean.
@@ -76,7 +78,7 @@ def load_cases(config: Config, needs: RequiredColumns, where: str = "") -> list[
             raise InputError(f"the benchmark {min(duplicates)} is named twice: leave one out, or rename its file")
         benchmarks |= loaded
     limit = config.eval.limit
-    return [cases[index] for cases in benchmarks.values() for index in evenly_spaced(len(cases), limit or len(cases))]
+    return [cases[index] for cases in benchmarks.values() for index in spaced_indices(len(cases), limit or len(cases))]
 
 
 def _benchmark_sources(config: Config) -> list[str]:
@@ -86,13 +88,13 @@ def _benchmark_sources(config: Config) -> list[str]:
     return [name for entry in entries for name in GROUPS.get(entry, [entry])]
 
 
-def have_own_checks(config: Config) -> bool:
+def all_have_builtin_checks(config: Config) -> bool:
     """Return whether there are benchmarks and all have a built-in answer check, so none needs `grading.reward`."""
     sources = _benchmark_sources(config)
     return bool(sources) and all(name in letters.TASKS or name.partition(":")[0] in _BENCHMARKS for name in sources)
 
 
-def evenly_spaced(size: int, count: int) -> list[int]:
+def spaced_indices(size: int, count: int) -> list[int]:
     """Return at most `count` evenly spaced indices below `size`.
 
     The first `count` rows would be a biased sample, because some files are sorted by their labels.
@@ -107,11 +109,11 @@ def _read_cases(source: str, config: Config, needs: RequiredColumns, data: DataC
     task = letters.TASKS.get(source)
     if task:
         name = source.removeprefix(BUILTIN)
-        examples = task.lessons("test", _LETTERS_CASES, config.run.seed)
+        examples = task.demonstrations("test", _LETTERS_CASES, config.run.seed)
         for n, (problem, solution, _, labels) in enumerate(examples):
             yield Case(name, n, problem, "math")
             if config.scorer.judges_steps:
-                yield Case(f"{name}_steps", n, problem, "", solution, first_wrong(labels), labels)
+                yield Case(f"{name}_steps", n, problem, "", solution, find_first_wrong(labels), labels)
     elif name == "processbench":
         if not config.scorer.judges_steps:
             raise InputError("processbench needs the verifier to be enabled, and generative or a PRM: leave it out")
@@ -163,7 +165,7 @@ def _check_step_labels(labels: object, steps: int, first_wrong_step: int | None,
     """Return a row's `step_labels`, after checking that there is one for each step and that they agree with `label`."""
     if not (isinstance(labels, list) and len(labels) == steps and all(isinstance(label, bool) for label in labels)):
         raise InputError(f"{where}: step_labels must be a list of true or false, one for each of its {steps} steps")
-    if first_wrong(labels) != first_wrong_step:
+    if find_first_wrong(labels) != first_wrong_step:
         raise InputError(f"{where}: label is not the index of the first false in step_labels: fix one of them")
     return tuple(labels)
 
@@ -175,7 +177,7 @@ def published_scores(row: PaperRow) -> dict[str, float]:
     """
     if row == "none":
         return {}
-    names = [*GROUPS["math"], "math mean", "out_of_domain mean", *MEANS["processbench"], "processbench mean"]
+    names = [*GROUPS["math"], "math mean", "out_of_domain mean", *MEAN_GROUPS["processbench"], "processbench mean"]
     if row == "prime":  # The paper gives only the math scores for PRIME.
         return dict(zip(names, _PAPER_GENERATOR_SCORES[row], strict=False))
     return dict(zip(names, (*_PAPER_GENERATOR_SCORES[row], *_PAPER_VERIFIER_SCORES), strict=True))

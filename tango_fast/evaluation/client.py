@@ -8,26 +8,27 @@ from statistics import fmean
 
 from tango_fast.algorithm.schedule import derive_seed
 from tango_fast.config.schema import Check, Config, Role
-from tango_fast.evaluation.step_truth import first_wrong
+from tango_fast.evaluation.step_truth import find_first_wrong
 from tango_fast.grading.graders import Graders
 from tango_fast.records import (
     Candidate,
     Choice,
     Completion,
+    ParsedSolution,
     Problem,
     Rating,
     Request,
     Review,
     Tokens,
     Verdict,
+    is_judged_correct,
     mostly_failed,
 )
-from tango_fast.scorers.reward_model import passes
-from tango_fast.text.parsing import VERIFICATION_END, answer_boxes, step_texts
+from tango_fast.text.parsing import VERIFICATION_END, answer_boxes
 from tango_fast.text.prompts import Prompter
 
 Ask = Callable[[Role, Sequence[Request]], list[Completion]]
-Rate = Callable[[Sequence[tuple[str, str]]], list[Rating]]
+Rate = Callable[[Sequence[tuple[str, ParsedSolution]]], list[Rating]]
 
 
 @dataclass(frozen=True)
@@ -59,22 +60,26 @@ class InferenceClient:
     rate: Rate | None = None  # likewise, where the verifier is a reward model
 
     def solve(self, questions: Sequence[str], draws: Sequence[int | None]) -> list[list[Written]]:
-        rows = self._sample("generator", [self.prompters["generator"].ask_to_solve(q) for q in questions], draws)
-        # All are asked before any is awaited, so that an async function has many in flight.
-        cuts = {each: self.graders.cut(each.text) for row in rows for each in row}
-        return [[replace(each, text=cuts[each].result()) for each in row] for row in rows]
+        """Sample a solution to each question for each draw. A draw of None is greedy."""
+        return self._sample("generator", [self.prompters["generator"].build_solve_prompt(q) for q in questions], draws)
 
-    def verify(self, pairs: Sequence[tuple[str, str]], votes: int, greedy: bool = True) -> list[Review]:
-        """Of (question, solution). Several votes are always sampled."""
+    def parse(self, texts: Sequence[Sequence[str]]) -> list[list[ParsedSolution]]:
+        """Split each solution into steps. All are submitted first, so that an async function has many in flight."""
+        futures = [[self.graders.parse(text) for text in row] for row in texts]
+        return [[future.result() for future in row] for row in futures]
+
+    def verify(self, pairs: Sequence[tuple[str, ParsedSolution]], votes: int, greedy: bool = True) -> list[Review]:
+        """Judge each (question, solution) by `votes` verifications. More than one are always sampled, not greedy."""
+        solutions = [solution for _, solution in pairs]
         if self.rate:
-            return [self._rated(text, rating) for (_, text), rating in zip(pairs, self.rate(pairs), strict=True)]
-        prompts = [self.prompters["verifier"].ask_to_verify(*pair) for pair in pairs]
+            return list(map(_review_from_rating, solutions, self.rate(pairs)))
+        prompts = [self.prompters["verifier"].build_verify_prompt(*pair) for pair in pairs]
         samples = self._sample("verifier", prompts, [None] if greedy and votes == 1 else range(votes))
-        steps = [self._steps(solution) for _, solution in pairs]
         readings = [
-            [self.graders.read(each.text, own) for each in row] for own, row in zip(steps, samples, strict=True)
+            [self.graders.read_verdict(sample.text, solution) for sample in row]
+            for solution, row in zip(solutions, samples, strict=True)
         ]
-        return list(map(_review, steps, samples, readings))
+        return list(map(_review, solutions, samples, readings))
 
     def choose(
         self, question: str, solutions: Sequence[str], reviews: Sequence[Review], check: Check = "math"
@@ -96,7 +101,7 @@ class InferenceClient:
         for answer in dict.fromkeys(filter(None, answers)):
             known = dict.fromkeys(spelling.values())
             grades = {
-                other: self.graders.submit(Problem("", other), f"\\boxed{{{answer}}}", check=check) for other in known
+                other: self.graders.grade(Problem("", other), f"\\boxed{{{answer}}}", check=check) for other in known
             }
             spelling[answer] = next((other for other, grade in grades.items() if grade.result().correct), answer)
         return [spelling.get(answer, "") for answer in answers]
@@ -108,10 +113,14 @@ class InferenceClient:
         if role == "verifier" and not self.config.verifier.verdict:
             # In a training run `ask` is a collective, so there are always two rounds, and the last has no stop text.
             for number, is_last in ((1, False), (2, True)):
-                stops = {first: self.prompters[role].stop_to_continue_to(first, sampled[first]) for first in asked}
-                asked = [first for first in asked if stops[first]]
-                rests = [first.continuing(sampled[first], number, "" if is_last else stops[first]) for first in asked]
-                for first, rest in zip(asked, self.ask(role, rests), strict=True):
+                rests = {
+                    first: self.prompters[role].continue_verification(first, sampled[first], number) for first in asked
+                }
+                unfinished = {
+                    first: replace(rest, stop="") if is_last else rest for first, rest in rests.items() if rest
+                }
+                asked = list(unfinished)
+                for first, rest in zip(asked, self.ask(role, list(unfinished.values())), strict=True):
                     sampled[first] = sampled[first].followed_by(rest)
 
         def read(completion: Completion) -> Written:
@@ -119,35 +128,34 @@ class InferenceClient:
 
         return [[read(sampled[each]) if each else Written(too_long=True) for each in row] for row in requests]
 
-    def _steps(self, solution: str) -> tuple[str, ...]:
-        return tuple(step_texts(solution, self.config.generator.step_style))
 
-    def _rated(self, solution: str, rating: Rating) -> Review:
-        scores = rating if isinstance(rating, tuple) else ()
-        score = min(rating) if isinstance(rating, tuple) else rating
-        judgements = tuple(map(passes, scores))
-        return Review(
-            self._steps(solution),
-            judgements or None,
-            first_wrong_step=first_wrong(judgements),
-            correct=None if score is None else passes(score),
-            approval=score or 0.0,
-            verifications=(),
-            score=score,
-            step_scores=scores,
-        )
+def _review_from_rating(solution: ParsedSolution, rating: Rating) -> Review:
+    """Turn a reward model's probability, or a PRM's for each step, into a review."""
+    scores = rating if isinstance(rating, tuple) else ()
+    score = min(rating) if isinstance(rating, tuple) else rating
+    judgements = tuple(map(is_judged_correct, scores))
+    return Review(
+        solution.step_texts,
+        judgements or None,
+        first_wrong_step=find_first_wrong(judgements),
+        correct=None if score is None else is_judged_correct(score),
+        approval=score or 0.0,
+        verifications=(),
+        score=score,
+        step_scores=scores,
+    )
 
 
-def _review(steps: tuple[str, ...], written: Sequence[Written], readings: Sequence[Future[Verdict]]) -> Review:
+def _review(solution: ParsedSolution, written: Sequence[Written], readings: Sequence[Future[Verdict]]) -> Review:
     """A step, or the whole, is right if more than half of the readable votes say so."""
     verdicts = [reading.result() for reading in readings]
     rows = [verdict.judgements for verdict in verdicts if verdict.judgements]
     finals = [verdict.final for verdict in verdicts if verdict.final is not None]
     judgements = tuple(fmean(column) > 0.5 for column in zip(*rows, strict=True))
     return Review(
-        steps,
+        solution.step_texts,
         judgements or None,
-        first_wrong_step=first_wrong(judgements),
+        first_wrong_step=find_first_wrong(judgements),
         correct=fmean(finals) > 0.5 if finals else None,
         approval=sum(finals) / len(written),
         verifications=tuple(each.text for each in written if not each.too_long),

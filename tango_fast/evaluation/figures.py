@@ -15,13 +15,13 @@ from tango_fast.config.schema import Config, Role, Settings
 from tango_fast.errors import warn
 from tango_fast.evaluation.cases import Case
 from tango_fast.evaluation.scoring import Judged, Solved
-from tango_fast.evaluation.step_truth import RESAMPLES, Figure, Tally, step_figures, with_interval
-from tango_fast.model.origin import step_of
+from tango_fast.evaluation.step_truth import RESAMPLES, Estimate, StepConfusion, step_estimates, with_interval
+from tango_fast.model.origin import read_export_step
 from tango_fast.records import FAILED_STATUSES, NEEDS_CORRECT, mostly_failed
 from tango_fast.runtime.files import atomic_folder, json_lines, write_json, write_text
 
 FORMAT = 1
-SUMMARY = "summary.json"
+SUMMARY_FILE = "summary.json"
 _MODEL_KEYS = ("model", "template", "chat", "temperature", "top_p", "max_prompt_tokens", "max_response_tokens")
 _Z = 1.96  # This is the quantile of the normal distribution for a 95% interval.
 
@@ -34,7 +34,7 @@ class BenchmarkScore:
 
     cases: int
     role: Role
-    figures: Mapping[str, Figure]  # The keys are metric names, such as pass@1.
+    figures: Mapping[str, Estimate]  # The keys are metric names, such as pass@1.
     counts: Mapping[str, int]  # These count the samples that went wrong, by cause.
     unscored: str = ""  # If some or all of the metrics are missing, this gives the reason.
 
@@ -52,7 +52,7 @@ class Summary:
 
     @staticmethod
     def read(folder: Path) -> "Summary":
-        stored = json.loads((folder / SUMMARY).read_bytes())
+        stored = json.loads((folder / SUMMARY_FILE).read_bytes())
         benchmarks = {name: BenchmarkScore(**fields) for name, fields in stored["benchmarks"].items()}
         return Summary(stored["models"], stored.get("run"), stored.get("step"), stored["settings"], benchmarks)
 
@@ -79,19 +79,19 @@ def _group_by_benchmark(rows: ScoredRows) -> dict[str, ScoredRows]:
     return {name: sorted(group, key=lambda row: row.index) for name, group in groups.items()}
 
 
-def summary_of(config: Config, rows: ScoredRows, step: int | None = None) -> Summary:
+def build_summary(config: Config, rows: ScoredRows, step: int | None = None) -> Summary:
     """Compute the metrics of every benchmark, and return them with the models and settings that were used.
 
     Pass `step` for a run in progress, whose config names the models that it started from. Otherwise the step is read
     from the models' folders.
     """
-    saved_steps = (step_of(Path(role.model)) for role in config.roles.values())
+    saved_steps = (read_export_step(Path(role.model)) for role in config.roles.values())
     return Summary(
         models={name: {key: getattr(role, key) for key in _MODEL_KEYS} for name, role in config.roles.items()},
         run=None if step is None else config.run.dir,
         step=next((saved for saved in saved_steps if saved is not None), None) if step is None else step,
         settings=asdict(config.eval) | {"seed": config.run.seed, "reward": config.grading.reward},
-        benchmarks={name: summarise(group) for name, group in _group_by_benchmark(rows).items()},
+        benchmarks={name: score_benchmark(group) for name, group in _group_by_benchmark(rows).items()},
     )
 
 
@@ -100,10 +100,10 @@ def save_evaluation(folder: Path, summary: Summary, rows: ScoredRows) -> None:
     with atomic_folder(folder, replaces=False) as partial:
         for name, group in _group_by_benchmark(rows).items():
             write_text(partial / f"{name}.jsonl", json_lines(map(asdict, group)))
-        write_json(partial / SUMMARY, asdict(summary))
+        write_json(partial / SUMMARY_FILE, asdict(summary))
 
 
-def figure_names(config: Config, cases: Sequence[Case]) -> list[str]:
+def list_metric_names(config: Config, cases: Sequence[Case]) -> list[str]:
     """Return the names of the headline metrics that scoring these cases will give, such as math500/pass@1."""
     k = config.eval.samples
     names = []
@@ -124,13 +124,13 @@ def figure_names(config: Config, cases: Sequence[Case]) -> list[str]:
     return names
 
 
-def summarise(rows: ScoredRows) -> BenchmarkScore:
+def score_benchmark(rows: ScoredRows) -> BenchmarkScore:
     """Compute the metrics of one benchmark from its rows, which are all the generator's or all the verifier's."""
     solved = [row for row in rows if isinstance(row, Solved)]
     return _score_generator(solved) if solved else _score_verifier([row for row in rows if isinstance(row, Judged)])
 
 
-def wilson(scores: Sequence[float]) -> Figure:
+def wilson_interval(scores: Sequence[float]) -> Estimate:
     """Return the mean of the scores with its 95% Wilson interval.
 
     Pass one score for each problem, not for each sample, because the errors on one problem are not independent. For
@@ -165,7 +165,7 @@ def _score_generator(rows: Sequence[Solved]) -> BenchmarkScore:
     ungraded = _unscored_reason("grading.reward", [sample.status in FAILED_STATUSES for sample in samples])
     if any(sample.status == "ambiguous" for sample in samples):
         ungraded = f"grading.reward gave a score of 2 or more, {NEEDS_CORRECT}"
-    metrics = {name: wilson(values) for name, values in scores.items() if values and not ungraded}
+    metrics = {name: wilson_interval(values) for name, values in scores.items() if values and not ungraded}
     return BenchmarkScore(len(rows), "generator", metrics, counts, ungraded or unscored)
 
 
@@ -189,20 +189,20 @@ def _score_verifier(rows: Sequence[Judged]) -> BenchmarkScore:
     if correct.any() and not correct.all():
         metrics["f1"] = _bootstrap(lambda a, b: 2 * a * b / np.maximum(a + b, 1e-12), hits, correct)
     for name, class_hits in (("accuracy_with_error", hits[~correct]), ("accuracy_without_error", hits[correct])):
-        metrics |= {name: wilson(class_hits.tolist())} if len(class_hits) else {}
+        metrics |= {name: wilson_interval(class_hits.tolist())} if len(class_hits) else {}
     if rows[0].labels and "f1" in metrics:
         agrees = np.array([row.review.correct for row in rows]) == correct
         metrics["balanced_accuracy"] = _bootstrap(lambda a, b: (a + b) / 2, agrees, correct)
     if rows[0].labels and not correct.all():
-        confusions = [Tally.of(row.labels, row.review.judgements) for row in rows]
-        metrics["step_f1"] = step_figures(confusions)["step_f1"]
+        confusions = [StepConfusion.of(row.labels, row.review.judgements) for row in rows]
+        metrics["step_f1"] = step_estimates(confusions)["step_f1"]
     too_long = sum(not row.review.verifications and row.review.score is None for row in rows)
     counts = {"unreadable": int((~readable).sum()), "too_long": too_long}
     unscored = _unscored_reason("verifier.verdict", [row.review.failed for row in rows])
     return BenchmarkScore(len(rows), "verifier", {} if unscored else metrics, counts, unscored)
 
 
-def _bootstrap(combine: Callable[[Any, Any], Any], hits: np.ndarray, correct: np.ndarray) -> Figure:
+def _bootstrap(combine: Callable[[Any, Any], Any], hits: np.ndarray, correct: np.ndarray) -> Estimate:
     """Return `combine` of the accuracies on correct and on incorrect solutions, with a 95% interval.
 
     Each accuracy is resampled independently from its Beta posterior under Jeffreys' prior.

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from tango_fast.evaluation.cases import Case
 from tango_fast.evaluation.client import InferenceClient, Written
 from tango_fast.records import Grade, Review
+from tango_fast.text.parsing import parse_solution
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,8 +55,9 @@ def _solved(client: InferenceClient, cases: Sequence[Case]) -> Iterator[Solved]:
     greedy = int(settings.greedy)
     written = client.solve([case.problem.question for case in cases], [*[None] * greedy, *range(settings.samples)])
     pairs = list(zip(cases, written, strict=True))
-    grades = [[client.graders.submit(case.problem, each.text, case.check) for each in row] for case, row in pairs]
-    sampled = [(case.problem.question, each.text) for case, row in pairs for each in row[greedy:]]
+    parsed = list(zip(cases, client.parse([[sample.text for sample in row] for row in written]), strict=True))
+    grades = [[client.graders.grade(case.problem, solution, case.check) for solution in row] for case, row in parsed]
+    sampled = [(case.problem.question, solution) for case, row in parsed for solution in row[greedy:]]
     reviews = iter(client.verify(sampled, settings.votes) if settings.votes else ())
     for (case, row), futures in zip(pairs, grades, strict=True):
         graded = [_graded(sample, future.result()) for sample, future in zip(row, futures, strict=True)]
@@ -76,7 +78,8 @@ def _graded(written: Written, grade: Grade) -> Sample:
 
 
 def _judged(client: InferenceClient, cases: Sequence[Case]) -> Iterator[Judged]:
-    pairs = [(case.problem.question, case.solution or "") for case in cases]
+    style = client.config.generator.step_style
+    pairs = [(case.problem.question, parse_solution(case.solution or "", style)) for case in cases]
     reviews = client.verify(pairs, 1, client.config.eval.greedy) if client.config.scorer.judges_steps else []
-    for case, pair, review in zip(cases, pairs, reviews, strict=True):
-        yield Judged(case.benchmark, case.index, *pair, case.first_wrong_step, case.labels, review)
+    for case, (question, solution), review in zip(cases, pairs, reviews, strict=True):
+        yield Judged(case.benchmark, case.index, question, solution.text, case.first_wrong_step, case.labels, review)

@@ -8,15 +8,15 @@ import numpy as np
 from tango_fast.records import StepLabels
 
 RESAMPLES = 1000
-Figure = list[float]  # This holds a value, then the low and high ends of its 95% confidence interval.
+Estimate = list[float]  # This holds a value, then the low and high ends of its 95% confidence interval.
 
 
-def first_wrong(steps: Sequence[bool]) -> int | None:
+def find_first_wrong(steps: Sequence[bool]) -> int | None:
     """Return the number of the first wrong step, counted from 1, or None if every step is correct."""
     return steps.index(False) + 1 if False in steps else None
 
 
-class Tally(NamedTuple):
+class StepConfusion(NamedTuple):
     """A confusion matrix of steps, by true label (right or wrong) and by judgement (passed or failed).
 
     Each field is a count, or an array of counts with one for each bootstrap resample.
@@ -28,13 +28,13 @@ class Tally(NamedTuple):
     wrong_failed: Any = 0
 
     @staticmethod
-    def of(labels: StepLabels, judgements: Sequence[bool | None] | None) -> "Tally":
+    def of(labels: StepLabels, judgements: Sequence[bool | None] | None) -> "StepConfusion":
         """Count the steps of one solution, leaving out any whose label or judgement is None.
 
         An unreadable verification, for which `judgements` is None, counts as passing every step.
         """
         pairs = list(zip(labels, judgements or [True] * len(labels), strict=False))
-        return Tally(*(pairs.count((label, passed)) for label in (True, False) for passed in (True, False)))
+        return StepConfusion(*(pairs.count((label, passed)) for label in (True, False) for passed in (True, False)))
 
     def f1(self) -> Any:
         """Return the F1 score, with wrong steps as the positive class."""
@@ -48,12 +48,12 @@ class Tally(NamedTuple):
         return (right_accuracy + wrong_accuracy) / 2
 
 
-def step_scores(confusions: Sequence[Tally]) -> dict[str, float | None]:
+def step_scores(confusions: Sequence[StepConfusion]) -> dict[str, float | None]:
     """Return the F1 score and the balanced accuracy over the steps of all solutions, with None if one is undefined.
 
     F1 needs at least one wrong or failed step, and balanced accuracy needs both right and wrong steps.
     """
-    total = Tally(*map(sum, zip(*confusions, strict=True)))
+    total = StepConfusion(*map(sum, zip(*confusions, strict=True)))
     right = total.right_passed + total.right_failed
     wrong = total.wrong_passed + total.wrong_failed
     return {
@@ -62,7 +62,7 @@ def step_scores(confusions: Sequence[Tally]) -> dict[str, float | None]:
     }
 
 
-def step_figures(confusions: Sequence[Tally]) -> dict[str, Figure]:
+def step_estimates(confusions: Sequence[StepConfusion]) -> dict[str, Estimate]:
     """Return those metrics of `step_scores` that are defined, each with its 95% confidence interval.
 
     The intervals come from a Bayesian bootstrap over solutions, because the steps of one solution are not independent.
@@ -72,13 +72,13 @@ def step_figures(confusions: Sequence[Tally]) -> dict[str, Figure]:
         return {}
     rng = np.random.default_rng(0)
     weights = rng.exponential(size=(RESAMPLES, len(confusions)))
-    resampled = Tally(*(weights @ np.array(confusions) + rng.gamma(0.5, size=(RESAMPLES, 4))).T)
+    resampled = StepConfusion(*(weights @ np.array(confusions) + rng.gamma(0.5, size=(RESAMPLES, 4))).T)
     draws = {"step_f1": resampled.f1(), "step_balanced_accuracy": resampled.balanced_accuracy()}
     scores = step_scores(confusions)
     return {name: with_interval(value, draws[name]) for name, value in scores.items() if value is not None}
 
 
-def with_interval(value: float, resampled: np.ndarray) -> Figure:
+def with_interval(value: float, resampled: np.ndarray) -> Estimate:
     """Return the value with the central 95% interval of its resamples, widened if needed to contain the value."""
     low, high = np.percentile(resampled, [2.5, 97.5])
     return [float(value), float(min(low, value)), float(max(high, value))]

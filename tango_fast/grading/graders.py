@@ -1,134 +1,134 @@
-"""What is asked of a solution outside the trainer's process: its grade, its steps, its verdict and its labels."""
+"""The calls that run outside the trainer's process: grading a solution, splitting it, reading a verdict, labelling."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from typing import TypeVar
 
+from tango_fast.config.hooks import Hook, Hooks
 from tango_fast.config.schema import Check, Config
 from tango_fast.errors import InputError
 from tango_fast.grading.pool import Pool
-from tango_fast.grading.worker import (
-    Asked,
-    Failure,
-    Reader,
-    read_grade,
-    read_labels,
-    read_own_verdict,
-    read_steps,
-    takes_steps,
-)
-from tango_fast.records import NEEDS_CORRECT, Grade, Problem, StepLabels, Verdict
-from tango_fast.runtime.functions import FunctionSource
+from tango_fast.grading.worker import Failure, HookCall, Reader, read_grade, read_labels, read_steps, read_user_verdict
+from tango_fast.records import NEEDS_CORRECT, Grade, ParsedSolution, Problem, StepLabels, Verdict
 from tango_fast.runtime.trace import Trace
-from tango_fast.text.parsing import Stepped, answer_boxes, read_verdict, step_texts
+from tango_fast.text.parsing import answer_boxes, as_solution, parse_solution, read_verdict, solution_format
 
 T = TypeVar("T")
-_SHARE_OF_TIMEOUT = 0.25  # that a batch's labels may take, so that no rank gives up on another
-_NO_PROBLEM = Problem("", "")  # what cuts or reads a text must not see the gold
+_LABELLING_TIMEOUT_SHARE = 0.25  # Labelling a batch may take this share of `run.timeout`, so no rank seems to hang.
+_NO_PROBLEM = Problem("", "")  # A function that splits or reads a text must not see the reference answer.
 
 
 class Graders:
-    """The reward, and any functions of the user's that cut a solution into steps or read a verification."""
+    """Process pools for the reward, and for any functions of the user's that split solutions or read verifications.
 
-    def __init__(self, config: Config, known: Mapping[str, FunctionSource] = {}, trace: Trace | None = None) -> None:
+    `hooks` defaults to the config's. Those that have no source yet are loaded now, and `self.hooks` has their sources.
+    """
+
+    def __init__(self, config: Config, hooks: Hooks | None = None, trace: Trace | None = None) -> None:
+        hooks = hooks or config.hooks
         self._style = config.generator.step_style
         with ExitStack() as stack:
 
-            def pool(key: str, read: Reader[T], failed: Callable[[Failure, Asked], T]) -> Pool[T]:
-                return stack.enter_context(closing(Pool(config, key, read, failed, known.get(key), trace)))
+            def start(hook: Hook, read: Reader[T], on_failure: Callable[[Failure, HookCall], T]) -> Pool[T]:
+                return stack.enter_context(closing(Pool(config.grading, hook, read, on_failure, trace)))
 
-            self._rewards = pool("grading.reward", read_grade, lambda failure, _: Grade(0.0, failure.status))
-            self._cutters = pool("generator.step_style", read_steps, _uncut)
-            self._readers = pool("verifier.verdict", read_own_verdict, lambda *_: Verdict(None, None, 0.0, failed=True))
+            self._rewards = start(hooks.reward, read_grade, lambda failure, _: Grade(0.0, failure.status))
+            self._splitters = start(
+                hooks.step_style, read_steps, lambda _, call: ParsedSolution(call.response, (), True)
+            )
+            self._readers = start(hooks.verdict, read_user_verdict, lambda *_: Verdict(None, None, 0.0, failed=True))
             self.close = stack.pop_all().close
-        self.source = self._rewards.source
-        self.sources = {
-            "grading.reward": self.source,
-            "generator.step_style": self._cutters.source,
-            "verifier.verdict": self._readers.source,
-        }
+        self.hooks = replace(
+            hooks, reward=self._rewards.hook, step_style=self._splitters.hook, verdict=self._readers.hook
+        )
 
-    def submit(self, problem: Problem, response: str, check: Check = "") -> Future[Grade]:
-        if (check or not self._rewards.function) and not answer_boxes(response):
+    def grade(self, problem: Problem, response: str | ParsedSolution, check: Check = "") -> Future[Grade]:
+        """Grade a response with the reward, or with the built-in `check` of a benchmark if one is given."""
+        text = response if isinstance(response, str) else response.text
+        if (check or not self.hooks.reward) and not answer_boxes(text):
             return _done(Grade(0.0, "no_answer"))
-        if takes_steps(self.source) and not check:
-            response = self.cut(response).result()
-            if getattr(response, "failed", False):  # The reward would score a solution without its steps.
-                return _done(Grade(0.0, "error"))
-        return self._rewards.ask(self._asked(problem, response, check))
+        if check or not self.hooks.reward.takes("steps"):
+            return self._rewards.submit(HookCall(problem, text, check))
+        parsed = self.parse(response).result() if isinstance(response, str) else response
+        if parsed.failed:  # The reward would score a solution without its steps.
+            return _done(Grade(0.0, "error"))
+        return self._rewards.submit(HookCall(problem, text, steps=parsed.step_texts))
 
-    def cut(self, solution: str) -> Future[str]:
-        """The same text, in which `solution_steps` finds the steps of the user's function, if there is one."""
-        if isinstance(solution, Stepped) or not self._cutters.function:
-            return _done(solution)
-        return self._cutters.ask(Asked(_NO_PROBLEM, solution))
+    def parse(self, text: str) -> Future[ParsedSolution]:
+        """Split a model's solution into steps, by the user's function or the built-in `generator.step_style`."""
+        if self.hooks.step_style:
+            return self._splitters.submit(HookCall(_NO_PROBLEM, text))
+        return _done(parse_solution(text, self._style))
 
-    def cut_given(self, solution: str) -> str:
-        """One that a person has cut stays so."""
-        return solution if step_texts(solution, "tags") else self.cut(solution).result()
+    def parse_given(self, text: str) -> ParsedSolution:
+        """Split a solution that a person gave. If it has step tags, those are kept, and no user's function is asked."""
+        return parse_solution(text, self._style) if parse_solution(text, "tags").steps else self.parse(text).result()
 
-    def read(self, verification: str, steps: Sequence[str], solution_format: float = 1.0) -> Future[Verdict]:
-        if not self._readers.function:
-            return _done(read_verdict(verification, len(steps), solution_format))
-        return self._readers.ask(Asked(_NO_PROBLEM, verification, steps=steps))
+    def tag_steps(self, text: str) -> str:
+        """Return a given solution with tags around the steps that the user's function finds, if it needs any."""
+        if not self.hooks.step_style or parse_solution(text, "tags").steps:
+            return text
+        return as_solution(self.parse(text).result().step_texts, self._style)
 
-    def try_on(self, solutions: Iterable[tuple[Problem, str]], needs_labels: bool = False) -> None:
+    def read_verdict(self, verification: str, solution: ParsedSolution) -> Future[Verdict]:
+        """Read the judgements from a verification of this solution, by the user's function or the built-in format."""
+        if self.hooks.verdict:
+            return self._readers.submit(HookCall(_NO_PROBLEM, verification, steps=solution.step_texts))
+        return _done(read_verdict(verification, len(solution.steps), solution_format(solution, self._style)))
+
+    def try_hooks(self, solutions: Iterable[tuple[Problem, str]], needs_labels: bool = False) -> None:
         """Refuse a function of the user's that fails on all of these solutions."""
         solutions = list(solutions)
-        texts = (Asked(_NO_PROBLEM, text) for _, text in solutions)
-        self._cutters.refuse_if_all_fail(texts, "it must return parts of the response, in order")
-        unreadable = Asked(_NO_PROBLEM, "I cannot tell.", steps=["First this.", "Then that."])
+        texts = (HookCall(_NO_PROBLEM, text) for _, text in solutions)
+        self._splitters.refuse_if_all_fail(texts, "it must return parts of the response, in order")
+        unreadable = HookCall(_NO_PROBLEM, "I cannot tell.", steps=["First this.", "Then that."])
         self._readers.refuse_if_all_fail([unreadable], "it must return a judgement for each step, or None")
         self.try_reward(solutions, "fix it", needs_labels)
 
     def try_reward(self, solutions: Iterable[tuple[Problem, str]], remedy: str, needs_labels: bool) -> None:
-        grade = self._rewards.refuse_if_all_fail((self._asked(*solution) for solution in solutions), remedy)
+        """Refuse a reward that fails on all of these solutions. With `needs_labels` it must say which are right."""
+        takes_steps = self.hooks.reward.takes("steps")
+        calls = (
+            HookCall(problem, text, steps=self.parse(text).result().step_texts if takes_steps else ())
+            for problem, text in solutions
+        )
+        grade = self._rewards.refuse_if_all_fail(calls, remedy)
         if needs_labels and grade and grade.is_ambiguous:
             raise InputError(f"grading.reward gave the score {grade.reward:g}, {NEEDS_CORRECT}")
 
-    def _asked(self, problem: Problem, response: str, check: Check = "") -> Asked:
-        wanted = takes_steps(self.source) and not check
-        steps = step_texts(self.cut(response).result(), self._style) if wanted else ()
-        return Asked(problem, str(response), check, steps)
+
+class StepLabellers(Pool[StepLabels | None]):
+    """Runs `eval.step_labels`, the user's ground truth about a solution's steps. No reward reads its labels."""
+
+    def __init__(self, config: Config, hook: Hook | None = None) -> None:
+        super().__init__(config.grading, hook or config.hooks.step_labels, read_labels, lambda *_: None)
+        self._seconds = _LABELLING_TIMEOUT_SHARE * config.run.timeout
+
+    def label(self, solutions: Sequence[tuple[Problem, ParsedSolution]]) -> list[StepLabels | None]:
+        """Return each solution's step labels, or None where the function failed or there was no time left for it."""
+        calls = (HookCall(problem, solution.text, steps=solution.step_texts) for problem, solution in solutions)
+        futures: list[Future[StepLabels | None]] = [self.submit(call) if call.steps else _done(()) for call in calls]
+        done, late = wait(futures, self._seconds)
+        for future in late:
+            future.cancel()
+        return [future.result() if future in done and not future.exception() else None for future in futures]
+
+    def try_hook(self, solutions: Iterable[tuple[Problem, str]]) -> None:
+        """Refuse a function that fails on all of these solutions, whose steps are tagged."""
+        calls = (HookCall(problem, text, steps=parse_solution(text, "tags").step_texts) for problem, text in solutions)
+        remedy = "it must return true, false or None for each step, and None for one that it cannot read"
+        self.refuse_if_all_fail(calls, remedy)
+
+
+def inspect_grading_hooks(config: Config) -> Hooks:
+    """Load the functions that `Graders` would run, and return the config's hooks with their sources."""
+    with closing(Graders(config)) as graders:
+        return graders.hooks
 
 
 def _done(value: T) -> Future[T]:
     future: Future[T] = Future()
     future.set_result(value)
     return future
-
-
-def _uncut(_: Failure, asked: Asked) -> str:
-    text = Stepped(asked.response)
-    text.failed = True
-    return text
-
-
-class StepLabellers(Pool[StepLabels | None]):
-    """`eval.step_labels`: the user's own truth about a solution's steps. It is for measuring; no reward reads it."""
-
-    def __init__(self, config: Config, source: FunctionSource | None = None) -> None:
-        super().__init__(config, "eval.step_labels", read_labels, lambda *_: None, source)
-        self._style = config.generator.step_style
-        self._seconds = _SHARE_OF_TIMEOUT * config.run.timeout
-
-    def label(self, solutions: Sequence[tuple[Problem, str]]) -> list[StepLabels | None]:
-        """None where the function failed, or there was no time left for it."""
-        calls = (Asked(problem, str(text), steps=step_texts(text, self._style)) for problem, text in solutions)
-        futures: list[Future[StepLabels | None]] = [self.ask(asked) if asked.steps else _done(()) for asked in calls]
-        done, late = wait(futures, self._seconds)
-        for future in late:
-            future.cancel()
-        return [future.result() if future in done and not future.exception() else None for future in futures]
-
-    def try_on(self, solutions: Iterable[tuple[Problem, str]]) -> None:
-        calls = (Asked(problem, text, steps=step_texts(text, "tags")) for problem, text in solutions)
-        self.refuse_if_all_fail(
-            calls, "it must return true, false or None for each step, and None for one that it cannot read"
-        )
-
-
-def reward_of(config: Config) -> FunctionSource:
-    with closing(Graders(config)) as graders:
-        return graders.source

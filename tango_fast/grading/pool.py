@@ -10,12 +10,13 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
-from tango_fast.config.schema import Config
+from tango_fast.config.hooks import Hook
+from tango_fast.config.schema import GradingConfig
 from tango_fast.errors import InputError, log
-from tango_fast.grading.worker import Asked, Failure, Reader, serve
-from tango_fast.runtime.functions import NO_FUNCTION, FunctionSource
+from tango_fast.grading.worker import Failure, HookCall, Reader, serve
 from tango_fast.runtime.processes import Worker
 from tango_fast.runtime.progress import note_progress
 from tango_fast.runtime.redaction import OutputRelay
@@ -32,40 +33,38 @@ _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
 class Pool(Generic[T]):
-    """Each of its threads owns one process, which starts when it is first needed. Any thread may `ask`."""
+    """Each of its threads owns one process, which starts when it is first needed. Any thread may `submit`."""
 
     def __init__(
         self,
-        config: Config,
-        key: str,
+        limits: GradingConfig,
+        hook: Hook,
         read: Reader[T],
-        failed: Callable[[Failure, Asked], T],
-        source: FunctionSource | None,
+        on_failure: Callable[[Failure, HookCall], T],
         trace: Trace | None = None,
     ) -> None:
-        """Without `source`, the user's function under this key is loaded now, to learn it."""
-        self.function = config.functions.get(key, "")
-        self._key = key
+        """Make a pool for a hook, or for the built-in grader. A function that has no source yet is loaded now."""
+        self.hook = hook
         self._read = read
-        self._failed = failed
+        self._on_failure = on_failure
         self._trace = trace or Trace()
-        self._limits = config.grading
-        self._threads = ThreadPoolExecutor(config.grading.workers, "grader")
+        self._limits = limits
+        self._threads = ThreadPoolExecutor(limits.workers, "grader")
         self._workers: dict[int, Worker] = {}
         self._reported: set[str] = set()
-        self._waiting: deque[tuple[Asked, Future[T]]] = deque()
-        self.source = source or NO_FUNCTION
+        self._waiting: deque[tuple[HookCall, Future[T]]] = deque()
         self._output = OutputRelay()
         self._failed_start: tuple[float, Failure | None] = 0.0, None
         self._is_closed = False
         self._failures_in_a_row = 0  # of whole groups of calls, with no answer between them
-        if self.function and not source:
-            started = self._threads.submit(self._start, None).result()
+        if hook and not hook.source:
+            started = self._threads.submit(self._start).result()
             if isinstance(started, Failure):
                 self.close()
                 raise InputError(
-                    f"a grader did not start ({started.cause or 'it hung'}): check {key} = {self.function!r}"
+                    f"a grader did not start ({started.cause or 'it hung'}): check {hook.key} = {hook.name!r}"
                 )
+        self._is_async = bool(self.hook.source and self.hook.source.is_async)
 
     def close(self) -> None:
         self._is_closed = True
@@ -76,59 +75,59 @@ class Pool(Generic[T]):
             worker.kill()
         self._output.close()
 
-    def refuse_if_all_fail(self, calls: Iterable[Asked], remedy: str) -> T | None:
+    def refuse_if_all_fail(self, calls: Iterable[HookCall], remedy: str) -> T | None:
         """Try the user's function before any model loads, and return its first answer."""
         causes = []
-        for asked in calls if self.function else ():
-            ((_, reply),) = self._threads.submit(list, self._exchange({0: asked})).result()
+        for call in calls if self.hook else ():
+            ((_, reply),) = self._threads.submit(list, self._exchange({0: call})).result()
             if not isinstance(reply, Failure):
                 return reply
             causes.append(reply.cause or f"it takes longer than grading.timeout = {self._limits.timeout:g} seconds")
         if causes:
             raise InputError(
-                f"{self._key} = {self.function!r} fails on every row that was tried ({causes[0]}): {remedy}"
+                f"{self.hook.key} = {self.hook.name!r} fails on every row that was tried ({causes[0]}): {remedy}"
             )
         return None
 
-    def ask(self, asked: Asked) -> Future[T]:
+    def submit(self, call: HookCall) -> Future[T]:
         future: Future[T] = Future()
-        if asked.check:  # ours, which is never async, goes alone
-            self._threads.submit(self._answer, deque([(asked, future)]))
+        if call.check:  # ours, which is never async, goes alone
+            self._threads.submit(self._answer, deque([(call, future)]))
         else:
-            self._waiting.append((asked, future))
+            self._waiting.append((call, future))
             self._threads.submit(self._answer, self._waiting)
         return future
 
-    def _answer(self, waiting: deque[tuple[Asked, Future[T]]]) -> None:
+    def _answer(self, waiting: deque[tuple[HookCall, Future[T]]]) -> None:
         """The next call, or for an async function as many as wait."""
-        taken: list[tuple[Asked, Future[T]]] = []
+        taken: list[tuple[HookCall, Future[T]]] = []
         with suppress(IndexError):  # other threads take from it too
-            while len(taken) < (_IN_FLIGHT if self.source.is_async else 1):
-                asked, future = waiting.popleft()
+            while len(taken) < (_IN_FLIGHT if self._is_async else 1):
+                call, future = waiting.popleft()
                 if future.set_running_or_notify_cancel():
-                    taken.append((asked, future))
+                    taken.append((call, future))
         try:
             with self._trace.span("grade", lane=threading.current_thread().name):
-                for index, reply in self._exchange({index: asked for index, (asked, _) in enumerate(taken)}):
+                for index, reply in self._exchange({index: call for index, (call, _) in enumerate(taken)}):
                     note_progress()
-                    asked, future = taken[index]
-                    future.set_result(self._after(reply, asked) if isinstance(reply, Failure) else reply)
+                    call, future = taken[index]
+                    future.set_result(self._after(reply, call) if isinstance(reply, Failure) else reply)
         except Exception as error:
             for _, future in taken:
                 if not future.done():
                     future.set_exception(error)
 
-    def _after(self, failure: Failure, asked: Asked) -> T:
+    def _after(self, failure: Failure, call: HookCall) -> T:
         """Each cause is logged once."""
         if failure.cause not in {"", *self._reported} and len(self._reported) < _REPORTED:
             self._reported.add(failure.cause)
-            who = self._key if self.function else "the grader"
+            who = self.hook.key if self.hook else "the grader"
             log.warning(
-                "%s failed on %r against %.80r: %s", who, asked.response[-80:], asked.problem.answer, failure.cause
+                "%s failed on %r against %.80r: %s", who, call.response[-80:], call.problem.answer, failure.cause
             )
-        return self._failed(failure, asked)
+        return self._on_failure(failure, call)
 
-    def _exchange(self, calls: Mapping[int, Asked]) -> Iterator[tuple[int, T | Failure]]:
+    def _exchange(self, calls: Mapping[int, HookCall]) -> Iterator[tuple[int, T | Failure]]:
         """Yield the number and the answer of each call, as they come.
 
         A call that hangs, blocks its loop or ends its process holds up the unanswered ones. Those are run again in
@@ -148,7 +147,7 @@ class Pool(Generic[T]):
             if self._is_closed:
                 raise CancelledError
             # An async call times out by itself, unless it blocks its loop.
-            reply = _reply(worker, self._limits.timeout + (_ASYNC_SPARE_SECONDS if self.source.is_async else 0))
+            reply = _reply(worker, self._limits.timeout + (_ASYNC_SPARE_SECONDS if self._is_async else 0))
             if isinstance(reply, Failure):
                 self._failures_in_a_row += 1
                 break
@@ -174,25 +173,24 @@ class Pool(Generic[T]):
         failed_at, failure = self._failed_start
         if failure and time.monotonic() < failed_at + self._limits.timeout:
             return failure
-        started = self._start(self.source)
+        started = self._start()
         if isinstance(started, Failure):
-            started = self._start(self.source)
+            started = self._start()
         if isinstance(started, Worker):
             return started
         failure = Failure("error", f"its process did not start: {started.cause or 'it hung'}")
         self._failed_start = time.monotonic(), failure
         return failure
 
-    def _start(self, known: FunctionSource | None) -> Worker | Failure:
+    def _start(self) -> Worker | Failure:
         output = self._output.descriptor()
-        arguments = self._key, self._read, self.function, known, self._limits, output
-        worker = Worker(serve, *arguments, env=os.environ | _ONE_THREAD, fds=[output])
+        worker = Worker(serve, self.hook, self._read, self._limits, output, env=os.environ | _ONE_THREAD, fds=[output])
         reply = _reply(worker, _START_SECONDS)
         note_progress()
         if isinstance(reply, Failure):
             worker.kill()
             return reply
-        self.source = reply
+        self.hook = replace(self.hook, source=reply)
         self._workers[threading.get_ident()] = worker
         return worker
 
@@ -203,6 +201,6 @@ def _reply(worker: Worker, seconds: float) -> Any:
             return worker.connection.recv()
         failure = Failure("timeout")
     except (EOFError, OSError):
-        failure = Failure("error", f"its process {worker.ending()}")
+        failure = Failure("error", f"its process {worker.describe_exit()}")
     worker.kill()
     return failure

@@ -17,17 +17,17 @@ from transformers import (
 
 from tango_fast.errors import InputError, first_line, warn
 from tango_fast.model.decoder import as_classifier, is_classifier
-from tango_fast.model.lora import stochastically_rounded
+from tango_fast.model.lora import round_stochastically
 from tango_fast.model.source import TOKENIZER_FILES, ModelSource, copy_tokenizer, has_tokenizer, load_tokenizer
 from tango_fast.runtime.files import atomic_folder, cache_folder, fingerprint, read_json
 
-ADAPTER = "adapter_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 # This matches a complete embedding or LM head among the tensors that an adapter saved.
 _EMBEDDING_OR_HEAD = re.compile(r"\b(embed_tokens|lm_head)\.(?!.*lora_)(.*\.)?weight$")
 
 
 def read_base_model_name(adapter: Path) -> str:
-    return str(read_json(adapter / ADAPTER)["base_model_name_or_path"])
+    return str(read_json(adapter / ADAPTER_CONFIG)["base_model_name_or_path"])
 
 
 def merge_into_cache(adapter: Path, base: ModelSource, where: str, dtype: torch.dtype) -> Path:
@@ -58,7 +58,7 @@ def merge_into_cache(adapter: Path, base: ModelSource, where: str, dtype: torch.
                 ) from None
             if to_bf16:
                 for name, weight in model.named_parameters():
-                    weight.data = stochastically_rounded(name, weight.data)
+                    weight.data = round_stochastically(name, weight.data)
             unwrapped = base.wrapped and model.config is model.config.get_text_config()
             # In the original format, an unwrapped text model would be saved under its multimodal wrapper's names.
             model.save_pretrained(partial, save_original_format=not unwrapped)

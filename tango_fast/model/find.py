@@ -26,7 +26,7 @@ from transformers import (
 from tango_fast.config.schema import BUILTIN
 from tango_fast.data import letters
 from tango_fast.errors import InputError, first_line, warn
-from tango_fast.model.adapters import ADAPTER, merge_into_cache, read_base_model_name
+from tango_fast.model.adapters import ADAPTER_CONFIG, merge_into_cache, read_base_model_name
 from tango_fast.model.decoder import Decoder, Unsupported, as_classifier, is_classifier
 from tango_fast.model.info import ModelInfo
 from tango_fast.model.source import ModelSource, has_tokenizer, load_tokenizer
@@ -49,7 +49,7 @@ def find_model(name: str, key: str = "model", trusted: bool = False, dtype: torc
     """
 
     def read(folder: Path, where: str) -> ModelSource:
-        if not (folder / ADAPTER).exists():
+        if not (folder / ADAPTER_CONFIG).exists():
             return _read_source(folder, where, trusted)
         if any(folder.glob("model*.safetensors")) and (folder / "config.json").exists():
             base = _read_source(folder, where, trusted)
@@ -73,7 +73,7 @@ def find_config(name: str, key: str = "model") -> PreTrainedConfig:
             return read_config(folder, where)[0]
         return find_config(read_base_model_name(folder), f"the base of {key}")
 
-    return _read_model(name, key, ["config.json", ADAPTER], read)
+    return _read_model(name, key, ["config.json", ADAPTER_CONFIG], read)
 
 
 def _read_model(name: str, key: str, files: list[str], reader: Callable[[Path, str], T]) -> T:
@@ -92,7 +92,7 @@ def _read_model(name: str, key: str, files: list[str], reader: Callable[[Path, s
             raise InputError(
                 f"{where} is not a folder, and Hugging Face did not serve it ({first_line(error)}): check the name"
             ) from None
-    if not any((folder / name).is_file() for name in ("config.json", ADAPTER)):
+    if not any((folder / name).is_file() for name in ("config.json", ADAPTER_CONFIG)):
         raise InputError(f"{where} has no config.json: give a folder written by save_pretrained")
     try:
         return reader(folder.resolve(), where)
@@ -176,7 +176,7 @@ def find_model_info(name: str, key: str = "model") -> ModelInfo:
     return ModelInfo(find_config(name, key))
 
 
-def thinks(name: str) -> bool:
+def has_thinking_template(name: str) -> bool:
     """Return whether the model's chat template has thinking tags. No built-in or well-known model's template has."""
     files = ["chat_template.jinja", "tokenizer_config.json"]
 
@@ -186,7 +186,7 @@ def thinks(name: str) -> bool:
         return bool(re.search(r"think>|THINK\]", str(template)))
 
     known = name.startswith(BUILTIN) or any(re.fullmatch(pattern, name) for pattern in _KNOWN_MODELS)
-    return not known and _read_model(name, "generator.model", ["config.json", ADAPTER, *files], has_tags)
+    return not known and _read_model(name, "generator.model", ["config.json", ADAPTER_CONFIG, *files], has_tags)
 
 
 def read_config(folder: Path, where: str) -> tuple[PreTrainedConfig, bool]:

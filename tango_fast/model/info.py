@@ -181,14 +181,14 @@ class StoredNames:
             yield from zip(names, tensor.flatten(0, 1).chunk(len(names)) if len(names) > 1 else [tensor], strict=True)
 
 
-def in_wrapper(name: str) -> str:
+def name_in_wrapper(name: str) -> str:
     """Return the name that transformers gives a text model's parameter in memory, inside a multimodal model."""
     return name.replace("model.", "model.language_model.", 1)
 
 
 def _candidate_names(name: str, rows: int) -> Iterator[tuple[str, ...]]:
     """Yield each tuple of names under which a parameter may be stored. `rows` is the size of its first dimension."""
-    for full_name in (name, in_wrapper(name), f"language_model.{name}", name.partition(".")[2]):
+    for full_name in (name, name_in_wrapper(name), f"language_model.{name}", name.partition(".")[2]):
         yield (full_name,)
         module, _, matrix = full_name.rpartition(".")
         if module.endswith(".experts") and matrix in _STACKED:

@@ -54,7 +54,7 @@ def _adapted_linear(layer: Any, x: Tensor) -> Tensor:
     return out.unflatten(0, x.shape[:-1])
 
 
-def targets(decoder: Decoder) -> list[str]:
+def target_modules(decoder: Decoder) -> list[str]:
     """Return the names of the modules that LoRA adapts, which are all linear projections in the decoder's layers."""
     layers = decoder.layers.named_modules(prefix=decoder.layers_name)
     return [name for name, module in layers if isinstance(module, nn.Linear)]
@@ -66,7 +66,7 @@ def add_adapters(decoder: Decoder, rank: int, alpha: float) -> None:
     The trained parameters are stored in fp32, whatever the dtype of the rest.
     """
     decoder.requires_grad_(False)
-    for name in targets(decoder):
+    for name in target_modules(decoder):
         layer: Any = decoder.get_submodule(name)
         layer.lora_A = nn.ModuleDict({"default": nn.Linear(layer.in_features, rank, bias=False, device="meta")})
         layer.lora_B = nn.ModuleDict({"default": nn.Linear(rank, layer.out_features, bias=False, device="meta")})
@@ -104,7 +104,7 @@ def trained_shapes(info: ModelInfo, rank: int) -> dict[str, tuple[int, ...]]:
 def adapter_shapes(info: ModelInfo, rank: int) -> dict[str, tuple[int, ...]]:
     """Return the shapes of the adapters of this rank, and of the scalar head if the model has one."""
     shapes: dict[str, tuple[int, ...]] = {}
-    for module in targets(info.skeleton):
+    for module in target_modules(info.skeleton):
         outputs, inputs = info.parameters[f"{module}.weight"]
         shapes |= zip(adapter_names(f"{module}.weight"), [(rank, inputs), (outputs, rank)], strict=True)
     if SCORE_HEAD in info.parameters:
@@ -112,12 +112,12 @@ def adapter_shapes(info: ModelInfo, rank: int) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
-def adapter_weights(info: ModelInfo, rank: int) -> int:
+def count_adapter_weights(info: ModelInfo, rank: int) -> int:
     """Return the number of parameters that are trained with LoRA of this rank."""
     return sum(map(math.prod, adapter_shapes(info, rank).values()))
 
 
-def initial(name: str, size: Sequence[int], seed: int) -> Tensor:
+def init_adapter(name: str, size: Sequence[int], seed: int) -> Tensor:
     """Return the initial value of an adapter matrix, which is the same on every rank.
 
     As in peft, B is 0 and A is uniform within ±1/sqrt(inputs).
@@ -127,12 +127,12 @@ def initial(name: str, size: Sequence[int], seed: int) -> Tensor:
     return torch.empty(size).uniform_(-bound, bound, generator=generator)
 
 
-def merged(weight: Tensor, down: Tensor, up: Tensor, alpha: float) -> Tensor:
+def merge_weight(weight: Tensor, down: Tensor, up: Tensor, alpha: float) -> Tensor:
     """Return W + alpha / rank · B A in fp32, where A is `down` and B is `up`."""
     return torch.addmm(weight.float(), up, down, alpha=alpha / len(down))
 
 
-def stochastically_rounded(name: str, weight: Tensor) -> Tensor:
+def round_stochastically(name: str, weight: Tensor) -> Tensor:
     """Round a weight to bf16 stochastically.
 
     Rounding to nearest would turn a weight plus a small update back into the old weight. Rounding up with a probability

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from tango_fast.config.schema import SHARED_WITH_PRIME, Config, Role
-from tango_fast.config.scorer_kinds import GRADE_ALONE, SCORER_KINDS
+from tango_fast.config.scorer_kinds import OUTCOME_ONLY, SCORER_KINDS
 from tango_fast.errors import InputError, first_line
 from tango_fast.runtime.files import read_json, write_json, write_text
 
@@ -39,12 +39,12 @@ class Origin:
         write_text(folder / _TEMPLATE_FILE, self.template)
 
 
-def step_of(folder: Path) -> int | None:
+def read_export_step(folder: Path) -> int | None:
     """Return the training step at which the model in this folder was exported, or None if none is recorded."""
     return read_json(folder / ORIGIN_FILE).get("step")
 
 
-def settings_of(folder: Path) -> dict[str, object]:
+def read_export_settings(folder: Path) -> dict[str, object]:
     """Return the config values that an exported model records, by dotted key. Other folders give an empty dict."""
     if not (folder / ORIGIN_FILE).exists():
         return {}
@@ -54,7 +54,7 @@ def settings_of(folder: Path) -> dict[str, object]:
         settings = {key: value for key, value in metadata["settings"].items() if key in PROMPT_KEYS}
         values = {"run.date": metadata["date"], "generator.step_style": settings.pop("step_style")}
         # A PRIME verifier is prompted in the same way as its generator.
-        if SCORER_KINDS.get(settings.get("kind", ""), GRADE_ALONE).mirrors_generator:
+        if SCORER_KINDS.get(settings.get("kind", ""), OUTCOME_ONLY).copies_generator:
             values |= {"verifier.reference": metadata["base_model"], "generator.template": str(folder / _TEMPLATE_FILE)}
             values |= {f"generator.{key}": settings[key] for key in settings.keys() & SHARED_WITH_PRIME}
         values |= {f"{role}.{key}": value for key, value in settings.items()}

@@ -38,14 +38,14 @@ class PackedBatch:
         return np.repeat(np.asarray(values, np.float32), [len(response) for response in self.responses])
 
 
-def common_length(a: Tokens, b: Tokens) -> int:
+def common_prefix_length(a: Tokens, b: Tokens) -> int:
     """Return the length of the longest common prefix of two token sequences."""
     n = min(len(a), len(b))
     differs = np.flatnonzero(a[:n] != b[:n])
     return int(differs[0]) if len(differs) else n
 
 
-def shared_length(groups: Sequence[Group]) -> int:
+def shared_prefix_length(groups: Sequence[Group]) -> int:
     """Return how many leading tokens all the prompts share. This compares token ids, so any template works."""
     shortest = min(len(group.prompt[:-1]) for group in groups)  # A prompt's last token belongs to its responses.
     starts = np.stack([group.prompt[:shortest] for group in groups])
@@ -71,7 +71,7 @@ def pack(groups: Sequence[Group]) -> PackedBatch:
         segments.append(Segment(rows, (*ancestors, rows)))
         return segments[-1].context
 
-    shared = shared_length(groups)
+    shared = shared_prefix_length(groups)
     template = add_segment(groups[0].prompt[:shared], ())
     prompts = [add_segment(group.prompt[shared:-1], template) for group in groups]
     for group, prompt in zip(groups, prompts, strict=True):

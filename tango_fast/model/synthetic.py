@@ -73,7 +73,7 @@ def write_random_model(folder: Path, kind: str, seed: int, **overrides: object) 
     return folder
 
 
-def shallow(info: ModelInfo) -> PreTrainedConfig:
+def truncate_layers(info: ModelInfo) -> PreTrainedConfig:
     """Return a copy of the config that keeps only as many leading layers as it takes to include every layer type.
 
     At least two layers are kept, if the model has two.
@@ -97,7 +97,7 @@ def miniature_config(info: ModelInfo) -> PreTrainedConfig:
 
     The head size is kept, because RoPE's settings and the attention and recurrent kernels depend on it.
     """
-    config = shallow(info)
+    config = truncate_layers(info)
     config.architectures = None
     heads = min(4, config.num_attention_heads)
     original_hidden_size = config.hidden_size

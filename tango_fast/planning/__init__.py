@@ -1,1 +1,5 @@
-"""The planner: memory and time predicted from shapes alone, and the settings that follow."""
+"""The planner, which predicts a run's memory and time without loading any weights, and chooses settings by them.
+
+`hardware`, `lengths` and `role` describe the run. `memory` predicts bytes, and `timing` and `steps` predict seconds.
+`choose` searches for the fastest plan that fits, and `advice` says which changes would make a run fit or go faster.
+"""

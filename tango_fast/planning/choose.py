@@ -1,9 +1,9 @@
-"""Chooses the settings that a config leaves open: of all that fit, those with the least predicted time."""
+"""The search for the settings that a config leaves open. Of the plans that fit in memory, it takes the fastest."""
 
 import math
 import operator
 from bisect import bisect_left
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product
@@ -16,35 +16,50 @@ from tango_fast.errors import InputError
 from tango_fast.model.info import ModelInfo
 from tango_fast.plan import PHASES, Component, Plan, RolePlan
 from tango_fast.planning import timing
-from tango_fast.planning.memory import GIB, MOST_SEQUENCES, Footprint, Hardware
-from tango_fast.planning.steps import StepTimer, Workload, workload
+from tango_fast.planning.hardware import GIB, Hardware
+from tango_fast.planning.memory import MemoryEstimate, max_live_requests
+from tango_fast.planning.role import VLLM_MAX_SEQUENCES, PlacedRole
+from tango_fast.planning.steps import StepTimer, Workload, count_workload
 
-USABLE = 0.95  # of the memory; the rest is for fragmentation
-_BUDGETS = (32768, 24576, 16384, 12288, 8192, 6144, 5120, 4096, 2048)
-_LEAST_GAIN = 1.05  # over taking turns: a smaller one is within the error of the prediction
-_SAMPLING_SEQUENCES = 256  # live on an engine of a command that only samples, unless the config says
-_SAMPLING_USABLE = 0.88  # of its GPU; the rest is for CUDA contexts and graphs
-_CPU_BUDGET = 4096  # more is slower there, since it leaves the caches
-# What a process holds besides its tensors: on the device a CUDA context, graphs and NCCL's buffers.
-_DEVICE_PROCESS = 1.5 * GIB
-_HOST_PROCESS = 4 * GIB
-_CPU_PROCESS = 0.3 * GIB
+USABLE_SHARE = 0.95  # The rest of the memory is left for fragmentation.
+_TOKEN_BUDGETS = (32768, 24576, 16384, 12288, 8192, 6144, 5120, 4096, 2048)  # A micro-batch gets one of these.
+_CPU_TOKEN_BUDGET = 4096  # A larger micro-batch is slower on a CPU, since it outgrows the caches.
+# A split, or sharing a GPU without MPS, must be this much faster than taking turns. A smaller gain is within the error
+# of the prediction.
+_MIN_SPEEDUP = 1.05
+# In a command that only samples, an engine runs this many requests at once unless the config says otherwise.
+_SAMPLING_MAX_SEQUENCES = 256
+_SAMPLING_USABLE_SHARE = 0.88  # The rest of such a command's GPU is left for CUDA contexts and graphs.
+# A process holds this much besides its tensors. On a GPU that is a CUDA context, graphs and NCCL's buffers.
+_PROCESS_GPU_BYTES = 1.5 * GIB
+_PROCESS_HOST_BYTES = 4 * GIB
+_CPU_PROCESS_BYTES = 0.3 * GIB
 _COMPONENTS: tuple[Component, ...] = ("generator", "verifier", "trainer")
 
 
 @dataclass(frozen=True)
 class PlanEstimate:
-    """A plan, with what it is predicted to take."""
+    """A plan, with the memory and the time that it is predicted to take.
+
+    Attributes:
+        phases: The bytes on one device, for each set of components that hold it together.
+        colocated_engine_bytes: The bytes of the engines that may be awake during an update.
+        host: The bytes of host memory on one node.
+        seconds: The mean duration of each role's steps.
+        total_seconds: The duration of the entire run.
+        break_even_acceptance: The share of draft tokens that must be accepted for speculative decoding to pay.
+        checkpoint_seconds: The part of `total_seconds` that is spent waiting for checkpoints.
+    """
 
     plan: Plan
     hardware: Hardware
-    phases: Mapping[str, float]  # bytes on one device
-    engines_beside: float  # bytes of the engines that may be awake during an update
-    host: float  # bytes on one node
-    seconds: Mapping[Role, float]  # of each role's step
+    phases: Mapping[str, float]
+    colocated_engine_bytes: float
+    host: float
+    seconds: Mapping[Role, float]
     total_seconds: float
-    draft_cost: float  # the share of drafted tokens that must be accepted for drafts to pay
-    saving_seconds: float = 0.0  # of the total, that wait for checkpoints
+    break_even_acceptance: float
+    checkpoint_seconds: float = 0.0
 
     def __str__(self) -> str:
         sizes = f"{self.peak / GIB:.1f} GiB a rank and {self.host / GIB:.1f} on the host"
@@ -60,13 +75,14 @@ class PlanEstimate:
 
     @property
     def peak(self) -> float:
+        """Return the most bytes that one device holds at any time."""
         return max(self.phases.values())
 
     @property
     def excess(self) -> float:
-        """The shares by which the device's memory and the host's are overdrawn, summed."""
+        """Return how far the plan exceeds the usable memory: the device's share and the host's share, summed."""
         shares = self.peak / self.hardware.device_bytes, self.host / self.hardware.host_bytes
-        return sum(max(0, share - USABLE) for share in shares)
+        return sum(max(0, share - USABLE_SHARE) for share in shares)
 
     @property
     def fits(self) -> bool:
@@ -74,35 +90,44 @@ class PlanEstimate:
 
 
 def as_overrides(settings: Settings) -> list[str]:
+    """Format settings as the `key=value` words of a command line."""
     return [f"{key}={str(value).lower()}" for key, value in settings.items()]
 
 
-def open_settings(config: Config) -> dict[str, object]:
-    """The values that leave every choice to the planner."""
+def auto_settings(config: Config) -> dict[str, object]:
+    """Return the overrides that leave every choice to the planner."""
     settings = {f"memory.{key}": getattr(MemoryConfig, key) for key in ("sharing", "offload", "shard_ranks")}
     for role in config.roles:
         settings |= {f"{role}.micro_batch_tokens": 0, f"{role}.recompute_layers": -1, f"{role}.cache_gib": 0.0}
     return settings | {"schedule.split": "auto", "engine.max_sequences": 0}
 
 
-def make_plan(config: Config, shapes: Mapping[Role, ModelInfo], hardware: Hardware) -> PlanEstimate:
-    """Where nothing fits, the plan that comes nearest."""
-    return ranked_plans(config, shapes, hardware)[0]
+def make_plan(config: Config, model_infos: Mapping[Role, ModelInfo], hardware: Hardware) -> PlanEstimate:
+    """Return the fastest plan for training that fits in memory, or the one that comes nearest if none fits."""
+    return rank_plans(config, model_infos, hardware)[0]
 
 
-def ranked_plans(config: Config, shapes: Mapping[Role, ModelInfo], hardware: Hardware) -> list[PlanEstimate]:
-    """Best first. An optimizer on the host is the last resort."""
+def rank_plans(config: Config, model_infos: Mapping[Role, ModelInfo], hardware: Hardware) -> list[PlanEstimate]:
+    """Return all the plans that were considered, best first. An optimizer on the host is the last resort."""
 
-    def rank(forecast: PlanEstimate) -> tuple[float, bool, float]:
-        plan = forecast.plan
-        margin = _LEAST_GAIN if plan.split or (plan.sharing != "none" and not hardware.concurrent) else 1
-        return forecast.excess, plan.offload == "optimizer", margin * forecast.total_seconds
+    def sort_key(estimate: PlanEstimate) -> tuple[float, bool, float]:
+        plan = estimate.plan
+        margin = _MIN_SPEEDUP if plan.split or (plan.sharing != "none" and not hardware.concurrent) else 1
+        return estimate.excess, plan.offload == "optimizer", margin * estimate.total_seconds
 
-    return sorted(_candidates(config, shapes, hardware), key=rank)
+    if hardware.engines:
+        workload = count_workload(config)
+    else:
+        workload = Workload({}, {}, dict.fromkeys(model_infos, config.run.steps), dict.fromkeys(model_infos, 1.0))
+    searches = (_Search(config, model_infos, hardware, workload, layout) for layout in _layouts(config, hardware))
+    return sorted((estimate for search in searches for estimate in search.plans()), key=sort_key)
 
 
 def may_split(config: Config, hardware: Hardware) -> bool:
-    """Whether "auto" is open to a split: nothing in the config is against it, and the update can start early."""
+    """Return whether `schedule.split="auto"` may choose a split.
+
+    It may if nothing in the config rules one out, and the update can start before the batch is complete.
+    """
     algorithm = config.algorithm
     return (
         config.schedule.split == "auto"
@@ -113,110 +138,80 @@ def may_split(config: Config, hardware: Hardware) -> bool:
         and hardware.ranks > max(1, config.memory.shard_ranks)
         and algorithm.epochs == algorithm.mini_batches == 1
         and not needs_whole_batch(algorithm.estimator)
-        and not algorithm.filters_groups  # nothing is verified until the batch is full
+        and not algorithm.filters_groups  # With this filter, nothing is verified until the batch is full.
     )
 
 
-def _candidates(config: Config, shapes: Mapping[Role, ModelInfo], hardware: Hardware) -> Iterator[PlanEstimate]:
-    memory = config.memory
-    if memory.shard_ranks and hardware.ranks % memory.shard_ranks:
-        raise InputError(f"memory.shard_ranks = {memory.shard_ranks} does not divide {hardware.ranks} ranks: change it")
-    work = (
-        workload(config)
-        if hardware.engines
-        else Workload({}, {}, dict.fromkeys(shapes, config.run.steps), dict.fromkeys(shapes, 1.0))
-    )
+def _layouts(config: Config, hardware: Hardware) -> Iterator[Plan]:
+    """Yield the layouts of the ranks to consider, as plans that have only a shard group size and a split."""
+    ranks = hardware.ranks
+    configured = config.memory.shard_ranks
+    if configured and ranks % configured:
+        raise InputError(f"memory.shard_ranks = {configured} does not divide {ranks} ranks: change it")
     if config.schedule.split is not True or not hardware.engines:
-        whole = sorted(n for n in {hardware.node_ranks, hardware.ranks} if hardware.ranks % n == 0)
-        for shards in [memory.shard_ranks] if memory.shard_ranks else whole:
-            yield from _Search(config, shapes, hardware, work, shards, split=False).plans()
+        sizes = [configured] if configured else sorted({hardware.node_ranks, ranks})
+        yield from (Plan(ranks, size) for size in sizes if ranks % size == 0)
     if hardware.engines and (config.schedule.split is True or (hardware.gpu and may_split(config, hardware))):
-        for shards in _halves(config, hardware):
-            yield from _Search(config, shapes, hardware, work, shards, split=True).plans()
+        yield from (Plan(ranks, size, split=True) for size in _shard_sizes_for_split(configured, hardware))
 
 
-def _halves(config: Config, hardware: Hardware) -> list[int]:
-    """The sizes of shard group that leave each half of a split at least one."""
-    chosen = config.memory.shard_ranks
+def _shard_sizes_for_split(configured: int, hardware: Hardware) -> list[int]:
+    """Return the shard group sizes that give each half of a split at least one group."""
     if hardware.ranks < 2:
         raise InputError("schedule.split = true needs two ranks or more: raise run.processes, or use 'auto'")
-    if chosen == hardware.ranks:
+    if configured == hardware.ranks:
         raise InputError(
-            f"schedule.split = true needs a whole model on each half, but memory.shard_ranks = {chosen} is every "
+            f"schedule.split = true needs a whole model on each half, but memory.shard_ranks = {configured} is every "
             "rank: halve it, or leave it at 0"
         )
-    largest = max(n for n in range(1, hardware.ranks) if hardware.ranks % n == 0)
-    return [chosen] if chosen else sorted({min(largest, hardware.node_ranks), largest})
+    largest = max(size for size in range(1, hardware.ranks) if hardware.ranks % size == 0)
+    return [configured] if configured else sorted({min(largest, hardware.node_ranks), largest})
 
 
-class _MicroBatches(NamedTuple):
+class _MicroBatching(NamedTuple):
+    """A choice of micro-batch size and recomputation, with what it costs."""
+
     budget: int
     recompute: int
-    size: float  # bytes, beyond the state and the gradients
-    update: timing.Updating
+    peak: float  # These bytes come on top of the state and the gradients.
+    time: timing.UpdateTime
 
 
 class _Search:
-    """The plans with one size of shard group, split or not. It remembers what they have in common."""
+    """The search among the plans that have one layout of the ranks. It caches what those plans have in common."""
 
     def __init__(
-        self,
-        config: Config,
-        shapes: Mapping[Role, ModelInfo],
-        hardware: Hardware,
-        work: Workload,
-        shards: int,
-        split: bool,
+        self, config: Config, infos: Mapping[Role, ModelInfo], hardware: Hardware, workload: Workload, layout: Plan
     ) -> None:
         self._config = config
         self._hardware = hardware
-        self._steps = work.steps
-        self._trained = work.trained
-        self._layout = Plan(hardware.ranks, shards, split)
+        self._workload = workload
+        self._layout = layout
         self._engines = config.sampled_roles if hardware.engines else ()
-        roles = {role: Footprint(config, role, shape, hardware, shards, split) for role, shape in shapes.items()}
-        requests = (
-            roles[engine].own_share(wake.requests) for (engine, _), wakes in work.wakes.items() for wake in wakes
-        )
-        self._fullest = max(requests, default=0)
-        self._roles = {
-            name: replace(role, most_requests=min(self._fullest, MOST_SEQUENCES)) for name, role in roles.items()
+        roles = {
+            name: PlacedRole(config, name, infos[name], hardware, layout.shard_ranks, layout.split) for name in infos
         }
-        self._fixed = overhead(self._roles)
-        self._draft_cost = fmean([timing.draft_cost(self._roles[role]) for role in self._engines] or [0])
-        self._timer = StepTimer(self._roles, work)
-        self._size = cache(self._micro_batch_size)
-        self._best = cache(self._best_micro_batches)
+        rollouts = [(roles[engine], phase) for (engine, _), phases in workload.rollouts.items() for phase in phases]
+        self._max_requests = max((role.busiest_rank_share(phase.requests) for role, phase in rollouts), default=0)
+        max_sequences = min(self._max_requests, VLLM_MAX_SEQUENCES)
+        self._roles = {name: replace(role, default_max_sequences=max_sequences) for name, role in roles.items()}
+        self._memory = {name: MemoryEstimate(role) for name, role in self._roles.items()}
+        self._overhead = overhead_bytes(self._roles)
+        self._break_even = fmean([timing.break_even_acceptance(self._roles[name]) for name in self._engines] or [0])
+        self._timer = StepTimer(self._roles, workload)
+        self._cached_peak = cache(self._micro_batch_peak)
+        self._cached_micro_batching = cache(self._choose_micro_batching)
 
     def plans(self) -> Iterator[PlanEstimate]:
-        fitted = False
+        """Yield the plans for this layout. The optimizer goes to the host only if no other plan has fitted."""
+        any_fits = False
         for offload in self._offloads():
-            if offload == "optimizer" and fitted:
+            if offload == "optimizer" and any_fits:
                 return
             for sharing in self._sharings():
-                for plan in self._over_caches(offload, sharing):
-                    fitted |= plan.fits
-                    yield plan
-
-    def _over_caches(self, offload: Offload, sharing: Sharing) -> Iterator[PlanEstimate]:
-        """From the largest caches down. Smaller ones gain nothing once a plan fits with the best micro-batches."""
-        sizes = [_caches(self._roles[role], self._fullest) for role in self._engines]
-
-        def planned(caches: Iterable[float]) -> PlanEstimate:
-            return self._plan(offload, sharing, dict(zip(self._engines, caches, strict=True)))
-
-        def micro_batches(forecast: PlanEstimate) -> list[tuple[int, int]]:
-            return [(role.micro_batch_tokens, role.recompute_layers) for role in forecast.plan.roles.values()]
-
-        best = micro_batches(planned(each[-1] for each in sizes))
-        enough: list[tuple[float, ...]] = []
-        for caches in product(*sizes):
-            if any(all(map(operator.le, caches, larger)) for larger in enough):
-                continue
-            forecast = planned(caches)
-            if forecast.fits and micro_batches(forecast) == best:
-                enough.append(caches)
-            yield forecast
+                for estimate in self._search_cache_sizes(offload, sharing):
+                    any_fits |= estimate.fits
+                    yield estimate
 
     def _offloads(self) -> Sequence[Offload]:
         if self._config.memory.offload != "auto":
@@ -231,145 +226,182 @@ class _Search:
             return ["all"]
         if self._config.memory.sharing != "auto":
             return [self._config.memory.sharing]
-        return list(PHASES) if self._config.scorer.generative else ["none", "all"]
+        return list(PHASES) if "verifier" in self._engines else ["none", "all"]
 
-    def _plan(self, offload: Offload, sharing: Sharing, caches: Mapping[Role, float]) -> PlanEstimate:
-        """Each role's update gets the room that these choices leave."""
+    def _search_cache_sizes(self, offload: Offload, sharing: Sharing) -> Iterator[PlanEstimate]:
+        """Yield a plan for each combination of the engines' KV cache sizes, from the largest down.
+
+        The smallest caches allow the best micro-batches. Once a plan fits with those micro-batches, smaller caches
+        gain nothing, so they are skipped.
+        """
+        sizes = [_cache_sizes(self._roles[name], self._max_requests) for name in self._engines]
+
+        def estimate_with(caches: Iterable[float]) -> PlanEstimate:
+            return self._estimate(offload, sharing, dict(zip(self._engines, caches, strict=True)))
+
+        def micro_batching(estimate: PlanEstimate) -> list[tuple[int, int]]:
+            return [(role.micro_batch_tokens, role.recompute_layers) for role in estimate.plan.roles.values()]
+
+        best = micro_batching(estimate_with(map(min, sizes)))
+        small_enough: list[tuple[float, ...]] = []
+        for caches in product(*sizes):
+            if any(all(map(operator.le, caches, larger)) for larger in small_enough):
+                continue
+            estimate = estimate_with(caches)
+            if estimate.fits and micro_batching(estimate) == best:
+                small_enough.append(caches)
+            yield estimate
+
+    def _estimate(self, offload: Offload, sharing: Sharing, caches: Mapping[Role, float]) -> PlanEstimate:
+        """Complete a plan with the micro-batches that these choices leave room for, and predict its memory and time."""
         roles = self._roles
-        plans = {name: role.engine_plan(caches[name]) if name in caches else RolePlan() for name, role in roles.items()}
-        engines: dict[Component, float] = {role: roles[role].engine(size) for role, size in caches.items()}
-        together = PHASES[sharing if self._hardware.gpu else "all"]  # on a CPU, a sleeping vLLM frees nothing
-        beside = max(sum(engines.get(part, 0) for part in phase) for phase in together if "trainer" in phase)
+        plans = {name: _plan_engine(roles[name], caches[name]) if name in caches else RolePlan() for name in roles}
+        engines: dict[Component, float] = {name: self._memory[name].engine(size) for name, size in caches.items()}
+        together = PHASES[sharing if self._hardware.gpu else "all"]  # On a CPU, a sleeping vLLM frees nothing.
+        colocated = max(sum(engines.get(part, 0) for part in phase) for phase in together if "trainer" in phase)
         phases: dict[str, float] = {}
-        updates: dict[Role, timing.Updating] = {}
-        working = 0.0  # the largest update's bytes
-        for name, role in roles.items():
-            if not role.settings.frozen or name not in caches:  # a frozen reward model still computes
-                states = {"none": sum(each.state for each in roles.values()), "idle_role": role.state}
-                held = self._fixed + states.get(offload, 0)
-                gradients = role.gradients * (offload != "optimizer")
-                best = self._best(name, USABLE * self._hardware.device_bytes - held - beside - gradients, offload)
-                sizes = engines | {"trainer": gradients + best.size}
-                for phase in together:
-                    present = [part for part in _COMPONENTS if part in phase and part in sizes]
-                    if present:
-                        label = " + ".join(present)
-                        phases[label] = max(phases.get(label, 0), held + sum(sizes[part] for part in present))
-                updates[name] = best.update
-                working = max(working, sizes["trainer"])
-                plans[name] = replace(plans[name], micro_batch_tokens=best.budget, recompute_layers=best.recompute)
-        if 0 < len(caches) < len(roles):  # a scorer with no engine learns within the generator's step
-            updates = {"generator": timing.Updating(sum(each.seconds for each in updates.values()), early=0)}
-        seconds = self._timer.seconds(caches, sharing, updates)
-        total = sum(each * self._steps[name] for name, each in seconds.items())
-        saving = timing.saving(list(roles.values()), total)
-        host = _host(roles.values(), offload, max(phases.values()), working)
+        updates: dict[Role, timing.UpdateTime] = {}
+        largest_update = 0.0
+        for name, memory in self._memory.items():
+            if roles[name].settings.frozen and name in caches:  # A frozen reward model has no engine, and computes.
+                continue
+            states = {"none": sum(other.state for other in self._memory.values()), "idle_role": memory.state}
+            resident = self._overhead + states.get(offload, 0)
+            gradients = 0 if offload == "optimizer" else memory.gradients
+            room = USABLE_SHARE * self._hardware.device_bytes - resident - colocated - gradients
+            choice = self._cached_micro_batching(name, room, offload)
+            sizes = engines | {"trainer": gradients + choice.peak}
+            for phase in together:
+                present = [part for part in _COMPONENTS if part in phase and part in sizes]
+                if present:
+                    label = " + ".join(present)
+                    phases[label] = max(phases.get(label, 0), resident + sum(sizes[part] for part in present))
+            updates[name] = choice.time
+            largest_update = max(largest_update, sizes["trainer"])
+            plans[name] = replace(plans[name], micro_batch_tokens=choice.budget, recompute_layers=choice.recompute)
+        if 0 < len(caches) < len(roles):  # A reward model learns within the generator's step.
+            updates = {"generator": timing.UpdateTime(sum(time.total for time in updates.values()), overlappable=0)}
+        seconds = self._timer.mean_seconds(caches, sharing, updates)
+        training = sum(mean * self._workload.steps[name] for name, mean in seconds.items())
+        saving = timing.checkpoint_seconds(list(roles.values()), training)
+        host = self._host_bytes(offload, max(phases.values()), largest_update)
         plan = replace(self._layout, sharing=sharing, offload=offload, roles=plans)
-        return PlanEstimate(
-            plan, self._hardware, phases, beside, host, seconds, total + saving, self._draft_cost, saving
-        )
+        total = training + saving
+        return PlanEstimate(plan, self._hardware, phases, colocated, host, seconds, total, self._break_even, saving)
 
-    def _micro_batch_size(self, name: Role, budget: int, recompute: int, offload: Offload) -> float:
-        role = self._roles[name]
-        if self._hardware.engines and not self._hardware.gpu:  # where a batch is often smaller than the budget
-            budget = min(budget, role.batch_tokens)
-        return role.micro_batch(budget, recompute, on_host=offload == "optimizer")
+    def _micro_batch_peak(self, name: Role, budget: int, recompute: int, offload: Offload) -> float:
+        if self._hardware.engines and not self._hardware.gpu:  # On a CPU, a batch is often smaller than the budget.
+            budget = min(budget, self._roles[name].max_batch_tokens)
+        return self._memory[name].micro_batch(budget, recompute, on_host=offload == "optimizer")
 
-    def _best_micro_batches(self, name: Role, room: float, offload: Offload) -> _MicroBatches:
-        """The fastest within the room, or else the smallest."""
+    def _choose_micro_batching(self, name: Role, room: float, offload: Offload) -> _MicroBatching:
+        """Return the fastest micro-batch size and recomputation that fit in `room` bytes, or else the smallest."""
         role = self._roles[name]
-        chosen = role.settings.recompute_layers
-        counts = range(role.layers + 1) if chosen < 0 else [min(role.layers, chosen)]
-        budgets = [budget for budget in _BUDGETS if self._hardware.gpu or budget <= _CPU_BUDGET]
+        configured = role.settings.recompute_layers
+        counts = range(role.layers + 1) if configured < 0 else [min(role.layers, configured)]
+        budgets = [budget for budget in _TOKEN_BUDGETS if self._hardware.gpu or budget <= _CPU_TOKEN_BUDGET]
         budgets = [role.settings.micro_batch_tokens] if role.settings.micro_batch_tokens else budgets
         fitting = []
         for budget in budgets:
-            least = bisect_left(counts, True, key=lambda count: self._size(name, budget, count, offload) <= room)
-            if least < len(counts):
-                fitting.append((budget, counts[least]))
-        trained = self._trained[name]
-        choices = [
-            _MicroBatches(
-                budget,
-                count,
-                self._size(name, budget, count, offload),
-                timing.update(role, budget, count, offload, trained),
-            )
-            for budget, count in fitting or [(budgets[-1], counts[-1])]
-        ]
-        return min(choices, key=lambda choice: choice.update.seconds)
+            first = bisect_left(counts, True, key=lambda count: self._cached_peak(name, budget, count, offload) <= room)
+            if first < len(counts):
+                fitting.append((budget, counts[first]))
+        choices = []
+        for budget, count in fitting or [(budgets[-1], counts[-1])]:
+            time = timing.update_time(role, budget, count, offload, self._workload.trained_share[name])
+            choices.append(_MicroBatching(budget, count, self._cached_peak(name, budget, count, offload), time))
+        return min(choices, key=lambda choice: choice.time.total)
+
+    def _host_bytes(self, offload: Offload, device_peak: float, largest_update: float) -> float:
+        """Return the peak of one node's host memory, given a device's peak and the largest update's working memory."""
+        hardware = self._hardware
+        memories = self._memory.values()
+        offloaded = 0 if offload == "none" else sum(memory.state for memory in memories)
+        if offload == "optimizer":  # torch pins all but Adam's moments, and rounds each size up to a power of two.
+            gradients = [memory.gradients for memory in memories]
+            offloaded = 2 * (offloaded + max(gradients)) - 2 * sum(gradients)
+        processes = _processes_per_rank(self._config, hardware) * _PROCESS_HOST_BYTES if hardware.gpu else device_peak
+        # A checkpoint's buffers are kept after it is written. At the end of the run, a model is gathered in fp32.
+        saving = hardware.node_ranks * sum(memory.checkpoint for memory in memories)
+        saving += 4 * max(role.weights for role in self._roles.values())
+        if not hardware.gpu and not self._config.checkpoint.may_save_before(self._config.run.steps):
+            saving = max(0, saving - hardware.node_ranks * largest_update)  # The only save comes after the last update.
+        return hardware.node_ranks * (processes + offloaded) + saving
 
 
-def _caches(role: Footprint, requests: int) -> list[float]:
-    """From room for every live request at its full length, a third less each time, down to room for one."""
-    chosen = role.settings.cache_gib
-    needed = role.settings.max_length * role.token_cache
-    if 0 < chosen * GIB < needed:
-        raise InputError(f"{role.role}.cache_gib = {chosen} cannot hold one sequence: it needs {needed / GIB:.3g}")
-    counts = [max(1, int(min(role.max_sequences, requests, role.hardware.device_bytes / role.sequence_cache)))]
+def _cache_sizes(role: PlacedRole, requests: int) -> list[float]:
+    """Return the KV cache sizes to try for an engine that gets up to `requests` at once, in bytes.
+
+    The first holds every live request at its full length. Each next one is a third smaller, down to one sequence.
+    """
+    configured = role.settings.cache_gib
+    needed = role.settings.max_length * role.cache_bytes_per_token
+    if 0 < configured * GIB < needed:
+        raise InputError(f"{role.name}.cache_gib = {configured} cannot hold one sequence: it needs {needed / GIB:.3g}")
+    if configured:
+        return [configured * GIB]
+    sequence = MemoryEstimate(role).sequence_cache
+    counts = [max(1, int(min(role.max_sequences, requests, role.hardware.device_bytes / sequence)))]
     while counts[-1] > 1:
         counts.append(counts[-1] * 2 // 3)
-    sizes = [math.ceil(100 * count * role.sequence_cache / GIB) / 100 for count in counts]
-    return [size * GIB for size in ([chosen] if chosen else sizes)]
+    return [math.ceil(100 * count * sequence / GIB) / 100 * GIB for count in counts]
 
 
-def overhead(roles: Mapping[Role, Footprint]) -> float:
-    """In every phase: the processes themselves, and the bucket that carries weights between them."""
-    role = max(roles.values(), key=lambda role: role.largest)
-    return role.largest * role.hardware.value_bytes + _processes(role) * (
-        _DEVICE_PROCESS if role.hardware.gpu else _CPU_PROCESS
-    )
+def _plan_engine(role: PlacedRole, cache_bytes: float) -> RolePlan:
+    """Return the plan of an engine with this KV cache. The torch engine admits only what fits, so it needs no cap."""
+    live = max_live_requests(role, cache_bytes) if role.hardware.paged_cache else role.max_sequences
+    return RolePlan(cache_gib=cache_bytes / GIB, live_requests=live)
 
 
-def _processes(role: Footprint) -> int:
-    return 1 + len(role.config.sampled_roles) * role.hardware.engines
+def overhead_bytes(roles: Mapping[Role, PlacedRole]) -> float:
+    """Return what a device holds at all times: the processes, and the buffer that carries weights between them."""
+    any_role = next(iter(roles.values()))
+    per_process = _PROCESS_GPU_BYTES if any_role.hardware.gpu else _CPU_PROCESS_BYTES
+    buffer = max(MemoryEstimate(role).largest_tensor for role in roles.values())
+    return buffer + _processes_per_rank(any_role.config, any_role.hardware) * per_process
 
 
-def _host(roles: Collection[Footprint], offload: Offload, peak: float, working: float) -> float:
-    largest = max(roles, key=lambda role: role.weights)
-    hardware = largest.hardware
-    config = largest.config
-    gradients = [role.gradients for role in roles]
-    offloaded = sum(role.state for role in roles)
-    if offload == "optimizer":  # torch pins all but Adam's moments, rounding each size up to a power of two
-        offloaded = 2 * (offloaded + max(gradients)) - 2 * sum(gradients)
-    processes = _processes(largest) * _HOST_PROCESS if hardware.gpu else peak
-    checkpoint = hardware.node_ranks * sum(map(timing.own_part_of_a_checkpoint, roles))  # whose buffers are kept
-    saving = checkpoint + 4 * largest.weights  # at the end, a whole model in fp32
-    if not hardware.gpu and not config.checkpoint.may_save_before(config.run.steps):  # The only save runs alone.
-        saving = max(0, saving - hardware.node_ranks * working)
-    return hardware.node_ranks * (processes + offloaded * (offload != "none")) + saving
+def _processes_per_rank(config: Config, hardware: Hardware) -> int:
+    return 1 + len(config.sampled_roles) if hardware.engines else 1
 
 
-def plan_sampling(config: Config, shapes: Mapping[Role, ModelInfo], hardware: Hardware, rows: int = 0) -> PlanEstimate:
-    """For the commands that only sample. On each device, the engines share equally what the weights leave."""
+def plan_sampling(
+    config: Config, model_infos: Mapping[Role, ModelInfo], hardware: Hardware, rows: int = 0
+) -> PlanEstimate:
+    """Plan a command that only samples. Given `rows`, also predict the time to answer that many prompts.
+
+    On each device, the engines' KV caches share equally the memory that the weights leave.
+    """
     devices = config.engine.tensor_parallel
     roles = [
-        Footprint(config, role, shape, hardware, most_requests=_SAMPLING_SEQUENCES) for role, shape in shapes.items()
+        PlacedRole(config, name, info, hardware, default_max_sequences=_SAMPLING_MAX_SEQUENCES)
+        for name, info in model_infos.items()
     ]
-    engines = [role for role in roles if role.role in config.sampled_roles]
-    held = sum(role.decoding_buffers(role.max_sequences) for role in engines)
-    for role in roles:  # a reward model has no cache, but PRIME has its reference
-        held += role.weights * hardware.value_bytes * (1 / devices if role in engines else 1 + role.has_reference)
-    share = (
-        (_SAMPLING_USABLE * hardware.device_bytes - held) / max(1, len(engines)) / (1 if hardware.paged_cache else 2)
-    )
-    plans = {
-        role.role: RolePlan(role.settings.micro_batch_tokens or _CPU_BUDGET) for role in roles if role not in engines
-    }
+    engines = [role for role in roles if role.name in config.sampled_roles]
+    used = sum(MemoryEstimate(role).decoding_buffers(role.max_sequences) for role in engines)
+    plans = {}
+    for role in roles:
+        if role in engines:
+            used += role.weights * hardware.value_bytes * (1 / devices)
+        else:  # A reward model has no cache, but PRIME's has a reference.
+            used += role.weights * hardware.value_bytes * (2 if role.has_reference else 1)
+            plans[role.name] = RolePlan(role.settings.micro_batch_tokens or _CPU_TOKEN_BUDGET)
+    free = _SAMPLING_USABLE_SHARE * hardware.device_bytes - used
+    room = free / max(1, len(engines)) / (1 if hardware.paged_cache else 2)
     seconds = 0.0
     for role in engines:
-        if role.shape.config.num_attention_heads % devices:
-            raise InputError(f"engine.tensor_parallel = {devices} does not divide the {role.role}'s heads: change it")
-        parts = min(devices, role.shape.kv_heads)  # of a sequence's cache
-        one = role.sequence_cache / parts
-        size = role.settings.cache_gib * GIB or min(share, role.max_sequences * one if hardware.gpu else max(one, GIB))
-        if size < one:
+        if role.model_info.config.num_attention_heads % devices:
+            raise InputError(f"engine.tensor_parallel = {devices} does not divide the {role.name}'s heads: change it")
+        parts = min(devices, role.model_info.kv_heads)  # A sequence's cache is divided among this many devices.
+        sequence = MemoryEstimate(role).sequence_cache / parts
+        wanted = role.max_sequences * sequence if hardware.gpu else max(sequence, GIB)
+        cache_bytes = role.settings.cache_gib * GIB or min(room, wanted)
+        if cache_bytes < sequence:
             raise InputError(
-                f"the {role.role} leaves no room for one sequence in {hardware.device_bytes / GIB:.0f} GiB: raise "
-                f"engine.tensor_parallel, or leave {role.role}.cache_gib at 0"
+                f"the {role.name} leaves no room for one sequence in {hardware.device_bytes / GIB:.0f} GiB: raise "
+                f"engine.tensor_parallel, or leave {role.name}.cache_gib at 0"
             )
-        plans[role.role] = replace(role.engine_plan(size * parts), cache_gib=size / GIB)
-        held += size
-        seconds += timing.answering(role, size * parts, rows) if rows else 0
-    return PlanEstimate(Plan(hardware.ranks, devices, roles=plans), hardware, {"engines": held}, 0, 0, {}, seconds, 0)
+        plans[role.name] = replace(_plan_engine(role, cache_bytes * parts), cache_gib=cache_bytes / GIB)
+        used += cache_bytes
+        seconds += timing.sampling_seconds(role, cache_bytes * parts, rows) if rows else 0
+    return PlanEstimate(Plan(hardware.ranks, devices, roles=plans), hardware, {"engines": used}, 0, 0, {}, seconds, 0)

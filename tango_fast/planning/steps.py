@@ -1,7 +1,7 @@
-"""A step's predicted seconds, from those of its parts.
+"""Predictions of how long a step takes, from the schedule and the times of the step's parts.
 
 A GPU is one resource. Without CUDA MPS its engines and its update take turns, and every micro-batch waits for the
-rank with the longest response, so a step takes the sum of its parts whoever shares the device. Only a split runs
+rank with the longest response, so a step takes the sum of its parts however the device is shared. Only a split runs
 them at once, on different GPUs.
 """
 
@@ -16,77 +16,94 @@ from tango_fast.algorithm.schedule import plan_step, steps_served, version_at
 from tango_fast.config.schema import Config, Role, Sharing
 from tango_fast.plan import PHASES, Component
 from tango_fast.planning import timing
-from tango_fast.planning.memory import Footprint
-from tango_fast.planning.timing import Decoding, Updating, Wake
+from tango_fast.planning.role import PlacedRole
+from tango_fast.planning.timing import RolloutPhase, UpdateTime
 from tango_fast.records import StepPlan
 
-_GRADING = 0.1  # assumed seconds from a step's last solution to its last grade
-# Assumed of two parts that compute at once: decoding is bound by memory and the update by arithmetic.
-_HIDDEN = 1 / 3  # of the shorter
-_HIDDEN_BY_A_TAIL = 1 / 6  # where the update can begin only as the solutions end
+_GRADING_SECONDS = 0.1  # A step's last grade is assumed to come this long after its last solution.
+# Decoding is bound by memory and the update by arithmetic. So when two components compute at once, this share of the
+# shorter one's time is assumed to be saved.
+_OVERLAP = 1 / 3
+_TAIL_OVERLAP = 1 / 6  # This applies instead where the update can begin only as the last solutions end.
 _CONCURRENT_PAIRS = (("generator", "verifier"), ("verifier", "trainer"), ("generator", "trainer"))
-# Of groups judged by outcomes alone, those whose rewards are all equal. Skipping them cut GRESO's sampling by up to
-# 2.4 times on Qwen2.5-Math (arXiv 2506.02177), which takes 58% or more.
-NO_SIGNAL = 0.5
-_STEPS_WALKED = 2000  # a longer run goes on as these do
+# This share of the groups that have only outcome rewards is assumed to have equal rewards, and so no advantages.
+# Skipping such groups cut GRESO's sampling by up to 2.4 times on Qwen2.5-Math (arXiv 2506.02177), which takes a share
+# of 58% or more.
+NO_SIGNAL_SHARE = 0.5
+_MAX_WALKED_STEPS = 2000  # A longer run is assumed to go on as its first steps do.
 
 
-class Step(NamedTuple):
-    """The wakes that begin in one step. They may also serve later steps."""
+class StepKind(NamedTuple):
+    """The role that a step trains, and the rollout phases that begin in it. These may also serve later steps."""
 
-    trains: Role
-    solving: Wake | None
-    verifying: Wake | None
+    role: Role
+    solving: RolloutPhase | None
+    verifying: RolloutPhase | None
 
 
 class Workload(NamedTuple):
-    # By (engine, the role whose step uses the samples): how many of each wake one such step pays for.
-    wakes: Mapping[tuple[Role, Role], Mapping[Wake, float]]
-    walked: Mapping[Step, int]  # how often each kind of step came
-    steps: Mapping[Role, int]  # in the whole run
-    trained: Mapping[Role, float]  # the share of its groups, under `algorithm.zero_advantage_share`
+    """What a run samples and trains on, whatever its hardware.
+
+    Attributes:
+        rollouts: For each pair of an engine and a trained role, how many rollout phases of each size the engine runs
+            for one step of that role, on average. A phase is charged to the steps it serves by their requests.
+        step_kinds: How often each kind of step occurs, among the steps that were walked.
+        steps: How many steps train each role in the entire run.
+        trained_share: The share of each role's groups that `algorithm.zero_advantage_share` leaves to train on.
+    """
+
+    rollouts: Mapping[tuple[Role, Role], Mapping[RolloutPhase, float]]
+    step_kinds: Mapping[StepKind, int]
+    steps: Mapping[Role, int]
+    trained_share: Mapping[Role, float]
 
 
-def workload(config: Config) -> Workload:
-    """Found by walking the schedule as the scheduler does. A wake is charged to its steps by their requests."""
-    last = min(config.run.steps, _STEPS_WALKED)
-    plans = {step: plan_step(config, step) for step in range(1, last + 1)}
-    trained = Counter(plan.role for plan in plans.values())
-    wakes: dict[tuple[Role, Role], dict[Wake, float]] = {}
-    walked = Counter[Step]()
-    handed = dict.fromkeys(config.roles, 0)  # the last step that each engine has begun
-    held: dict[Role, int] = {}  # the version of its weights
+def count_workload(config: Config) -> Workload:
+    """Walk the schedule of an RL run, and count its steps and its rollout phases."""
+    last_step = min(config.run.steps, _MAX_WALKED_STEPS)
+    plans = {step: plan_step(config, step) for step in range(1, last_step + 1)}
+    walked_steps = Counter(plan.role for plan in plans.values())
+    rollouts: dict[tuple[Role, Role], dict[RolloutPhase, float]] = {}
+    step_kinds = Counter[StepKind]()
+    last_started = dict.fromkeys(config.roles, 0)  # Each engine has begun to sample for the steps up to this one.
+    versions: dict[Role, int] = {}  # Each engine last sampled with this version of its weights.
     for step, plan in plans.items():
-        begun: dict[Role, Wake] = {}
+        started: dict[Role, RolloutPhase] = {}
         for engine in config.sampled_roles:
-            if handed[engine] >= step or not _asked(config, engine, plan)[1]:
+            if last_started[engine] >= step or (engine == "verifier" and not plan.verifications):
                 continue
             version = version_at(config, engine, step)
             end = steps_served(config, engine, version, step)[-1]
-            handed[engine] = min(end, handed["generator"] if engine == "verifier" else last)
-            served = {each: _asked(config, engine, plans[each]) for each in range(step, handed[engine] + 1)}
-            prompts, requests = map(sum, zip(*served.values(), strict=True))
-            wake = Wake(prompts, requests, synced=held.get(engine) != version)
-            begun[engine] = wake
-            held[engine] = version
-            for each, (_, own) in served.items():
-                charged = wakes.setdefault((engine, plans[each].role), {})
-                charged[wake] = charged.get(wake, 0) + own / requests / trained[plans[each].role]
-        walked[Step(plan.role, begun.get("generator"), begun.get("verifier"))] += 1
+            last_started[engine] = min(end, last_started["generator"] if engine == "verifier" else last_step)
+            served = [plans[number] for number in range(step, last_started[engine] + 1)]
+            prompts, requests = zip(*(_count_requests(config, engine, later) for later in served), strict=True)
+            phase = RolloutPhase(sum(prompts), sum(requests), syncs_weights=versions.get(engine) != version)
+            started[engine] = phase
+            versions[engine] = version
+            for later, count in zip(served, requests, strict=True):
+                charged = rollouts.setdefault((engine, later.role), {})
+                charged[phase] = charged.get(phase, 0) + count / phase.requests / walked_steps[later.role]
+        step_kinds[StepKind(plan.role, started.get("generator"), started.get("verifier"))] += 1
     steps = {role: version_at(config, role, config.run.steps + 1) for role in config.roles}
-    return Workload(wakes, walked, steps, {role: _trained(config, role, plans.values()) for role in config.roles})
+    trained_share = {role: _trained_share(config, role, plans.values()) for role in config.roles}
+    return Workload(rollouts, step_kinds, steps, trained_share)
 
 
-def _trained(config: Config, role: Role, plans: Iterable[StepPlan]) -> float:
-    """A generator's group that has step rewards, or a reward model's, is taken to have a signal."""
+def _trained_share(config: Config, role: Role, plans: Iterable[StepPlan]) -> float:
+    """Return the share of a role's groups that is trained on, after some without advantages have been skipped.
+
+    A group that has step rewards, or scores from a reward model, is assumed to have advantages.
+    """
+    if config.scorer.is_reward_model:
+        return 1.0
     algorithm = config.algorithm
-    judged = [bool(plan.verifications) * algorithm.verify_share for plan in plans if plan.role == "generator"]
-    on_outcomes_alone = 1 - fmean(judged or [0]) * (role == "generator")
-    return 1 - NO_SIGNAL * on_outcomes_alone * (not config.scorer.rates) * (1 - algorithm.zero_advantage_share)
+    verified = [algorithm.verify_share if plan.verifications else 0 for plan in plans if plan.role == "generator"]
+    outcome_only = 1 - fmean(verified or [0]) if role == "generator" else 1
+    return 1 - NO_SIGNAL_SHARE * outcome_only * (1 - algorithm.zero_advantage_share)
 
 
-def _asked(config: Config, engine: Role, plan: StepPlan) -> tuple[int, int]:
-    """A step's prompts and requests."""
+def _count_requests(config: Config, engine: Role, plan: StepPlan) -> tuple[int, int]:
+    """Return how many prompts and how many requests a step sends to one role's engines."""
     problems = config.algorithm.problems
     if engine == "generator":
         return problems, problems * plan.solutions
@@ -96,73 +113,79 @@ def _asked(config: Config, engine: Role, plan: StepPlan) -> tuple[int, int]:
 
 
 class StepTimer:
-    """For one layout of the ranks. It remembers each wake's time, since the search asks for it often."""
+    """A predictor of step times for one layout of the ranks.
 
-    def __init__(self, roles: Mapping[Role, Footprint], work: Workload) -> None:
+    It caches the time of each rollout phase, since the search asks for it often. In its methods, `caches` gives the
+    bytes of each engine's KV cache.
+    """
+
+    def __init__(self, roles: Mapping[Role, PlacedRole], workload: Workload) -> None:
         self._roles = roles
-        self._work = work
+        self._workload = workload
         any_role = next(iter(roles.values()))
         self._config = any_role.config
         self._hardware = any_role.hardware
-        self._splits = any_role.split
-        self._waking = {name: timing.waking(role) + timing.SLEEP for name, role in roles.items()}
-        self._decoding = cache(self._decode)
+        self._split = any_role.split
+        self._wake_and_sleep = {name: timing.wake_seconds(role) + timing.SLEEP_SECONDS for name, role in roles.items()}
+        self._rollout_time = cache(lambda engine, size, phase: timing.rollout_time(roles[engine], size, phase))
 
-    def seconds(
-        self, caches: Mapping[Role, float], sharing: Sharing, updates: Mapping[Role, Updating]
+    def mean_seconds(
+        self, caches: Mapping[Role, float], sharing: Sharing, updates: Mapping[Role, UpdateTime]
     ) -> dict[Role, float]:
-        """The mean over the run of each role's steps."""
-        means = {role: self._in_turn(role, caches, sharing, update.seconds) for role, update in updates.items()}
-        if not self._splits:
+        """Return the mean duration of each role's steps over the run.
+
+        Under a split, the colocated times of all roles are scaled by one factor, so that their total is the split's.
+        """
+        means = {role: self._colocated_seconds(role, caches, sharing, update.total) for role, update in updates.items()}
+        if not self._split:
             return means
-        walked = self._work.walked.items()
-        in_turn = sum(count * means[step.trains] for step, count in walked)
-        split = sum(count * self._split(step, caches, updates[step.trains]) for step, count in walked)
-        return {role: mean * split / in_turn for role, mean in means.items()}
+        kinds = self._workload.step_kinds.items()
+        colocated = sum(count * means[step.role] for step, count in kinds)
+        split = sum(count * self._split_seconds(step, caches, updates[step.role]) for step, count in kinds)
+        return {role: mean * split / colocated for role, mean in means.items()}
 
-    def _decode(self, engine: Role, size: float, wake: Wake) -> Decoding:
-        return timing.decoding(self._roles[engine], size, wake)
-
-    def _in_turn(self, trains: Role, caches: Mapping[Role, float], sharing: Sharing, updating: float) -> float:
-        parts: dict[Component, float] = {"trainer": updating}
-        seconds = _GRADING if sharing == "none" else 0.0  # otherwise the update has begun by then
+    def _colocated_seconds(self, role: Role, caches: Mapping[Role, float], sharing: Sharing, update: float) -> float:
+        """Return the mean duration of a role's step, when every device runs all the engines and the update."""
+        parts: dict[Component, float] = {"trainer": update}
+        waiting = _GRADING_SECONDS if sharing == "none" else 0.0  # With sharing, the update begins before the grades.
         for engine in caches:
-            stays_awake = all(engine in phase for phase in PHASES[sharing])
+            stays_awake = all(engine in components for components in PHASES[sharing])
             parts[engine] = 0.0
-            for wake, share in self._work.wakes.get((engine, trains), {}).items():
-                parts[engine] += share * self._decoding(engine, caches[engine], wake).seconds
-                if wake.synced or not stays_awake:
-                    seconds += share * self._waking[engine]
-        return seconds + sum(parts.values()) - (self._hidden(parts, sharing) if self._hardware.concurrent else 0)
+            for phase, count in self._workload.rollouts.get((engine, role), {}).items():
+                parts[engine] += count * self._rollout_time(engine, caches[engine], phase).total
+                if phase.syncs_weights or not stays_awake:
+                    waiting += count * self._wake_and_sleep[engine]
+        return waiting + sum(parts.values()) - (self._overlap(parts, sharing) if self._hardware.concurrent else 0)
 
-    def _hidden(self, parts: Mapping[Component, float], sharing: Sharing) -> float:
-        hidden = 0.0
+    def _overlap(self, parts: Mapping[Component, float], sharing: Sharing) -> float:
+        """Return the seconds that are saved when the components that share a device compute at once."""
+        saved = 0.0
         for pair in _CONCURRENT_PAIRS:
-            if set(pair) <= parts.keys() and any(set(pair) <= phase for phase in PHASES[sharing]):
-                only_the_tail = pair == ("generator", "trainer") and not self._config.schedule.async_staleness
-                shorter = min(time for component, time in parts.items() if component in pair)
-                hidden += shorter * (_HIDDEN_BY_A_TAIL if only_the_tail else _HIDDEN)
-        return hidden
+            if set(pair) <= parts.keys() and any(set(pair) <= components for components in PHASES[sharing]):
+                tail_only = pair == ("generator", "trainer") and not self._config.schedule.async_staleness
+                shorter = min(seconds for component, seconds in parts.items() if component in pair)
+                saved += shorter * (_TAIL_OVERLAP if tail_only else _OVERLAP)
+        return saved
 
-    def _split(self, step: Step, caches: Mapping[Role, float], update: Updating) -> float:
-        """The halves are timed apart. Once the solvers are done they train, on groups as these become whole."""
-        solved = 0.0
-        handed_over = 0.0  # when the typical solution reaches its verifier
+    def _split_seconds(self, step: StepKind, caches: Mapping[Role, float], update: UpdateTime) -> float:
+        """Return the duration of a step when half of the ranks solve and the other half verifies.
+
+        Once the solving ranks have finished, they train on the groups whose verifications are complete.
+        """
+        solved_at = 0.0
+        handed_over_at = 0.0  # The median solution reaches its verifier at this time.
         if step.solving:
-            solving = self._decoding("generator", caches["generator"], step.solving)
-            solved = self._waking["generator"] + solving.seconds
-            handed_over = solving.half
+            solving = self._rollout_time("generator", caches["generator"], step.solving)
+            solved_at = self._wake_and_sleep["generator"] + solving.total
+            handed_over_at = solving.median
         if not step.verifying:
-            return solved + _GRADING + update.seconds
-        verifying = self._decoding("verifier", caches["verifier"], step.verifying)
-        began = self._waking["verifier"] + handed_over
-        verified = max(began + verifying.seconds, solved + self._last_verification)
-        head_start = verified - max(solved, began + verifying.half)
-        done_early = head_start * self._roles["generator"].samplers / self._hardware.ranks
-        return verified + update.seconds - min(update.early, done_early)
-
-    @property
-    def _last_verification(self) -> float:
-        """Of the last solution, in a batch that has thinned out."""
+            return solved_at + _GRADING_SECONDS + update.total
         verifier = self._roles["verifier"]
-        return verifier.lengths.response * timing.decoding_token(verifier, 1, verifier.lengths.prompt)
+        verifying = self._rollout_time("verifier", caches["verifier"], step.verifying)
+        began_at = self._wake_and_sleep["verifier"] + handed_over_at
+        # The last solution is verified in a batch that is nearly empty.
+        last_verification = verifier.lengths.response * timing.seconds_per_token(verifier, 1, verifier.lengths.prompt)
+        verified_at = max(began_at + verifying.total, solved_at + last_verification)
+        head_start = verified_at - max(solved_at, began_at + verifying.median)
+        done_early = head_start * self._roles["generator"].engine_count / self._hardware.ranks
+        return verified_at + update.total - min(update.overlappable, done_early)

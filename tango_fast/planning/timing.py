@@ -1,7 +1,10 @@
-"""Predicted seconds of a step's parts, from their bytes and FLOPs. No GPU has timed this project.
+"""Predictions of how long each part of a step takes, from its bytes and FLOPs. No GPU has timed this project.
 
-The planner and the simulation share them. Tests compare them with published runs of vLLM and NeMo-RL, and
-`plan --measure` with the machine at hand.
+The planner and the simulation in benchmarks/ share these functions. Tests compare them with published runs of vLLM and
+NeMo-RL, and `plan --measure` compares them with the machine at hand.
+
+Throughout, `live` is the number of requests that an engine is decoding, `context` is the number of tokens that they
+have in the KV cache together, and `recompute` is the number of layers that recompute their activations.
 """
 
 import math
@@ -11,265 +14,285 @@ from typing import NamedTuple
 
 from tango_fast.config.schema import AUTO_CHECKPOINT_SECONDS, Offload
 from tango_fast.engines.spec import ACCEPTANCE, DRAFTS
-from tango_fast.planning.cards import PCIE
-from tango_fast.planning.memory import Footprint
+from tango_fast.planning.hardware import PCIE_BANDWIDTH
+from tango_fast.planning.memory import MemoryEstimate, max_live_requests
+from tango_fast.planning.role import PlacedRole
 
-# Measured on an H100 SXM, as shares of its data sheet, and taken to hold for other cards.
-_PEAK_FLOPS = 798 / 989  # of a large bf16 matmul
+# These shares of the data sheet's rates were measured on an H100 SXM, and are assumed to hold for other cards.
+_PEAK_FLOPS = 798 / 989  # A large bf16 matmul reaches this.
 _PEAK_BANDWIDTH = 3.0 / 3.35
 
-# Assumed: the shares of those ceilings that real kernels reach.
+# Real kernels are assumed to reach these shares of those peaks. The factor 1e12 converts a card's TB/s and TFLOP/s.
 _BANDWIDTH = 0.8 * _PEAK_BANDWIDTH * 1e12
-_ENGINE_FLOPS = 0.75 * _PEAK_FLOPS * 1e12  # matmuls alone
-_TRAINING_FLOPS = 0.6 * _PEAK_FLOPS * 1e12  # with attention, norms and the loss between them
-_TENSOR_PARALLEL = 0.8  # of each device's rates, which its all-reduces leave
-_ATTENTION_COST = 2  # of a FLOP in a prompt's attention, over one in a matmul
+_ENGINE_FLOPS = 0.75 * _PEAK_FLOPS * 1e12  # This covers the matmuls alone.
+_TRAINING_FLOPS = 0.6 * _PEAK_FLOPS * 1e12  # This also covers the attention, norms and loss between them.
+_TENSOR_PARALLEL_EFFICIENCY = 0.8  # The all-reduces leave this share of each device's rates.
+_ATTENTION_COST = 2  # A FLOP in a prompt's attention costs as much as this many in a matmul.
 
-# GPUStack's performance lab, Qwen3-8B on an H100: FP8 takes a pass from 7.04 to 5.39 ms, all of it from the matmuls.
-_FP8_GAIN = 1.35
+# In GPUStack's performance lab, FP8 takes a pass of Qwen3-8B on an H100 from 7.04 to 5.39 ms. All of the gain is
+# credited to the matmuls.
+_FP8_SPEEDUP = 1.35
 
-_DISK = 2e9  # assumed bytes a second that a checkpoint is written at
-# Assumed where `memory.network_gbit` is 0: one InfiniBand card a node, too little for nodes to share a model.
+_DISK_BANDWIDTH = 2e9  # A checkpoint is assumed to be written at this many bytes per second.
+# If `memory.network_gbit` is 0, each node is assumed to have one InfiniBand card. That is too slow for sharding a
+# model across nodes.
 ASSUMED_GBIT = 400
 
-# Assumed: what bytes and FLOPs leave out.
-_SMALL_KERNELS = 20e-6  # seconds a layer, in a CUDA graph: about 7 kernels between the matmuls, of 3 µs each
-_SAMPLING_BYTES = 32  # moved for each logit: four reads and four writes in fp32
-_EXPOSED = 0.1  # of a micro-batch's communication: the first gather and the last reduction hide behind nothing
-_HOST_ADAM = 1e9  # weights a second, for each rank
-_ROUND = 0.02  # seconds to pack and stage a micro-batch
-_WAKE = 0.5  # seconds to map an engine's memory again
-SLEEP = 0.2  # seconds to unmap it
-_OPTIMIZER = 0.1  # seconds to clip, run AdamW and gather the step's figures
+# These costs, which bytes and FLOPs leave out, are all assumptions.
+_SMALL_KERNEL_SECONDS = 20e-6  # In a CUDA graph, each layer runs about 7 kernels of 3 µs between its matmuls.
+_SAMPLING_BYTES = 32  # Sampling reads each fp32 logit four times, and writes it four times.
+_EXPOSED_COMMUNICATION = 0.1  # A micro-batch's first gather and last reduction overlap with no computation.
+_HOST_ADAM_RATE = 1e9  # On the host, each rank updates this many weights per second.
+_STAGING_SECONDS = 0.02  # Each micro-batch is packed and staged.
+_REMAP_SECONDS = 0.5  # An engine that wakes maps its memory again.
+SLEEP_SECONDS = 0.2  # An engine that goes to sleep unmaps its memory.
+_OPTIMIZER_SECONDS = 0.1  # An optimizer step clips, runs AdamW and gathers the step's metrics.
 
-_THINNING = 0.8  # the share of live requests that is left after each stretch of a tail's integral
+# The end of a rollout phase is integrated in intervals, after each of which this share of the requests is still live.
+_TAIL_DECAY = 0.8
 
 
-class Wake(NamedTuple):
-    """What a role's engines sample at once, on all their ranks together."""
+class RolloutPhase(NamedTuple):
+    """What one role's engines sample in one go, on all their ranks together."""
 
     prompts: int
     requests: int
-    synced: bool = True  # False if its weights are those of the wake before
+    syncs_weights: bool = True  # This is False if the engines' previous phase had the same weights.
 
 
-class Decoding(NamedTuple):
-    """Seconds from a wake's first pass, on the slowest rank."""
+class RolloutTime(NamedTuple):
+    """The seconds from the first pass of a rollout phase until all, or half, of the slowest rank's requests end."""
 
-    seconds: float
-    half: float  # until half of the requests are done
-
-
-class Updating(NamedTuple):
-    seconds: float  # on all the ranks
-    early: float  # the part that need not wait for the last group
+    total: float
+    median: float
 
 
-def drafted(role: Footprint, live: float) -> int:
-    """Tokens for each request, in a pass of this many."""
-    return min(role.drafts, next(count for _, most, count in DRAFTS if live <= most))
+class UpdateTime(NamedTuple):
+    """The seconds of an update on all the ranks, and how many of them need not wait for the batch's last group."""
+
+    total: float
+    overlappable: float
 
 
-def tokens_a_pass(role: Footprint, live: float) -> float:
-    """That each request gains."""
-    return 1 + sum(ACCEPTANCE[: drafted(role, live)])
+def _draft_tokens(role: PlacedRole, live: float) -> int:
+    """Return how many tokens speculative decoding drafts for each request, in a batch of this size."""
+    return min(role.max_draft_tokens, next(drafted for _, most, drafted in DRAFTS if live <= most))
 
 
-def decoding_pass(role: Footprint, rows: float, context: float) -> float:
-    """One pass over `rows` tokens, drafts included, whose requests have `context` cached tokens in all.
+def tokens_per_pass(role: PlacedRole, live: float) -> float:
+    """Return the mean number of tokens that a request gains in one decoding pass, accepted draft tokens included."""
+    return 1 + sum(ACCEPTANCE[: _draft_tokens(role, live)])
+
+
+def decode_pass_seconds(role: PlacedRole, rows: float, context: float) -> float:
+    """Predict one decoding pass over `rows` tokens, draft tokens included.
 
     A matmul reads its weights while it computes, so rows are free up to about 250. Attention then reads the cache.
     """
-    shape = role.shape
+    info = role.model_info
     bandwidth = _BANDWIDTH * role.hardware.card.terabytes
-    unused_experts = shape.expert_weights * (1 - shape.routed_share) ** rows
-    reading = (shape.layer_weights - unused_experts + shape.head_weights) * role.hardware.value_bytes / bandwidth
-    computing = 2 * role.multiplied * rows / _ENGINE_FLOPS / role.hardware.card.tflops
-    streamed = context * role.token_cache + rows * role.vocabulary * _SAMPLING_BYTES
-    streamed += rows * 2 * 4 * shape.state_values  # read and written
-    return max(reading, computing) / _matmul_gain(role) + streamed / bandwidth + role.layers * _SMALL_KERNELS
+    unused_experts = info.expert_weights * (1 - info.routed_share) ** rows
+    reading = (info.layer_weights - unused_experts + info.head_weights) * role.hardware.value_bytes / bandwidth
+    computing = 2 * role.matmul_weights * rows / _ENGINE_FLOPS / role.hardware.card.tflops
+    streamed = context * role.cache_bytes_per_token + rows * role.vocab_size * _SAMPLING_BYTES
+    streamed += rows * 2 * 4 * info.state_values  # The recurrent state is read and written, in fp32.
+    return max(reading, computing) / _matmul_speedup(role) + streamed / bandwidth + role.layers * _SMALL_KERNEL_SECONDS
 
 
-def decoding_token(role: Footprint, live: float, context: float) -> float:
-    """The seconds in which each live request gains one token."""
-    return decoding_pass(role, live * (1 + drafted(role, live)), context) / tokens_a_pass(role, live)
+def seconds_per_token(role: PlacedRole, live: float, context: float) -> float:
+    """Predict the time in which every live request gains one token."""
+    return decode_pass_seconds(role, live * (1 + _draft_tokens(role, live)), context) / tokens_per_pass(role, live)
 
 
-def draft_cost(role: Footprint) -> float:
-    """The share of drafted tokens that must be accepted to pay for their longer passes, in the fullest such batch."""
+def break_even_acceptance(role: PlacedRole) -> float:
+    """Return the share of draft tokens that must be accepted for speculative decoding to pay for its longer passes.
+
+    Each draft length is judged at the largest batch that uses it, and the worst case is returned.
+    """
     shares = []
-    for _, most, count in (each for each in DRAFTS if each[2]):
-        live = min(most, role.max_sequences)
-        context = live * (role.lengths.prompt + role.lengths.age)
-        longer = decoding_pass(role, live * (1 + count), context) / decoding_pass(role, live, context)
-        shares.append((longer - 1) / count)
+    for _, most, drafted in DRAFTS:
+        if drafted:
+            live = min(most, role.max_sequences)
+            context = live * role.lengths.mean_context
+            with_drafts = decode_pass_seconds(role, live * (1 + drafted), context)
+            shares.append((with_drafts / decode_pass_seconds(role, live, context) - 1) / drafted)
     return max(shares)
 
 
-def prefill(role: Footprint, tokens: float, cached: float) -> float:
-    """Of a prompt's own tokens, after `cached` that it shares with others."""
-    attention = _ATTENTION_COST * (cached + tokens / 2) * role.shape.pair_cost
-    return (
-        2
-        * role.shape.active_weights
-        * tokens
-        * (1 / _matmul_gain(role) + attention)
-        / _ENGINE_FLOPS
-        / role.hardware.card.tflops
-    )
+def prefill_seconds(role: PlacedRole, tokens: float, cached: float) -> float:
+    """Predict the prefill of `tokens` prompt tokens, which follow `cached` tokens that are in the prefix cache."""
+    matmul_flops = 2 * role.model_info.active_weights * tokens
+    attention = _ATTENTION_COST * (cached + tokens / 2) * role.model_info.pair_cost
+    return matmul_flops * (1 / _matmul_speedup(role) + attention) / _ENGINE_FLOPS / role.hardware.card.tflops
 
 
-def _matmul_gain(role: Footprint) -> float:
-    return _FP8_GAIN if role.config.engine.fp8 else 1
+def _matmul_speedup(role: PlacedRole) -> float:
+    return _FP8_SPEEDUP if role.config.engine.fp8 else 1
 
 
-def decoding(role: Footprint, cache: float, wake: Wake) -> Decoding:
-    """A cache that keeps requests waiting never counts as a gain, though a smaller batch gets more drafts."""
-    allowed = min(role.own_share(wake.requests), role.max_sequences)
-    roomy = _decoding(role, wake, allowed)
-    held = role.live_requests(cache)
-    return roomy if allowed <= held else Decoding(*map(max, roomy, _decoding(role, wake, held)))
+def rollout_time(role: PlacedRole, cache_bytes: float, phase: RolloutPhase) -> RolloutTime:
+    """Predict a rollout phase on engines whose KV caches have this size.
+
+    A cache that keeps requests waiting never counts as a gain, although a smaller batch gets more draft tokens.
+    """
+    allowed = min(role.busiest_rank_share(phase.requests), role.max_sequences)
+    fitting = max_live_requests(role, cache_bytes)
+    unlimited = _rollout_time_at(role, phase, allowed)
+    if allowed <= fitting:
+        return unlimited
+    return RolloutTime(*map(max, unlimited, _rollout_time_at(role, phase, fitting)))
 
 
-def _decoding(role: Footprint, wake: Wake, live: float) -> Decoding:
-    """Requests beyond `live` wait for room. Then the batch thins out, down to the longest response of any rank."""
+def _rollout_time_at(role: PlacedRole, phase: RolloutPhase, live: float) -> RolloutTime:
+    """Predict a rollout phase in which each engine decodes up to `live` requests at once.
+
+    The batch stays full while other requests wait for room. Then it shrinks until the longest response has ended.
+    """
     lengths = role.lengths
-    requests = role.own_share(wake.requests)
-    reading = role.own_share(wake.prompts) * prefill(role, lengths.own, lengths.template)
-    a_request = lengths.response / live * decoding_token(role, live, live * (lengths.prompt + lengths.age))
-    seconds = reading + (requests - live) * a_request
-    half = seconds * min(1, requests / 2 / max(1, requests - live))
-    for left, stretch in _thinning(role, live):
-        seconds += stretch
-        if left > requests / 2:
-            half += stretch
-    return Decoding(seconds, half)
+    requests = role.busiest_rank_share(phase.requests)
+    per_prompt = prefill_seconds(role, lengths.unshared, lengths.template)
+    per_request = lengths.response / live * seconds_per_token(role, live, live * lengths.mean_context)
+    total = role.busiest_rank_share(phase.prompts) * per_prompt + (requests - live) * per_request
+    median = total * min(1, requests / 2 / max(1, requests - live))
+    for remaining, seconds in _tail_intervals(role, live):
+        total += seconds
+        if remaining > requests / 2:
+            median += seconds
+    return RolloutTime(total, median)
 
 
-def _thinning(role: Footprint, live: float) -> Iterator[tuple[float, float]]:
-    """How many requests are left in each stretch of the tail, and its seconds."""
+def _tail_intervals(role: PlacedRole, live: float) -> Iterator[tuple[float, float]]:
+    """Yield the mean number of live requests and the seconds of each interval, as a batch shrinks to its end."""
     lengths = role.lengths
-    last = 0.5 / (live * role.samplers)  # the share that outlasts the longest response of any rank
+    last_share = 0.5 / (live * role.engine_count)  # This share is expected to outlast the longest response of any rank.
     share = 1.0
-    reached = 0
-    while share > last:
-        after = max(last, share * _THINNING)
-        end = lengths.quantile(1 - after)
-        left = live * (share + after) / 2
-        batch = max(1, left)
-        yield left, (end - reached) * decoding_token(role, batch, batch * (lengths.prompt + (reached + end) / 2))
-        share = after
-        reached = end
+    start = 0
+    while share > last_share:
+        next_share = max(last_share, share * _TAIL_DECAY)
+        end = lengths.quantile(1 - next_share)
+        remaining = live * (share + next_share) / 2
+        batch = max(1, remaining)
+        yield remaining, (end - start) * seconds_per_token(role, batch, batch * (lengths.prompt + (start + end) / 2))
+        share = next_share
+        start = end
 
 
-def answering(role: Footprint, cache: float, rows: int) -> float:
-    """One response to each row. Under `engine.tensor_parallel` several cards count as a faster one."""
+def sampling_seconds(role: PlacedRole, cache_bytes: float, rows: int) -> float:
+    """Predict the time to sample one response to each of `rows` prompts, in a command that does not train.
+
+    The cards that share an engine under `engine.tensor_parallel` count as one faster card.
+    """
     hardware = role.hardware
-    devices = role.config.engine.tensor_parallel
-    gain = max(1, devices * _TENSOR_PARALLEL)
-    card = hardware.card._replace(terabytes=hardware.card.terabytes * gain, tflops=hardware.card.tflops * gain)
-    config = role.config.with_overrides(
-        {"algorithm.problems": rows, "engine.speculation": role.config.engine.speculation is True}
-    )
-    together = replace(role, config=config, hardware=replace(hardware, ranks=hardware.ranks // devices, card=card))
-    return decoding(together, cache, Wake(rows, rows)).seconds
+    engine = role.config.engine
+    speedup = max(1, engine.tensor_parallel * _TENSOR_PARALLEL_EFFICIENCY)
+    card = hardware.card._replace(terabytes=hardware.card.terabytes * speedup, tflops=hardware.card.tflops * speedup)
+    merged = replace(hardware, ranks=hardware.ranks // engine.tensor_parallel, card=card)
+    config = role.config.with_overrides({"algorithm.problems": rows, "engine.speculation": engine.speculation is True})
+    return rollout_time(replace(role, config=config, hardware=merged), cache_bytes, RolloutPhase(rows, rows)).total
 
 
-def own_part_of_a_checkpoint(role: Footprint) -> float:
-    """Bytes. The model's copies take turns with the tensors."""
-    return 3 * role.gradients * role.shards / role.hardware.ranks
+def checkpoint_seconds(roles: Sequence[PlacedRole], training_seconds: float) -> float:
+    """Predict how long a run that trains for `training_seconds` waits for its checkpoints in all.
 
-
-def saving(roles: Sequence[Footprint], training: float) -> float:
-    """Over a run that trains for so long. It waits for each copy to the host, for a write that is still going on
-    when the next is due, and for the last write and the final models."""
+    It waits for each copy to the host, for a write that is still going on when the next one is due, and at the end
+    for the last write and the final models.
+    """
     config = roles[0].config
-    own = sum(map(own_part_of_a_checkpoint, roles))
-    writing = own * roles[0].hardware.ranks / _DISK
+    rank_bytes = sum(MemoryEstimate(role).checkpoint for role in roles)
+    writing = rank_bytes * roles[0].hardware.ranks / _DISK_BANDWIDTH
     if config.checkpoint.every == "auto":  # A save is put off until the one before is written.
-        count = 1 + int(training / max(AUTO_CHECKPOINT_SECONDS, writing))
+        count = 1 + int(training_seconds / max(AUTO_CHECKPOINT_SECONDS, writing))
         stalled = 0.0
     else:
         count = math.ceil(config.run.steps / (config.checkpoint.every or config.run.steps))
-        stalled = (count - 1) * max(0, writing - training / count)
-    models = sum(4 * role.weights for role in roles if role.trained) / _DISK
-    return count * own / PCIE + stalled + writing + models
+        stalled = (count - 1) * max(0, writing - training_seconds / count)
+    final_models = sum(4 * role.weights for role in roles if role.trained_weights) / _DISK_BANDWIDTH
+    return count * rank_bytes / PCIE_BANDWIDTH + stalled + writing + final_models
 
 
-def waking(role: Footprint) -> float:
-    """Each rank reads its shard, at worst from the host, and the shard group gathers the whole."""
+def wake_seconds(role: PlacedRole) -> float:
+    """Predict waking an engine: each rank reads its shard, at worst from the host, and the shards are gathered."""
     size = role.hardware.value_bytes
-    stored = role.weights * (4 if role.trained == role.weights else size)
-    return _WAKE + stored / role.shards / PCIE + _gathering(role, role.weights * size)
+    stored = role.weights * (4 if role.trained_weights == role.weights else size)
+    return _REMAP_SECONDS + stored / role.shard_ranks / PCIE_BANDWIDTH + _all_gather_seconds(role, role.weights * size)
 
 
-def swapping(role: Footprint) -> float:
-    return role.state / PCIE
+def offload_seconds(role: PlacedRole) -> float:
+    """Predict moving a role's weights and optimizer state between the device and the host."""
+    return MemoryEstimate(role).state / PCIE_BANDWIDTH
 
 
-def _network(role: Footprint) -> float:
-    """Bytes a second into one node."""
+def _network_bandwidth(role: PlacedRole) -> float:
+    """Return the bytes per second that one node can receive."""
     return (role.config.memory.network_gbit or ASSUMED_GBIT) * 1e9 / 8
 
 
-def _gathering(role: Footprint, size: float) -> float:
-    """Of this many bytes in all, within a shard group. A reduction takes as long."""
-    link = (
-        role.hardware.card.link
-        if role.shards <= role.hardware.node_ranks
-        else min(role.hardware.card.link, _network(role))
-    )
-    return size * (1 - 1 / role.shards) / link
+def _all_gather_seconds(role: PlacedRole, total_bytes: float) -> float:
+    """Predict an all-gather within a shard group. A reduce-scatter takes as long."""
+    link = role.hardware.card.link
+    if role.shard_ranks > role.hardware.node_ranks:
+        link = min(link, _network_bandwidth(role))
+    return total_bytes * (1 - 1 / role.shard_ranks) / link
 
 
-def micro_batch(role: Footprint, tokens: float, recompute: int, offload: Offload) -> float:
-    """The reference's forward pass, then forward and backward. Communication mostly hides behind them."""
+def micro_batch_seconds(role: PlacedRole, tokens: float, recompute: int, offload: Offload) -> float:
+    """Predict one micro-batch: the reference's forward pass, and then the forward and backward passes of all epochs.
+
+    Most of the communication overlaps with the computation.
+    """
     epochs = role.config.algorithm.epochs
     passes = epochs * (role.settings.passes_to_train + recompute / role.layers)
-    passes += role.has_reference * (
-        1 if role.config.scorer.mirrors_generator else role.config.algorithm.reference_share
-    )
-    keys = role.lengths.prompt + role.lengths.age
-    weights = role.multiplied + role.shape.active_weights * keys * role.shape.pair_cost
-    computing = passes * 2 * weights * tokens / _TRAINING_FLOPS / role.hardware.card.tflops
-    moved = epochs * (3 * role.weights * role.hardware.value_bytes + 4 * role.trained)
-    moving = _gathering(role, moved)
-    if offload == "optimizer":  # the gradient so far comes up too, and the host waits while the root's goes down
-        root = (role.weights - role.shape.layer_weights) * (not role.settings.lora_rank)
-        moving += (moved + epochs * 4 * role.trained) / role.shards / PCIE
-        computing += epochs * 2 * 4 * root / role.shards / PCIE
-    return _ROUND + max(computing, moving) + _EXPOSED * moving
+    if role.has_reference:
+        passes += 1 if role.config.scorer.copies_generator else role.config.algorithm.reference_share
+    info = role.model_info
+    flops_per_token = 2 * (role.matmul_weights + info.active_weights * role.lengths.mean_context * info.pair_cost)
+    computing = passes * flops_per_token * tokens / _TRAINING_FLOPS / role.hardware.card.tflops
+    moved_bytes = epochs * (3 * role.weights * role.hardware.value_bytes + 4 * role.trained_weights)
+    moving = _all_gather_seconds(role, moved_bytes)
+    if offload == "optimizer":
+        # The accumulated gradient also comes up from the host, and the host waits while the root module's goes down.
+        root_weights = 0 if role.settings.lora_rank else role.weights - info.layer_weights
+        moving += (moved_bytes + epochs * 4 * role.trained_weights) / role.shard_ranks / PCIE_BANDWIDTH
+        computing += epochs * 2 * 4 * root_weights / role.shard_ranks / PCIE_BANDWIDTH
+    return _STAGING_SECONDS + max(computing, moving) + _EXPOSED_COMMUNICATION * moving
 
 
-def rounds(role: Footprint, tokens: float, budget: int, recompute: int, offload: Offload = "none") -> float:
-    """The fewest micro-batches that hold a rank's tokens, each with the template."""
+def batch_seconds(role: PlacedRole, tokens: float, budget: int, recompute: int, offload: Offload = "none") -> float:
+    """Predict training on one rank's tokens, in the fewest micro-batches of up to `budget` tokens.
+
+    `tokens` leaves out the prompt template, which each micro-batch holds once.
+    """
     count = math.ceil(tokens / max(budget - role.lengths.template, budget / 2))
-    return count * micro_batch(role, tokens / count + role.lengths.template, recompute, offload)
+    return count * micro_batch_seconds(role, tokens / count + role.lengths.template, recompute, offload)
 
 
-def optimizer_step(role: Footprint, offload: Offload) -> float:
-    """It begins by summing the gradients of the model's copies. Between nodes, a node's ranks share its link."""
+def optimizer_seconds(role: PlacedRole, offload: Offload) -> float:
+    """Predict an optimizer step, which begins by summing the gradients of the model's replicas."""
     hardware = role.hardware
-    copies = math.ceil(hardware.ranks / role.shards)
-    link = _network(role) / hardware.node_ranks if hardware.ranks > hardware.node_ranks else role.hardware.card.link
-    summing = 2 * role.gradients * (1 - 1 / copies) / link
-    return _OPTIMIZER + summing + (offload == "optimizer") * role.trained / role.shards / _HOST_ADAM
+    replicas = math.ceil(hardware.ranks / role.shard_ranks)
+    several_nodes = hardware.ranks > hardware.node_ranks  # A node's ranks then share its link to the network.
+    link = _network_bandwidth(role) / hardware.node_ranks if several_nodes else hardware.card.link
+    all_reduce = 2 * MemoryEstimate(role).gradients * (1 - 1 / replicas) / link
+    host_adam = role.trained_weights / role.shard_ranks / _HOST_ADAM_RATE if offload == "optimizer" else 0
+    return _OPTIMIZER_SECONDS + all_reduce + host_adam
 
 
-def update(role: Footprint, budget: int, recompute: int, offload: Offload, trained: float = 1.0) -> Updating:
+def update_time(role: PlacedRole, budget: int, recompute: int, offload: Offload, trained_share: float) -> UpdateTime:
+    """Predict one step's update, which trains on `trained_share` of the batch's groups."""
     algorithm = role.config.algorithm
     groups, size = (algorithm.problems, algorithm.group_size) if role.hardware.engines else (role.config.sft.batch, 1)
-    group = role.lengths.own + size * role.lengths.response
-    training = rounds(role, trained * groups * group / role.hardware.ranks, budget, recompute, offload)
-    stepping = algorithm.epochs * algorithm.mini_batches * optimizer_step(role, offload)
-    swaps = (offload == "idle_role") * swapping(role) / _steps_in_a_row(role)
-    last_round = rounds(role, min(group, budget), budget, recompute, offload)
-    return Updating(training + stepping + swaps, early=max(0, training - last_round))
+    group_tokens = role.lengths.unshared + size * role.lengths.response
+    rank_tokens = trained_share * groups * group_tokens / role.hardware.ranks
+    training = batch_seconds(role, rank_tokens, budget, recompute, offload)
+    stepping = algorithm.epochs * algorithm.mini_batches * optimizer_seconds(role, offload)
+    offloading = offload_seconds(role) / _consecutive_steps(role) if offload == "idle_role" else 0
+    last_group = batch_seconds(role, min(group_tokens, budget), budget, recompute, offload)
+    return UpdateTime(training + stepping + offloading, overlappable=max(0, training - last_group))
 
 
-def _steps_in_a_row(role: Footprint) -> int:
-    """That a role takes before the other's state comes back. A scorer with no engine computes in every step."""
+def _consecutive_steps(role: PlacedRole) -> int:
+    """Return how many steps a role takes before the other role needs the device again."""
     schedule = role.config.schedule
-    if "verifier" not in role.config.sampled_roles:
+    if "verifier" not in role.config.sampled_roles:  # A reward model computes in every step.
         return 1
-    return schedule.generator_steps if role.role == "generator" else schedule.verifier_steps
+    return schedule.generator_steps if role.name == "generator" else schedule.verifier_steps

@@ -3,17 +3,18 @@
 import socket
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from tango_fast.checkpoint.folder import PROFILE, Row
+from tango_fast.checkpoint.folder import PROFILE, TRACE, Row
 from tango_fast.config.schema import RunConfig
 from tango_fast.errors import first_line, log, warn
 from tango_fast.runtime.distributed import World
 from tango_fast.runtime.progress import note_progress
+from tango_fast.runtime.trace import PhaseTimes, Trace, append_events
 
 
 class _RankMetrics(NamedTuple):
@@ -34,13 +35,13 @@ def measure_step(world: World, run: RunConfig, step: int) -> Iterator[Row]:
         torch.cuda.reset_peak_memory_stats(device)
     retries_before = _allocator_stat(device, "num_alloc_retries")
     with _profiled(world, run, step):
-        waited_before = world.waiting.seconds
+        waited_before = world.wait_timer.seconds
         began = time.perf_counter()
         yield row
         row["seconds"] = time.perf_counter() - began
         row["timestamp"] = round(time.time(), 3)
     # The ranks end a step together, so the slowest is the one that spent the least of it waiting for the others.
-    busy_seconds = row["seconds"] - (world.waiting.seconds - waited_before)
+    busy_seconds = row["seconds"] - (world.wait_timer.seconds - waited_before)
     reserved_bytes = _allocator_stat(device, "reserved_bytes.all.peak")
     retries = _allocator_stat(device, "num_alloc_retries") - retries_before
     ranks = world.gather(_RankMetrics(busy_seconds, world.rank, socket.gethostname(), reserved_bytes, retries))
@@ -71,3 +72,13 @@ def _profiled(world: World, run: RunConfig, step: int) -> Iterator[None]:
     else:
         if world.rank == 0:
             log.info("the profile of step %d is in %s", step, folder)
+
+
+def gather_phase_times(world: World, trace: Trace, folder: Path) -> list[PhaseTimes]:
+    """Return every rank's phase times since the last call, and append their events to the run's timeline."""
+    by_rank = world.gather(trace.take())
+    events = [event for times in by_rank for event in times.events]
+    if events and world.rank == 0:
+        with suppress(OSError):  # The step's log rows, which follow, report a full disk.
+            append_events(folder / TRACE, events)
+    return by_rank

@@ -41,9 +41,9 @@ _ESCAPE_RISE = 0.3  # of the unverifiable solutions. They earn 0, so step reward
 
 
 class Health:
-    def __init__(self, config: Config, earlier_rows: Iterable[Row] = (), draft_cost: float = 0.0) -> None:
-        """`draft_cost` is the acceptance at which drafts are predicted to gain nothing."""
-        self._draft_cost = draft_cost
+    def __init__(self, config: Config, earlier_rows: Iterable[Row] = (), break_even_acceptance: float = 0.0) -> None:
+        """`break_even_acceptance` is the acceptance at which drafts are predicted to gain nothing."""
+        self._break_even_acceptance = break_even_acceptance
         self._config = config
         self._rows = deque(earlier_rows, maxlen=_CHANCE_STEPS * 4)
         self._gaming = GamingWatch(self._rows)
@@ -120,11 +120,11 @@ class Health:
 
     def _drafts(self, row: Row) -> Iterator[tuple[str, str]]:
         acceptance = row.get("draft_acceptance")
-        if acceptance is not None and acceptance < self._draft_cost:
+        if acceptance is not None and acceptance < self._break_even_acceptance:
             yield (
                 "drafts",
                 f"{acceptance:.1%} of drafted tokens are accepted, and drafts are predicted to pay only above "
-                f"{self._draft_cost:.1%}: set engine.speculation=false",
+                f"{self._break_even_acceptance:.1%}: set engine.speculation=false",
             )
 
     def _at_chance(self, _: Row) -> Iterator[tuple[str, str]]:

@@ -10,12 +10,11 @@ import torch
 
 from tango_fast.algorithm.advantages import token_advantages
 from tango_fast.checkpoint.folder import Row
-from tango_fast.config.schema import ROLES, Role
-from tango_fast.evaluation.step_truth import Tally, step_scores
+from tango_fast.config.schema import ROLES, Config, Role
+from tango_fast.evaluation.step_truth import StepConfusion, step_scores
 from tango_fast.model.info import ModelInfo
 from tango_fast.records import Attempt, EngineWork, Group, Response, StepLabels, StepResult
 from tango_fast.runtime.trace import PhaseTimes
-from tango_fast.text.parsing import Stepped
 from tango_fast.trainer.micro_batches import forward_flops
 
 Labelled = Mapping[Attempt, StepLabels | None]  # None where the user's function failed
@@ -58,7 +57,7 @@ def learning_metrics(result: StepResult) -> Row:
     plan = result.plan
     attempts = [attempt for episode in episodes for attempt in episode.attempts]
     checks = [(attempt, sample) for attempt in attempts for sample in attempt.verifications]
-    read = [(attempt.grade, sample.verdict) for attempt, sample in checks if not sample.verdict.failed]
+    read = [(attempt.grade, verdict) for attempt in attempts for verdict in attempt.verdicts if not verdict.failed]
     finals = [(grade.correct, verdict.final) for grade, verdict in read if grade.known]
     rewards = [float(r.reward) for group in result.groups for r in group.responses if not r.failed]
     parts = [attempt.grade.parts for attempt in attempts]
@@ -66,7 +65,7 @@ def learning_metrics(result: StepResult) -> Row:
         "step": plan.step,
         "role": plan.role,
         **asdict(result.stats),
-        **result.scorer_figures,
+        **result.scorer_metrics,
         "reward": _mean(rewards),
         "reward_std": pstdev(rewards) if rewards else None,
         **{
@@ -91,12 +90,12 @@ def learning_metrics(result: StepResult) -> Row:
         "verification_format": _mean(verdict.format_score for _, verdict in read),
         "verification_truncated": _mean(sample.completion.truncated for _, sample in checks),
         "verification_usable": _mean(verdict.judgements is not None for _, verdict in read),
-        "too_long_to_verify": sum(a.verifier_prompt is not None and not a.verifications for a in attempts),
+        "too_long_to_verify": sum(a.was_sent_to_verifier and not a.verdicts for a in attempts),
         "no_answer": sum(attempt.grade.status == "no_answer" for attempt in attempts),
         "grader_timeouts": sum(attempt.grade.status == "timeout" for attempt in attempts),
         "grader_errors": sum(attempt.grade.status == "error" for attempt in attempts),
         "ambiguous_scores": sum(attempt.grade.is_ambiguous for attempt in attempts),
-        "step_style_errors": sum(getattr(attempt.solution.text, "failed", False) for attempt in attempts),
+        "step_style_errors": sum(attempt.solution.parsed.failed for attempt in attempts),
         "verdict_errors": sum(sample.verdict.failed for _, sample in checks),
     }
 
@@ -110,7 +109,7 @@ def source_metrics(result: StepResult) -> Row:
 
 def _step_reward_figures(attempts: Sequence[Attempt]) -> Row:
     """Of the solutions that were to be verified. One with no steps never is, and counts with those."""
-    asked = {each for each in attempts if each.verifier_prompt is not None or each.grade.step_rewards}
+    asked = {each for each in attempts if each.was_sent_to_verifier or each.grade.step_rewards}
     judged = [each.step_rewards() for each in attempts if asked and (each in asked or not each.solution.step_ends)]
     return {
         "step_reward": _mean(fmean(fmean(each or [0]) for each in row) for row in judged),
@@ -120,10 +119,10 @@ def _step_reward_figures(attempts: Sequence[Attempt]) -> Row:
 
 def step_label_metrics(labelled: Labelled) -> Row:
     tallies = [
-        Tally.of(labels, sample.verdict.judgements)
+        StepConfusion.of(labels, verdict.judgements)
         for attempt, labels in labelled.items()
-        for sample in attempt.verifications
-        if labels and not sample.verdict.failed
+        for verdict in attempt.verdicts
+        if labels and not verdict.failed
     ]
     return {**step_scores(tallies), "step_label_errors": sum(labels is None for labels in labelled.values())}
 
@@ -136,7 +135,7 @@ def speed_metrics(
     tokens = sum(len(response) for groups in sampled.values() for group in groups for response in group.responses)
     sampling = sum(forward_flops(sampled[role], shape) for role, shape in shapes.items())
     work = sum(result.work.values(), EngineWork())
-    scoring = result.scorer_figures.get("reward_model_flops") or 0.0
+    scoring = result.scorer_metrics.get("reward_model_flops") or 0.0
     return {
         "seconds": seconds,
         **{f"seconds_{name}": fmean(rank.seconds.get(key, 0.0) for rank in spent) for name, key in _SPANS.items()},
@@ -156,30 +155,34 @@ def _sampled(result: StepResult) -> dict[Role, list[Group]]:
         solutions = tuple(Response(attempt.solution.completion) for attempt in episode.attempts)
         groups["generator"].append(Group(episode.index, episode.prompt, solutions))
         for attempt in episode.attempts:
-            if attempt.verifier_prompt is not None and len(attempt.verifier_prompt) and attempt.verifications:
+            if attempt.verifier_prompt is not None and attempt.verifications:
                 verifications = tuple(Response(sample.completion) for sample in attempt.verifications)
                 groups["verifier"].append(Group(episode.index, attempt.verifier_prompt, verifications))
     return groups
 
 
-def sample_rows(result: StepResult, count: int, labelled: Labelled | None = None) -> Iterator[Row]:
+def sample_rows(result: StepResult, config: Config, labelled: Labelled | None = None) -> Iterator[Row]:
     """A row for each response of `count` groups, and of as many more in which verifier and grader disagree."""
     episodes = {episode.index: episode for episode in result.episodes}
     plan = result.plan
+    count = config.log.samples
 
     def disagree(group: Group) -> bool:
         attempts = episodes[group.index].attempts
         labelled = (attempt for attempt in attempts if attempt.grade.known)
-        return any(each.verdict.final == (not a.grade.correct) for a in labelled for each in a.verifications)
+        return any(verdict.final == (not a.grade.correct) for a in labelled for verdict in a.verdicts)
 
     for group in (*result.groups[:count], *islice(filter(disagree, result.groups[count:]), count)):
         episode = episodes[group.index]
         lengths = list(map(len, group.responses))
-        advantages = token_advantages(group.responses, result.credit, plan.alpha, torch.device("cpu"), "torch")
+        advantages = token_advantages(
+            group.responses, result.advantage_params, plan.alpha, torch.device("cpu"), "torch"
+        )
         for member, (response, advantage) in enumerate(zip(group.responses, advantages.split(lengths), strict=True)):
             attempt = episode.attempts[member if plan.role == "generator" else 0]
-            check = next(iter(attempt.verifications[0 if plan.role == "generator" else member :]), None)
-            text = attempt.solution.text
+            number = 0 if plan.role == "generator" else member
+            verdict = attempt.verdicts[number] if attempt.verdicts else None
+            scores = " ".join(f"{score:.3f}" for score in attempt.step_scores or ())
             yield {
                 "step": plan.step,
                 "role": plan.role,
@@ -187,14 +190,14 @@ def sample_rows(result: StepResult, count: int, labelled: Labelled | None = None
                 "source": episode.problem.source,
                 "question": episode.problem.question,
                 "answer": episode.problem.answer,
-                "solution": text,
+                "solution": attempt.solution.text,
                 "correct": attempt.grade.correct if attempt.grade.known else None,
                 "reward": float(response.reward),
                 "advantage": advantage.mean().item(),
-                "verification": check and check.text,
-                "judgements": check and check.verdict.judgements,
-                "final": check and check.verdict.final,
-                **({"steps": [step.body for step in text.steps]} if isinstance(text, Stepped) else {}),
+                "verification": attempt.verifications[number].text if attempt.verifications else scores or None,
+                "judgements": verdict and verdict.judgements,
+                "final": verdict and verdict.final,
+                **({"steps": [step.body for step in attempt.solution.parsed.steps]} if config.hooks.step_style else {}),
                 **({"step_rewards": attempt.grade.step_rewards} if attempt.grade.step_rewards else {}),
                 **({"step_labels": labelled.get(attempt)} if labelled else {}),
             }

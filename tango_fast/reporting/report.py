@@ -19,7 +19,7 @@ from tango_fast.errors import InputError
 from tango_fast.reporting.charts import AXES, COLOURS, VERIFIER_ACCURACY, History, learning_charts, time_chart
 from tango_fast.reporting.metrics import CONFUSION
 from tango_fast.runtime.files import write_text
-from tango_fast.text.parsing import blocks, solution_steps
+from tango_fast.text.parsing import blocks, parse_solution
 
 _SHOWN = 600  # samples in a page, which is then a few megabytes
 _WINDOW = 10  # steps in a confusion table
@@ -90,7 +90,7 @@ def _about(name: str, run: History, colour: str, shown: int) -> dict[str, object
         "steps": config.run.steps,
         "minutes": run.total("seconds", 1, done) / 60,
         "paths": run.record.paths,
-        "trades": config.trades,
+        "trades": config.approximations,
         "warnings": list(read_log(run.folder / WARNINGS)),
         "changes": run.record.changes,
         "time": time_chart(run),
@@ -102,7 +102,7 @@ def _about(name: str, run: History, colour: str, shown: int) -> dict[str, object
 
 def _sample(row: Row, style: StepStyle) -> Row:
     """Each step beside the verifier's reasoning on it. Reasoning that does not match the steps is shown whole."""
-    steps = row.get("steps", [step.body for step in solution_steps(row["solution"], style)])
+    steps = row.get("steps", [step.body for step in parse_solution(row["solution"], style).steps])
     judgements = row["judgements"] or []
     checks = next(blocks(row["verification"] or "", "step_verification"), None)
     reasons = [step.body for step in blocks(checks.body, "step")] if checks and judgements else []

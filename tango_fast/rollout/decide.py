@@ -1,8 +1,10 @@
-"""What the ranks do next, as a pure function of their pooled reports. manager.py does it.
+"""Decides what the ranks do next, as a pure function of their reports. manager.py carries the decision out.
 
-Ranks move in rounds, and each round begins with every rank's report. So all decide alike, and one with nothing of its
-own still trains on the others' groups. Under a split the halves then do different things, each with collectives of
-its own shard groups only.
+The ranks move in rounds, and each round begins by gathering every rank's report. So all ranks decide alike, and one
+that has no groups of its own still trains on the others'. Under `schedule.split` the two halves then do different
+things, each with collectives of its own shard groups only.
+
+An engine is "busy" while any rank has requests for it, or may yet make some. It cannot sleep until then.
 """
 
 from collections.abc import Mapping, Sequence
@@ -14,140 +16,146 @@ from tango_fast.plan import Plan
 from tango_fast.records import FinishedEpisodes
 from tango_fast.rollout.requests import RemoteRequest
 
-# A rank with nothing new keeps the others waiting for this long, more in each round of a step.
-_POLL_GROWTH = 0.0005
-POLL_LIMIT = 0.1
+# A rank with nothing new waits for its engines before the next round, for this much longer in each round of a step.
+_POLL_GROWTH_SECONDS = 0.0005
+MAX_POLL_SECONDS = 0.1
 # Once only grades are missing, a micro-batch waits this many rounds for them, since stragglers would cost another.
 _ROUNDS_FOR_GRADES = 5
 
-Accuracies = Mapping[int, float]  # of candidates for a batch, by their number
+Accuracies = Mapping[int, float]  # The accuracy of each candidate problem for a filtered batch, by its number.
 
 
 class Report(NamedTuple):
-    arrived: FinishedEpisodes  # of the current step, since the last report
-    busy: Mapping[int, set[Role]]  # by step, the engines that have its requests or may yet get some
-    accuracies: Mapping[int, Accuracies | None]  # by step, once the rank has graded a round of candidates
-    at_rest: bool  # in serial mode: no request is decoding, and no candidate is being graded
-    awake: Mapping[Role, int]  # the version of the weights that each engine holds
-    training: bool  # whether the update has its room on the device
-    letters: Sequence[RemoteRequest] = ()
+    """What one rank tells the others at the start of a round."""
+
+    finished: FinishedEpisodes  # These episodes of the current step have finished since the last report.
+    busy: Mapping[int, set[Role]]  # For each step, these engines have its requests or may yet get some.
+    accuracies: Mapping[int, Accuracies | None]  # A step has these once the rank has graded its candidates.
+    is_idle: bool  # In serial mode, no request is decoding and no candidate is being graded.
+    awake: Mapping[Role, int]  # Each engine that is awake holds this version of its weights.
+    training: bool  # The update has its memory on the device.
+    remote_requests: Sequence[RemoteRequest] = ()
 
 
 class Progress(NamedTuple):
-    """All that is remembered from one round of a step to the next."""
+    """All the state that is carried from one round of a step to the next."""
 
     step: int
-    missing: int  # episodes
-    last_started: Mapping[Role, int]  # the last step that each engine has begun
-    update_offset: int = 0  # as `plan_step` takes it
+    missing_episodes: int
+    last_started: Mapping[Role, int]  # Each engine has been given the requests of the steps up to this one.
+    update_offset: int = 0  # See `plan_step`.
     rounds: int = 0
-    idle_rounds: int = 0  # in a row, with no engine busy
+    idle_rounds: int = 0  # No engine has been busy for this many rounds in a row.
 
 
-class Filter(NamedTuple):
-    """For these steps, keep enough candidates, or sample more."""
-
-    accuracies: Mapping[int, Accuracies]
-
-
-class Start(NamedTuple):
-    """Wake the role's engine with this version of its weights, beside the busy ones, and give it these steps."""
+class EngineStart(NamedTuple):
+    """An order to wake a role's engine with this version of its weights, and to give it these steps' requests."""
 
     role: Role
     version: int
     steps: Sequence[int]
+    busy: frozenset[Role]  # These engines must stay awake meanwhile.
+
+
+class Decision(NamedTuple):
+    """What happens in one round."""
+
+    to_filter: Mapping[int, Accuracies]  # For these steps, keep enough candidates or sample more.
+    starts: Sequence[EngineStart]
+    finished: FinishedEpisodes  # These are every rank's newly finished episodes.
     busy: frozenset[Role]
+    free_ranks: range = range(0)  # These ranks may run a micro-batch in this round.
+    wait_seconds: float = 0.0  # If no micro-batch runs, a rank waits at most this long for more episodes.
+    is_last: bool = False  # Every episode has finished, and every device is free for the rest of the update.
 
 
-class Score(NamedTuple):
-    arrived: FinishedEpisodes
+def decide(config: Config, plan: Plan, progress: Progress, reports: Sequence[Report]) -> tuple[Progress, Decision]:
+    """Return the progress after this round, and what every rank is to do in it."""
+    finished = FinishedEpisodes.merge([report.finished for report in reports])
+    starts, progress = _engines_to_start(config, plan, progress, reports)
+    busy = busy_engines(reports) | {start.role for start in starts}
+    progress = progress._replace(
+        missing_episodes=progress.missing_episodes - len(finished.episodes),
+        rounds=progress.rounds + 1,
+        idle_rounds=0 if busy else progress.idle_rounds + 1,
+    )
+    decision = Decision(batches_to_filter(config, reports), starts, finished, busy)
 
-
-class TrainOrWait(NamedTuple):
-    """A micro-batch on these ranks if enough groups are ready; otherwise a wait for news."""
-
-    ranks: range
-    busy: frozenset[Role]
-    seconds: float
-
-
-class Finish(NamedTuple):
-    """Every episode has arrived, and every device is free for the rest of the update."""
-
-    busy: frozenset[Role]
-
-
-Action = Filter | Start | Score | TrainOrWait | Finish
-
-
-def decide(config: Config, plan: Plan, progress: Progress, reports: Sequence[Report]) -> tuple[Progress, list[Action]]:
-    step = progress.step
-    arrived = FinishedEpisodes.pooled([report.arrived for report in reports])
-    busy = busy_engines(reports)
-    last_started = dict(progress.last_started)
-    due = step + 1 if config.schedule.async_staleness else step  # engines must have begun up to this
-
-    def unstarted(role: Role, last: int) -> list[int]:
-        """The steps up to `last` that need the role's engine, and that it could begin."""
-        last = min(last, last_started["generator"] if role == "verifier" else config.run.steps)
-        steps = range(max(step, last_started[role] + 1), last + 1)
-        plans = (plan_step(config, number, update_offset=progress.update_offset) for number in steps)
-        return [planned.step for planned in plans if role == "generator" or planned.verifications]
-
-    starts = []
-    for role in last_started:
-        version = version_at(config, role, step)
-        waiting = unstarted(role, due)
-        if waiting and _can_wake(plan, reports[0], role, version, busy):
-            served = unstarted(role, steps_served(config, role, version, waiting[0])[-1])
-            starts.append(Start(role, version, served, busy))
-            last_started[role] = served[-1]
-            busy |= {role}
-
-    idle_rounds = 0 if busy else progress.idle_rounds + 1
-    missing = progress.missing - len(arrived.episodes)
-    progress = Progress(step, missing, last_started, progress.update_offset, progress.rounds + 1, idle_rounds)
-    actions: list[Action] = [*filters(config, reports), *starts, Score(arrived)]
     free_ranks = _free_ranks(plan, busy)
-    sampling = progress.missing or busy_engines(reports, block_of(config, step))
-    if not sampling and len(free_ranks) == plan.ranks and not any(unstarted(role, due) for role in last_started):
-        return progress, [*actions, Finish(busy)]
-    awaits_grades = 0 < idle_rounds <= _ROUNDS_FOR_GRADES
+    is_sampling = progress.missing_episodes or busy_engines(reports, block_of(config, progress.step))
+    has_unstarted = any(_due_steps(config, progress, role) for role in progress.last_started)
+    if not is_sampling and not has_unstarted and len(free_ranks) == plan.ranks:
+        return progress, decision._replace(is_last=True)
+    awaits_grades = 0 < progress.idle_rounds <= _ROUNDS_FOR_GRADES
     if awaits_grades or config.schedule.mode == "serial":
         free_ranks = range(0)
-    seconds = POLL_LIMIT if awaits_grades else min(POLL_LIMIT, progress.rounds * _POLL_GROWTH)
-    return progress, [*actions, TrainOrWait(free_ranks, busy, 0.0 if starts else seconds)]
+    seconds = MAX_POLL_SECONDS if awaits_grades else min(MAX_POLL_SECONDS, progress.rounds * _POLL_GROWTH_SECONDS)
+    return progress, decision._replace(free_ranks=free_ranks, wait_seconds=0.0 if starts else seconds)
 
 
-def filters(config: Config, reports: Sequence[Report]) -> list[Filter]:
-    """In serial mode a wake's steps ask for more candidates together, whichever was graded first."""
-    if config.schedule.mode == "serial" and not all(report.at_rest for report in reports):
-        return []
-    pooled = {}
+def _engines_to_start(
+    config: Config, plan: Plan, progress: Progress, reports: Sequence[Report]
+) -> tuple[list[EngineStart], Progress]:
+    """Return the engines that have requests waiting and room to wake, and the progress once they have started."""
+    busy = busy_engines(reports)
+    starts = []
+    for role in progress.last_started:
+        version = version_at(config, role, progress.step)
+        due = _due_steps(config, progress, role)
+        if due and _can_wake(plan, reports[0], role, version, busy):
+            steps = _unstarted_steps(config, progress, role, steps_served(config, role, version, due[0])[-1])
+            starts.append(EngineStart(role, version, steps, busy))
+            progress = progress._replace(last_started={**progress.last_started, role: steps[-1]})
+            busy |= {role}
+    return starts, progress
+
+
+def _due_steps(config: Config, progress: Progress, role: Role) -> list[int]:
+    """Return the steps that the role's engine must start before this one ends. Async mode includes the next step."""
+    return _unstarted_steps(config, progress, role, progress.step + bool(config.schedule.async_staleness))
+
+
+def _unstarted_steps(config: Config, progress: Progress, role: Role, last: int) -> list[int]:
+    """Return the steps up to `last` that need the role's engine, and that it could start now."""
+    last = min(last, progress.last_started["generator"] if role == "verifier" else config.run.steps)
+    steps = range(max(progress.step, progress.last_started[role] + 1), last + 1)
+    plans = (plan_step(config, step, update_offset=progress.update_offset) for step in steps)
+    return [plan.step for plan in plans if role == "generator" or plan.verifications]
+
+
+def batches_to_filter(config: Config, reports: Sequence[Report]) -> dict[int, Accuracies]:
+    """Return the candidates' accuracies for each step whose candidates every rank has graded.
+
+    In serial mode the steps of one rollout phase ask for more candidates together, whichever was graded first.
+    """
+    if config.schedule.mode == "serial" and not all(report.is_idle for report in reports):
+        return {}
+    merged: dict[int, Accuracies] = {}
     for step in reports[0].accuracies:
-        graded = [report.accuracies[step] for report in reports]
-        if None not in graded:
-            pooled[step] = {number: value for rank in graded if rank for number, value in rank.items()}
-    return [Filter(pooled)] if pooled else []
+        by_rank = [report.accuracies[step] for report in reports]
+        if None not in by_rank:
+            merged[step] = {number: value for of_rank in by_rank if of_rank for number, value in of_rank.items()}
+    return merged
 
 
 def busy_engines(reports: Sequence[Report], steps: range | None = None) -> frozenset[Role]:
-    """Those that have requests on any rank, of these steps or of any."""
-    by_step = [each for report in reports for each in report.busy.items()]
+    """Return the engines that are busy on any rank with these steps, or by default with any step."""
+    by_step = [item for report in reports for item in report.busy.items()]
     return frozenset(role for step, roles in by_step if steps is None or step in steps for role in roles)
 
 
-def _can_wake(plan: Plan, device: Report, role: Role, version: int, busy: frozenset[Role]) -> bool:
-    if plan.split:  # its step begins with every device idle, and each engine has its devices to itself
+def _can_wake(plan: Plan, report: Report, role: Role, version: int, busy: frozenset[Role]) -> bool:
+    """Return whether the role's engine can take new requests for this version of its weights now."""
+    if plan.split:  # A step then begins with every device idle, and each engine has its devices to itself.
         return True
-    if role in busy:  # it takes new weights only when it has finished
-        return device.awake.get(role) == version
-    return bool(plan.phases_with([role, *busy], device.training))
+    if role in busy:  # An engine takes new weights only when it has finished.
+        return report.awake.get(role) == version
+    return bool(plan.phases_with([role, *busy], report.training))
 
 
 def _free_ranks(plan: Plan, busy: frozenset[Role]) -> range:
-    """Those whose devices have room for a micro-batch."""
+    """Return the ranks whose devices have room for a micro-batch beside the busy engines."""
     if not plan.split:
         return range(plan.ranks if plan.phases_with(busy, training=True) else 0)
-    middle = plan.samplers("verifier").start
+    middle = plan.sampling_ranks("verifier").start
     return range(middle if "generator" in busy else 0, middle if "verifier" in busy else plan.ranks)

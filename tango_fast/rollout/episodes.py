@@ -1,21 +1,21 @@
 """One rank's share of a step's sampling: problem → solutions → grades and verifications.
 
-Each solution goes its own way as soon as it is finished: read `_attempt`. All of a Rollout lives on the event loop,
-and requests.py takes its requests to the engines.
+Each solution goes on to be graded and verified as soon as it is finished, which `Rollout._make_attempt` shows. All of a
+Rollout runs on the event loop, and requests.py takes its requests to the engines.
 """
 
 import asyncio
 import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from itertools import count
 from statistics import fmean
 from typing import NamedTuple
 
 from tango_fast.algorithm import group_filter
-from tango_fast.algorithm.schedule import derive_seed, seeded_chance
+from tango_fast.algorithm.schedule import is_verified, request_seed
 from tango_fast.config.schema import Config, Role, RoleConfig
 from tango_fast.engines.client import Engine
 from tango_fast.grading.graders import Graders
@@ -26,6 +26,7 @@ from tango_fast.records import (
     Episode,
     FinishedEpisodes,
     Grade,
+    ParsedSolution,
     Problem,
     Request,
     Solution,
@@ -34,42 +35,39 @@ from tango_fast.records import (
     Verification,
 )
 from tango_fast.rollout.event_loop import EventLoop
-from tango_fast.rollout.requests import RequestTable, key_of
-from tango_fast.text.parsing import VERIFICATION_END, step_texts
+from tango_fast.rollout.requests import RequestTable, request_key
+from tango_fast.text.parsing import VERIFICATION_END
 from tango_fast.text.prompts import Prompter
 
 
 @dataclass(frozen=True)
 class Sampler:
-    """How one role is asked and sampled."""
+    """One role's sampling settings, prompter and engine."""
 
     settings: RoleConfig
     prompter: Prompter
-    engine: Engine | None  # Under `schedule.split` a rank may have only the other role's.
+    engine: Engine | None  # Under `schedule.split` a rank may have only the other role's engine.
 
     def request(self, prompt: Tokens, seed: int, step: int, stop: str) -> Request:
+        """Return a request with this role's sampling settings. Earlier steps have priority."""
         role = self.settings
         return Request(prompt, seed, role.max_response_tokens, role.temperature, role.top_p, stop, priority=step)
 
 
 @dataclass(frozen=True)
 class RolloutWorkers:
+    """What all of a rank's rollouts share."""
+
     samplers: dict[Role, Sampler]
     graders: Graders
     loop: EventLoop
-    stored: Mapping[int, Completion]  # what a checkpoint had sampled ahead, by request
+    # Given a step and 0, this returns the step's problems. 1, 2, … give the further batches that filtering may need.
+    batch_at: Callable[[int, int], Sequence[Problem]]
+    stored: Mapping[int, Completion] = field(default_factory=dict)  # A checkpoint had sampled these ahead.
 
     @property
     def engines(self) -> dict[Role, Engine]:
         return {role: sampler.engine for role, sampler in self.samplers.items() if sampler.engine}
-
-
-Batches = Callable[[int, int], Sequence[Problem]]  # a step's problems; after 0, those of each further batch
-
-
-class _Solved(NamedTuple):
-    solution: Solution
-    grade: Future[Grade]
 
 
 class _Candidate(NamedTuple):
@@ -77,68 +75,66 @@ class _Candidate(NamedTuple):
 
     problem: Problem
     prompt: Tokens
-    solving: list[asyncio.Task[_Solved]]
+    solving: list[asyncio.Task[tuple[Solution, Future[Grade]]]]
 
-    def graded(self) -> tuple[Attempt, ...]:
-        solved = [task.result() for task in self.solving]
-        return tuple(Attempt(each.solution, each.grade.result(), None, ()) for each in solved)
+    def graded_attempts(self) -> tuple[Attempt, ...]:
+        results = (task.result() for task in self.solving)
+        return tuple(Attempt(solution, grade.result()) for solution, grade in results)
 
 
 class Rollout:
-    """Of the problems that this rank owns. A rank that only verifies has none."""
+    """Samples the episodes of one step, for the problems that this rank owns. A rank that only verifies owns none."""
 
     def __init__(
-        self,
-        config: Config,
-        plan: StepPlan,
-        batch_at: Batches,
-        placement: Plan,
-        rank: int,
-        workers: RolloutWorkers,
-        requests: RequestTable,
+        self, config: Config, step_plan: StepPlan, placement: Plan, workers: RolloutWorkers, requests: RequestTable
     ) -> None:
+        self.unfinished = 0  # This counts episodes, or while filtering, the candidates that are not yet graded.
         self._config = config
-        self._plan = plan
-        self._rank = rank
-        self._placement = placement
+        self._step_plan = step_plan
+        self._step = step_plan.step
+        self._rank_for = placement.rank_for
+        self._is_split = placement.split
         self._workers = workers
         self._requests = requests
-        self._batch = cache(partial(batch_at, plan.step))
-        self._unsampled = dict.fromkeys(workers.samplers, 0)  # attempts that may still need the role
+        self._batch = cache(partial(workers.batch_at, self._step))
+        self._unsampled = dict.fromkeys(workers.samplers, 0)  # This many attempts may still need each role's engine.
         self._labels: dict[int, Future[Grade]] = {}
         self._finished: list[Episode] = []
         self._dropped: list[Episode] = []
         self._candidates: dict[int, _Candidate] = {}
-        self._filtering = plan.role == "generator" and config.algorithm.filters_groups
-        self.unfinished = 0  # episodes, or while filtering candidates
-        self._solve_all(range(config.algorithm.problems))
-        if not self._filtering:
+        self._is_filtering = step_plan.role == "generator" and config.algorithm.filters_groups
+
+    def start(self) -> None:
+        """Request the solutions of the step's problems. Grading and verifying follow as each solution finishes."""
+        self._request_solutions(range(self._config.algorithm.problems))
+        if not self._is_filtering:
             for index in self._candidates:
-                self._keep(index, index)
+                self._keep_candidate(index, index)
 
-    def busy(self) -> set[Role]:
-        """The released roles whose engines have, or may yet get, requests of this step."""
-        needed = {role for role, left in self._unsampled.items() if left or self._filtering}
-        return {role for role in needed if self._requests.is_released(role, self._plan.step)}
+    def busy_roles(self) -> set[Role]:
+        """Return the roles whose engines have started this step, and have or may yet get its requests."""
+        needed = {role for role, attempts in self._unsampled.items() if attempts or self._is_filtering}
+        return {role for role in needed if self._requests.is_released(role, self._step)}
 
-    def take(self) -> FinishedEpisodes:
+    def take_finished(self) -> FinishedEpisodes:
+        """Return the episodes that have finished since the last call."""
         labels = None
         if not self._unsampled["generator"] and all(grade.done() for grade in self._labels.values()):
             labels = {index: grade.result().correct for index, grade in self._labels.items() if grade.result().known}
-        arrived = FinishedEpisodes(self._finished, labels, self._dropped)
+        finished = FinishedEpisodes(self._finished, labels, self._dropped)
         self._finished = []
         self._dropped = []
-        return arrived
+        return finished
 
     def is_grading_candidates(self) -> bool:
-        return self._filtering and bool(self.unfinished) and self._requests.is_released("generator", self._plan.step)
+        return self._is_filtering and bool(self.unfinished) and self._requests.is_released("generator", self._step)
 
     def accuracies(self) -> dict[int, float] | None:
         """Return the accuracy of each of this rank's candidates, once all are graded and the batch is being filled.
 
         A failed call is no label. A group that has no label gets NaN, which no range keeps.
         """
-        if not self._filtering or self.unfinished:
+        if not self._is_filtering or self.unfinished:
             return None
         return {
             episode.index: fmean([a.grade.correct for a in episode.attempts if a.grade.known] or [math.nan])
@@ -146,131 +142,134 @@ class Rollout:
         }
 
     def graded_candidates(self) -> list[Episode]:
-        candidates = self._candidates.items()
-        return [Episode(number, own.problem, own.prompt, own.graded()) for number, own in candidates]
+        """Return this rank's candidates as episodes with grades but no verifications, indexed by their numbers."""
+        return [
+            Episode(number, candidate.problem, candidate.prompt, candidate.graded_attempts())
+            for number, candidate in self._candidates.items()
+        ]
 
-    def filter(self, accuracies: Mapping[int, float]) -> None:
-        """Given every rank's, sample more candidates, or go on with those that are kept. Only they are verified."""
-        more = group_filter.next_candidates(self._config.algorithm, accuracies, self._plan.step)
+    def filter_candidates(self, accuracies: Mapping[int, float]) -> None:
+        """Given every rank's accuracies, sample more candidates, or go on to verify those that fill the batch."""
+        algorithm = self._config.algorithm
+        more = group_filter.next_candidates(algorithm, accuracies, self._step)
         if more:
-            self._solve_all(more)
+            self._request_solutions(more)
             return
-        places = {number: index for index, number in enumerate(group_filter.kept(self._config.algorithm, accuracies))}
+        indices = {number: index for index, number in enumerate(group_filter.kept_candidates(algorithm, accuracies))}
         for episode in self.graded_candidates():
-            if episode.index in places:
-                self._keep(episode.index, places[episode.index])
+            if episode.index in indices:
+                self._keep_candidate(episode.index, indices[episode.index])
             else:
                 self._dropped.append(episode)
-        self._filtering = False
+        self._is_filtering = False
 
-    def _solve_all(self, numbers: range) -> None:
+    def _request_solutions(self, numbers: range) -> None:
+        """Start solving and grading those of these candidate problems that this rank owns."""
+        sampler = self._workers.samplers["generator"]
         loop = self._workers.loop
         for number in numbers:
-            if self._placement.rank_for("generator", number) != self._rank:
+            if self._rank_for("generator", number) != self._requests.rank:
                 continue
-            refill, place = divmod(number, self._config.algorithm.problems)
-            problem = self._batch(refill)[place]
-            prompt = self._prompter("generator").ask_to_solve(problem.question)
-            seeds = [self._seed(number, member) for member in range(self._plan.solutions)]
-            samples = [
-                self._sample("generator", self._rank, self._request("generator", prompt, seed)) for seed in seeds
-            ]
-            solving = [loop.spawn(self._solve(problem, sampling)) for sampling in samples]
+            refill, position = divmod(number, self._config.algorithm.problems)
+            problem = self._batch(refill)[position]
+            prompt = sampler.prompter.build_solve_prompt(problem.question)
+            solving = []
+            for member in range(self._step_plan.solutions):
+                request = sampler.request(
+                    prompt, request_seed(self._config, self._step, number, member), self._step, ""
+                )
+                sampling = self._sample("generator", self._requests.rank, request)
+                solving.append(loop.spawn(self._parse_and_grade(problem, sampling)))
             self._candidates[number] = _Candidate(problem, prompt, solving)
-            if self._filtering:
+            if self._is_filtering:
                 self.unfinished += 1
                 loop.spawn(self._await_grades(self._candidates[number]))
 
-    async def _solve(self, problem: Problem, sampling: Awaitable[Completion]) -> _Solved:
-        prompter = self._prompter("generator")
+    async def _parse_and_grade(
+        self, problem: Problem, sampling: Awaitable[Completion]
+    ) -> tuple[Solution, Future[Grade]]:
+        """Wait for a sample, split it into steps, and send it to the graders without waiting for its grade."""
+        prompter = self._workers.samplers["generator"].prompter
         completion = await sampling
-        cut = None
-        if "generator.step_style" in self._config.functions:
-            cut = await asyncio.wrap_future(self._workers.graders.cut(prompter.read(completion)))
-        solution = prompter.read_solution(completion, cut)
-        grade = self._workers.graders.submit(problem, solution.text)
-        return _Solved(solution, grade)
+        parsed = await _result_of(self._workers.graders.parse(prompter.read(completion)))
+        return prompter.read_solution(completion, parsed), self._workers.graders.grade(problem, parsed)
 
     async def _await_grades(self, candidate: _Candidate) -> None:
         for task in candidate.solving:
-            solved = await task
-            await asyncio.wrap_future(solved.grade)
+            _, grade = await task
+            await asyncio.wrap_future(grade)
         self.unfinished -= 1
         self._workers.loop.notify()
 
-    def _keep(self, number: int, index: int) -> None:
+    def _keep_candidate(self, number: int, index: int) -> None:
+        """Make a candidate the episode at `index` of the batch."""
         self.unfinished += 1
         for role in self._unsampled:
-            self._unsampled[role] += self._plan.solutions
-        self._workers.loop.spawn(self._episode(index, self._candidates[number]))
+            self._unsampled[role] += self._step_plan.solutions
+        self._workers.loop.spawn(self._make_episode(index, self._candidates[number]))
 
-    async def _episode(self, index: int, candidate: _Candidate) -> None:
-        attempts = await asyncio.gather(*(self._attempt(index, n, candidate) for n in range(self._plan.solutions)))
+    async def _make_episode(self, index: int, candidate: _Candidate) -> None:
+        members = range(self._step_plan.solutions)
+        attempts = await asyncio.gather(*(self._make_attempt(index, member, candidate) for member in members))
         self._finished.append(Episode(index, candidate.problem, candidate.prompt, tuple(attempts)))
         self.unfinished -= 1
         self._workers.loop.notify()
 
-    async def _attempt(self, index: int, member: int, candidate: _Candidate) -> Attempt:
+    async def _make_attempt(self, index: int, member: int, candidate: _Candidate) -> Attempt:
+        """Wait for one solution of a problem, have it verified if the step calls for that, and wait for its grade."""
         solution, grade = await candidate.solving[member]
         prompt = None
         verifying = []
-        if self._worth_verifying(index, solution):
-            prompt = self._prompter("verifier").ask_to_verify(candidate.problem.question, solution.text)
-            if len(prompt) <= self._workers.samplers["verifier"].settings.max_prompt_tokens:  # it is never cut
-                seeds = [self._seed(index, member, n) for n in range(self._plan.verifications)]
-                verifying = [self._verify(index, prompt, seed, solution) for seed in seeds]
-                if self._plan.role == "verifier":
+        has_steps_to_judge = solution.step_ends or self._step_plan.role == "verifier"
+        if has_steps_to_judge and is_verified(self._config, self._step_plan, index):
+            sampler = self._workers.samplers["verifier"]
+            prompt = sampler.prompter.build_verify_prompt(candidate.problem.question, solution.parsed)
+            if len(prompt) <= sampler.settings.max_prompt_tokens:  # A prompt is never truncated.
+                for number in range(self._step_plan.verifications):
+                    seed = request_seed(self._config, self._step, index, member, number)
+                    verifying.append(self._request_verification(index, prompt, seed, solution))
+                if self._step_plan.role == "verifier":
                     self._labels[index] = grade
-        self._sampled("generator")  # only now, so that a verifier that starts next has the whole batch
+        self._mark_sampled("generator")  # This comes only now, so that a verifier that starts next has the whole batch.
         verifications = tuple(await asyncio.gather(*verifying))
         if "verifier" in self._unsampled:
-            self._sampled("verifier")
+            self._mark_sampled("verifier")
         return Attempt(solution, await asyncio.wrap_future(grade), prompt, verifications)
 
-    def _verify(self, index: int, prompt: Tokens, seed: int, solution: Solution) -> Awaitable[Verification]:
+    def _request_verification(
+        self, index: int, prompt: Tokens, seed: int, solution: Solution
+    ) -> Awaitable[Verification]:
+        """Request one verification at once, and return an awaitable that reads its verdict."""
+        sampler = self._workers.samplers["verifier"]
         # A generator step reads only the judgements, which nothing after the two blocks can change.
-        stop = VERIFICATION_END if self._plan.role == "generator" and not self._config.verifier.verdict else ""
-        rank = self._placement.rank_for("verifier", index) if self._placement.split else self._rank
-        request = self._request("verifier", prompt, seed, stop)
+        stop = VERIFICATION_END if self._step_plan.role == "generator" and not self._config.verifier.verdict else ""
+        rank = self._rank_for("verifier", index) if self._is_split else self._requests.rank
+        request = sampler.request(prompt, seed, self._step, stop)
         sampling = self._sample("verifier", rank, request, stop)
 
-        async def read() -> Verification:
+        async def read_verdict() -> Verification:
             completion = await sampling
-            continuations = count(1)
-            while stop and (next_stop := self._prompter("verifier").stop_to_continue_to(request, completion)):
-                rest = request.continuing(completion, next(continuations), next_stop)
+            numbers = count(1)
+            while stop and (rest := sampler.prompter.continue_verification(request, completion, next(numbers))):
                 completion = completion.followed_by(await self._sample("verifier", rank, rest))
-            verification = self._prompter("verifier").read_verification(completion, solution)
+            verification = sampler.prompter.read_verification(completion, solution)
             if not self._config.verifier.verdict:
                 return verification
-            steps = step_texts(solution.text, self._config.generator.step_style)
-            reading = self._workers.graders.read(verification.text, steps)
+            reading = self._workers.graders.read_verdict(verification.text, solution.parsed)
             return replace(verification, verdict=await asyncio.wrap_future(reading))
 
-        return read()
-
-    def _request(self, role: Role, prompt: Tokens, seed: int, stop: str = "") -> Request:
-        return self._workers.samplers[role].request(prompt, seed, self._plan.step, stop)
+        return read_verdict()
 
     def _sample(self, role: Role, rank: int, request: Request, stop: str = "") -> Awaitable[Completion]:
-        return self._requests.add(role, self._plan.step, request, key_of(role, request, stop), rank)
+        return self._requests.add(role, self._step, request, request_key(role, request, stop), rank)
 
-    def _prompter(self, role: Role) -> Prompter:
-        return self._workers.samplers[role].prompter
-
-    def _seed(self, *place: int) -> int:
-        return derive_seed(self._config.run.seed, self._plan.step, *place)
-
-    def _worth_verifying(self, index: int, solution: Solution) -> bool:
-        if self._plan.role == "verifier":
-            return True
-        if not (self._plan.verifications and solution.step_ends):  # with no steps there is nothing to reward
-            return False
-        return seeded_chance(
-            self._config.algorithm.verify_share, self._config.run.seed, "verify", self._plan.step, index
-        )
-
-    def _sampled(self, role: Role) -> None:
+    def _mark_sampled(self, role: Role) -> None:
+        """Record that one attempt no longer needs the role's engine."""
         self._unsampled[role] -= 1
         if not self._unsampled[role]:
             self._workers.loop.notify()
+
+
+async def _result_of(future: Future[ParsedSolution]) -> ParsedSolution:
+    """Await a future, but without yielding to other tasks if it is already done."""
+    return future.result() if future.done() else await asyncio.wrap_future(future)

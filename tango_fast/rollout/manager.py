@@ -1,9 +1,10 @@
-"""Gets each step's episodes sampled: it pools the ranks' reports, and does what decide.py makes of them.
+"""Runs the engines for each step: it gathers the ranks' reports, and carries out what decide.py makes of them.
 
-Only this thread issues collectives, and every public method but `sampled_ahead` is one.
+Only the main thread issues collectives. `stream`, `generate`, `drain` and `collect_engine_work` are collectives, so
+every rank must call them in the same order.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
@@ -13,95 +14,93 @@ from typing import TypeVar
 from tango_fast.algorithm.schedule import plan_step, version_at
 from tango_fast.config.schema import Config, Role
 from tango_fast.errors import Fault, StepFailed
-from tango_fast.plan import Plan
-from tango_fast.records import Completion, EngineWork, FinishedEpisodes, Request
+from tango_fast.records import Completion, EngineWork, FinishedEpisodes, Request, StepPlan
 from tango_fast.rollout.colocate import Colocator
 from tango_fast.rollout.decide import (
-    POLL_LIMIT,
-    Filter,
-    Finish,
+    MAX_POLL_SECONDS,
+    Accuracies,
+    Decision,
+    EngineStart,
     Progress,
     Report,
-    Score,
-    Start,
-    TrainOrWait,
+    batches_to_filter,
     busy_engines,
     decide,
-    filters,
 )
-from tango_fast.rollout.episodes import Batches, Rollout, RolloutWorkers
-from tango_fast.rollout.failures import CallCounts, count_calls, require_working_functions
+from tango_fast.rollout.episodes import Rollout, RolloutWorkers
+from tango_fast.rollout.failures import CallCounts, count_calls, require_working_hooks
 from tango_fast.rollout.requests import RequestTable
 from tango_fast.runtime import signals
-from tango_fast.runtime.distributed import World
 from tango_fast.runtime.trace import Trace
-from tango_fast.trainer.update import Update
 
 T = TypeVar("T")
 
 
 class RolloutManager:
+    """Samples each step's episodes on this rank's engines, in step with the other ranks. It never trains."""
+
     def __init__(
-        self,
-        config: Config,
-        plan: Plan,
-        world: World,
-        colocator: Colocator,
-        workers: RolloutWorkers,
-        batch_at: Batches,
-        trace: Trace,
-        update_offset: int = 0,  # as `plan_step` takes it
+        self, config: Config, colocator: Colocator, workers: RolloutWorkers, trace: Trace, update_offset: int = 0
     ) -> None:
-        self._config = config
-        self.update_offset = update_offset
-        self._plan = plan
-        self._world = world
-        self._colocator = colocator
-        self._trace = trace
+        self.colocator = colocator
         self.workers = workers
-        self.batch_at = batch_at
+        self.update_offset = update_offset  # See `plan_step`.
+        self._config = config
+        self._plan = colocator.plan
+        self._world = colocator.world
+        self._trace = trace
         self._loop = workers.loop
         self._engines = workers.engines
         for engine in self._engines.values():
             engine.on_failure = self._loop.notify
         in_waves = config.schedule.mode == "serial"
-        self._requests = RequestTable(world.rank, self._engines, workers.stored, self._loop.notify, in_waves)
+        self._requests = RequestTable(self._world.rank, self._engines, workers.stored, self._loop.notify, in_waves)
         self._rollouts: dict[int, Rollout] = {}
         self._last_started: Mapping[Role, int] = dict.fromkeys(workers.samplers, 0)
         self._work_counted = {role: engine.work for role, engine in self._engines.items()}
 
-    def sample(
-        self, step: int, learn_from: Callable[[FinishedEpisodes], None], update: Update, computes_next: Role
-    ) -> FinishedEpisodes:
-        """Until the step's episodes have all arrived, and every device is free for the update."""
-        self._loop.call(partial(self._open, step))
-        progress = Progress(step, self._config.algorithm.problems, self._last_started, self.update_offset)
-        arrivals = []
-        while True:
-            progress, actions = decide(self._config, self._plan, progress, self._pool_reports(step))
-            for action in actions:
-                match action:
-                    case Filter():
-                        self._check_and_filter(action)
-                    case Start(role, version, steps, busy):
-                        self._start(role, version, busy, partial(self._release, role, steps))
-                    case Score(arrived):
-                        self._colocator.prefetch(computes_next)
-                        arrivals.append(arrived)
-                        learn_from(arrived)
-                    case TrainOrWait(ranks, busy, _) if update.has_round(ranks):
-                        self._make_way(ranks, busy)
-                        update.work_ahead(ranks)
-                    case TrainOrWait(_, busy, seconds):
-                        self._wait(busy, seconds)
-                    case Finish(busy):
-                        self._make_way(range(self._world.size), busy)
-                        self._last_started = progress.last_started
-                        self._loop.call(partial(self._forget, step))
-                        return FinishedEpisodes.pooled(arrivals)
+    def stream(self, plan: StepPlan) -> Iterator[Decision]:
+        """Solve, grade and verify a step's problems, and yield the newly finished episodes of all ranks in each round.
 
-    def generate(self, done: int, role: Role, requests: Sequence[Request]) -> list[Completion]:
-        """Between steps, sample something else from the weights after step `done`.
+        The engines keep decoding while the caller works. After each round the caller either trains on the free ranks,
+        after `make_room_for_update`, or calls `wait`. When the stream ends, every device has room for the update.
+        """
+        self._loop.call(partial(self._open_rollout, plan.step))
+        progress = Progress(plan.step, self._config.algorithm.problems, self._last_started, self.update_offset)
+        while True:
+            progress, decision = decide(self._config, self._plan, progress, self._gather_reports(plan.step))
+            self._filter_batches(decision.to_filter)
+            for start in decision.starts:
+                self._start_engine(start)
+            # A reward model runs before the update does, so its weights are the ones to bring to the device.
+            self.colocator.prefetch("verifier" if self._config.scorer.is_reward_model else plan.role)
+            yield decision
+            if decision.is_last:
+                break
+        self.make_room_for_update(decision._replace(free_ranks=range(self._world.size)))
+        self._last_started = progress.last_started
+        self._loop.call(partial(self._forget_rollout, plan.step))
+
+    def make_room_for_update(self, decision: Decision) -> None:
+        """On the round's free ranks, put idle engines to sleep if the update needs their memory."""
+        busy = self._local_roles(decision.busy)
+        will_train = self._world.rank in decision.free_ranks
+        if will_train:
+            self.colocator.reserve_for_update(busy)
+        self.colocator.resume_engines(busy, with_trainer=will_train)
+
+    def wait(self, decision: Decision) -> None:
+        """Wait briefly for this rank's engines or graders to finish something. Other ranks' results need a round."""
+        busy = self._local_roles(decision.busy)
+        self.colocator.resume_engines(busy)
+        is_only_elsewhere = decision.busy == {"verifier"} and not busy
+        has_work = self._requests.remote_requests or any(rollout.unfinished for rollout in self._rollouts.values())
+        if decision.wait_seconds and has_work and not is_only_elsewhere:
+            with self._trace.span("wait", phase="wait"):
+                self._loop.wait(decision.wait_seconds)
+
+    def generate(self, last_step: int, role: Role, requests: Sequence[Request]) -> list[Completion]:
+        """Between steps, sample other requests, such as an evaluation's, from the weights after `last_step`.
 
         The steps' own requests finish first, and no cache is kept, so their samples do not change.
         """
@@ -111,130 +110,111 @@ class RolloutManager:
         engine = self._engines[role]
         work_before = engine.work
         futures = {request: Future[Completion]() for request in requests}
-        self._colocator.wake(role, version_at(self._config, role, done + 1), ())
+        self.colocator.wake(role, version_at(self._config, role, last_step + 1), ())
         engine.submit_all(futures)
-        self._colocator.run([role])
-        while not all(self._gather(all(future.done() for future in futures.values()))):
-            self._loop.wait(POLL_LIMIT)
+        self.colocator.resume_engines([role])
+        while not all(self._gather_or_stop(all(future.done() for future in futures.values()))):
+            self._loop.wait(MAX_POLL_SECONDS)
         completions = [futures[request].result() for request in requests]
-        self._work_counted[role] += engine.work - work_before  # this is no step's
-        self._colocator.sleep(role)
+        self._work_counted[role] += engine.work - work_before  # This work belongs to no step.
+        self.colocator.sleep(role)
         return completions
 
     def drain(self) -> None:
         """Between steps, wait until no engine has work."""
         while True:
-            reports = self._pool_reports(None)
-            for action in filters(self._config, reports):
-                self._check_and_filter(action)
+            reports = self._gather_reports(None)
+            self._filter_batches(batches_to_filter(self._config, reports))
             if not busy_engines(reports):
                 return
-            self._colocator.run(self._here(busy_engines(reports)))
-            self._loop.wait(POLL_LIMIT)
+            self.colocator.resume_engines(self._local_roles(busy_engines(reports)))
+            self._loop.wait(MAX_POLL_SECONDS)
 
-    def sampled_ahead(self) -> dict[int, Completion]:
-        """What this rank has finished for later steps."""
-        return self._loop.call(self._requests.completions)
+    def samples_made_ahead(self) -> dict[int, Completion]:
+        """Return the samples that this rank has finished for later steps, by request key, for a checkpoint to store."""
+        return self._loop.call(self._requests.finished_completions)
 
-    def work(self) -> dict[Role, EngineWork]:
-        """Since the last call: the most passes that any rank's engine has made, and all the ranks' drafts."""
+    def collect_engine_work(self) -> dict[Role, EngineWork]:
+        """Return each role's work since the last call: the most passes of any rank, and all ranks' draft tokens."""
         before = self._work_counted
         self._work_counted = {role: engine.work for role, engine in self._engines.items()}
         work = {}
         for role in self.workers.samplers:
-            ranks = self._world.gather(self._work_counted[role] - before[role] if role in before else EngineWork())
-            work[role] = replace(sum(ranks, EngineWork()), passes=max(each.passes for each in ranks))
+            by_rank = self._world.gather(self._work_counted[role] - before[role] if role in before else EngineWork())
+            work[role] = replace(sum(by_rank, EngineWork()), passes=max(of_rank.passes for of_rank in by_rank))
         return work
 
-    def _check_and_filter(self, action: Filter) -> None:
-        """Filter the candidates, unless a failing reward is the reason why too few of them would pass."""
-        for step in action.accuracies if self._config.functions else ():
-            own = count_calls(self._loop.call(self._rollouts[step].graded_candidates))
-            require_working_functions(self._config, step, sum(self._world.gather(own), CallCounts()))
-        self._loop.call(partial(self._filter, action))
-
-    def _pool_reports(self, step: int | None) -> Sequence[Report]:
-        with self._trace.span("wait for ranks"):
-            reports = self._gather(self._loop.call(partial(self._report, step)))
-        letters = [letter for report in reports for letter in report.letters if letter.receiver == self._world.rank]
-        if letters:
-            self._loop.call(partial(self._requests.deliver, letters))
+    def _gather_reports(self, step: int | None) -> Sequence[Report]:
+        """Exchange reports with the other ranks, and take over the requests and completions that they send here."""
+        with self._trace.span("wait for ranks", phase="wait"):
+            reports = self._gather_or_stop(self._loop.call(partial(self._make_report, step)))
+        sent = (message for report in reports for message in report.remote_requests)
+        received = [message for message in sent if message.receiver == self._world.rank]
+        if received:
+            self._loop.call(partial(self._requests.deliver, received))
         return reports
 
-    def _gather(self, value: T) -> Sequence[T]:
+    def _gather_or_stop(self, value: T) -> Sequence[T]:
+        """Gather a value from every rank, or raise on all ranks if any has a failed engine or was asked to stop."""
         failures = [str(engine.failure) for engine in self._engines.values() if engine.failure]
-        values, stops, failed = zip(*self._world.gather((value, signals.requested(), failures)), strict=True)
-        for message in chain(*failed):
+        values, stops, all_failures = zip(*self._world.gather((value, signals.stop_signal(), failures)), strict=True)
+        for message in chain(*all_failures):
             raise StepFailed(Fault(message, transient=True))
         if any(stops):
             raise signals.Interrupted
         return values
 
-    def _here(self, roles: Collection[Role]) -> set[Role]:
-        """Those for which this rank samples."""
-        return {role for role in roles if self._world.rank in self._plan.samplers(role)}
+    def _filter_batches(self, to_filter: Mapping[int, Accuracies]) -> None:
+        """Filter each step's candidates, unless a failing reward is the reason why too few of them would pass."""
+        for step in to_filter if any(self._config.hooks) else ():
+            counts = count_calls(self._loop.call(self._rollouts[step].graded_candidates))
+            require_working_hooks(self._config, step, sum(self._world.gather(counts), CallCounts()))
+        if to_filter:
+            self._loop.call(partial(self._apply_filters, to_filter))
 
-    def _start(self, role: Role, version: int, busy: frozenset[Role], release: Callable[[], None]) -> None:
-        """The weights, then the whole batch, and only then does it run, so that a serial run repeats."""
-        if self._here([role]):
-            self._colocator.wake(role, version, self._here(busy))
-        self._loop.call(release)
-        self._colocator.run(self._here([*busy, role]))
+    def _local_roles(self, roles: Collection[Role]) -> set[Role]:
+        """Return those of the roles for which this rank samples."""
+        return {role for role in roles if self._world.rank in self._plan.sampling_ranks(role)}
 
-    def _make_way(self, ranks: range, busy: frozenset[Role]) -> None:
-        trains = self._world.rank in ranks
-        if trains:
-            self._colocator.reserve_for_update(self._here(busy))
-        self._colocator.run(self._here(busy), with_trainer=trains)
+    def _start_engine(self, start: EngineStart) -> None:
+        """Send the engine its weights and then the whole batch, and only then let it run, so a serial run repeats."""
+        if self._local_roles([start.role]):
+            self.colocator.wake(start.role, start.version, self._local_roles(start.busy))
+        self._loop.call(partial(self._release_requests, start.role, start.steps))
+        self.colocator.resume_engines(self._local_roles([*start.busy, start.role]))
 
-    def _wait(self, busy: frozenset[Role], seconds: float) -> None:
-        """For news from this rank's own engines or graders. What another rank samples comes only with a gather."""
-        self._colocator.run(self._here(busy))
-        only_elsewhere = busy == {"verifier"} and not self._here(busy)
-        expects_news = self._requests.guests or any(rollout.unfinished for rollout in self._rollouts.values())
-        if seconds and expects_news and not only_elsewhere:
-            with self._trace.span("wait"):
-                self._loop.wait(seconds)
+    # The methods below run on the event loop.
 
-    # These run on the event loop.
-
-    def _open(self, step: int) -> None:
-        """Its first requests are made, and held."""
+    def _open_rollout(self, step: int) -> None:
+        """Make the step's requests for solutions, unless that is done. They are held until their engine starts."""
         if step not in self._rollouts:
-            config = self._config
-            self._rollouts[step] = Rollout(
-                config,
-                plan_step(config, step, update_offset=self.update_offset),
-                self.batch_at,
-                self._plan,
-                self._world.rank,
-                self.workers,
-                self._requests,
-            )
+            plan = plan_step(self._config, step, update_offset=self.update_offset)
+            self._rollouts[step] = Rollout(self._config, plan, self._plan, self.workers, self._requests)
+            self._rollouts[step].start()
 
-    def _release(self, role: Role, steps: Sequence[int]) -> None:
+    def _release_requests(self, role: Role, steps: Sequence[int]) -> None:
         for step in steps:
-            self._open(step)
+            self._open_rollout(step)
         self._requests.release(role, steps)
 
-    def _report(self, step: int | None) -> Report:
-        self._requests.next_wave()
-        grading = any(rollout.is_grading_candidates() for rollout in self._rollouts.values())
+    def _make_report(self, step: int | None) -> Report:
+        self._requests.release_next_wave()
+        is_grading = any(rollout.is_grading_candidates() for rollout in self._rollouts.values())
         return Report(
-            self._rollouts[step].take() if step else FinishedEpisodes([], None),
-            busy={at: rollout.busy() for at, rollout in self._rollouts.items()},
-            accuracies={at: rollout.accuracies() for at, rollout in self._rollouts.items()},
-            at_rest=self._config.schedule.mode == "serial" and not grading and not self._requests.decoding(),
-            awake=dict(self._colocator.awake),
-            training=self._colocator.training,
-            letters=self._requests.take_letters(),
+            self._rollouts[step].take_finished() if step else FinishedEpisodes([], None),
+            busy={number: rollout.busy_roles() for number, rollout in self._rollouts.items()},
+            accuracies={number: rollout.accuracies() for number, rollout in self._rollouts.items()},
+            is_idle=self._config.schedule.mode == "serial" and not is_grading and not self._requests.is_decoding(),
+            awake=dict(self.colocator.awake),
+            training=self.colocator.training,
+            remote_requests=self._requests.take_outbox(),
         )
 
-    def _filter(self, action: Filter) -> None:
-        for step, accuracies in action.accuracies.items():
-            self._rollouts[step].filter(accuracies)
-        self._requests.next_wave()
+    def _apply_filters(self, to_filter: Mapping[int, Accuracies]) -> None:
+        for step, accuracies in to_filter.items():
+            self._rollouts[step].filter_candidates(accuracies)
+        self._requests.release_next_wave()
 
-    def _forget(self, step: int) -> None:
+    def _forget_rollout(self, step: int) -> None:
         del self._rollouts[step]
         self._requests.forget(step)

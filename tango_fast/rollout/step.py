@@ -1,4 +1,4 @@
-"""One step of the method, for both roles, every scorer and every mode.
+"""One training step of the method, for both roles, every scorer and every `schedule.mode`.
 
     serial    | solve | verify | update |
     overlap   | solve    |
@@ -10,66 +10,73 @@
                   | verify n+1    |
               | update n     |
 
-The modes differ only in how far ahead engines sample, and in whether the update starts early. That, and who holds
-the device, lies one level down, in decide.py and colocate.py.
+The modes differ only in how far ahead the engines sample, and in which ranks are free for backward passes meanwhile.
+decide.py works that out, manager.py carries it out, and colocate.py says who holds each GPU.
 """
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from tango_fast.algorithm.schedule import derive_seed, kl_coef_at, lr_at, plan_step, staleness_of
-from tango_fast.config.schema import Config
-from tango_fast.records import FinishedEpisodes, StepResult
-from tango_fast.rollout.colocate import Colocator
-from tango_fast.rollout.failures import count_calls, require_working_functions
+from tango_fast.config.hooks import Hooks
+from tango_fast.config.schema import Config, Role
+from tango_fast.records import FinishedEpisodes, StepPlan, StepResult
+from tango_fast.rollout.failures import count_calls, require_working_hooks
 from tango_fast.rollout.manager import RolloutManager
 from tango_fast.runtime.trace import Trace
 from tango_fast.scorers.base import Scorer
-from tango_fast.trainer.losses import Functions
+from tango_fast.trainer.policy import Policy
 from tango_fast.trainer.update import Update
 
 
 @dataclass(frozen=True)
 class Trainer:
+    """One rank's view of RL training. Every rank calls `step` with the same numbers."""
+
     config: Config
-    colocator: Colocator
+    policies: Mapping[Role, Policy]
     rollouts: RolloutManager
     scorer: Scorer
     trace: Trace
-    functions: Functions | None = None  # the user's own advantage and loss
-    own_step_rewards: bool = False  # whether the user's reward may give some
+    hooks: Hooks = field(default_factory=Hooks)
 
     def step(self, number: int) -> StepResult:
-        """Raises `Interrupted` if a rank is asked to stop. No weight has then changed."""
-        config = self.config
-        plan = plan_step(config, number, self.own_step_rewards, self.rollouts.update_offset)
-        for role, policy in self.colocator.policies.items():
-            policy.lr = lr_at(config, role, number, self.rollouts.update_offset)
-        policy = self.colocator.policies[plan.role]
-        seed = derive_seed(config.run.seed, "keep", number)
-        algorithm = replace(config.algorithm, kl_coef=kl_coef_at(config, number))
-        update = Update(policy, algorithm, plan.alpha, self.trace, seed, self.functions)
+        """Sample a batch, reward it, and update the generator or the verifier, whichever this step trains.
 
-        def learn_from(arrived: FinishedEpisodes) -> None:
-            update.add(self.scorer.score(plan, arrived))  # rewards, and advantages
+        If a rank is asked to stop during the sampling, this raises `Interrupted`, and no weight has changed.
+        """
+        rollouts = self.rollouts
+        plan = plan_step(self.config, number, self.hooks.reward.takes("steps"), rollouts.update_offset)
+        update = self._begin_update(plan)
+        parts = []
 
-        # Solve, grade and verify. The update runs forward and backward on whichever devices are free meanwhile.
-        sampled = self.rollouts.sample(number, learn_from, update, self.scorer.computes_as or plan.role)
-        require_working_functions(config, number, count_calls([*sampled.episodes, *sampled.dropped]))
-        with self.trace.span("update of the scorer"):
-            update.add(self.scorer.finish(plan))  # any rewards that needed the whole batch
-        self.colocator.make_resident(plan.role)
-        stats = update.finish()  # the remaining groups, and the optimizer
-        self.colocator.release_update()
+        for ready in rollouts.stream(plan):  # The engines solve and verify, and the graders grade.
+            parts.append(ready.finished)
+            update.add(self.scorer.score(plan, ready.finished))  # This gives rewards, and then advantages.
+            if update.has_work_for(ready.free_ranks):
+                rollouts.make_room_for_update(ready)
+                update.backward_on(ready.free_ranks)  # This overlaps with the rest of the sampling.
+            else:
+                rollouts.wait(ready)
 
-        episodes = self.scorer.judged or sorted(sampled.episodes, key=lambda episode: episode.index)
+        batch = FinishedEpisodes.merge(parts)
+        require_working_hooks(self.config, number, count_calls([*batch.episodes, *batch.dropped]))
+        with self.trace.span("score the batch", phase="update"):  # A reward model runs, and learns, only here.
+            scores = self.scorer.score_batch(plan, sorted(batch.episodes, key=lambda episode: episode.index))
+            update.add(scores.groups)
+        with rollouts.colocator.training_on_device(plan.role):
+            stats = update.finish()  # This runs the remaining backward passes, and the optimizer step.
+
+        staleness = staleness_of(self.config, number, scores.episodes)
+        work = rollouts.collect_engine_work()
         return StepResult(
-            plan,
-            episodes,
-            stats,
-            staleness=staleness_of(config, number, episodes),
-            work=self.rollouts.work(),
-            dropped=sampled.dropped,
-            scorer_figures=self.scorer.figures,
-            groups=update.groups,
-            credit=update.credit,
+            plan, scores.episodes, stats, staleness, work, batch.dropped, scores.metrics, update.groups, update.params
         )
+
+    def _begin_update(self, plan: StepPlan) -> Update:
+        """Set this step's learning rates, and return an update that has no groups yet."""
+        for role, policy in self.policies.items():
+            policy.lr = lr_at(self.config, role, plan.step, self.rollouts.update_offset)
+        algorithm = replace(self.config.algorithm, kl_coef=kl_coef_at(self.config, plan.step))
+        seed = derive_seed(self.config.run.seed, "keep", plan.step)
+        return Update(self.policies[plan.role], algorithm, plan.alpha, self.trace, seed, self.hooks)

@@ -22,14 +22,14 @@ from tango_fast.errors import (
     TransientError,
     configure_logging,
     describe_error,
-    error_for,
-    error_line,
     exit_status,
+    format_error_line,
+    wrap_os_error,
 )
 from tango_fast.runtime import signals
-from tango_fast.runtime.processes import Worker, write_output_to
+from tango_fast.runtime.processes import Worker, redirect_output
 from tango_fast.runtime.progress import note_progress
-from tango_fast.runtime.redaction import redacted
+from tango_fast.runtime.redaction import redact
 
 _parent: list[Connection] = []  # In a child process this holds the connection to the parent. Otherwise it is empty.
 
@@ -41,7 +41,7 @@ class Call(NamedTuple):
     function: Callable[[], object]
     env: Mapping[str, str] | None = None
     output: Path | None = None  # The child's stdout and stderr are appended to this file.
-    timeout: float = math.inf  # The call counts as hung this many seconds after `call_all` began.
+    timeout: float = math.inf  # The call counts as hung this many seconds after `call_in_subprocesses` began.
 
 
 class _ListenerMessage(NamedTuple):
@@ -51,24 +51,26 @@ class _ListenerMessage(NamedTuple):
 
 
 def send_to_listener(value: object) -> None:
-    """Send a value from a child process to the `listener` that its parent passed to `call_all`."""
+    """Send a value from a child process to the `listener` that its parent passed to `call_in_subprocesses`."""
     _parent[0].send(_ListenerMessage(value))
 
 
 def exit_with(error: InputError | RunError) -> NoReturn:
     """Exit this process at once, without cleaning up. Any thread may call this.
 
-    A child of `call_all` sends the error to its parent. Any other process prints it to stderr.
+    A child of `call_in_subprocesses` sends the error to its parent. Any other process prints it to stderr.
     """
     with suppress(OSError, EOFError):
         if _parent:
             _reply_to_parent(error)
         else:
-            print(error_line(error) + "\n", end="", file=sys.stderr, flush=True)
+            print(format_error_line(error) + "\n", end="", file=sys.stderr, flush=True)
     os._exit(exit_status(error))
 
 
-def call_all(calls: Sequence[Call], limit: int = 0, listener: Callable[[Any], None] | None = None) -> list[Any]:
+def call_in_subprocesses(
+    calls: Sequence[Call], limit: int = 0, listener: Callable[[Any], None] | None = None
+) -> list[Any]:
     """Run each call in its own child process, and return the results in order.
 
     The first error kills all the children and is raised here. If this process receives a stop signal, it sends SIGTERM
@@ -85,7 +87,7 @@ def call_all(calls: Sequence[Call], limit: int = 0, listener: Callable[[Any], No
         while pending or running:
             while pending and len(running) < (limit or len(calls)):
                 index, call = pending.popleft()
-                if not (limit and signals.requested()):
+                if not (limit and signals.stop_signal()):
                     running[index] = Worker(_run_in_child, call, env=call.env)
                     stack.callback(running[index].kill)
             for index in _poll_children(calls, running, began):
@@ -105,7 +107,7 @@ def _poll_children(calls: Sequence[Call], running: Mapping[int, Worker], began: 
 
     This also forwards a stop signal to the children, and raises an error if a call has exceeded its timeout.
     """
-    if signals.requested():
+    if signals.stop_signal():
         for worker in running.values():
             worker.process.terminate()  # Every poll repeats this, since a child that is still starting ignores it.
     ready = wait([worker.connection for worker in running.values()], timeout=0.5)
@@ -122,13 +124,13 @@ def _receive_reply(calls: Sequence[Call], running: Mapping[int, Worker], index: 
 
     def death_error(dead: int) -> RunError:
         where = f"see {calls[dead].output}" if calls[dead].output else "its output is above"
-        return TransientError(f"{calls[dead].name} {running[dead].ending()} on {socket.gethostname()}; {where}")
+        return TransientError(f"{calls[dead].name} {running[dead].describe_exit()} on {socket.gethostname()}; {where}")
 
     try:
         reply = running[index].connection.recv()
     except (EOFError, OSError):
         raise death_error(index) from None
-    if isinstance(reply, InputError | RunError) or (isinstance(reply, Stopped) and not signals.requested()):
+    if isinstance(reply, InputError | RunError) or (isinstance(reply, Stopped) and not signals.stop_signal()):
         exited = [peer for peer, worker in running.items() if worker.process.poll() is not None]
         raise death_error(exited[0]) if exited else reply  # If a child has died, that caused its peers' errors.
     return reply
@@ -138,18 +140,18 @@ def _run_in_child(parent: Connection, call: Call) -> None:
     """Run the call in this child process, and send its result or its error to the parent."""
     _parent.append(parent)
     if call.output:
-        write_output_to(call.output)
+        redirect_output(call.output)
     configure_logging()
     try:
-        with signals.handling_signals(signal.SIGTERM):
+        with signals.handle_stop_signals(signal.SIGTERM):
             result = call.function()
     except (InputError, RunError, Stopped) as error:
         result = error
     except OSError as error:
-        result = error_for(error)
+        result = wrap_os_error(error)
     except Exception as error:
         traceback.print_exc()
-        result = RunError(f"{call.name} failed with {redacted(describe_error(error))}")
+        result = RunError(f"{call.name} failed with {redact(describe_error(error))}")
     _reply_to_parent(result)
 
 

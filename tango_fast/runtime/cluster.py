@@ -26,13 +26,13 @@ from typing import NoReturn
 import torch.distributed as dist
 
 from tango_fast.config.schema import RunConfig
-from tango_fast.errors import InputError, RunError, Stopped, TransientError, describe_error, error_for
+from tango_fast.errors import InputError, RunError, Stopped, TransientError, describe_error, wrap_os_error
 from tango_fast.runtime import flight_recorder, restarts, signals
 from tango_fast.runtime.calls import exit_with
 from tango_fast.runtime.files import share_results_within_node
 from tango_fast.runtime.processes import START_TIMEOUTS, under_torchrun
 from tango_fast.runtime.progress import progress_count, run_file_io
-from tango_fast.runtime.redaction import redacted
+from tango_fast.runtime.redaction import redact
 from tango_fast.runtime.rendezvous import POLL_SECONDS, Member, interface_to_peers, rendezvous, source_address
 from tango_fast.runtime.watchdog import TICK_SECONDS, Failure, RankStatus, Watchdog, WatchdogSpec
 
@@ -148,7 +148,7 @@ def _run_watchdog(spec: WatchdogSpec, connection: Connection, rank_pid: int) -> 
     try:
         gc.freeze()  # Collecting would copy the rank's pages, and could run the finalizers of its CUDA tensors.
         # Stop signals reach the whole process group, but the rank must still be watched while it saves.
-        for number in signals.STOPS:
+        for number in signals.STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
         sys.stderr = os.fdopen(os.dup(2), "w")
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # The store's client prints a C++ stack for a closed socket.
@@ -164,7 +164,7 @@ def _failure_from(error: BaseException, rank_name: str) -> Failure:
 
     An exception that the trainer did not raise on purpose counts as transient, since it may not happen again.
     """
-    error = error_for(error) if isinstance(error, OSError) else error
+    error = wrap_os_error(error) if isinstance(error, OSError) else error
     if isinstance(error, InputError):
         return Failure(f"{rank_name} refused its input: {error}", "input")
     if isinstance(error, RunError):
@@ -172,7 +172,7 @@ def _failure_from(error: BaseException, rank_name: str) -> Failure:
         return failure._replace(kind="transient") if isinstance(error, TransientError) else failure
     if isinstance(error, SystemExit | KeyboardInterrupt):
         return Failure(f"{rank_name} was asked to exit", "signal")
-    return Failure(f"{rank_name} failed with {redacted(describe_error(error))}", grace_seconds=_CLEAN_UP_SECONDS)
+    return Failure(f"{rank_name} failed with {redact(describe_error(error))}", grace_seconds=_CLEAN_UP_SECONDS)
 
 
 @contextmanager
@@ -212,7 +212,7 @@ def _join_job(
             time.sleep(_LINGER_SECONDS)
     except BaseException as error:
         # Stop signals must not interrupt this: the rank is already ending, and its error must still be printed.
-        with signals.handling_signals(*signals.STOPS):
+        with signals.handle_stop_signals(*signals.STOP_SIGNALS):
             cause, failure = membership.find_root_cause(error)
             if under_torchrun():
                 if failure.is_permanent:
@@ -261,7 +261,7 @@ def cluster_job(run: RunConfig, record_fault: Callable[[str], None] = lambda tex
 
     def record_failure(failure: Failure) -> None:
         if failure.is_permanent:  # The rank may be killed before it can forbid a restart itself.
-            restarts.leave_note("stop")
+            restarts.write_requeue_marker("stop")
         if failure.kind != "input":
             record_fault(failure.message)
 

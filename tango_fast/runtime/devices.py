@@ -109,7 +109,7 @@ def describe_machine(device: torch.device) -> dict[str, str]:
     return machine
 
 
-def host_memory(cgroup_file: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> int:
+def host_memory_bytes(cgroup_file: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> int:
     """Return how many bytes of host memory this process may use.
 
     That is the machine's RAM, or the lowest limit of the process's cgroup and its ancestors, since Slurm nests cgroups.
@@ -124,7 +124,7 @@ def host_memory(cgroup_file: Path = Path("/proc/self/cgroup"), root: Path = Path
     return min(limits)
 
 
-def matmul_rate(compute: Compute, repeats: int = 10) -> float:
+def measure_matmul_flops(compute: Compute, repeats: int = 10) -> float:
     """Measure the device's peak FLOPs per second, from the fastest of `repeats` square matmuls."""
     side = _MATMUL_SIDE[compute.device.type]
     best = math.inf
@@ -169,7 +169,7 @@ def mps_is_running() -> bool:
     return Path(os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"), "control").exists()
 
 
-def trainer_cap(free: float, reserved: float, withheld: float, engines: float) -> float:
+def trainer_memory_cap(free: float, reserved: float, withheld: float, engines: float) -> float:
     """Return how many bytes of GPU memory the trainer's allocator may hold.
 
     `free` is the GPU's free memory while the engines sleep, and `reserved` is what the allocator already holds.
@@ -179,7 +179,7 @@ def trainer_cap(free: float, reserved: float, withheld: float, engines: float) -
 
 
 @contextmanager
-def memory_limit(device: torch.device, planned: float, engines: float) -> Iterator[None]:
+def limit_trainer_memory(device: torch.device, planned: float, engines: float) -> Iterator[None]:
     """Limit the GPU memory of torch's allocator inside the block, to leave room for the inference engines.
 
     torch frees its cache only when one of its own allocations fails, so without a limit it would starve the engines.
@@ -188,7 +188,7 @@ def memory_limit(device: torch.device, planned: float, engines: float) -> Iterat
     """
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
-        cap = trainer_cap(free, torch.cuda.memory_reserved(device), max(0, total - planned), engines)
+        cap = trainer_memory_cap(free, torch.cuda.memory_reserved(device), max(0, total - planned), engines)
         torch.cuda.set_per_process_memory_fraction(max(0.0, cap / total), device)
     try:
         yield

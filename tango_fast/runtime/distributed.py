@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from tango_fast.config.schema import RunConfig
 from tango_fast.errors import InputError
-from tango_fast.runtime.calls import Call, call_all, send_to_listener
+from tango_fast.runtime.calls import Call, call_in_subprocesses, send_to_listener
 from tango_fast.runtime.cluster import Membership, cluster_job, local_job
 from tango_fast.runtime.devices import Compute, avoid_cudnn_attention, avoid_fragmentation, choose_compute, synchronize
 from tango_fast.runtime.files import node_folder
@@ -49,10 +49,10 @@ class World:
     host_group: dist.ProcessGroup  # This group of all ranks carries Python objects over the CPU.
     replicas: dist.ProcessGroup | None = None  # Under hybrid sharding, these ranks hold the same shard as this one.
     # This sends a value to the `listener` that was passed to `launch`.
-    tell: Callable[[object], None] = field(default=lambda value: None, compare=False)
+    notify_listener: Callable[[object], None] = field(default=lambda value: None, compare=False)
     local_rank: int = 0
     # This adds up the time that the rank spends waiting for other ranks.
-    waiting: Stopwatch = field(default_factory=Stopwatch, compare=False)
+    wait_timer: Stopwatch = field(default_factory=Stopwatch, compare=False)
 
     def gather(self, value: T) -> list[T]:
         """All-gather a value over the CPU, and return the values in rank order. Only the main thread may call this."""
@@ -60,7 +60,7 @@ class World:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        with self.waiting.running():
+        with self.wait_timer.running():
             dist.all_gather_object(values, value, group=self.host_group)
         return values
 
@@ -151,7 +151,7 @@ def threads_per_process(run: RunConfig, processes: int) -> int:
     return run.threads or max(1, len(os.sched_getaffinity(0)) // processes)
 
 
-def process_count(run: RunConfig) -> int:
+def local_rank_count(run: RunConfig) -> int:
     """Return the number of ranks on this machine. Raise `InputError` if it has GPUs, but fewer than ranks."""
     gpus = torch.cuda.device_count() if choose_compute(run).device.type == "cuda" else 0
     if under_torchrun():
@@ -165,7 +165,7 @@ def process_count(run: RunConfig) -> int:
 
 def rank_count(run: RunConfig) -> int:
     """Return the total number of ranks on all machines."""
-    return int(os.environ["WORLD_SIZE"]) if under_torchrun() else process_count(run)
+    return int(os.environ["WORLD_SIZE"]) if under_torchrun() else local_rank_count(run)
 
 
 def launch(
@@ -177,20 +177,20 @@ def launch(
     process, or several run in child processes, and the result is rank 0's. `listener` is called in this process with
     the values that the ranks send through their `World`.
     """
-    count = process_count(run)
+    count = local_rank_count(run)
     listener = listener or (lambda value: None)
     with cluster_job(run) as membership:
         if membership:
             return _run_rank(run, membership, int(os.environ["LOCAL_RANK"]), count, listener, function, args)
     if count == 1:
         with single_process_world(run) as world:
-            return function(replace(world, tell=listener), *args)
+            return function(replace(world, notify_listener=listener), *args)
     with tempfile.TemporaryDirectory() as folder:
         calls = []
         for rank in range(count):
             run_rank = partial(_run_local_rank, run, f"{folder}/store", rank, count, function, args)
             calls.append(Call(f"rank {rank}", run_rank, _LOOPBACK | os.environ))
-        return call_all(calls, listener=listener)[0]
+        return call_in_subprocesses(calls, listener=listener)[0]
 
 
 def _run_local_rank(
@@ -214,7 +214,7 @@ def _run_rank(
     membership.barrier("ready")  # A rank that rejects its input never arrives, and the others then raise its error.
     spec = membership.spec
     with _init_world(run, membership.store, spec.rank, len(spec.hosts), local_rank, local_size) as world:
-        return function(replace(world, tell=listener), *args)
+        return function(replace(world, notify_listener=listener), *args)
 
 
 @contextmanager

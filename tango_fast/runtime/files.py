@@ -19,12 +19,12 @@ from typing import Any, BinaryIO, TextIO, TypeVar
 
 from filelock import FileLock
 
-from tango_fast.errors import InputError, collect_log_messages, log_messages
+from tango_fast.errors import InputError, collect_log_messages, replay_log_messages
 from tango_fast.runtime.progress import note_progress
 
 T = TypeVar("T")
 
-PARTIAL = ".tango-partial"  # The name of a file or folder ends with this while it is being written.
+PARTIAL_SUFFIX = ".tango-partial"  # The name of a file or folder ends with this while it is being written.
 _result_folders: list[Path] = []  # `once_per_node` stores its results in the last of these, if there is one.
 
 
@@ -81,7 +81,7 @@ def once_per_node(key: str, compute: Callable[[], T]) -> T:
                 partial.write_bytes(pickle.dumps((computed, messages)))
     result: T
     result, messages = pickle.loads(path.read_bytes())  # Only this user can write to the folder.
-    log_messages(messages)
+    replay_log_messages(messages)
     return result
 
 
@@ -110,9 +110,9 @@ def atomic_file(path: Path) -> Iterator[Path]:
     If `path` is a symbolic link, the link is replaced and its target is left alone.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
-    with _temporary_path(path.with_name(f".{path.name}{PARTIAL}")) as partial:
+    with _temporary_path(path.with_name(f".{path.name}{PARTIAL_SUFFIX}")) as partial:
         yield partial
-        publish(partial, path)
+        move_into_place(partial, path)
 
 
 @contextmanager
@@ -124,14 +124,14 @@ def atomic_folder(path: Path, replaces: bool = True) -> Iterator[Path]:
     directory. The JSON files are moved last, because readers take them as the sign that the folder is complete.
     """
     in_place = not replaces and path.is_dir() and not path.is_symlink()
-    with _temporary_path(path / PARTIAL) if in_place else atomic_file(path) as partial:
+    with _temporary_path(path / PARTIAL_SUFFIX) if in_place else atomic_file(path) as partial:
         partial.mkdir()
         yield partial
         if in_place:
             for file in sorted(partial.iterdir(), key=lambda file: file.suffix == ".json"):
                 if os.path.lexists(path / file.name):
-                    set_aside(path / file.name)
-                publish(file, path / file.name)
+                    mark_superseded(path / file.name)
+                move_into_place(file, path / file.name)
 
 
 @contextmanager
@@ -165,7 +165,7 @@ def json_lines(rows: Iterable[object]) -> str:
     return "".join(json.dumps(row) + "\n" for row in rows)
 
 
-def publish(partial: Path, path: Path) -> None:
+def move_into_place(partial: Path, path: Path) -> None:
     """Flush the file or folder `partial` to disk, and rename it to `path`.
 
     If `path` is already a folder, its files that `partial` does not replace are kept, except for old model weights.
@@ -174,7 +174,7 @@ def publish(partial: Path, path: Path) -> None:
         _fsync(entry)
     if path.is_symlink():
         path.unlink()
-    old = set_aside(path) if path.is_dir() else None  # A rename cannot replace a folder that is not empty.
+    old = mark_superseded(path) if path.is_dir() else None  # A rename cannot replace a folder that is not empty.
     partial.replace(path)
     _fsync(path.parent)
     if old:
@@ -184,7 +184,7 @@ def publish(partial: Path, path: Path) -> None:
         shutil.rmtree(old)
 
 
-def set_aside(path: Path) -> Path:
+def mark_superseded(path: Path) -> Path:
     """Rename an existing file or folder to an unused `-superseded` name, and return its new path."""
     return path.rename(unused_path(path))
 

@@ -61,7 +61,7 @@ class FunctionFingerprint:
         return list(dict.fromkeys(changed))
 
 
-def print_in(text: str, name: str, line: int = 0) -> FunctionFingerprint:
+def fingerprint_source(text: str, name: str, line: int = 0) -> FunctionFingerprint:
     """Fingerprint the function or class called `name` in the source `text`, filling in only `code` and `file`.
 
     A lambda has the name "<lambda>", and is found by its `line`.
@@ -217,7 +217,7 @@ def _source_of(definition: Any) -> str:
 
 def _fingerprint_definition(definition: Any, text: str) -> FunctionFingerprint:
     line = definition.__code__.co_firstlineno if inspect.isfunction(definition) else 0
-    return print_in(text, definition.__name__, line)
+    return fingerprint_source(text, definition.__name__, line)
 
 
 def _flatten_blocks(statements: Iterable[ast.AST]) -> Iterator[ast.stmt]:

@@ -6,34 +6,32 @@ import sys
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from importlib import import_module
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import spec_from_file_location
 from pathlib import Path
 from types import CodeType, ModuleType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
+from tango_fast.config.hooks import Hook
 from tango_fast.errors import InputError
 from tango_fast.runtime.files import node_folder, open_text
 from tango_fast.runtime.fingerprints import FunctionFingerprint, fingerprint_callable, fingerprint_named_function
 from tango_fast.runtime.redaction import describe_user_error
 from tango_fast.runtime.user_modules import LocalModule, local_modules
 
-T = TypeVar("T")
 PICKLED = ".pickle"  # the suffix of the file that holds a callable
 
 
 class FunctionSource(NamedTuple):
-    """A function as it was when the command started. This stays in memory, and only `print` is stored."""
+    """A function as it was when the command started. This stays in memory, and only its fingerprint is stored."""
 
-    print: FunctionFingerprint = FunctionFingerprint()
+    fingerprint: FunctionFingerprint
     text: str = ""  # of the file that a config names
     modules: Mapping[str, LocalModule] = {}  # the local ones that it imports
     parameters: tuple[str, ...] = ()  # that it is given by name
     is_async: bool = False
-
-
-NO_FUNCTION = FunctionSource()
 
 
 class RecordedModules:
@@ -83,6 +81,14 @@ def load_function(name: str, known: FunctionSource | None = None) -> tuple[Calla
     return found, FunctionSource(fingerprint, text, modules | local_modules([module.__name__]))
 
 
+def load_hook(hook: Hook) -> Hook:
+    """Return the hook with the user's function loaded into this process, and with its source."""
+    if hook.name is None:
+        return hook
+    function, source = load_function(hook.name, hook.source)
+    return replace(hook, function=function, source=source)
+
+
 @contextmanager
 def named_callable(function: Callable[..., object], key: str) -> Iterator[str]:
     """Yield a name by which other processes can load a callable. Its file is temporary, since it may hold a key."""
@@ -117,8 +123,10 @@ def requested_arguments(function: Callable[..., object], offered: Collection[str
     return names
 
 
-def call_with_requested_arguments(function: Callable[..., T], arguments: Mapping[str, object]) -> T:
-    return function(**{name: arguments[name] for name in requested_arguments(function, arguments)})
+def call_hook(hook: Hook, **values: object) -> Any:
+    """Call a loaded hook's function with those of the values that it names."""
+    assert hook.function, "the hook has not been loaded"
+    return hook.function(**{name: values[name] for name in requested_arguments(hook.function, hook.arguments)})
 
 
 def _read(path: str) -> str:

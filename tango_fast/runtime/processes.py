@@ -18,7 +18,7 @@ from pathlib import Path
 
 import psutil
 
-from tango_fast.runtime.signals import STOPS
+from tango_fast.runtime.signals import STOP_SIGNALS
 
 STOPPED_SECONDS = 30.0  # A process that a signal has stopped for this long counts as dead.
 START_TIMEOUTS = 3  # A rank or an engine may take this many times `run.timeout` to start.
@@ -47,7 +47,7 @@ def is_stopped(pid: int) -> bool:
         return False
 
 
-def write_output_to(log: Path) -> None:
+def redirect_output(log: Path) -> None:
     """Redirect this process's stdout and stderr to the end of a file, including the output of native code."""
     log.parent.mkdir(parents=True, exist_ok=True)
     with log.open("a") as file:
@@ -59,8 +59,8 @@ class Worker:
     """A child process that runs `function(connection, *args)` in a fresh interpreter.
 
     `self.connection` is the parent's end of the connection, and the child also inherits the file descriptors in `fds`.
-    Set `has_workers` if the child starts processes that would outlive it, as a tensor-parallel engine does. The child
-    then gets a process group of its own, which `kill` ends.
+    Set `has_subprocesses` if the child starts processes that would outlive it, as a tensor-parallel engine does.
+    The child then gets a process group of its own, which `kill` ends.
 
     Linux kills the child when the thread that created it ends, so create it on a thread that outlives it.
     """
@@ -71,24 +71,24 @@ class Worker:
         *args: object,
         env: Mapping[str, str] | None = None,
         fds: Sequence[int] = (),
-        has_workers: bool = False,
+        has_subprocesses: bool = False,
     ) -> None:
-        self._leads_process_group = has_workers
+        self._leads_process_group = has_subprocesses
         parent_end, child_end = socket.socketpair()
         # The child inherits the signal mask, and unblocks the stop signals once it has begun to ignore them.
-        with child_end, _block_signals(STOPS):
+        with child_end, _block_signals(STOP_SIGNALS):
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _CHILD_COMMAND, str(child_end.fileno()), str(os.getpid())],
                 env={**(os.environ if env is None else env), "PYTHONPATH": os.pathsep.join(sys.path)},
                 stdin=subprocess.DEVNULL,
                 pass_fds=(child_end.fileno(), *fds),
-                process_group=0 if has_workers else None,
+                process_group=0 if has_subprocesses else None,
             )
         self.connection = Connection(parent_end.detach())
         with contextlib.suppress(ConnectionError):  # If the child has already died, whoever waits for it reports that.
             self.connection.send_bytes(pickle.dumps((function, args)))
 
-    def ending(self) -> str:
+    def describe_exit(self) -> str:
         """Wait briefly for the process to exit, and return a phrase for an error, such as "exited with status 1"."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(10)
@@ -166,9 +166,9 @@ def _main() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent_pid:  # The parent died before the line above took effect.
         return
-    for number in STOPS:  # These may reach every process, but the parent needs its children while it saves.
+    for number in STOP_SIGNALS:  # These may reach every process, but the parent needs its children while it saves.
         signal.signal(number, signal.SIG_IGN)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPS)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     os.set_inheritable(descriptor, False)  # A grandchild must not keep the socket open.
     connection = Connection(descriptor)
     with fast_imports():

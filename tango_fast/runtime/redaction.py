@@ -29,12 +29,12 @@ _MIN_UNNAMED_SECRET_LENGTH = 12
 _MAX_MESSAGE_LENGTH = 500
 
 
-def plain_text(text: str) -> str:
+def replace_control_chars(text: str) -> str:
     """Replace the control characters that a terminal would interpret, keeping newlines and tabs."""
     return _CONTROL.sub("\ufffd", text)
 
 
-def redacted(text: str, variables: Mapping[str, object] = {}) -> str:
+def redact(text: str, variables: Mapping[str, object] = {}) -> str:
     """Return the text without control characters, and without anything that may be a secret.
 
     The value of an environment variable or of one of `variables` is replaced by `$NAME` if its name suggests a secret.
@@ -52,13 +52,13 @@ def redacted(text: str, variables: Mapping[str, object] = {}) -> str:
     for value in sorted(names, key=len, reverse=True):
         for spelling in (value, quote(value, safe="", errors="replace"), quote_plus(value, errors="replace")):
             text = text.replace(spelling, f"${names[value]}")
-    return plain_text(_SECRET_TEXT.sub(r"\g<name>***", text))
+    return replace_control_chars(_SECRET_TEXT.sub(r"\g<name>***", text))
 
 
 def describe_user_error(error: BaseException) -> str:
     """Return one redacted line with the type and message of an exception from the user's code."""
     variables = _variables_in(frame for frame, _ in traceback.walk_tb(error.__traceback__))
-    message = redacted(str(error), variables).strip().partition("\n")[0]
+    message = redact(str(error), variables).strip().partition("\n")[0]
     return f"{type(error).__name__}: {message[:_MAX_MESSAGE_LENGTH]}".removesuffix(": ")
 
 
@@ -73,7 +73,7 @@ def _variables_in(frames: Iterable[FrameType]) -> dict[str, object]:
     return variables
 
 
-def user_traceback(error: BaseException) -> str:
+def format_user_traceback(error: BaseException) -> str:
     """Format the traceback of an exception from the user's code, without source lines, which may hold an API key."""
     frames = traceback.extract_tb(error.__traceback__)
     locations = [f'  File "{frame.filename}", line {frame.lineno}, in {frame.name}' for frame in frames]
@@ -87,7 +87,7 @@ class RedactingWriter(TextIOWrapper):
     """
 
     def write(self, text: str) -> int:
-        super().write(redacted(text, _variables_in([sys._getframe(1)])))
+        super().write(redact(text, _variables_in([sys._getframe(1)])))
         return len(text)
 
 
@@ -113,4 +113,4 @@ class OutputRelay:
         with self._reader:
             while line := self._reader.readline(2**16):
                 with suppress(OSError, ValueError):  # The terminal may be gone, but the pipe must still be emptied.
-                    sys.stderr.write(redacted(line.decode(errors="replace")))
+                    sys.stderr.write(redact(line.decode(errors="replace")))

@@ -21,12 +21,12 @@ _stores: list[dist.Store] = []  # This holds torchrun's store while an attempt i
 _is_first_attempt = True
 
 
-def is_automatic() -> bool:
+def is_automatic_restart() -> bool:
     """Return whether Slurm or torchrun has restarted the job, so that no person has asked for this attempt."""
     return any(os.environ.get(name, "0") != "0" for name in ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"))
 
 
-def leave_note(name: str) -> None:
+def write_requeue_marker(name: str) -> None:
     """Create the marker file `stop` or `restart` that configs/paper.sbatch reads, if the job runs under that script."""
     folder = os.environ.get("TANGO_REQUEUE_DIR")
     if folder:
@@ -36,7 +36,7 @@ def leave_note(name: str) -> None:
 
 def forbid_restart(reason: str, is_bad_input: bool = False) -> None:
     """Record that the job must not be restarted. If torchrun restarts it anyway, the ranks fail with `reason`."""
-    leave_note("stop")
+    write_requeue_marker("stop")
     for store in _stores:
         with suppress(dist.DistError):  # torchrun cannot restart without its store.
             store.compare_set(_KEY, "", json.dumps([reason, is_bad_input]))

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-STOPS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 _received: list[int] = []
 
 
@@ -16,19 +16,19 @@ class Interrupted(Exception):
     """A step or an evaluation was abandoned because a rank received a stop signal. All ranks raise this together."""
 
 
-def requested() -> int:
+def stop_signal() -> int:
     """Return the number of the first stop signal that this process has received, or 0 if it has received none."""
     return _received[0] if _received else 0
 
 
-def request(number: int) -> None:
+def request_stop(number: int) -> None:
     """Ask the run to stop, as if this process had received the signal `number`."""
     if number not in _received:
         _received.append(number)
 
 
 @contextmanager
-def handling_signals(*signals: signal.Signals, exits: bool = False) -> Iterator[None]:
+def handle_stop_signals(*signals: signal.Signals, exits: bool = False) -> Iterator[None]:
     """Treat these signals as requests to stop inside the block, which the running code must poll for.
 
     With `exits`, a signal raises `SystemExit` at once instead, for code that has nothing to save and only cleans up.
@@ -40,7 +40,7 @@ def handling_signals(*signals: signal.Signals, exits: bool = False) -> Iterator[
             raise SystemExit(128 + number)
         if number == signal.SIGINT and number in _received:
             raise KeyboardInterrupt
-        request(number)
+        request_stop(number)
 
     is_main = threading.current_thread() is threading.main_thread()
     ignored = {signal.SIGHUP} if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else set()

@@ -1,4 +1,4 @@
-"""Where the time goes: totals for the metrics, and a timeline in the JSON format that Perfetto opens."""
+"""Records where the time goes: totals for the metrics, and a timeline in the JSON format that Perfetto opens."""
 
 import json
 import threading
@@ -16,7 +16,9 @@ _END = "\n]\n"
 
 
 class PhaseTimes(NamedTuple):
-    seconds: Mapping[str, float]  # by the first word of the trainer's spans, and by lane for the others
+    """What one rank has recorded: the total seconds of each phase, and the events for the timeline."""
+
+    seconds: Mapping[str, float]
     events: list[Event]
 
 
@@ -34,7 +36,7 @@ class Stopwatch:
 
 
 class Trace:
-    """Times are `time.time()`, which a rank and its children share. Any thread may record."""
+    """Collects timed spans. Times are `time.time()`, which a rank and its children share. Any thread may record."""
 
     def __init__(self, rank: int = 0, timeline: bool = False) -> None:
         self._rank = rank
@@ -43,37 +45,39 @@ class Trace:
         self._lanes: dict[str, int] = {}
         self._seconds: dict[str, float] = defaultdict(float)
         self._events: list[Event] = []
-        self._add(ph="M", name="process_name", args={"name": f"rank {rank}"})
+        self._add_event(ph="M", name="process_name", args={"name": f"rank {rank}"})
 
-    def record(self, lane: str, name: str, start: float, end: float) -> None:
+    def record(self, lane: str, name: str, start: float, end: float, phase: str = "") -> None:
+        """Add a span to a lane of the timeline, and its time to the total of `phase`, which defaults to the lane."""
         with self._lock:
-            self._seconds[name.split()[0] if lane == "trainer" else lane] += end - start
+            self._seconds[phase or lane] += end - start
             if lane not in self._lanes:
                 self._lanes[lane] = len(self._lanes) + 1
-                self._add(tid=self._lanes[lane], ph="M", name="thread_name", args={"name": lane})
-            self._add(tid=self._lanes[lane], ph="X", name=name, cat=lane, ts=start * 1e6, dur=(end - start) * 1e6)
+                self._add_event(tid=self._lanes[lane], ph="M", name="thread_name", args={"name": lane})
+            self._add_event(tid=self._lanes[lane], ph="X", name=name, cat=lane, ts=start * 1e6, dur=(end - start) * 1e6)
 
     @contextmanager
-    def span(self, name: str, lane: str = "trainer") -> Iterator[None]:
+    def span(self, name: str, lane: str = "trainer", phase: str = "") -> Iterator[None]:
+        """Record the time that is spent inside the `with` block."""
         start = time.time()
         yield
-        self.record(lane, name, start, time.time())
+        self.record(lane, name, start, time.time(), phase)
 
     def take(self) -> PhaseTimes:
-        """What was recorded since the last call."""
+        """Return and forget what was recorded since the last call."""
         with self._lock:
-            spent = PhaseTimes(dict(self._seconds), self._events)
+            times = PhaseTimes(dict(self._seconds), self._events)
             self._seconds = defaultdict(float)
             self._events = []
-        return spent
+        return times
 
-    def _add(self, **event: Any) -> None:
+    def _add_event(self, **event: Any) -> None:
         if self._timeline:
-            self._events.append({"pid": self._rank + 1, **event})  # Perfetto takes process 0 for the idle task
+            self._events.append({"pid": self._rank + 1, **event})  # Perfetto takes process 0 for the idle task.
 
 
 def append_events(path: Path, events: Sequence[Event]) -> None:
-    """The file is a whole JSON array after every call. On a full disk it stays as it was."""
+    """Append events to a timeline, which is a complete JSON array after every call. A full disk leaves it as it was."""
     size = path.stat().st_size if path.exists() else 0
     kept = max(size - len(_END), 0)
     opening = ",\n" if size else "[\n"
@@ -91,8 +95,8 @@ def _write_from(path: Path, offset: int, text: str) -> None:
 
 
 def repair_timeline(path: Path) -> None:
-    """Drop the event in which a kill cut it short."""
+    """Make a timeline valid JSON again if a killed process left it cut short, by dropping its last event."""
     text = path.read_text(encoding="utf-8")
     if not text.endswith(_END):
-        whole = text.rpartition(",\n")[0]
-        write_text(path, whole and whole + _END)
+        complete = text.rpartition(",\n")[0]
+        write_text(path, complete and complete + _END)

@@ -21,7 +21,7 @@ from typing import Literal, NamedTuple
 import psutil
 import torch.distributed as dist
 
-from tango_fast.errors import InputError, RunError, TransientError, error_line
+from tango_fast.errors import InputError, RunError, TransientError, format_error_line
 from tango_fast.runtime.processes import STOPPED_SECONDS, is_stopped
 from tango_fast.runtime.progress import io_byte_count
 
@@ -137,7 +137,7 @@ class Watchdog:
         deadline = time.monotonic() + failure.grace_seconds + _BRIEF_SILENCE_SECONDS
         while os.getppid() == self._rank_pid:
             if time.monotonic() > deadline:  # The rank holds the GIL, so it cannot exit by itself.
-                print(error_line(failure.error()), file=sys.stderr, flush=True)
+                print(format_error_line(failure.error()), file=sys.stderr, flush=True)
                 os.kill(self._rank_pid, signal.SIGKILL)
                 return
             time.sleep(0.05)

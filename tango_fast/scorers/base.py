@@ -1,34 +1,38 @@
-"""A scorer turns a step's episodes into groups with rewards, beyond the grade if it has any. Every rank's is alike."""
+"""The interface of a scorer. Every rank's scorer receives the same episodes, and must return the same groups."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from tango_fast.algorithm.rewards import ClassAverages, generator_group
-from tango_fast.config.schema import Config, Role
-from tango_fast.records import Episode, FinishedEpisodes, Group, Rating, StepPlan
+from tango_fast.config.schema import Config
+from tango_fast.records import Episode, FinishedEpisodes, Group, StepPlan
+
+Metrics = Mapping[str, float | None]
+
+
+class BatchScores(NamedTuple):
+    """What a scorer returns once it has seen the whole batch."""
+
+    groups: Sequence[Group]  # These are the groups that `score` has not already returned.
+    episodes: Sequence[Episode]  # These are the batch's episodes, with any step scores that the scorer has added.
+    metrics: Metrics
 
 
 class Scorer:
-    """The grade alone: plain RL. The others add to it."""
-
-    computes_as: Role | None = None  # the role whose training state `finish` needs on the device
+    """Rewards each solution by its grade alone, which is plain outcome RL. The other scorers add to that."""
 
     def __init__(self, config: Config, averages: ClassAverages) -> None:
         self.config = config
-        self.averages = averages  # checkpoints keep them
-        self.figures: dict[str, float | None] = {}  # of the last step, for the metrics
-        self.judged: list[Episode] = []  # its episodes in order, where the scorer has added verifications
+        self.averages = averages  # Checkpoints store these.
 
-    def score(self, plan: StepPlan, arrived: FinishedEpisodes) -> list[Group]:
-        """The groups that are ready, now that these episodes have arrived."""
-        return [generator_group(episode, self.config) for episode in arrived.episodes]
+    def score(self, plan: StepPlan, finished: FinishedEpisodes) -> list[Group]:
+        """Return the groups whose rewards are known, now that these episodes have finished."""
+        return [generator_group(episode, self.config) for episode in finished.episodes]
 
-    def finish(self, plan: StepPlan) -> list[Group]:
-        """The rest, once all have. The device is free for the update by then, and the step will be finished."""
-        return []
+    def score_batch(self, plan: StepPlan, episodes: Sequence[Episode]) -> BatchScores:
+        """Return any rewards that needed the whole batch, with the scorer's metrics for this step.
 
-    def probabilities(self, pairs: Sequence[tuple[str, str]]) -> list[Rating]:
-        """Of a scorer that rates: that each (question, solution) is right, or each of its steps.
-
-        Every rank must be given the same.
+        It is called once a step, when sampling has finished and the device is free. From then on the step is not
+        interrupted, so this is also where a scorer updates its own state or weights.
         """
-        raise NotImplementedError
+        return BatchScores([], episodes, {})

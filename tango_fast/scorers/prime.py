@@ -16,28 +16,30 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
+from tango_fast.algorithm.rewards import generator_group
 from tango_fast.model.packing import PackedBatch
-from tango_fast.records import Episode, Group, Rating, Response
+from tango_fast.records import Episode, Group, ParsedSolution, Rating, Response, StepPlan
 from tango_fast.runtime.devices import upload
-from tango_fast.scorers.reward_model import RewardModel, Scored, labelled_response, sigmoid
+from tango_fast.scorers.base import BatchScores
+from tango_fast.scorers.reward_model import HeadOutput, RewardModel, labelled_response, ranking_metrics, sigmoid
 from tango_fast.trainer.policy import DeviceBatch, Head
 from tango_kernels import Backend, token_logprobs, token_returns
 
 
 def reward_model_losses(q: Tensor, lengths: Sequence[int], outcomes: Tensor, beta: float) -> Tensor:
-    """Of each response, whose tokens lie end to end in `q`."""
-    sums = torch.stack([each.sum() for each in q.split(list(lengths))])
+    """Return the reward model's cross-entropy loss for each response. Their tokens lie end to end in `q`."""
+    sums = torch.stack([part.sum() for part in q.split(list(lengths))])
     return binary_cross_entropy_with_logits(beta * sums, outcomes, reduction="none")
 
 
 def prime_advantages(groups: Sequence[Group], device: torch.device, backend: Backend) -> list[np.ndarray]:
-    """Of the whole batch's responses, in order."""
+    """Return the token advantages A of every response of the whole batch, in order, by the equations above."""
     rewards: list[Any] = [response.token_rewards for group in groups for response in group.responses]
     bounds = np.cumsum([0, *map(len, rewards)])
     starts = upload(bounds, device)
     q = upload(np.concatenate(rewards), device)
     largest = token_returns(starts, q, backend=backend).abs().max().item()
-    terms = []  # each response's (y', centre, scale), such that r' = scale · (q - centre)
+    terms = []  # This has each response's (y', centre, scale), such that r' = scale · (q - centre).
     for group in groups:
         leave_one_out = len(group.responses) / (len(group.responses) - 1)
         outcomes = np.array([response.reward for response in group.responses])
@@ -50,32 +52,37 @@ def prime_advantages(groups: Sequence[Group], device: torch.device, backend: Bac
 
 
 class Prime(RewardModel):
-    """Its values for a response are two rows: q, and the reference's log-probs for the generator's KL term."""
+    """Gives the generator PRIME's advantages, from the reward model as it was before this step's update of it.
 
-    def probabilities(self, pairs: Sequence[tuple[str, str]]) -> list[Rating]:
-        end_id = self.policy.source.end_id
-        ending = np.array([] if end_id is None else [end_id], np.int32)
-        responses = [labelled_response(np.append(self._prompter.as_response(text), ending)) for _, text in pairs]
-        groups = []
-        for (question, _), response in zip(pairs, responses, strict=True):
-            prompt = self._prompter.ask_to_solve(question)
-            if len(prompt) + len(response) <= self.policy.settings.max_length + 1:
-                groups.append(Group(0, prompt, (response,)))
-        values = self._values(groups, learns=False)
-        beta = self.config.verifier.beta
-        return [sigmoid(beta * values[response][0].sum()) if response in values else None for response in responses]
+    Its head's values for a response are two rows: q, and the reference's log-probs for the generator's KL term.
+    """
 
-    def _rewarded(self, episodes: Sequence[Episode], groups: Sequence[Group]) -> list[Group]:
+    def score_batch(self, plan: StepPlan, episodes: Sequence[Episode]) -> BatchScores:
         labelled = [_labelled_by_grade(episode) for episode in episodes]
-        values = self._values(labelled, learns=True)
-        rewarded = []
-        for group, read in zip(groups, labelled, strict=True):
+        values, metrics = self._run_model(labelled, train=True)
+        groups = []
+        for episode, examples in zip(episodes, labelled, strict=True):
+            group = generator_group(episode, self.config)
             responses = []
-            for response, example in zip(group.responses, read.responses, strict=True):
+            for response, example in zip(group.responses, examples.responses, strict=True):
                 q, ref_logprobs = values[example]
                 responses.append(replace(response, token_rewards=q, ref_logprobs=ref_logprobs))
-            rewarded.append(replace(group, responses=tuple(responses)))
-        return self._with_advantages(rewarded)
+            groups.append(replace(group, responses=tuple(responses)))
+        return BatchScores(self._with_advantages(groups), episodes, {**metrics, **ranking_metrics(episodes, groups)})
+
+    def rate(self, pairs: Sequence[tuple[str, ParsedSolution]]) -> list[Rating]:
+        end_id = self.policy.source.end_id
+        ending = np.array([] if end_id is None else [end_id], np.int32)
+        texts = (solution.text for _, solution in pairs)
+        responses = [labelled_response(np.append(self._prompter.encode_response(text), ending)) for text in texts]
+        groups = []
+        for (question, _), response in zip(pairs, responses, strict=True):
+            prompt = self._prompter.build_solve_prompt(question)
+            if len(prompt) + len(response) <= self.policy.settings.max_length + 1:
+                groups.append(Group(0, prompt, (response,)))
+        values, _ = self._run_model(groups, train=False)
+        beta = self.config.verifier.beta
+        return [sigmoid(beta * values[response][0].sum()) if response in values else None for response in responses]
 
     def _with_advantages(self, groups: Sequence[Group]) -> list[Group]:
         compute = self.policy.world.compute
@@ -86,20 +93,20 @@ class Prime(RewardModel):
             finished.append(replace(group, responses=responses))
         return finished
 
-    def _head(self, batch: PackedBatch, staged: DeviceBatch, labels: Tensor, weights: Tensor) -> Head[Scored]:
-        lengths = [len(response) for response in batch.responses]
-        reference, kl_reference = self.policy.forward(staged, self._reference_head, of_reference=True)
+    def _make_head(self, packed: PackedBatch, batch: DeviceBatch, labels: Tensor, weights: Tensor) -> Head[HeadOutput]:
+        lengths = [len(response) for response in packed.responses]
+        reference, kl_reference = self.policy.forward(batch, self._reference_head, of_reference=True)
 
-        def head(hidden: Tensor, weight: Tensor, tokens: Tensor) -> Scored:
+        def head(hidden: Tensor, weight: Tensor, tokens: Tensor) -> HeadOutput:
             logprobs, _ = self.policy.kernel(token_logprobs)(hidden, weight, tokens)
             q = logprobs - reference
             losses = reward_model_losses(q, lengths, labels, self.config.verifier.beta)
-            return Scored((weights * losses).sum(), torch.stack([q.detach(), kl_reference]))
+            return HeadOutput((weights * losses).sum(), torch.stack([q.detach(), kl_reference]))
 
         return head
 
     def _reference_head(self, hidden: Tensor, weight: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """The log-probs at this model's temperature, and at the generator's."""
+        """Return the log-probs at this model's temperature, and at the generator's."""
         logprobs, _ = self.policy.kernel(token_logprobs)(hidden, weight, tokens)
         temperature = self.config.generator.temperature
         if temperature == self.policy.settings.temperature or not self.config.algorithm.kl_coef:
@@ -109,6 +116,7 @@ class Prime(RewardModel):
 
 
 def _labelled_by_grade(episode: Episode) -> Group:
+    """Return the episode's solutions as training examples, in which an unknown grade has no weight."""
     responses = tuple(
         Response(attempt.solution.completion, reward=attempt.grade.correct, weight=attempt.grade.known)
         for attempt in episode.attempts

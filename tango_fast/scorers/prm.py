@@ -1,4 +1,4 @@
-"""A frozen process reward model. A step's score is the probability of label 1 at its separator's last token."""
+"""A frozen process reward model (PRM). A step's score is the probability of label 1 at its separator's last token."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,54 +9,52 @@ from torch import Tensor
 
 from tango_fast.algorithm.rewards import generator_group
 from tango_fast.model.packing import PackedBatch
-from tango_fast.records import Attempt, Completion, Episode, Group, Rating, Response, Verdict, Verification
-from tango_fast.scorers.reward_model import RewardModel, Scored, labelled_response, passes
+from tango_fast.records import Episode, Group, ParsedSolution, Rating, Response, StepPlan
+from tango_fast.scorers.base import BatchScores, Metrics
+from tango_fast.scorers.reward_model import HeadOutput, RewardModel, labelled_response
 from tango_fast.trainer.policy import DeviceBatch, Head
-
-_NOTHING_SAMPLED = Completion(np.empty(0, np.int32), np.empty(0, np.float32))
 
 
 class ProcessRewardModel(RewardModel):
-    def probabilities(self, pairs: Sequence[tuple[str, str]]) -> list[Rating]:
-        separator = self.config.verifier.step_separator
-        texts: list[tuple[bytes, Response | None]] = []
+    """Rewards the generator with a PRM's step scores, which count as a verifier's judgements do."""
+
+    def score_batch(self, plan: StepPlan, episodes: Sequence[Episode]) -> BatchScores:
+        attempts = [(episode.problem.question, attempt) for episode in episodes for attempt in episode.attempts]
+        scores, metrics = self._score_steps([(question, attempt.solution.parsed) for question, attempt in attempts])
+        scored = {
+            attempt: replace(attempt, step_scores=step_scores if attempt.solution.step_ends else None)
+            for (_, attempt), step_scores in zip(attempts, scores, strict=True)
+        }
+        episodes = [replace(episode, attempts=tuple(map(scored.__getitem__, episode.attempts))) for episode in episodes]
+        return BatchScores([generator_group(episode, self.config) for episode in episodes], episodes, metrics)
+
+    def rate(self, pairs: Sequence[tuple[str, ParsedSolution]]) -> list[Rating]:
+        scores, _ = self._score_steps(pairs)
+        return [step_scores or None for step_scores in scores]
+
+    def _score_steps(self, pairs: Sequence[tuple[str, ParsedSolution]]) -> tuple[list[tuple[float, ...]], Metrics]:
+        """Return each solution's step scores, which are empty if it is too long, and the model's metrics."""
+        inputs: list[tuple[bytes, Response | None]] = []
         for question, solution in pairs:
-            prompt, *steps = self._prompter.ask_to_score_steps(question, solution, separator)
+            prompt, *steps = self._prompter.build_step_score_prompt(
+                question, solution, self.config.verifier.step_separator
+            )
             ends = np.cumsum([len(step) for step in steps])
             # The row that predicts a token has read those before it, so one more follows the last separator.
-            text = labelled_response(np.concatenate([*steps, [0]], dtype=np.int32))
+            response = labelled_response(np.concatenate([*steps, [0]], dtype=np.int32))
             fits = steps and len(prompt) + ends[-1] <= self.policy.settings.max_length
-            texts.append((prompt.tobytes(), replace(text, step_ends=tuple(ends)) if fits else None))
-        shared = groupby(((prompt, text) for prompt, text in texts if text), key=lambda pair: pair[0])
+            inputs.append((prompt.tobytes(), replace(response, step_ends=tuple(ends)) if fits else None))
+        by_prompt = groupby(((prompt, response) for prompt, response in inputs if response), key=lambda pair: pair[0])
         groups = [
-            Group(index, np.frombuffer(prompt, np.int32), tuple(text for _, text in own))
-            for index, (prompt, own) in enumerate(shared)
+            Group(index, np.frombuffer(prompt, np.int32), tuple(response for _, response in members))
+            for index, (prompt, members) in enumerate(by_prompt)
         ]
-        scores = self._values(groups, learns=False)
-        del self.figures["reward_model_loss"]
-        return [tuple(scores[text][list(text.step_ends)].tolist()) if text else None for _, text in texts]
+        values, metrics = self._run_model(groups, train=False)
+        scores = [tuple(values[text][list(text.step_ends)].tolist()) if text else () for _, text in inputs]
+        return scores, {name: value for name, value in metrics.items() if name != "reward_model_loss"}
 
-    def _rewarded(self, episodes: Sequence[Episode], groups: Sequence[Group]) -> list[Group]:
-        pairs = [(each.problem.question, attempt.solution.text) for each in episodes for attempt in each.attempts]
-        ratings = iter(self.probabilities(pairs))
-        self.judged = [
-            replace(each, attempts=tuple(_judged(attempt, next(ratings)) for attempt in each.attempts))
-            for each in episodes
-        ]
-        return [generator_group(episode, self.config) for episode in self.judged]
-
-    def _head(self, batch: PackedBatch, staged: DeviceBatch, labels: Tensor, weights: Tensor) -> Head[Scored]:
-        def head(hidden: Tensor, weight: Tensor, _: Tensor) -> Scored:
-            return Scored(labels.new_zeros(()), (hidden.float() @ weight.float().T).softmax(-1)[:, 1])
+    def _make_head(self, packed: PackedBatch, batch: DeviceBatch, labels: Tensor, weights: Tensor) -> Head[HeadOutput]:
+        def head(hidden: Tensor, weight: Tensor, _: Tensor) -> HeadOutput:
+            return HeadOutput(labels.new_zeros(()), (hidden.float() @ weight.float().T).softmax(-1)[:, 1])
 
         return head
-
-
-def _judged(attempt: Attempt, scores: Rating) -> Attempt:
-    """As if a verifier had written the scores, so that the rewards, figures and warnings are a verifier's."""
-    if not isinstance(scores, tuple):
-        return replace(attempt, verifier_prompt=_NOTHING_SAMPLED.tokens if attempt.solution.step_ends else None)
-    judgements = tuple(map(passes, scores))
-    text = " ".join(f"{score:.3f}" for score in scores)
-    verification = Verification(_NOTHING_SAMPLED, text, Verdict(judgements, all(judgements), 1.0))
-    return replace(attempt, verifier_prompt=_NOTHING_SAMPLED.tokens, verifications=(verification,))

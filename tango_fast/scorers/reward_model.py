@@ -1,33 +1,46 @@
-"""What reward models share: a model that scores in one forward pass, and may learn from the grades in it.
+"""What the reward models share: they score in one forward pass, and may learn from the grades in that same pass.
 
 Every rank is given the same solutions, computes its share of them, and ends with all the rewards.
 """
 
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from tango_fast.algorithm.rewards import ClassAverages, generator_group
+from tango_fast.algorithm.rewards import ClassAverages
 from tango_fast.config.schema import Config
 from tango_fast.model.packing import PackedBatch
-from tango_fast.records import Completion, Episode, FinishedEpisodes, Group, Response, StepPlan, Tokens
+from tango_fast.records import (
+    Completion,
+    Episode,
+    FinishedEpisodes,
+    Group,
+    ParsedSolution,
+    Rating,
+    Response,
+    StepPlan,
+    Tokens,
+)
 from tango_fast.runtime.devices import upload
-from tango_fast.scorers.base import Scorer
+from tango_fast.scorers.base import Metrics, Scorer
 from tango_fast.text.prompts import Prompter
 from tango_fast.trainer.micro_batches import balance_micro_batches, forward_flops, micro_batches_for_rank
 from tango_fast.trainer.policy import DeviceBatch, Head, Policy
 
 
-class Scored(NamedTuple):
-    loss: Tensor  # summed over the responses
-    values: Tensor  # [..., N], for each token
+class HeadOutput(NamedTuple):
+    """What a reward model's head returns for one micro-batch."""
+
+    loss: Tensor  # This is summed over the responses.
+    values: Tensor  # The shape is [..., N], with one column for each response token.
 
 
 def labelled_response(tokens: Tokens, label: bool = False, weight: float = 1.0) -> Response:
-    """Of tokens that no engine sampled."""
+    """Wrap tokens that no engine sampled as a response to train on or to score, with the label as its reward."""
     return Response(Completion(tokens, np.zeros(len(tokens), np.float32)), float(label), weight)
 
 
@@ -35,85 +48,75 @@ def sigmoid(logit: float) -> float:
     return float(1 + np.tanh(np.float64(logit) / 2)) / 2
 
 
-def passes(probability: float) -> bool:
-    return probability > 0.5
-
-
-class RewardModel(Scorer):
-    computes_as = "verifier"
+class RewardModel(Scorer, ABC):
+    """A scorer whose model needs no engine. A subclass implements `score_batch`, `rate` and `_make_head`."""
 
     def __init__(self, config: Config, averages: ClassAverages, policy: Policy, prompter: Prompter) -> None:
         super().__init__(config, averages)
         self.policy = policy
         self._prompter = prompter
-        self._episodes: list[Episode] = []
 
-    def score(self, plan: StepPlan, arrived: FinishedEpisodes) -> list[Group]:
-        self._episodes += arrived.episodes
+    def score(self, plan: StepPlan, finished: FinishedEpisodes) -> list[Group]:
+        """Return no groups, since the model runs once on the whole batch, in `score_batch`."""
         return []
 
-    def finish(self, plan: StepPlan) -> list[Group]:
-        episodes = sorted(self._episodes, key=lambda episode: episode.index)
-        self._episodes = []
-        groups = self._rewarded(episodes, [generator_group(episode, self.config) for episode in episodes])
-        if not self.judged:
-            self.figures["reward_model_accuracy"] = _ranking_accuracy(episodes, groups)
-        return groups
+    @abstractmethod
+    def rate(self, pairs: Sequence[tuple[str, ParsedSolution]]) -> list[Rating]:
+        """Return the probability that each (question, solution) is right. Every rank must be given the same pairs."""
 
-    def _rewarded(self, episodes: Sequence[Episode], groups: Sequence[Group]) -> list[Group]:
-        """The groups with the rewards from before this step's update, which it also makes."""
-        raise NotImplementedError
+    @abstractmethod
+    def _make_head(self, packed: PackedBatch, batch: DeviceBatch, labels: Tensor, weights: Tensor) -> Head[HeadOutput]:
+        """Return the head for one micro-batch. `labels` and `weights` have one entry for each response."""
 
-    def _head(self, batch: PackedBatch, staged: DeviceBatch, labels: Tensor, weights: Tensor) -> Head[Scored]:
-        """For one micro-batch. It has a label and a weight for each response."""
-        raise NotImplementedError
+    def _run_model(self, groups: Sequence[Group], train: bool) -> tuple[dict[Response, np.ndarray], Metrics]:
+        """Return the head's values for every response, and the model's metrics.
 
-    def _values(self, groups: Sequence[Group], learns: bool) -> dict[Response, np.ndarray]:
-        """What the head gives for each response. If it `learns`, their rewards are its labels for one update."""
+        With `train`, the model then takes one optimizer step, with the responses' rewards as its labels.
+        """
         policy = self.policy
         responses = [response for group in groups for response in group.responses]
-        outputs, flops = self._own_passes(groups, policy.backward if learns else policy.forward)
+        outputs, flops = self._run_micro_batches(groups, train)
 
-        places = {response: n for n, response in enumerate(responses)}
+        indices = {response: index for index, response in enumerate(responses)}
         values: dict[int, np.ndarray] = {}
-        for batch, scored in outputs:  # only now does the host wait for the device
-            parts = scored.values.cpu().split([len(response) for response in batch.responses], dim=-1)
-            for response, part in zip(batch.responses, parts, strict=True):
-                values[places[response]] = part.numpy().copy()
-        loss = sum(scored.loss.item() for _, scored in outputs)
-        passes = (policy.settings.passes_to_train if learns else 1) + policy.has_reference
+        for packed, output in outputs:  # Only now does the host wait for the device.
+            parts = output.values.cpu().split([len(response) for response in packed.responses], dim=-1)
+            for response, part in zip(packed.responses, parts, strict=True):
+                values[indices[response]] = part.numpy().copy()
+        loss = sum(output.loss.item() for _, output in outputs)
+        passes = (policy.settings.passes_to_train if train else 1) + policy.has_reference
 
         all_values, losses, all_flops = zip(*policy.world.gather((values, loss, passes * flops)), strict=True)
-        grad_norm = policy.step(len(responses)) if learns and responses else None
-        self.figures = {
+        metrics = {
             "reward_model_loss": sum(losses) / len(responses) if responses else None,
-            "reward_model_grad_norm": grad_norm,
+            "reward_model_grad_norm": policy.step(len(responses)) if train and responses else None,
             "reward_model_flops": sum(all_flops),
         }
-        return {responses[place]: value for of_rank in all_values for place, value in of_rank.items()}
+        return {responses[index]: value for of_rank in all_values for index, value in of_rank.items()}, metrics
 
-    def _own_passes(
-        self, groups: Sequence[Group], run: Callable[[DeviceBatch, Head[Scored]], Scored]
-    ) -> tuple[list[tuple[PackedBatch, Scored]], float]:
-        """This rank's micro-batches with their results, and the FLOPs of one forward pass over them."""
+    def _run_micro_batches(
+        self, groups: Sequence[Group], train: bool
+    ) -> tuple[list[tuple[PackedBatch, HeadOutput]], float]:
+        """Run this rank's micro-batches. Return each with its output, and the FLOPs of one forward pass over them."""
         policy = self.policy
         world = policy.world
+        run = policy.backward if train else policy.forward
         outputs = []
         flops = 0.0
         rounds = balance_micro_batches(groups, world.size, policy.plan.micro_batch_tokens, policy.model_info.pair_cost)
-        for mine, batch in micro_batches_for_rank(rounds, world.rank, range(world.size)):
-            staged = policy.stage(batch)
-            terms = [(response.reward, response.weight if mine else 0) for response in batch.responses]
-            labels, weights = upload(np.array(terms, np.float32), world.compute.device).T
-            scored = run(staged, self._head(batch, staged, labels, weights))
-            if mine:  # otherwise it is a filler
-                outputs.append((batch, scored))
-            flops += forward_flops(mine, policy.model_info)
+        for local_groups, packed in micro_batches_for_rank(rounds, world.rank, range(world.size)):
+            batch = policy.to_device(packed)
+            targets = [(response.reward, response.weight if local_groups else 0) for response in packed.responses]
+            labels, weights = upload(np.array(targets, np.float32), world.compute.device).T
+            output = run(batch, self._make_head(packed, batch, labels, weights))
+            if local_groups:  # Otherwise the micro-batch is a filler.
+                outputs.append((packed, output))
+            flops += forward_flops(local_groups, policy.model_info)
         return outputs, flops
 
 
-def _ranking_accuracy(episodes: Sequence[Episode], groups: Sequence[Group]) -> float | None:
-    """How often a right solution scores above a wrong one of the same problem. A tie counts half."""
+def ranking_metrics(episodes: Sequence[Episode], groups: Sequence[Group]) -> dict[str, float | None]:
+    """Return how often a right solution scores above a wrong one of the same problem. A tie counts as a half."""
     wins = []
     for episode, group in zip(episodes, groups, strict=True):
         scores = np.array([np.asarray(response.token_rewards).sum() for response in group.responses])
@@ -121,4 +124,4 @@ def _ranking_accuracy(episodes: Sequence[Episode], groups: Sequence[Group]) -> f
         known = np.array([attempt.grade.known for attempt in episode.attempts])
         margins = scores[right, None] - scores[known & ~right]
         wins += ((np.sign(margins) + 1) / 2).ravel().tolist()
-    return fmean(wins) if wins else None
+    return {"reward_model_accuracy": fmean(wins) if wins else None}

@@ -6,10 +6,9 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby
-from typing import NamedTuple
 
 from tango_fast.config.schema import StepStyle
-from tango_fast.records import Verdict
+from tango_fast.records import Block, ParsedSolution, Verdict
 
 WELL_FORMED = 0.6  # the least format score of a solution whose steps can be trusted
 VERIFICATION_END = "</final_verification>"
@@ -41,19 +40,6 @@ _PARAGRAPH = re.compile(r"\S[^\n]*+(?:\n[^\S\n]*+\S[^\n]*+)*+")
 _LINE = re.compile(r"\S[^\n]*+")
 _FENCE = re.compile(r"^[^\S\n]*+(?P<mark>`{3,}+|~{3,}+)(?P<language>[^`\n]*+)$", re.MULTILINE)
 _MOST_THOUGHTS = 32  # steps of the style "thinking", so that a verification has about 128 tokens for each
-
-
-class Block(NamedTuple):
-    start: int
-    end: int  # one past its last character
-    body: str
-
-
-class Stepped(str):
-    """A solution that the user's function has cut into steps. Whatever reads it later finds those."""
-
-    steps: Sequence[Block] = ()
-    failed = False
 
 
 def blocks(text: str, tag: str, end: int = 0) -> Iterator[Block]:
@@ -155,11 +141,12 @@ def solution_start(text: str, style: StepStyle) -> int:
     return 0 if papers and not any(blocks(text, "step", start)) else start
 
 
-def solution_steps(text: str, style: StepStyle) -> list[Block]:
-    """Steps that are given, and not cut, are tagged in every style but "paragraphs"."""
-    if isinstance(text, Stepped):
-        return list(text.steps)
-    text = without_run_on(text)
+def parse_solution(text: str, style: StepStyle) -> ParsedSolution:
+    """Split a solution into steps by a built-in style. For a user's own style, this finds only tagged steps."""
+    return ParsedSolution(text, _find_steps(without_run_on(text), style))
+
+
+def _find_steps(text: str, style: StepStyle) -> list[Block]:
     if style == "paragraphs":
         return _pieces(_PARAGRAPH, text, thinking_end(text))
     tagged = list(blocks(text, "step", solution_start(text, "tags")))
@@ -210,27 +197,21 @@ def _thoughts(text: str) -> list[Block]:
     return [Block(run[0].start, run[-1].end, plain[run[0].start : run[-1].end]) for run in runs if run]
 
 
-def step_texts(text: str, style: StepStyle) -> list[str]:
-    return [step.body.strip() for step in solution_steps(text, style)]
-
-
 def split_steps(text: str) -> list[str]:
     """Of a solution that a person gives: its tagged steps, else its paragraphs, else its lines."""
-    tagged = [step.body for step in solution_steps(text, "tags")]
-    paragraphs = [step.body for step in solution_steps(text, "paragraphs")]
+    tagged = [step.body for step in parse_solution(text, "tags").steps]
+    paragraphs = [step.body for step in parse_solution(text, "paragraphs").steps]
     lines = [line.body for line in _pieces(_LINE, text, thinking_end(text))]
     return tagged or (paragraphs if len(paragraphs) > 1 else lines)
 
 
 def with_steps(text: str, style: StepStyle) -> str:
     """A given solution, cut into steps if it has none."""
-    if isinstance(text, Stepped):
-        return as_solution(step_texts(text, style), style)
-    return text if solution_steps(text, style) else as_solution(split_steps(text), style)
+    return text if parse_solution(text, style).steps else as_solution(split_steps(text), style)
 
 
 def as_solution(steps: Sequence[str], style: StepStyle) -> str:
-    """A text in which `solution_steps` finds exactly these steps, whatever they hold."""
+    """A text in which `parse_solution` finds exactly these steps, whatever they hold."""
     steps = [_MARKUP.sub(r"\g<0> ", step.strip()) for step in steps]
     if style == "paragraphs":
         return "\n\n".join(map(_as_paragraph, steps))
@@ -244,9 +225,9 @@ def _as_paragraph(step: str) -> str:
     return "\n".join(each.body for each in _pieces(_PARAGRAPH, step)) or "."
 
 
-def solution_format(text: str, style: StepStyle) -> float:
-    steps = len(solution_steps(text, style))
-    text = without_run_on(text)
+def solution_format(solution: ParsedSolution, style: StepStyle) -> float:
+    steps = len(solution.steps)
+    text = without_run_on(solution.text)
     if style == "tags":
         block = next(blocks(text, "answer", _final_part(text, lambda rest: any(blocks(rest, "answer")))), None)
         answer = block.body.strip() if block else None

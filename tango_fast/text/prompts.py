@@ -10,18 +10,17 @@ from transformers import PreTrainedTokenizerFast
 
 from tango_fast.config.schema import BUILTIN, Config, Role, StepStyle
 from tango_fast.errors import InputError, first_line
-from tango_fast.records import Completion, Request, Solution, Tokens, Verification
+from tango_fast.records import Completion, ParsedSolution, Problem, Request, Solution, Tokens, Verification
 from tango_fast.runtime.files import open_text
 from tango_fast.text.parsing import (
     STEP_JUDGEMENTS_END,
     THINKING_OPENS,
     VERIFICATION_END,
     blocks,
+    parse_solution,
     read_verdict,
     solution_format,
     solution_start,
-    solution_steps,
-    step_texts,
     thinking_end,
     without_run_on,
 )
@@ -58,24 +57,24 @@ def load_template(config: Config, role: Role) -> str:
     source = config.roles[role].template
     if role == "verifier" and config.scorer.template:
         source = source or BUILTIN + config.scorer.template
-    return read_template("generator" if config.scorer.mirrors_generator else role, source, config.generator.step_style)
+    return read_template("generator" if config.scorer.copies_generator else role, source, config.generator.step_style)
 
 
-def prompt_text(config: Config, role: Role, question: str, solution: str) -> str:
+def render_prompt(config: Config, role: Role, problem: Problem) -> str:
     """Return a role's prompt as text, without a chat format, for a remote model that tokenizes it itself."""
-    values = {"problem": question, **_verifier_slots(solution, config.generator.step_style)}
+    style = config.generator.step_style
+    values = {"problem": problem.question, **_verifier_slots(parse_solution(problem.solution, style), style)}
     return _SLOT.sub(lambda slot: values[slot[1]], load_template(config, role))
 
 
-def _verifier_slots(solution: str, style: StepStyle) -> dict[str, str]:
+def _verifier_slots(solution: ParsedSolution, style: StepStyle) -> dict[str, str]:
     """Return the values of the template slots that show a solution to the verifier."""
-    steps = solution_steps(solution, style)
     if style != "tags":  # Tag the steps, so that the verifier sees where they were split.
-        solution = "\n".join(f"<step>{step.body}</step>" for step in steps)
+        shown = "\n".join(f"<step>{step.body}</step>" for step in solution.steps)
     else:
-        solution = _strip_thinking(solution, style)
-    numbered = "\n".join(f"Step {number}: {step.body.strip()}" for number, step in enumerate(steps, 1))
-    return {"solution": solution, "numbered_steps": numbered, "step_count": str(len(steps))}
+        shown = _strip_thinking(solution.text, style)
+    numbered = "\n".join(f"Step {number}: {step}" for number, step in enumerate(solution.step_texts, 1))
+    return {"solution": shown, "numbered_steps": numbered, "step_count": str(len(solution.steps))}
 
 
 def _strip_thinking(solution: str, style: StepStyle) -> str:
@@ -124,10 +123,11 @@ class Prompter:
         settings = config.roles[role]
         self.tokenizer = Tokenizer(tokenizer, stop_ids)
         self._style = config.generator.step_style
+        self._role = role
         self._chat = settings.chat
         self._max_length = settings.max_length
         text = load_template(config, role)
-        is_reward_model = role == "verifier" and (config.scorer.scalar_head or config.scorer.step_head)
+        is_reward_model = config.head_of(role) in ("score", "step")
         if is_reward_model and "{numbered_steps}" in text:
             raise InputError("a reward model's verifier.template ends with {solution}: remove {numbered_steps}")
         if is_reward_model:  # The score is read at the solution's last token, so nothing may follow it.
@@ -137,7 +137,7 @@ class Prompter:
         elif is_reward_model:
             text += "{solution}"
         self.rendered = text
-        if is_reward_model and config.scorer.step_head:  # `ask_to_score_steps` appends the steps.
+        if config.head_of(role) == "step":  # `build_step_score_prompt` appends the steps.
             text = text[: text.rindex("{solution}")]
         self._system = settings.system_prompt
         self._pieces = _SLOT.split(text)  # Fixed text alternates with the names of slots.
@@ -163,53 +163,59 @@ class Prompter:
                 return tokens
             size *= 4
 
-    def ask_to_solve(self, question: str) -> Tokens:
+    def build_solve_prompt(self, question: str) -> Tokens:
         """Return the tokens of the prompt that asks for a solution to a question."""
         return self._tokenize(problem=question)
 
-    def ask_to_verify(self, question: str, solution: str) -> Tokens:
+    def build_verify_prompt(self, question: str, solution: ParsedSolution) -> Tokens:
         """Return the tokens of the prompt that asks for a verification of a solution."""
         return self._tokenize(problem=question, **_verifier_slots(solution, self._style))
 
-    def as_response(self, text: str) -> Tokens:
+    def build_prompt(self, problem: Problem) -> Tokens:
+        """Return this role's prompt for a data row: to solve its question, or to verify its written solution."""
+        if self._role == "generator":
+            return self.build_solve_prompt(problem.question)
+        return self.build_verify_prompt(problem.question, parse_solution(problem.solution, self._style))
+
+    def encode_response(self, text: str) -> Tokens:
         """Return the tokens that the model would have sampled to produce this response."""
         return self.tokenizer.encode(["", text.removeprefix(self._thinking_prefix)])
 
-    def ask_to_score(self, question: str, solution: str) -> Tokens:
+    def build_score_prompt(self, question: str, solution: ParsedSolution) -> Tokens:
         """Return the tokens that an outcome reward model scores: the prompt, which ends with the solution."""
-        count = len(solution_steps(solution, self._style))
-        return self._tokenize(problem=question, solution=_strip_thinking(solution, self._style), step_count=str(count))
+        shown = _strip_thinking(solution.text, self._style)
+        return self._tokenize(problem=question, solution=shown, step_count=str(len(solution.steps)))
 
-    def ask_to_score_steps(self, question: str, solution: str, separator: str) -> list[Tokens]:
+    def build_step_score_prompt(self, question: str, solution: ParsedSolution, separator: str) -> list[Tokens]:
         """Return the tokens that a process reward model scores: the prompt, then each step with its separator.
 
         The parts are encoded separately, as they are when TRL trains a PRM.
         """
-        steps = step_texts(solution, self._style)
+        steps = solution.step_texts
         ending = self.tokenizer.encode([separator])
         prompt = self._tokenize(problem=question, solution="", step_count=str(len(steps)))
         return [prompt, *(np.append(self.tokenizer.encode(["", step]), ending) for step in steps)]
 
-    def read_solution(self, completion: Completion, cut: str | None = None) -> Solution:
-        """Parse a completion into a solution, with the last token of each step and the format score.
-
-        `cut` is the completion's text after the user's function has split it into steps, if there is such a function.
-        """
-        text = self.read(completion) if cut is None else cut
+    def read_solution(self, completion: Completion, parsed: ParsedSolution) -> Solution:
+        """Return a completion and its parsed text as a solution, with each step's last token and the format score."""
         prefix_length = len(self._thinking_prefix)
-        ends = [max(0, step.end - prefix_length) for step in solution_steps(text, self._style)]
-        step_ends = self.tokenizer.locate(completion.tokens, text[prefix_length:], ends)
-        return Solution(completion, text, step_ends, solution_format(text, self._style))
+        ends = [max(0, step.end - prefix_length) for step in parsed.steps]
+        step_ends = self.tokenizer.locate(completion.tokens, parsed.text[prefix_length:], ends)
+        return Solution(completion, parsed, step_ends, solution_format(parsed, self._style))
 
-    def stop_to_continue_to(self, request: Request, completion: Completion) -> str:
-        """Return the next stop string for a verification that stopped before judging its steps, or "" if it is done."""
-        if len(completion.tokens) == request.max_tokens or completion.tokens[-1] in self.tokenizer.stop_ids:
-            return ""
-        text = self.read(completion)
+    def continue_verification(self, request: Request, so_far: Completion, number: int) -> Request | None:
+        """Return the request for the rest of a verification that met its stop text before it had judged its steps.
+
+        Return None if the verification is done. `number` counts this verification's continuations, from 1.
+        """
+        if len(so_far.tokens) == request.max_tokens or so_far.tokens[-1] in self.tokenizer.stop_ids:
+            return None
+        text = self.read(so_far)
         start = thinking_end(text)
         if any(blocks(text, "step_verification", start)):
-            return ""
-        return STEP_JUDGEMENTS_END if any(blocks(text, "final_verification", start)) else VERIFICATION_END
+            return None
+        stop = STEP_JUDGEMENTS_END if any(blocks(text, "final_verification", start)) else VERIFICATION_END
+        return request.continuation(so_far, number, stop)
 
     def read_verification(self, completion: Completion, solution: Solution) -> Verification:
         """Parse a completion into a verification of the solution, with its verdict."""

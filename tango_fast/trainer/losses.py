@@ -5,25 +5,24 @@ pass over the head gives the log-probs, autograd gives the term's slope in each,
 its advantages. That costs one more matmul, and whole logits still never exist.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from tango_fast.algorithm.advantages import with_custom_advantages
-from tango_fast.config.schema import AlgorithmConfig, Config
+from tango_fast.config.hooks import Hook, Hooks
+from tango_fast.config.schema import AlgorithmConfig
 from tango_fast.errors import InputError
 from tango_fast.model.packing import filler_batch
 from tango_fast.records import LARGEST_REWARD, Group, Response
-from tango_fast.runtime.functions import FunctionSource, call_with_requested_arguments, load_function
+from tango_fast.runtime.functions import call_hook, load_hook
 from tango_fast.runtime.redaction import describe_user_error
 from tango_fast.trainer.policy import Head, Policy
 from tango_kernels import PolicyLoss, token_logprobs
-
-Functions = Mapping[str, Callable[..., Tensor]]  # the user's own, by key
-_OWN = ("algorithm.advantage", "algorithm.loss")
 
 
 def gspo(
@@ -43,10 +42,10 @@ def gspo(
 def policy_head(
     policy: Policy,
     algorithm: AlgorithmConfig,
-    users_loss: Callable[..., Tensor] | None,
+    loss_hook: Hook,
     advantages: Tensor,
     lengths: Sequence[int],
-    noting_failure: Callable[[], AbstractContextManager[None]] = nullcontext,
+    deferring_failure: Callable[[], AbstractContextManager[None]] = nullcontext,
     *,
     policy_weights: Tensor,
     loss_weights: Tensor,
@@ -63,7 +62,7 @@ def policy_head(
         kl_coef=algorithm.kl_coef,
         entropy_coef=algorithm.entropy_coef,
     )
-    if not users_loss and algorithm.loss != "gspo":
+    if not loss_hook and algorithm.loss != "gspo":
         return fused(
             advantages,
             policy_weights=policy_weights,
@@ -75,7 +74,12 @@ def policy_head(
             cispo=algorithm.loss == "cispo",
             importance_cap=algorithm.importance_cap,
         )
-    term = users_loss or partial(gspo, algorithm=algorithm)
+
+    def token_losses(logprobs: Tensor, old: Tensor, entropy: Tensor) -> Tensor:
+        if not loss_hook:
+            return gspo(logprobs, old, advantages, lengths, algorithm)
+        given = {"logprobs": logprobs, "old_logprobs": old, "ref_logprobs": ref_logprobs, "entropy": entropy}
+        return call_hook(loss_hook, **given, advantages=advantages, lengths=lengths)
 
     def head(hidden: Tensor, weight: Tensor, tokens: Tensor) -> PolicyLoss:
         with torch.no_grad():
@@ -84,21 +88,16 @@ def policy_head(
         weights = policy_weights
         if sampler_logprobs is not None:
             weights = weights * (old - sampler_logprobs).exp().clamp(max=algorithm.importance_cap)
-        offered = {
-            "logprobs": logprobs.requires_grad_(),
-            "old_logprobs": old,
-            "ref_logprobs": ref_logprobs,
-            "entropy": entropy,
-            "advantages": advantages,
-            "lengths": lengths,
-        }
+        logprobs.requires_grad_()
         total = logprobs.new_zeros(())
         slopes = torch.zeros_like(logprobs)
-        with noting_failure() if users_loss else nullcontext():  # the pass goes on, since the other ranks are in it
-            total = (loss_weights * weights * call_with_requested_arguments(term, offered)).sum()
+        # After a failure of the user's function the pass goes on, since the other ranks are in its collectives.
+        with deferring_failure() if loss_hook else nullcontext():
+            total = (loss_weights * weights * token_losses(logprobs, old, entropy)).sum()
             slopes = torch.autograd.grad(total, logprobs)[0] / loss_weights.where(loss_weights > 0, 1)
-            if users_loss and logprobs.isfinite().all():  # Otherwise the model is to blame.
-                _require_usable(total, slopes)
+            is_usable = total.isfinite() & (slopes.abs() <= LARGEST_REWARD).all()
+            if loss_hook and logprobs.isfinite().all() and not is_usable:  # Otherwise the model is to blame.
+                raise ValueError("its value or its gradient is NaN, infinite or huge")
         result = fused(-slopes)(hidden, weight, tokens)
         loss = result.loss + total.detach() - (loss_weights * slopes).sum()  # the term's value, in place of the slopes'
         clipped = ((slopes == 0) & (advantages != 0)).float()
@@ -107,46 +106,32 @@ def policy_head(
     return head
 
 
-def _require_usable(loss: Tensor, slopes: Tensor) -> None:
-    if not (loss.isfinite() & (slopes.abs() <= LARGEST_REWARD).all()):
-        raise ValueError("its value or its gradient is NaN, infinite or huge")
+def check_training_hooks(hooks: Hooks, algorithm: AlgorithmConfig) -> Hooks:
+    """Try the user's advantage and loss functions on a few made-up tokens, and return the hooks with their sources."""
 
-
-def load_functions(config: Config, known: Mapping[str, FunctionSource]) -> Functions:
-    return {key: load_function(name, known.get(key))[0] for key, name in config.functions.items() if key in _OWN}
-
-
-def check_functions(config: Config) -> dict[str, FunctionSource]:
-    """Tries the user's on a few made-up tokens, and returns their sources."""
-    sources = {}
-    for key in sorted(config.functions.keys() & _OWN):
+    def check(hook: Hook, try_it: Callable[[Hook], None]) -> Hook:
         try:
-            function, sources[key] = load_function(config.functions[key])
-            if key == "algorithm.advantage":
-                _try_advantage(function)
-            else:
-                _try_loss(function, config.algorithm)
+            if hook:
+                hook = load_hook(hook)
+                try_it(hook)
         except (Exception, SystemExit) as error:
-            cause = describe_user_error(error)
-            raise InputError(f"{key} = {config.functions[key]!r} failed ({cause}): fix it") from None
-    return sources
+            raise InputError(f"{hook.key} = {hook.name!r} failed ({describe_user_error(error)}): fix it") from None
+        return replace(hook, function=None)  # Each rank loads it again, from its source.
+
+    advantage = check(hooks.advantage, _try_advantage)
+    return replace(hooks, advantage=advantage, loss=check(hooks.loss, partial(_try_loss, algorithm)))
 
 
-def _try_advantage(function: Callable[..., Tensor]) -> None:
+def _try_advantage(hook: Hook) -> None:
     sample = filler_batch().responses[0].completion
-    with_custom_advantages(Group(0, sample.tokens, (Response(sample, 1.0), Response(sample))), function, alpha=0.1)
+    with_custom_advantages(Group(0, sample.tokens, (Response(sample, 1.0), Response(sample))), hook, alpha=0.1)
 
 
-def _try_loss(function: Callable[..., Tensor], algorithm: AlgorithmConfig) -> None:
-    ones = torch.ones(3)
-    offered = {
-        "logprobs": torch.ones(3, requires_grad=True),
-        "old_logprobs": ones,
-        "ref_logprobs": ones if algorithm.kl_coef else None,
-        "entropy": ones,
-        "advantages": ones,
-        "lengths": [1, 2],
-    }
-    losses = call_with_requested_arguments(function, offered)
+def _try_loss(algorithm: AlgorithmConfig, hook: Hook) -> None:
+    arguments: dict[str, object] = dict.fromkeys(hook.arguments, torch.ones(3))
+    arguments |= {"logprobs": torch.ones(3, requires_grad=True), "lengths": [1, 2]}
+    if not algorithm.kl_coef:
+        arguments["ref_logprobs"] = None
+    losses = call_hook(hook, **arguments)
     if losses.shape != (3,) or not losses.requires_grad:
         raise ValueError("it must return one loss for each token, computed from logprobs")

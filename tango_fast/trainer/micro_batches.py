@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from tango_fast.model.info import ModelInfo
-from tango_fast.model.packing import PackedBatch, filler_batch, pack, shared_length
+from tango_fast.model.packing import PackedBatch, filler_batch, pack, shared_prefix_length
 from tango_fast.records import Group, Response
 
 Round = list[list[Group]]  # one micro-batch for each rank; it may be empty
@@ -36,7 +36,7 @@ def forward_flops(groups: Sequence[Group], shape: ModelInfo) -> float:
     """Of one pass in which every shared prefix is computed once."""
     if not groups:
         return 0.0
-    shared = shared_length(groups)
+    shared = shared_prefix_length(groups)
     responses = sum(len(r) for group in groups for r in group.responses)
     rows = shared + sum(cost(group, shared, shape.pair_cost) for group in groups)
     return 2 * (shape.active_weights * rows + shape.head_weights * responses)
@@ -49,7 +49,7 @@ def balance_micro_batches(groups: Sequence[Group], ranks: int, budget: int, pair
     """
     if not groups:
         return []
-    shared = shared_length(groups)
+    shared = shared_prefix_length(groups)
     room = max(1, budget - shared)
     pieces = [piece for group in groups for piece in _split(group, budget)]
     sized = [(cost(piece, shared, pair_cost), min(room, _size(piece, shared)), piece) for piece in pieces]

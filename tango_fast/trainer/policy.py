@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,21 +15,19 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
-from tango_fast.config.schema import RoleConfig, RunConfig
-from tango_fast.errors import RunError
+from tango_fast.config.schema import RoleConfig
 from tango_fast.model import lora
 from tango_fast.model.attention import packed_attention
 from tango_fast.model.decoder import Attend, Decoder
 from tango_fast.model.info import ModelInfo
-from tango_fast.model.lora import stochastically_rounded
-from tango_fast.model.origin import Origin
+from tango_fast.model.lora import round_stochastically
 from tango_fast.model.packing import PackedBatch
 from tango_fast.model.recurrent import TreeRecurrence
 from tango_fast.model.source import ModelSource
 from tango_fast.plan import RolePlan
 from tango_fast.runtime.devices import upload
 from tango_fast.runtime.distributed import World
-from tango_fast.runtime.progress import note_progress, run_file_io
+from tango_fast.runtime.progress import note_progress
 from tango_fast.trainer.collectives import time_collectives
 from tango_fast.trainer.offload import Offloader, accumulate_on_device, can_pin
 from tango_kernels import PolicyLoss, policy_loss, token_logprobs
@@ -120,7 +117,7 @@ class Policy:
         for unit in (*layers, model):
             fully_shard(unit, mesh=mesh, mp_policy=precision, offload_policy=offload, ignored_params=unsharded)
             if mesh.size() > 1:
-                time_collectives(unit, self.world.waiting)
+                time_collectives(unit, self.world.wait_timer)
             if self._on_host:
                 accumulate_on_device(unit, mesh.size())
         # Backward prefetches by itself; forward would only while the host runs ahead of the device.
@@ -133,13 +130,13 @@ class Policy:
                 start = math.ceil(len(parameter) / mesh.size()) * mesh.get_local_rank()
                 rows = slice(start, start + len(shard))
                 if name not in self.model_info.parameters:
-                    shard.copy_(lora.initial(name, parameter.shape, self._seed)[rows])
+                    shard.copy_(lora.init_adapter(name, parameter.shape, self._seed)[rows])
                 elif len(shard):
                     shard.copy_(source.read(name, rows))
                 note_progress()
         return model
 
-    def stage(self, batch: PackedBatch) -> DeviceBatch:
+    def to_device(self, batch: PackedBatch) -> DeviceBatch:
         compute = self.world.compute
         ids = (batch.tokens, batch.positions, batch.targets)
         tokens, positions, targets = (upload(array.astype(np.int64), compute.device) for array in ids)
@@ -221,9 +218,9 @@ class Policy:
             if down_name in parameters:
                 down = whole(down_name, torch.float32)
                 up = whole(up_name, torch.float32)
-                weight = lora.merged(weight, down, up, settings.lora_alpha)
+                weight = lora.merge_weight(weight, down, up, settings.lora_alpha)
                 if dtype == torch.bfloat16:
-                    weight = stochastically_rounded(name, weight)
+                    weight = round_stochastically(name, weight)
             note_progress()
             yield name, weight
 
@@ -263,21 +260,6 @@ class Policy:
             for key in _MOMENTS:
                 state |= {f"{key}/{name}": self.optimizer.state[weight][key] for name, weight in trained.items()}
         return state
-
-    def save(self, folder: Path, origin: Origin, timeout: float = RunConfig.timeout) -> None:
-        """Have rank 0 write a Hugging Face folder. If that fails, every rank raises its error."""
-        first = self.world.rank == 0
-        dtype = self.source.saving_dtype(self.settings.lora_rank, self.world.compute.dtype)
-        weights = {name: tensor.to("cpu", copy=True) for name, tensor in self.weights(dtype) if first}
-        error = None
-        try:
-            if first:
-                run_file_io(partial(self.source.save_like, weights, folder, origin, dtype), timeout)
-        except (OSError, RunError) as raised:
-            error = raised
-        error = self.world.gather(error)[0]
-        if error:
-            raise error
 
 
 def _local(sharded: Any) -> Tensor:

@@ -1,17 +1,18 @@
-"""One batch's optimizer steps, fed with groups in whatever order they arrive.
+"""The policy update of one batch, which accepts its groups in whatever order they finish.
 
 Every rank is given the same groups and balances them alike, so each shard group runs the same rounds of collectives.
-The result does not depend on arrival or packing, up to rounding, because
+A round is one micro-batch on each rank that trains. The result does not depend on the order or the packing, up to
+rounding, because
   - gradients are sums over tokens, divided by the mini-batch's count only at the optimizer step;
   - a group's mini-batch follows from its index;
-  - no weight changes until every group has arrived and has its old log-probs.
+  - no weight changes until every group has been added and has its old log-probs.
 """
 
 import math
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate
 from statistics import fmean
@@ -28,36 +29,55 @@ from tango_fast.algorithm.advantages import (
     with_custom_advantages,
 )
 from tango_fast.algorithm.schedule import seeded_chance
+from tango_fast.config.hooks import Hook, Hooks
 from tango_fast.config.schema import AlgorithmConfig
 from tango_fast.errors import Fault, StepFailed, log
 from tango_fast.model.packing import PackedBatch
 from tango_fast.records import AdvantageParams, Group, Response, UpdateStats
 from tango_fast.runtime.devices import upload
-from tango_fast.runtime.redaction import describe_user_error, user_traceback
+from tango_fast.runtime.redaction import describe_user_error, format_user_traceback
 from tango_fast.runtime.trace import Trace
-from tango_fast.trainer.losses import Functions, policy_head
+from tango_fast.trainer.losses import policy_head
 from tango_fast.trainer.micro_batches import Round, balance_micro_batches, forward_flops, micro_batches_for_rank
 from tango_fast.trainer.policy import DeviceBatch, Policy
 
-# A round starts early once this share of a mini-batch waits; smaller ones would be mostly communication.
-_STREAM_SHARE = 0.25
-_BALANCED_ROUNDS = 8  # such a round is picked from this many rounds' worth, since the device idles while we balance
+# A round starts early once this share of a mini-batch is waiting. Smaller rounds would be mostly communication.
+_EARLY_ROUND_SHARE = 0.25
+# An early round is picked from this many rounds' worth of groups, since the device idles while we balance them.
+_ROUNDS_TO_BALANCE = 8
 _TOKEN_MEANS = ("logprob_gap", "entropy", "kl", "clip_fraction", "advantage_abs", "importance_truncated")
+_NO_HOOKS = Hooks()
 
 
-def _tokens(group: Group) -> int:
+def _token_count(group: Group) -> int:
     return len(group.prompt) + sum(map(len, group.responses))
 
 
 @dataclass(eq=False)
 class _MicroBatch:
     packed: PackedBatch
-    real: bool  # False for a filler
-    ref: Tensor | None = None
-    old: Tensor | None = None
+    is_filler: bool  # A filler has no weight, and only keeps this rank in a round's collectives.
+    ref_logprobs: Tensor | None = None
+    old_logprobs: Tensor | None = None
+    backward_passes: int = 0
+
+
+@dataclass(eq=False)
+class _MiniBatch:
+    """The groups of one optimizer step."""
+
+    index: int
+    groups: list[Group] = field(default_factory=list)  # A group that is left out is here too, and counts in the mean.
+    waiting: list[Group] = field(default_factory=list)  # These are to be trained on, but are in no micro-batch yet.
+    micro_batches: list[_MicroBatch] = field(default_factory=list)  # These are this rank's.
 
 
 class Update:
+    """Accumulates one step's gradient as groups are added, and then takes the optimizer steps.
+
+    Call `add` as groups finish, `backward_on` whenever `has_work_for` is true, and `finish` once all are added.
+    """
+
     def __init__(
         self,
         policy: Policy,
@@ -65,235 +85,228 @@ class Update:
         alpha: float,
         trace: Trace,
         seed: int = 0,
-        functions: Functions | None = None,
+        hooks: Hooks = _NO_HOOKS,
     ) -> None:
+        self.params: dict[Response, AdvantageParams] = {}
         self._policy = policy
         self._algorithm = algorithm
         self._alpha = alpha
         self._trace = trace
         self._seed = seed
-        self._functions = functions or {}
-        self._everyone = range(policy.world.size)
-        self._streams = not needs_whole_batch(algorithm.estimator)
-        # By mini-batch, which is called a part here.
-        parts = range(algorithm.mini_batches)
-        self._groups: list[list[Group]] = [[] for _ in parts]
-        self._waiting: list[list[Group]] = [[] for _ in parts]
-        self._batches: list[list[_MicroBatch]] = [[] for _ in parts]
-        self.credit: dict[Response, AdvantageParams] = {}
-        self._loss_weights: dict[Response, float] = {}  # of the responses that are trained on
+        self._hooks = hooks
+        self._needs_whole_batch = needs_whole_batch(algorithm.estimator)
+        self._mini_batches = [_MiniBatch(index) for index in range(algorithm.mini_batches)]
+        self._loss_weights: dict[Response, float] = {}  # Only the responses that are trained on are here.
         self._flops = 0.0
-        self._failure: Fault | None = None  # of a user's function, on this rank
+        self._hook_failure: Fault | None = None
         self._loss = torch.zeros((), dtype=torch.float64, device=policy.world.compute.device)
-        self._sums = self._loss.new_zeros(len(_TOKEN_MEANS))
+        self._token_sums = self._loss.new_zeros(len(_TOKEN_MEANS))
+
+    @property
+    def groups(self) -> list[Group]:
+        """Every group that has been added, in the order of their indices."""
+        groups = (group for mini_batch in self._mini_batches for group in mini_batch.groups)
+        return sorted(groups, key=lambda group: group.index)
 
     def add(self, groups: Sequence[Group]) -> None:
-        if "algorithm.advantage" in self._functions:
-            with self._noting_failure("advantage"):
-                groups = [
-                    with_custom_advantages(group, self._functions["algorithm.advantage"], self._alpha)
-                    for group in groups
-                ]
-        if self._streams:
-            self.credit |= advantage_params(groups, self._algorithm.estimator, self._algorithm.divide_by_std)
+        """Compute the groups' advantages, unless those need the whole batch, and queue the groups for training."""
+        algorithm = self._algorithm
+        if self._hooks.advantage:
+            with self._deferring_failure(self._hooks.advantage):
+                groups = [with_custom_advantages(group, self._hooks.advantage, self._alpha) for group in groups]
+        if not self._needs_whole_batch:
+            self.params |= advantage_params(groups, algorithm.estimator, algorithm.divide_by_std)
         for group in groups:
-            part = group.index * self._algorithm.mini_batches // self._algorithm.problems
-            self._groups[part].append(group)  # a group that is left out still counts in the mean
-            share = self._share_trained(group)
-            responses = self._unmasked(group)
-            if responses and seeded_chance(share, self._seed, group.index):
-                self._waiting[part].append(replace(group, responses=responses))
-                self._loss_weights |= dict.fromkeys(responses, 1 / share)
+            mini_batch = self._mini_batches[group.index * algorithm.mini_batches // algorithm.problems]
+            mini_batch.groups.append(group)
+            share = algorithm.zero_advantage_share
+            keep_chance = 1.0 if share == 1 or self._has_signal(group) else share
+            responses = self._unmasked_responses(group)
+            if responses and seeded_chance(keep_chance, self._seed, group.index):
+                mini_batch.waiting.append(replace(group, responses=responses))
+                self._loss_weights |= dict.fromkeys(responses, 1 / keep_chance)
 
-    def has_round(self, ranks: range) -> bool:
-        """Whether enough groups wait for `work_ahead` to do something on these ranks."""
-        return self._ready_part(ranks) is not None
+    def has_work_for(self, ranks: range) -> bool:
+        """Return whether enough groups are waiting for a round of micro-batches on these ranks to be worthwhile."""
+        return self._ready_mini_batch(ranks) is not None
 
-    def work_ahead(self, ranks: range | None = None) -> None:
-        """One round on these ranks, by default all. They must be whole shard groups, but every rank must call it."""
-        ranks = self._everyone if ranks is None else ranks
-        part = self._ready_part(ranks)
-        if part is None:
-            return
-        waiting = self._waiting[part]
-        tokens_so_far = list(accumulate(map(_tokens, waiting)))
-        count = 1 + bisect_left(tokens_so_far, _BALANCED_ROUNDS * self._round_tokens(ranks))
+    def backward_on(self, ranks: range) -> None:
+        """Run one round of micro-batches on these ranks, which must be whole shard groups. Every rank must call it.
+
+        Where the backward pass has to wait, for an earlier optimizer step or for the whole batch's advantages, this
+        computes only the reference's and the old log-probs, and `finish` does the rest.
+        """
+        mini_batch = self._ready_mini_batch(ranks)
+        assert mini_batch, "has_work_for is false"
+        waiting = mini_batch.waiting
+        tokens_so_far = list(accumulate(map(_token_count, waiting)))
+        count = 1 + bisect_left(tokens_so_far, _ROUNDS_TO_BALANCE * self._tokens_per_round(ranks))
         first, *later = self._balance(waiting[:count], ranks)
-        waiting[:count] = [group for round_ in later for batch in round_ for group in batch]
-        with self._trace.span("update"):
-            self._first_passes(part, [first], ranks)
+        waiting[:count] = [group for round_ in later for groups in round_ for group in groups]
+        with self._trace.span("update", phase="update"):
+            self._run_rounds(mini_batch, [first], ranks)
+
+    def finish(self) -> UpdateStats:
+        """Run the remaining backward passes on all ranks, take the optimizer steps, and return the metrics."""
+        all_ranks = range(self._policy.world.size)
+        steps = []
+        with self._trace.span("update", phase="update"):
+            if self._needs_whole_batch:
+                self.params = advantage_params(self.groups, self._algorithm.estimator)
+            for mini_batch in self._mini_batches:
+                self._run_rounds(mini_batch, self._balance(mini_batch.waiting, all_ranks), all_ranks)
+                if mini_batch.groups and not mini_batch.micro_batches:  # The optimizer needs a gradient, if only of 0.
+                    self._run_rounds(mini_batch, [[[] for _ in all_ranks]], all_ranks)
+            for epoch in range(self._algorithm.epochs):
+                for mini_batch in (mini_batch for mini_batch in self._mini_batches if mini_batch.micro_batches):
+                    for micro_batch in mini_batch.micro_batches:
+                        if micro_batch.backward_passes == epoch:
+                            self._backward(micro_batch, self._policy.to_device(micro_batch.packed))
+                    steps.append(self._optimizer_step(mini_batch))
+            return self._make_stats(steps)
 
     @contextmanager
-    def _noting_failure(self, key: str) -> Iterator[None]:
-        """Only some ranks may see a user's function fail, so all go on until they meet before the optimizer."""
+    def _deferring_failure(self, hook: Hook) -> Iterator[None]:
+        """Keep an error of the user's function until the optimizer step, since only some ranks may have seen it."""
         try:
             yield
         except (Exception, SystemExit) as error:
-            if not self._failure:
-                log.error("algorithm.%s failed:\n%s", key, user_traceback(error))
-                remedy = f"fix algorithm.{key}, and run the same command again"
-                self._failure = Fault(f"your {key} failed ({describe_user_error(error)}); {remedy}", f"algorithm.{key}")
-
-    def _share_trained(self, group: Group) -> float:
-        share = self._algorithm.zero_advantage_share
-        return 1.0 if share == 1 or self._has_signal(group) else share
+            if not self._hook_failure:
+                log.error("%s failed:\n%s", hook.key, format_user_traceback(error))
+                cause = f"your {hook.key.rpartition('.')[2]} failed ({describe_user_error(error)})"
+                self._hook_failure = Fault(f"{cause}; fix {hook.key}, and run the same command again", hook.key)
 
     def _has_signal(self, group: Group) -> bool:
-        return any(has_signal(response, self.credit[response], self._alpha) for response in group.responses)
+        return any(has_signal(response, self.params[response], self._alpha) for response in group.responses)
 
-    def _unmasked(self, group: Group) -> tuple[Response, ...]:
+    def _unmasked_responses(self, group: Group) -> tuple[Response, ...]:
         if not self._algorithm.mask_truncated:
             return group.responses
         return tuple(response for response in group.responses if not response.completion.truncated)
 
-    @property
-    def groups(self) -> list[Group]:
-        return sorted((group for part in self._groups for group in part), key=lambda group: group.index)
-
-    def _round_tokens(self, ranks: range) -> int:
+    def _tokens_per_round(self, ranks: range) -> int:
         return len(ranks) * self._policy.plan.micro_batch_tokens
 
-    def _ready_part(self, ranks: range) -> int | None:
-        if not ranks:
-            return None
-        enough = max(len(ranks), _STREAM_SHARE * self._algorithm.problems / self._algorithm.mini_batches)
-        for part, groups in enumerate(self._waiting):
-            if len(groups) >= enough or sum(map(_tokens, groups)) >= self._round_tokens(ranks):
-                return part
+    def _ready_mini_batch(self, ranks: range) -> _MiniBatch | None:
+        """Return the first mini-batch that has enough groups waiting for a round on these ranks."""
+        enough = max(len(ranks), _EARLY_ROUND_SHARE * self._algorithm.problems / self._algorithm.mini_batches)
+        for mini_batch in self._mini_batches if ranks else ():
+            waiting = mini_batch.waiting
+            if len(waiting) >= enough or sum(map(_token_count, waiting)) >= self._tokens_per_round(ranks):
+                return mini_batch
         return None
 
-    def finish(self) -> UpdateStats:
-        """Call when every group has been added."""
-        with self._trace.span("update"):
-            return self._summary(self._optimizer_steps())
-
-    def _optimizer_steps(self) -> list[tuple[float, float]]:
-        """The loss and the gradient norm of each."""
-        if not self._streams:
-            self.credit = advantage_params(self.groups, self._algorithm.estimator)
-            self._streams = True  # the remaining rounds need not be visited twice
-            for batch in self._batches[0]:
-                self._backward(batch, self._policy.stage(batch.packed))
-        for part, groups in enumerate(self._waiting):
-            self._first_passes(part, self._balance(groups, self._everyone), self._everyone)
-            if self._groups[part] and not self._batches[part]:  # the optimizer needs a gradient, if only of 0
-                self._first_passes(part, [[[] for _ in self._everyone]], self._everyone)
-        steps = []
-        for epoch in range(self._algorithm.epochs):
-            for part, batches in enumerate(self._batches):
-                if epoch or part:  # the very first has had its backward passes
-                    for batch in batches:
-                        self._backward(batch, self._policy.stage(batch.packed))
-                if batches:
-                    steps.append(self._step(part))
-        return steps
-
     def _balance(self, groups: Sequence[Group], ranks: range) -> list[Round]:
-        in_order = sorted(groups, key=lambda group: group.index)
-        return balance_micro_batches(
-            in_order, len(ranks), self._policy.plan.micro_batch_tokens, self._policy.model_info.pair_cost
-        )
-
-    def _first_passes(self, part: int, rounds: Sequence[Round], ranks: range) -> None:
-        for mine, packed in micro_batches_for_rank(rounds, self._policy.world.rank, ranks):
-            self._first_pass(part, mine, packed)
-
-    def _first_pass(self, part: int, mine: Sequence[Group], packed: PackedBatch) -> None:
-        """All that can be done with the weights that sampled."""
         policy = self._policy
-        batch = _MicroBatch(packed, real=bool(mine))
-        self._batches[part].append(batch)
-        staged = policy.stage(batch.packed)
-        referenced = policy.has_reference and self._algorithm.kl_coef > 0
-        passes = referenced + (part > 0) + self._algorithm.epochs * policy.settings.passes_to_train
-        self._flops += passes * forward_flops(mine, policy.model_info)
-        if referenced:
-            with self._trace.span("reference"):
-                batch.ref = policy.logprobs(staged, of_reference=True)
-        elif self._algorithm.kl_coef:  # the scorer holds the reference; a filler has none, and no weight
-            given = [r.completion.logprobs if r.ref_logprobs is None else r.ref_logprobs for r in packed.responses]
-            batch.ref = upload(np.concatenate(given), policy.world.compute.device)
-        if part:
-            with self._trace.span("old log-probs"):
-                batch.old = policy.logprobs(staged)
-        elif self._streams:  # the first optimizer step's own forward pass gives its old log-probs
-            self._backward(batch, staged)
+        in_order = sorted(groups, key=lambda group: group.index)
+        return balance_micro_batches(in_order, len(ranks), policy.plan.micro_batch_tokens, policy.model_info.pair_cost)
 
-    def _backward(self, batch: _MicroBatch, staged: DeviceBatch) -> None:
+    def _run_rounds(self, mini_batch: _MiniBatch, rounds: Sequence[Round], ranks: range) -> None:
+        """Do all that can be done for this rank's new micro-batches while the weights are still those that sampled."""
+        policy = self._policy
+        is_first = mini_batch.index == 0
+        runs_reference = policy.has_reference and self._algorithm.kl_coef > 0
+        passes = runs_reference + (not is_first) + self._algorithm.epochs * policy.settings.passes_to_train
+        for groups, packed in micro_batches_for_rank(rounds, policy.world.rank, ranks):
+            batch = policy.to_device(packed)
+            micro_batch = _MicroBatch(packed, not groups, self._reference_logprobs(packed, batch))
+            mini_batch.micro_batches.append(micro_batch)
+            self._flops += passes * forward_flops(groups, policy.model_info)
+            if not is_first:  # The first mini-batch gets its old log-probs from its own forward pass.
+                with self._trace.span("old log-probs"):
+                    micro_batch.old_logprobs = policy.logprobs(batch)
+            if is_first and not self._needs_whole_batch:
+                self._backward(micro_batch, batch)
+
+    def _reference_logprobs(self, packed: PackedBatch, batch: DeviceBatch) -> Tensor | None:
+        """Return the reference model's log-probs for the KL term, or None if this step has no such term."""
+        if not self._algorithm.kl_coef:
+            return None
+        if self._policy.has_reference:
+            with self._trace.span("reference"):
+                return self._policy.logprobs(batch, of_reference=True)
+        # The scorer holds the reference, and has computed them. A filler has none, but it also has no weight.
+        given = [r.completion.logprobs if r.ref_logprobs is None else r.ref_logprobs for r in packed.responses]
+        return upload(np.concatenate(given), self._policy.world.compute.device)
+
+    def _backward(self, micro_batch: _MicroBatch, batch: DeviceBatch) -> None:
+        """Add one micro-batch's gradient to the policy's, and its tokens to the metrics."""
         algorithm = self._algorithm
         compute = self._policy.world.compute
-        responses = batch.packed.responses
+        responses = micro_batch.packed.responses
+        is_filler = micro_batch.is_filler
 
         def per_token(values: Sequence[float]) -> Tensor:
-            return upload(batch.packed.per_token(values), compute.device)
+            return upload(micro_batch.packed.per_token(values), compute.device)
 
         with self._trace.span("forward and backward"):
-            credit = self.credit if batch.real else dict.fromkeys(responses, AdvantageParams(0, 0, 0))
-            advantages = token_advantages(responses, credit, self._alpha, compute.device, compute.kernels)
-            sampler = upload(np.concatenate([r.completion.logprobs for r in responses]), compute.device)
+            params = dict.fromkeys(responses, AdvantageParams(0, 0, 0)) if is_filler else self.params
+            advantages = token_advantages(responses, params, self._alpha, compute.device, compute.kernels)
+            sampler_logprobs = upload(np.concatenate([r.completion.logprobs for r in responses]), compute.device)
             lengths = [len(response) for response in responses]
-            weights = per_token([self._loss_weights[response] if batch.real else 0 for response in responses])
+            weights = per_token([0 if is_filler else self._loss_weights[response] for response in responses])
             loss = policy_head(
                 self._policy,
                 algorithm,
-                self._functions.get("algorithm.loss"),
+                self._hooks.loss,
                 advantages,
                 lengths,
-                partial(self._noting_failure, "loss"),
+                partial(self._deferring_failure, self._hooks.loss),
                 policy_weights=per_token([response.weight for response in responses]),
                 loss_weights=weights / per_token(lengths) if algorithm.loss_mean == "sequence" else weights,
-                old_logprobs=batch.old,
-                ref_logprobs=batch.ref,
-                sampler_logprobs=sampler if algorithm.importance_cap else None,
+                old_logprobs=micro_batch.old_logprobs,
+                ref_logprobs=micro_batch.ref_logprobs,
+                sampler_logprobs=sampler_logprobs if algorithm.importance_cap else None,
             )
-            result = self._policy.backward(staged, loss)
-        if batch.old is None:
-            batch.old = result.logprobs
-        if batch.real:
+            result = self._policy.backward(batch, loss)
+        micro_batch.backward_passes += 1
+        if micro_batch.old_logprobs is None:
+            micro_batch.old_logprobs = result.logprobs
+        if not is_filler:
             self._loss += result.loss
-            gap = batch.old - sampler
+            gap = micro_batch.old_logprobs - sampler_logprobs
             truncated = (gap > math.log(algorithm.importance_cap or math.inf)).float()
-            figures = (gap.abs(), result.entropy, result.kl, result.clipped, advantages.abs(), truncated)
-            self._sums += (torch.stack(figures) * weights).sum(1)  # in the order of _TOKEN_MEANS
+            values = (gap.abs(), result.entropy, result.kl, result.clipped, advantages.abs(), truncated)
+            self._token_sums += (torch.stack(values) * weights).sum(1)  # They are in the order of _TOKEN_MEANS.
 
-    def _step(self, part: int) -> tuple[float, float]:
-        if self._functions:
-            for failure in self._policy.world.gather(self._failure):
-                if failure:
-                    raise StepFailed(failure)
-        responses = [response for group in self._groups[part] for response in self._unmasked(group)]
+    def _optimizer_step(self, mini_batch: _MiniBatch) -> tuple[float, float]:
+        """Apply the accumulated gradient as a mean over the mini-batch, and return the loss and the gradient norm."""
+        world = self._policy.world
+        if self._hooks.advantage or self._hooks.loss:
+            for failure in filter(None, world.gather(self._hook_failure)):
+                raise StepFailed(failure)
+        responses = [response for group in mini_batch.groups for response in self._unmasked_responses(group)]
         counts = {
             "token": sum(map(len, responses)),
             "sequence": len(responses),
-            "constant": len(responses) * self._policy.settings.max_response_tokens,  # Dr. GRPO's
+            "constant": len(responses) * self._policy.settings.max_response_tokens,  # This is Dr. GRPO's.
         }
         count = max(1, counts[self._algorithm.loss_mean])
         with self._trace.span("optimizer"):
             norm = self._policy.step(count)
-        if not math.isfinite(norm) and self._policy.world.rank == 0:
+        if not math.isfinite(norm) and world.rank == 0:
             log.warning("the gradient is not finite, so this optimizer step is skipped")
-        loss = self._policy.world.sum(self._loss).item() / count
+        loss = world.sum(self._loss).item() / count
         self._loss.zero_()
         return loss, norm
 
-    def _summary(self, steps: list[tuple[float, float]]) -> UpdateStats:
+    def _make_stats(self, steps: list[tuple[float, float]]) -> UpdateStats:
         world = self._policy.world
-        tokens = sum(map(len, self._loss_weights))
-        sums = dict(zip(_TOKEN_MEANS, (world.sum(self._sums) / self._algorithm.epochs).tolist(), strict=True))
+        sums = dict(zip(_TOKEN_MEANS, (world.sum(self._token_sums) / self._algorithm.epochs).tolist(), strict=True))
         # A group that was trained by chance stands for 1/share groups. Those left out have no advantage, so that mean
         # is exact over the whole batch; the others are weighted means of the tokens that were measured.
         weighted = sum(weight * len(response) for response, weight in self._loss_weights.items())
-        in_batch = sum(len(response) for group in self.groups for response in self._unmasked(group))
-        figures = {key: total / max(1, in_batch if key == "advantage_abs" else weighted) for key, total in sums.items()}
+        in_batch = sum(len(response) for group in self.groups for response in self._unmasked_responses(group))
+        means = {key: total / max(1, in_batch if key == "advantage_abs" else weighted) for key, total in sums.items()}
         losses, norms = zip(*steps or [(0.0, 0.0)], strict=True)
         skipped = sum(not math.isfinite(norm) for norm in norms)
         if self._algorithm.reference_share < 1 and not self._algorithm.kl_coef:
-            figures["kl"] = math.nan  # it was not measured
+            means["kl"] = math.nan  # It was not measured in this step.
         return UpdateStats(
             loss=fmean(losses),
             grad_norm=fmean(norms),
-            **figures,
-            tokens=tokens,
+            **means,
+            tokens=sum(map(len, self._loss_weights)),
             optimizer_steps=len(steps) - skipped,
             skipped_steps=skipped,
             flops=sum(world.gather(self._flops)),

@@ -15,7 +15,7 @@ from tango_fast.config.load import build_config
 from tango_fast.config.schema import AlgorithmConfig
 from tango_fast.model.find import find_model, find_model_info
 from tango_fast.planning.choose import make_plan
-from tango_fast.planning.memory import GIB, Hardware
+from tango_fast.planning.hardware import GIB, Hardware
 from tango_fast.records import FinishedEpisodes
 from tango_fast.scorers.verifier import VerifierScorer
 from tango_fast.trainer.policy import Policy
@@ -57,7 +57,7 @@ def test_verifying_a_share_of_groups(gradient, monkeypatch, estimator):
         return VerifierScorer(config, ClassAverages()).score(result.plan, FinishedEpisodes(result.episodes, None))
 
     def given(outcome):
-        monkeypatch.setattr("tango_fast.rollout.episodes.chance", lambda share, *place: outcome[place[-1]])
+        monkeypatch.setattr("tango_fast.rollout.episodes.is_verified", lambda share, *place: outcome[place[-1]])
         return gradient(groups(SHARE), algorithm)
 
     algorithm = AlgorithmConfig(estimator, problems=3)
@@ -77,7 +77,9 @@ def test_training_on_a_share_of_zero_advantage_groups(gradient, monkeypatch, los
         groups[index] = replace(groups[index], responses=tuple(level))
 
     def given(outcome):
-        monkeypatch.setattr("tango_fast.trainer.update.chance", lambda share, seed, index: share == 1 or outcome[index])
+        monkeypatch.setattr(
+            "tango_fast.trainer.update.seeded_chance", lambda share, seed, index: share == 1 or outcome[index]
+        )
         return gradient(groups, replace(algorithm, zero_advantage_share=SHARE))
 
     algorithm = AlgorithmConfig(problems=count, kl_coef=0.5, entropy_coef=0.5, loss_mean=loss_mean)

@@ -9,9 +9,9 @@ from benchmarks import gpu_check
 from benchmarks.simulation.cluster import Cluster
 from tango_fast.cli import main
 from tango_fast.commands.plan_measure import (
-    _seconds_and_peak,
-    candidates,
-    cycling,
+    _time_first_cycle,
+    choose_candidates,
+    in_steady_state,
     predicted_seconds,
     timed_steps,
     warm_up_steps,
@@ -23,7 +23,8 @@ from tango_fast.engines.client import Engine
 from tango_fast.model.find import find_model_info
 from tango_fast.planning.advice import require_fitting_plan
 from tango_fast.planning.choose import make_plan
-from tango_fast.planning.memory import GIB, Hardware, expected_lengths
+from tango_fast.planning.hardware import GIB, Hardware
+from tango_fast.planning.lengths import expected_lengths
 from tango_fast.text.parsing import VERIFICATION_END
 
 H100S = Hardware(8, 8, 79.2 * GIB, 8 * 128 * GIB, concurrent=False)
@@ -36,8 +37,8 @@ LOADING = 30  # both roles' random shards, and pinning the host's copies
 def planned(config, hardware):
     config = config.with_overrides({"schedule.split": False})  # one played rank cannot time it
     shapes = dict.fromkeys(config.roles, find_model_info(config.verifier.model))
-    (plan,) = candidates(config, shapes, hardware, 1)
-    return cycling(config).with_overrides(plan.settings), shapes
+    (plan,) = choose_candidates(config, shapes, hardware, 1)
+    return in_steady_state(config).with_overrides(plan.settings), shapes
 
 
 def simulated(config, shapes, hardware, steps, script=None):
@@ -107,7 +108,7 @@ def test_the_gpu_checks_plan_part_fits_its_limit():
 @pytest.mark.slow
 @pytest.mark.parametrize("engine", ["torch", pytest.param("vllm", marks=pytest.mark.vllm)])
 def test_timed_verifications_are_watched_for_a_stop_text_and_keep_their_lengths(world, tmp_path, monkeypatch, engine):
-    config = cycling(tiny_config(tmp_path, "algorithm.problems=4", "verifier.mean_response_tokens=40"))
+    config = in_steady_state(tiny_config(tmp_path, "algorithm.problems=4", "verifier.mean_response_tokens=40"))
     shapes = {role: find_model_info(settings.model) for role, settings in config.roles.items()}
     sources = {role: RandomSource.of(shape, tmp_path / role) for role, shape in shapes.items()}
     plan = require_fitting_plan(config, shapes, detect_hardware(config.with_overrides({"engine.kind": engine}))[1])
@@ -119,12 +120,12 @@ def test_timed_verifications_are_watched_for_a_stop_text_and_keep_their_lengths(
         submit_all(self, futures)
 
     monkeypatch.setattr(Engine, "submit_all", record)
-    _seconds_and_peak(world, scripted_job(config, sources, engine, plan), Script(config, warm_up=warm_up_steps(config)))
+    _time_first_cycle(world, scripted_job(config, sources, engine, plan), Script(config, warm_up=warm_up_steps(config)))
 
     assert all(len(future.result().tokens) == request.max_tokens for request, future in submitted.items())
     watched = [request for request in submitted if request.stop and request.priority in timed_steps(config)]
     assert len(watched) == 3 * 4 * 5  # the generator steps' verifications
-    assert all(request.max_tokens == expected_lengths(config, "verifier").drawn(request.seed) for request in watched)
+    assert all(request.max_tokens == expected_lengths(config, "verifier").sample(request.seed) for request in watched)
     texts = [sources["verifier"].tokenizer().decode(submitted[request].result().tokens[:-1]) for request in watched]
     assert any(VERIFICATION_END in text for text in texts)  # the real text would have cut these short
 

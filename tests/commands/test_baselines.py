@@ -43,7 +43,7 @@ def test_a_baseline_trains_resumes_exports_and_scores(tmp_path, own, auto, capfd
     main(["report", str(whole)])
     assert "Reward model&#39;s loss" in (whole / "report.html").read_text()
 
-    (lesson,) = TASKS[NAME].lessons("test", 1)
+    (lesson,) = TASKS[NAME].demonstrations("test", 1)
     (choice,) = tango_fast.solve(whole, [lesson.problem.question], samples=6)
     scores = [candidate.review.score for candidate in choice.candidates]
     assert (

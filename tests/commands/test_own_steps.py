@@ -21,11 +21,11 @@ from tango_fast.config.load import build_config, load_config
 from tango_fast.config.schema import Config
 from tango_fast.errors import InputError
 from tango_fast.grading.graders import Graders
-from tango_fast.planning.advice import beyond_the_verifier
+from tango_fast.planning.advice import describe_verifier_overflow
 from tango_fast.records import Attempt, Episode, Grade, Problem, Solution, Verdict, Verification
 from tango_fast.reporting.charts import History, learning_charts
 from tango_fast.text.parsing import as_solution, split_steps, step_texts
-from tango_fast.text.prompts import prompt_text
+from tango_fast.text.prompts import render_prompt
 
 CODE = "```python\nx = 1\n\ny = 2\n```"
 OWN = """
@@ -55,7 +55,7 @@ def test_thinking_is_cut_into_steps_and_shown():
     assert step_texts(text, "thinking") == ["First.", f"Try:\n{CODE}", "So.\n\nIt is \\boxed{2}."]
     assert step_texts("<think>Never\n\ncloses", "thinking") == ["Never", "closes"]
     shown = {
-        s: prompt_text(build_config({"generator.step_style": s}), "verifier", "q", text)
+        s: render_prompt(build_config({"generator.step_style": s}), "verifier", "q", text)
         for s in ("thinking", "paragraphs")
     }
     assert "<step>First.</step>" in shown["thinking"] and "First." not in shown["paragraphs"]
@@ -89,7 +89,7 @@ def test_the_plans_warning_counts_what_the_verifier_is_shown():
     Path("model/chat_template.jinja").write_text("{{ messages }}<think>")
     long = {"generator.model": "model", "generator.chat": True, "generator.max_response_tokens": 30000}
     others = {}, {"generator.step_style": "thinking"}, {"generator.chat_arguments.enable_thinking": False}
-    assert [bool(beyond_the_verifier(build_config(long | each))) for each in others] == [False, True, True]
+    assert [bool(describe_verifier_overflow(build_config(long | each))) for each in others] == [False, True, True]
 
 
 def test_the_example_reads_think_prm():
@@ -97,7 +97,7 @@ def test_the_example_reads_think_prm():
     assert verdict(f"{right * 3}</think>{right}", steps) == [True] * 3
     assert verdict(right + wrong, steps) == [True, False, False] and verdict(right, steps) is None
     config = build_config({"verifier.template": str(ROOT / "examples/think_prm.txt")})
-    assert "Step 1: a\nStep 2: b" in prompt_text(config, "verifier", "q", as_solution(steps, "tags"))
+    assert "Step 1: a\nStep 2: b" in render_prompt(config, "verifier", "q", as_solution(steps, "tags"))
 
 
 @pytest.mark.parametrize(
@@ -131,7 +131,7 @@ async def f(response, answer):
     return {"score": tango_fast.grade(response, answer) / len(response), "flying": seen}
 """
     with graders_with("grading.reward", code, **{"grading.timeout": 2}) as graders:
-        futures = [graders.submit(Problem("", "1/2"), text) for text in [*["\\boxed{0.5}"] * 40, "hang", "", "3"]]
+        futures = [graders.grade(Problem("", "1/2"), text) for text in [*["\\boxed{0.5}"] * 40, "hang", "", "3"]]
         *right, hung, failed, wrong = (future.result() for future in futures)
     assert max(grade.parts["flying"] for grade in right) > 20 and {grade.reward for grade in right} == {1 / 11}
     assert (hung.status, failed.status, wrong.status, wrong.reward) == ("timeout", "error", "graded", 0)

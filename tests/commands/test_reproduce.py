@@ -21,7 +21,7 @@ from tango_fast.errors import InputError
 from tango_fast.evaluation.cases import published_scores
 from tango_fast.model.find import find_model_info
 from tango_fast.planning.choose import make_plan, plan_sampling
-from tango_fast.planning.memory import GIB, Hardware
+from tango_fast.planning.hardware import GIB, Hardware
 
 CPU = "run.device=cpu", "engine.kind=torch"
 
@@ -46,7 +46,7 @@ def test_paper_toml_is_the_recipe():
         "schedule": {"generator_warmup": 0, "verifier_warmup": 40, "generator_steps": 3, "verifier_steps": 1},
     }  # fmt: skip
     assert {table: {key: asdict(config)[table][key] for key in keys} for table, keys in recipe.items()} == recipe
-    assert updates(config) == (300, 140) and config.verifier.model == "Qwen/Qwen2.5-7B" and not config.trades
+    assert updates(config) == (300, 140) and config.verifier.model == "Qwen/Qwen2.5-7B" and not config.approximations
     sft, teacher = load_config("sft"), load_config("distill").generator
     assert (sft.run.steps, sft.sft.batch, sft.sft.warmup, sft.generator.max_length) == (800, 64, 0.1, 4096)
     assert (sft.generator.lr, sft.generator.beta2, teacher.temperature, teacher.top_p) == (5e-6, 0.95, 0.1, 0.5)
@@ -152,7 +152,7 @@ def test_a_teacher_split_over_two_devices_answers_as_transformers_does(tmp_path,
 
 @pytest.mark.parametrize("role", ["generator", "verifier"])
 def test_sft_learns_resumes_and_exports(tmp_path, models, role, caplog):
-    lessons = TASKS[NAME].lessons("sft", 20)
+    lessons = TASKS[NAME].demonstrations("sft", 20)
     rows = [{"question": p.question, "response": solution, "verification": check} for p, solution, check, _ in lessons]
     rows += [rows[0] | {"question": ""}, rows[0] | {"question": "x" * 2000}]
     (tmp_path / "rows.json").write_text(json.dumps(rows))
@@ -226,7 +226,7 @@ def test_the_arms_get_equal_updates_and_the_steps_true_labels(name):
     generator, verifier = counts.pop("tango")
     assert list(counts.values()) == [*[(generator, 0)] * 4, (0, verifier), *[(generator, verifier)] * 2]
     task = TASKS[config.data.train]
-    lessons = list(task.lessons("test", 200))
+    lessons = list(task.demonstrations("test", 200))
     assert not {lesson.problem for lesson in lessons} & set(task.problems("train", 5000))
     for problem, solution, _, labels in lessons:
         claims = [step.split("<")[0].split()[-1] for step in solution.split("<step>")[1:]]

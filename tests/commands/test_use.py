@@ -102,7 +102,7 @@ def test_the_report_in_chromium(run, tmp_path):
 
 
 def test_verify_names_the_first_wrong_step(run, tmp_path, capfd, caplog):
-    lessons = list(TASKS[NAME].lessons("test", 40))
+    lessons = list(TASKS[NAME].demonstrations("test", 40))
     rows = [{"problem": lesson.problem.question, "solution": lesson.solution} for lesson in lessons]
     rows += [{"question": "x" * 500, "response": "y\nz"}, {"question": "x" * 500, "steps": ["y", "z"]}]
     (tmp_path / "rows.json").write_text(json.dumps(rows))
@@ -116,7 +116,7 @@ def test_verify_names_the_first_wrong_step(run, tmp_path, capfd, caplog):
 
 
 def test_solve_prints_the_same_answers_from_a_run_and_from_its_last_checkpoint(run, tmp_path, capfd):
-    questions = [lesson.problem.question for lesson in TASKS[NAME].lessons("test", 3)]
+    questions = [lesson.problem.question for lesson in TASKS[NAME].demonstrations("test", 3)]
     (tmp_path / "rows.json").write_text(json.dumps([{"question": question} for question in questions]))
     asked = "--file", str(tmp_path / "rows.json"), "--samples", "4"
     capfd.readouterr()

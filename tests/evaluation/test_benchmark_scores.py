@@ -16,7 +16,14 @@ from tango_fast.config.schema import DataConfig
 from tango_fast.data.load import RequiredColumns
 from tango_fast.evaluation.cases import GROUPS, Case, load_cases
 from tango_fast.evaluation.client import InferenceClient
-from tango_fast.evaluation.figures import BenchmarkScore, Summary, figure_names, summarise, summary_of, wilson
+from tango_fast.evaluation.figures import (
+    BenchmarkScore,
+    Summary,
+    build_summary,
+    list_metric_names,
+    score_benchmark,
+    wilson_interval,
+)
 from tango_fast.evaluation.scoring import score_cases
 from tango_fast.grading.graders import Graders
 from tango_fast.model.synthetic import tiny_tokenizer
@@ -86,7 +93,7 @@ def test_own_golds_score_and_shifted_ones_do_not(graders, name, file, count, cha
     cases = load_cases(config, RequiredColumns())
     golds = boxed(*(case.problem.answer for case in cases))
     own, shifted = (
-        summarise(score_cases(scripted(config, graders, generator=texts), cases)).figures["pass@1"][0]
+        score_benchmark(score_cases(scripted(config, graders, generator=texts), cases)).figures["pass@1"][0]
         for texts in (golds, golds[1:] + golds[:1])
     )
     print(name, own, shifted)
@@ -110,7 +117,7 @@ def test_own_golds_score_and_shifted_ones_do_not(graders, name, file, count, cha
     ],
 )
 def test_each_benchmark_has_its_own_check(graders, check, gold, right, wrong):
-    grades = [graders.submit(Problem("", gold), text, check=check).result() for text in boxed(*right, *wrong)]
+    grades = [graders.grade(Problem("", gold), text, check=check).result() for text in boxed(*right, *wrong)]
     assert [(g.correct, g.status) for g in grades] == [(True, "graded")] * len(right) + [(False, "graded")] * len(wrong)
 
 
@@ -139,7 +146,7 @@ def test_processbench_by_its_official_metric(graders, tmp_path, style):
 
     def figures(judge):
         texts = [judge(len(row["steps"]), row["label"]) for row in rows]
-        summary = summary_of(config, score_cases(scripted(config, graders, verifier=texts), cases))
+        summary = build_summary(config, score_cases(scripted(config, graders, verifier=texts), cases))
         assert list(summary.benchmarks) == [f"processbench_{name}" for name in ("gsm8k", "math", "olympiadbench")]
         unreadable = sum(each.counts["unreadable"] for each in summary.benchmarks.values())
         return {value for name, value in summary.flat.items() if name.endswith("/f1")}, unreadable
@@ -157,7 +164,7 @@ def test_f1_is_the_harmonic_mean_and_step_f1_counts_steps(graders):
         "",
         verification([True] * 2),
     ]
-    summary = summarise(score_cases(scripted(config, graders, verifier=texts), [wrong] * 4 + [sound] * 2))
+    summary = score_benchmark(score_cases(scripted(config, graders, verifier=texts), [wrong] * 4 + [sound] * 2))
     values = {name: figure[0] for name, figure in summary.figures.items()}
     expected = {"f1": 1 / 3, "accuracy_with_error": 1 / 4, "accuracy_without_error": 1 / 2}
     assert values == pytest.approx(expected | {"balanced_accuracy": 1 / 2, "step_f1": 4 / 7})
@@ -169,10 +176,10 @@ def test_step_f1_needs_no_sound_solution(graders):
     solution = as_solution(["x", "y"], "tags")
     cases = [Case("b", 0, Problem("q", ""), "", solution, first_wrong_step=2, labels=(True, False))] * 2
     texts = [verification([True, False]), verification([True, True])]
-    figures = summarise(score_cases(scripted(config, graders, verifier=texts), cases)).figures
+    figures = score_benchmark(score_cases(scripted(config, graders, verifier=texts), cases)).figures
     assert figures.keys() == {"accuracy_with_error", "step_f1"}
     assert figures["step_f1"][0] == pytest.approx(2 / 3)
-    assert figure_names(config, cases) == ["b/step_f1"]
+    assert list_metric_names(config, cases) == ["b/step_f1"]
 
 
 def test_sampled_figures_pool_equal_answers_and_follow_the_verifier(graders):
@@ -184,13 +191,15 @@ def test_sampled_figures_pool_equal_answers_and_follow_the_verifier(graders):
         best_of_n, [Case("b", 0, Problem("p", r"\frac12"), "math"), Case("b", 1, Problem("q", "2"), "math")]
     )
     assert [(row.majority, row.chosen) for row in rows] == [(1, 4), (0, 2)]
-    values = {name: figure[0] for name, figure in summarise(rows).figures.items()}
+    values = {name: figure[0] for name, figure in score_benchmark(rows).figures.items()}
     assert values == pytest.approx({"pass@1": 0, "avg@5": 0.4, "pass@5": 1, "majority@5": 0.5, "verifier@5": 0.5})
 
 
 def test_intervals_and_the_papers_row():
-    assert wilson([1] * 6 + [0] * 24) == pytest.approx([0.2, 0.0950, 0.3731], abs=1e-4)
-    each = BenchmarkScore(30, "generator", {"pass@1": wilson([1, 0]), "avg@4": wilson([1])}, {"truncated": 2})
+    assert wilson_interval([1] * 6 + [0] * 24) == pytest.approx([0.2, 0.0950, 0.3731], abs=1e-4)
+    each = BenchmarkScore(
+        30, "generator", {"pass@1": wilson_interval([1, 0]), "avg@4": wilson_interval([1])}, {"truncated": 2}
+    )
     summary = Summary({}, None, None, {}, dict.fromkeys(GROUPS["math"], each))
     lines = [line.split() for line in table(summary, "rloo_tango")]
     assert ["aime2025", "30", "pass@1", "50.0", "9.5", "to", "90.5", "16.7"] in lines

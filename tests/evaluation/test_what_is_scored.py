@@ -16,7 +16,7 @@ from tango_fast.data.load import RequiredColumns
 from tango_fast.errors import InputError
 from tango_fast.evaluation.cases import load_cases
 from tango_fast.evaluation.client import sampling_request
-from tango_fast.evaluation.step_truth import Tally, step_figures
+from tango_fast.evaluation.step_truth import StepConfusion, step_estimates
 from tango_fast.model.find import find_model
 from tango_fast.model.synthetic import tiny_tokenizer
 from tango_fast.text.prompts import Prompter
@@ -78,10 +78,10 @@ def test_audit_takes_problems_from_every_file(count, shares):
 
 
 def test_two_wrong_steps_give_a_wide_interval_and_many_a_narrow_one():
-    few = [Tally(right_passed=5)] * 30 + [Tally(right_passed=3, wrong_passed=1)] * 2
-    value, low, high = step_figures(few)["step_balanced_accuracy"]
+    few = [StepConfusion(right_passed=5)] * 30 + [StepConfusion(right_passed=3, wrong_passed=1)] * 2
+    value, low, high = step_estimates(few)["step_balanced_accuracy"]
     assert low <= value == 0.5 and high > 0.75
-    assert step_figures(few * 100)["step_balanced_accuracy"][2] < 0.52
+    assert step_estimates(few * 100)["step_balanced_accuracy"][2] < 0.52
 
 
 @pytest.mark.parametrize(("around", "first"), [("B $A E", [1]), ("$A E", []), ("B $A", [1])])
@@ -97,5 +97,5 @@ def test_what_a_tokenizer_appends_never_ends_a_prompt(around, first):
 def test_a_huge_question_is_too_long_without_being_tokenized_whole():
     config, source = load_config("tiny"), find_model(str(cached_model("generator")))
     prompter = Prompter(config, "generator", source.tokenizer(), source.stop_ids)
-    prompt = prompter.ask_to_solve("frog fish " * 1_600_000)
+    prompt = prompter.build_solve_prompt("frog fish " * 1_600_000)
     assert len(prompt) < 100_000 and sampling_request(config, "generator", prompt, None) is None

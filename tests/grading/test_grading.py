@@ -91,34 +91,34 @@ def graders():
     ],
 )
 def test_a_response_is_graded_against_the_reference_answer(graders, reference, response, correct):
-    assert graders.submit(Problem("", reference), response).result().correct is correct
+    assert graders.grade(Problem("", reference), response).result().correct is correct
 
 
 def test_an_answer_is_never_run(graders, tmp_path):
     code = f"__import__('pathlib').Path('{tmp_path}/ran').touch()"
     for answer in (code, rf"\text{{{code}}}", rf"\begin{{pmatrix}}\text{{{code}}}\end{{pmatrix}}"):
-        assert not graders.submit(Problem("", "1"), rf"\boxed{{{answer}}}").result().correct
+        assert not graders.grade(Problem("", "1"), rf"\boxed{{{answer}}}").result().correct
     assert not (tmp_path / "ran").exists()
 
 
 def test_grading_works_from_a_thread_and_reports_each_status(graders):
     with ThreadPoolExecutor(1) as thread:
-        grade = thread.submit(lambda: graders.submit(Problem("", "1/4"), r"\boxed{0.25}").result()).result()
+        grade = thread.submit(lambda: graders.grade(Problem("", "1/4"), r"\boxed{0.25}").result()).result()
     assert grade == Grade(True)
-    assert graders.submit(Problem("", None), r"\boxed{1}").result() == Grade(False, "error")
-    assert graders.submit(Problem("", "1"), "no box").result() == Grade(False, "no_answer")
-    assert graders.submit(Problem("", "1/4"), r"\boxed{0.25}").result() == Grade(True)
+    assert graders.grade(Problem("", None), r"\boxed{1}").result() == Grade(False, "error")
+    assert graders.grade(Problem("", "1"), "no box").result() == Grade(False, "no_answer")
+    assert graders.grade(Problem("", "1/4"), r"\boxed{0.25}").result() == Grade(True)
 
 
 def test_a_power_tower_is_simply_wrong(graders):
-    assert graders.submit(Problem("", "29"), TOWER).result() == Grade(False)
+    assert graders.grade(Problem("", "29"), TOWER).result() == Grade(False)
 
 
 def test_answers_that_never_return_do_not_drain_the_pool(tmp_path):
     (tmp_path / "own.py").write_text("def score(q, gold, response):\n    return gold == '1/2' or 7 ** 7 ** 7 ** 2\n")
     with graders_of(f"{tmp_path}/own.py:score", 2, 0.5, 1.0) as graders:
-        towers = [graders.submit(Problem("", "29"), TOWER) for _ in range(3)]
-        assert graders.submit(Problem("", "1/2"), r"\boxed{0.5}").result() == Grade(True)
+        towers = [graders.grade(Problem("", "29"), TOWER) for _ in range(3)]
+        assert graders.grade(Problem("", "1/2"), r"\boxed{0.5}").result() == Grade(True)
         assert [tower.result() for tower in towers] == [Grade(False, "timeout")] * 3
         live_pids = [
             worker.process.pid for worker in graders._rewards._workers.values() if worker.process.poll() is None
@@ -149,7 +149,7 @@ def is_accepted(case):
 
 @pytest.mark.parametrize("case", LABELLED_CASES, ids=lambda case: case["kind"])
 def test_each_labelled_case_gets_its_grade(graders, case):
-    assert graders.submit(Problem("", case["answer"]), case["response"]).result() == Grade(is_accepted(case))
+    assert graders.grade(Problem("", case["answer"]), case["response"]).result() == Grade(is_accepted(case))
 
 
 @pytest.mark.parametrize("name", ["text", "strict", "strict_variants", "gold_is_label", "gold_is_value", "slow"])
@@ -172,7 +172,7 @@ def test_each_row_of_a_case_file_gets_its_label(capfd, name):
     ids=lambda answer: answer[:20],
 )
 def test_a_function_beside_a_huge_number_is_wrong_within_the_time_limit(graders, answer):
-    assert graders.submit(Problem("", r"\frac{1}{3^n}"), rf"\boxed{{{answer}}}").result() == Grade(False)
+    assert graders.grade(Problem("", r"\frac{1}{3^n}"), rf"\boxed{{{answer}}}").result() == Grade(False)
 
 
 @pytest.mark.parametrize(
@@ -239,7 +239,7 @@ def test_the_tolerance_setting_reaches_the_grader(tmp_path, capfd):
 def test_a_reward_may_say_whether_it_is_correct(tmp_path, returned, grade):
     (tmp_path / "own.py").write_text(f"import numpy\ndef score(response):\n    return {returned}\n")
     with graders_of(f"{tmp_path}/own.py:score", 1) as graders:
-        result = graders.submit(Problem("", ""), "").result()
+        result = graders.grade(Problem("", ""), "").result()
     assert (result.correct, result.reward, result.status) == grade
 
 

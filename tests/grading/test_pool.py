@@ -13,7 +13,7 @@ from tango_fast.cli import main
 from tango_fast.config.schema import Config
 from tango_fast.grading.graders import Graders
 from tango_fast.records import Problem
-from tango_fast.runtime.redaction import describe_user_error, redacted
+from tango_fast.runtime.redaction import describe_user_error, redact
 
 
 @pytest.fixture(autouse=True)
@@ -25,7 +25,7 @@ def statuses(source, calls=100, **settings):
     """Grade the responses "0", "1", … in one process, and return the status of each one that was not graded."""
     Path("own.py").write_text("import asyncio, os, sys, time\n" + source)
     with graders_of("own.py:score", workers=1, **settings) as graders:
-        grades = [future.result() for future in [graders.submit(Problem("", ""), str(n)) for n in range(calls)]]
+        grades = [future.result() for future in [graders.grade(Problem("", ""), str(n)) for n in range(calls)]]
     assert all(grade.reward == n for n, grade in enumerate(grades) if grade.known)
     return {n: grade.status for n, grade in enumerate(grades) if not grade.known}
 
@@ -183,7 +183,7 @@ def test_a_key_in_an_error_on_import_is_not_shown(capfd):
 def test_secrets_are_redacted_and_the_rest_stays(monkeypatch, text, shown):
     monkeypatch.setenv("JUDGE", "quite-a-long-phrase")
     monkeypatch.setenv("DB_PASSWORD", "pw12")
-    assert redacted(text) == shown
+    assert redact(text) == shown
 
 
 def test_a_missing_column_is_still_named():

@@ -16,7 +16,7 @@ from tango_fast.engines.client import Engine
 from tango_fast.engines.spec import EngineSpec
 from tango_fast.engines.weight_sync import Bucket
 from tango_fast.model.find import find_model
-from tango_fast.model.lora import stochastically_rounded
+from tango_fast.model.lora import round_stochastically
 from tango_fast.model.packing import pack
 from tango_fast.records import Group, Request, Response
 from tango_fast.runtime.distributed import single_process_world
@@ -49,14 +49,14 @@ def test_rounding_keeps_a_small_update_and_moves_no_weight_past_a_neighbour():
     weight = (0.02 * torch.randn(512, 512)).to(BF16)
     # The update has low rank, like the rounding noise itself.
     moved = weight + 2e-6 * torch.randn(512, 1) * torch.randn(512)
-    rounded = stochastically_rounded("name", moved)
+    rounded = round_stochastically("name", moved)
     assert share_kept(moved.to(BF16).float(), moved, weight) < 0.3
     assert share_kept(rounded.float(), moved, weight) == pytest.approx(1, abs=0.05)
     assert ((rounded - moved).abs() <= moved.abs() / 128).all()
-    assert torch.equal(stochastically_rounded("name", weight.float()), weight)
+    assert torch.equal(round_stochastically("name", weight.float()), weight)
     torch.manual_seed(1)
-    assert torch.equal(stochastically_rounded("name", moved), rounded)
-    assert not torch.equal(stochastically_rounded("other", moved), rounded)
+    assert torch.equal(round_stochastically("name", moved), rounded)
+    assert not torch.equal(round_stochastically("other", moved), rounded)
 
 
 @pytest.mark.parametrize("kind", ["torch", pytest.param("vllm", marks=pytest.mark.vllm)])
@@ -87,7 +87,7 @@ def test_the_samplers_log_probs_move_as_far_as_the_trainers(base, tmp_path, kind
                 Group(0, prompt, (Response(completion([token])),))
                 for prompt, token in zip(prompts, tokens, strict=True)
             ]
-            batch = policy.stage(pack(groups))
+            batch = policy.to_device(pack(groups))
             start = policy.logprobs(batch)
             for _ in range(5):
                 policy.backward(batch, policy.clipped_loss(torch.ones(len(tokens))))

@@ -19,7 +19,7 @@ from tango_fast.engines.weight_sync import Bucket
 from tango_fast.model.find import find_model
 from tango_fast.model.info import ModelInfo
 from tango_fast.planning.choose import make_plan
-from tango_fast.planning.memory import GIB, Hardware
+from tango_fast.planning.hardware import GIB, Hardware
 from tango_fast.records import Request
 from tango_fast.runtime.trace import Trace
 from tango_fast.trainer.policy import Policy

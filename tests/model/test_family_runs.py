@@ -15,7 +15,7 @@ from support import plain_logprobs, read_jsonl, tiny_config
 from transformers import AutoModelForSequenceClassification
 
 import tango_fast
-from tango_fast.commands.startup.launch import sft
+from tango_fast.commands.sft import sft
 from tango_fast.model.find import find_model
 
 pytestmark = pytest.mark.slow

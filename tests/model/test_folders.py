@@ -54,15 +54,15 @@ def test_the_log_probs_match_transformers(world, folders, name):
     group.responses[0].completion.tokens[:] %= 300
     policy, batch = Policy(source, config.generator, world, with_reference=False), pack([group])
     expected, _ = plain_logprobs(stock, group.prompt, batch.targets)
-    torch.testing.assert_close(policy.logprobs(policy.stage(batch)), expected, atol=1e-3, rtol=0)
+    torch.testing.assert_close(policy.logprobs(policy.to_device(batch)), expected, atol=1e-3, rtol=0)
     assert find_model_infos(config, {"generator": str(folders / name)})["generator"].positions >= 1024
 
 
 def test_a_prompt_keeps_its_spaces_its_system_message_and_one_date(folders):
     prompter = load_role(folders / "bytelevel_llama")[2]
-    assert "Add 3 and 4." in prompter.tokenizer.decode(prompter.ask_to_solve("Add 3 and 4."))
+    assert "Add 3 and 4." in prompter.tokenizer.decode(prompter.build_solve_prompt("Add 3 and 4."))
     prompter = load_role(folders / "dated", chat=True, system_prompt="Be {problem} <bot>")[2]
-    ids = prompter.ask_to_solve("Q")
+    ids = prompter.build_solve_prompt("Q")
     assert prompter.tokenizer.decode(ids).startswith("<s0>Day: 03 Feb 2020<usr>Be {problem} <bot><usr>Solve")
     assert ids.tolist().count(3) == 1  # Only the template's own <bot> is a special token.
 

@@ -1,9 +1,10 @@
-"""The planner against FSDP2's memory tracker, and `tango-fast plan` as it is used."""
+"""Tests of the planner against FSDP2's memory tracker, and of `tango-fast plan` as it is used."""
 
 import json
 import os
 import subprocess
 import sys
+import time
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -18,7 +19,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import AutoConfig
 
 from tango_fast.cli import main
-from tango_fast.commands.plan_measure import candidates
+from tango_fast.commands.plan_measure import _track_peak_memory, choose_candidates
 from tango_fast.config.load import load_config
 from tango_fast.config.schema import Config
 from tango_fast.errors import InputError
@@ -28,36 +29,39 @@ from tango_fast.model.find import find_model, find_model_info
 from tango_fast.model.info import ModelInfo
 from tango_fast.model.packing import pack
 from tango_fast.planning.choose import make_plan
-from tango_fast.planning.memory import GIB, Footprint, Hardware
-from tango_fast.runtime.devices import choose_compute, trainer_cap
+from tango_fast.planning.hardware import GIB, Hardware
+from tango_fast.planning.memory import MemoryEstimate, max_live_requests
+from tango_fast.planning.role import PlacedRole
+from tango_fast.runtime.devices import choose_compute, trainer_memory_cap
 from tango_fast.runtime.distributed import World
 from tango_fast.runtime.processes import Worker
 from tango_fast.trainer.policy import Policy, _local
 from tango_kernels import _head, _policy_loss, tuning
 
 
-def tracked_bytes(footprint, tokens):
-    """(the state, the peak) of the real Policy on fake tensors, on the paths that a GPU takes."""
-    ranks, shape = footprint.shards, footprint.shape
-    many_keys = shape.kv_heads == shape.config.num_attention_heads  # the plan is for the most that a batch may copy
+def tracked_bytes(role, tokens):
+    """Return the resting and the peak bytes of the real Policy on fake tensors, on the code paths that a GPU takes."""
+    ranks = role.shard_ranks
+    info = role.model_info
+    many_keys = info.kv_heads == info.config.num_attention_heads  # The plan allows for the most that a batch may copy.
     template = 3 * tokens // 20 if many_keys else 370
     batch = pack(random_groups([[(tokens - template - 30) // 20] * 5] * 4, template=template))
     dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
     try:
         compute = replace(choose_compute(CPU), dtype=torch.bfloat16, attention="varlen")
         world = World(0, ranks, 1, compute, init_device_mesh("cpu", (ranks,)), None)
-        source = SimpleNamespace(config=shape.config, read=lambda name, rows: torch.zeros(()))
+        source = SimpleNamespace(config=info.config, read=lambda name, rows: torch.zeros(()))
         with FakeTensorMode(allow_non_fake_inputs=True):
-            policy = Policy(source, footprint.settings, world, with_reference=True)
-            staged, advantages = policy.stage(batch), torch.ones(len(batch.targets))
-            for weight in policy.model.parameters():  # as between micro-batches
+            policy = Policy(source, role.settings, world, with_reference=True)
+            staged = policy.to_device(batch)
+            advantages = torch.ones(len(batch.targets))
+            for weight in policy.model.parameters():  # Between micro-batches, the gradients already exist.
                 weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
             policy.optimizer.step()
             tracker = FSDPMemTracker(policy.model, policy.optimizer)
+            unsharded = [weight for weight in policy.model.parameters() if _local(weight) is weight]
             with tracker:
-                tracker.track_inputs(
-                    [each for each in policy.model.parameters() if _local(each) is each]
-                )  # not FSDP2's
+                tracker.track_inputs(unsharded)  # The tracker finds only FSDP2's parameters by itself.
                 resting = tracker.get_tracker_snapshot()[compute.device]["Total"]
                 policy.backward(staged, policy.clipped_loss(advantages))
             frozen = policy.reference.parameters() if policy.reference else []
@@ -85,24 +89,26 @@ def tracked_bytes(footprint, tokens):
     ],
 )
 @pytest.mark.slow
-def test_the_footprint_is_within_4_percent_of_the_tracker(monkeypatch, size, ranks, tokens, recompute, lora):
-    def add(gradients, rows, grad_logits):  # as on a GPU, where nothing here allocates
+def test_the_memory_estimate_is_within_4_percent_of_the_tracker(monkeypatch, size, ranks, tokens, recompute, lora):
+    def add(gradients, rows, grad_logits):  # On a GPU, this allocates nothing.
         pass
 
     monkeypatch.setattr("tango_fast.trainer.policy.Decoder", unset_fake_temporarily()(Decoder))
     monkeypatch.setattr(_head.HeadGradients, "add", add)
-    monkeypatch.setattr(_policy_loss, "_torch_rows", lambda *_: None)  # the Triton kernel works in place
+    monkeypatch.setattr(_policy_loss, "_torch_rows", lambda *_: None)  # The Triton kernel works in place.
     config = Config().with_overrides({"generator.recompute_layers": recompute, "generator.lora_rank": lora})
     hardware = Hardware(ranks, min(ranks, 8), 80 * GIB, 2**40, repeats_keys=repeats_keys("varlen"))
     if size.endswith("B"):
-        shape = find_model_info(f"Qwen/Qwen2.5-{size}")
-    else:  # the family's own widths
+        info = find_model_info(f"Qwen/Qwen2.5-{size}")
+    else:  # The model has its family's default widths.
         depth = {"num_hidden_layers": 2, "full_attention_interval": 2} if "3_5" in size else {"num_hidden_layers": 8}
-        shape = ModelInfo(AutoConfig.for_model(size, **depth))
-    monkeypatch.setattr(_head, "CPU_CHUNK_LOGITS", tuning().rows * shape.config.vocab_size)
-    footprint = Footprint(config, "generator", shape, hardware, ranks)
-    resting, peak = tracked_bytes(footprint, tokens)
-    state, working = footprint.state + footprint.gradients, footprint.micro_batch(tokens, recompute)
+        info = ModelInfo(AutoConfig.for_model(size, **depth))
+    monkeypatch.setattr(_head, "CPU_CHUNK_LOGITS", tuning().rows * info.config.vocab_size)
+    role = PlacedRole(config, "generator", info, hardware, ranks)
+    resting, peak = tracked_bytes(role, tokens)
+    memory = MemoryEstimate(role)
+    state = memory.state + memory.gradients
+    working = memory.micro_batch(tokens, recompute)
     print(f"tracked {peak / GIB:.1f} GiB, predicted {(state + working) / GIB:.1f}")
     assert state == pytest.approx(resting, rel=0.01)
     assert working == pytest.approx(peak - resting, rel=0.1)
@@ -115,7 +121,7 @@ def plan(capfd, name, *arguments):
 
 
 def on_h100s(gpus, *overrides, name="paper", host_gib=1024, **kind):
-    """What the planner takes."""
+    """Return the arguments of `make_plan` for Qwen2.5-7B on this many H100s."""
     config = load_config(name, overrides)
     hardware = Hardware(gpus, min(gpus, 8), 80 * GIB, host_gib * GIB, **kind)
     return config, dict.fromkeys(config.roles, find_model_info("Qwen/Qwen2.5-7B")), hardware
@@ -129,15 +135,15 @@ def settings(*arguments, **keys):
     ("name", "gpus"), [("paper", 8), ("paper", 32), ("paper_fast", 8), ("one_gpu_fast", 1), ("one_gpu_1.5b", 1)]
 )
 def test_the_shipped_configs_fit_in_80_gib(capfd, name, gpus):
-    found = plan(capfd, f"{name}.toml", f"--gpus={gpus}")
-    assert found["fits"] and 40 < found["peak_gib"] == max(found["phases_gib"].values()) <= 76
-    seconds = 300 * found["step_seconds"]["generator"] + 140 * found["step_seconds"]["verifier"]
-    assert 0 < found["checkpoint_hours"] < 0.05 * found["hours"]
-    assert found["gpu_hours"] == pytest.approx(gpus * (seconds / 3600 + found["checkpoint_hours"]), rel=0.01)
-    assert found["hours"] == pytest.approx(found["gpu_hours"] / gpus, abs=0.06)
-    assert found["settings"]["memory.offload"] != "optimizer"
-    chosen = [f"{key}={value}" for key, value in found["settings"].items()]  # they are valid overrides
-    assert plan(capfd, f"{name}.toml", f"--gpus={gpus}", *chosen) == found
+    result = plan(capfd, f"{name}.toml", f"--gpus={gpus}")
+    assert result["fits"] and 40 < result["peak_gib"] == max(result["phases_gib"].values()) <= 76
+    seconds = 300 * result["step_seconds"]["generator"] + 140 * result["step_seconds"]["verifier"]
+    assert 0 < result["checkpoint_hours"] < 0.05 * result["hours"]
+    assert result["gpu_hours"] == pytest.approx(gpus * (seconds / 3600 + result["checkpoint_hours"]), rel=0.01)
+    assert result["hours"] == pytest.approx(result["gpu_hours"] / gpus, abs=0.06)
+    assert result["settings"]["memory.offload"] != "optimizer"
+    chosen = [f"{key}={value}" for key, value in result["settings"].items()]  # These must be valid overrides.
+    assert plan(capfd, f"{name}.toml", f"--gpus={gpus}", *chosen) == result
 
 
 @pytest.mark.slow
@@ -149,20 +155,20 @@ def test_it_needs_no_network(tmp_path):
 
 @pytest.mark.slow
 def test_every_remedy_for_a_run_that_does_not_fit_works(capfd):
-    found = plan(capfd, "paper.toml", "--gpus=1")
-    lora, gpus, host = found["would_fit_with"]
-    assert not found["fits"]
+    result = plan(capfd, "paper.toml", "--gpus=1")
+    lora, gpus, host = result["would_fit_with"]
+    assert not result["fits"]
     for remedy in (lora.split(), [f"--gpus={gpus.split()[0]}"], [f"memory.host_gib={host.split()[0]}"]):
-        found = plan(capfd, "paper.toml", "--gpus=1", *remedy)
-        assert found["fits"]
-    assert found["settings"]["memory.offload"] == "optimizer"
+        result = plan(capfd, "paper.toml", "--gpus=1", *remedy)
+        assert result["fits"]
+    assert result["settings"]["memory.offload"] == "optimizer"
 
 
 def test_desktop_fits_a_desktop_and_is_what_full_training_is_pointed_to(capfd):
     desktop = "--gpus=1", "memory.gpu_gib=23.5", "memory.host_gib=32"
     assert plan(capfd, "desktop.toml", *desktop)["fits"]
-    found = plan(capfd, "one_gpu_1.5b.toml", *desktop)
-    assert found["would_fit_with"][0] == "generator.lora_rank=32 verifier.lora_rank=32"
+    result = plan(capfd, "one_gpu_1.5b.toml", *desktop)
+    assert result["would_fit_with"][0] == "generator.lora_rank=32 verifier.lora_rank=32"
 
 
 @pytest.mark.slow
@@ -176,9 +182,9 @@ def test_where_no_one_change_fits_the_nearest_plan_combines_several(capfd):
 
 @pytest.mark.slow
 def test_a_setting_in_the_config_is_kept_even_if_it_does_not_fit(capfd):
-    found = plan(capfd, "paper.toml", "--gpus=8", "generator.recompute_layers=0", "generator.micro_batch_tokens=32768")
-    assert not found["fits"] and found["settings"]["generator.recompute_layers"] == 0
-    assert found["would_fit_with"][0] == "leaving the memory settings to the planner"
+    result = plan(capfd, "paper.toml", "--gpus=8", "generator.recompute_layers=0", "generator.micro_batch_tokens=32768")
+    assert not result["fits"] and result["settings"]["generator.recompute_layers"] == 0
+    assert result["would_fit_with"][0] == "leaving the memory settings to the planner"
 
 
 def test_train_takes_the_planners_choices_unless_overridden(models, tmp_path):
@@ -190,13 +196,14 @@ def test_train_takes_the_planners_choices_unless_overridden(models, tmp_path):
     assert generator.recompute_layers == 0 < generator.cache_gib
 
 
-def test_shapes_come_from_a_config_alone_and_the_known_ones_have_their_published_sizes(models, tmp_path):
+def test_model_info_comes_from_a_config_alone_and_known_models_have_their_published_sizes(models, tmp_path):
     (tmp_path / "config.json").write_text((models["qwen3"] / "config.json").read_text())
     assert find_model_info(str(tmp_path)).parameters == dict(find_model(str(models["qwen3"])).shapes)
-    config, hardware = load_config(ROOT / "configs/paper.toml"), Hardware(1, 1, GIB, GIB)
+    config = load_config(ROOT / "configs/paper.toml")
+    hardware = Hardware(1, 1, GIB, GIB)
     sizes = {"Qwen/Qwen2.5-1.5B": 1.54, "Qwen/Qwen2.5-Math-7B": 7.62, "meta-llama/Llama-3.1-8B-Instruct": 8.03}
     for name, billions in sizes.items():
-        assert round(Footprint(config, "generator", find_model_info(name), hardware, 1).weights / 1e9, 2) == billions
+        assert round(PlacedRole(config, "generator", find_model_info(name), hardware).weights / 1e9, 2) == billions
 
 
 def test_without_mps_the_paper_recomputes_little_and_with_it_engines_share_the_gpu():
@@ -209,28 +216,28 @@ def test_nodes_share_a_model_only_over_a_network_that_is_known_to_be_fast():
     assert settings(32)["memory.shard_ranks"] == 8 < settings(32, "memory.network_gbit=3200")["memory.shard_ranks"]
 
 
-def test_plan_says_what_it_assumes_and_what_trades_save(capfd):
+def test_plan_says_what_it_assumes_and_what_approximations_save(capfd):
     main(["plan", "paper", "--gpus=16", "memory.sharing=none"])
-    said = capfd.readouterr().out
-    assert "memory.network_gbit=400" in said and "Drafts are taken to be on" in said
-    assert "%  schedule.steps_per_wake=4: " in said
-    assert "schedule.max_staleness=1: memory.sharing" not in said  # the planner would choose that sharing anyway
+    output = capfd.readouterr().out
+    assert "memory.network_gbit=400" in output and "Speculative decoding is assumed" in output
+    assert "%  schedule.steps_per_wake=4: " in output
+    assert "schedule.max_staleness=1: memory.sharing" not in output  # The planner chooses that sharing anyway.
 
 
-def test_each_trade_saves_what_plan_predicts_with_it_and_a_refused_one_says_why(capfd):
-    own = "--gpus=8", "algorithm.estimator=reinforce_pp", "memory.offload=idle_role", "verifier.cache_gib=12"
-    exact = plan(capfd, "paper.toml", *own)
+def test_each_approximation_saves_what_plan_predicts_with_it_and_a_refused_one_says_why(capfd):
+    arguments = "--gpus=8", "algorithm.estimator=reinforce_pp", "memory.offload=idle_role", "verifier.cache_gib=12"
+    exact = plan(capfd, "paper.toml", *arguments)
     trades = {trade["overrides"][0]: trade for trade in exact["trades"]}
     refused = trades.pop("algorithm.verify_share=0.5")
     assert refused["saved_share"] is None and "would bias reinforce_pp" in refused["obstacle"]
     for name in ("schedule.steps_per_wake=4", "engine.fp8=true"):
-        traded = plan(capfd, "paper.toml", *own, name)
+        traded = plan(capfd, "paper.toml", *arguments, name)
         assert trades[name]["gpu_hours"] == traded["gpu_hours"] < 0.95 * exact["gpu_hours"]
         assert trades[name]["saved_share"] == pytest.approx(1 - traded["gpu_hours"] / exact["gpu_hours"], abs=0.005)
         assert [name] not in [trade["overrides"] for trade in traded["trades"]]
 
 
-def test_each_of_paper_fasts_trades_pays():
+def test_each_of_paper_fasts_approximations_pays():
     fast = make_plan(*on_h100s(8, name="paper_fast")).total_seconds
     for undone in ("schedule.steps_per_wake=1", "algorithm.verify_by_alpha=false"):
         assert make_plan(*on_h100s(8, undone, name="paper_fast")).total_seconds > 1.15 * fast
@@ -238,13 +245,12 @@ def test_each_of_paper_fasts_trades_pays():
 
 @pytest.mark.parametrize("gpus", [2, 8, 16, 32])
 def test_auto_splits_where_that_predicts_5_percent(gpus):
-    lora = ["generator.lora_rank=32", "verifier.lora_rank=32"] * (gpus == 2)
-    auto, split, whole = (make_plan(*on_h100s(gpus, f"schedule.split={x}", *lora)) for x in ("auto", "true", "false"))
-    assert (
-        split.fits
-        and 0 < split.plan.settings["engine.max_sequences"] <= 2 * whole.plan.settings["engine.max_sequences"]
-    )
-    assert auto == (split if whole.total_seconds > 1.05 * split.total_seconds else whole)
+    lora = ["generator.lora_rank=32", "verifier.lora_rank=32"] if gpus == 2 else []
+    overrides = (f"schedule.split={value}" for value in ("auto", "true", "false"))
+    auto, split, colocated = (make_plan(*on_h100s(gpus, override, *lora)) for override in overrides)
+    assert split.fits
+    assert 0 < split.plan.settings["engine.max_sequences"] <= 2 * colocated.plan.settings["engine.max_sequences"]
+    assert auto == (split if colocated.total_seconds > 1.05 * split.total_seconds else colocated)
     assert gpus < 16 or auto.plan.settings["schedule.split"] is True
 
 
@@ -272,7 +278,8 @@ def test_auto_does_not_split_on_a_cpu_or_beyond_the_hosts_memory():
     assert settings(16, gpu=False, host_gib=8192)["schedule.split"] is False
     short = "verifier.mean_response_tokens=300", "algorithm.problems=128"
     assert settings(8, *short)["schedule.split"] is True
-    assert settings(8, *short, "memory.offload=idle_role", host_gib=512)["schedule.split"] is False  # two copies of it
+    # Each half of a split would offload its own copy of the state.
+    assert settings(8, *short, "memory.offload=idle_role", host_gib=512)["schedule.split"] is False
 
 
 @pytest.mark.parametrize(("gpus", "shards", "advice"), [(1, 0, "two ranks"), (8, 8, "halve it")])
@@ -281,13 +288,13 @@ def test_a_split_without_two_shard_groups_is_refused(gpus, shards, advice):
         settings(gpus, "schedule.split=true", f"memory.shard_ranks={shards}")
 
 
-def test_auto_counts_on_drafts_only_with_vllm_on_a_gpu_and_leaves_the_key_to_the_check():
-    keys = (f"engine.speculation={each}" for each in ("auto", "true", "false"))
+def test_auto_counts_on_speculation_only_with_vllm_on_a_gpu_and_leaves_the_key_to_the_check():
+    keys = (f"engine.speculation={value}" for value in ("auto", "true", "false"))
     auto, on, off = (make_plan(*on_h100s(8, "schedule.split=false", key)) for key in keys)
     assert auto.total_seconds == on.total_seconds < 0.9 * off.total_seconds
     assert "engine.speculation" not in auto.plan.settings
-    torch_engine = (on_h100s(8, f"engine.speculation={each}", paged_cache=False) for each in ("auto", "false"))
-    assert len({make_plan(*each).total_seconds for each in torch_engine}) == 1
+    torch_engine = (on_h100s(8, f"engine.speculation={value}", paged_cache=False) for value in ("auto", "false"))
+    assert len({make_plan(*arguments).total_seconds for arguments in torch_engine}) == 1
 
 
 def test_a_scorer_without_an_engine_has_no_process_on_the_host():
@@ -298,17 +305,17 @@ def test_a_scorer_without_an_engine_has_no_process_on_the_host():
     assert make_plan(*generative).host - make_plan(*orm).host == 8 * 4 * GIB
 
 
-def test_the_first_candidates_to_measure_try_the_split_and_drafts_both_ways():
+def test_the_first_candidates_to_measure_try_the_split_and_speculation_both_ways():
     def tried(*arguments, **keys):
-        plans = candidates(*on_h100s(*arguments, **keys), count=3)
-        return [(each.settings["schedule.split"], each.settings["engine.speculation"]) for each in plans]
+        chosen = [candidate.settings for candidate in choose_candidates(*on_h100s(*arguments, **keys), count=3)]
+        return [(overrides["schedule.split"], overrides["engine.speculation"]) for overrides in chosen]
 
     assert tried(16) == [(True, True), (False, True), (True, False)]
     assert set(tried(16, "schedule.split=true", "engine.speculation=false")) == {(True, False)}
     assert tried(2, "generator.lora_rank=8", "verifier.lora_rank=8", gpu=False)[:2] == [(False, False), (True, False)]
 
 
-def test_time_follows_the_lengths_and_live_sequences_the_steps_a_wake(capfd):
+def test_longer_responses_take_longer_and_steps_per_wake_raises_the_live_sequences(capfd):
     keys = "run.seed=0", "generator.mean_response_tokens=1400", "generator.max_response_tokens=8192"
     usual, *longer = (plan(capfd, "grpo.toml", "--gpus=8", key)["step_seconds"]["generator"] for key in keys)
     assert min(longer) > 1.5 * usual
@@ -336,7 +343,25 @@ def test_a_card_is_planned_by_its_memory_bandwidth_and_matmul_rate(capfd):
 
 
 def test_the_trainers_cap_leaves_the_engines_their_room_and_a_margin():
-    assert trainer_cap(free=50 * GIB, reserved=20 * GIB, withheld=4 * GIB, engines=25 * GIB) == 40 * GIB
+    assert trainer_memory_cap(free=50 * GIB, reserved=20 * GIB, withheld=4 * GIB, engines=25 * GIB) == 40 * GIB
+
+
+def test_the_measured_peak_counts_a_child_process_and_outlasts_it():
+    size = 2**28
+
+    def wait_until(condition):
+        deadline = time.monotonic() + 30
+        while not condition() and time.monotonic() < deadline:
+            time.sleep(0.05)
+
+    with _track_peak_memory(torch.device("cpu")) as peak:
+        wait_until(lambda: peak[0])
+        before = peak[0]
+        code = f"import sys; held = b'x' * {size}; sys.stdin.read()"
+        with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE):
+            wait_until(lambda: peak[0] - before > size)
+        time.sleep(0.2)  # This allows a few more polls, after the child has gone.
+    assert peak[0] - before == pytest.approx(size, rel=0.2)
 
 
 @pytest.mark.slow
@@ -347,25 +372,25 @@ def test_measuring_survives_a_candidate_that_is_killed_for_its_memory(capfd, mon
     def worker(*arguments, **named):
         started.append(Worker(*arguments, **named))
         if len(started) == 1:
-            started[0].process.kill()  # as the kernel does
+            started[0].process.kill()  # The kernel's OOM killer does the same.
         return started[-1]
 
     monkeypatch.setattr("tango_fast.runtime.calls.Worker", worker)
-    found = plan(capfd, "tiny.toml", "--measure", "--candidates=2", "engine.kind=torch", *ranks)
-    killed, timed = found["candidates"]
+    result = plan(capfd, "tiny.toml", "--measure", "--candidates=2", "engine.kind=torch", *ranks)
+    killed, timed = result["candidates"]
     assert killed["measured_seconds"] is None and "signal 9" in killed["error"]
-    assert timed["measured_seconds"] > 0.01 and 0.3 < timed["measured_peak_gib"] / timed["predicted_peak_gib"] < 3
-    assert found["settings"] == timed["settings"] != killed["settings"]
-    assert bool(found["left_out"]) == bool(ranks)  # the split, which one played rank cannot time
-    assert load_config("tiny", found["overrides"]).memory.shard_ranks == (8 if ranks else 1)
+    assert timed["error"] is None and timed["measured_seconds"] > 0.01 and timed["measured_peak_gib"] > 0
+    assert result["settings"] == timed["settings"] != killed["settings"]
+    assert bool(result["left_out"]) == bool(ranks)  # One played rank cannot time a split.
+    assert load_config("tiny", result["overrides"]).memory.shard_ranks == (8 if ranks else 1)
 
 
 @pytest.mark.slow
 @pytest.mark.long
 def test_measuring_on_two_ranks_times_the_split_too(capfd):
-    found = plan(capfd, "tiny.toml", "--measure", "--candidates=2", "engine.kind=torch", "run.processes=2")
-    assert [row["settings"]["schedule.split"] for row in found["candidates"]] == [False, True]
-    assert all(row["measured_seconds"] for row in found["candidates"])
+    result = plan(capfd, "tiny.toml", "--measure", "--candidates=2", "engine.kind=torch", "run.processes=2")
+    assert [row["settings"]["schedule.split"] for row in result["candidates"]] == [False, True]
+    assert all(row["measured_seconds"] for row in result["candidates"])
 
 
 @pytest.mark.parametrize(
@@ -398,19 +423,19 @@ def test_bad_arguments_get_one_line(capfd, arguments):
     ],
     ids=str,
 )
-def test_lengths_that_the_verifier_or_the_model_cannot_hold_are_told(capfd, overrides, warned):
+def test_lengths_that_the_verifier_or_the_model_cannot_hold_get_a_warning(capfd, overrides, warned):
     warnings = plan(capfd, "paper.toml", "--gpus=8", *overrides)["warnings"]
     assert all(part in warning for part, warning in zip(warned, warnings, strict=True))
 
 
 @pytest.mark.parametrize("name", ["grpo", "orm"])
-def test_sharing_with_a_verifier_engine_that_the_run_has_not_is_refused(capfd, name):
+def test_sharing_with_a_verifier_engine_that_the_run_lacks_is_refused(capfd, name):
     with exits_with(2):
         main(["plan", name, "--gpus=8", "memory.sharing=verifier"])
     assert "is for a verifier's engine, and this run has none" in capfd.readouterr().err
 
 
-QWEN_3_5 = {  # 27B and 2B
+QWEN_3_5 = {  # These are the GPUs, their GiB and the widths, for the 27B and the 2B model.
     "paper": (
         8,
         80,
@@ -440,27 +465,23 @@ QWEN_3_5 = {  # 27B and 2B
 @pytest.mark.parametrize("name", QWEN_3_5)
 def test_an_engine_is_given_no_more_live_requests_than_its_cache_has_recurrent_states_for(name):
     gpus, gib, sizes = QWEN_3_5[name]
-    shape = ModelInfo(AutoConfig.for_model("qwen3_5_text", **sizes))
-    config, hardware = load_config(name), Hardware(gpus, gpus, gib * GIB, 2048 * GIB)
-    config = config.with_overrides(make_plan(config, dict.fromkeys(config.roles, shape), hardware).plan.settings)
+    info = ModelInfo(AutoConfig.for_model("qwen3_5_text", **sizes))
+    config = load_config(name)
+    hardware = Hardware(gpus, gpus, gib * GIB, 2048 * GIB)
+    config = config.with_overrides(make_plan(config, dict.fromkeys(config.roles, info), hardware).plan.settings)
     for role, settings in config.roles.items():
-        live = Footprint(config, role, shape, hardware, 1).live_requests(settings.cache_gib * GIB)
+        live = max_live_requests(PlacedRole(config, role, info, hardware), settings.cache_gib * GIB)
         # vLLM pads a page to one layer's state, and a block has a page for each attention layer.
-        block = 4 * shape.state_values / len(shape.recurrent_layers) * len(shape.attention_layers)
+        block = 4 * info.state_values / len(info.recurrent_layers) * len(info.attention_layers)
         assert 1 <= live <= config.engine.max_sequences <= settings.cache_gib * GIB // block
 
 
 def test_vllms_table_of_token_counts_is_planned_for():
-    shape = find_model_info("Qwen/Qwen2.5-7B")
+    info = find_model_info("Qwen/Qwen2.5-7B")
+    config = Config().with_overrides({"engine.speculation": False})
     paged, dense = (
-        Footprint(
-            Config().with_overrides({"engine.speculation": False}),
-            "generator",
-            shape,
-            Hardware(1, 1, 0, 0, paged_cache=each),
-            1,
-        )
-        for each in (True, False)
+        MemoryEstimate(PlacedRole(config, "generator", info, Hardware(1, 1, 0, 0, paged_cache=paged_cache)))
+        for paged_cache in (True, False)
     )
     assert paged.decoding_buffers(1024) - dense.decoding_buffers(1024) == 4 * 1024 * 152064
 

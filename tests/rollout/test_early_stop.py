@@ -67,7 +67,7 @@ def test_the_steps_are_judged_wherever_the_final_judgement_stands(tmp_path, said
         )
         while loop.call(lambda: rollout.unfinished):
             time.sleep(0.01)
-        (episode,) = loop.call(rollout.take).episodes
+        (episode,) = loop.call(rollout.take_finished).episodes
     assert episode.attempts[0].verifications[0].verdict.judgements == (False,)
     assert [request.stop for request in engines["verifier"].requests] == stops
     verification = episode.attempts[0].verifications[0]

@@ -29,7 +29,7 @@ def take_steps(world, job):
     steps, batch = {}, job.problems.select(range(16))
     with build_trainer(world, job) as built:
         workers = built.rollouts.workers
-        gradients = {role: record_gradients(policy) for role, policy in built.colocator.policies.items()}
+        gradients = {role: record_gradients(policy) for role, policy in built.policies.items()}
 
         def take(name, numbers, changes, problems=batch):
             """Step 1 is the verifier's, and the next three the generator's."""
@@ -38,9 +38,9 @@ def take_steps(world, job):
             )
             plan = built.colocator._plan = replace(job.plan, sharing=changes.get("memory.sharing", job.plan.sharing))
             rollouts = RolloutManager(config, plan, world, built.colocator, workers, lambda *_: problems, built.trace)
-            scheduler = Trainer(config, built.colocator, rollouts, VerifierScorer(config, ClassAverages()), built.trace)
+            trainer = Trainer(config, built.colocator, rollouts, VerifierScorer(config, ClassAverages()), built.trace)
             for number in numbers:
-                result = scheduler.step(number)
+                result = trainer.step(number)
                 events, role = world.gather(built.trace.take().events), result.plan.role
                 steps[f"{name} {role}"] = SimpleNamespace(**vars(result), grads=gradients[role][-1], events=events)
 

@@ -18,8 +18,8 @@ from tango_fast.engines.spec import ACCEPTANCE
 from tango_fast.errors import StepFailed
 from tango_fast.model.find import find_model_info
 from tango_fast.plan import PHASES
-from tango_fast.planning.choose import make_plan, overhead
-from tango_fast.planning.memory import GIB, Hardware
+from tango_fast.planning.choose import make_plan, overhead_bytes
+from tango_fast.planning.hardware import GIB, Hardware
 from tango_fast.records import Completion, Grade, Request
 from tango_fast.rollout.episodes import Rollout
 from tango_fast.rollout.requests import RequestTable
@@ -133,7 +133,7 @@ def test_a_lost_episode_would_show_as_a_deadlock(monkeypatch):
         arrived = take(rollout)
         return replace(arrived, episodes=[episode for episode in arrived.episodes if episode.index != 3])
 
-    monkeypatch.setattr(Rollout, "take", losing)
+    monkeypatch.setattr(Rollout, "take_finished", losing)
     with pytest.raises(Deadlock):
         cluster_for({}, ranks=2)[0].run(limit=30)
 
@@ -188,7 +188,7 @@ def test_a_stop_at_any_moment_of_a_split_reaches_every_rank_in_the_same_round(mo
     values, count = random_split(rng)
     moment = rng.uniform(0, 0.8) * cluster_for(values, count)[0].run()[0].seconds
     cluster, _ = cluster_for(values, count)
-    monkeypatch.setattr(signals, "requested", lambda: cluster.clock.now > moment)
+    monkeypatch.setattr(signals, "stop_signal", lambda: cluster.clock.now > moment)
     run_rank = cluster._rank
 
     def until_stopped(number):
@@ -264,7 +264,7 @@ def test_the_update_begins_without_the_last_grade_only_if_that_is_slow(monkeypat
     cluster.grade = lambda *case: cluster.clock.timer(next(delays), Grade(1.0))
     rounds = []
     work_ahead = Update.work_ahead
-    monkeypatch.setattr(Update, "work_ahead", lambda *arguments: rounds.append(work_ahead(*arguments)))
+    monkeypatch.setattr(Update, "backward_on", lambda *arguments: rounds.append(work_ahead(*arguments)))
     cluster.run()
     assert bool(rounds) == early
 
@@ -285,7 +285,7 @@ def test_a_problems_requests_all_go_to_one_rank():
 
 
 def ledger_peak(cluster):
-    return overhead(cluster.roles) + max(rank.ledger.peak for rank in cluster.run())
+    return overhead_bytes(cluster.roles) + max(rank.ledger.peak for rank in cluster.run())
 
 
 @pytest.mark.parametrize("seed", seeds(8, 20))

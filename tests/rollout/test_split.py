@@ -38,16 +38,16 @@ def take_steps(world, job):
     """A verifier step and a generator step of each variant, split and serial."""
     steps = {}
     with build_trainer(world, replace(job, cases=["a benchmark"])) as built:  # Every rank then has both engines.
-        gradients = {role: record_gradients(policy) for role, policy in built.colocator.policies.items()}
+        gradients = {role: record_gradients(policy) for role, policy in built.policies.items()}
         for name, changes in VARIANTS.items():
             for mode, schedule in (("split", {}), ("serial", SERIAL)):
                 config = job.config.with_overrides(changes | schedule)
                 parts = (built.colocator, built.rollouts.workers, built.rollouts.batch_at, built.trace)
                 rollouts = RolloutManager(config, replace(job.plan, split=mode == "split"), world, *parts)
                 scorer = VerifierScorer(config, ClassAverages())
-                scheduler = Trainer(config, built.colocator, rollouts, scorer, built.trace)
+                trainer = Trainer(config, built.colocator, rollouts, scorer, built.trace)
                 for number in (1, 2):
-                    result = scheduler.step(number)
+                    result = trainer.step(number)
                     role = result.plan.role
                     events = world.gather(built.trace.take().events)
                     steps[name, mode, role] = SimpleNamespace(**vars(result), grads=gradients[role][-1], events=events)

@@ -22,7 +22,7 @@ from tango_fast.commands.train import take_rl_steps
 from tango_fast.errors import TransientError
 from tango_fast.model.find import find_model_info
 from tango_fast.planning.choose import make_plan
-from tango_fast.planning.memory import GIB, Hardware
+from tango_fast.planning.hardware import GIB, Hardware
 from tango_fast.runtime.distributed import launch
 
 NEW = {"run.dir": "new", "run.steps": 12, "checkpoint.every": "auto", "checkpoint.keep": 99, "verifier.enabled": False}
@@ -136,12 +136,14 @@ def test_another_value_is_refused_with_both_forms(value):
 
 
 def test_on_a_slow_disk_the_planner_charges_only_a_number_of_steps_for_waiting(monkeypatch):
-    monkeypatch.setattr("tango_fast.planning.timing._DISK", 0.5e9)
+    monkeypatch.setattr("tango_fast.planning.timing._DISK_BANDWIDTH", 0.5e9)
     config = load_config("paper_fast", ["generator.model=Qwen/Qwen2.5-Math-7B"])
     shapes = {role: find_model_info(settings.model) for role, settings in config.roles.items()}
     hardware = Hardware(8, 8, 80 * GIB, 1024 * GIB)
     auto, every_10 = (
-        make_plan(replace(config, checkpoint=replace(config.checkpoint, every=every)), shapes, hardware).saving_seconds
+        make_plan(
+            replace(config, checkpoint=replace(config.checkpoint, every=every)), shapes, hardware
+        ).checkpoint_seconds
         for every in ("auto", 10)
     )
     assert auto < 600 and every_10 > 7200

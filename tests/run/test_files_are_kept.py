@@ -16,7 +16,7 @@ from tango_fast.cli import main
 from tango_fast.commands import audit, evaluate
 from tango_fast.config.load import load_config
 from tango_fast.errors import InputError
-from tango_fast.model.origin import step_of
+from tango_fast.model.origin import read_export_step
 from tango_fast.runtime.files import atomic_folder
 
 REWARD = "grading.reward=reward.py:score"
@@ -124,7 +124,7 @@ def test_another_best_figure_and_an_extension_keep_the_earlier_weights():
     main([*scored, "run.steps=3", "checkpoint.best=problems/avg@1"])
     figures = [json.loads(Path("new", name, "best.json").read_text())["figure"] for name in ("best", "best-superseded")]
     assert figures == ["problems/avg@1", "problems/pass@1"]
-    assert [step_of(Path("new", name)) for name in ("generator", "snapshots/step-000002/generator")] == [3, 2]
+    assert [read_export_step(Path("new", name)) for name in ("generator", "snapshots/step-000002/generator")] == [3, 2]
     assert len(read_jsonl("new/metrics.jsonl")) == 3
 
 

@@ -15,7 +15,7 @@ from tango_fast.commands.startup.trained import config_for
 from tango_fast.config.schema import Config
 from tango_fast.data.load import RequiredColumns
 from tango_fast.evaluation.cases import load_cases
-from tango_fast.evaluation.step_truth import Tally, step_figures, step_scores
+from tango_fast.evaluation.step_truth import StepConfusion, step_estimates, step_scores
 from tango_fast.grading.graders import StepLabellers
 from tango_fast.records import (
     Attempt,
@@ -42,13 +42,17 @@ def own_folder(tmp_path, monkeypatch):
 
 def test_the_scores_of_steps():
     tallies = [
-        Tally.of((True, False, None, False), (True, False, False, True)),
-        Tally.of((True, True, True), (False, True, True)),
-        Tally.of((False, True), None),  # unreadable
+        StepConfusion.of((True, False, None, False), (True, False, False, True)),
+        StepConfusion.of((True, True, True), (False, True, True)),
+        StepConfusion.of((False, True), None),  # unreadable
     ]
     assert step_scores(tallies) == pytest.approx({"step_f1": 2 / 5, "step_balanced_accuracy": (4 / 5 + 1 / 3) / 2})
-    assert step_scores([Tally(right_passed=3)]) == step_scores([]) == {"step_f1": None, "step_balanced_accuracy": None}
-    few, many = (step_figures(tallies * count)["step_f1"] for count in (10, 1000))
+    assert (
+        step_scores([StepConfusion(right_passed=3)])
+        == step_scores([])
+        == {"step_f1": None, "step_balanced_accuracy": None}
+    )
+    few, many = (step_estimates(tallies * count)["step_f1"] for count in (10, 1000))
     assert few[1] < many[1] < 2 / 5 < many[2] < few[2]
 
 
@@ -187,7 +191,7 @@ def test_training_with_step_labels_and_its_audit(capfd):
     samples = read_jsonl("labelled/samples.jsonl")
     for row in read_jsonl("labelled/metrics.jsonl"):
         own = [each for each in samples if each["step"] == row["step"] and each["step_labels"]]
-        expected = step_scores([Tally.of(each["step_labels"], each["judgements"]) for each in own])
+        expected = step_scores([StepConfusion.of(each["step_labels"], each["judgements"]) for each in own])
         assert expected.items() <= row.items() and row["step_label_errors"] >= 1
     for each in (each for each in samples if each["step_labels"]):  # every rank's reach their own solutions
         steps = re.findall("<step>(.*?)</step>", each["solution"])

@@ -22,7 +22,7 @@ from tango_fast.errors import InputError, RunError, warn
 from tango_fast.model.find import find_model
 from tango_fast.records import Problem
 from tango_fast.runtime import devices, hub
-from tango_fast.runtime.calls import Call, call_all
+from tango_fast.runtime.calls import Call, call_in_subprocesses
 from tango_fast.runtime.distributed import NO_TIMEOUT, launch
 from tango_fast.runtime.files import node_folder, once_per_node, share_results_within_node
 from tango_fast.runtime.progress import note_progress, run_file_io
@@ -52,7 +52,7 @@ def test_host_memory_respects_the_limit_of_a_parent_cgroup(tmp_path, line, file)
     (tmp_path / "cgroup").write_text(f"9:cpu:/other\n{line}\n")
     (tmp_path / file).parent.mkdir(parents=True)
     (tmp_path / file).write_text("123456\n")
-    assert devices.host_memory(tmp_path / "cgroup", tmp_path) == 123456
+    assert devices.host_memory_bytes(tmp_path / "cgroup", tmp_path) == 123456
 
 
 def test_each_engine_has_its_own_triton_cache_and_one_compile_thread():
@@ -151,7 +151,7 @@ def test_no_group_times_out_before_the_watchdog():
 
 def test_a_check_in_a_child_process_cannot_hang_for_ever():
     with pytest.raises(RunError, match=f"the check hung for 1 s on {socket.gethostname()}"):
-        call_all([Call("the check", partial(time.sleep, 1000), timeout=1)])
+        call_in_subprocesses([Call("the check", partial(time.sleep, 1000), timeout=1)])
 
 
 def test_file_io_may_be_slow_but_may_not_stall(tmp_path):
@@ -181,7 +181,7 @@ def score(question, answer, response):
 def test_a_process_started_by_a_reward_function_ends_with_its_grader(tmp_path, ending):
     (tmp_path / "own.py").write_text(SPAWNING_REWARD)
     with graders_of(f"{tmp_path}/own.py:score", 1, 2.0) as graders:
-        graders.submit(Problem("", str(tmp_path / "pid")), ending).result()
+        graders.grade(Problem("", str(tmp_path / "pid")), ending).result()
         child_pid = int((tmp_path / "pid").read_text())
         (worker,) = graders._rewards._workers.values()
         if ending == "killed":

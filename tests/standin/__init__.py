@@ -73,7 +73,7 @@ def _fit_the_trainer():
             start(worker, _child, pickle.dumps((target, args)), **kwargs)
 
     processes.Worker.__init__ = start_with_standin
-    devices.host_memory = lambda: 256 * 2**30  # the plan allows for the size of real CUDA processes
+    devices.host_memory_bytes = lambda: 256 * 2**30  # the plan allows for the size of real CUDA processes
     if os.environ.get("STANDIN_WITHOUT_LIGER"):  # interpreting it takes a tenth of a second a token
         devices.find_spec = lambda name: None if name == "liger_kernel" else find_spec(name)
     devices._MATMUL_SIDE["cuda"] = 64

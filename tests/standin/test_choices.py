@@ -72,12 +72,12 @@ def test_allocator_retries_are_counted_for_each_step(monkeypatch):
 
 
 def planned_link(world, job):
-    return _planned_for_the_links(world, job).models.forecast.hardware.card.link
+    return _planned_for_the_links(world, job).models.estimate.hardware.card.link
 
 
 def test_the_plan_uses_the_measured_link_between_a_nodes_gpus(tmp_path):
     job = prepared(tiny_config(tmp_path, "run.device=cuda"))
-    assert 0 < launch(job.config.run, planned_link, job) < job.models.forecast.hardware.card.link / 4
+    assert 0 < launch(job.config.run, planned_link, job) < job.models.estimate.hardware.card.link / 4
 
 
 @pytest.mark.parametrize("settings", [{"kernels": "torch", "attention": "sdpa"}, {"dtype": "float32"}], ids=str)

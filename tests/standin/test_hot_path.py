@@ -10,7 +10,7 @@ from standin import device, kernels, nccl
 from standin.streams import counts, waits
 from tango_fast.config.schema import AlgorithmConfig, RoleConfig, RunConfig
 from tango_fast.model.find import find_model
-from tango_fast.runtime.devices import memory_limit
+from tango_fast.runtime.devices import limit_trainer_memory
 from tango_fast.runtime.distributed import launch, simulated_rank_world
 from tango_fast.runtime.trace import Trace
 from tango_fast.trainer.policy import Policy
@@ -68,7 +68,7 @@ def several_micro_batches(world, source, shard_ranks):
     """The gradients with the optimizer on the device and on the host, and the memory free beside the trainer's cap."""
     world = world.sharded_over(shard_ranks)
     found = []
-    with memory_limit(world.compute.device, device.CARD.total_memory, engines=0):
+    with limit_trainer_memory(world.compute.device, device.CARD.total_memory, engines=0):
         connected = set(nccl.state.buffers)
         for on_host in (False, True):
             policy = Policy(source, RoleConfig(micro_batch_tokens=24), world, with_reference=False, on_host=on_host)

@@ -52,7 +52,7 @@ def test_an_id_beyond_the_tokenizer_keeps_its_place():
     solution = reader.read_solution(completion([9999, *first, 9999, *second, 9999, *reader.tokenizer.stop_ids]))
     assert (solution.text, solution.step_ends) == ("<step>a</step> b", (len(first) + 4,))
     verifier = prompter("verifier")
-    assert solution.text in verifier.tokenizer.decode(verifier.ask_to_verify("q", solution.text))
+    assert solution.text in verifier.tokenizer.decode(verifier.build_verify_prompt("q", solution.text))
 
 
 def test_paragraph_steps_reach_the_verifier_as_tags():
@@ -62,7 +62,7 @@ def test_paragraph_steps_reach_the_verifier_as_tags():
     assert solution.step_ends == (text.index(". \n"), len(text) - 2)
     assert (solution.format_score, solution_format("No box.", "paragraphs")) == (0.6, 0)
     verifier = prompter("verifier", config)
-    asked = verifier.tokenizer.decode(verifier.ask_to_verify("q", text))
+    asked = verifier.tokenizer.decode(verifier.build_verify_prompt("q", text))
     assert "<step>One.\nMore.</step>\n<step>So \\boxed{2}</step>\nSteps to check: 2" in asked
 
 
@@ -70,14 +70,14 @@ def test_paragraph_steps_reach_the_verifier_as_tags():
 def test_questions_and_solutions_stay_text(chat):
     verifier = prompter("verifier", Config(verifier=VerifierConfig(chat=chat)))
     question, solution = "{solution} {{ 7*7 }} {0} \\1 <|end|>", "{problem} {% raw %} <|end|>"
-    ids = verifier.ask_to_verify(question, solution)
+    ids = verifier.build_verify_prompt(question, solution)
     assert f"Problem: {question}\nSolution:\n{solution}\n" in verifier.tokenizer.decode(ids)
     assert ids.tolist().count(verifier.tokenizer.stop_ids[0]) == 2 * chat  # the chat template's own
 
 
 def test_a_real_chat_prompt_has_the_ids_that_transformers_gives():
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-    ids = prompter("generator", Config(generator=GeneratorConfig(chat=True)), tokenizer).ask_to_solve("Why 2+2?")
+    ids = prompter("generator", Config(generator=GeneratorConfig(chat=True)), tokenizer).build_solve_prompt("Why 2+2?")
     message = {"role": "user", "content": read_template("generator", "", "tags").replace("{problem}", "Why 2+2?")}
     assert ids.tolist() == tokenizer.apply_chat_template([message], add_generation_prompt=True)["input_ids"]
     assert Tokenizer(tokenizer, ()).decode(np.array([10**6], np.int32)) == ""

@@ -41,12 +41,12 @@ def prompter(role, style):
 def test_no_thinking_is_shown_or_rewarded(text, style):
     generator, verifier = prompter("generator", style), prompter("verifier", style)
     solution = generator.read_solution(completion(generator.tokenizer.encode([text])))
-    asked = verifier.tokenizer.decode(verifier.ask_to_verify("q", text)).rpartition("Solution:")[2]
+    asked = verifier.tokenizer.decode(verifier.build_verify_prompt("q", text)).rpartition("Solution:")[2]
     assert "SECRET" not in asked and f"Steps to check: {len(solution.step_ends)}" in asked
     for end, step in zip(solution.step_ends, solution_steps(text, style), strict=True):
         assert step.body in asked
         assert "</think>" in generator.tokenizer.decode(solution.completion.tokens[:end])
-    assert "SECRET" not in verifier.tokenizer.decode(verifier.ask_to_score("q", text))
+    assert "SECRET" not in verifier.tokenizer.decode(verifier.build_score_prompt("q", text))
     assert "SECRET" not in as_solution(split_steps(text), style)
 
 
@@ -62,7 +62,7 @@ def test_no_thinking_is_shown_or_rewarded(text, style):
 )
 def test_the_papers_format_is_shown_whole(text, steps):
     verifier = prompter("verifier", "tags")
-    assert f"\n{text}\nSteps to check: {steps}" in verifier.tokenizer.decode(verifier.ask_to_verify("q", text))
+    assert f"\n{text}\nSteps to check: {steps}" in verifier.tokenizer.decode(verifier.build_verify_prompt("q", text))
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,7 @@ def test_a_template_may_end_by_opening_any_familys_thinking(tmp_path, opens, end
     tokens = generator.tokenizer.encode(["", "Perhaps \\boxed{12}."])
     text = generator.read(completion(tokens))
     assert answer_boxes(text) == boxes
-    assert list(generator.as_response(text)) == list(tokens)
+    assert list(generator.encode_response(text)) == list(tokens)
 
 
 def test_a_given_solution_loses_its_thinking():
@@ -145,7 +145,8 @@ def test_a_solution_that_runs_on_into_another_example_is_read_without_it(style, 
         assert answer_boxes(whole) == ["7"] and solution_format(whole, style) == 1
         assert solution_steps(whole, style) == solution_steps(text, style)
         assert (
-            "rectangle" not in verifier.tokenizer.decode(verifier.ask_to_verify("q", whole)).rpartition("Problem: q")[2]
+            "rectangle"
+            not in verifier.tokenizer.decode(verifier.build_verify_prompt("q", whole)).rpartition("Problem: q")[2]
         )
 
 

@@ -21,7 +21,7 @@ from support import (
 )
 
 from tango_fast.commands.startup.build import build_trainer
-from tango_fast.commands.startup.launch import train
+from tango_fast.commands.train import train
 from tango_fast.config.schema import (
     AlgorithmConfig,
     Config,
@@ -71,7 +71,7 @@ def test_a_bf16_update_is_near_the_naive_one(models, kind):
 def test_the_one_token_filler_batch_adds_no_gradient(models, kind):
     with single_process_world(RunConfig(dtype="bfloat16")) as world:
         policy = Policy(find_model(str(models[kind])), RoleConfig(), world, with_reference=True)
-        batch, zero = policy.stage(filler_batch()), torch.zeros(1, device=world.compute.device)
+        batch, zero = policy.to_device(filler_batch()), torch.zeros(1, device=world.compute.device)
         terms = {"ref_logprobs": policy.logprobs(batch, of_reference=True), "kl_coef": 1.0, "entropy_coef": 1.0}
         assert policy.backward(batch, policy.clipped_loss(zero, loss_weights=zero, **terms)).logprobs.isfinite().all()
         assert policy.step(1) == 0
@@ -117,11 +117,11 @@ def test_memory_is_level_over_20_cycles_with_saves(tmp_path):
     switches = {"memory__sharing": "engines", "memory__offload": "idle_role", "generator__lr": 1e-6}
     switches |= {"generator__max_response_tokens": 4, "verifier__max_response_tokens": 4}
     job, held = prepared(whole_run(tmp_path, run__steps=41, **switches)), []
-    with single_process_world(job.config.run) as world, build_trainer(world, job) as scheduler:
+    with single_process_world(job.config.run) as world, build_trainer(world, job) as trainer:
         for step in range(1, 42):
-            if scheduler.step(step).plan.role == "generator":
+            if trainer.step(step).plan.role == "generator":
                 saved = "verifier" if step % 4 else "generator"  # the first is offloaded
-                scheduler.colocator.policies[saved].save(tmp_path / f"saved-{step}", ORIGIN)
+                trainer.policies[saved].save(tmp_path / f"saved-{step}", ORIGIN)
                 held.append(held_bytes(world.compute.device))
     # On a GPU the engines' allocators keep a few blocks, and kernels load as new shapes call for them.
     assert len(held) == 20 and max(held[2:]) - held[2] <= (2**26 if torch.cuda.is_available() else 2**12)

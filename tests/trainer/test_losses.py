@@ -94,7 +94,7 @@ def test_the_gradient_is_trls(world, models, tmp_path, ours, theirs):
     head = policy_head(
         policy, algorithm, None, advantages.repeat_interleave(6), [6] * 8, **terms, sampler_logprobs=None
     )
-    result = policy.backward(policy.stage(pack([group])), head)
+    result = policy.backward(policy.to_device(pack([group])), head)
     policy.step(48)
     assert result.loss.item() / 48 == pytest.approx(expected.item(), abs=1e-5) and 0 < result.clipped.mean() < 1
     assert distance(gradients[0], {name: p.grad for name, p in model.named_parameters()}) < 1e-4

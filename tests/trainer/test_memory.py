@@ -80,7 +80,7 @@ def test_lora_has_pefts_gradient_with_the_base_as_reference_and_merges_as_peft_d
     stock = get_peft_model(plain_model(models[kind]), LoraConfig(r=3, lora_alpha=6, target_modules="all-linear"))
     adapters = {name: p.full_tensor().clone() for name, p in policy.model.named_parameters() if p.requires_grad}
     assert not stock.base_model.model.load_state_dict(adapters, strict=False).unexpected_keys
-    assert sum(map(torch.numel, adapters.values())) == lora.adapter_weights(policy.model_info, 3)
+    assert sum(map(torch.numel, adapters.values())) == lora.count_adapter_weights(policy.model_info, 3)
     merged, gradients = weights(policy), record_gradients(policy)
     assert learn(policy).kl > 1e-3
     still = replace(ADAPTED, lr=1e-30)

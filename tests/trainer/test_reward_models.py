@@ -38,7 +38,7 @@ def scorer_of(world, kind, folder, grades=None, **values):
     for index, (question, texts) in enumerate(TEXTS.items()):
         solutions = (Solution(completion(asker.tokenizer.encode([text])), text, (), 0) for text in texts)
         attempts = tuple(Attempt(each, next(grades), None, ()) for each in solutions)
-        episodes.append(Episode(index, Problem(question, ""), asker.ask_to_solve(question), attempts))
+        episodes.append(Episode(index, Problem(question, ""), asker.build_solve_prompt(question), attempts))
     return make_scorer(config, ClassAverages(), {"verifier": policy}, prompters), episodes
 
 
@@ -156,7 +156,7 @@ def test_prime_rates_a_solution_by_its_summed_log_ratio(world, models):
     drift(moved)
     drift(scorer.policy.model)
     _, prompters = find_roles(scorer.config, scorer.config.roles)
-    prompt = prompters["generator"].ask_to_solve("1 + 1?")
+    prompt = prompters["generator"].build_solve_prompt("1 + 1?")
     tokens = np.append(prompters["generator"].tokenizer.encode(["It is 2."]), scorer.policy.source.end_id)
     ratio = plain_logprobs(moved, prompt, tokens)[0] - plain_logprobs(plain_model(models["qwen2"]), prompt, tokens)[0]
     expected = (0.3 * ratio.sum()).sigmoid().item()

@@ -97,7 +97,9 @@ def test_logged_means_count_a_group_that_was_kept_by_chance_as_often_as_it_stand
     copies = [Group(n, level.prompt, tuple(Response(r.completion) for r in level.responses)) for n in range(1, 5)]
 
     def stats(share, kept=()):
-        monkeypatch.setattr("tango_fast.trainer.update.chance", lambda share, _, index: share == 1 or index in kept)
+        monkeypatch.setattr(
+            "tango_fast.trainer.update.seeded_chance", lambda share, _, index: share == 1 or index in kept
+        )
         update = Update(policy, AlgorithmConfig(problems=5, zero_advantage_share=share), 0.1, Trace())
         update.add([useful, *copies])
         return update.finish()
@@ -113,8 +115,8 @@ def test_logged_means_count_a_group_that_was_kept_by_chance_as_often_as_it_stand
 def test_no_reference_is_loaded_when_beta_is_0(models, tmp_path):
     switches = "algorithm.kl_coef=0", "verifier.enabled=false", "engine.kind=torch"
     job = prepared(tiny_config(tmp_path, f"generator.model={models['llama']}", *switches))
-    with single_process_world(CPU) as world, build_trainer(world, job) as scheduler:
-        assert scheduler.colocator.policies["generator"].reference is None
+    with single_process_world(CPU) as world, build_trainer(world, job) as trainer:
+        assert trainer.policies["generator"].reference is None
 
 
 def test_nothing_in_a_micro_batch_reads_a_value_back(world, models):

@@ -122,7 +122,7 @@ def test_many_ranks_with_uneven_work(models, ranks):
 def poison_one_rank(world, folder):
     policy = Policy(find_model(str(folder)), SETTINGS, world, with_reference=False)
     before, report = {name: w.clone() for name, w in policy.weights(torch.float32)}, []
-    batch = policy.stage(pack(random_groups([[4, 5]])))
+    batch = policy.to_device(pack(random_groups([[4, 5]])))
     for poisoned in (True, True, False):
         policy.backward(batch, policy.clipped_loss(torch.ones(9)))
         if poisoned and world.rank == 1:
@@ -166,7 +166,7 @@ def test_the_final_eos_has_a_gradient_when_it_is_also_the_pad(world, models):
 def test_log_probs_follow_an_update_that_came_after_a_no_grad_pass(world, models, tmp_path):
     policy = Policy(find_model(str(models["llama"])), SETTINGS, world, with_reference=False)
     (group,) = random_groups([[12]])
-    batch = policy.stage(pack([group]))
+    batch = policy.to_device(pack([group]))
     policy.backward(batch, policy.clipped_loss(torch.ones(12)))
     before = policy.logprobs(batch)
     policy.step(12)

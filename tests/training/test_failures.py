@@ -77,7 +77,7 @@ def start_a_stuck_worker(parent):
 
 
 def test_an_engines_own_workers_end_with_it():
-    engine = Worker(start_a_stuck_worker, has_workers=True)
+    engine = Worker(start_a_stuck_worker, has_subprocesses=True)
     assert alive(stuck := engine.connection.recv())
     engine.kill()
     assert all_end([stuck])

@@ -205,7 +205,7 @@ def test_another_models_first_evaluation_does_not_stay(capfd, monkeypatch, model
     def stopped(*_):
         raise signals.Interrupted
 
-    monkeypatch.setattr("tango_fast.rollout.step.Scheduler.step", stopped)
+    monkeypatch.setattr("tango_fast.rollout.step.Trainer.step", stopped)
     texts = []
     for model in ("model", models["llama"]):
         last_line(

@@ -28,13 +28,13 @@ def test_the_check_runs_once_for_each_card_and_its_versions(monkeypatch, caplog)
     machine = {"gpu": "H100", "cpu": "one", "vllm": "0.35.0"}
     faults = ["", "drafts are biased", ""]
     monkeypatch.setattr(speculation, "describe_machine", lambda device: machine)
-    monkeypatch.setattr(speculation, "_check", lambda *_: faults.pop(0))
+    monkeypatch.setattr(speculation, "_check_in_subprocess", lambda *_: faults.pop(0))
     found = []
     for change in ({}, {"cpu": "another"}, {"vllm": "0.35.1"}, {}, {"gpu": "H200"}):
         machine |= change
         found.append(speculation.should_try_speculation(Config(), GPU, "vllm"))
     assert found == [True, True, False, False, True]
-    assert caplog.text.count("without drafts, which is slower: drafts are biased. To check again, remove") == 2
+    assert caplog.text.count("speculative decoding, which is slower: drafts are biased. To check again, remove") == 2
 
 
 def test_a_check_that_crashes_is_not_remembered(monkeypatch, caplog):
@@ -42,7 +42,7 @@ def test_a_check_that_crashes_is_not_remembered(monkeypatch, caplog):
     results = [[crashed], []]
     monkeypatch.setattr(speculation, "describe_machine", lambda device: {"gpu": "H100", "cpu": "one"})
     monkeypatch.setattr(speculation, "speculation_checks", lambda *_: results.pop(0))
-    monkeypatch.setattr(speculation, "call_all", lambda calls: [call.function() for call in calls])
+    monkeypatch.setattr(speculation, "call_in_subprocesses", lambda calls: [call.function() for call in calls])
     assert [speculation.should_try_speculation(Config(run=CPU), GPU, "vllm") for _ in range(3)] == [False, True, True]
     assert "killed by signal 9" in caplog.text and "repeated at the next start" in caplog.text
 
@@ -60,22 +60,24 @@ def test_only_auto_with_vllm_on_a_gpu_is_checked(tmp_path, setting, compute, eng
 
 @pytest.mark.vllm
 def test_the_real_check_fails_where_vllm_has_no_drafts():
-    assert "suffix drafts) failed its check" in speculation.remembered_fault(Config(run=CPU), choose_compute(CPU))
+    assert "suffix drafts) failed its check" in speculation.cached_check_failure(Config(run=CPU), choose_compute(CPU))
 
 
 @pytest.mark.vllm
 def test_an_engine_that_cannot_start_with_drafts_starts_without_and_warns(tmp_path, monkeypatch):
-    monkeypatch.setattr(training, "should_try_drafts", lambda *_: True)
+    monkeypatch.setattr(training, "should_try_speculation", lambda *_: True)
     settings = ["engine.kind=vllm", "verifier.enabled=false", "run.steps=1", "algorithm.problems=2"]
     run = tango_fast.train(tiny_config(tmp_path / "run", *settings))
     assert read_jsonl(run / "metrics.jsonl")[0]["logprob_gap"] < 1e-4
-    assert "starting again without drafts" in (run / "warnings.jsonl").read_text()
+    assert "starting again without speculative decoding" in (run / "warnings.jsonl").read_text()
 
 
 def test_a_run_logs_how_many_drafts_are_accepted_and_warns_where_they_do_not_pay(tmp_path, monkeypatch):
     """Only a GPU drafts, so the engines' counts are set here. test_gpu_runner.py checks that vLLM's arrive."""
     accepted = iter([60, 0])
-    monkeypatch.setattr(RolloutManager, "work", lambda _: {"generator": EngineWork(9, 100, next(accepted))})
+    monkeypatch.setattr(
+        RolloutManager, "collect_engine_work", lambda _: {"generator": EngineWork(9, 100, next(accepted))}
+    )
     run = tango_fast.train(tiny_config(tmp_path, "verifier.enabled=false", "run.steps=2", "algorithm.problems=2"))
     assert [row["draft_acceptance"] for row in read_jsonl(run / "metrics.jsonl")] == [0.6, 0]
     assert [row["step"] for row in read_jsonl(run / "warnings.jsonl") if "drafted" in row["message"]] == [2]

@@ -1,96 +1,66 @@
 """Reads and tries what the user gave, before any model loads: functions, problems and benchmarks."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from itertools import groupby, islice
-from typing import NamedTuple
 
-from tango_fast.config.schema import Command, Config
+from tango_fast.commands.startup.job import Job
+from tango_fast.config.hooks import Hooks
+from tango_fast.config.schema import Config
 from tango_fast.data import letters
-from tango_fast.data.load import RequiredColumns, load_examples, load_problems, load_solutions
-from tango_fast.data.rows import FEW
+from tango_fast.data.load import RequiredColumns, load_problems, source_mixture
+from tango_fast.data.rows import MAX_BAD_SHARE
 from tango_fast.data.store import Problems
 from tango_fast.errors import InputError, log, warn
 from tango_fast.evaluation.cases import Case, load_cases
-from tango_fast.evaluation.figures import figure_names
+from tango_fast.evaluation.figures import list_metric_names
 from tango_fast.grading.answers import accepts_itself
 from tango_fast.grading.graders import Graders, StepLabellers
-from tango_fast.grading.worker import needs_reference_answer, needs_row, takes_steps
-from tango_fast.planning.advice import idle_sharing
+from tango_fast.planning.advice import describe_unused_sharing
 from tango_fast.records import Problem
 from tango_fast.runtime.files import once_per_node
-from tango_fast.runtime.functions import FunctionSource
 from tango_fast.text.parsing import as_solution
-from tango_fast.trainer.losses import check_functions
+from tango_fast.trainer.losses import check_training_hooks
 
 _LONGEST_TOKEN = 256  # bytes
 
 
-class Inputs(NamedTuple):
-    problems: Problems
-    functions: Mapping[str, FunctionSource] = {}
-    cases: Sequence[Case] = ()
-
-
-def read_inputs(config: Config, command: Command) -> Inputs:
-    with closing(Graders(config if command != "sft" else config.with_overrides({"grading.reward": ""}))) as graders:
-        if command == "sft":
-            return Inputs(once_per_node("examples", partial(load_examples, config, graders.cut_given)))
-        return _for_a_teacher(config, graders) if command == "distill" else _for_rl(config, graders)
-
-
-def _for_a_teacher(config: Config, graders: Graders) -> Inputs:
-    reward = graders.source
-    needs = RequiredColumns.of(reward)
-    if config.distill.role == "generator":
-        problems = load_problems(config, replace(needs, gold="optional") if needs.gold == "required" else needs)
-    elif config.scorer.generative:
-        problems = load_solutions(config, needs, graders.cut_given)
-    else:
-        raise InputError("distill.role = 'verifier' writes verifications: leave verifier.kind at generative")
-    if (
-        config.distill.keep == "right"
-        and needs_reference_answer(reward)
-        and not any(problem.answer for problem in problems)
-    ):
-        raise InputError("distill.keep = 'right', but no problem has a gold answer: set data.answer, or keep others")
-    return Inputs(problems, graders.sources)
-
-
-def _for_rl(config: Config, graders: Graders) -> Inputs:
-    functions = check_functions(config)
-    reward = graders.source
-    skips = config.algorithm.verify_share < 1 or config.algorithm.verify_by_alpha
-    if takes_steps(reward) and (skips or (config.scorer.rates and not config.scorer.judges_steps)):
-        raise InputError(
-            "grading.reward names steps, but step rewards do not go with an ORM, PRIME, algorithm.verify_share or "
-            "verify_by_alpha: remove one of the two"
-        )
-    with closing(StepLabellers(config)) as labellers:
-        needs = RequiredColumns.of(reward, labellers.source)
-        problems = once_per_node("problems", partial(load_problems, config, needs, fingerprint_rows=needs_row(reward)))
-        graders.try_on(trial_solutions(config, problems), config.learns_from_labels)
-        labellers.try_on(trial_solutions(config, problems))
-    cases = load_cases(config, RequiredColumns.of(reward))
-    try_reward_on_benchmarks(config, graders, cases)
-    names = figure_names(config, cases)
+def read_training_inputs(config: Config) -> tuple[Problems, Hooks, list[Case]]:
+    """Read the problems and benchmarks for RL, and try each of the user's functions on a few of them."""
+    hooks = check_training_hooks(config.hooks, config.algorithm)
+    with closing(Graders(config, hooks)) as graders, closing(StepLabellers(config)) as labellers:
+        hooks = replace(graders.hooks, step_labels=labellers.hook)
+        skips_verifying = config.algorithm.verify_share < 1 or config.algorithm.verify_by_alpha
+        has_token_rewards = config.scorer.is_reward_model and not config.scorer.judges_steps
+        if hooks.reward.takes("steps") and (skips_verifying or has_token_rewards):
+            raise InputError(
+                "grading.reward names steps, but step rewards do not go with an ORM, PRIME, algorithm.verify_share or "
+                "verify_by_alpha: remove one of the two"
+            )
+        columns = RequiredColumns.for_hooks(hooks.reward, hooks.step_labels)
+        problems = once_per_node("problems", partial(load_problems, config, columns, hooks.reward.needs_row))
+        graders.try_hooks(trial_solutions(config, problems), config.learns_from_labels)
+        labellers.try_hook(trial_solutions(config, problems))
+        cases = load_cases(config, RequiredColumns.for_hooks(hooks.reward))
+        try_reward_on_benchmarks(config, graders, cases)
+    names = list_metric_names(config, cases)
     if config.checkpoint.best not in ("", *names):
         raise InputError(
             f"checkpoint.best = {config.checkpoint.best!r} is not scored: set eval.benchmarks, and use one of {names}"
         )
-    unmatched = 0 if config.grading.reward else sum(not accepts_itself(problem.answer) for problem in problems)
-    if unmatched:
-        warn("the grader cannot read %d of %d golds, so nothing scores on them", unmatched, len(problems))
-    if config.scorer.mirrors_generator:
+    unreadable = 0 if hooks.reward else sum(not accepts_itself(problem.answer) for problem in problems)
+    if unreadable:
+        warn("the grader cannot read %d of %d reference answers, so nothing scores on them", unreadable, len(problems))
+    if config.scorer.copies_generator:
         log.info("PRIME's reward model starts from generator.model, so verifier.model is not used")
-    if config.eval.step_labels and not config.scorer.judges_steps:
+    if hooks.step_labels and not config.scorer.judges_steps:
         warn("eval.step_labels measures a generative verifier or a PRM, and this run has none")
-    if idle_sharing(config):
-        warn("%s", idle_sharing(config))
-    return Inputs(problems, functions | graders.sources | {"eval.step_labels": labellers.source}, cases)
+    if describe_unused_sharing(config):
+        warn("%s", describe_unused_sharing(config))
+    return problems, hooks, cases
 
 
 def try_reward_on_benchmarks(config: Config, graders: Graders, cases: Sequence[Case]) -> None:
@@ -105,13 +75,15 @@ def trial_solutions(config: Config, problems: Iterable[Problem]) -> Iterator[tup
     """To try a user's function on. Only the built-in task has real ones before a model has written any."""
     task = letters.TASKS.get(str(config.data.train))
     if task:
-        return ((lesson.problem, lesson.solution) for lesson in task.lessons("sft", 3))
+        return ((lesson.problem, lesson.solution) for lesson in task.demonstrations("sft", 3))
     steps = as_solution(["First this.", "Then that."], "tags")
     return ((problem, f"{steps}\n<answer>\\boxed{{{problem.answer}}}</answer>") for problem in islice(problems, 3))
 
 
-def drop_long_problems(problems: Problems, limit: int, tokens: Callable[[Problem], int], setting: str) -> Problems:
-    """A token is at least a byte, so most need no tokenizing. Step tags may double a text, and seams add a little."""
+def drop_long_problems(job: Job, limit: int, tokens: Callable[[Problem], int], setting: str) -> Job:
+    """Return the job without the problems that have more than `limit` tokens, which is the value of `setting`."""
+    problems = job.problems
+    # A token is at least a byte, so most need no tokenizing. Step tags may double a text, and seams add a little.
     safe_bytes = (limit - tokens(Problem("", "")) - 16) / 2
 
     def fits(problem: Problem) -> bool:
@@ -124,7 +96,7 @@ def drop_long_problems(problems: Problems, limit: int, tokens: Callable[[Problem
     if len(kept) < len(problems):
         sizes = Counter(problem.source for problem in problems)
         for source, lost in (sizes - Counter(problem.source for problem in kept)).items():
-            say = warn if lost > FEW * sizes[source] else log.info
+            say = warn if lost > MAX_BAD_SHARE * sizes[source] else log.info
             message = "%s: %d of %d problems exceed %s = %d and are left out; raise it to keep them"
             say(message, source, lost, sizes[source], setting, limit)
-    return kept
+    return replace(job, problems=kept, mixture=source_mixture(job.config.data, kept))

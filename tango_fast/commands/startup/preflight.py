@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Container, Iterable, Mapping
+from dataclasses import replace
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,7 +12,7 @@ import torch
 from tango_fast.checkpoint.folder import check_room
 from tango_fast.checks.machine import require_compiler
 from tango_fast.checks.model import require_supported_model
-from tango_fast.config.schema import OFF_POLICY_CAP, ROLES, Config, EngineConfig, Role
+from tango_fast.config.schema import ROLES, Config, EngineConfig, Role
 from tango_fast.data import letters
 from tango_fast.engines.spec import EngineKind
 from tango_fast.errors import InputError, log, warn
@@ -22,32 +23,45 @@ from tango_fast.model.find import find_model, find_model_info, with_turn_end
 from tango_fast.model.info import ModelInfo
 from tango_fast.model.recurrent import uses_fla
 from tango_fast.model.source import ModelSource
-from tango_fast.planning.advice import beyond_context
-from tango_fast.planning.memory import GIB, Footprint, Hardware
-from tango_fast.runtime.devices import Compute, choose_compute, host_memory, mps_is_running
-from tango_fast.runtime.distributed import process_count, rank_count
+from tango_fast.planning.advice import describe_context_overflow
+from tango_fast.planning.hardware import GIB, Hardware
+from tango_fast.planning.role import PlacedRole
+from tango_fast.runtime.devices import Compute, choose_compute, host_memory_bytes, mps_is_running
+from tango_fast.runtime.distributed import local_rank_count, rank_count
 from tango_fast.runtime.files import cache_folder
 from tango_fast.runtime.processes import under_torchrun
 from tango_fast.text.prompts import Prompter, load_template
 
 
-def detect_hardware(config: Config, trains: bool = True) -> tuple[EngineKind, Hardware]:
+def detect_hardware(config: Config) -> tuple[EngineKind, Hardware]:
+    """Choose the engine, and describe this job's ranks and their memory, for a command that trains."""
+    if config.engine.tensor_parallel > 1:
+        raise InputError("engine.tensor_parallel is for commands that only sample: set it to 1 for training")
+    return _describe_machine(config)
+
+
+def detect_sampling_hardware(config: Config) -> tuple[EngineKind, Hardware]:
+    """Choose the engine, and describe this machine's devices, for a command that only samples."""
+    engine, hardware = _describe_machine(config)
+    devices = config.engine.tensor_parallel
+    if under_torchrun():
+        raise InputError("this command uses one machine's devices by itself: run it without torchrun")
+    if devices > 1 and engine != "vllm":
+        raise InputError(f"engine.tensor_parallel = {devices} needs vLLM: install the vllm extra, or set it to 1")
+    ranks = hardware.ranks if hardware.gpu else config.run.processes or devices
+    if ranks % devices:
+        raise InputError(f"engine.tensor_parallel = {devices} does not divide {ranks} devices: change it")
+    return engine, replace(hardware, ranks=ranks)
+
+
+def _describe_machine(config: Config) -> tuple[EngineKind, Hardware]:
     compute = choose_compute(config.run)
     engine = choose_engine(config.engine, compute)
     require_compiler(compute, engine)
     gpu = compute.device.type == "cuda"
-    here = process_count(config.run)
-    devices = config.engine.tensor_parallel
-    if trains and devices > 1:
-        raise InputError("engine.tensor_parallel is for commands that only sample: set it to 1 for training")
-    if not trains and under_torchrun():
-        raise InputError("this command uses one machine's devices by itself: run it without torchrun")
-    if devices > 1 and engine != "vllm":
-        raise InputError(f"engine.tensor_parallel = {devices} needs vLLM: install the vllm extra, or set it to 1")
-    ranks = rank_count(config.run) if gpu or trains else config.run.processes or devices
-    if ranks % devices:
-        raise InputError(f"engine.tensor_parallel = {devices} does not divide {ranks} devices: change it")
-    host = config.memory.host_gib * GIB or host_memory()
+    here = local_rank_count(config.run)
+    ranks = rank_count(config.run)
+    host = config.memory.host_gib * GIB or host_memory_bytes()
     device = torch.cuda.get_device_properties(0).total_memory if gpu else host / here
     if gpu and config.memory.gpu_gib:
         device = min(device, config.memory.gpu_gib * GIB)
@@ -91,13 +105,13 @@ def find_model_infos(config: Config, models: Mapping[Role, str]) -> dict[Role, M
     shapes = {role: find_model_info(name, f"{role}.model") for role, name in models.items()}
     for role, shape in shapes.items():
         require_supported_model(shape, role, models[role])
-        if config.roles[role].lora_rank and not lora.targets(shape.skeleton):
+        if config.roles[role].lora_rank and not lora.target_modules(shape.skeleton):
             raise InputError(f"{role}.model = {models[role]!r} has no linear layer to adapt: set {role}.lora_rank=0")
         if role == "generator" and not config.generator.model:  # `plan` lends it the verifier's shape, but not its head
             shape.config.architectures = None
             shapes[role] = ModelInfo(shape.config)
-        _check_step_head(shape, f"{role}.model = {models[role]!r}", role == "verifier" and config.scorer.step_head)
-    if config.scorer.scalar_head and "verifier" in shapes:
+        _check_step_head(shape, f"{role}.model = {models[role]!r}", config.head_of(role) == "step")
+    if config.scorer.head == "score" and "verifier" in shapes:
         shapes["verifier"] = ModelInfo(as_classifier(shapes["verifier"].config))
     return shapes
 
@@ -117,7 +131,7 @@ def adjust_defaults_for_models(config: Config, shapes: dict[Role, ModelInfo]) ->
     sampled = [shapes[role] for role in config.sampled_roles]
     whole_distributions = all(settings.top_p == 1 for settings in config.roles.values())
     if any(shape.expert_weights for shape in sampled) and whole_distributions:
-        config = config.with_overrides({"algorithm.importance_cap": config.algorithm.importance_cap or OFF_POLICY_CAP})
+        config = config.with_default_importance_cap()
     if any(shape.recurrent_layers for shape in sampled) and config.engine.speculation == "auto":
         config = config.with_overrides({"engine.speculation": False})  # the check of drafts has no state to roll back
     return config
@@ -131,11 +145,11 @@ def find_roles(
     sources: dict[Role, ModelSource] = {}
     for role in roles:
         settings = config.roles[role]
-        name = resolve_model_name(settings.model, "generator" if config.scorer.mirrors_generator else role)
+        name = resolve_model_name(settings.model, "generator" if config.scorer.copies_generator else role)
         source = find_model(name, f"{role}.model", settings.trust_remote_code, compute.dtype)
         source = with_turn_end(source, settings.chat_arguments) if settings.chat else source
         require_supported_model(ModelInfo(source.config), role, settings.model)
-        if role == "verifier" and config.scorer.scalar_head:
+        if config.head_of(role) == "score":
             if settings.frozen and role not in trained and not is_classifier(source.config):
                 raise InputError(
                     f"verifier.frozen = true, but {name} has no trained head: give a …ForSequenceClassification folder"
@@ -170,8 +184,8 @@ def _check_model(config: Config, role: Role, source: ModelSource) -> None:
         for name, size in source.stored.stored_sizes(parameter, whole).items():
             if source.shapes.get(name) != size:
                 raise InputError(f"{where} has no {name} of shape {size}: save it again, whole")
-    if beyond_context(config, role, shape):
-        raise InputError(beyond_context(config, role, shape))
+    if describe_context_overflow(config, role, shape):
+        raise InputError(describe_context_overflow(config, role, shape))
 
 
 def _log_paths(config: Config, role: Role, shape: ModelInfo, compute: Compute) -> None:
@@ -201,6 +215,6 @@ def log_routing(config: Config, shapes: Mapping[Role, ModelInfo]) -> None:
 
 def check_disk(config: Config, shapes: Mapping[Role, ModelInfo], hardware: Hardware) -> None:
     trained = [
-        Footprint(config, role, shape, hardware) for role, shape in shapes.items() if not config.roles[role].frozen
+        PlacedRole(config, role, shape, hardware) for role, shape in shapes.items() if not config.roles[role].frozen
     ]
-    check_room(config, sum(12 * role.trained for role in trained), sum(4 * role.weights for role in trained))
+    check_room(config, sum(12 * role.trained_weights for role in trained), sum(4 * role.weights for role in trained))

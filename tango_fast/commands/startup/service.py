@@ -12,23 +12,24 @@ from pathlib import Path
 from tqdm import tqdm
 
 from tango_fast.algorithm.rewards import ClassAverages
-from tango_fast.commands.startup.build import Models
-from tango_fast.commands.startup.launch import find_models, make_builtin_models
+from tango_fast.commands.startup.job import Models
+from tango_fast.commands.startup.models import find_sampling_models, make_builtin_models
 from tango_fast.commands.startup.preflight import check_roles, resolve_model_name
+from tango_fast.config.hooks import Hooks
 from tango_fast.config.schema import Config, Role
 from tango_fast.data import letters
 from tango_fast.engines.client import Engine
 from tango_fast.engines.spec import EngineSpec
 from tango_fast.errors import InputError, log
 from tango_fast.evaluation.client import InferenceClient, Rate
-from tango_fast.grading.graders import Graders, reward_of
+from tango_fast.grading.graders import Graders, inspect_grading_hooks
 from tango_fast.model.find import find_model
 from tango_fast.records import Completion, Request
 from tango_fast.runtime.devices import choose_compute
 from tango_fast.runtime.distributed import single_process_world, threads_per_process
-from tango_fast.runtime.functions import FunctionSource
 from tango_fast.runtime.trace import Trace
 from tango_fast.scorers import make_scorer
+from tango_fast.scorers.reward_model import RewardModel
 from tango_fast.trainer.policy import Policy
 
 
@@ -50,12 +51,12 @@ class EnginePool:
 class InferenceService:
     """Checks all that it can when it is made. No model loads until `started`."""
 
-    def __init__(self, config: Config, models: Models, reward: FunctionSource) -> None:
+    def __init__(self, config: Config, models: Models, hooks: Hooks) -> None:
         self._config = config
         self._models = models
-        self._reward = reward
+        self._hooks = hooks
         self._reference = None
-        if config.scorer.mirrors_generator and "verifier" in models.sources:
+        if config.scorer.copies_generator and "verifier" in models.sources:
             if not config.verifier.reference:
                 raise InputError(
                     "an untrained PRIME model scores nothing: give its run's folder, or verifier.reference"
@@ -64,20 +65,15 @@ class InferenceService:
                 make_builtin_models()
             name = resolve_model_name(config.verifier.reference, "generator")
             self._reference = find_model(name, "verifier.reference", dtype=choose_compute(config.run).dtype)
-        plan = models.forecast.plan
+        plan = models.estimate.plan
         device = choose_compute(config.run).device.type
         self.paths = f"{models.engine} engine, device {device}, {plan.ranks // plan.shard_ranks} of each"
-
-    @staticmethod
-    def of(config: Config, roles: Sequence[Role], reward: FunctionSource | None = None) -> "InferenceService":
-        check_roles(config, roles)
-        return InferenceService(*find_models(config, roles), reward or reward_of(config))
 
     @contextmanager
     def started(self) -> Iterator[tuple[InferenceClient, EnginePool]]:
         config = self._config
         models = self._models
-        plan = models.forecast.plan
+        plan = models.estimate.plan
         threads = threads_per_process(config.run, plan.ranks)
         logs = Path(tempfile.mkdtemp(prefix="tango-logs-"))  # kept if an engine fails
         log.info("%s: %s", self.paths, ", ".join(f"{role} {config.roles[role].model}" for role in models.sources))
@@ -91,10 +87,10 @@ class InferenceService:
                     engine = Engine(f"{role} engine", spec, None, logs / f"{role}-{first}.log", Trace())
                     engines.append(stack.enter_context(closing(engine)))
                     engine.resume(threads)
-                for engine in engines if models.forecast.hardware.gpu else ():
+                for engine in engines if models.estimate.hardware.gpu else ():
                     engine.wait_until_started()  # vLLM measures free memory as it starts
-            graders = stack.enter_context(closing(Graders(config, {"grading.reward": self._reward})))
-            rate = self._reward_model(stack) if config.scorer.rates and "verifier" in models.sources else None
+            graders = stack.enter_context(closing(Graders(config, self._hooks)))
+            rate = self._reward_model(stack) if config.scorer.is_reward_model and "verifier" in models.sources else None
             yield InferenceClient(config, models.prompters, graders, pool.ask, rate), pool
         shutil.rmtree(logs)
 
@@ -106,7 +102,30 @@ class InferenceService:
             replace(config.roles["verifier"], frozen=True, lora_rank=0),
             stack.enter_context(single_process_world(config.run)),
             with_reference=config.holds_reference("verifier"),
-            plan=self._models.forecast.plan.roles["verifier"],
+            plan=self._models.estimate.plan.roles["verifier"],
             reference=self._reference,
         )
-        return make_scorer(config, ClassAverages(), {"verifier": policy}, self._models.prompters).probabilities
+        scorer = make_scorer(config, ClassAverages(), {"verifier": policy}, self._models.prompters)
+        assert isinstance(scorer, RewardModel)
+        return scorer.rate
+
+
+def prepare_inference(config: Config, roles: Sequence[Role], hooks: Hooks | None = None) -> InferenceService:
+    """Check the roles' settings, models and the user's functions, and return a service that is ready to start."""
+    check_roles(config, roles)
+    return InferenceService(config, find_sampling_models(config, roles), hooks or inspect_grading_hooks(config))
+
+
+@contextmanager
+def inference_client(
+    config: Config, roles: Sequence[Role], loaded: InferenceClient | None
+) -> Iterator[InferenceClient]:
+    """Yield `loaded` if it is given, which must have these roles, and otherwise load them for the `with` block."""
+    if not loaded:
+        with prepare_inference(config, roles).started() as (client, _):
+            yield client
+        return
+    missing = set(roles) - loaded.prompters.keys()
+    if missing:
+        raise InputError(f"this needs the {min(missing)}, which was not loaded: add it to Loaded's roles")
+    yield loaded

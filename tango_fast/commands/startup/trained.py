@@ -15,21 +15,19 @@ from tango_fast.checkpoint.store import CheckpointStore
 from tango_fast.config.load import Overrides, build_config, load_config, parse_overrides
 from tango_fast.config.schema import ROLES, Config, Settings
 from tango_fast.errors import InputError, log
-from tango_fast.evaluation.cases import have_own_checks
+from tango_fast.evaluation.cases import all_have_builtin_checks
 from tango_fast.model.find import find_model
-from tango_fast.model.origin import PROMPT_KEYS, settings_of
+from tango_fast.model.origin import PROMPT_KEYS, read_export_settings
 from tango_fast.runtime.functions import PICKLED
 
 
-def config_for(target: str | Path, overrides: Overrides = (), scores: bool = False) -> Config:
-    """With `scores`, answers will be graded, and must be as the run graded them."""
+def config_for_scoring(target: str | Path, overrides: Overrides = ()) -> Config:
+    """Return `config_for` the target, for a command that grades answers, and must grade them as the run did."""
     asked = parse_overrides(overrides)
-    config = _config(target, asked)
-    if not scores:
-        return config
+    config = config_for(target, asked)
     run = _run_of(Path(target).expanduser())
     own = run and read_record(run).config.grading.reward
-    if own and "grading.reward" not in asked and not have_own_checks(config):
+    if own and "grading.reward" not in asked and not all_have_builtin_checks(config):
         named = "FILE.py:function (reward=… in Python)" if f"{PICKLED}:" in own else own
         raise InputError(
             f"the run was graded by its own reward, and a folder never makes code run: add grading.reward={named}, or "
@@ -48,8 +46,12 @@ def _run_of(folder: Path) -> Path | None:
     return next((each for each in places if (each / RECORD).exists()), None)
 
 
-def _config(target: str | Path, asked: dict[str, object]) -> Config:
-    """A checkpoint is first exported, for as long as this process lasts."""
+def config_for(target: str | Path, overrides: Overrides = ()) -> Config:
+    """Return the config with which to use the models of a run, a checkpoint, a model's folder or name, or a config.
+
+    A checkpoint is first exported to a temporary folder, which lasts as long as this process.
+    """
+    asked = parse_overrides(overrides)
     folder = Path(target).expanduser()
     run = _run_of(folder)
     if run == folder:
@@ -69,10 +71,12 @@ def _config(target: str | Path, asked: dict[str, object]) -> Config:
         and not os.path.isdir(folder.parent)
         and not name.startswith("configs/")
     ):
-        own = settings_of(find_model(name, "the model", trusted=False).folder)
+        own = read_export_settings(find_model(name, "the model", trusted=False).folder)
         return _stored({"generator.model": name, "verifier.model": name} | own, asked)
     if os.path.exists(folder / "config.json") or os.path.exists(folder / "adapter_config.json"):
-        return _stored({"generator.model": str(folder), "verifier.model": str(folder)} | settings_of(folder), asked)
+        return _stored(
+            {"generator.model": str(folder), "verifier.model": str(folder)} | read_export_settings(folder), asked
+        )
     if os.path.isdir(folder):
         raise InputError(f"{folder} has neither {RECORD} nor config.json: give a run's folder, a model's, or a config")
     return load_config(target, asked)
@@ -80,7 +84,7 @@ def _config(target: str | Path, asked: dict[str, object]) -> Config:
 
 def _stored(values: Settings, asked: Settings) -> Config:
     config = build_config({**values, **asked})
-    missing = [f"{key}={name}" for key, name in config.functions.items() if key not in asked]
+    missing = [f"{key}={name}" for key, name in config.hooks.named.items() if key not in asked]
     if missing:
         raise InputError(
             f"it was trained with your own code, and a folder never makes code run: add {' '.join(missing)}"
@@ -132,6 +136,6 @@ def _of_run(folder: Path, asked: Settings) -> dict[str, object]:
                 f"the run in {folder} has not finished: use `tango-fast export --role {role}`, and give what it "
                 f"writes as {role}.model=FOLDER"
             )
-    if stored.scorer.mirrors_generator and "verifier" in record.models:
+    if stored.scorer.copies_generator and "verifier" in record.models:
         values["verifier.reference"] = record.models["verifier"]
     return values

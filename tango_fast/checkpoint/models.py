@@ -1,0 +1,32 @@
+"""Writes a run's live policies as Hugging Face folders: its final models, its snapshots and its best models."""
+
+import os
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+
+from tango_fast.checkpoint.folder import snapshot_folder, write_on_first_rank
+from tango_fast.config.schema import Role, RunConfig
+from tango_fast.errors import Fault
+from tango_fast.model.origin import Origin, read_export_step
+from tango_fast.runtime.files import mark_superseded
+from tango_fast.trainer.policy import Policy
+
+
+def save_model(policy: Policy, folder: Path, origin: Origin, timeout: float = RunConfig.timeout) -> Fault | None:
+    """Gather a policy's weights and have rank 0 write them. If that fails, return the fault on every rank."""
+    world = policy.world
+    dtype = policy.source.saving_dtype(policy.settings.lora_rank, world.compute.dtype)
+    weights = {name: tensor.to("cpu", copy=True) for name, tensor in policy.weights(dtype) if world.rank == 0}
+    return write_on_first_rank(world, partial(policy.source.save_like, weights, folder, origin, dtype), timeout)
+
+
+def keep_earlier_models(run_folder: Path, roles: Iterable[Role], step: int) -> None:
+    """Move the models that a run ended with before it was extended to a snapshot, so that they are not overwritten."""
+    for model in filter(Path.exists, (run_folder / role for role in roles)):
+        exported_at = read_export_step(model)
+        snapshot = snapshot_folder(run_folder, exported_at or 0) / model.name
+        if exported_at is None:
+            mark_superseded(model)
+        elif exported_at != step and not snapshot.exists():
+            os.renames(model, snapshot)

@@ -1,0 +1,82 @@
+"""Compares a command with the run that its folder may already hold. Nothing here writes to the folder."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from datetime import date
+from pathlib import Path
+
+from tango_fast.checkpoint.changes import accepted_changes
+from tango_fast.checkpoint.folder import template_copy
+from tango_fast.checkpoint.identity import (
+    Identity,
+    architecture_fingerprint,
+    data_fingerprint,
+    model_fingerprint,
+    text_fingerprint,
+)
+from tango_fast.checkpoint.record import RunRecord, earlier_record
+from tango_fast.checkpoint.resume import RunStart, check_run_folder
+from tango_fast.commands.startup.job import Job
+from tango_fast.config.schema import Command, Config, Role
+from tango_fast.config.unused import refuse_unused
+from tango_fast.errors import LogMessage
+from tango_fast.model.lora import trained_shapes
+from tango_fast.reporting.trackers import check_trackers
+from tango_fast.text.prompts import load_template
+
+
+def find_earlier_run(config: Config, unused: Mapping[str, str], *outputs: str) -> tuple[Config, RunRecord | None]:
+    """Check the run folder and the settings, and return the config to go on with and any earlier run's record.
+
+    `unused` has the keys that have no effect on this command. `outputs` are its files, unless it trains.
+    """
+    check_run_folder(config, *outputs)
+    check_trackers(config.log)
+    earlier = earlier_record(Path(config.run.dir))
+    first_day = earlier.config.run.date if earlier else ""  # A chat template that prints the date keeps getting this.
+    config = config.with_overrides({"run.date": config.run.date or first_day or date.today().isoformat()})
+    return refuse_unused(config, unused, earlier.config if earlier else None), earlier
+
+
+def compare_with_earlier_run(
+    command: Command, job: Job, roles: Sequence[Role], earlier: RunRecord | None, messages: Sequence[LogMessage]
+) -> RunStart:
+    """Refuse changes since the earlier run that the user has not allowed, and return what the run is to record."""
+    config = job.config
+    record = _make_record(command, job, roles, earlier)
+    changes = accepted_changes(earlier, record, job.hooks.reward) if earlier else []
+    if earlier and earlier.trained and changes:  # The resume lowers this step to that of the checkpoint it starts from.
+        last_stage = earlier.stage_at(sys.maxsize, Path(config.run.dir))
+        record = replace(record, earlier_stages=[*record.earlier_stages, last_stage])
+    templates = {template_copy(Path(), role).name: load_template(config, role) for role in job.models.sources}
+    weight_shapes = {
+        role: trained_shapes(info, config.roles[role].lora_rank)
+        for role, info in job.models.infos.items()
+        if any(change.key == f"{role}.model" for change in changes)
+    }
+    return RunStart(record, changes, templates, messages, weight_shapes)
+
+
+def _make_record(command: Command, job: Job, roles: Sequence[Role], earlier: RunRecord | None) -> RunRecord:
+    """Return the contents of `run.json`, with fingerprints of the data, templates, models and functions."""
+    config = job.config
+    contents = {"data.train": data_fingerprint(job.problems)}
+    contents |= {f"{role}.template": text_fingerprint(load_template(config, role)) for role in roles}
+    architectures = {}
+    folders = {}
+    for role, source in job.models.sources.items():
+        prompter = job.models.prompters[role]
+        contents[f"the {role}'s chat prompt"] = text_fingerprint(prompter.rendered if config.roles[role].chat else "")
+        contents[f"{role}.model"] = model_fingerprint(source)
+        architectures[role] = architecture_fingerprint(source, prompter.tokenizer.vocabulary())
+        folders[role] = str(source.folder)
+    functions = {hook.key: hook.source.fingerprint for hook in job.hooks if hook.source}
+    functions.pop(job.hooks.step_labels.key, None)  # It only measures, so it may change freely.
+    if earlier:  # A trained role that is now disabled stays in the record, as it does in the checkpoints.
+        contents = {**earlier.identity.contents, **contents}
+        architectures = {**earlier.identity.architectures, **architectures}
+        folders |= {role: earlier.models[role] for role in earlier.trained if role not in folders}
+    identity = Identity(contents, functions, job.problems.sources, architectures)
+    record = RunRecord(command, config.without_secrets(), identity, folders)
+    return replace(record, changes=earlier.changes, earlier_stages=earlier.earlier_stages) if earlier else record

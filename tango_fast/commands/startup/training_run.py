@@ -1,0 +1,98 @@
+"""What `train` and `sft` do alike after each step and at their end, so that no run is lost."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import NoReturn
+
+from tango_fast.checkpoint.checkpointer import Checkpointer
+from tango_fast.checkpoint.folder import LAST_FAULT, snapshot_folder, write_on_first_rank
+from tango_fast.checkpoint.models import keep_earlier_models, save_model
+from tango_fast.checkpoint.record import RunRecord
+from tango_fast.checkpoint.store import RunState
+from tango_fast.errors import Fault, LogMessage, RunError, TransientError, log
+from tango_fast.model.origin import Origin
+from tango_fast.records import Completion
+from tango_fast.reporting.run_log import RunLog
+from tango_fast.runtime.distributed import World
+from tango_fast.runtime.files import write_text
+from tango_fast.text.prompts import load_template
+
+
+class TrainingRun:
+    """A run's logs and checkpoints, and the rules for ending it. Every method is a collective, and rank 0 writes.
+
+    A method that returns a `Fault` returns the reason why the run must stop, or None. Pass that to `stop_if`.
+    """
+
+    def __init__(self, world: World, record: RunRecord, state: RunState, messages: list[LogMessage]) -> None:
+        self.folder = Path(record.config.run.dir)
+        self.checkpointer = Checkpointer(world, record, state)
+        self.log = RunLog(world, record.config, state.step, messages)
+        self._world = world
+        self._config = record.config
+
+    @property
+    def last_step(self) -> int:
+        """The last step that has finished."""
+        return self.checkpointer.state.step
+
+    def finish_step(
+        self, step: int, class_averages: tuple[float, float] = (0.0, 0.0), ahead: Mapping[int, Completion] = {}
+    ) -> None:
+        """Count a logged step as finished, and save whatever is due. If a write has failed, save and stop.
+
+        `ahead` is what this rank has already sampled for later steps.
+        """
+        self.checkpointer.finish_step(step, class_averages, ahead, self.log.unwritten_rows)
+        every = self._config.checkpoint.snapshots
+        fault = self.export(snapshot_folder(self.folder, step)) if every and step % every == 0 else None
+        self.stop_if(self.log.fault or fault)
+
+    def end(self) -> int:
+        """Save the finished steps, and return the last of them. After the run's last step, also export the models."""
+        self.checkpointer.save_and_wait()
+        self.log.flush(self.last_step)
+        if self.last_step == self._config.run.steps:
+            keep = partial(keep_earlier_models, self.folder, list(self.checkpointer.policies), self.last_step)
+            fault = self.write(keep) or self.export(self.folder)
+            if fault:
+                self._raise_after_saving(fault)
+        return self.last_step
+
+    def export(self, folder: Path) -> Fault | None:
+        """Write each role that has been trained as a Hugging Face folder inside `folder`."""
+        for role, policy in self.checkpointer.policies.items():
+            origin = Origin(role, load_template(self._config, role), self._config, self.last_step)
+            fault = save_model(policy, folder / role, origin, self._config.run.timeout)
+            if fault:
+                return fault
+        return None
+
+    def write(self, work: Callable[[], object]) -> Fault | None:
+        """Have rank 0 write something to the run's folder."""
+        return write_on_first_rank(self._world, work, self._config.run.timeout)
+
+    def stop_if(self, fault: Fault | None) -> None:
+        """If there is a fault, save the finished steps, record the fault, and raise it as a RunError."""
+        if not fault:
+            return
+        if fault.transient and self._world.rank == 0:
+            log.info("saving the finished steps, because %s", fault.message)
+        if fault.function.startswith("algorithm."):
+            self.checkpointer.discard_half_applied_step()
+        self.end()
+        self.write(replace(self.checkpointer.record, fault=fault).write)
+        self.write(partial(write_text, self.folder / LAST_FAULT, fault.message + "\n"))
+        self._raise_after_saving(fault)
+
+    def close(self) -> None:
+        try:
+            self.log.close()
+        finally:
+            self.checkpointer.close()
+
+    def _raise_after_saving(self, fault: Fault) -> NoReturn:
+        error_class = TransientError if fault.transient else RunError
+        raise error_class(f"the run was saved after step {self.last_step}, and stopped: {fault.message}")

@@ -1,0 +1,77 @@
+"""Reports each step: to the terminal, to the run's JSONL logs, and to any trackers."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from itertools import chain
+from pathlib import Path
+
+from tqdm import tqdm
+from tqdm.contrib.logging import logging_redirect_tqdm
+
+from tango_fast.checkpoint.folder import METRICS, SAMPLES, WARNINGS, Row, append_rows, write_on_first_rank
+from tango_fast.config.schema import Config
+from tango_fast.errors import Fault, LogMessage, log
+from tango_fast.reporting.trackers import tracking
+from tango_fast.runtime.distributed import World
+
+_SHOWN = ("role", "accuracy", "loss")
+
+
+class RunLog:
+    """The logs of a run that goes on after `last_step`. `add_step` and `flush` are collectives, and rank 0 writes.
+
+    `messages` is a list that grows with whatever is logged. Its warnings are moved to warnings.jsonl.
+    """
+
+    def __init__(self, world: World, config: Config, last_step: int, messages: list[LogMessage]) -> None:
+        self.fault: Fault | None = None  # The last write failed for this reason.
+        self.unwritten_rows: dict[str, Sequence[Row]] = {}  # The next checkpoint keeps these, for a resume to add.
+        self._world = world
+        self._run = config.run
+        self._last_step = last_step
+        self._messages = messages
+        self._stack = ExitStack()
+        self._stack.enter_context(logging_redirect_tqdm())
+        self.track = self._stack.enter_context(tracking(config, last_step, world.rank))
+        self.close = self._stack.close
+
+    def remaining_steps(self) -> Iterator[int]:
+        """Iterate over the steps still to take. A terminal gets a progress bar, and a file or pipe a line for each."""
+        steps = range(self._last_step + 1, self._run.steps + 1)
+        bar = tqdm(
+            steps, total=self._run.steps, initial=self._last_step, unit="step", disable=self._world.rank > 0 or None
+        )
+        self._bar = self._stack.enter_context(bar)
+        return iter(bar)
+
+    def add_step(self, row: Row, samples: Sequence[Row] = ()) -> None:
+        """Report a step's metrics and samples, with the warnings that any rank has logged since the last step."""
+        step = row["step"]
+        self.track(step, row)
+        shown = {key: f"{row[key]:.3g}" if isinstance(row[key], float) else row[key] for key in _SHOWN if key in row}
+        self._bar.set_postfix(shown, refresh=False)
+        if self._bar.disable and self._world.rank == 0:
+            log.info("step %d of %d: %s", step, self._run.steps, ", ".join(map(" ".join, shown.items())))
+        self._append({METRICS: [row], SAMPLES: samples, WARNINGS: self._take_warnings(step)})
+
+    def flush(self, step: int) -> None:
+        """Try once more to write the unwritten rows, with any new warnings."""
+        warnings = [*self.unwritten_rows.get(WARNINGS, ()), *self._take_warnings(step)]
+        self._append(self.unwritten_rows | {WARNINGS: warnings})
+
+    def _take_warnings(self, step: int) -> list[Row]:
+        by_rank = self._world.gather([message.text for message in self._messages if message.level >= logging.WARNING])
+        self._messages.clear()
+        return [{"step": step, "message": text} for text in dict.fromkeys(chain(*by_rank))]
+
+    def _append(self, rows_by_file: Mapping[str, Sequence[Row]]) -> None:
+        unwritten = {name: rows for name, rows in rows_by_file.items() if rows}
+
+        def append() -> None:
+            for name in list(unwritten):
+                append_rows(Path(self._run.dir, name), unwritten[name])
+                del unwritten[name]
+
+        self.fault = write_on_first_rank(self._world, append, self._run.timeout)
+        self.unwritten_rows = dict(unwritten) if self.fault else {}  # Only rank 0's reach the checkpoint.
