@@ -65,7 +65,7 @@ class Engine:
         self._log = log
         self._trace = trace
         self._shapes = ModelInfo(spec.source.config).parameters
-        handle = bucket.handle() if bucket else None
+        handle = self._handle = bucket.handle() if bucket else None
         # On a GPU, vLLM chooses the number of threads.
         threads = {"OMP_NUM_THREADS": str(spec.threads)} if spec.device.type == "cpu" else {}
         env = child_environment(spec.device, spec.devices) | threads
@@ -141,6 +141,9 @@ class Engine:
 
     def close(self) -> None:
         self._worker.kill()
+        if self._handle and self._worker.process.returncode < 0:
+            self._handle.release_for_killed_child()
+        self._handle = None
         self._reader.join()
         self._worker.connection.close()
         if self._compile_cache:

@@ -16,6 +16,7 @@ from vllm.distributed.weight_transfer.base import (
     WeightTransferUpdateInfo,
 )
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
+from vllm.inputs import tokens_input
 from vllm.model_executor.model_loader.reload import finish_reload, start_reload
 from vllm.platforms import current_platform
 from vllm.v1.engine import FinishReason
@@ -145,7 +146,7 @@ class VllmEngine:
             detokenize=False,
         )
         engine = self._llm.llm_engine
-        prompt = {"prompt_token_ids": request.prompt.tolist()}
+        prompt = tokens_input(request.prompt.tolist())
         processed = engine.input_processor.process_inputs(str(key), prompt, parameters, supported_tasks=("generate",))
         engine.input_processor.assign_request_id(processed)
         engine.engine_core.add_request(processed)

@@ -18,6 +18,7 @@ from tango_fast.runtime.devices import allocator_settings, synchronize
 _TARGET_VALUES = 1 << 26  # A buffer of this many elements makes the round trips to the child negligible.
 _ALIGNMENT = 64
 _DEVICE_ARGUMENT = 6  # This is the position of the device among `rebuild_cuda_tensor`'s arguments.
+_COUNTER_ARGUMENTS = slice(11, 13)  # These two locate the counter by which torch knows that a child holds the memory.
 
 
 class Slot(NamedTuple):
@@ -46,6 +47,14 @@ class BucketHandle:
         arguments = list(self.ipc)
         arguments[_DEVICE_ARGUMENT] = 0  # The child sees only its rank's GPU.
         return rebuild_cuda_tensor(*arguments)
+
+    def release_for_killed_child(self) -> None:
+        """Tell torch that the child no longer holds the GPU memory, which a killed process cannot do itself.
+
+        Otherwise torch would never free the buffer, and would print a warning when this process exits.
+        """
+        if self.ipc:
+            torch.UntypedStorage._release_ipc_counter_cuda(*self.ipc[_COUNTER_ARGUMENTS])
 
 
 class Bucket:

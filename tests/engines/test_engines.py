@@ -17,7 +17,7 @@ from support import plain_logprobs, plain_model, write_model
 from tango_fast.engines import weight_sync
 from tango_fast.engines.client import Engine, child_environment
 from tango_fast.engines.spec import EngineSpec
-from tango_fast.errors import RunError
+from tango_fast.errors import RunError, describe_error
 from tango_fast.model.find import find_model
 from tango_fast.model.info import ModelInfo
 from tango_fast.records import Request
@@ -230,3 +230,12 @@ def test_a_child_sees_only_its_ranks_gpu_and_nothing_of_torchrun(monkeypatch):
     env = child_environment(torch.device("cuda", 1))
     assert (env["CUDA_VISIBLE_DEVICES"], env["VLLM_NO_USAGE_STATS"]) == ("6", "1")
     assert not {"RANK", "MASTER_PORT"} & env.keys()
+
+
+def test_an_error_that_only_announces_its_cause_is_reported_with_that_cause():
+    def failing_backend(graph, inputs):
+        raise TypeError("the real cause")
+
+    with pytest.raises(Exception, match="raised:\n") as caught:
+        torch.compile(torch.sin, backend=failing_backend)(torch.ones(1))
+    assert describe_error(caught.value).endswith("raised: TypeError: the real cause")

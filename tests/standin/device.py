@@ -70,7 +70,7 @@ def _set_device(device):
 
 
 def _export(tensor):
-    """Moves the tensor into a mapped file. As in torch, the seventh argument is the device."""
+    """Moves the tensor into a mapped file. The device and the reference counter are where torch puts them."""
     note = note_of(tensor)
     if refuses("ipc export"):
         raise DeviceError("CUDA error: operation not supported")
@@ -86,10 +86,19 @@ def _export(tensor):
             allocations.add(storage)
             tensor.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
     layout = (tensor.storage_offset(), tensor.shape, tensor.stride())
-    return _import, (storage.filename, storage.nbytes(), tensor.dtype, *layout, process.index)
+    return _import, (
+        storage.filename,
+        storage.nbytes(),
+        tensor.dtype,
+        *layout,
+        process.index,
+        *[None] * 4,
+        "counter",
+        0,
+    )
 
 
-def _import(path, size, dtype, offset, shape, stride, device):
+def _import(path, size, dtype, offset, shape, stride, device, *_):
     if refuses("ipc import"):
         raise DeviceError("CUDA error: invalid resource handle")
     storage = torch.UntypedStorage.from_file(path, True, size)
@@ -146,5 +155,6 @@ def install():
         synchronize=_synchronize,
     )
     torch._C._accelerator_setAllocatorSettings = lambda text: setattr(process, "allocator", text)
+    torch.UntypedStorage._release_ipc_counter_cuda = staticmethod(lambda handle, offset: None)
     reductions.reduce_tensor = _export
     reductions.rebuild_cuda_tensor = _import
