@@ -231,3 +231,10 @@ def problems_and_notes(data, gold="required"):
 
 def graders_of(*settings, **named):
     return closing(Graders(Config(grading=GradingConfig(*settings, **named))))
+
+
+class KernelFloat(float):
+    """Compiled kernels see a float argument as a tensor, but the interpreter passes it as it is."""
+
+    def to(self, dtype):
+        return float(self)

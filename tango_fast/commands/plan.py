@@ -103,6 +103,7 @@ def _target_hardware(config: Config, target: Target) -> Hardware:
         repeats_keys=config.run.attention in ("auto", "varlen") and repeats_keys("varlen"),
         concurrent=target.mps,
         card=card,
+        liger=config.run.liger,
     )
 
 

@@ -31,7 +31,7 @@ _MIN_SPEEDUP = 1.05
 _SAMPLING_MAX_SEQUENCES = 256
 _SAMPLING_USABLE_SHARE = 0.88  # The rest of such a command's GPU is left for CUDA contexts and graphs.
 # A process holds this much besides its tensors. On a GPU that is a CUDA context, graphs and NCCL's buffers.
-_PROCESS_GPU_BYTES = 1.5 * GIB
+_PROCESS_GPU_BYTES = 2 * GIB  # A rank and its two sleeping vLLM engines were measured at 6.0 GiB together.
 _PROCESS_HOST_BYTES = 4 * GIB
 _CPU_PROCESS_BYTES = 0.3 * GIB
 _COMPONENTS: tuple[Component, ...] = ("generator", "verifier", "trainer")

@@ -70,6 +70,7 @@ class Hardware:
         engines: Whether the run starts inference engines. SFT does not.
         concurrent: Whether two processes can compute at once, as they do under CUDA MPS or on a CPU's cores.
         card: The GPU that times are predicted for.
+        liger: Whether the model families that Liger supports run on its layers.
     """
 
     ranks: int
@@ -83,3 +84,4 @@ class Hardware:
     engines: bool = True
     concurrent: bool = False
     card: Card = H100
+    liger: bool = False

@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig
 
 from tango_fast.engines.spec import DRAFTS, PREFILL_TOKENS
 from tango_fast.model import lora
-from tango_fast.model.decoder import Decoder
+from tango_fast.model.decoder import LIGER_FAMILIES, Decoder
 from tango_fast.model.info import LENGTH_DEPENDENT_ROPE, ModelInfo
 from tango_fast.model.packing import Segment
 from tango_fast.model.recurrent import TreeRecurrence
@@ -109,13 +109,17 @@ class MemoryEstimate:
 
     @cached_property
     def _activations_per_token(self) -> list[float]:
-        """Return what each layer saves for backward, per token. This counts transformers' layers; Liger's save less."""
+        """Return what each layer saves for backward, per token."""
         info = self._role.model_info
         hardware = self._role.hardware
         queries = info.config.num_attention_heads * info.head_dim
         keys = queries if hardware.repeats_keys else info.kv_heads * info.head_dim
         attention = (2 * queries + 2 * KEYS_PER_TOKEN * keys) * hardware.value_bytes
         layers = _activations_outside_attention(info, hardware.value_bytes, self._role.settings.lora_rank)
+        if hardware.liger and info.config.model_type in LIGER_FAMILIES and info.config.hidden_act == "silu":
+            layers = [
+                size - _liger_saving(info, hardware.value_bytes, self._role.settings.lora_rank) for size in layers
+            ]
         return [size + (attention if index in info.attention_layers else 0) for index, size in enumerate(layers)]
 
 
@@ -128,6 +132,16 @@ def max_live_requests(role: PlacedRole, cache_bytes: float) -> int:
     paged = (role.lengths.unshared + role.lengths.response) * role.cache_bytes_per_token + memory.recurrent_state
     per_request = paged if role.hardware.paged_cache else memory.sequence_cache
     return max(1, min(role.max_sequences, int(cache_bytes / per_request)))
+
+
+def _liger_saving(info: ModelInfo, value_bytes: int, lora_rank: int) -> int:
+    """Return the bytes per token by which a layer on Liger's kernels saves less for backward than transformers' does.
+
+    Its SwiGLU does not keep the SiLU's output. Each of its two norms keeps its input in the compute dtype, where
+    transformers' keeps it in fp32, and also keeps the normalised values if the norm's weight trains.
+    """
+    per_norm = 4 - value_bytes if lora_rank else 4
+    return info.mlp_width * value_bytes + 2 * info.config.hidden_size * per_norm
 
 
 def _activations_outside_attention(info: ModelInfo, value_bytes: int, lora_rank: int) -> list[float]:

@@ -1,4 +1,4 @@
-"""Predictions of how long each part of a step takes, from its bytes and FLOPs. No GPU has timed this project.
+"""Predictions of how long each part of a step takes, from its bytes and FLOPs.
 
 The planner and the simulation in benchmarks/ share these functions. Tests compare them with published runs of vLLM and
 NeMo-RL, and `plan --measure` compares them with the machine at hand.
@@ -22,7 +22,8 @@ from tango_fast.planning.role import PlacedRole
 _PEAK_FLOPS = 798 / 989  # A large bf16 matmul reaches this.
 _PEAK_BANDWIDTH = 3.0 / 3.35
 
-# Real kernels are assumed to reach these shares of those peaks. The factor 1e12 converts a card's TB/s and TFLOP/s.
+# Real kernels reach these shares of those peaks, which agree with Qwen2.5-7B's times on an H100 (see docs/memory.md).
+# The factor 1e12 converts a card's TB/s and TFLOP/s.
 _BANDWIDTH = 0.8 * _PEAK_BANDWIDTH * 1e12
 _ENGINE_FLOPS = 0.75 * _PEAK_FLOPS * 1e12  # This covers the matmuls alone.
 _TRAINING_FLOPS = 0.6 * _PEAK_FLOPS * 1e12  # This also covers the attention, norms and loss between them.
@@ -44,9 +45,11 @@ _SAMPLING_BYTES = 32  # Sampling reads each fp32 logit four times, and writes it
 _EXPOSED_COMMUNICATION = 0.1  # A micro-batch's first gather and last reduction overlap with no computation.
 _HOST_ADAM_RATE = 1e9  # On the host, each rank updates this many weights per second.
 _STAGING_SECONDS = 0.02  # Each micro-batch is packed and staged.
-_REMAP_SECONDS = 0.5  # An engine that wakes maps its memory again.
-SLEEP_SECONDS = 0.2  # An engine that goes to sleep unmaps its memory.
-_OPTIMIZER_SECONDS = 0.1  # An optimizer step clips, runs AdamW and gathers the step's metrics.
+
+# These were measured with Qwen2.5-7B on an H100.
+_REMAP_SECONDS = 0.15  # An engine that wakes maps its memory again.
+SLEEP_SECONDS = 0.04  # An engine that goes to sleep unmaps its memory.
+_OPTIMIZER_SECONDS = 0.14  # An optimizer step clips, runs AdamW and gathers the step's metrics.
 
 # The end of a rollout phase is integrated in intervals, after each of which this share of the requests is still live.
 _TAIL_DECAY = 0.8

@@ -11,7 +11,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
-from support import CPU, ROOT, exits_with, prepared, random_groups, tiny_config
+import triton.language as tl
+from support import CPU, ROOT, KernelFloat, exits_with, prepared, random_groups, tiny_config
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.distributed._tools.fsdp2_mem_tracker import FSDPMemTracker
 from torch.distributed.device_mesh import init_device_mesh
@@ -27,6 +28,7 @@ from tango_fast.model.attention import repeats_keys
 from tango_fast.model.decoder import Decoder
 from tango_fast.model.find import find_model, find_model_info
 from tango_fast.model.info import ModelInfo
+from tango_fast.model.lora import add_adapters
 from tango_fast.model.packing import pack
 from tango_fast.planning.choose import make_plan
 from tango_fast.planning.hardware import GIB, Hardware
@@ -489,3 +491,39 @@ def test_vllms_table_of_token_counts_is_planned_for():
 def test_desktop_is_planned_for_its_own_card(capsys):
     main(["plan", "desktop", "--gpus", "1"])
     assert "GPUs: 1 of 23.5 GiB" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it runs Liger's kernels in the interpreter")
+@pytest.mark.parametrize("lora_rank", [0, 4])
+def test_the_estimate_falls_by_what_ligers_layers_save_less(models, monkeypatch, lora_rank):
+    monkeypatch.setattr("liger_kernel.ops.rms_norm.rsqrt", lambda x: tl.rsqrt(x))  # libdevice is not interpreted.
+    monkeypatch.setattr("liger_kernel.ops.swiglu.float", KernelFloat, raising=False)
+    info = find_model_info(str(models["qwen2"]))
+    config = Config().with_overrides({"generator.lora_rank": lora_rank})
+
+    def saved_by_the_last_layer(liger):
+        model = Decoder(info.config, torch.bfloat16, liger=liger)
+        if lora_rank:
+            add_adapters(model, lora_rank, 1)
+        model.to(torch.bfloat16).materialise(torch.device("cpu"))
+        sizes = {}
+
+        def count(tensor):
+            sizes[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        totals = []
+        for layer in model.layers:
+            layer.register_forward_hook(lambda *_: totals.append(sum(sizes.values())))
+        tokens = torch.arange(8)
+        with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+            model(tokens, tokens, lambda layer, q, k, v, *_: (q + (k + v).sum()).contiguous(), lambda *_: None)
+        return (totals[-1] - totals[-2]) / len(tokens)
+
+    def estimated(liger):
+        role = PlacedRole(config, "generator", info, Hardware(1, 1, 80 * GIB, 2**40, liger=liger))
+        return MemoryEstimate(role).micro_batch(2**20, recompute=0) / 2**20 / role.layers
+
+    saved_less = saved_by_the_last_layer(False) - saved_by_the_last_layer(True)
+    assert estimated(False) - estimated(True) == pytest.approx(saved_less, rel=0.02)
