@@ -1,4 +1,4 @@
-"""Compares a run with the command that resumes it. docs/checkpoints.md has the rules."""
+"""Compares a saved run with the command that resumes it. docs/checkpoints.md lists what may change."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -17,10 +17,12 @@ from tango_fast.errors import InputError
 from tango_fast.runtime import restarts
 from tango_fast.runtime.fingerprints import FunctionFingerprint
 
-# A model, a template and a function are compared by their contents, so they may move.
-_BY_CONTENTS = {"model", "template", "advantage", "step_style", "verdict"}
-_CHANGE_NO_UPDATE = {"trust_remote_code", "mode", "split", "max_batches", "mean_response_tokens"}
-_CHANGE_NO_UPDATE |= {"micro_batch_tokens", "recompute_layers", "cache_gib"}
+# These settings name a model, a template or a function. Its contents are compared instead, so its file may move.
+_COMPARED_BY_CONTENTS = {"model", "template", "advantage", "step_style", "verdict"}
+# These settings do not affect what an update computes.
+_IGNORED = {"trust_remote_code", "mode", "split", "max_batches", "mean_response_tokens"}
+_IGNORED |= {"micro_batch_tokens", "recompute_layers", "cache_gib"}
+# These approximations leave the expected gradient as it is.
 _UNBIASED = {
     f"algorithm.{key}" for key in ("verify_share", "verify_by_alpha", "zero_advantage_share", "reference_share")
 }
@@ -29,7 +31,7 @@ _TABLES = {Command.TRAIN: ("algorithm", "schedule"), Command.SFT: ("sft",), Comm
 
 
 class Rule(Enum):
-    """What a resume does about a difference. An automatic restart refuses all of them."""
+    """What a resume does about a difference. An automatic restart refuses a difference whatever its rule."""
 
     ALLOW = auto()
     ALLOW_AND_RECORD = auto()
@@ -39,36 +41,40 @@ class Rule(Enum):
 
 
 class Difference(NamedTuple):
+    """A change since the run was saved: the key that changed, a description for the user, and the rule for it."""
+
     key: str
     text: str
     rule: Rule = Rule.NEEDS_ALLOW_CHANGES
 
 
 def changes_sampling(key: str) -> bool:
-    """Return whether a change to this key makes samples from before it unfit to train on."""
+    """Return whether changing this key invalidates the samples that were generated before the change."""
     concerns_engines = any(word in key for word in ("generator", "verifier", "schedule.", "engine."))
     return concerns_engines and not key.endswith((*_LEARNING_RATE, ".step_style", ".verdict"))
 
 
 def accepted_changes(earlier: RunRecord, now: RunRecord, reward: Hook) -> list[Difference]:
-    """Return the changes that the resumed run is to record, or refuse those that the user has not allowed."""
+    """Return the changes that the resumed run must record. Raise `InputError` for any that are not allowed."""
     run = now.config.run
-    found = list(differences(earlier, now, reward))
+    changes = list(differences(earlier, now, reward))
 
     def refuse(refused: Sequence[Difference], remedy: str) -> None:
         if refused:
             raise InputError(f"{run.dir} holds a run in which {'; '.join(change.text for change in refused)}: {remedy}")
 
-    impossible = [change for change in found if change.rule is Rule.REFUSE]
-    refuse(impossible, "it cannot go on like that, so put that back, or choose another run.dir")
+    impossible = [change for change in changes if change.rule is Rule.REFUSE]
+    refuse(impossible, "a run cannot be resumed with such a change, so undo it, or choose another run.dir")
     if restarts.is_automatic_restart():
-        refuse(found, "an automatic restart accepts no changes, so put that back, or start the job again yourself")
-    allowed = {Rule.ALLOW, Rule.ALLOW_AND_RECORD, *([Rule.NEEDS_ALLOW_LR_CHANGE] if run.allow_lr_change else [])}
-    unconfirmed = [change for change in found if change.rule not in allowed and not run.allow_changes]
-    only_rates = all(change.rule is Rule.NEEDS_ALLOW_LR_CHANGE for change in unconfirmed)
-    flag = "--allow-lr-change or --allow-changes" if only_rates else "--allow-changes"
-    refuse(unconfirmed, f"put that back, add {flag} to go on with it, or choose another run.dir")
-    recorded = [change for change in found if change.rule is not Rule.ALLOW]
+        refuse(changes, "an automatic restart accepts no changes, so undo that, or start the job again yourself")
+    allowed = {Rule.ALLOW, Rule.ALLOW_AND_RECORD}
+    if run.allow_lr_change:
+        allowed.add(Rule.NEEDS_ALLOW_LR_CHANGE)
+    unconfirmed = [change for change in changes if change.rule not in allowed and not run.allow_changes]
+    only_lr_changed = all(change.rule is Rule.NEEDS_ALLOW_LR_CHANGE for change in unconfirmed)
+    flag = "--allow-lr-change or --allow-changes" if only_lr_changed else "--allow-changes"
+    refuse(unconfirmed, f"undo that, add {flag} to resume with the change, or choose another run.dir")
+    recorded = [change for change in changes if change.rule is not Rule.ALLOW]
     if earlier.version == VERSION:
         return recorded
     upgrade = f"version {VERSION} takes over from {earlier.version}; see CHANGELOG.md"
@@ -76,125 +82,137 @@ def accepted_changes(earlier: RunRecord, now: RunRecord, reward: Hook) -> list[D
 
 
 def differences(earlier: RunRecord, now: RunRecord, reward: Hook = Hooks.reward) -> Iterator[Difference]:
+    """Yield every difference between two records in their settings, data, templates, models and functions.
+
+    `reward` is the new run's reward function. Its parameters decide whether α and the data sources' names matter.
+    """
     if earlier.command != now.command:
-        yield _changed("the command", earlier.command.value, now.command.value, Rule.REFUSE)
+        yield _difference("the command", earlier.command.value, now.command.value, Rule.REFUSE)
         return
-    yield from _setting_differences(earlier, now)
-    yield from _length_differences(earlier, now, reward.takes("steps"))
-    yield from _data_differences(earlier, now, reward.takes("data_source"))
+    yield from _compare_settings(earlier, now)
+    yield from _compare_run_length(earlier, now, reward.takes("steps"))
+    yield from _compare_data(earlier, now, reward.takes("data_source"))
     for key, contents in now.identity.contents.items():
         if key != "data.train" and earlier.identity.contents.get(key, contents) != contents:
-            yield _changed(key, earlier.identity.contents[key], contents)
+            yield _difference(key, earlier.identity.contents[key], contents)
     for role in earlier.trained:
-        was, architecture = (record.identity.architectures.get(role) for record in (earlier, now))
+        old, new = (record.identity.architectures.get(role) for record in (earlier, now))
         is_same_model = earlier.identity.contents[f"{role}.model"] == now.identity.contents.get(f"{role}.model")
-        if was and architecture and was != architecture and not is_same_model:
-            yield _changed(f"the architecture of {role}.model", was, architecture, Rule.REFUSE)
-    yield from _function_differences(earlier, now)
+        if old and new and old != new and not is_same_model:
+            yield _difference(f"the architecture of {role}.model", old, new, Rule.REFUSE)
+    yield from _compare_functions(earlier, now)
 
 
-def _function_differences(earlier: RunRecord, now: RunRecord) -> Iterator[Difference]:
-    """Yield the changed functions. Fixing the one that stopped the run may also change code that another shares."""
-    stopped = earlier.fault.function if earlier.fault else ""
-    fixed = now.identity.functions.get(stopped, FunctionFingerprint())
+def _difference(key: str, old: object, new: object, rule: Rule = Rule.NEEDS_ALLOW_CHANGES) -> Difference:
+    return Difference(key, f"{key} was {old!r} and is now {new!r}", rule)
+
+
+def _compare_functions(earlier: RunRecord, now: RunRecord) -> Iterator[Difference]:
+    """Yield a difference for each of the user's functions that has changed.
+
+    The function whose failure stopped the run may be fixed without a flag. The same goes for any other function whose
+    only changes are in code that it shares with that one.
+    """
+    failed_key = earlier.fault.function if earlier.fault else ""
+    fixed = now.identity.functions.get(failed_key, FunctionFingerprint())
     for key in sorted({*earlier.identity.functions, *now.identity.functions}):
         old, new = (record.identity.functions.get(key, FunctionFingerprint()) for record in (earlier, now))
         changed = new.changes_since(old)
         is_shared = old.name == new.name and all(new.parts.get(part, "") == fixed.parts.get(part) for part in changed)
-        rule = Rule.ALLOW_AND_RECORD if key == stopped or is_shared else Rule.NEEDS_ALLOW_CHANGES
+        rule = Rule.ALLOW_AND_RECORD if key == failed_key or is_shared else Rule.NEEDS_ALLOW_CHANGES
         if old.name != new.name:
-            yield _changed(key, old.name, new.name, rule)
+            yield _difference(key, old.name, new.name, rule)
         elif changed:
             yield Difference(key, f"the code of {key} has changed, in {', '.join(changed)}", rule)
 
 
-def _changed(key: str, was: object, now: object, rule: Rule = Rule.NEEDS_ALLOW_CHANGES) -> Difference:
-    return Difference(key, f"{key} was {was!r} and is now {now!r}", rule)
-
-
-def _setting_differences(earlier: RunRecord, now: RunRecord) -> Iterator[Difference]:
-    fixed = {
-        "sft.role",
-        "distill.role",
-        *(f"{role}.{key}" for role in earlier.trained for key in ("lora_rank", "kind")),
-    }
-    before = _settings(earlier)
-    for key, value in _settings(now).items():
+def _compare_settings(earlier: RunRecord, now: RunRecord) -> Iterator[Difference]:
+    """Yield a difference for each changed setting that affects the result, with the rule that applies to its key."""
+    unchangeable = {f"{role}.{key}" for role in earlier.trained for key in ("lora_rank", "kind")}
+    before = _relevant_settings(earlier)
+    for key, value in _relevant_settings(now).items():
         if before.get(key, value) == value:
             continue
+        # A teacher's length limits may change, because each of its answers is independent of the others.
+        is_teacher_limit = now.command is Command.DISTILL and key.endswith("_tokens")
         rule = Rule.NEEDS_ALLOW_CHANGES
-        if key in fixed:
+        if key in ("sft.role", "distill.role", *unchangeable):
             rule = Rule.REFUSE
         elif key.endswith(_LEARNING_RATE):
             rule = Rule.NEEDS_ALLOW_LR_CHANGE
-        elif key in _UNBIASED or (
-            now.command is Command.DISTILL and key.endswith("_tokens")
-        ):  # Each answer stands alone.
+        elif key in _UNBIASED or is_teacher_limit:
             rule = Rule.ALLOW_AND_RECORD
-        yield _changed(key, before[key], value, rule)
+        yield _difference(key, before[key], value, rule)
 
 
-def _settings(record: RunRecord) -> dict[str, object]:
-    """Return the settings that affect the command's result, as JSON stores them."""
+def _relevant_settings(record: RunRecord) -> dict[str, object]:
+    """Return the settings that affect the command's result, by dotted key, in the form in which JSON stores them."""
     config = record.config
-    found: dict[str, object] = {"run.seed": config.run.seed, "engine.fp8": config.engine.fp8}
-    found["data.weights"] = config.data.weights
+    settings: dict[str, object] = {"run.seed": config.run.seed, "engine.fp8": config.engine.fp8}
+    settings["data.weights"] = config.data.weights
     for table in (*_TABLES[record.command], *(record.models or [config.distill.role])):
-        own = asdict(getattr(config, table)).items()
-        found |= {f"{table}.{key}": value for key, value in own if key not in _BY_CONTENTS | _CHANGE_NO_UPDATE}
-    found["generator.step_style"] = config.generator.step_style
+        items = asdict(getattr(config, table)).items()
+        settings |= {f"{table}.{key}": value for key, value in items if key not in _COMPARED_BY_CONTENTS | _IGNORED}
+    settings["generator.step_style"] = config.generator.step_style
     if record.command is not Command.SFT:
-        found["grading.tolerance"] = config.grading.tolerance
-    if record.command is Command.TRAIN:  # Serial and overlap mode give the same update.
-        found["schedule.max_staleness"] = config.schedule.async_staleness
-        found["verifier.enabled"] = config.verifier.enabled
+        settings["grading.tolerance"] = config.grading.tolerance
+    if record.command is Command.TRAIN:
+        # The staleness stands in for `schedule.mode`, since serial and overlap mode give the same update.
+        settings["schedule.max_staleness"] = config.schedule.async_staleness
+        settings["verifier.enabled"] = config.verifier.enabled
     if record.command is Command.DISTILL:
-        found["distill.role"] = config.distill.role
-        found["the teacher"] = config.roles[config.distill.role].model if config.distill.endpoint else ""
-    found |= dict.fromkeys(found.keys() & config.hooks.named.keys(), "your own")
-    return json.loads(json.dumps(found, default=str))
+        settings["distill.role"] = config.distill.role
+        settings["the teacher"] = config.roles[config.distill.role].model if config.distill.endpoint else ""
+    # A user's function is compared by its fingerprint, so its path is masked here.
+    settings |= dict.fromkeys(settings.keys() & config.hooks.named.keys(), "your own")
+    return json.loads(json.dumps(settings, default=str))
 
 
-def _length_differences(earlier: RunRecord, now: RunRecord, own_step_rewards: bool) -> Iterator[Difference]:
-    """Yield a change of `run.steps`. Lowering it needs consent if that makes a schedule decay sooner."""
-    was, steps = (record.config.run.steps for record in (earlier, now))
-    if was == steps or now.command is Command.DISTILL:
+def _compare_run_length(earlier: RunRecord, now: RunRecord, reward_takes_steps: bool) -> Iterator[Difference]:
+    """Yield any change of `run.steps`. It needs `--allow-changes` only if it makes a schedule decay sooner."""
+    old_steps = earlier.config.run.steps
+    new_steps = now.config.run.steps
+    if old_steps == new_steps or now.command is Command.DISTILL:
         return
-    done = max(CheckpointStore(Path(now.config.run.dir)).steps(), default=0)
-    remaining = range(done + 1, steps + 1) if steps < was else ()
+    last_saved = max(CheckpointStore(Path(now.config.run.dir)).steps(), default=0)
+    remaining = range(last_saved + 1, new_steps + 1) if new_steps < old_steps else ()
 
-    def schedules(config: Config) -> dict[str, object]:
+    def list_schedules(config: Config) -> dict[str, object]:
         if now.command is Command.SFT:
             return {"the learning rate": [step / config.run.steps for step in remaining]}
         return {
-            "α (algorithm.alpha)": [plan_step(config, step, own_step_rewards).alpha for step in remaining],
+            "α (algorithm.alpha)": [plan_step(config, step, reward_takes_steps).alpha for step in remaining],
             "the learning rate": [lr_at(config, role, step) for step in remaining for role in config.roles],
         }
 
-    before = schedules(now.config.with_overrides({"run.steps": was}))
-    decaying = " and ".join(name for name, values in schedules(now.config).items() if values != before[name])
-    text = f"run.steps was {was} and is now {steps}"
+    before = list_schedules(now.config.with_overrides({"run.steps": old_steps}))
+    decaying = " and ".join(name for name, values in list_schedules(now.config).items() if values != before[name])
+    text = f"run.steps was {old_steps} and is now {new_steps}"
     if decaying:
         yield Difference("run.steps", f"{text}, which makes {decaying} decay sooner")
     else:
         yield Difference("run.steps", text, Rule.ALLOW)
 
 
-def _data_differences(earlier: RunRecord, now: RunRecord, reward_reads_names: bool) -> Iterator[Difference]:
-    was, contents = (record.identity.contents["data.train"] for record in (earlier, now))
+def _compare_data(earlier: RunRecord, now: RunRecord, reward_reads_names: bool) -> Iterator[Difference]:
+    """Yield a difference if the training rows have changed, or else if their sources' names or sizes have.
+
+    The latter needs `--allow-changes` only if the reward reads the names, or if `data.weights` now draws other rows.
+    """
+    old_contents, new_contents = (record.identity.contents["data.train"] for record in (earlier, now))
     old, new = (record.identity.sources for record in (earlier, now))
     pairs = list(zip(old, new, strict=True)) if len(old) == len(new) else []
     changed = [source.name for before, source in pairs if not source.has_rows_of(before)]
-    if was != contents and (changed or not pairs):
+    sources_differ = changed or not pairs
+    if old_contents != new_contents and sources_differ:
         where = f", with other rows in {', '.join(changed)}" if changed else ""
-        yield Difference("data.train", f"data.train was {was!r} and is now {contents!r}{where}")
-    elif old and _listed(old) != _listed(new) and (reward_reads_names or len(old) + len(new) > 2):
-        is_redrawn = now.config.data.weights and (changed or not pairs)
+        yield Difference("data.train", f"data.train was {old_contents!r} and is now {new_contents!r}{where}")
+    elif old and _describe(old) != _describe(new) and (reward_reads_names or len(old) + len(new) > 2):
+        is_redrawn = now.config.data.weights and sources_differ
         rule = Rule.NEEDS_ALLOW_CHANGES if reward_reads_names or is_redrawn else Rule.ALLOW_AND_RECORD
-        yield Difference(
-            "data.train", f"the sources of data.train were {_listed(old)} and are now {_listed(new)}", rule
-        )
+        text = f"the sources of data.train were {_describe(old)} and are now {_describe(new)}"
+        yield Difference("data.train", text, rule)
 
 
-def _listed(sources: Sequence[SourceRecord]) -> str:
+def _describe(sources: Sequence[SourceRecord]) -> str:
     return ", ".join(f"{source.name} ({source.problems} problems)" for source in sources)

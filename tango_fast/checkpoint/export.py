@@ -1,4 +1,4 @@
-"""One role of a checkpoint, as a Hugging Face folder."""
+"""Exports one role of a checkpoint as a Hugging Face folder."""
 
 import os
 import re
@@ -36,6 +36,11 @@ def export(
     dtype: str = "auto",
     trust_remote_code: bool = False,
 ) -> None:
+    """Write a role's weights from a checkpoint of `run` to the empty folder `out`. No GPU is needed.
+
+    `step` defaults to the newest intact checkpoint. LoRA adapters are merged into the weights, or with `merge=False`
+    written in peft's format. The model that the role started from must still exist; `model` says where it has moved.
+    """
     if role not in ROLES or dtype not in ("auto", "float32", "bfloat16"):
         raise InputError(
             f"role = {role!r} and dtype = {dtype!r}: use generator or verifier, and auto, float32 or bfloat16"
@@ -43,46 +48,49 @@ def export(
     record = read_record(run)
     if role not in record.trained:
         raise InputError(f"the run in {run} does not train a {role}: choose the other --role")
-    store = CheckpointStore(run, record.config.run.timeout)
     check_empty(out)
+    store = CheckpointStore(run, record.config.run.timeout)
     if not store.steps() or step not in (None, *store.steps()):
         raise InputError(f"{run} has checkpoints of steps {store.steps()[::-1]}: choose one, or wait for one")
     fault = None if step is None else store.fault(step)
     if fault:
         raise InputError(f"{fault.message}: choose another --step")
-    state = store.newest_whole() if step is None else store.state(step)
+    state = store.read_newest_intact() if step is None else store.state(step)
     step = state.step
     if role not in state.optimizer_steps:
         raise InputError(f"the run in {run} had not trained its {role} by step {step}: choose a later --step")
     stage = record.stage_at(step, run)
     config = stage.config if role in stage.config.roles else stage.config.with_overrides({"verifier.enabled": True})
     record = replace(record, config=config, identity=stage.identity, models=stage.models)
-    rank = config.roles[role].lora_rank
-    if not merge and not rank:
+    lora_rank = config.roles[role].lora_rank
+    if not merge and not lora_rank:
         raise InputError(f"--no-merge, but the {role} has no LoRA adapters: leave it out")
     if role not in stage.templates:
         raise InputError(f"{template_copy(run, role)} is missing: restore it")
-    source = _with_tokenizer_code(record, role, model, trust_remote_code)
-    sizes = lora.trained_shapes(ModelInfo(source.config), rank)
+    source = _find_model_with_tokenizer_code(record, role, model, trust_remote_code)
+    sizes = lora.trained_shapes(ModelInfo(source.config), lora_rank)
     weights = {name: torch.empty(size) for name, size in sizes.items()}
     tensors.load(store.path(step), {f"{role}/weights/{name}": weight for name, weight in weights.items()})
     origin = Origin(role, stage.templates[role], config, step)
     base = model or (record.models[role] if origin.base_model.startswith(BUILTIN) else origin.base_model)
     with atomic_folder(out.resolve(), replaces=False) as partial:
         if merge:
-            _save_whole(source, weights, partial, origin, getattr(torch, record.dtype), dtype)
+            _save_merged(source, weights, partial, origin, getattr(torch, record.dtype), dtype)
         else:
-            adapters = {key: each.bfloat16() if dtype == "bfloat16" else each for key, each in weights.items()}
+            adapters = {key: value.bfloat16() if dtype == "bfloat16" else value for key, value in weights.items()}
             _save_adapters(source, adapters, partial, origin, base)
     log.info("wrote the %s of step %d to %s", role, step, out)
 
 
-def _with_tokenizer_code(record: RunRecord, role: Role, moved_to: str | None, trusted: bool) -> ModelSource:
-    """Return the role's first model. Tokenizer code that the run trusted is exported, but runs only if `trusted`."""
+def _find_model_with_tokenizer_code(record: RunRecord, role: Role, moved_to: str | None, trusted: bool) -> ModelSource:
+    """Return the model that the role started from, set up so that its custom tokenizer code is exported with it.
+
+    If the run had `trust_remote_code`, that code is copied to the export. It is executed only if `trusted` is true.
+    """
     if trusted or not record.config.roles[role].trust_remote_code:
-        return _first_model(record, role, moved_to, trusted)
+        return _find_initial_model(record, role, moved_to, trusted)
     try:
-        source = _first_model(record, role, moved_to, trusted=False)
+        source = _find_initial_model(record, role, moved_to, trusted=False)
         if "auto_map" in read_json(source.folder / "tokenizer_config.json") and not any(source.folder.glob("*.py")):
             raise InputError(f"{source.folder} lacks its tokenizer's code")
     except InputError as error:
@@ -93,51 +101,55 @@ def _with_tokenizer_code(record: RunRecord, role: Role, moved_to: str | None, tr
     return replace(source, trusted=True)  # From here on, its files are only copied.
 
 
-def _first_model(record: RunRecord, role: Role, moved_to: str | None, trusted: bool) -> ModelSource:
+def _find_initial_model(record: RunRecord, role: Role, moved_to: str | None, trusted: bool) -> ModelSource:
+    """Return the model that the role started from, or raise `InputError` if none has the recorded fingerprint."""
     settings = record.config.roles[role]
-    was = record.identity.contents[f"{role}.model"]
-    found = [name for name in (record.models[role], settings.model) if os.path.isdir(name)]
-    for name in [moved_to] if moved_to else found or [settings.model]:
+    expected = record.identity.contents[f"{role}.model"]
+    folders = [name for name in (record.models[role], settings.model) if os.path.isdir(name)]
+    for name in [moved_to] if moved_to else folders or [settings.model]:
         source = find_model(name, "--model", trusted, getattr(torch, record.dtype))
         source = with_turn_end(source, settings.chat_arguments) if settings.chat else source
-        if model_fingerprint(source) == was or role in record.identity.misread_models:
+        if model_fingerprint(source) == expected or role in record.identity.misread_models:
             return source.with_score_head() if record.config.head_of(role) == "score" else source
     raise InputError(f"{name} is not the model that the {role} started from: give that one as --model")
 
 
-def _save_whole(
-    source: ModelSource, weights: dict[str, Tensor], out: Path, origin: Origin, computed_in: torch.dtype, dtype: str
+def _save_merged(
+    source: ModelSource, weights: dict[str, Tensor], out: Path, origin: Origin, compute_dtype: torch.dtype, dtype: str
 ) -> None:
+    """Write a complete model: the trained `weights`, with the rest read from `source` and any adapters merged in."""
     settings = origin.config.roles[origin.role]
-    usual = source.saving_dtype(settings.lora_rank, computed_in)
-    saved_as = usual if dtype == "auto" else getattr(torch, dtype)
-    if saved_as == torch.float32 != usual:
+    default_dtype = source.saving_dtype(settings.lora_rank, compute_dtype)
+    save_dtype = default_dtype if dtype == "auto" else getattr(torch, dtype)
+    if save_dtype == torch.float32 != default_dtype:
         warn("loaded in bf16, this exact merge loses most of what the adapters learned")
     for key in ModelInfo(source.config).parameters:
-        weight = weights[key] if key in weights else source.read(key).to(computed_in)
+        weight = weights[key] if key in weights else source.read(key).to(compute_dtype)
         down, up = lora.adapter_names(key)
         adapted = down in weights
         if adapted:
             weight = lora.merge_weight(weight, weights.pop(down), weights.pop(up), settings.lora_alpha)
-        # A weight that was trained in bf16 was rounded to the nearest in every pass, so that is its policy.
-        if saved_as == torch.bfloat16 and (adapted or (not settings.lora_rank and computed_in == torch.float32)):
+        # Stochastic rounding keeps updates that are smaller than bf16's spacing. A full weight that was trained in bf16
+        # is the exception: every forward pass rounded it to the nearest value, so that value is the trained policy.
+        if save_dtype == torch.bfloat16 and (adapted or (not settings.lora_rank and compute_dtype == torch.float32)):
             weight = round_stochastically(key, weight)
         weights[key] = weight
-    source.save_like(weights, out, origin, saved_as)
+    source.save_like(weights, out, origin, save_dtype)
 
 
 def _save_adapters(source: ModelSource, weights: dict[str, Tensor], out: Path, origin: Origin, base: str) -> None:
-    """In peft's format."""
+    """Write LoRA adapters in peft's format. `base` is the name or path of the model that they apply to."""
     from peft import LoraConfig
 
     settings = origin.config.roles[origin.role]
-    shape = ModelInfo(source.config)
+    info = ModelInfo(source.config)
     task = "SEQ_CLS" if is_classifier(source.config) else "CAUSAL_LM"
-    named_in_peft = name_in_wrapper if source.wrapped and task == "CAUSAL_LM" else str
-    modules = [named_in_peft(module) for module in lora.target_modules(shape.skeleton)]
-    # Servers expect short names. But those would also match a vision tower's modules, or be taken for an MoE's experts.
+    peft_name = name_in_wrapper if source.wrapped and task == "CAUSAL_LM" else str
+    modules = [peft_name(module) for module in lora.target_modules(info.skeleton)]
+    # Servers expect short module names. Where those would also match a vision tower's modules, or be mistaken for an
+    # MoE's experts, a regular expression of the full names is used.
     targets: str | list[str] = sorted({module.rpartition(".")[2] for module in modules})
-    if source.wrapped or shape.expert_weights:
+    if source.wrapped or info.expert_weights:
         targets = "|".join(sorted({re.sub(r"\.\d+\.", r".\\d+.", name) for name in modules}))
     peft_config = LoraConfig(
         r=settings.lora_rank,
@@ -146,7 +158,7 @@ def _save_adapters(source: ModelSource, weights: dict[str, Tensor], out: Path, o
         task_type=task,
         base_model_name_or_path=base,
     )
-    named = {"base_model.model." + named_in_peft(key).replace(".default", ""): each for key, each in weights.items()}
+    renamed = {"base_model.model." + peft_name(key).replace(".default", ""): value for key, value in weights.items()}
     peft_config.save_pretrained(out)
-    save_file(named, out / "adapter_model.safetensors", {"format": "pt"})
+    save_file(renamed, out / "adapter_model.safetensors", {"format": "pt"})
     source.finish_export(out, origin)

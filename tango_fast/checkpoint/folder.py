@@ -1,4 +1,4 @@
-"""A run's folder: what its files are called, who may write there, and its logs."""
+"""A run's folder: the names of its files, the checks before writing to it, its lock, and its JSONL logs."""
 
 import errno
 import fcntl
@@ -22,26 +22,30 @@ from tango_fast.runtime.distributed import World
 from tango_fast.runtime.files import PARTIAL_SUFFIX, json_lines
 from tango_fast.runtime.progress import note_progress, run_file_io
 
-Row = dict[str, Any]  # a line of a log, as docs/runs.md describes it
+Row = dict[str, Any]  # This is one line of a JSONL log. docs/runs.md lists the keys.
 RECORD = "run.json"
 METRICS = "metrics.jsonl"
 SAMPLES = "samples.jsonl"
 TRACE = "trace.json"
 WARNINGS = "warnings.jsonl"
 BEST = "best"
-LAST_FAULT = "last-fault.txt"  # why the run ended early, until it is resumed
+LAST_FAULT = "last-fault.txt"  # This file says why the run ended early, until the run is resumed.
 PROFILE = "profile"
-_RECORD_SECONDS = 3.0
-_VISIBLE_SECONDS = 90  # NFS remembers for up to 60 that a file or folder is missing
+_FAULT_WRITE_SECONDS = 3.0
+_VISIBLE_SECONDS = 90  # NFS may cache the absence of a file or folder for up to 60 seconds.
 
 
 def template_copy(folder: Path, role: str) -> Path:
+    """Return the path at which a run keeps its own copy of a role's prompt template."""
     return folder / f"{role}-template.txt"
 
 
 def check_folder(folder: Path, key: str, *outputs: str) -> None:
-    """Refuse a folder that cannot be written, or in which results would be overwritten."""
-    existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.exists(path))
+    """Refuse a folder that is not writable, or that already holds one of the `outputs`.
+
+    `key` is the setting or flag that named the folder, for the error message.
+    """
+    existing = _nearest_existing(folder)
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise InputError(f"{key} = {str(folder)!r}: {existing} is not a writable folder; choose another")
     for name in outputs:
@@ -49,30 +53,40 @@ def check_folder(folder: Path, key: str, *outputs: str) -> None:
             raise InputError(f"{key} = {str(folder)!r} already holds {name}: choose another folder, or remove it")
 
 
+def _nearest_existing(folder: Path) -> Path:
+    """Return the folder if it exists, and otherwise its nearest ancestor that does."""
+    return next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.exists(path))
+
+
 def check_empty(out: Path | None) -> None:
-    """None is a new folder under runs/. What a killed command or a new file system leaves there does not count."""
+    """Refuse an `--out` folder that is not writable or not empty. None stands for a new folder under runs/.
+
+    The partial output of a killed command is ignored, and so is a new file system's `lost+found`.
+    """
     names = {path.name for path in out.glob("*")} if out else set()
     check_folder(out or Path("runs"), "--out", *sorted(names - {PARTIAL_SUFFIX, "lost+found"}))
 
 
-def check_room(config: Config, checkpoint: float, models: float) -> None:
-    """Refuse a folder that lacks room for the checkpoints and models to come, which take this many bytes each.
+def check_room(config: Config, checkpoint_bytes: float, model_bytes: float) -> None:
+    """Refuse a run whose remaining checkpoints, snapshots, best models and final models would not fit on the disk.
 
-    The last checkpoint stays until the next is complete. With `checkpoint.every="auto"` their number is not known.
+    `checkpoint_bytes` is the size of one checkpoint, and `model_bytes` that of one export of all the trained roles.
+    A checkpoint stays until the next is complete, so two may exist even with `checkpoint.keep=1`. With
+    `checkpoint.every="auto"` the number of saves is unknown, and two are counted.
     """
-    folder = Path(config.run.dir).absolute()
-    steps = CheckpointStore(folder).steps()
-    if steps and steps[0] >= config.run.steps:
+    folder = Path(config.run.dir)
+    steps = config.run.steps
+    saved = CheckpointStore(folder).steps()
+    last_saved = max(saved, default=0)
+    if saved and last_saved >= steps:
         return
     every = config.checkpoint.every
-    to_come = (
-        2 if every == "auto" else math.ceil((config.run.steps - max(steps, default=0)) / (every or config.run.steps))
-    )
-    needed = checkpoint * max(0, min(to_come, max(2, config.checkpoint.keep) - len(steps)))
-    apart = config.checkpoint.snapshots or config.run.steps + 1
-    snapshots = config.run.steps // apart - max(steps, default=0) // apart
-    needed += models * (1 + snapshots + bool(config.checkpoint.best))
-    free = shutil.disk_usage(next(each for each in (folder, *folder.parents) if each.exists())).free
+    saves_left = 2 if every == "auto" else math.ceil((steps - last_saved) / (every or steps))
+    needed = checkpoint_bytes * max(0, min(saves_left, max(2, config.checkpoint.keep) - len(saved)))
+    interval = config.checkpoint.snapshots or steps + 1
+    snapshots_left = steps // interval - last_saved // interval
+    needed += model_bytes * (1 + snapshots_left + bool(config.checkpoint.best))
+    free = shutil.disk_usage(_nearest_existing(folder)).free
     if needed > free:
         raise InputError(
             f"run.dir = {config.run.dir!r} has {free / 2**30:.3g} GiB free, but its checkpoints and models need "
@@ -82,7 +96,7 @@ def check_room(config: Config, checkpoint: float, models: float) -> None:
 
 @contextmanager
 def lock_run_folder(folder: Path) -> Iterator[None]:
-    """The kernel lets go when the process ends, however it ends."""
+    """Create the folder, and lock it against other runs. The kernel releases the lock however the process ends."""
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "lock").open("a") as lock:
         try:
@@ -90,26 +104,29 @@ def lock_run_folder(folder: Path) -> Iterator[None]:
         except OSError as error:
             if error.errno in (errno.EAGAIN, errno.EACCES):
                 raise InputError(f"another run is using {folder}: stop it, or choose another run.dir") from None
-            log.warning("%s cannot be locked (%s), so see to it that no other run uses it", folder, error.strerror)
+            log.warning("%s cannot be locked (%s), so make sure that no other run uses it", folder, error.strerror)
         yield
 
 
 def check_shared(folder: Path, world: World) -> None:
-    """Shards on the nodes' own disks would never make a whole checkpoint."""
-    mark = folder / f"shared-{world.gather(secrets.token_hex(8))[0]}"
+    """Refuse a folder that is not the same on every rank, by having all ranks look for a file that rank 0 creates.
+
+    Shards that were written to each node's local disk would never make a complete checkpoint.
+    """
+    marker = folder / f"shared-{world.gather(secrets.token_hex(8))[0]}"
     if world.rank == 0:
-        mark.touch()
+        marker.touch()
     world.gather(None)
     deadline = time.monotonic() + _VISIBLE_SECONDS
-    while not mark.exists() and time.monotonic() < deadline:
+    while not marker.exists() and time.monotonic() < deadline:
         time.sleep(0.2)
-        note_progress()  # This wait has its own limit, and a better message.
-        for each in (folder.parent, folder):  # reading a folder makes NFS look again
+        note_progress()  # Keep the watchdog quiet, since this wait has its own deadline and a clearer error.
+        for directory in (folder.parent, folder):  # Listing a directory makes NFS refresh its cache.
             with suppress(OSError):
-                os.listdir(each)
-    views = world.gather((socket.gethostname(), mark.exists()))
+                os.listdir(directory)
+    views = world.gather((socket.gethostname(), marker.exists()))
     if world.rank == 0:
-        mark.unlink()
+        marker.unlink()
     for rank, (host, is_visible) in enumerate(views):
         if not is_visible:
             raise InputError(
@@ -118,7 +135,7 @@ def check_shared(folder: Path, world: World) -> None:
 
 
 def write_on_first_rank(world: World, work: Callable[[], object], timeout: float) -> Fault | None:
-    """Have rank 0 write something. If that fails, return on every rank why the run must stop."""
+    """Run the write `work` on rank 0. If it fails or stalls, return the fault on every rank, and otherwise None."""
     fault = None
     try:
         if world.rank == 0:
@@ -130,28 +147,32 @@ def write_on_first_rank(world: World, work: Callable[[], object], timeout: float
 
 
 def fault_recorder(folder: Path) -> Callable[[str], None]:
-    """Return a function that writes last-fault.txt. Any rank may call it, and the first cause since now is kept."""
+    """Return a function that writes a message to last-fault.txt. Any rank may call it.
+
+    The first cause is kept: a file from an earlier attempt is replaced, but one written since this call is not. Nothing
+    is written until the folder has a run.json, since before that it may not belong to a run.
+    """
     path = folder / LAST_FAULT
 
-    def written_at() -> int:
+    def read_mtime() -> int:
         return path.stat().st_mtime_ns if path.exists() else 0
 
     def write(message: str) -> None:
-        if (folder / RECORD).exists() and written_at() in (0, earlier):  # Before that, the folder is not a run's.
+        if (folder / RECORD).exists() and read_mtime() in (0, earlier_mtime):
             path.write_text(message + "\n", encoding="utf-8")
 
     def record(message: str) -> None:
         with suppress(OSError):  # The file system may be what failed, and the error is printed in any case.
-            run_file_io(lambda: write(message), _RECORD_SECONDS)
+            run_file_io(lambda: write(message), _FAULT_WRITE_SECONDS)
 
-    earlier = 0
-    with suppress(OSError):  # The folder's own check reports this.
-        earlier = written_at()
+    earlier_mtime = 0
+    with suppress(OSError):  # `check_folder` reports a folder that cannot be used.
+        earlier_mtime = read_mtime()
     return record
 
 
 def read_log(path: Path) -> Iterator[Row]:
-    """The whole rows of a file that may be absent, cut short, or still growing."""
+    """Yield the complete rows of a JSONL log. The file may be missing, truncated or still growing."""
     with suppress(FileNotFoundError), path.open("rb") as file:
         for line in file:
             with suppress(ValueError, LookupError, TypeError):
@@ -169,12 +190,12 @@ def snapshot_folder(folder: Path, step: int) -> Path:
 
 
 def by_step(folder: Path) -> dict[int, Path]:
-    """The finished evaluations or snapshots in it."""
+    """Return the finished evaluations or snapshots in a folder, keyed by their step."""
     return {int(path.name[5:]): path for path in sorted(folder.glob("step-*")) if path.name[5:].isdecimal()}
 
 
 def new_folder(kind: str) -> Path:
-    """It is made, so that no other command takes it."""
+    """Create and return the first unused `runs/KIND-N`. Creating it stops another command from taking the same name."""
     for number in itertools.count(1):
         folder = Path(f"runs/{kind}-{number}")
         with suppress(FileExistsError):
@@ -184,18 +205,22 @@ def new_folder(kind: str) -> Path:
 
 
 def append_rows(path: Path, rows: Iterable[Row]) -> None:
-    """All of them, or on a full disk none."""
-    finite = (
-        {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()} for row in rows
-    )
-    text = json_lines(finite)
+    """Append rows to a JSONL log, and sync it to disk. If the write fails, the log is left as it was.
+
+    NaN and infinity are written as null.
+    """
+    text = json_lines({key: None if _is_nonfinite(value) else value for key, value in row.items()} for row in rows)
     size = path.stat().st_size if path.exists() else 0
     try:
         with path.open("a") as file:
             file.write(text)
             file.flush()
-            os.fsync(file.fileno())  # or a checkpoint could outlast the rows of its steps
+            os.fsync(file.fileno())  # Otherwise a crash could keep a checkpoint but lose the rows of its steps.
     except OSError:
         with suppress(OSError):
             os.truncate(path, size)
         raise
+
+
+def _is_nonfinite(value: object) -> bool:
+    return isinstance(value, float) and not math.isfinite(value)

@@ -13,19 +13,19 @@ from tango_fast.model.source import ModelSource
 from tango_fast.runtime.files import fingerprint
 from tango_fast.runtime.fingerprints import FunctionFingerprint
 
-_BLOCK = 2**20
-_BLOCKS = 64
+_BLOCK_BYTES = 2**20
+_BLOCKS_PER_FILE = 64
 
 
 @dataclass(frozen=True)
 class Identity:
-    """A fingerprint that an older version did not record is missing here, and is not compared."""
+    """The fingerprints that a resume compares. Any that an older version did not record are missing, and skipped."""
 
-    contents: Mapping[str, str]  # of the data, the templates and the models, as they were read
+    contents: Mapping[str, str]  # These describe the data, the templates and the models, as they were read.
     functions: Mapping[str, FunctionFingerprint]
     sources: Sequence[SourceRecord] = ()
     architectures: Mapping[Role, str] = field(default_factory=dict)
-    misread_models: Sequence[Role] = ()  # Those for which an older version's fingerprint cannot be reproduced.
+    misread_models: Sequence[Role] = ()  # The fingerprints that an older version gave these cannot be reproduced.
 
 
 def data_fingerprint(problems: Problems) -> str:
@@ -37,20 +37,20 @@ def text_fingerprint(text: str) -> str:
 
 
 def model_fingerprint(source: ModelSource) -> str:
-    """Fingerprint a model's files. A file over 64 MiB is sampled at 64 places."""
-    named = (source.folder / name for name in ("config.json", "tokenizer.json", "chat_template.jinja"))
+    """Fingerprint a model's config, tokenizer, stop tokens and weights. A file over 64 MiB is sampled at 64 places."""
+    metadata = (source.folder / name for name in ("config.json", "tokenizer.json", "chat_template.jinja"))
     digest = hashlib.sha256(json.dumps(source.stop_ids).encode())
-    for path in (*filter(Path.exists, named), *sorted(set(source.files.values()))):
+    for path in (*filter(Path.exists, metadata), *sorted(set(source.files.values()))):
         with path.open("rb") as file:
             size = path.stat().st_size
-            for place in range(0, size, max(_BLOCK, size // _BLOCKS)):
-                file.seek(place)
-                digest.update(file.read(_BLOCK))
+            for offset in range(0, size, max(_BLOCK_BYTES, size // _BLOCKS_PER_FILE)):
+                file.seek(offset)
+                digest.update(file.read(_BLOCK_BYTES))
     return f"files with fingerprint {digest.hexdigest()[:16]}"
 
 
 def architecture_fingerprint(source: ModelSource, vocabulary: Mapping[str, int]) -> str:
-    """Describe what gives trained weights their meaning: the kind of model, its shapes and its vocabulary."""
+    """Fingerprint what a checkpoint's weights depend on: the model type, its tensor shapes and its vocabulary."""
     config = source.config
     layout = fingerprint(repr((ModelInfo(config).parameters, config.num_attention_heads)))
     tokens = fingerprint(repr(sorted(vocabulary.items())))

@@ -22,7 +22,10 @@ def save_model(policy: Policy, folder: Path, origin: Origin, timeout: float = Ru
 
 
 def keep_earlier_models(run_folder: Path, roles: Iterable[Role], step: int) -> None:
-    """Move the models that a run ended with before it was extended to a snapshot, so that they are not overwritten."""
+    """Move a run's earlier final models into `snapshots/`, so that extending the run does not overwrite them.
+
+    `step` is the step that is about to be exported. A folder that records no step is renamed to `-superseded`.
+    """
     for model in filter(Path.exists, (run_folder / role for role in roles)):
         exported_at = read_export_step(model)
         snapshot = snapshot_folder(run_folder, exported_at or 0) / model.name

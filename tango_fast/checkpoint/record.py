@@ -1,4 +1,4 @@
-"""run.json: what a run records about itself. docs/runs.md describes the file."""
+"""Reads and writes run.json, in which a run records its config, inputs and changes. docs/runs.md describes it."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 from tango_fast.algorithm.schedule import position_after
 from tango_fast.checkpoint.folder import RECORD, WARNINGS, template_copy
 from tango_fast.checkpoint.identity import Identity
-from tango_fast.checkpoint.migrate import migrated
+from tango_fast.checkpoint.migrate import migrate_record
 from tango_fast.checkpoint.store import CheckpointStore
 from tango_fast.config.schema import ROLES, VERSION, Command, Config, Role
 from tango_fast.errors import Fault, InputError, first_line
@@ -23,14 +23,19 @@ FORMAT = 3
 
 @dataclass(frozen=True)
 class Change:
+    """A change that a resume accepted, with the last step before it took effect."""
+
     after_step: int
     change: str
-    key: str = ""  # of the setting, input or function that changed
+    key: str = ""  # This names the setting, input or function that changed.
 
 
 @dataclass(frozen=True)
 class Stage:
-    """What the checkpoints up to a step were written under, before a resume changed it."""
+    """The config and inputs under which the checkpoints up to `last_step` were written.
+
+    Each resume that changes something starts a new stage.
+    """
 
     last_step: int
     config: Config
@@ -41,26 +46,28 @@ class Stage:
 
 @dataclass(frozen=True)
 class RunRecord:
+    """The contents of run.json."""
+
     command: Command
-    config: Config  # with the planner's choices, and no secrets
+    config: Config  # This includes the planner's choices, and has its secrets masked.
     identity: Identity
-    models: Mapping[Role, str]  # the folders that the roles started from
-    trained: Sequence[Role] = ()  # the roles that its checkpoints hold, including any that has since been frozen
-    paths: str = ""  # the engine, kernels and attention in use, for a reader
+    models: Mapping[Role, str]  # These are the folders of the models that the roles started from.
+    trained: Sequence[Role] = ()  # The checkpoints hold these roles, including any that has since been frozen.
+    paths: str = ""  # This describes the engine, kernels and attention in use, for people to read.
     dtype: Literal["float32", "bfloat16"] = "float32"
     ranks: int = 1
     changes: Sequence[Change] = ()
-    fault: Fault | None = None  # why it stopped itself, until it is resumed
+    fault: Fault | None = None  # This says why the run stopped itself, until it is resumed.
     version: str = VERSION
-    earlier_stages: Sequence[Stage] = ()  # oldest first
+    earlier_stages: Sequence[Stage] = ()  # The oldest comes first.
 
     def write(self) -> None:
-        write_json(
-            Path(self.config.run.dir, RECORD), {"format": FORMAT, **asdict(self), "trades": self.config.approximations}
-        )
+        """Write this record to the run.json in `run.dir`."""
+        contents = {"format": FORMAT, **asdict(self), "trades": self.config.approximations}
+        write_json(Path(self.config.run.dir, RECORD), contents)
 
     def stage_at(self, step: int, folder: Path) -> Stage:
-        """Return what the checkpoint of this step was written under. `folder` is where the run is now."""
+        """Return the stage in which this step's checkpoint was written. `folder` is the run's current location."""
         for stage in self.earlier_stages:
             if step <= stage.last_step:
                 return stage
@@ -69,30 +76,35 @@ class RunRecord:
         return Stage(step, self.config, self.identity, self.models, templates)
 
     def position_after(self, step: int, start: DataPosition | None) -> DataPosition:
-        """Return the position after a step. Without `start`, it is that of an older version's checkpoint."""
+        """Return the position in the data after a step, counting from the position `start`.
+
+        A checkpoint from before 0.5 has no position. With `start=None`, the count begins at step 0, and uses the config
+        under which that checkpoint was written.
+        """
         config = self.config if start else self.stage_at(step, Path(self.config.run.dir)).config
         batch = config.sft.batch if self.command is Command.SFT else config.algorithm.problems
         return position_after(config, batch, step, start or START_POSITION)
 
 
 def read_record(folder: Path) -> RunRecord:
+    """Read the run.json in a folder, of this version or an earlier one. Raise `InputError` if that is not possible."""
+    path = folder / RECORD
     try:
-        stored = json.loads((folder / RECORD).read_bytes())
+        stored = json.loads(path.read_bytes())
         if stored["format"] > FORMAT:
-            raise InputError(
-                f"{folder / RECORD} has format {stored['format']}, newer than {FORMAT}: upgrade tango-fast"
-            )
-        return TypeAdapter(RunRecord).validate_python(migrated(stored, folder))
+            raise InputError(f"{path} has format {stored['format']}, newer than {FORMAT}: upgrade tango-fast")
+        return TypeAdapter(RunRecord).validate_python(migrate_record(stored, folder))
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise InputError(
-            f"{folder / RECORD} cannot be read ({first_line(error)}): give a run's folder, or restore it"
-        ) from None
+        raise InputError(f"{path} cannot be read ({first_line(error)}): give a run's folder, or restore it") from None
 
 
-def earlier_record(folder: Path) -> RunRecord | None:
-    """Return the record of the run in this folder, unless that stopped before it had finished a step."""
-    logged = any(path.stat().st_size for path in folder.glob("*.jsonl") if path.name != WARNINGS)
-    saved = CheckpointStore(folder).steps() or any((folder / role).is_dir() for role in ROLES)
-    if not (folder / RECORD).exists() or not (logged or saved):
+def read_earlier_record(folder: Path) -> RunRecord | None:
+    """Return the record of the run in this folder, or None if there is none that has finished a step.
+
+    If the run has logged steps but saved no weights, the record lists no trained roles.
+    """
+    has_logs = any(path.stat().st_size for path in folder.glob("*.jsonl") if path.name != WARNINGS)
+    has_weights = CheckpointStore(folder).steps() or any((folder / role).is_dir() for role in ROLES)
+    if not (folder / RECORD).exists() or not (has_logs or has_weights):
         return None
-    return read_record(folder) if saved else replace(read_record(folder), trained=())
+    return read_record(folder) if has_weights else replace(read_record(folder), trained=())

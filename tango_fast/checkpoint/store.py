@@ -1,4 +1,4 @@
-"""A run's checkpoints on disk: which are whole, and committing one. docs/checkpoints.md has the format."""
+"""Lists, verifies, commits and deletes a run's checkpoints on disk. docs/checkpoints.md describes the format."""
 
 import json
 import re
@@ -23,43 +23,48 @@ from tango_fast.runtime.files import move_into_place, write_json
 from tango_fast.runtime.progress import run_file_io
 
 FORMAT = 1
-SAVED = "saved"
+# This file outlives a deleted `checkpoints/`, and so tells a run that has lost its checkpoints from a new one.
+SAVED_MARKER = "saved"
 _STATE = "state.json"
 _MANIFEST = "manifest.json"
-_AHEAD = "samples.safetensors"
+_SAMPLES = "samples.safetensors"
 
 
 @dataclass(frozen=True)
 class RunState:
-    """All that a run carries besides tensors. Its seeds follow from `step`."""
+    """The part of a checkpoint that is not tensors. There is no RNG state, since all seeds derive from `step`."""
 
-    step: int = 0  # the last one that was finished
-    class_averages: tuple[float, float] = (0.0, 0.0)  # right, wrong
+    step: int = 0  # This is the last step that finished.
+    class_averages: tuple[float, float] = (0.0, 0.0)  # These are the `ClassAverages`, as (right, wrong).
     optimizer_steps: Mapping[Role, int] = field(default_factory=dict)
     skipped_in_a_row: Mapping[Role, int] = field(default_factory=dict)
-    position: DataPosition | None = START_POSITION  # None in a checkpoint of a version before 0.5
-    unwritten_rows: Mapping[str, Sequence[Mapping[str, Any]]] = field(default_factory=dict)  # by the log's name
+    position: DataPosition | None = START_POSITION  # This is None in a checkpoint from before version 0.5.
+    # These log rows could not be written. They are keyed by the log's file name.
+    unwritten_rows: Mapping[str, Sequence[Mapping[str, Any]]] = field(default_factory=dict)
 
 
 class CheckpointFault(NamedTuple):
+    """The reason why a checkpoint cannot be used."""
+
     message: str
-    is_damage: bool  # Its bytes were read and are wrong. Otherwise they could not be read, and may well be right.
+    is_damage: bool  # If true, a file's bytes are wrong. If false, they could not be read, and may well be right.
 
 
 def checksum(path: Path) -> list[int]:
-    """[size, CRC-32]"""
+    """Return a file's size and CRC-32, as a list like those in the manifest."""
     size = 0
     crc = 0
     with path.open("rb") as file:
         while block := file.read(2**24):
-            size = size + len(block)
+            size += len(block)
             crc = zlib.crc32(block, crc)
     return [size, crc]
 
 
 class CheckpointStore:
+    """The `checkpoints/` folder of a run. A read or write may go `timeout` seconds without progress before it fails."""
+
     def __init__(self, run: Path, timeout: float = RunConfig.timeout) -> None:
-        """Open the checkpoints of a run. Reading or writing one may go `timeout` seconds without progress."""
         self.folder = run / "checkpoints"
         self.timeout = timeout
 
@@ -67,12 +72,15 @@ class CheckpointStore:
         return self.folder / f"step-{step:06d}{suffix}"
 
     def steps(self) -> list[int]:
-        """Of the committed ones, newest first."""
-        names = (re.fullmatch(r"step-(\d{6,})", path.name) for path in self.folder.glob("step-*"))
-        return sorted((int(name[1]) for name in names if name), reverse=True)
+        """Return the step numbers of the committed checkpoints, newest first."""
+        matches = (re.fullmatch(r"step-(\d{6,})", path.name) for path in self.folder.glob("step-*"))
+        return sorted((int(match[1]) for match in matches if match), reverse=True)
 
     def commit(self, state: RunState, checksums: dict[str, list[int]], keep: int) -> None:
-        """Make the `.partial` folder a checkpoint. Only then are older ones deleted."""
+        """Add the state and the manifest to a step's `.partial` folder, and rename it into a checkpoint.
+
+        `checksums` covers the shards. Only after the rename are all but the newest `keep` checkpoints deleted.
+        """
         folder = self.path(state.step, ".partial")
         write_json(folder / _STATE, {"format": FORMAT, **asdict(state)})
         checksums = checksums | {path.name: checksum(path) for path in folder.iterdir() if path.name not in checksums}
@@ -80,36 +88,41 @@ class CheckpointStore:
         move_into_place(folder, self.path(state.step))
         for step in self.steps()[keep:]:
             self._delete(step)
-        with suppress(OSError):  # it outlives this folder, to tell a run that has lost its checkpoints from a new one
-            self.folder.with_name(SAVED).touch()
+        with suppress(OSError):
+            self.folder.with_name(SAVED_MARKER).touch()
 
     def make_room(self, size: float, keep: int) -> None:
-        """Retire checkpoints ahead of a save of this many bytes, if that save needs their room and would then fit.
+        """Delete old checkpoints early, if a save of `size` bytes needs their space and would then fit.
 
-        Only those that the save would retire may go, and never the newest.
+        Only checkpoints that the save would delete anyway are candidates, and never the newest.
         """
-        retiring = self.steps()[max(1, keep - 1) :]
-        missing = size - shutil.disk_usage(self.folder).free if retiring else 0
+        candidates = self.steps()[max(1, keep - 1) :]
+        missing = size - shutil.disk_usage(self.folder).free if candidates else 0
         if missing <= 0:
             return
-        sizes = {step: sum(file.stat().st_size for file in self.path(step).iterdir()) for step in retiring}
+        sizes = {step: sum(file.stat().st_size for file in self.path(step).iterdir()) for step in candidates}
         if missing > sum(sizes.values()):
             return
         while missing > 0:
-            step = retiring.pop()
-            warn("the disk is nearly full, so the checkpoint of step %d is retired before the next is written", step)
+            step = candidates.pop()
+            warn("the disk is nearly full, so the checkpoint of step %d is deleted before the next is written", step)
             self._delete(step)
             missing -= sizes[step]
 
     def _delete(self, step: int) -> None:
+        """Delete a checkpoint. It is renamed first, so that a half-deleted one is never taken for complete."""
         shutil.rmtree(self.path(step).rename(self.path(step, ".partial")))
 
-    def newest_whole(self, gather: Callable[[Any], list[Any]] = lambda value: [value], rank: int = 0) -> RunState:
-        """The ranks share the reading. Without any checkpoint, this is the state before the first step."""
-        everyones = gather(self.steps())
+    def read_newest_intact(self, gather: Callable[[Any], list[Any]] = lambda value: [value], rank: int = 0) -> RunState:
+        """Return the state of the newest checkpoint with correct checksums, or the initial state if there is none.
+
+        Damaged checkpoints are skipped with a warning, but it is an error if all are damaged, or if one cannot be read.
+        With several ranks, each passes `world.gather` and its rank, and verifies a share of the files.
+        """
+        steps_by_rank = gather(self.steps())
         damaged: list[str] = []
-        for step in sorted(set().union(*everyones), reverse=True):  # One node's view of the folder may be stale.
-            faults = [fault for fault in gather(self.fault(step, rank, len(everyones))) if fault]
+        for step in sorted(set().union(*steps_by_rank), reverse=True):  # One node's view of the folder may be stale.
+            faults = [fault for fault in gather(self.fault(step, rank, len(steps_by_rank))) if fault]
             for fault in faults:
                 if not fault.is_damage:
                     raise TransientError(
@@ -123,11 +136,11 @@ class CheckpointStore:
                 return self.state(step)
             damaged.append(faults[0].message)
         if damaged:
-            raise InputError(f"{'; '.join(damaged)}. None is whole: restore one, or choose another run.dir")
+            raise InputError(f"{'; '.join(damaged)}. No checkpoint is intact: restore one, or choose another run.dir")
         return RunState()
 
     def fault(self, step: int, rank: int = 0, ranks: int = 1) -> CheckpointFault | None:
-        """Return what is wrong with this rank's share of the files, if anything."""
+        """Verify this rank's share of a checkpoint's files against the manifest, and return the first problem found."""
         folder = self.path(step)
         name = _MANIFEST
         try:
@@ -145,38 +158,39 @@ class CheckpointStore:
         return None
 
     def state(self, step: int) -> RunState:
-        stored = json.loads((self.path(step) / _STATE).read_bytes())
-        written = stored.pop("format")
-        if written != FORMAT:
-            raise InputError(
-                f"checkpoint {self.path(step)} has format {written}, newer than {FORMAT}: upgrade tango-fast"
-            )
+        """Read the state.json of a step's checkpoint."""
+        folder = self.path(step)
+        stored = json.loads((folder / _STATE).read_bytes())
+        version = stored.pop("format")
+        if version != FORMAT:
+            raise InputError(f"checkpoint {folder} has format {version}, newer than {FORMAT}: upgrade tango-fast")
         return TypeAdapter(RunState).validate_python({"position": None} | stored)
 
-    def tidy(self, step: int) -> None:
-        """Before going on from this step: drop unfinished folders, and set the damaged later ones aside."""
+    def clear_after(self, step: int) -> None:
+        """Prepare to resume after `step`: delete all `.partial` folders, and rename later checkpoints to `.damaged`."""
         for unfinished in self.folder.glob("step-*.partial"):
             shutil.rmtree(unfinished)
-        for later in (each for each in self.steps() if each > step):
+        for later in (saved for saved in self.steps() if saved > step):
             copies = len(list(self.folder.glob(self.path(later, ".damaged*").name)))
             self.path(later).rename(self.path(later, f".damaged-{copies}" if copies else ".damaged"))
 
 
 def write_samples(folder: Path, samples: Mapping[int, Completion]) -> None:
-    """What was sampled ahead for later steps. The weights that sampled it may be gone."""
-    index = [(key, len(each.tokens), each.truncated, each.version) for key, each in samples.items()]
+    """Store the samples for later steps in a checkpoint, since the weights that generated them may be gone."""
+    index = [(key, len(sample.tokens), sample.truncated, sample.version) for key, sample in samples.items()]
     columns = {
         "index": np.array(index, np.int64),
-        "tokens": np.concatenate([each.tokens for each in samples.values()]),
-        "logprobs": np.concatenate([each.logprobs for each in samples.values()]),
+        "tokens": np.concatenate([sample.tokens for sample in samples.values()]),
+        "logprobs": np.concatenate([sample.logprobs for sample in samples.values()]),
     }
-    save_file(columns, folder / _AHEAD)
+    save_file(columns, folder / _SAMPLES)
 
 
 def read_samples(folder: Path) -> dict[int, Completion]:
-    if not (folder / _AHEAD).exists():
+    """Return the samples that `write_samples` stored in a checkpoint, if any."""
+    if not (folder / _SAMPLES).exists():
         return {}
-    stored = load_file(folder / _AHEAD)
+    stored = load_file(folder / _SAMPLES)
     samples = {}
     start = 0
     for key, length, truncated, version in stored["index"].tolist():

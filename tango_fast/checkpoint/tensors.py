@@ -1,4 +1,4 @@
-"""Loads tensors from torch.distributed.checkpoint, on any number of ranks."""
+"""Loads tensors from a torch.distributed.checkpoint folder, on any number of ranks, without running its code."""
 
 import pickle
 import socket
@@ -15,8 +15,8 @@ from torch import Tensor
 from tango_fast.errors import InputError, TransientError, first_line
 
 _METADATA = ("Metadata", "MetadataIndex", "StorageMeta", "TensorStorageMetadata", "ChunkStorageMetadata")
-# Not BytesStorageMetadata: the library would unpickle what it describes.
-_HARMLESS = {
+# BytesStorageMetadata is left out, because torch would unpickle the bytes that it describes.
+_ALLOWED_CLASSES = {
     "torch.distributed.checkpoint.metadata": {*_METADATA, "TensorProperties", "_MEM_FORMAT_ENCODING"},
     "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
     "torch.serialization": {"_get_layout"},
@@ -26,36 +26,43 @@ _HARMLESS = {
 }
 
 
-class _Unpickler(pickle.Unpickler):
+class _RestrictedUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if name not in _HARMLESS.get(module, ()):
-            raise pickle.UnpicklingError(f"its index calls for {module}.{name}, which is never run")
+        if name not in _ALLOWED_CLASSES.get(module, ()):
+            raise pickle.UnpicklingError(f"its metadata refers to {module}.{name}, which is never run")
         return super().find_class("pathlib" if name == "PosixPath" else module, name)
 
 
-class _Reader(dcp.FileSystemReader):
-    """The library's own would run any code in the index. It reads the tensors themselves with `weights_only`."""
+class _SafeReader(dcp.FileSystemReader):
+    """A reader that unpickles only known classes from `.metadata`, where torch's own reader would run any code.
+
+    The tensors need no such guard, because torch reads them with `weights_only`.
+    """
 
     def read_metadata(self, *args: object, **kwargs: object) -> dcp.Metadata:
         with Path(self.path, ".metadata").open("rb") as file:
-            return _Unpickler(file).load()
+            return _RestrictedUnpickler(file).load()
 
 
 def load(folder: Path, tensors: Mapping[str, Tensor]) -> None:
-    """In place. Each rank reads its own shards by itself, however they were sharded when saved."""
+    """Fill the given tensors in place from a checkpoint.
+
+    Each rank reads its shards without any collective, however the tensors were sharded when they were saved.
+    """
     stored = stored_shapes(folder)
-    # A head that the checkpoint lacks was the embedding when it was saved.
+    # If the checkpoint lacks an LM head, that head was tied to the embedding when it was saved.
     heads = {name: head for name, head in tensors.items() if name.endswith("/lm_head.weight") and name not in stored}
-    # The library warns that it is loading in one process.
-    with _reporting_errors(folder), warnings.catch_warnings(action="ignore", category=UserWarning):
+    # torch warns that it is loading in a single process, which is intended.
+    with _explain_errors(folder), warnings.catch_warnings(action="ignore", category=UserWarning):
         others = {name: tensors[name] for name in tensors if name not in heads}
-        dcp.load(others, storage_reader=_Reader(folder), no_dist=True)
+        dcp.load(others, storage_reader=_SafeReader(folder), no_dist=True)
         for name, head in heads.items():
             head.copy_(tensors[name.replace("lm_head", "model.embed_tokens")])
 
 
 @contextmanager
-def _reporting_errors(folder: Path) -> Iterator[None]:
+def _explain_errors(folder: Path) -> Iterator[None]:
+    """Turn a failure to load a checkpoint into an error that says whether to remove the checkpoint or keep it."""
     try:
         yield
     except pickle.UnpicklingError as error:
@@ -71,21 +78,21 @@ def _reporting_errors(folder: Path) -> Iterator[None]:
 
 def stored_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
     """Return the shape of each tensor in a checkpoint."""
-    with _reporting_errors(folder):
-        stored: dict[str, Any] = _Reader(folder).read_metadata().state_dict_metadata
+    with _explain_errors(folder):
+        stored: dict[str, Any] = _SafeReader(folder).read_metadata().state_dict_metadata
     return {name: tuple(entry.size) for name, entry in stored.items()}
 
 
-def load_whole(folder: Path, roles: Collection[str], rank: int, ranks: int) -> dict[str, Tensor]:
-    """Return this rank's share of the roles' tensors, each whole and on the host."""
+def load_unsharded(folder: Path, roles: Collection[str], rank: int, ranks: int) -> dict[str, Tensor]:
+    """Load this rank's share of the roles' tensors into host memory. The tensors are dealt out to ranks, not split."""
     shapes = stored_shapes(folder) if roles else {}
     names = sorted(name for name in shapes if name.partition("/")[0] in roles)
-    own = {name: torch.empty(shapes[name], device="cpu") for name in names[rank::ranks]}
-    if own:
-        load(folder, own)
-    return own
+    tensors = {name: torch.empty(shapes[name], device="cpu") for name in names[rank::ranks]}
+    if tensors:
+        load(folder, tensors)
+    return tensors
 
 
 def root_cause(error: BaseException) -> BaseException:
-    """Return the first failing rank's own error, where the library has wrapped it."""
+    """Return the first failing rank's error if torch has wrapped it in a `CheckpointException`, or else `error`."""
     return next(iter(error.failures.values()))[0] if isinstance(error, dcp.CheckpointException) else error

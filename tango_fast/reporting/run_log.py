@@ -15,18 +15,18 @@ from tango_fast.errors import Fault, LogMessage, log
 from tango_fast.reporting.trackers import tracking
 from tango_fast.runtime.distributed import World
 
-_SHOWN = ("role", "accuracy", "loss")
+_SHOWN = ("role", "accuracy", "loss")  # The terminal shows these metrics.
 
 
 class RunLog:
-    """The logs of a run that goes on after `last_step`. `add_step` and `flush` are collectives, and rank 0 writes.
+    """The logs of a run that continues after `last_step`. All ranks call `add_step` and `flush`, and rank 0 writes.
 
-    `messages` is a list that grows with whatever is logged. Its warnings are moved to warnings.jsonl.
+    `messages` is the list that `collect_log_messages` is filling. Its warnings are moved to warnings.jsonl.
     """
 
     def __init__(self, world: World, config: Config, last_step: int, messages: list[LogMessage]) -> None:
-        self.fault: Fault | None = None  # The last write failed for this reason.
-        self.unwritten_rows: dict[str, Sequence[Row]] = {}  # The next checkpoint keeps these, for a resume to add.
+        self.fault: Fault | None = None  # If the last write failed, this says why.
+        self.unwritten_rows: dict[str, Sequence[Row]] = {}  # The next checkpoint stores these for a resume to append.
         self._world = world
         self._run = config.run
         self._last_step = last_step
@@ -37,13 +37,11 @@ class RunLog:
         self.close = self._stack.close
 
     def remaining_steps(self) -> Iterator[int]:
-        """Iterate over the steps still to take. A terminal gets a progress bar, and a file or pipe a line for each."""
+        """Iterate over the remaining steps, with a progress bar on a terminal. Elsewhere `add_step` logs a line."""
         steps = range(self._last_step + 1, self._run.steps + 1)
-        bar = tqdm(
-            steps, total=self._run.steps, initial=self._last_step, unit="step", disable=self._world.rank > 0 or None
-        )
-        self._bar = self._stack.enter_context(bar)
-        return iter(bar)
+        disable = self._world.rank > 0 or None  # With None, tqdm shows the bar only on a terminal.
+        self._bar = tqdm(steps, total=self._run.steps, initial=self._last_step, unit="step", disable=disable)
+        return iter(self._stack.enter_context(self._bar))
 
     def add_step(self, row: Row, samples: Sequence[Row] = ()) -> None:
         """Report a step's metrics and samples, with the warnings that any rank has logged since the last step."""
@@ -56,16 +54,18 @@ class RunLog:
         self._append({METRICS: [row], SAMPLES: samples, WARNINGS: self._take_warnings(step)})
 
     def flush(self, step: int) -> None:
-        """Try once more to write the unwritten rows, with any new warnings."""
+        """Retry the rows whose write failed, and write any new warnings under `step`."""
         warnings = [*self.unwritten_rows.get(WARNINGS, ()), *self._take_warnings(step)]
         self._append(self.unwritten_rows | {WARNINGS: warnings})
 
     def _take_warnings(self, step: int) -> list[Row]:
+        """Return the distinct warnings that the ranks have logged since the last call, as rows, and clear them."""
         by_rank = self._world.gather([message.text for message in self._messages if message.level >= logging.WARNING])
         self._messages.clear()
         return [{"step": step, "message": text} for text in dict.fromkeys(chain(*by_rank))]
 
     def _append(self, rows_by_file: Mapping[str, Sequence[Row]]) -> None:
+        """Append rows to the logs on rank 0. If that fails, set `fault`, and keep the rest in `unwritten_rows`."""
         unwritten = {name: rows for name, rows in rows_by_file.items() if rows}
 
         def append() -> None:
@@ -74,4 +74,4 @@ class RunLog:
                 del unwritten[name]
 
         self.fault = write_on_first_rank(self._world, append, self._run.timeout)
-        self.unwritten_rows = dict(unwritten) if self.fault else {}  # Only rank 0's reach the checkpoint.
+        self.unwritten_rows = dict(unwritten) if self.fault else {}  # Only rank 0's rows reach the checkpoint.

@@ -7,7 +7,6 @@ from datetime import date
 from pathlib import Path
 
 from tango_fast.checkpoint.changes import accepted_changes
-from tango_fast.checkpoint.folder import template_copy
 from tango_fast.checkpoint.identity import (
     Identity,
     architecture_fingerprint,
@@ -15,7 +14,7 @@ from tango_fast.checkpoint.identity import (
     model_fingerprint,
     text_fingerprint,
 )
-from tango_fast.checkpoint.record import RunRecord, earlier_record
+from tango_fast.checkpoint.record import RunRecord, read_earlier_record
 from tango_fast.checkpoint.resume import RunStart, check_run_folder
 from tango_fast.commands.startup.job import Job
 from tango_fast.config.schema import Command, Config, Role
@@ -27,14 +26,16 @@ from tango_fast.text.prompts import load_template
 
 
 def find_earlier_run(config: Config, unused: Mapping[str, str], *outputs: str) -> tuple[Config, RunRecord | None]:
-    """Check the run folder and the settings, and return the config to go on with and any earlier run's record.
+    """Check the run folder and the settings. Return the config to use, and the record of any earlier run there.
 
-    `unused` has the keys that have no effect on this command. `outputs` are its files, unless it trains.
+    `unused` has the keys that have no effect on this command. A command that does not train lists the files that it
+    writes as `outputs`.
     """
     check_run_folder(config, *outputs)
     check_trackers(config.log)
-    earlier = earlier_record(Path(config.run.dir))
-    first_day = earlier.config.run.date if earlier else ""  # A chat template that prints the date keeps getting this.
+    earlier = read_earlier_record(Path(config.run.dir))
+    # A resumed run keeps its first date, so that a chat template which prints the date gives the same prompts.
+    first_day = earlier.config.run.date if earlier else ""
     config = config.with_overrides({"run.date": config.run.date or first_day or date.today().isoformat()})
     return refuse_unused(config, unused, earlier.config if earlier else None), earlier
 
@@ -46,10 +47,11 @@ def compare_with_earlier_run(
     config = job.config
     record = _make_record(command, job, roles, earlier)
     changes = accepted_changes(earlier, record, job.hooks.reward) if earlier else []
-    if earlier and earlier.trained and changes:  # The resume lowers this step to that of the checkpoint it starts from.
+    if earlier and earlier.trained and changes:
+        # `RunStart.record_after` lowers this stage's last step to that of the checkpoint from which the run resumes.
         last_stage = earlier.stage_at(sys.maxsize, Path(config.run.dir))
         record = replace(record, earlier_stages=[*record.earlier_stages, last_stage])
-    templates = {template_copy(Path(), role).name: load_template(config, role) for role in job.models.sources}
+    templates = {role: load_template(config, role) for role in job.models.sources}
     weight_shapes = {
         role: trained_shapes(info, config.roles[role].lora_rank)
         for role, info in job.models.infos.items()
@@ -72,7 +74,7 @@ def _make_record(command: Command, job: Job, roles: Sequence[Role], earlier: Run
         architectures[role] = architecture_fingerprint(source, prompter.tokenizer.vocabulary())
         folders[role] = str(source.folder)
     functions = {hook.key: hook.source.fingerprint for hook in job.hooks if hook.source}
-    functions.pop(job.hooks.step_labels.key, None)  # It only measures, so it may change freely.
+    functions.pop(job.hooks.step_labels.key, None)  # This function affects only metrics, so it may change freely.
     if earlier:  # A trained role that is now disabled stays in the record, as it does in the checkpoints.
         contents = {**earlier.identity.contents, **contents}
         architectures = {**earlier.identity.architectures, **architectures}

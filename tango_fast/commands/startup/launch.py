@@ -1,4 +1,4 @@
-"""The steps that `train` and `sft` share in starting their ranks: first in the command's process, then on each."""
+"""The start-up that `train` and `sft` share: first in the command's process, and then on each rank."""
 
 import logging
 import signal
@@ -26,7 +26,10 @@ from tango_fast.runtime.distributed import World, has_first_rank
 
 @contextmanager
 def report_failures(run: RunConfig) -> Iterator[None]:
-    """Have a failure reach last-fault.txt, and on a cluster every other node. Bad input leaves the folder as it is."""
+    """Write any `RunError` to last-fault.txt, and on a cluster report failures to the other nodes.
+
+    An `InputError` leaves the run's folder untouched.
+    """
     record_fault = fault_recorder(Path(run.dir))
     try:
         with cluster_job(run, record_fault):
@@ -38,7 +41,7 @@ def report_failures(run: RunConfig) -> Iterator[None]:
 
 @contextmanager
 def guard_run(run: RunConfig) -> Iterator[None]:
-    """Keep other runs out of the folder, and turn a stop signal into a request that lets the ranks save first."""
+    """Lock the run's folder, and turn a stop signal into a request, so that the ranks can save before they exit."""
     with (
         lock_run_folder(Path(run.dir)) if has_first_rank() else nullcontext(),
         signals.handle_stop_signals(*signals.STOP_SIGNALS),
@@ -49,18 +52,22 @@ def guard_run(run: RunConfig) -> Iterator[None]:
 def raise_if_unfinished(run: RunConfig, last_step: int) -> None:
     """Raise `Stopped` if the ranks returned before the run's last step, which they do only when asked to stop."""
     if last_step < run.steps:
-        if not signals.stop_signal():  # `scancel` signals every rank, but a host that shuts down only its own.
+        # `scancel` signals every rank. If this one got no signal, another host is shutting down, so ask for a restart.
+        if not signals.stop_signal():
             restarts.write_requeue_marker("restart")
-        number = signals.stop_signal() or signal.SIGTERM
-        raise Stopped(number, f"stopped and saved after step {last_step}: run the same command to go on")
+        signal_number = signals.stop_signal() or signal.SIGTERM
+        raise Stopped(signal_number, f"stopped and saved after step {last_step}: run the same command to go on")
 
 
 def check_ranks(world: World, job: Job, record: RunRecord) -> Job:
-    """Check that all nodes agree and that the GPU kernels are right. Return the job, planned for the measured links."""
+    """Check that all nodes have the same inputs and plan, and that the GPU kernels match their references.
+
+    Return the job, with its memory plan redone for the measured interconnect bandwidths.
+    """
     _require_same_inputs(world, record)
     job = _replan_for_measured_links(world, job)
     if any(plan != job.plan for plan in world.gather(job.plan)):
-        raise RunError("the nodes differ, and planned differently: set memory.gpu_gib and memory.host_gib to the least")
+        raise RunError("the nodes planned differently: set memory.gpu_gib and memory.host_gib to the smallest node's")
     if world.compute.device.type == "cuda":
         require_agreement(world.compute, (source.config for source in job.models.sources.values()))
     return job
@@ -68,7 +75,10 @@ def check_ranks(world: World, job: Job, record: RunRecord) -> Job:
 
 @contextmanager
 def open_run(world: World, job: Job, start: RunStart, paths: str) -> Iterator[TrainingRun]:
-    """Write `run.json`, and yield the run at its newest complete checkpoint. `paths` describes the kernels in use."""
+    """Write run.json, and yield the run at its newest intact checkpoint.
+
+    `paths` describes the engine and kernels in use, for the record and the log.
+    """
     record = replace(
         start.record,
         config=job.config.without_secrets().with_overrides(job.plan.settings),
@@ -76,9 +86,8 @@ def open_run(world: World, job: Job, start: RunStart, paths: str) -> Iterator[Tr
         dtype="bfloat16" if world.compute.dtype == torch.bfloat16 else "float32",
         ranks=world.size,
     )
-    start = replace(
-        start, record=record, messages=[*start.messages, LogMessage(logging.INFO, str(job.models.estimate))]
-    )
+    plan_message = LogMessage(logging.INFO, str(job.models.estimate))
+    start = replace(start, record=record, messages=[*start.messages, plan_message])
     with collect_log_messages(hold=False) as messages:
         record, state = resume(world, start)
         with closing(TrainingRun(world, record, state, messages)) as run:
@@ -86,7 +95,7 @@ def open_run(world: World, job: Job, start: RunStart, paths: str) -> Iterator[Tr
 
 
 def _require_same_inputs(world: World, record: RunRecord) -> None:
-    """Refuse nodes whose own copies of the data or the models differ, since each reads them by itself."""
+    """Refuse to run if the nodes' copies of the data or the models differ. Each node reads its own."""
     local = {key: value for key, value in record.identity.contents.items() if key.endswith((".train", ".model"))}
     (first_host, first), *others = world.gather((socket.gethostname(), local))
     for host, inputs in others:
@@ -97,7 +106,7 @@ def _require_same_inputs(world: World, record: RunRecord) -> None:
 
 
 def _replan_for_measured_links(world: World, job: Job) -> Job:
-    """Plan again with the measured rates between a node's GPUs and between nodes. The first plan assumed NVLink."""
+    """Redo the plan with the measured bandwidths within a node and between nodes. The first plan assumed NVLink."""
     hardware = job.models.estimate.hardware
     config = job.config
     if hardware.gpu and any(world.gather(world.local_rank)):

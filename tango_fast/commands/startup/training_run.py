@@ -1,4 +1,4 @@
-"""What `train` and `sft` do alike after each step and at their end, so that no run is lost."""
+"""The logging, saving and stopping that `train` and `sft` share, so that neither loses a finished step."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -21,9 +21,10 @@ from tango_fast.text.prompts import load_template
 
 
 class TrainingRun:
-    """A run's logs and checkpoints, and the rules for ending it. Every method is a collective, and rank 0 writes.
+    """A run's logs and checkpoints, and the rules for ending it. All ranks must call its methods together.
 
-    A method that returns a `Fault` returns the reason why the run must stop, or None. Pass that to `stop_if`.
+    Rank 0 writes the logs and models. A write that fails returns a `Fault` on every rank instead of raising, and the
+    caller passes it to `stop_if`, which saves the run before it stops.
     """
 
     def __init__(self, world: World, record: RunRecord, state: RunState, messages: list[LogMessage]) -> None:
@@ -41,9 +42,9 @@ class TrainingRun:
     def finish_step(
         self, step: int, class_averages: tuple[float, float] = (0.0, 0.0), ahead: Mapping[int, Completion] = {}
     ) -> None:
-        """Count a logged step as finished, and save whatever is due. If a write has failed, save and stop.
+        """Mark a logged step as finished, and save any checkpoint or snapshot that is due.
 
-        `ahead` is what this rank has already sampled for later steps.
+        `ahead` holds this rank's samples for later steps. If writing the log or the snapshot failed, save and stop.
         """
         self.checkpointer.finish_step(step, class_averages, ahead, self.log.unwritten_rows)
         every = self._config.checkpoint.snapshots
@@ -51,12 +52,12 @@ class TrainingRun:
         self.stop_if(self.log.fault or fault)
 
     def end(self) -> int:
-        """Save the finished steps, and return the last of them. After the run's last step, also export the models."""
+        """Save the finished steps, and return the last one's number. If the run is complete, also export the models."""
         self.checkpointer.save_and_wait()
         self.log.flush(self.last_step)
         if self.last_step == self._config.run.steps:
-            keep = partial(keep_earlier_models, self.folder, list(self.checkpointer.policies), self.last_step)
-            fault = self.write(keep) or self.export(self.folder)
+            keep_earlier = partial(keep_earlier_models, self.folder, list(self.checkpointer.policies), self.last_step)
+            fault = self.write(keep_earlier) or self.export(self.folder)
             if fault:
                 self._raise_after_saving(fault)
         return self.last_step
@@ -71,7 +72,7 @@ class TrainingRun:
         return None
 
     def write(self, work: Callable[[], object]) -> Fault | None:
-        """Have rank 0 write something to the run's folder."""
+        """Run the write `work` on rank 0. If it fails or stalls, return the fault on every rank."""
         return write_on_first_rank(self._world, work, self._config.run.timeout)
 
     def stop_if(self, fault: Fault | None) -> None:
