@@ -57,8 +57,8 @@ class Node:
 
     def environment(self, **more):
         inherited = {name: value for name, value in os.environ.items() if name not in _FOR_LOOPBACK}
-        own = {"OMP_NUM_THREADS": "1", "VLLM_NO_USAGE_STATS": "1"}
-        return inherited | own | {name: str(value) for name, value in more.items()}
+        fixed = {"OMP_NUM_THREADS": "1", "VLLM_NO_USAGE_STATS": "1"}
+        return inherited | fixed | {name: str(value) for name, value in more.items()}
 
     def start(self, *words, setup="true", cwd=None, **env):
         with self.log.open("a") as log:
@@ -72,11 +72,11 @@ class Node:
         return [line for line in self.output().splitlines() if line.startswith("error: ")]
 
     def processes(self):
-        found = []
+        processes = []
         for pid in ip("netns", "pids", self.namespace).split():
             with suppress(psutil.NoSuchProcess):
-                found.append(psutil.Process(int(pid)))
-        return found
+                processes.append(psutil.Process(int(pid)))
+        return processes
 
     def rank(self):
         """Return the process of this node's first rank. Its watchdog is a fork, and so has the same command."""
@@ -85,8 +85,8 @@ class Node:
             with suppress(psutil.Error):
                 if "RANK" in process.environ() and "tango_fast" in process.cmdline():
                     ranks.append(process)
-        own = [process for process in ranks if process.parent() not in ranks]
-        return min(own, key=lambda process: process.environ()["RANK"])
+        parents = [process for process in ranks if process.parent() not in ranks]
+        return min(parents, key=lambda process: process.environ()["RANK"])
 
     def engine(self):
         return next(child for child in self.rank().children() if "-engine-" in os.readlink(f"/proc/{child.pid}/fd/2"))
@@ -102,6 +102,7 @@ class Node:
 
 @contextmanager
 def nodes_in(folder, count):
+    """Yield `count` nodes that keep their files in `folder`, and afterwards end their processes and remove them."""
     if os.geteuid() != 0:
         pytest.skip("making network namespaces needs root")
     if not shutil.which("ip"):
@@ -136,10 +137,10 @@ def nodes_in(folder, count):
 
 def torchrun(node, count, *arguments, ranks=1, options=(), **keywords):
     """Start the command that docs/cluster.md gives, on one node."""
-    own = [f"--nnodes={count}", f"--nproc-per-node={ranks}", *options]
+    flags = [f"--nnodes={count}", f"--nproc-per-node={ranks}", *options]
     if not any(option.startswith("--rdzv") for option in options):
-        own += [f"--node-rank={node.number}", "--master-addr=node0", "--master-port=29400"]
-    return node.start(sys.executable, "-m", "torch.distributed.run", *own, *arguments, **keywords)
+        flags += [f"--node-rank={node.number}", "--master-addr=node0", "--master-port=29400"]
+    return node.start(sys.executable, "-m", "torch.distributed.run", *flags, *arguments, **keywords)
 
 
 def steps_logged(run):

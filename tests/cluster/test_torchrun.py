@@ -25,7 +25,7 @@ def outputs(nodes):
     return "\n".join(f"--- {node.name}\n{node.output()}" for node in nodes)
 
 
-def after_step(nodes, run, step):
+def wait_for_step(nodes, run, step):
     wait_until(lambda: steps_logged(run) >= step, explain=lambda: outputs(nodes))
 
 
@@ -75,8 +75,9 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_with_default_settings_the_host_is_named_within_a_minute(two_nodes, settings, tmp_path, fault, victim):
     agents = start(two_nodes, settings)
-    after_step(two_nodes, tmp_path / "run", 2)
-    culprit, witness = two_nodes[victim], two_nodes[1 - victim]
+    wait_for_step(two_nodes, tmp_path / "run", 2)
+    culprit = two_nodes[victim]
+    witness = two_nodes[1 - victim]
     began = time.monotonic()
     FAULTS[fault](culprit)
     assert statuses(two_nodes, [agents[1 - victim]], 60) == [1]
@@ -94,8 +95,8 @@ def test_of_three_nodes_with_two_ranks_each_only_the_guilty_one_is_named(setting
         wait_until(lambda: steps_logged(tmp_path / "run"), 400, lambda: outputs(nodes))
         nodes[2].rank().kill()
         assert statuses(nodes, agents, 60) == [1, 1, 1]
-        said = [line for node in nodes for line in node.errors()]
-        assert len(said) == 5 and all("rank 4 on node2 died" in line for line in said), outputs(nodes)
+        errors = [line for node in nodes for line in node.errors()]
+        assert len(errors) == 5 and all("rank 4 on node2 died" in line for line in errors), outputs(nodes)
         assert_no_process_is_left(nodes)
 
 
@@ -113,18 +114,18 @@ def test_torchrun_restarts_after_other_failures_too(two_nodes, settings, tmp_pat
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_link_that_is_down_for_20_seconds_costs_nothing(two_nodes, settings, tmp_path, victim):
     agents = start(two_nodes, settings)
-    after_step(two_nodes, tmp_path / "run", 2)
+    wait_for_step(two_nodes, tmp_path / "run", 2)
     two_nodes[victim].set_link("down")
     time.sleep(20)
     two_nodes[victim].set_link("up")
     time.sleep(35)  # Any limit that the outage had started would have run out by now.
-    after_step(two_nodes, tmp_path / "run", steps_logged(tmp_path / "run") + 2)
+    wait_for_step(two_nodes, tmp_path / "run", steps_logged(tmp_path / "run") + 2)
     assert [agent.poll() for agent in agents] == [None, None] and "error" not in outputs(two_nodes)
 
 
 def test_a_rank_that_holds_the_gil_for_over_a_minute_is_left_alone(two_nodes, obedient, tmp_path):
     agents = start(two_nodes, [*obedient, "run.steps=30"])
-    after_step(two_nodes, tmp_path / "run", 2)
+    wait_for_step(two_nodes, tmp_path / "run", 2)
     (tmp_path / "node1.order").write_text("ctypes.PyDLL(None).sleep(70)")
     assert statuses(two_nodes, agents, 180) == [0, 0], outputs(two_nodes)
     slowest = max(read_jsonl(tmp_path / "run/metrics.jsonl"), key=lambda row: row["seconds"])
@@ -144,7 +145,7 @@ def test_an_engine_may_take_longer_to_start_than_a_rank_may_hang(two_nodes, sett
 @pytest.mark.parametrize("hang", ["time.sleep(1000)", "ctypes.PyDLL(None).sleep(1000)"])
 def test_a_hung_rank_is_named_after_twice_the_timeout(two_nodes, obedient, tmp_path, hang):
     agents = start(two_nodes, [*obedient, "run.timeout=10"])
-    after_step(two_nodes, tmp_path / "run", 2)
+    wait_for_step(two_nodes, tmp_path / "run", 2)
     (tmp_path / "node1.order").write_text(hang)
     assert statuses(two_nodes, agents, 50) == [1, 1]
     for text in (*(node.errors()[0] for node in two_nodes), (tmp_path / "run/last-fault.txt").read_text()):
@@ -171,7 +172,7 @@ def test_a_node_that_refuses_its_input_stops_the_other_for_good(two_nodes, setti
 
 def test_a_users_function_that_stops_the_run_is_not_tried_again(two_nodes, obedient, tmp_path):
     agents = start(two_nodes, obedient, options=[RESTARTS])
-    after_step(two_nodes, tmp_path / "run", 2)
+    wait_for_step(two_nodes, tmp_path / "run", 2)
     (tmp_path / "node1.order").write_text("1 / 0")
     assert statuses(two_nodes, agents, 120) == [1, 1]
     assert two_nodes[0].output().count("writing to") == 1 and "not starting again" in two_nodes[0].errors()[-1]
@@ -200,10 +201,10 @@ def test_a_checkpoint_that_one_node_cannot_read_is_left_as_it_is(two_nodes, sett
 def test_a_stalled_checkpoint_write_ends_the_run_and_names_its_host(two_nodes, settings, tmp_path):
     store = CheckpointStore(tmp_path / "run")
     agents = start(two_nodes, [*settings, "checkpoint.every=10", "run.timeout=10"])
-    after_step(two_nodes, tmp_path / "run", 1)
+    wait_for_step(two_nodes, tmp_path / "run", 1)
     store.path(20, ".partial").mkdir(parents=True)
     os.mkfifo(store.path(20, ".partial") / "__1_0.distcp")
-    after_step(two_nodes, tmp_path / "run", 20)
+    wait_for_step(two_nodes, tmp_path / "run", 20)
     assert statuses(two_nodes, agents, 40) == [1, 1]
     for text in (*(node.errors()[0] for node in two_nodes), (tmp_path / "run/last-fault.txt").read_text()):
         assert "the file system on node1 made no progress for 10 s" in text

@@ -1,4 +1,4 @@
-"""A resume compares, the user decides, and an accepted change is applied rightly."""
+"""A resume shows what has changed, refuses it until the user allows it, and then applies it correctly."""
 
 import json
 import shutil
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file, save_file
-from support import ROOT, distance, exits_with, prepared, read_jsonl
+from support import distance, exits_with, prepared, read_jsonl
 
 import tango_fast
 from tango_fast import InputError, load_config
@@ -15,8 +15,8 @@ from tango_fast.algorithm.schedule import batch_rows, lr_at, plan_step, position
 from tango_fast.checkpoint import tensors
 from tango_fast.checkpoint.store import CheckpointStore
 from tango_fast.cli import main
-from tango_fast.commands.startup.launch import prepare
 from tango_fast.commands.startup.trained import config_for
+from tango_fast.commands.train import prepare_training
 from tango_fast.config.schema import Config
 from tango_fast.records import START_POSITION
 
@@ -34,20 +34,19 @@ def train(settings):
 
 
 def changes(settings):
-    return [change.text for change in prepare(load_config("config.toml", settings), "train")[1].changes]
+    return [change.text for change in prepare_training(load_config("config.toml", settings))[1].changes]
 
 
-def recorded():
+def recorded_changes():
     return [(row["after_step"], row["change"]) for row in json.loads(Path("new/run.json").read_text())["changes"]]
 
 
 def checkpoint(step, role):
-    return tensors.load_whole(CheckpointStore(Path("new")).path(step), [role], 0, 1)
+    return tensors.load_unsharded(CheckpointStore(Path("new")).path(step), [role], 0, 1)
 
 
 @pytest.fixture(autouse=True)
-def copy(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests/run/format_1", tmp_path / "copy"))
+def sources_and_reward(format_1):
     write_rows("a.jsonl", range(8))
     write_rows("b.jsonl", range(8, 24))
     Path("parity.py").write_text("def of(text):\n    return len(text) % 2\n")
@@ -61,7 +60,7 @@ def mixed_run(tmp_path_factory):
 
 @pytest.fixture
 def stopped(mixed_run):
-    """A run of two weighted sources that was to take 4 steps, and has its checkpoint of step 2."""
+    """Put a 4-step run on two weighted sources in `new`, as if it had stopped after its checkpoint of step 2."""
     if not mixed_run.exists():
         shutil.copytree(train(MIXED), mixed_run, ignore=shutil.ignore_patterns("step-000004"))
         shutil.rmtree("new")
@@ -107,16 +106,15 @@ def test_what_does_not_affect_training_is_no_difference():
     edit("parity.py", "    return", "    # by length\n\n    return")
     Path("moved").mkdir()
     moved = {"data.train": [shutil.move(name, "moved") for name in ("a.jsonl", "b.jsonl")]}
-    assert (
-        changes(MIXED | moved | {"run.steps": 9, "generator.micro_batch_tokens": 64, "schedule.mode": "overlap"}) == []
-    )
+    harmless = {"run.steps": 9, "generator.micro_batch_tokens": 64, "schedule.mode": "overlap"}
+    assert changes(MIXED | moved | harmless) == []
 
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("stopped")
 def test_what_cannot_work_is_always_refused(models):
     for settings in ({"generator.lora_rank": 4}, {"verifier.kind": "orm"}, {"verifier.model": str(models["qwen2"])}):
-        with pytest.raises(InputError, match="it cannot go on like that"):
+        with pytest.raises(InputError, match="cannot be resumed with such a change"):
             changes(MIXED | settings | ALLOWED)
 
 
@@ -136,7 +134,7 @@ def test_an_accepted_change_is_recorded_once_and_then_needs_no_flag(monkeypatch)
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
     train(settings | ALLOWED)
     train(settings)
-    ((step, text),) = recorded()
+    ((step, text),) = recorded_changes()
     assert step == 2 and text.startswith("algorithm.alpha was") and text in Path("new/warnings.jsonl").read_text()
     assert 0 < max(row["alpha"] for row in read_jsonl("new/metrics.jsonl")[2:]) <= 0.05
 
@@ -144,16 +142,17 @@ def test_an_accepted_change_is_recorded_once_and_then_needs_no_flag(monkeypatch)
 @pytest.mark.parametrize("weights", [(), (1.0, 2.0), (0.3, 0.45, 0.25)])
 def test_no_change_of_the_batch_size_or_the_weights_skips_or_repeats_a_row(weights):
     sizes = [40, 50, 30][: len(weights) or 1]
-    position, drawn = START_POSITION, []
+    position = START_POSITION
+    drawn = []
     for step, batch in enumerate([3, 3, 7, 2, 2, 11, 5], 1):
         weights = weights[::-1] if step == 5 else weights
         drawn += batch_rows(0, step, batch, sum(sizes), list(zip(sizes, weights, strict=False)), position)
         position = position_after(Config().with_overrides({"data.weights": weights}), batch, step, position)
     assert len(set(drawn)) == len(drawn) == 33
     for source, size in enumerate(sizes):
-        own = {row for row in drawn if 0 <= row - sum(sizes[:source]) < size}
+        from_source = {row for row in drawn if 0 <= row - sum(sizes[:source]) < size}
         only = [(rows, float(n == source) or 1e-9) for n, rows in enumerate(sizes)] if weights else []
-        assert own == set(batch_rows(0, 1, len(own), sum(sizes), only))
+        assert from_source == set(batch_rows(0, 1, len(from_source), sum(sizes), only))
 
 
 @pytest.mark.slow
@@ -189,7 +188,8 @@ def test_alpha_and_the_warm_up_begin_at_their_start_when_a_warmed_up_verifier_is
 def test_a_trained_role_stays_in_the_checkpoints_when_it_no_longer_trains(start, change):
     settings = NEW | start | {"schedule.verifier_warmup": 2, "run.steps": 2, "checkpoint.keep": 1}
     train(settings)
-    learned, exported = checkpoint(2, "verifier"), load_file("new/verifier/model.safetensors")
+    learned = checkpoint(2, "verifier")
+    exported = load_file("new/verifier/model.safetensors")
     train(settings | change | ALLOWED | {"run.steps": 3})
     train(settings | change | {"run.steps": 4})
     assert CheckpointStore(Path("new")).steps() == [4] and distance(checkpoint(4, "verifier"), learned) == 0
@@ -265,9 +265,8 @@ def test_the_best_is_chosen_anew_under_another_reward():
     train(settings | {"run.steps": 1})
     Path("reward.py").write_text("def score(response):\n    return 0\n")
     train(settings | ALLOWED | {"run.steps": 2})
-    assert [
-        json.loads(Path("new", name, "best.json").read_text())["value"] for name in ("best", "best-superseded")
-    ] == [0, 1]
+    values = [json.loads(Path("new", name, "best.json").read_text())["value"] for name in ("best", "best-superseded")]
+    assert values == [0, 1]
 
 
 @pytest.mark.slow

@@ -1,37 +1,33 @@
-"""Checkpoints never set the pace, and their writes may be slow but may not stall. On the small released run."""
+"""Checkpoints never hold training up, and their writes may be slow but may not stall."""
 
+import itertools
 import os
-import shutil
 import socket
 import threading
 import time
-from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from safetensors.torch import load_file
-from support import ROOT, distance, read_jsonl
+from support import distance, read_jsonl
 
 import tango_fast
 from tango_fast import InputError, RunError, load_config
-from tango_fast.checkpoint import saver
+from tango_fast.checkpoint import checkpointer, saver
 from tango_fast.checkpoint.store import CheckpointStore
-from tango_fast.commands.startup import launch as start
-from tango_fast.commands.startup import writer
-from tango_fast.commands.train import take_rl_steps
+from tango_fast.commands.startup.launch import open_run
+from tango_fast.commands.train import prepare_training, take_rl_steps
 from tango_fast.errors import TransientError
 from tango_fast.model.find import find_model_info
 from tango_fast.planning.choose import make_plan
 from tango_fast.planning.hardware import GIB, Hardware
 from tango_fast.runtime.distributed import launch
 
+pytestmark = pytest.mark.usefixtures("format_1")
+
 NEW = {"run.dir": "new", "run.steps": 12, "checkpoint.every": "auto", "checkpoint.keep": 99, "verifier.enabled": False}
 STORE = CheckpointStore(Path("new"))
-
-
-@pytest.fixture(autouse=True)
-def copy(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests/run/format_1", tmp_path / "copy"))
 
 
 def train(settings, **more):
@@ -48,7 +44,7 @@ def held_commit(monkeypatch):
         assert release.wait(60), "a step has waited for the write"
         commit(*arguments)
 
-    monkeypatch.setattr(writer, "AUTO_CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(checkpointer, "AUTO_CHECKPOINT_SECONDS", 0)
     monkeypatch.setattr(CheckpointStore, "commit", held)
     return release
 
@@ -56,7 +52,7 @@ def held_commit(monkeypatch):
 def test_the_default_saves_every_15_minutes(monkeypatch):
     assert load_config("paper").checkpoint.every == load_config("sft").checkpoint.every == "auto"
     minutes = [0]
-    monkeypatch.setattr(writer, "time", type("Clock", (), {"monotonic": lambda: 60 * minutes[0]}))
+    monkeypatch.setattr(checkpointer, "time", SimpleNamespace(monotonic=lambda: 60 * minutes[0]))
 
     def four_minutes_pass(row):
         minutes[0] += 4
@@ -93,9 +89,12 @@ def test_half_updated_weights_are_not_saved_when_a_loss_fails_during_a_write(hel
     assert distance(*(load_file(run / "generator/model.safetensors") for run in runs)) == 0
 
 
-def with_only_one_clock_due(world, due_rank, job, opening):
-    writer.RunWriter._since_save = lambda self: 10**7 if world.rank == due_rank else -1
-    return start._on_each_rank(world, take_rl_steps, job, opening)
+def train_with_one_fast_clock(world, due_rank, job, start):
+    """Train on a rank whose clock stands still, unless it is `due_rank`, whose clock jumps months at every reading."""
+    clock = itertools.count(0, 10**7 if world.rank == due_rank else 0)
+    checkpointer.time = SimpleNamespace(monotonic=lambda: next(clock))
+    with open_run(world, job, start, paths="") as run:
+        return take_rl_steps(world, job, run)
 
 
 @pytest.mark.slow
@@ -103,7 +102,7 @@ def with_only_one_clock_due(world, due_rank, job, opening):
 def test_only_the_first_ranks_clock_counts(due_rank):
     config = load_config("config.toml", NEW | {"run.processes": 2, "run.steps": 3})
     Path("new").mkdir()
-    launch(config.run, with_only_one_clock_due, due_rank, *start.prepare(config, "train"))
+    launch(config.run, train_with_one_fast_clock, due_rank, *prepare_training(config))
     assert (1 in STORE.steps()) == (due_rank == 0)
 
 
@@ -112,7 +111,7 @@ def test_a_slow_write_that_is_progressing_is_left_alone(monkeypatch):
     monkeypatch.setattr(saver, "_SYNC_BYTES", 2**11)
     monkeypatch.setattr(os, "fdatasync", lambda descriptor: len(pauses) < 12 and pauses.append(time.sleep(0.5)))
     train({"run.steps": 1, "run.timeout": 3})
-    assert len(pauses) == 12 and STORE.newest_whole().step == 1
+    assert len(pauses) == 12 and STORE.read_newest_intact().step == 1
 
 
 @pytest.mark.parametrize("path", ["checkpoints/step-000002.partial/__0_0.distcp", "samples.jsonl"])
@@ -138,12 +137,8 @@ def test_another_value_is_refused_with_both_forms(value):
 def test_on_a_slow_disk_the_planner_charges_only_a_number_of_steps_for_waiting(monkeypatch):
     monkeypatch.setattr("tango_fast.planning.timing._DISK_BANDWIDTH", 0.5e9)
     config = load_config("paper_fast", ["generator.model=Qwen/Qwen2.5-Math-7B"])
-    shapes = {role: find_model_info(settings.model) for role, settings in config.roles.items()}
+    infos = {role: find_model_info(settings.model) for role, settings in config.roles.items()}
     hardware = Hardware(8, 8, 80 * GIB, 1024 * GIB)
-    auto, every_10 = (
-        make_plan(
-            replace(config, checkpoint=replace(config.checkpoint, every=every)), shapes, hardware
-        ).checkpoint_seconds
-        for every in ("auto", 10)
-    )
+    configs = (config.with_overrides({"checkpoint.every": every}) for every in ("auto", 10))
+    auto, every_10 = (make_plan(variant, infos, hardware).checkpoint_seconds for variant in configs)
     assert auto < 600 and every_10 > 7200

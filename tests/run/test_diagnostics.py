@@ -2,17 +2,18 @@
 
 import gzip
 import json
-import shutil
 import socket
 import time
 from pathlib import Path
 
 import pytest
-from support import ROOT, read_jsonl
+from support import read_jsonl
 
 from tango_fast import InputError, load_config
 from tango_fast.cli import main
 from tango_fast.reporting.trackers import tracking
+
+pytestmark = pytest.mark.usefixtures("format_1")
 
 NEW = ["config.toml", "run.dir=new", "run.steps=3", "verifier.enabled=false"]
 SLOW_LOSS = """
@@ -23,11 +24,6 @@ def loss(logprobs, advantages):
     time.sleep(1 if distributed.is_initialized() and distributed.get_rank() == 1 else 0)
     return -advantages * logprobs
 """
-
-
-@pytest.fixture(autouse=True)
-def copy(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests/run/format_1", tmp_path / "copy"))
 
 
 @pytest.mark.slow
@@ -65,5 +61,5 @@ def test_wandb_is_given_a_limit_for_its_last_upload(monkeypatch):
 
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    with tracking(load_config("config.toml", ["log.wandb=test"]), done=0, rank=0):
+    with tracking(load_config("config.toml", ["log.wandb=test"]), 0, rank=0):
         assert wandb.run.settings.finish_timeout == 60

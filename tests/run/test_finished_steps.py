@@ -1,4 +1,4 @@
-"""No finished step is lost to a user's error, and nothing stale stays after a resume. On the small released run."""
+"""No finished step is lost to an error in a user's function, and a resume leaves no stale results."""
 
 import json
 import shutil
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file
-from support import ROOT, distance, exits_with, prepared, read_jsonl
+from support import distance, exits_with, prepared, read_jsonl
 
 import tango_fast
 from tango_fast import InputError, RunError, load_config
@@ -15,8 +15,10 @@ from tango_fast.checkpoint.store import CheckpointStore
 from tango_fast.cli import main
 from tango_fast.trainer.policy import Policy
 
+pytestmark = pytest.mark.usefixtures("format_1")
+
 NEW = {"run.dir": "new", "run.steps": 4, "checkpoint.every": 0, "verifier.enabled": False}
-OWN = """
+FAILING_FUNCTIONS = """
 import os
 from torch.distributed import get_rank
 calls = 0
@@ -35,11 +37,6 @@ def advantage(rewards):
     fail()
     return [reward - sum(rewards) / len(rewards) for reward in rewards]
 """
-
-
-@pytest.fixture(autouse=True)
-def copy(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests/run/format_1", tmp_path / "copy"))
 
 
 def train(settings, **more):
@@ -67,20 +64,20 @@ def test_an_error_in_on_step_is_raised_after_the_steps_are_saved(ranks):
 @pytest.mark.parametrize(
     ("key", "calls", "more"),
     [
-        ("advantage", 7, {}),  # one for each of a step's 3 groups
-        ("loss", 2, {"run.processes": 2}),  # on one rank only
-        ("loss", 5, {"algorithm.epochs": 2}),  # when the step's first epoch has changed the weights
+        ("advantage", 7, {}),  # It is called once for each of a step's 3 groups.
+        ("loss", 2, {"run.processes": 2}),  # It fails on one rank only.
+        ("loss", 5, {"algorithm.epochs": 2}),  # It fails after the step's first epoch has changed the weights.
     ],
     ids=str,
 )
-def test_an_error_in_a_users_function_keeps_the_finished_steps_and_it_may_be_mended(monkeypatch, key, calls, more):
+def test_an_error_in_a_users_function_keeps_the_finished_steps_and_it_may_be_fixed(monkeypatch, key, calls, more):
     settings = NEW | more | {f"algorithm.{key}": f"own.py:{key}"}
     if "run.processes" in more:
         monkeypatch.setenv("RANK_THAT_FAILS", "1")
-    Path("own.py").write_text(OWN.replace("FAILS_AFTER", str(calls)))
+    Path("own.py").write_text(FAILING_FUNCTIONS.replace("FAILS_AFTER", str(calls)))
     with pytest.raises(RunError, match=rf"saved after step 2, and stopped: your {key} failed \(ValueError: boom\)"):
         train(settings)
-    Path("own.py").write_text(OWN.replace("    fail()\n", ""))
+    Path("own.py").write_text(FAILING_FUNCTIONS.replace("    fail()\n", ""))
     train(settings)
     assert not Path("new/last-fault.txt").exists()
     assert same_weights("new", train(settings | {"run.dir": "unbroken"}))
@@ -109,7 +106,8 @@ def test_the_best_and_the_snapshots_follow_a_rewind_and_a_new_limit():
     settings = NEW | {"eval.benchmarks": "problems.jsonl", "eval.every": 1, "checkpoint.best": "problems/pass@1"}
     settings |= {"checkpoint.every": 2, "checkpoint.snapshots": 1}
     train(settings)
-    Path("new/best/best.json").write_text(json.dumps(best() | {"step": 4, "value": 2.0}))  # as if the last had won
+    # Pretend that the last step had the best score.
+    Path("new/best/best.json").write_text(json.dumps(best() | {"step": 4, "value": 2.0}))
     shutil.rmtree("new/checkpoints/step-000004")
     train(settings | {"run.steps": 3})
     kept = [path.name.removeprefix("step-00000") for path in sorted(Path("new/snapshots").iterdir())]
@@ -159,17 +157,9 @@ def test_sft_gives_up_its_step_when_it_is_told_to_stop(monkeypatch):
 
     monkeypatch.setattr(Policy, "backward", signalled)
     Path("lessons.jsonl").write_text("".join(f'{{"question": "q{n}", "response": "a{n}"}}\n' for n in range(4)))
+    settings = "run.dir=new", "data.train=lessons.jsonl", "sft.batch=4", "generator.micro_batch_tokens=1"
     with exits_with(128 + signal.SIGTERM):
-        main(
-            [
-                "sft",
-                "config.toml",
-                "run.dir=new",
-                "data.train=lessons.jsonl",
-                "sft.batch=4",
-                "generator.micro_batch_tokens=1",
-            ]
-        )
+        main(["sft", "config.toml", *settings])
     assert passes == [0, 0, 0, 0, 1]
     assert CheckpointStore(Path("new")).steps() == [1]
 

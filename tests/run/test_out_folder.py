@@ -1,17 +1,17 @@
-"""What `export`, `eval` and `audit` write to `--out`."""
+"""`export` and `eval` fill their `--out` folder in place, and leave it empty when they fail."""
 
 import json
 import os
-import shutil
 from pathlib import Path
 
 import pytest
-from support import ROOT
 
 from tango_fast.checkpoint.export import export
 from tango_fast.cli import main
 from tango_fast.errors import InputError
 from tango_fast.runtime.files import atomic_folder
+
+pytestmark = pytest.mark.usefixtures("format_1")
 
 TOKENIZER_CODE = """
 from pathlib import Path
@@ -24,11 +24,6 @@ class Own(PreTrainedTokenizerFast):
 """
 
 
-@pytest.fixture(autouse=True)
-def copy(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests/run/format_1", tmp_path / "copy"))
-
-
 @pytest.mark.parametrize(
     ("command", "written"),
     [
@@ -39,7 +34,8 @@ def copy(tmp_path, monkeypatch):
 @pytest.mark.parametrize("named", ["by its path", "by a link", "as the working directory"])
 def test_an_empty_folder_is_filled_in_place(tmp_path, monkeypatch, command, written, named):
     """A mount point cannot be renamed, and its parent is on another file system, so neither may be touched."""
-    here, out = Path.cwd(), tmp_path / "mnt/out"
+    here = Path.cwd()
+    out = tmp_path / "mnt/out"
     out.mkdir(parents=True)
     Path("link").symlink_to(out)
     before = out.stat().st_ino, out.parent.stat().st_mtime_ns

@@ -1,13 +1,13 @@
-"""Run folders that released versions wrote, each from its config.toml, with the later checkpoints removed.
+"""Run folders that released versions wrote, entry from its config.toml, with the later checkpoints removed.
 
     format_1/             577b20b
     step_rewards_of_0_2/  a784854. Its steps are rewarded, and its checkpoint has class averages and samples made ahead
-    misread_by_0_2/       a784854, which took places from 1 for places from 0: `train`, `sft` and `distill`
+    misread_by_0_2/       a784854, which read choices numbered from 1 as if from 0: `train`, `sft` and `distill`
     adapter_of_0_2/       a784854, which merged an adapter into both ends of a tied model, and missed its end of turn
     lora_of_0_3/          3c8eef6, with adapters, a loss of its own and evaluations
     defaults_of_0_4/      3ca5f8f, with format 2 of run.json and a checkpoint every 10 steps
 
-Those with no model, reward or problems of their own had format_1's.
+A run with no model, reward or problems of its own used those of format_1.
 """
 
 import json
@@ -20,12 +20,14 @@ import torch
 from support import plain_model, prepared, read_jsonl
 
 from tango_fast.cli import main
-from tango_fast.commands.startup.launch import prepare
+from tango_fast.commands.sft import prepare_sft
+from tango_fast.commands.train import prepare_training
 from tango_fast.config.load import load_config
 from tango_fast.errors import InputError
 
 HERE = Path(__file__).parent
-NOT_LEARNED = ("seconds", "tokens_per_second", "share_of_ceiling", "verifier_passes")  # 0.2 sampled some twice
+# These metrics say nothing of learning. The passes differ because version 0.2 sampled some verifications twice.
+NOT_LEARNED = ("seconds", "tokens_per_second", "share_of_ceiling", "verifier_passes")
 
 
 @pytest.fixture
@@ -42,19 +44,16 @@ def released(tmp_path, monkeypatch):
 
 
 def resumed_metrics(name):
-    """Each step's figures from today's code, and those that the released version had."""
+    """Resume the run, and yield entry step's metrics together with those that the released version logged."""
     main(["train", "config.toml"])
-    for found, before in zip(
-        read_jsonl("run/metrics.jsonl"), read_jsonl(HERE / name / "run/metrics.jsonl"), strict=True
-    ):
-        learned = {
-            key: v for key, v in before.items() if isinstance(v, int | float) and not key.startswith(NOT_LEARNED)
-        }
-        yield {key: found[key] for key in learned}, learned
+    released_rows = read_jsonl(HERE / name / "run/metrics.jsonl")
+    for row, before in zip(read_jsonl("run/metrics.jsonl"), released_rows, strict=True):
+        keys = [key for key in before if isinstance(before[key], int | float) and not key.startswith(NOT_LEARNED)]
+        yield {key: row[key] for key in keys}, {key: before[key] for key in keys}
 
 
 def changes(folder="run"):
-    return [each["change"] for each in json.loads(Path(folder, "run.json").read_text())["changes"]]
+    return [entry["change"] for entry in json.loads(Path(folder, "run.json").read_text())["changes"]]
 
 
 @pytest.mark.parametrize(
@@ -71,37 +70,37 @@ def test_a_released_run_opens_and_resumes_to_the_metrics_that_it_had(released, c
     main(["report", "run"])
     main(["export", "run", "--out", "exported"])
     results = {path: path.read_bytes() for path in Path("run/eval").glob("step-00000[02]/*")}
-    for found, before in resumed_metrics(name):
-        assert found == pytest.approx(before, rel=1e-4, abs=1e-5)
+    for now, before in resumed_metrics(name):
+        assert now == pytest.approx(before, rel=1e-4, abs=1e-5)
     assert f"resuming after step {resumes}" in caplog.text and plain_model("exported").config.num_hidden_layers
     assert all(path.read_bytes() == content for path, content in results.items())
     (change,) = changes()
     assert "takes over from 0." in change
-    assert not prepare(load_config("config.toml"), "train")[1].changes  # it is said once
+    assert not prepare_training(load_config("config.toml"))[1].changes  # The upgrade is reported only once.
 
 
 @pytest.mark.slow
 def test_losing_the_step_rewards_would_show(released, monkeypatch):
     released("step_rewards_of_0_2")
     monkeypatch.setattr("tango_fast.algorithm.advantages._step_rewards", lambda response: np.zeros((0, 1)))
-    found, before = list(resumed_metrics("step_rewards_of_0_2"))[4]
+    now, before = list(resumed_metrics("step_rewards_of_0_2"))[4]
     assert before["verification_usable"] > 0.5
-    assert found["advantage_abs"] != pytest.approx(before["advantage_abs"], rel=0.01)
+    assert now["advantage_abs"] != pytest.approx(before["advantage_abs"], rel=0.01)
 
 
 @pytest.mark.parametrize(("command", "folder"), [("train", "run"), ("sft", "sft")])
 def test_a_run_whose_data_were_misread_goes_on_with_them_corrected_once_that_is_allowed(released, command, folder):
     released("misread_by_0_2")
+    prepare = prepare_training if command == "train" else prepare_sft
     with pytest.raises(InputError, match=r"data\.train was '4 problems.*--allow-changes"):
-        prepared(load_config("config.toml", {"run.dir": folder}), command)
+        prepare(load_config("config.toml", {"run.dir": folder}))
     main([command, "config.toml", f"run.dir={folder}", "--allow-changes"])
     rows = read_jsonl(f"{folder}/metrics.jsonl")
     assert len(rows) == 4 and rows[:2] == read_jsonl(HERE / "misread_by_0_2" / folder / "metrics.jsonl")[:2]
     assert len(changes(folder)) == 2 and "data.train was" in changes(folder)[1]
-    job, opening = prepare(load_config("config.toml", {"run.dir": folder}), command)
-    assert not opening.changes and job.problems[3].answer == (
-        "C" if command == "train" else "3"
-    )  # the third place, from 1
+    job, start = prepare(load_config("config.toml", {"run.dir": folder}))
+    assert not start.changes
+    assert job.problems[3].answer == ("C" if command == "train" else "3")  # This is the third choice, counting from 1.
 
 
 def test_distilling_keeps_its_answers_and_those_that_an_endpoint_was_paid_for(released):
@@ -126,7 +125,7 @@ def test_a_checkpoint_of_a_tied_model_opens_where_its_adapter_now_unties_it(rele
     main(["sft", "config.toml", "--allow-changes"])
     assert len(read_jsonl("run/metrics.jsonl")) == 2 and "generator.model was" in changes()[-1]
     moved = plain_model("run/generator").lm_head.weight - exported.lm_head.weight
-    assert 0 < moved.abs().max() < 0.02  # one step from the checkpoint, at a rate of at most 0.01
+    assert 0 < moved.abs().max() < 0.02  # It took one step from the checkpoint, at a rate of at most 0.01.
 
 
 @pytest.mark.parametrize("name", ["format_1", "lora_of_0_3", "defaults_of_0_4"])

@@ -1,4 +1,4 @@
-"""Checkpoints, with real processes that are stopped, killed and started again."""
+"""Saving and resuming, with real processes that are stopped, killed and started again."""
 
 import json
 import os
@@ -37,18 +37,15 @@ LEARNING = ("step", "role", "alpha", "loss", "grad_norm", "accuracy", "tokens")
 
 
 def arguments(folder, *overrides):
-    """Ten problems in batches of 5, so every second step ends an epoch."""
+    """Return the command line of a run on ten problems in batches of 5, so that every second step ends an epoch."""
     data = folder.parent / "problems.jsonl"
     if not data.exists():
-        data.write_text(
-            "".join(
-                json.dumps({"question": problem.question, "answer": problem.answer}) + "\n"
-                for problem in TASKS[NAME].problems("train", 10)
-            )
-        )
+        problems = TASKS[NAME].problems("train", 10)
+        rows = ({"question": problem.question, "answer": problem.answer} for problem in problems)
+        data.write_text("".join(json.dumps(row) + "\n" for row in rows))
     fixed = ["run.device=cpu", "engine.kind=torch", "schedule.mode=serial", "algorithm.problems=5", "grading.workers=1"]
-    own = [f"run.dir={folder}", f"data.train={data}", f"run.steps={STEPS}", "checkpoint.every=1"]
-    return ["train", str(ROOT / "configs/tiny.toml"), *fixed, *own, *overrides]
+    run = [f"run.dir={folder}", f"data.train={data}", f"run.steps={STEPS}", "checkpoint.every=1"]
+    return ["train", str(ROOT / "configs/tiny.toml"), *fixed, *run, *overrides]
 
 
 def start(folder, *overrides, **options):
@@ -56,12 +53,12 @@ def start(folder, *overrides, **options):
     return subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True, **options)
 
 
-def until(condition, process):
+def wait_until(condition, process):
     while process.poll() is None and not condition():
         time.sleep(0.002)
 
 
-def logged(folder):
+def last_logged(folder):
     return (folder / "metrics.jsonl").read_text().count("\n") if (folder / "metrics.jsonl").exists() else 0
 
 
@@ -90,9 +87,9 @@ def unbroken(tmp_path_factory):
 
 
 @pytest.fixture
-def copy(unbroken, tmp_path):
+def run_killed_after(unbroken, tmp_path):
     def at(step):
-        """As if it had been killed just before it committed the next checkpoint."""
+        """Return a copy of the unbroken run, as if it had been killed just before it committed the next checkpoint."""
         folder = shutil.copytree(unbroken, tmp_path / "run", ignore=shutil.ignore_patterns(*ROLES))
         for later in range(step + 1, STEPS + 1):
             shutil.rmtree(CheckpointStore(folder).path(later))
@@ -102,70 +99,71 @@ def copy(unbroken, tmp_path):
 
 
 def test_killed_at_random_moments_it_ends_as_the_unbroken_run(unbroken, tmp_path):
-    """Unlike that run it is also evaluated as it goes, which must change no training sample."""
-    folder, rng, in_saves = tmp_path / "run", random.Random(0), 0
+    """Unlike the unbroken run, this one is also evaluated as it goes, which must change no training sample."""
+    folder = tmp_path / "run"
+    store = CheckpointStore(folder)
+    rng = random.Random(0)
+    in_saves = 0
     settings = "checkpoint.keep=1", f"eval.benchmarks={NAME}", "eval.every=3", "eval.limit=6"
     for kill in range(KILLS):
-        began = max([0, *CheckpointStore(folder).steps()])
+        began = max([0, *store.steps()])
         with start(folder, *settings) as process:
-            if kill % 2:  # in a save
-                until(lambda began=began: CheckpointStore(folder).path(began + 2, ".partial").exists(), process)
+            if kill % 2:  # Kill it during a save.
+                wait_until(lambda began=began: store.path(began + 2, ".partial").exists(), process)
                 time.sleep(rng.uniform(0, 0.02))
-            else:  # anywhere in a step or two, or while it starts
-                until(
-                    lambda began=began: CheckpointStore(folder).path(began + 1).exists() or rng.random() < 5e-5, process
-                )
+            else:  # Kill it anywhere in the next step or two, or while it starts.
+                wait_until(lambda began=began: store.path(began + 1).exists() or rng.random() < 5e-5, process)
                 time.sleep(rng.uniform(0, 0.3))
             process.kill()
         assert process.returncode == -signal.SIGKILL
-        in_saves += any(CheckpointStore(folder).folder.glob("*.partial"))
+        in_saves += any(store.folder.glob("*.partial"))
     main(arguments(folder, *settings))
     assert list(run_folder.by_step(folder / "eval")) == [*range(0, STEPS, 3), STEPS]
     assert read_jsonl(folder / "samples.jsonl") == read_jsonl(unbroken / "samples.jsonl")
     assert in_saves and distance(weights(folder), weights(unbroken)) == 0
     assert history(folder) == history(unbroken)
-    assert [path.name for path in CheckpointStore(folder).folder.iterdir()] == [f"step-{STEPS:06d}"]
+    assert [path.name for path in store.folder.iterdir()] == [f"step-{STEPS:06d}"]
 
 
 def test_signals_save_and_it_resumes_on_any_number_of_ranks(unbroken, tmp_path, capfd):
-    folder, rarely = tmp_path / "run", "checkpoint.every=1000"
+    folder = tmp_path / "run"
+    rarely = "checkpoint.every=1000"
     for ranks, number in ((2, signal.SIGTERM), (1, signal.SIGINT), (1, signal.SIGHUP)):
-        began = logged(folder)
+        began = last_logged(folder)
         with start(folder, rarely, f"run.processes={ranks}") as process:
-            until(lambda began=began: logged(folder) >= began + 2, process)
+            wait_until(lambda began=began: last_logged(folder) >= began + 2, process)
             family = descendants(process.pid)
-            os.killpg(process.pid, number)  # as Slurm and a terminal do
-            said = process.communicate()[1]
-        assert process.returncode == 128 + number and "Traceback" not in said and not any(map(alive, family))
-        assert f"stopped and saved after step {logged(folder)}" in said and CheckpointStore(folder).steps()[
-            0
-        ] == logged(folder)
+            os.killpg(process.pid, number)  # Slurm and a terminal also signal every process.
+            stderr = process.communicate()[1]
+        assert process.returncode == 128 + number and "Traceback" not in stderr and not any(map(alive, family))
+        assert f"stopped and saved after step {last_logged(folder)}" in stderr
+        assert CheckpointStore(folder).steps()[0] == last_logged(folder)
     main(arguments(folder, rarely, "run.processes=3", "memory.offload=idle_role"))
     assert [row[:3] for row in history(folder)] == [row[:3] for row in history(unbroken)]
     assert distance(weights(folder), weights(unbroken)) < 1e-4
 
 
-def test_several_steps_a_wake_resume_exactly_between_the_updates_of_one_wake(tmp_path):
+def test_a_run_resumes_exactly_between_the_steps_of_one_rollout_phase(tmp_path):
     settings = "schedule.steps_per_wake=4", "run.steps=7", "checkpoint.keep=7"
-    main(arguments(whole := tmp_path / "whole", *settings))
-    rows = read_jsonl(whole / "metrics.jsonl")
-    assert [row["staleness"] for row in rows] == [0, 1, 1, 2, 0, 1, 1] and "4 steps a wake" in (
-        whole / "run.json"
-    ).read_text()
+    source = tmp_path / "complete"
+    main(arguments(source, *settings))
+    rows = read_jsonl(source / "metrics.jsonl")
+    assert [row["staleness"] for row in rows] == [0, 1, 1, 2, 0, 1, 1]
+    assert "4 steps per rollout phase" in (source / "run.json").read_text()
     assert [bool(row["generator_passes"]) for row in rows] == [row["step"] in (1, 5) for row in rows]
     for ranks, limit in ((1, 0), (2, 1e-4)):
-        folder = shutil.copytree(whole, tmp_path / str(ranks), ignore=shutil.ignore_patterns("step-00000[4-7]", *ROLES))
-        main(
-            arguments(
-                folder, *settings, f"run.processes={ranks}", f"eval.benchmarks={NAME}", "eval.every=2", "eval.limit=4"
-            )
+        folder = shutil.copytree(
+            source, tmp_path / str(ranks), ignore=shutil.ignore_patterns("step-00000[4-7]", *ROLES)
         )
-        assert distance(weights(folder), weights(whole)) <= limit
+        evaluation = f"eval.benchmarks={NAME}", "eval.every=2", "eval.limit=4"
+        main(arguments(folder, *settings, f"run.processes={ranks}", *evaluation))
+        assert distance(weights(folder), weights(source)) <= limit
         assert [row["staleness"] for row in read_jsonl(folder / "metrics.jsonl")] == [row["staleness"] for row in rows]
 
 
-def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(unbroken, copy, caplog):
-    store = CheckpointStore(folder := copy(STEPS))
+def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(unbroken, run_killed_after, caplog):
+    folder = run_killed_after(STEPS)
+    store = CheckpointStore(folder)
     shard = store.path(STEPS) / "__0_0.distcp"
     flipped = bytearray(shard.read_bytes())
     flipped[len(flipped) // 2] ^= 1
@@ -182,36 +180,43 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(unbroken, copy
 
 @pytest.mark.parametrize("name", ["__0_0.distcp", "manifest.json"])
 @pytest.mark.parametrize("stand_in", [lambda path: None, Path.mkdir, os.mkfifo], ids=["missing", "error", "stalled"])
-def test_a_checkpoint_that_cannot_be_read_is_not_called_damaged(copy, capfd, name, stand_in):
-    store = CheckpointStore(folder := copy(2))
+def test_a_checkpoint_that_cannot_be_read_is_not_called_damaged(run_killed_after, capfd, name, stand_in):
+    folder = run_killed_after(2)
+    store = CheckpointStore(folder)
     (store.path(2) / name).unlink()
     stand_in(store.path(2) / name)
     with exits_with(1):
         main(arguments(folder, "run.timeout=1"))
-    said = capfd.readouterr().err
-    assert f"cannot read checkpoint {store.path(2)} ({name}" in said and "is damaged" not in said
-    assert sorted(store.folder.iterdir()) == [store.path(1), store.path(2)] and logged(folder) == STEPS
+    stderr = capfd.readouterr().err
+    assert f"cannot read checkpoint {store.path(2)} ({name}" in stderr and "is damaged" not in stderr
+    assert sorted(store.folder.iterdir()) == [store.path(1), store.path(2)] and last_logged(folder) == STEPS
 
 
-def test_with_no_whole_checkpoint_it_does_not_silently_start_again(copy, capfd):
-    store = CheckpointStore(folder := copy(1))
+def test_with_no_intact_checkpoint_it_does_not_silently_start_again(run_killed_after, capfd):
+    folder = run_killed_after(1)
+    store = CheckpointStore(folder)
     (store.path(1) / "state.json").write_text("{}")
-    assert "None is whole" in refused(capfd, arguments(folder)) and logged(folder) == STEPS
+    assert "No checkpoint is intact" in refused(capfd, arguments(folder)) and last_logged(folder) == STEPS
 
 
-def test_when_a_save_finds_no_room_the_old_checkpoint_stays(copy):
-    def cramp():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, 2**20))  # the weights' bucket fits; a checkpoint does not
+def test_when_a_save_finds_no_room_the_old_checkpoint_stays(run_killed_after):
+    def limit_file_size():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, 2**20))  # The weights fit, but a checkpoint does not.
 
-    store = CheckpointStore(folder := copy(3))
-    with start(folder, "checkpoint.keep=1", preexec_fn=cramp) as process:
-        said = process.communicate()[1]
-    assert process.returncode == 1 and "error: the checkpoint of step 4 was not saved" in said and "disk full" in said
-    assert store.newest_whole().step == 3 and not any(store.folder.glob("*.partial"))
+    folder = run_killed_after(3)
+    store = CheckpointStore(folder)
+    with start(folder, "checkpoint.keep=1", preexec_fn=limit_file_size) as process:
+        stderr = process.communicate()[1]
+    assert (
+        process.returncode == 1 and "error: the checkpoint of step 4 was not saved" in stderr and "disk full" in stderr
+    )
+    assert store.read_newest_intact().step == 3 and not any(store.folder.glob("*.partial"))
 
 
-def test_a_changed_run_is_refused_with_the_difference_and_a_longer_one_is_not(copy, models, tmp_path, capfd):
-    folder = copy(STEPS)
+def test_a_changed_run_is_refused_with_the_difference_and_a_longer_one_is_not(
+    run_killed_after, models, tmp_path, capfd
+):
+    folder = run_killed_after(STEPS)
     arguments(folder)
     (tmp_path / "other.jsonl").write_text("".join(reversed((tmp_path / "problems.jsonl").read_text().splitlines(True))))
     changes = {
@@ -233,7 +238,8 @@ def test_a_changed_run_is_refused_with_the_difference_and_a_longer_one_is_not(co
 
 
 def on_own_disk(world, root):
-    (folder := root / str(world.rank)).mkdir()
+    folder = root / str(world.rank)
+    folder.mkdir()
     run_folder._VISIBLE_SECONDS = 0.2
     run_folder.check_shared(folder, world)
 
@@ -243,12 +249,13 @@ def test_a_folder_that_a_rank_cannot_see_is_refused(tmp_path):
         launch(RunConfig(device="cpu", processes=2), on_own_disk, tmp_path)
 
 
-def test_loading_never_runs_code_from_a_checkpoint(copy, tmp_path, capfd):
+def test_loading_never_runs_code_from_a_checkpoint(run_killed_after, tmp_path, capfd):
     class Touch:
         def __reduce__(self):
             return Path.touch, (tmp_path / "ran",)
 
-    step = CheckpointStore(folder := copy(1)).path(1)
+    folder = run_killed_after(1)
+    step = CheckpointStore(folder).path(1)
     (step / ".metadata").write_bytes(pickle.dumps(Touch()))
     manifest = json.loads((step / "manifest.json").read_text()) | {".metadata": checksum(step / ".metadata")}
     (step / "manifest.json").write_text(json.dumps(manifest))
@@ -271,7 +278,7 @@ def test_an_export_has_the_logits_and_the_stop_ids(unbroken, tmp_path, role, cap
 
 @pytest.fixture(scope="module")
 def exports(tmp_path_factory):
-    """Of a LoRA run that was resumed, and the same unbroken."""
+    """Return a folder with an unbroken LoRA run, and with merged and adapter exports of the same run resumed."""
     root = tmp_path_factory.mktemp("lora")
     settings = (
         "generator.lora_rank=4",
@@ -290,7 +297,8 @@ def exports(tmp_path_factory):
 
 
 def test_lora_resumes_and_exports_merged_or_for_peft(exports):
-    ids, base = torch.arange(30)[None], plain_model(cached_model("generator"))
+    ids = torch.arange(30)[None]
+    base = plain_model(cached_model("generator"))
     expected = plain_model(exports / "unbroken/generator")(ids).logits
     assert (base(ids).logits - expected).abs().max() > 0.1
     for model in (plain_model(exports / "merged"), PeftModel.from_pretrained(base, exports / "adapter")):

@@ -1,4 +1,4 @@
-"""eval.step_labels, the figures that tell of a gamed verifier, and `audit`."""
+"""Tests of `eval.step_labels`, of the metrics that reveal a gamed verifier, and of `audit`."""
 
 import json
 import re
@@ -21,6 +21,7 @@ from tango_fast.records import (
     Attempt,
     Episode,
     Grade,
+    ParsedSolution,
     Problem,
     Solution,
     StepPlan,
@@ -31,6 +32,7 @@ from tango_fast.records import (
 )
 from tango_fast.reporting.health import GamingWatch
 from tango_fast.reporting.metrics import learning_metrics
+from tango_fast.text.parsing import parse_solution
 
 LETTERS = f"eval.step_labels={ROOT}/examples/step_labels.py:labels"
 
@@ -41,18 +43,15 @@ def own_folder(tmp_path, monkeypatch):
 
 
 def test_the_scores_of_steps():
-    tallies = [
+    confusions = [
         StepConfusion.of((True, False, None, False), (True, False, False, True)),
         StepConfusion.of((True, True, True), (False, True, True)),
-        StepConfusion.of((False, True), None),  # unreadable
+        StepConfusion.of((False, True), None),  # The verification was unreadable.
     ]
-    assert step_scores(tallies) == pytest.approx({"step_f1": 2 / 5, "step_balanced_accuracy": (4 / 5 + 1 / 3) / 2})
-    assert (
-        step_scores([StepConfusion(right_passed=3)])
-        == step_scores([])
-        == {"step_f1": None, "step_balanced_accuracy": None}
-    )
-    few, many = (step_estimates(tallies * count)["step_f1"] for count in (10, 1000))
+    assert step_scores(confusions) == pytest.approx({"step_f1": 2 / 5, "step_balanced_accuracy": (4 / 5 + 1 / 3) / 2})
+    undefined = {"step_f1": None, "step_balanced_accuracy": None}
+    assert step_scores([StepConfusion(right_passed=3)]) == step_scores([]) == undefined
+    few, many = (step_estimates(confusions * count)["step_f1"] for count in (10, 1000))
     assert few[1] < many[1] < 2 / 5 < many[2] < few[2]
 
 
@@ -67,7 +66,8 @@ def test_a_function_that_fails_hangs_or_dies_costs_only_its_own_labels():
     config = Config().with_overrides({"eval.step_labels": "own.py:labels", "grading.timeout": 1.0})
     questions = ["sound", "hangs", "dies", "raises", "short", "words", "nothing", "array", "sound"]
     row = json.dumps({"row": {"good": "a"}})
-    solutions = [(Problem(question, "", row), "<step> a </step><step>b</step>") for question in questions]
+    solution = parse_solution("<step> a </step><step>b</step>", "tags")
+    solutions = [(Problem(question, "", row), solution) for question in questions]
     with closing(StepLabellers(config)) as labellers:
         assert labellers.label(solutions) == [(True, None), *[None] * 6, (True, False), (True, None)]
 
@@ -98,11 +98,11 @@ def test_a_file_of_solutions_may_label_every_step():
             load_cases(config, RequiredColumns())
 
 
-def test_the_figures_that_tell_of_gaming():
+def test_the_metrics_that_reveal_gaming():
     def attempt(correct, steps, judgements, final):
         sample = completion([1] * 4)
         verifications = (Verification(sample, "", Verdict(judgements, final, 1.0)),) if steps else ()
-        solution = Solution(sample, "", tuple(range(steps)), 1.0)
+        solution = Solution(sample, ParsedSolution(""), tuple(range(steps)), 1.0)
         return Attempt(solution, Grade(float(correct)), sample.tokens if steps else None, verifications)
 
     attempts = (
@@ -118,7 +118,7 @@ def test_the_figures_that_tell_of_gaming():
 
 
 @pytest.mark.parametrize(
-    ("end", "said"),
+    ("end", "expected"),
     [
         ({"solution_steps": 3}, "steps where they had"),
         ({"unverifiable": 0.8}, "cannot be verified"),
@@ -127,10 +127,10 @@ def test_the_figures_that_tell_of_gaming():
         ({"solution_steps": 3, "step_reward": -0.4}, None),
         ({"unverifiable": 0.8, "step_reward": -0.4}, "cannot be verified"),
         ({"unverifiable": 0.3, "step_reward": -0.4}, None),
-        ({}, None),  # more steps come right, but no whole solution yet
+        ({}, None),  # More steps are right, but no complete solution is yet.
     ],
 )
-def test_the_warning_of_gaming_also_across_a_resume(end, said):
+def test_the_warning_of_gaming_also_across_a_resume(end, expected):
     start = {"step_reward": -0.4, "accuracy": 0.02, "solution_steps": 8, "unverifiable": 0.05, "wrong_pass_rate": 0.1}
     end = start | {"step_reward": 0.1} | end
     rows = [
@@ -138,12 +138,12 @@ def test_the_warning_of_gaming_also_across_a_resume(end, said):
         for n in range(20)
     ]
     warnings = [message for _, message in GamingWatch(rows[:-1]).warnings(rows[-1])]
-    assert [said in message for message in warnings] == ([True] if said else [])
+    assert [expected in message for message in warnings] == ([True] if expected else [])
 
 
 @pytest.mark.parametrize(("run", "first_warned"), [("shrinks", 11), ("overflows", 25), ("learns", None)])
 def test_the_warning_of_gaming_on_recorded_runs(run, first_warned):
-    """The generator steps of the runs in docs/results.md, "A gamed verifier"."""
+    """The recordings are the generator steps of the runs in docs/results.md, "A gamed verifier"."""
     columns = json.loads(Path(__file__).with_name("gaming_runs.json").read_text())[run]
     rows = [dict(zip(columns, row, strict=True), role="generator") for row in zip(*columns.values(), strict=True)]
     watch = GamingWatch([])
@@ -156,7 +156,7 @@ def test_the_warning_of_gaming_on_recorded_runs(run, first_warned):
         ((0.2, 0.0, 0.0), True, (True, True)),
         ((0.3, 0.5, 0.0, 0.0), False, (True, False, None)),
         ((0.3, 0.0, 0.0), False, (False, None)),
-        ((0.0, 0.0, 0.5, 0.0), False, (True, True, False)),  # what a later step reached, an earlier one could have
+        ((0.0, 0.0, 0.5, 0.0), False, (True, True, False)),  # An earlier step could reach what a later one did.
         ((0.0, 0.0, 0.0), False, (None, None)),
         ((0.5, None, 0.0), False, (None, None)),
         ((0.5, 0.5, 0.5), False, (True, True)),
@@ -169,9 +169,8 @@ def test_labels_from_the_worth_of_steps(worth, correct, labels):
 @pytest.mark.slow
 def test_training_with_step_labels_and_its_audit(capfd):
     questions = ["frog fish crab", "zebra lamb cloud", "apple leaf taxi", "wolf moth duck", "pizza king bell"]
-    rows = [
-        {"question": each, "answer": (gold := "".join(w[-1] for w in each.split())), "gold": gold} for each in questions
-    ]
+    answers = {question: "".join(word[-1] for word in question.split()) for question in questions}
+    rows = [{"question": question, "answer": answer, "gold": answer} for question, answer in answers.items()]
     Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
     def by_row(row, steps):
@@ -185,36 +184,37 @@ def test_training_with_step_labels_and_its_audit(capfd):
         plain, labelled = (Path(run, role, "model.safetensors").read_bytes() for run in ("plain", "labelled"))
         assert plain == labelled
     identities = [json.loads(Path(run, "run.json").read_text())["identity"] for run in ("plain", "labelled")]
-    assert identities[0] == identities[1]  # so the function may be added on a resume
+    assert identities[0] == identities[1]  # The function may therefore be added on a resume.
     assert config_for("labelled").eval.step_labels == ""
 
     samples = read_jsonl("labelled/samples.jsonl")
     for row in read_jsonl("labelled/metrics.jsonl"):
-        own = [each for each in samples if each["step"] == row["step"] and each["step_labels"]]
-        expected = step_scores([StepConfusion.of(each["step_labels"], each["judgements"]) for each in own])
+        labelled = [sample for sample in samples if sample["step"] == row["step"] and sample["step_labels"]]
+        expected = step_scores([StepConfusion.of(sample["step_labels"], sample["judgements"]) for sample in labelled])
         assert expected.items() <= row.items() and row["step_label_errors"] >= 1
-    for each in (each for each in samples if each["step_labels"]):  # every rank's reach their own solutions
-        steps = re.findall("<step>(.*?)</step>", each["solution"])
-        assert each["step_labels"] == [step[-1] == gold for step, gold in zip(steps, each["answer"], strict=False)]
+    # The labels from every rank are matched with the right solutions.
+    for sample in (sample for sample in samples if sample["step_labels"]):
+        steps = re.findall("<step>(.*?)</step>", sample["solution"])
+        assert sample["step_labels"] == [step[-1] == char for step, char in zip(steps, sample["answer"], strict=False)]
     assert "eval.step_labels failed" in Path("labelled/warnings.jsonl").read_text()
 
     main(["report", "labelled"])
     page = Path("labelled/report.html").read_text()
     misjudged = sum(
         label != judged
-        for each in samples
-        for label, judged in zip(each["step_labels"] or [], each["judgements"] or [], strict=False)
+        for sample in samples
+        for label, judged in zip(sample["step_labels"] or [], sample["judgements"] or [], strict=False)
     )
     assert page.count('"tag misjudged"') == misjudged > 0 and "Step F1 on the training batch" in page
 
     capfd.readouterr()
     main(["audit", "labelled", "builtin:letters", LETTERS, "--problems", "80", "--out", "audit", "--json"])
-    figures = json.loads(capfd.readouterr().out)["figures"]
-    assert figures["estimate_against_labels"]["step_balanced_accuracy"][0] > 0.85
-    estimated, low, high = figures["verifier_against_estimate"]["step_balanced_accuracy"]
+    metrics = json.loads(capfd.readouterr().out)["figures"]
+    assert metrics["estimate_against_labels"]["step_balanced_accuracy"][0] > 0.85
+    estimated, low, high = metrics["verifier_against_estimate"]["step_balanced_accuracy"]
     assert 0.5 < low < estimated < high
-    # The interval leaves out the estimate's own errors, so it need not hold the true figure.
-    assert estimated == pytest.approx(figures["verifier_against_labels"]["step_balanced_accuracy"][0], abs=0.1)
-    assert all(len(each["worth"]) == len(each["step_labels"]) + 1 for each in read_jsonl("audit/solutions.jsonl"))
-    main(["audit", "labelled", "--problems", "3", "--continuations", "2"])  # on the run's own problems
+    # The interval leaves out the estimate's own errors, so it need not hold the true value.
+    assert estimated == pytest.approx(metrics["verifier_against_labels"]["step_balanced_accuracy"][0], abs=0.1)
+    assert all(len(row["worth"]) == len(row["step_labels"]) + 1 for row in read_jsonl("audit/solutions.jsonl"))
+    main(["audit", "labelled", "--problems", "3", "--continuations", "2"])  # This uses the run's own problems.
     assert capfd.readouterr().out.startswith("3 solutions")

@@ -20,17 +20,17 @@ from tango_fast.runtime.processes import Worker
 pytestmark = pytest.mark.slow
 
 
-def running(folder, *overrides):
+def start_run(folder, *overrides):
     settings = f"run.dir={folder}", "run.steps=1000", "run.device=cpu", "engine.kind=torch", "algorithm.problems=2"
     command = [sys.executable, "-m", "tango_fast", "train", ROOT / "configs/tiny.toml", *settings, *overrides]
-    with (folder / "said").open("w") as said:
-        return subprocess.Popen([*command, "grading.workers=1"], stderr=said)
+    with (folder / "stderr").open("w") as stderr:
+        return subprocess.Popen([*command, "grading.workers=1"], stderr=stderr)
 
 
-def after_step(folder, process, step):
+def wait_for_step(folder, process, step):
     path = folder / "metrics.jsonl"
     while not path.exists() or path.read_text().count("\n") < step:
-        assert process.poll() is None, (folder / "said").read_text()
+        assert process.poll() is None, (folder / "stderr").read_text()
         time.sleep(0.05)
 
 
@@ -56,16 +56,16 @@ def all_end(family):
     ],
 )
 def test_every_process_ends_with_the_cause(tmp_path, victim, number, ranks, cause):
-    with running(tmp_path, f"run.processes={ranks}", "verifier.enabled=false", "run.timeout=10") as process:
+    with start_run(tmp_path, f"run.processes={ranks}", "verifier.enabled=false", "run.timeout=10") as process:
         try:
-            after_step(tmp_path, process, 1)
+            wait_for_step(tmp_path, process, 1)
             family = descendants(process.pid)
             assert len(engines(process.pid)) == ranks
             os.kill({"launcher": process.pid, "engine": engines(process.pid)[0], "rank": family[0]}[victim], number)
             assert process.wait(60) == (-9 if victim == "launcher" else 1)
         finally:
             process.kill()
-    assert all_end(family) and cause in (tmp_path / "said").read_text()
+    assert all_end(family) and cause in (tmp_path / "stderr").read_text()
     if victim != "launcher":
         assert socket.gethostname() in (tmp_path / "last-fault.txt").read_text()
     if victim == "engine":
@@ -78,7 +78,8 @@ def start_a_stuck_worker(parent):
 
 def test_an_engines_own_workers_end_with_it():
     engine = Worker(start_a_stuck_worker, has_subprocesses=True)
-    assert alive(stuck := engine.connection.recv())
+    stuck = engine.connection.recv()
+    assert alive(stuck)
     engine.kill()
     assert all_end([stuck])
 
@@ -90,24 +91,24 @@ def resident_mib(pid):
 @pytest.mark.long
 def test_host_memory_is_flat_over_200_steps_and_a_grader_is_replaced(tmp_path):
     small = "algorithm.group_size=2", "generator.max_response_tokens=40", "verifier.max_response_tokens=4"
-    with running(tmp_path, *small, "grading.timeout=1", "run.trace=true") as process:
+    with start_run(tmp_path, *small, "grading.timeout=1", "run.trace=true") as process:
         try:
             for step, number in ((5, signal.SIGKILL), (15, signal.SIGSTOP)):
-                after_step(tmp_path, process, step)
+                wait_for_step(tmp_path, process, step)
                 (grader,) = set(descendants(process.pid)) - set(engines(process.pid))
                 os.kill(grader, number)
             held = []
             for step in (35, 235):
-                after_step(tmp_path, process, step)
+                wait_for_step(tmp_path, process, step)
                 held.append(sum(map(resident_mib, [process.pid, *descendants(process.pid)])))
         finally:
             process.kill()
-    assert held[1] - held[0] < 40  # a checkpoint's copy is 3 MiB, so leaking those would show
+    assert held[1] - held[0] < 40  # A checkpoint's copy takes 3 MiB, so a leak of those would show.
     assert sum(row["grader_timeouts"] for row in read_jsonl(tmp_path / "metrics.jsonl")[:200]) == 1
-    assert "of verifications are truncated: raise verifier.max_response_tokens" in (tmp_path / "said").read_text()
+    assert "of verifications are truncated: raise verifier.max_response_tokens" in (tmp_path / "stderr").read_text()
 
 
-SOUND = {
+HEALTHY = {
     "role": "generator", "staleness": 0, "logprob_gap": 0.02, "accuracy": 0.6, "verifier_says_correct": 0.7,
     "no_answer": 10, "too_long_to_verify": 0, "grader_timeouts": 1, "grader_errors": 0, "solution_truncated": 0.02,
     "verification_truncated": 0.01, "verification_usable": 0.9, "advantage_abs": 0.5,
@@ -133,25 +134,25 @@ SOUND = {
         ({"grader_timeouts": 128}, "10% of answers timed out"),
     ],
 )
-def test_a_fault_is_put_in_words_once(change, words):
+def test_each_problem_is_warned_of_once(change, words):
     health = Health(Config())
-    said = [
+    warnings = [
         text
         for step in range(1, 30)
-        for text in health.warnings(SOUND | {"step": step} | (change if step > 10 else {}))
+        for text in health.warnings(HEALTHY | {"step": step} | (change if step > 10 else {}))
     ]
-    assert [words in text for text in said] == ([True] if words else [])
+    assert [words in text for text in warnings] == ([True] if words else [])
 
 
 @pytest.mark.parametrize(("passed", "warns"), [(5, True), (2, False)])
-def test_a_verifier_that_stays_at_chance_is_told_of_across_a_resume(passed, warns):
+def test_a_verifier_that_stays_at_chance_is_warned_of_across_a_resume(passed, warns):
     counts = dict.fromkeys(CONFUSION, 0) | {
         "right_passed": 5,
         "right_failed": 5,
         "wrong_passed": passed,
         "wrong_failed": 5,
     }
-    *earlier, last = (SOUND | counts | {"step": step} for step in range(1, 41))
+    *earlier, last = (HEALTHY | counts | {"step": step} for step in range(1, 41))
     assert any("no better than chance" in text for text in Health(Config(), earlier).warnings(last)) == warns
     assert not any(Health(Config(), earlier[1:]).warnings(last))
 
@@ -166,5 +167,5 @@ def test_a_verifier_that_stays_at_chance_is_told_of_across_a_resume(passed, warn
 )
 def test_zero_advantages_are_given_their_true_cause(row, cause):
     health = Health(Config().with_overrides({"algorithm.mask_truncated": True}))
-    rows = (SOUND | row | {"step": step, "role": "generator", "advantage_abs": 0} for step in range(1, 9))
+    rows = (HEALTHY | row | {"step": step, "role": "generator", "advantage_abs": 0} for step in range(1, 9))
     assert [cause in text for row in rows for text in health.warnings(row) if "advantages" in text] == [True]

@@ -1,4 +1,4 @@
-"""Results are never lost or false, on a copy of the small released run."""
+"""A full disk, a failed write or a failing reward never loses a result, and never leaves a false one."""
 
 import errno
 import json
@@ -9,36 +9,34 @@ from pathlib import Path
 
 import pytest
 import torch.distributed.checkpoint as dcp
-from support import ROOT, exits_with, prepared, read_jsonl
+from support import exits_with, prepared, read_jsonl
 
 from tango_fast.checkpoint.folder import append_rows
 from tango_fast.checkpoint.record import read_record
 from tango_fast.checkpoint.resume import rewind
 from tango_fast.checkpoint.store import CheckpointStore, RunState, checksum
 from tango_fast.cli import main
-from tango_fast.commands.startup import writer as training
-from tango_fast.commands.startup.launch import prepare
+from tango_fast.commands.train import prepare_training
 from tango_fast.config.load import load_config
 from tango_fast.errors import InputError
+from tango_fast.reporting import run_log
 from tango_fast.reporting.trackers import tracking
 from tango_fast.runtime import signals
 from tango_fast.runtime.trace import append_events
 
+pytestmark = pytest.mark.usefixtures("format_1")
+
 TRAIN = ["train", "config.toml"]
 
 
-@pytest.fixture(autouse=True)
-def copy(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests/run/format_1", tmp_path / "copy"))
-
-
 def last_line(capfd, status, *words):
+    """Run a command that must exit with `status` and no traceback, and return its last line of stderr."""
     capfd.readouterr()
     with exits_with(status):
         main(list(words))
-    said = capfd.readouterr().err
-    assert "Traceback" not in said
-    return said.splitlines()[-1]
+    stderr = capfd.readouterr().err
+    assert "Traceback" not in stderr
+    return stderr.splitlines()[-1]
 
 
 def contents():
@@ -58,7 +56,7 @@ def test_a_checkpoint_must_fit_on_the_disk(capfd, monkeypatch):
 
 @pytest.mark.slow
 def test_a_reward_counts_by_its_code_and_may_move(capfd, monkeypatch):
-    monkeypatch.delattr(os, "memfd_create")  # as in conda-forge's Python
+    monkeypatch.delattr(os, "memfd_create")  # conda-forge's Python lacks this function.
     main(TRAIN)
     assert json.loads(Path("run/run.json").read_text())["version"] > "0.1"
     Path("reward.py").rename("moved.py")
@@ -72,12 +70,11 @@ def test_a_reward_counts_by_its_code_and_may_move(capfd, monkeypatch):
 @pytest.mark.slow
 def test_a_reward_that_keeps_failing_stops_the_run(capfd):
     Path("reward.py").write_text("def score(question, answer, response):\n    return 1 / ('<think>' in response)\n")
-    said = last_line(capfd, 1, *TRAIN)
-    assert (
-        "saved after step 2" in said and "'reward.py:score' failed or timed out on 9 of its 9 calls in step 3" in said
-    )
+    message = last_line(capfd, 1, *TRAIN)
+    assert "saved after step 2" in message
+    assert "'reward.py:score' failed or timed out on 9 of its 9 calls in step 3" in message
     Path("reward.py").write_text("def score(question, answer, response):\n    return 1\n")
-    (change,) = prepare(load_config("config.toml"), "train")[1].changes
+    (change,) = prepare_training(load_config("config.toml"))[1].changes
     assert change.key == "grading.reward"
     with pytest.raises(InputError, match=r"algorithm\.clip was"):  # The fault allows that one fix, and nothing else.
         prepared(load_config("config.toml", ["algorithm.clip=0.1"]))
@@ -95,7 +92,7 @@ def test_an_error_in_writing_a_log_costs_no_step_checkpoint_or_row(capfd, monkey
 
     command = [*TRAIN, "checkpoint.keep=50", "checkpoint.every=1"]
     with monkeypatch.context() as broken:
-        broken.setattr(training, "append_rows", failing)
+        broken.setattr(run_log, "append_rows", failing)
         assert f"saved after step 5, and stopped: [Errno {number}]" in last_line(capfd, 1, *command)
     assert CheckpointStore(Path("run")).steps() == [5, 4, 3, 2] and not list(Path("run").rglob("*.partial"))
     assert len(read_jsonl("run/metrics.jsonl")) == (5 if times == 1 else 4)
@@ -107,7 +104,7 @@ def test_an_error_in_writing_a_log_costs_no_step_checkpoint_or_row(capfd, monkey
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_snapshot_that_cannot_be_written_costs_no_step(capfd, ranks):
-    Path("run/snapshots").touch()  # where its folder would be
+    Path("run/snapshots").touch()  # This file is in the way of the folder.
     settings = "checkpoint.every=auto", "checkpoint.snapshots=4", f"run.processes={ranks}"
     assert "saved after step 4, and stopped" in last_line(capfd, 1, *TRAIN, *settings)
     assert CheckpointStore(Path("run")).steps() == [4, 2]
@@ -131,7 +128,7 @@ def test_a_write_that_runs_out_of_room_leaves_a_log_as_it_was(append, earlier):
     assert path.read_bytes() == before
 
 
-def test_a_timeline_that_a_kill_cut_short_is_mended_on_resuming():
+def test_a_timeline_that_a_kill_cut_short_is_repaired_on_resuming():
     path = Path("run/trace.json")
     append_events(path, [{"ts": 1}, {"ts": 2}, {"ts": 3}])
     path.write_bytes(path.read_bytes()[:-6])
@@ -153,7 +150,7 @@ def test_a_timeline_that_a_kill_cut_short_is_mended_on_resuming():
         (1, 2.5, [6, 4, 2]),  # The newest never goes early.
     ],
 )
-def test_only_a_checkpoint_that_the_save_would_retire_makes_room_for_it(monkeypatch, keep, lacking, left):
+def test_only_a_checkpoint_that_the_save_would_delete_makes_room_for_it(monkeypatch, keep, lacking, left):
     store = CheckpointStore(Path("run"))
     for step in (4, 6):
         shutil.copytree(store.path(2), store.path(step))
@@ -194,8 +191,8 @@ def test_export_refuses_what_the_run_does_not_hold(capfd, models, words, message
 
 
 def test_a_tracker_that_fails_does_not_end_the_run(caplog):
-    Path("run/tensorboard").touch()  # where its folder would be
-    with tracking(load_config("config.toml", ["log.tensorboard=true"]), done=0, rank=0) as track:
+    Path("run/tensorboard").touch()  # This file is in the way of the folder.
+    with tracking(load_config("config.toml", ["log.tensorboard=true"]), 0, rank=0) as track:
         track(1, {"loss": 0.5})
     assert "tensorboard failed" in caplog.text
 
@@ -206,17 +203,10 @@ def test_another_models_first_evaluation_does_not_stay(capfd, monkeypatch, model
         raise signals.Interrupted
 
     monkeypatch.setattr("tango_fast.rollout.step.Trainer.step", stopped)
+    settings = "run.dir=new", "verifier.enabled=false", "eval.benchmarks=problems.jsonl"
     texts = []
     for model in ("model", models["llama"]):
-        last_line(
-            capfd,
-            143,
-            *TRAIN,
-            "run.dir=new",
-            "verifier.enabled=false",
-            "eval.benchmarks=problems.jsonl",
-            f"generator.model={model}",
-        )
+        last_line(capfd, 143, *TRAIN, *settings, f"generator.model={model}")
         texts.append(Path("new/eval/step-000000/problems.jsonl").read_text())
     assert texts[0] != texts[1]
 
@@ -226,8 +216,8 @@ def test_a_lack_of_memory_is_not_blamed_on_the_checkpoint(capfd, monkeypatch):
         raise MemoryError
 
     monkeypatch.setattr(dcp, "load", starved)
-    said = last_line(capfd, 1, "export", "run", "--out", "out")
-    assert "(MemoryError)" in said and "keep it" in said and "remove" not in said
+    message = last_line(capfd, 1, "export", "run", "--out", "out")
+    assert "(MemoryError)" in message and "keep it" in message and "remove" not in message
 
 
 @pytest.mark.slow
@@ -239,6 +229,6 @@ def test_eval_grades_a_named_source_by_the_users_reward(capfd):
 
 def test_a_rank_that_dies_at_launch_is_an_error(capfd, monkeypatch):
     monkeypatch.setattr("sys.executable", "/bin/false")
-    Path("many.jsonl").write_text(Path("problems.jsonl").read_text() * 5000)  # more than a socket's buffer takes
-    said = last_line(capfd, 1, *TRAIN, "run.dir=new", "run.processes=2", "data.train=many.jsonl", "grading.reward=")
-    assert "exited with status 1" in said
+    Path("many.jsonl").write_text(Path("problems.jsonl").read_text() * 5000)  # This overflows a socket's buffer.
+    message = last_line(capfd, 1, *TRAIN, "run.dir=new", "run.processes=2", "data.train=many.jsonl", "grading.reward=")
+    assert "exited with status 1" in message
