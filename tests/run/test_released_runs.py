@@ -19,6 +19,7 @@ import pytest
 import torch
 from support import plain_model, prepared, read_jsonl
 
+from tango_fast.algorithm import advantages
 from tango_fast.cli import main
 from tango_fast.commands.sft import prepare_sft
 from tango_fast.commands.train import prepare_training
@@ -82,7 +83,9 @@ def test_a_released_run_opens_and_resumes_to_the_metrics_that_it_had(released, c
 @pytest.mark.slow
 def test_losing_the_step_rewards_would_show(released, monkeypatch):
     released("step_rewards_of_0_2")
-    monkeypatch.setattr("tango_fast.algorithm.advantages._step_rewards", lambda response: np.zeros((0, 1)))
+    step_rewards = advantages._step_rewards
+    # NaN marks the step rewards of a verification as unusable.
+    monkeypatch.setattr(advantages, "_step_rewards", lambda response: step_rewards(response) * np.nan)
     now, before = list(resumed_metrics("step_rewards_of_0_2"))[4]
     assert before["verification_usable"] > 0.5
     assert now["advantage_abs"] != pytest.approx(before["advantage_abs"], rel=0.01)

@@ -152,9 +152,8 @@ def test_a_run_resumes_exactly_between_the_steps_of_one_rollout_phase(tmp_path):
     assert "4 steps per rollout phase" in (source / "run.json").read_text()
     assert [bool(row["generator_passes"]) for row in rows] == [row["step"] in (1, 5) for row in rows]
     for ranks, limit in ((1, 0), (2, 1e-4)):
-        folder = shutil.copytree(
-            source, tmp_path / str(ranks), ignore=shutil.ignore_patterns("step-00000[4-7]", *ROLES)
-        )
+        later_files = shutil.ignore_patterns("step-00000[4-7]", *ROLES)
+        folder = shutil.copytree(source, tmp_path / str(ranks), ignore=later_files)
         evaluation = f"eval.benchmarks={NAME}", "eval.every=2", "eval.limit=4"
         main(arguments(folder, *settings, f"run.processes={ranks}", *evaluation))
         assert distance(weights(folder), weights(source)) <= limit
@@ -207,9 +206,8 @@ def test_when_a_save_finds_no_room_the_old_checkpoint_stays(run_killed_after):
     store = CheckpointStore(folder)
     with start(folder, "checkpoint.keep=1", preexec_fn=limit_file_size) as process:
         stderr = process.communicate()[1]
-    assert (
-        process.returncode == 1 and "error: the checkpoint of step 4 was not saved" in stderr and "disk full" in stderr
-    )
+    assert process.returncode == 1
+    assert "error: the checkpoint of step 4 was not saved" in stderr and "disk full" in stderr
     assert store.read_newest_intact().step == 3 and not any(store.folder.glob("*.partial"))
 
 
@@ -270,9 +268,8 @@ def test_an_export_has_the_logits_and_the_stop_ids(unbroken, tmp_path, role, cap
     main(["export", str(unbroken), "--role", role, "--out", str(tmp_path)])
     ids = AutoTokenizer.from_pretrained(tmp_path)("Last letters of: cat", return_tensors="pt").input_ids
     assert torch.equal(plain_model(tmp_path)(ids).logits, plain_model(unbroken / role)(ids).logits)
-    assert (
-        tuple(GenerationConfig.from_pretrained(tmp_path).eos_token_id) == find_model(str(cached_model(role))).stop_ids
-    )
+    stop_ids = tuple(GenerationConfig.from_pretrained(tmp_path).eos_token_id)
+    assert stop_ids == find_model(str(cached_model(role))).stop_ids
     assert "already holds" in refused(capfd, ["export", str(unbroken), "--out", str(tmp_path)])
 
 
