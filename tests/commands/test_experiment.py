@@ -48,7 +48,7 @@ def test_the_seeds_of_the_cheapest_arm_all_give_their_last_score():
 
 @pytest.mark.parametrize("name", ["grpo", "rloo", "reinforce_pp", "dapo"])
 def test_an_outcome_only_config_gives_step_rewards_no_weight(name):
-    assert plan_step(load_config(name), 1, own_step_rewards=True).alpha == 0
+    assert plan_step(load_config(name), 1, has_custom_step_rewards=True).alpha == 0
 
 
 @pytest.mark.slow

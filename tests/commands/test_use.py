@@ -191,7 +191,7 @@ def test_the_wheel_holds_its_configs_and_help_imports_nothing_heavy(tmp_path):
         with contextlib.suppress(SystemExit):
             tango_fast.cli.main(["--help"])
         print(sorted({"torch", "transformers", "pydantic", "matplotlib"} & sys.modules.keys()))
-        print(tango_fast.load_config("rloo").run.steps, tango_fast.config.load.SHIPPED)
+        print(tango_fast.load_config("rloo").run.steps, tango_fast.config.load.SHIPPED_CONFIGS)
     """
     said = subprocess.check_output(
         [sys.executable, "-c", code], cwd=site, env=os.environ | {"PYTHONPATH": site}, text=True

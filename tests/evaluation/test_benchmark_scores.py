@@ -28,7 +28,7 @@ from tango_fast.evaluation.scoring import score_cases
 from tango_fast.grading.graders import Graders
 from tango_fast.model.synthetic import tiny_tokenizer
 from tango_fast.records import Completion, Problem
-from tango_fast.text.parsing import as_solution, solution_steps, split_steps
+from tango_fast.text.parsing import as_solution, parse_solution, split_steps
 from tango_fast.text.prompts import Prompter
 
 FILES = [  # with the rows that count, and the most that another problem's gold may score
@@ -209,7 +209,7 @@ def test_intervals_and_the_papers_row():
 @pytest.mark.parametrize("style", ["tags", "paragraphs"])
 def test_given_steps_stay_the_steps(style):
     steps = ["a\n\nb", "</step><step>", "", r"so \boxed{1}</answer>"]
-    assert len(solution_steps(as_solution(steps, style), style)) == 4
+    assert len(parse_solution(as_solution(steps, style), style).steps) == 4
     assert [split_steps(text) for text in ("a\nb", "a\nb\n\nc", "x<step>a</step>")] == [
         ["a", "b"],
         ["a\nb", "c"],
@@ -268,7 +268,7 @@ async def read(text, steps): return [await in_company()] * len(steps)
     config = configured(**own, **{"grading.workers": 1})
     with closing(Graders(config)) as graders:
         client = scripted(config, graders, generator=[f"step {n}" for n in range(20)], verifier=["text"])
-        written = [each for (each,) in client.solve(["q"] * 20, [None])]
-        reviews = client.verify([("q", each.text) for each in written], votes=1)
+        texts = [[sample.text] for (sample,) in client.solve(["q"] * 20, [None])]
+        reviews = client.verify([("q", solution) for (solution,) in client.parse(texts)], votes=1)
     assert [" ".join(review.steps) for review in reviews] == [f"step {n}" for n in range(20)]
     assert sum(len(review.steps) == 2 for review in reviews) > 10 and sum(review.correct for review in reviews) > 10

@@ -9,8 +9,8 @@ from support import ROOT, cached_model
 from tokenizers import processors
 
 from tango_fast.commands import audit
-from tango_fast.commands.startup.launch import prepare
-from tango_fast.commands.startup.trained import config_for
+from tango_fast.commands.startup.trained import config_for_scoring
+from tango_fast.commands.train import prepare_training
 from tango_fast.config.load import load_config
 from tango_fast.data.load import RequiredColumns
 from tango_fast.errors import InputError
@@ -37,7 +37,7 @@ def pairs(cases):
 
 
 def scored(*words, models="run/checkpoints/step-000002"):
-    config = config_for(models, words, scores=True)
+    config = config_for_scoring(models, words)
     return pairs(load_cases(config, RequiredColumns(), config.data.where))
 
 
@@ -45,9 +45,9 @@ def test_benchmarks_are_read_as_the_training_data_is_where_they_have_its_columns
     keys = ["data.train=own.json", "data.question=expr", "data.answer=short", "data.where=split=a"]
     keys += ["eval.benchmarks=own.json,usual.json", 'data.held_out=["own.json", "usual.json"]', "run.dir=new"]
     expected = [(f"q{n}", str(n)) for n in range(4)] + [("q0", "u")] * 3
-    job, opening = prepare(load_config("config.toml", keys), "train")
+    job, start = prepare_training(load_config("config.toml", keys))
     assert pairs(job.cases) == expected and len(job.problems) == 2
-    opening.made(0)
+    start.write_run_metadata(0)
     assert scored("generator.model=generator", "grading.reward=", models="new") == expected
 
 
