@@ -1,6 +1,7 @@
-"""`tango-fast audit` judges a verifier without labels, by what the steps that it judged lead to.
+"""`tango-fast audit`: measures a verifier without step labels, by sampling continuations from the steps that it judged.
 
-A step's worth is the share of continuations from it that reach the right answer, as in Math-Shepherd.
+A step's worth is its Monte Carlo value, as in Math-Shepherd: the share of its continuations that reach the correct
+answer. Step labels are estimated from the worths, and the verifier's judgements are compared with those labels.
 """
 
 import json
@@ -30,7 +31,7 @@ from tango_fast.grading.graders import StepLabellers, inspect_grading_hooks
 from tango_fast.records import Completion, Solution, StepLabels, Tokens, mostly_failed
 from tango_fast.runtime.files import atomic_folder, json_lines, write_json, write_text
 
-_COMPARISONS = {
+_COMPARISON_TITLES = {
     "verifier_against_estimate": "The verifier, against the estimate",
     "estimate_against_labels": "The estimate, against eval.step_labels",
     "verifier_against_labels": "The verifier, against eval.step_labels",
@@ -38,37 +39,44 @@ _COMPARISONS = {
 
 
 @dataclass(frozen=True)
-class Audited:
+class AuditedSolution:
+    """The audit of one sampled solution. The field names are keys in solutions.jsonl."""
+
     question: str
     answer: str
     solution: str
     correct: bool
-    worth: tuple[float | None, ...]  # of the start, and of each step; None where no continuation could be graded
-    estimate: StepLabels
+    # This has the worth of the empty solution, and then that of each step. None means that no continuation was graded.
+    worth: tuple[float | None, ...]
+    estimate: StepLabels  # These labels are estimated from `worth`.
     judgements: tuple[bool, ...] | None
-    step_labels: StepLabels | None = None  # by eval.step_labels
+    step_labels: StepLabels | None = None  # These come from the user's `eval.step_labels` function.
 
 
 @dataclass(frozen=True)
 class AuditSummary:
+    """The contents of an audit's summary.json."""
+
     solutions: int
     correct: int
     unreadable: int
-    steps: Mapping[str, int]  # by the estimate
+    steps: Mapping[str, int]  # These count the steps by their estimated label.
     step_label_errors: int
-    figures: Mapping[str, Mapping[str, Estimate]]  # by comparison
+    figures: Mapping[str, Mapping[str, Estimate]]  # These are the metrics of each comparison in `_COMPARISON_TITLES`.
     continuations: int
 
 
 def estimated_labels(worth: Sequence[float | None], correct: bool) -> StepLabels:
-    """Steps are right as far as the right answer was still reached from them, and the next is the first wrong one.
+    """Estimate a label for each step of a solution, from the worth of its start and of each step.
 
-    Nothing is known of those after it, nor of any step where the answer was never reached at all.
+    Every step of a correct solution is right. In a wrong one, the steps are right up to the last from which the correct
+    answer was still reached, and the next is wrong. Later steps are unknown (None), as are all steps if the correct
+    answer was never reached.
     """
     steps = len(worth) - 1
     if correct:
         return (True,) * steps
-    reached = [place for place, share in enumerate(worth) if share]
+    reached = [index for index, share in enumerate(worth) if share]
     if not reached:
         return (None,) * steps
     right = reached[-1]
@@ -76,75 +84,78 @@ def estimated_labels(worth: Sequence[float | None], correct: bool) -> StepLabels
     return (*[True] * right, *wrong, *[None] * (steps - right - len(wrong)))
 
 
-def audit(
-    client: InferenceClient, labellers: StepLabellers, cases: Sequence[Case], continuations: int
-) -> list[Audited]:
-    """Of one sampled solution to each problem. One whose grade is unknown is left out."""
+def audit(client: InferenceClient, labellers: StepLabellers, cases: list[Case], draws: int) -> list[AuditedSolution]:
+    """Sample and verify one solution to each problem, and estimate its step labels from `draws` continuations a step.
+
+    A solution that could not be graded is left out.
+    """
     prompter = client.prompters["generator"]
-    nothing = np.empty(0, np.int32)
-    # A draw that no continuation has, or the start's first would be the solution itself.
-    sampled = _continued(client, [(case, nothing) for case in cases], [continuations])
-    solutions = [
-        prompter.read_solution(each, client.graders.parse(prompter.read(each)).result()) for (each,) in sampled
-    ]
-    grades = [_worth(client, case, row) for case, row in zip(cases, sampled, strict=True)]
+    # The solutions use a draw that no continuation uses. Otherwise a continuation from the start would repeat them.
+    sampled = _complete_prefixes(client, [(case, np.empty(0, np.int32)) for case in cases], [draws])
+    parsed = (client.graders.parse(prompter.read(completion)).result() for (completion,) in sampled)
+    solutions = [prompter.read_solution(row[0], steps) for row, steps in zip(sampled, parsed, strict=True)]
+    grades = [_share_correct(client, case, row) for case, row in zip(cases, sampled, strict=True)]
     pairs = list(zip(cases, solutions, strict=True))
     reviews = client.verify([(case.problem.question, solution.parsed) for case, solution in pairs], votes=1)
     failures = {Hooks.reward.key: grades.count(None), Hooks.verdict.key: sum(review.failed for review in reviews)}
     for key, failed in failures.items():
         if mostly_failed(failed, len(cases)):
             raise RunError(f"{key} failed or timed out on {failed} of {len(cases)} solutions: fix what the log shows")
-    starts = [(case, prefix) for case, solution in pairs for prefix in _prefixes(solution)]
-    continued = _continued(client, starts, range(continuations))
-    worths = (_worth(client, case, row) for (case, _), row in zip(starts, continued, strict=True))
+    prefixes = [(case, prefix) for case, solution in pairs for prefix in _step_prefixes(solution)]
+    continued = _complete_prefixes(client, prefixes, range(draws))
+    worths = (_share_correct(client, case, row) for (case, _), row in zip(prefixes, continued, strict=True))
 
     audited = []
     to_label = [(case.problem, solution.parsed) for case, solution in pairs]
     all_labels = labellers.label(to_label) if labellers.hook else [None] * len(pairs)
     for (case, solution), grade, review, labels in zip(pairs, grades, reviews, all_labels, strict=True):
-        worth = tuple(next(worths) for _ in _prefixes(solution))
+        worth = tuple(next(worths) for _ in _step_prefixes(solution))
         if grade is not None:
-            about = case.problem.question, case.problem.answer, solution.text, bool(grade)
-            audited.append(Audited(*about, worth, estimated_labels(worth, bool(grade)), review.judgements, labels))
+            texts = case.problem.question, case.problem.answer, solution.text
+            estimate = estimated_labels(worth, bool(grade))
+            audited.append(AuditedSolution(*texts, bool(grade), worth, estimate, review.judgements, labels))
     return audited
 
 
-def _prefixes(solution: Solution) -> list[Tokens]:
+def _step_prefixes(solution: Solution) -> list[Tokens]:
+    """Return the empty prefix, and then the solution's tokens up to the end of each step."""
     return [solution.completion.tokens[: end + 1] for end in (-1, *solution.step_ends)]
 
 
-def _continued(
-    client: InferenceClient, starts: Sequence[tuple[Case, Tokens]], draws: Sequence[int]
+def _complete_prefixes(
+    client: InferenceClient, prefixes: Sequence[tuple[Case, Tokens]], draws: Sequence[int]
 ) -> list[list[Completion]]:
-    """Whole solutions that begin with these tokens, within the usual length. Their log-probs are not kept."""
-    config = client.config
-    prompter = client.prompters["generator"]
+    """Sample a complete solution from each prefix for each draw, without keeping its log-probs.
+
+    The prefix counts towards `generator.max_response_tokens`. One that leaves no room is returned as it is.
+    """
     requests = {}
-    for n, (case, prefix) in enumerate(starts):
-        prompt = np.concatenate([prompter.build_solve_prompt(case.problem.question), prefix])
-        room = config.generator.max_response_tokens - len(prefix)
-        if room:
-            for draw in draws:
-                asked = sampling_request(config, "generator", prompt, draw)
-                if asked:
-                    requests[n, draw] = replace(asked, max_tokens=min(room, asked.max_tokens))
+    for index, (case, prefix) in enumerate(prefixes):
+        prompt = np.concatenate([client.prompters["generator"].build_solve_prompt(case.problem.question), prefix])
+        room = client.config.generator.max_response_tokens - len(prefix)
+        for draw in draws:
+            request = sampling_request(client.config, "generator", prompt, draw)
+            if request and room:
+                requests[index, draw] = replace(request, max_tokens=min(room, request.max_tokens))
     endings = dict(zip(requests, client.ask("generator", list(requests.values())), strict=True))
 
-    def whole(n: int, prefix: Tokens, draw: int) -> Completion:
-        tokens = np.concatenate([prefix, endings[n, draw].tokens]) if (n, draw) in endings else prefix
+    def join(index: int, prefix: Tokens, draw: int) -> Completion:
+        tokens = np.concatenate([prefix, endings[index, draw].tokens]) if (index, draw) in endings else prefix
         return Completion(tokens, np.empty(0, np.float32))
 
-    return [[whole(n, prefix, draw) for draw in draws] for n, (_, prefix) in enumerate(starts)]
+    return [[join(index, prefix, draw) for draw in draws] for index, (_, prefix) in enumerate(prefixes)]
 
 
-def _worth(client: InferenceClient, case: Case, solutions: Sequence[Completion]) -> float | None:
-    read = client.prompters["generator"].read
-    futures = [client.graders.grade(case.problem, read(each), case.check) for each in solutions]
-    known = [future.result().correct for future in futures if future.result().known]
-    return fmean(known) if known else None
+def _share_correct(client: InferenceClient, case: Case, solutions: Sequence[Completion]) -> float | None:
+    """Return the share of correct solutions among those that could be graded, or None if none could."""
+    texts = map(client.prompters["generator"].read, solutions)
+    futures = [client.graders.grade(case.problem, text, case.check) for text in texts]
+    outcomes = [future.result().correct for future in futures if future.result().known]
+    return fmean(outcomes) if outcomes else None
 
 
 def print_audit(config: Config, problems: int, continuations: int, out: Path | None, as_json: bool) -> None:
+    """Audit the verifier on this many problems, save the results in `out` or a new folder, and print their summary."""
     if min(problems, continuations) < 1:
         raise InputError(f"--problems {problems} and --continuations {continuations}: use 1 or more of each")
     if not config.scorer.judges_steps:
@@ -152,30 +163,31 @@ def print_audit(config: Config, problems: int, continuations: int, out: Path | N
     check_empty(out)
     hooks = inspect_grading_hooks(config)
     with closing(StepLabellers(config)) as labellers:
-        cases = _cases(config, problems, RequiredColumns.for_hooks(hooks.reward, labellers.hook))
+        cases = _select_cases(config, problems, RequiredColumns.for_hooks(hooks.reward, labellers.hook))
         labellers.try_hook(trial_solutions(config, (case.problem for case in cases)))
         with prepare_inference(config, ROLES, hooks).started() as (client, _):
             audited = audit(client, labellers, cases, continuations)
-    summary = _summary(audited, bool(config.eval.step_labels), continuations)
+    summary = _summarise(audited, bool(config.eval.step_labels), continuations)
     out = out or new_folder("audit")
     with atomic_folder(out.resolve(), replaces=False) as partial:
         write_text(partial / "solutions.jsonl", json_lines(map(asdict, audited)))
         write_json(partial / SUMMARY_FILE, asdict(summary))
-    print(json.dumps(asdict(summary)) if as_json else "\n".join(_lines(summary)))
-    log.info("every step's worth is in %s", out)
+    print(json.dumps(asdict(summary)) if as_json else "\n".join(_format_summary(summary)))
+    log.info("the results for every step are in %s", out)
 
 
-def _cases(config: Config, count: int, needs: RequiredColumns) -> list[Case]:
-    """Spread evenly over the benchmarks' problems, or else over the training problems."""
+def _select_cases(config: Config, count: int, needs: RequiredColumns) -> list[Case]:
+    """Return up to `count` problems, shared evenly among the benchmarks, or from `data.train` if they have none."""
     cases = load_cases(config.with_overrides({"eval.limit": 0}), needs, config.data.where)
     solvable = (case for case in cases if case.solution is None)
-    benchmarks = sorted((list(each) for _, each in groupby(solvable, lambda case: case.benchmark)), key=len)
-    held_out: list[Case] = []
-    for place, own in enumerate(benchmarks):  # what a small one cannot give goes to the larger
-        share = math.ceil((count - len(held_out)) / (len(benchmarks) - place))
-        held_out += [own[n] for n in spaced_indices(len(own), share)]
-    if held_out:
-        return held_out
+    # The smallest benchmark comes first, so that the larger ones can make up for the problems that it lacks.
+    benchmarks = sorted((list(group) for _, group in groupby(solvable, lambda case: case.benchmark)), key=len)
+    selected: list[Case] = []
+    for index, benchmark in enumerate(benchmarks):
+        share = math.ceil((count - len(selected)) / (len(benchmarks) - index))
+        selected += [benchmark[n] for n in spaced_indices(len(benchmark), share)]
+    if selected:
+        return selected
     if not config.data.train:
         raise InputError("audit has no problems: name a benchmark or a file of problems after the models")
     log.info("no benchmark is named, so the problems are from data.train")
@@ -183,36 +195,33 @@ def _cases(config: Config, count: int, needs: RequiredColumns) -> list[Case]:
     return [Case("train", n, problems[n]) for n in spaced_indices(len(problems), count)]
 
 
-def _summary(audited: Sequence[Audited], has_labels: bool, continuations: int) -> AuditSummary:
-    tallies = {"verifier_against_estimate": [StepConfusion.of(each.estimate, each.judgements) for each in audited]}
+def _summarise(rows: Sequence[AuditedSolution], has_labels: bool, continuations: int) -> AuditSummary:
+    """Compare the verifier with the estimated labels and, if `has_labels`, both of them with the user's labels."""
+    confusions = {"verifier_against_estimate": [StepConfusion.of(row.estimate, row.judgements) for row in rows]}
     if has_labels:
-        tallies["estimate_against_labels"] = [
-            StepConfusion.of(each.step_labels, each.estimate) for each in audited if each.step_labels
-        ]
-        tallies["verifier_against_labels"] = [
-            StepConfusion.of(each.step_labels, each.judgements) for each in audited if each.step_labels
-        ]
-    estimates = Counter(label for each in audited for label in each.estimate)
+        labelled = [(row.step_labels, row) for row in rows if row.step_labels]
+        confusions["estimate_against_labels"] = [StepConfusion.of(labels, row.estimate) for labels, row in labelled]
+        confusions["verifier_against_labels"] = [StepConfusion.of(labels, row.judgements) for labels, row in labelled]
+    counts = Counter(label for row in rows for label in row.estimate)
     return AuditSummary(
-        solutions=len(audited),
-        correct=sum(each.correct for each in audited),
-        unreadable=sum(each.judgements is None for each in audited),
-        steps={"right": estimates[True], "wrong": estimates[False], "unknown": estimates[None]},
-        step_label_errors=sum(has_labels and each.step_labels is None for each in audited),
-        figures={name: step_estimates(each) for name, each in tallies.items()},
+        solutions=len(rows),
+        correct=sum(row.correct for row in rows),
+        unreadable=sum(row.judgements is None for row in rows),
+        steps={"right": counts[True], "wrong": counts[False], "unknown": counts[None]},
+        step_label_errors=sum(has_labels and row.step_labels is None for row in rows),
+        figures={name: step_estimates(matrices) for name, matrices in confusions.items()},
         continuations=continuations,
     )
 
 
-def _lines(summary: AuditSummary) -> Iterator[str]:
+def _format_summary(summary: AuditSummary) -> Iterator[str]:
     unreadable = f"{summary.unreadable} have no readable judgements"
     yield f"{summary.solutions} solutions, of which {summary.correct} are right, and {unreadable}."
-    yield "By their continuations, {right} steps are right, {wrong} wrong and {unknown} unknown.".format_map(
-        summary.steps
-    )
+    step_counts = "{right} steps are right, {wrong} wrong and {unknown} unknown".format_map(summary.steps)
+    yield f"By their continuations, {step_counts}."
     if not summary.steps["wrong"]:
         yield "No step is known to be wrong: use problems that the generator solves only sometimes."
-    for name, figures in summary.figures.items():
-        yield f"\n{_COMPARISONS[name]}, with 95% intervals"
-        for kind, (value, low, high) in figures.items():
-            yield f"  {kind:24}{value:.2f}  ({low:.2f} to {high:.2f})"
+    for name, metrics in summary.figures.items():
+        yield f"\n{_COMPARISON_TITLES[name]}, with 95% intervals"
+        for metric, (value, low, high) in metrics.items():
+            yield f"  {metric:24}{value:.2f}  ({low:.2f} to {high:.2f})"

@@ -1,10 +1,10 @@
-"""`tango-fast demo`: a warm start and then Tango, on last-letter concatenation, from nothing, on a CPU."""
+"""`tango-fast demo`: trains two tiny models from random weights on a CPU, by SFT and then by Tango."""
 
 import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from tango_fast.checkpoint.folder import METRICS, RECORD, Row, check_folder, evaluation_folder, new_folder
+from tango_fast.checkpoint.folder import METRICS, RECORD, check_folder, evaluation_folder, new_folder
 from tango_fast.commands.startup.models import TINY_CONFIG, warm_start
 from tango_fast.commands.startup.preflight import warm_start_folders
 from tango_fast.commands.train import train
@@ -22,52 +22,50 @@ _SCORES = {
     "verifier_balanced_accuracy": "letters_steps/balanced_accuracy",
     "verifier_step_f1": "letters_steps/step_f1",
 }
-_FIXED = ("data.train", "verifier.enabled", "eval.benchmarks", "verifier.kind", "eval.samples", "eval.limit")
+_FIXED_KEYS = ("data.train", "verifier.enabled", "eval.benchmarks", "verifier.kind", "eval.samples", "eval.limit")
 
 
 def demo(out: Path | None, seed: int, overrides: Sequence[str]) -> None:
-    out = out or _folder(seed)
-    asked = parse_overrides(overrides)
-    own = {"run.dir": str(out), "run.seed": seed} | {
-        f"{r}.model": str(m) for r, m in warm_start_folders(out / "start").items()
-    }
-    fixed = asked.keys() & {*own, *_FIXED}
-    if fixed:
-        raise InputError(f"the demo sets {min(fixed)} itself: use --out and --seed, or `tango-fast train`")
-    config = load_config(SHIPPED_CONFIGS / "demo.toml", own | asked)
+    """Warm-start and train both models on the last-letter task, and print their scores and an example.
+
+    A demo that was stopped is resumed.
+    """
+    out = out or _choose_folder(seed)
+    user_settings = parse_overrides(overrides)
+    settings = {"run.dir": str(out), "run.seed": seed}
+    settings |= {f"{role}.model": str(folder) for role, folder in warm_start_folders(out / "start").items()}
+    refused = user_settings.keys() & {*settings, *_FIXED_KEYS}
+    if refused:
+        raise InputError(f"the demo sets {min(refused)} itself: use --out and --seed, or `tango-fast train`")
+    config = load_config(SHIPPED_CONFIGS / "demo.toml", settings | user_settings)
     config = config.with_overrides({"eval.greedy": True})
     check_folder(out, "--out", SUMMARY_FILE, *(() if (out / "start").exists() else (METRICS,)))
 
     if not (out / RECORD).exists():
         log.info("warm-starting two tiny models on a teacher with wrong habits; it takes about a minute")
-        warm_start(
-            TINY_CONFIG.with_overrides({"run.seed": seed, "data.train": f"{letters.NAME}_biased"}), out / "start"
-        )
+        sft_config = TINY_CONFIG.with_overrides({"run.seed": seed, "data.train": f"{letters.NAME}_biased"})
+        warm_start(sft_config, out / "start")
     train(config)
 
     scores = History.read(out).scores
-    last = evaluation_folder(out, config.run.steps)
     before = {name: scores[0][key] for name, key in _SCORES.items()}
     after = {name: scores[config.run.steps][key] for name, key in _SCORES.items()}
     write_json(out / SUMMARY_FILE, {"seed": seed, "before": before, "after": after})
-    solved = _rows(last / "letters.jsonl")
-    judged = _rows(last / "letters_steps.jsonl")
+    final = evaluation_folder(out, config.run.steps)
+    solved = list(map(json.loads, (final / "letters.jsonl").read_text().splitlines()))
+    judged = list(map(json.loads, (final / "letters_steps.jsonl").read_text().splitlines()))
     print(f"\n{len(solved):,} held-out problems".ljust(41) + "before   after")
     for name in _SCORES:
         print(f"{name.replace('_', ' '):40}{before[name]:6.2f}{after[name]:8.2f}")
-    n = next(n for n, row in enumerate(judged) if row["first_wrong_step"])
-    print(f"\nThe last letters of {solved[n]['question']} spell {solved[n]['answer']}.")
-    print(f"\nThe noisy teacher's solution:\n{judged[n]['solution']}")
-    print("\nThe trained verifier on it:", *judged[n]["review"]["verifications"], sep="\n")
-    print(f"\nThe trained generator's solution:\n{solved[n]['greedy']['text']}")
+    problem, flawed = next(pair for pair in zip(solved, judged, strict=True) if pair[1]["first_wrong_step"])
+    print(f"\nThe last letters of {problem['question']} spell {problem['answer']}.")
+    print(f"\nThe noisy teacher's solution:\n{flawed['solution']}")
+    print("\nThe trained verifier on it:", *flawed["review"]["verifications"], sep="\n")
+    print(f"\nThe trained generator's solution:\n{problem['greedy']['text']}")
     print(f"\nThe run is in {out}, and its report in {report([out], None)}")
 
 
-def _folder(seed: int) -> Path:
-    """That of a demo of this seed that was stopped, or a new one."""
-    begun = (path.parents[1] for path in sorted(Path("runs").glob(f"demo-*/start/random-{seed}-generator")))
-    return next((folder for folder in begun if not (folder / SUMMARY_FILE).exists()), None) or new_folder("demo")
-
-
-def _rows(path: Path) -> list[Row]:
-    return [json.loads(line) for line in path.read_text().splitlines()]
+def _choose_folder(seed: int) -> Path:
+    """Return the folder of an unfinished demo with this seed, or a new folder."""
+    started = (path.parents[1] for path in sorted(Path("runs").glob(f"demo-*/start/random-{seed}-generator")))
+    return next((folder for folder in started if not (folder / SUMMARY_FILE).exists()), None) or new_folder("demo")

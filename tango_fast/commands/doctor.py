@@ -1,4 +1,4 @@
-"""`tango-fast doctor`: does this machine compute what the references do?"""
+"""`tango-fast doctor`: checks this machine's kernels and inference engine against reference implementations."""
 
 import json
 from dataclasses import asdict
@@ -16,7 +16,7 @@ from tango_fast.errors import RunError
 from tango_fast.runtime.devices import describe_machine
 from tango_fast.runtime.distributed import single_process_world
 
-# Query heads and key heads, of a real model of each family.
+# These are the numbers of query heads and of key-value heads in a real model of each family.
 _HEADS = {
     "llama": (32, 8),
     "qwen2": (28, 4),
@@ -29,12 +29,11 @@ _HEADS = {
 
 
 def doctor(engine: EngineConfig, as_json: bool) -> None:
-    configs = [
-        AutoConfig.for_model(
-            kind, num_attention_heads=heads, num_key_value_heads=kv, hidden_size=128 * heads, head_dim=128
-        )
-        for kind, (heads, kv) in _HEADS.items()
-    ]
+    """Run every check and print its result, followed by JSON if `as_json`. Raise a `RunError` if any has failed."""
+    configs = []
+    for family, (heads, kv_heads) in _HEADS.items():
+        sizes = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "hidden_size": 128 * heads}
+        configs.append(AutoConfig.for_model(family, head_dim=128, **sizes))
     with single_process_world(RunConfig()) as world:
         kind = choose_engine(engine, world.compute)
         require_compiler(world.compute, kind)

@@ -1,4 +1,4 @@
-"""`tango-fast eval`: scores trained models on benchmarks, beside the paper's figures."""
+"""`tango-fast eval`: scores trained models on benchmarks, and prints the results beside the paper's."""
 
 import json
 from collections.abc import Iterator
@@ -18,31 +18,32 @@ from tango_fast.evaluation.figures import Summary, build_summary, save_evaluatio
 from tango_fast.evaluation.scoring import score_cases
 from tango_fast.grading.graders import Graders
 
-_PUBLISHED = ("pass@1", "f1")  # the kinds of figure that the paper gives
+_PUBLISHED_METRICS = ("pass@1", "f1")  # The paper reports only these.
 
 
 def print_scores(config: Config, out: Path | None, as_json: bool) -> None:
+    """Evaluate the models, and print the results as a table or as JSON."""
     summary = evaluate(config, out)
-    used = {each.role for each in summary.benchmarks.values()}
-    models = ", ".join(f"{role} {about['model']}" for role, about in summary.models.items() if role in used)
+    scored = {benchmark.role for benchmark in summary.benchmarks.values()}
+    models = ", ".join(f"{role} {settings['model']}" for role, settings in summary.models.items() if role in scored)
     title = models if summary.step is None else f"{models}, at step {summary.step}"
-    print(json.dumps(asdict(summary)) if as_json else "\n".join([title, *table(summary, config.eval.paper_row)]))
+    print(json.dumps(asdict(summary)) if as_json else "\n".join([title, *format_table(summary, config.eval.paper_row)]))
 
 
 def evaluate(config: Config, out: Path | None) -> Summary:
+    """Score the models on `eval.benchmarks`, and save the summary and every sample in `out` or in a new folder."""
     if not config.eval.benchmarks:
         raise InputError("no benchmark is named: add some, as in `math out_of_domain processbench` or math500:FILE")
     check_empty(out)
-    with collect_log_messages() as notes, closing(Graders(config)) as graders:
-        reward = graders.hooks.reward
-        cases = load_cases(config, RequiredColumns.for_hooks(reward), config.data.where)
+    with collect_log_messages() as messages, closing(Graders(config)) as graders:
+        cases = load_cases(config, RequiredColumns.for_hooks(graders.hooks.reward), config.data.where)
         if config.grading.reward:
             log.info("answers are graded by %s, not by the benchmarks' own checks", config.grading.reward)
             cases = [replace(case, check="") for case in cases]
         try_reward_on_benchmarks(config, graders, cases)
         roles: set[Role] = {"generator" if case.solution is None else "verifier" for case in cases}
         service = prepare_inference(config, sorted(roles | {"verifier"} if config.eval.votes else roles), graders.hooks)
-    replay_log_messages(notes)
+    replay_log_messages(messages)
     with service.started() as (client, _):
         rows = score_cases(client, cases)
     summary = build_summary(config, rows)
@@ -53,26 +54,32 @@ def evaluate(config: Config, out: Path | None) -> Summary:
     return summary
 
 
-def table(summary: Summary, row: PaperRow) -> Iterator[str]:
-    paper = published_scores(row)
+def format_table(summary: Summary, paper_row: PaperRow) -> Iterator[str]:
+    """Yield the lines of the results table.
+
+    It has each benchmark's metrics, then the means of the complete groups of benchmarks, and last the counts of samples
+    that went wrong. The paper's results are in the last column.
+    """
+    paper = published_scores(paper_row)
     benchmarks = summary.benchmarks
 
-    def line(name: str, cases: object, kind: str, value: float, interval: str = "") -> str:
-        theirs = paper.get(name, "") if kind in _PUBLISHED else ""
-        return f"{name:28}{cases:>6}  {kind:23}{100 * value:6.1f}  {interval:14}{theirs:>6}".rstrip()
+    def format_line(name: str, cases: object, metric: str, value: float, interval: str = "") -> str:
+        published = paper.get(name, "") if metric in _PUBLISHED_METRICS else ""
+        return f"{name:28}{cases:>6}  {metric:23}{100 * value:6.1f}  {interval:14}{published:>6}".rstrip()
 
-    last = f"paper ({row})" if paper else ""
-    yield f"{'benchmark':28}{'cases':>6}  {'figure':23}{'%':>6}  {'95% interval':14}{last}"
-    for name, each in benchmarks.items():
-        if each.unscored:
-            yield f"{name:28}{each.cases:>6}  no score: {each.unscored}"
-        for kind, (value, low, high) in each.figures.items():
-            yield line(name, each.cases, kind, value, f"{100 * low:.1f} to {100 * high:.1f}")
+    paper_header = f"paper ({paper_row})" if paper else ""
+    yield f"{'benchmark':28}{'cases':>6}  {'metric':23}{'%':>6}  {'95% interval':14}{paper_header}"
+    for name, benchmark in benchmarks.items():
+        if benchmark.unscored:
+            yield f"{name:28}{benchmark.cases:>6}  no score: {benchmark.unscored}"
+        for metric, (value, low, high) in benchmark.figures.items():
+            yield format_line(name, benchmark.cases, metric, value, f"{100 * low:.1f} to {100 * high:.1f}")
     for group, names in MEAN_GROUPS.items():
-        figures = [benchmarks[name].figures if name in benchmarks else {} for name in names]
-        for kind in (kind for kind in figures[0] if all(kind in each for each in figures)):
-            yield line(f"{group} mean", "", kind, fmean(each[kind][0] for each in figures))
-    for name, each in benchmarks.items():
-        faults = [f"{count} {fault.replace('_', ' ')}" for fault, count in each.counts.items() if count]
-        if faults:
-            yield f"{name}: {', '.join(faults)}"
+        members = [benchmarks[name].figures if name in benchmarks else {} for name in names]
+        shared_metrics = [metric for metric in members[0] if all(metric in member for member in members)]
+        for metric in shared_metrics:
+            yield format_line(f"{group} mean", "", metric, fmean(member[metric][0] for member in members))
+    for name, benchmark in benchmarks.items():
+        errors = [f"{count} {cause.replace('_', ' ')}" for cause, count in benchmark.counts.items() if count]
+        if errors:
+            yield f"{name}: {', '.join(errors)}"

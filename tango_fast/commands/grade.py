@@ -13,17 +13,17 @@ from tango_fast.grading.graders import Graders
 
 
 def print_grades(source: str, config: Config) -> None:
+    """Print a line of JSON with the grade of each row of a source, and then the totals on stderr."""
     counts: Counter[str] = Counter()
     with closing(Graders(config)) as graders:
-        needs = replace(
-            RequiredColumns.for_hooks(graders.hooks.reward), solution="tags", question=False, every_row=True
-        )
-        with collect_log_messages() as notes:
-            cases = list(read_problems(source, config.data, needs))
-        for future in [graders.grade(case, case.solution) for case in cases]:
+        needs = RequiredColumns.for_hooks(graders.hooks.reward)
+        needs = replace(needs, solution="tags", question=False, every_row=True)
+        with collect_log_messages() as messages:
+            rows = list(read_problems(source, config.data, needs))
+        for future in [graders.grade(row, row.solution) for row in rows]:
             grade = future.result()
             parts = {"parts": grade.parts} if grade.parts else {}
             reward = grade.reward if grade.known else None
             print(json.dumps({"correct": grade.correct, "reward": reward, "status": grade.status} | parts))
             counts[("right" if grade.correct else "wrong") if grade.status == "graded" else grade.status] += 1
-    print(*(note.text for note in notes), f"{len(cases)} rows: {dict(counts)}", sep="\n", file=sys.stderr)
+    print(*(message.text for message in messages), f"{len(rows)} rows: {dict(counts)}", sep="\n", file=sys.stderr)

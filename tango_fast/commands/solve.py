@@ -34,16 +34,16 @@ def solve(
 
 def print_choices(config: Config, question: str, file: str | None, samples: int, votes: int, as_json: bool) -> None:
     """Solve one question, or every question in a file, and print each chosen solution."""
-    questions = (
-        [row.question for row in read_problems(file, config.data, RequiredColumns("unread"))] if file else [question]
-    )
+    questions = [question]
+    if file:
+        questions = [problem.question for problem in read_problems(file, config.data, RequiredColumns("unread"))]
     for choice in solve(config, questions, samples, votes):
         best = choice.candidates[choice.chosen]
-        common = choice.candidates[choice.majority].answer
-        sharing = sum(candidate.answer == best.answer for candidate in choice.candidates)
+        majority = choice.candidates[choice.majority].answer
+        count = sum(candidate.answer == best.answer for candidate in choice.candidates)
         approval = f", and {best.review.approval:.0%} of the verifier's votes pass it" if best.review else ""
         if best.review and best.review.score is not None:
             approval = f", and the reward model scores it {best.review.score:.3f}"
-        verdict = f"Answer: {best.answer} ({sharing} of {samples} solutions give it{approval}); majority vote: {common}"
+        verdict = f"Answer: {best.answer} ({count} of {samples} solutions give it{approval}); majority vote: {majority}"
         lines = [choice.question, best.solution, verdict if best.answer else "No solution has a \\boxed{} answer."]
         print_result({"answer": choice.answer, "solution": choice.solution, **asdict(choice)}, lines, as_json)

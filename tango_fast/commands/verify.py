@@ -19,14 +19,18 @@ from tango_fast.text.parsing import answer_boxes, as_solution, parse_solution, s
 def verify(
     config: Config, pairs: Iterable[tuple[str, str | Sequence[str]]], votes: int, loaded: InferenceClient | None = None
 ) -> list[Review]:
+    """Return the verifier's review of each (question, solution) pair, from `votes` verifications.
+
+    A solution is one text or a list of steps. The verifier is loaded for this call, unless `loaded` has it.
+    """
     cases = []
     check_count("votes", votes, 1)
-    for n, pair in enumerate(pairs, 1):
+    for number, pair in enumerate(pairs, 1):
         if not isinstance(pair, tuple | list) or len(pair) != 2:
-            raise InputError(f"item {n} is not a pair: give a list of (question, solution)")
+            raise InputError(f"item {number} is not a pair: give a list of (question, solution)")
         question, solution = pair
         steps = list(solution) if isinstance(solution, Iterable) and not isinstance(solution, str) else [solution]
-        check_item(n, question, *(steps or [""]))
+        check_item(number, question, *(steps or [""]))
         cases.append((question.strip(), solution if isinstance(solution, str) else steps))
     with inference_client(config, ["verifier"], loaded) as client:
         parsed = [(question, _parse_solution(client, solution)) for question, solution in cases]
@@ -37,7 +41,7 @@ def verify(
 
 
 def _parse_solution(client: InferenceClient, solution: str | Sequence[str]) -> ParsedSolution:
-    """Split a person's solution by the run's step style, or failing that by its tags, paragraphs or lines."""
+    """Split a user's solution by the run's step style or, if that does not apply, by its tags, paragraphs or lines."""
     style = client.config.generator.step_style
     if isinstance(solution, str):
         parsed = client.graders.parse_given(solution)
@@ -47,30 +51,32 @@ def _parse_solution(client: InferenceClient, solution: str | Sequence[str]) -> P
     return parse_solution(as_solution(solution, style), style)
 
 
-def print_reviews(config: Config, one: tuple[str, str], file: str | None, votes: int, as_json: bool) -> None:
-    if (one[0] is None) != (one[1] is None):
+def print_reviews(config: Config, pair: tuple[str, str], file: str | None, votes: int, as_json: bool) -> None:
+    """Verify one (question, solution) pair, or every row of a file, and print each review with its row's id columns."""
+    if (pair[0] is None) != (pair[1] is None):
         raise InputError("give --question with --solution, or --file alone")
-    pairs = [one]
+    pairs = [pair]
     ids: list[Row] = [{}]
     if file:
         needs = RequiredColumns("unread", row=True, solution=config.generator.step_style, every_row=True)
-        rows = list(read_problems(file, config.data, needs))
-        pairs = [(each.question, each.solution) for each in rows]
-        cells = (json.loads(each.row)["row"] for each in rows)
-        ids = [{name: row[name] for name in row if re.fullmatch(r"(.+_)?(u|uu)?id|idx|index", name)} for row in cells]
-    for own, (question, _), review in zip(ids, pairs, verify(config, pairs, votes), strict=True):
-        lines = [*(f"{name}: {cell}" for name, cell in own.items()), question, *_review_lines(review)]
-        print_result({**own, "question": question, **asdict(review)}, lines, as_json)
+        problems = list(read_problems(file, config.data, needs))
+        pairs = [(problem.question, problem.solution) for problem in problems]
+        rows = (json.loads(problem.row)["row"] for problem in problems)
+        ids = [{name: row[name] for name in row if re.fullmatch(r"(.+_)?(u|uu)?id|idx|index", name)} for row in rows]
+    for row_ids, (question, _), review in zip(ids, pairs, verify(config, pairs, votes), strict=True):
+        lines = [*(f"{name}: {cell}" for name, cell in row_ids.items()), question, *_format_review(review)]
+        print_result({**row_ids, "question": question, **asdict(review)}, lines, as_json)
 
 
-def _review_lines(review: Review) -> Iterator[str]:
+def _format_review(review: Review) -> Iterator[str]:
+    """Yield the lines that show a review: each step with its judgement, the first wrong step, and the verdict."""
     if review.score is not None and not review.step_scores:
         yield f"Score: {review.score:.3f}, the reward model's probability that the solution is right"
         return
-    for n, step in enumerate(review.steps):
-        mark = "?" if review.judgements is None else {True: "right", False: "WRONG"}[review.judgements[n]]
-        score = f" {review.step_scores[n]:.3f}" if review.step_scores else ""
-        yield f"{n + 1:3} {mark:5}{score}  {step}"
+    for index, step in enumerate(review.steps):
+        mark = "?" if review.judgements is None else {True: "right", False: "WRONG"}[review.judgements[index]]
+        score = f" {review.step_scores[index]:.3f}" if review.step_scores else ""
+        yield f"{index + 1:3} {mark:5}{score}  {step}"
     if not (review.verifications or review.step_scores):
         yield "It is too long to verify: raise verifier.max_prompt_tokens."
     elif review.judgements is None:

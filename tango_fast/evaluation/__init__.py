@@ -1,1 +1,1 @@
-"""Benchmarks: their cases, scoring them, and the figures."""
+"""Evaluation on benchmarks: loading their cases, running the models on them, and computing the metrics."""

@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from tango_fast.config.hooks import Hooks
 from tango_fast.config.schema import Config, Role, Settings
 from tango_fast.errors import warn
 from tango_fast.evaluation.cases import Case
-from tango_fast.evaluation.scoring import Judged, Solved
+from tango_fast.evaluation.scoring import GeneratorRow, VerifierRow
 from tango_fast.evaluation.step_truth import RESAMPLES, Estimate, StepConfusion, step_estimates, with_interval
 from tango_fast.model.origin import read_export_step
 from tango_fast.records import FAILED_STATUSES, NEEDS_CORRECT, mostly_failed
@@ -25,7 +26,7 @@ SUMMARY_FILE = "summary.json"
 _MODEL_KEYS = ("model", "template", "chat", "temperature", "top_p", "max_prompt_tokens", "max_response_tokens")
 _Z = 1.96  # This is the quantile of the normal distribution for a 95% interval.
 
-ScoredRows = Sequence[Solved | Judged]
+ScoredRows = Sequence[GeneratorRow | VerifierRow]
 
 
 @dataclass(frozen=True)
@@ -126,8 +127,9 @@ def list_metric_names(config: Config, cases: Sequence[Case]) -> list[str]:
 
 def score_benchmark(rows: ScoredRows) -> BenchmarkScore:
     """Compute the metrics of one benchmark from its rows, which are all the generator's or all the verifier's."""
-    solved = [row for row in rows if isinstance(row, Solved)]
-    return _score_generator(solved) if solved else _score_verifier([row for row in rows if isinstance(row, Judged)])
+    solved = [row for row in rows if isinstance(row, GeneratorRow)]
+    judged = [row for row in rows if isinstance(row, VerifierRow)]
+    return _score_generator(solved) if solved else _score_verifier(judged)
 
 
 def wilson_interval(scores: Sequence[float]) -> Estimate:
@@ -143,7 +145,7 @@ def wilson_interval(scores: Sequence[float]) -> Estimate:
     return [mean, *(min(1.0, max(0.0, end / (1 + _Z**2 / n))) for end in (centre - margin, centre + margin))]
 
 
-def _score_generator(rows: Sequence[Solved]) -> BenchmarkScore:
+def _score_generator(rows: Sequence[GeneratorRow]) -> BenchmarkScore:
     """Compute pass@1 and the metrics over k samples, leaving out any that rest on a function that mostly failed."""
     k = len(rows[0].samples)
     correct = [[sample.correct for sample in row.samples] for row in rows]
@@ -159,12 +161,12 @@ def _score_generator(rows: Sequence[Solved]) -> BenchmarkScore:
     counts = {"truncated": sum(sample.truncated for sample in samples)}
     counts["too_long"] = sum(sample.too_long for sample in samples)
     counts |= {key: sum(sample.status == key for sample in samples) for key in ("no_answer", "timeout", "error")}
-    unscored = _unscored_reason("verifier.verdict", [sample.review.failed for sample in samples if sample.review])
+    unscored = _unscored_reason(Hooks.verdict.key, [sample.review.failed for sample in samples if sample.review])
     if unscored:
         scores.pop(f"verifier@{k}", None)
-    ungraded = _unscored_reason("grading.reward", [sample.status in FAILED_STATUSES for sample in samples])
+    ungraded = _unscored_reason(Hooks.reward.key, [sample.status in FAILED_STATUSES for sample in samples])
     if any(sample.status == "ambiguous" for sample in samples):
-        ungraded = f"grading.reward gave a score of 2 or more, {NEEDS_CORRECT}"
+        ungraded = f"{Hooks.reward.key} gave a score of 2 or more, {NEEDS_CORRECT}"
     metrics = {name: wilson_interval(values) for name, values in scores.items() if values and not ungraded}
     return BenchmarkScore(len(rows), "generator", metrics, counts, ungraded or unscored)
 
@@ -175,7 +177,7 @@ def _unscored_reason(key: str, failed: Sequence[bool]) -> str:
     return reason if mostly_failed(sum(failed), len(failed)) else ""
 
 
-def _score_verifier(rows: Sequence[Judged]) -> BenchmarkScore:
+def _score_verifier(rows: Sequence[VerifierRow]) -> BenchmarkScore:
     """Compute how well the verifier finds the first wrong step of each solution.
 
     As in ProcessBench, F1 is the harmonic mean of the accuracies on solutions with and without an error. An unreadable
@@ -198,7 +200,7 @@ def _score_verifier(rows: Sequence[Judged]) -> BenchmarkScore:
         metrics["step_f1"] = step_estimates(confusions)["step_f1"]
     too_long = sum(not row.review.verifications and row.review.score is None for row in rows)
     counts = {"unreadable": int((~readable).sum()), "too_long": too_long}
-    unscored = _unscored_reason("verifier.verdict", [row.review.failed for row in rows])
+    unscored = _unscored_reason(Hooks.verdict.key, [row.review.failed for row in rows])
     return BenchmarkScore(len(rows), "verifier", {} if unscored else metrics, counts, unscored)
 
 

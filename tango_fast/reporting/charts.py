@@ -1,10 +1,11 @@
-"""A run's logs, read without disturbing it, and the report's charts of them: SVG images that need no script."""
+"""Reading a run's logs without disturbing the run, and drawing the report's charts as SVG images."""
 
 import base64
 import io
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import cycle
 from pathlib import Path
 from statistics import fmean
 
@@ -17,14 +18,15 @@ from tango_fast.checkpoint.record import RunRecord, read_record
 from tango_fast.config.schema import ROLES
 from tango_fast.evaluation.figures import Summary
 
-Curve = list[tuple[float, float]]
-# Apart for the colour-blind too.
+Curve = list[tuple[float, float]]  # Each point is a (step, value) pair.
+Chart = tuple[str, str]  # This is a title and the data URL of an image.
+# Colour-blind readers can also tell these colours apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#444444", "#999900")
-AXES = {"steps": "step", "updates": "generator updates", "gpu-time": "GPU-hours"}
+X_LABELS = {"steps": "step", "updates": "generator updates", "gpu-time": "GPU-hours"}  # The keys are `--align` values.
 VERIFIER_ACCURACY = "verifier_balanced_accuracy"
-Chart = tuple[str, str]  # its title, and its image's address
 
-_CURVES = {  # section: (title, key, the role whose steps count)
+# Each section's charts are (title, metric, role). A chart shows only the steps that train its role, if it has one.
+_SECTIONS = {
     "Generator": (
         ("Accuracy on the training batch", "accuracy", None),
         ("Tokens in a solution", "solution_tokens", None),
@@ -44,118 +46,125 @@ _CURVES = {  # section: (title, key, the role whose steps count)
         ("Right solutions that it ranks over wrong ones", "reward_model_accuracy", None),
     ),
 }
-_OF_EACH_ROLE = {"Reward": "reward", "Groups with no signal": "no_signal", "Learning rate": "lr"}
-_OF_EACH_ROLE |= {"Loss": "loss", "Entropy": "entropy", "KL": "kl", "Gradient norm": "grad_norm"}
-_OF_EACH_ROLE |= {"Log-prob gap, engine to trainer": "logprob_gap"}
-_TRAINER = ("update", "waiting", "wake", "sleep", "offload")
+# Both sections also have these charts, for the steps that train their role.
+_UPDATE_CHARTS = {"Reward": "reward", "Groups with no signal": "no_signal", "Learning rate": "lr"}
+_UPDATE_CHARTS |= {"Loss": "loss", "Entropy": "entropy", "KL": "kl", "Gradient norm": "grad_norm"}
+_UPDATE_CHARTS |= {"Log-prob gap, engine to trainer": "logprob_gap"}
+_TRAINER_PHASES = ("update", "waiting", "wake", "sleep", "offload")
 
 
 @dataclass(frozen=True)
 class History:
+    """A run's record, the rows of its metrics.jsonl, and its evaluations. The run may still be in progress."""
+
     folder: Path
     record: RunRecord
     rows: list[Row]
-    scores: dict[int, dict[str, float]]  # of the evaluations, by step
+    scores: dict[int, dict[str, float]]  # These are the benchmark metrics of each evaluation, by step.
 
     @staticmethod
     def read(folder: Path) -> "History":
         scores = {}
         for step, path in by_step(folder / "eval").items():
-            with suppress(OSError, ValueError):  # a resuming run may be removing it
+            with suppress(OSError, ValueError):  # A run that is resuming may be removing this evaluation.
                 scores[step] = Summary.read(path).flat
         return History(folder, read_record(folder), list(read_log(folder / METRICS)), scores)
 
     def curve(self, key: str, role: str | None = None) -> Curve:
+        """Return a metric at each step that has it. With `role`, only the steps that train that role are included."""
         rows = (row for row in self.rows if role in (None, row.get("role")))
         return [(row["step"], row[key]) for row in rows if isinstance(row.get(key), int | float)]
 
-    def smoothed(self, key: str) -> Curve:
-        """Each step's value is the mean of the last ten."""
-        steps, values = zip(*self.curve(key), strict=True) if self.curve(key) else ((), ())
-        return [(step, fmean(values[max(0, n - 9) : n + 1])) for n, step in enumerate(steps)]
+    def benchmark_curve(self, key: str) -> Curve:
+        """Return a benchmark metric, such as math500/pass@1, at each evaluation that has it."""
+        return [(step, metrics[key]) for step, metrics in self.scores.items() if key in metrics]
 
-    def places(self, align: str) -> dict[float, float]:
-        """Where each step lies on the axis: its number, the generator updates so far, or the GPU-hours."""
-        places = {0.0: 0.0}
-        so_far = 0.0
+    def smoothed_curve(self, key: str) -> Curve:
+        """Return a metric's moving average over its last ten values."""
+        curve = self.curve(key)
+        values = [value for _, value in curve]
+        return [(step, fmean(values[max(0, index - 9) : index + 1])) for index, (step, _) in enumerate(curve)]
+
+    def x_positions(self, align: str) -> dict[float, float]:
+        """Map each step to its position on the x-axis: its number, or the generator updates or GPU-hours so far."""
+        positions = {0.0: 0.0}
+        total = 0.0
         for row in self.rows:
             hours = (row.get("seconds") or 0) * self.record.ranks / 3600
-            so_far += {"steps": 1, "updates": row.get("role") == "generator", "gpu-time": hours}[align]
-            places[row["step"]] = row["step"] if align == "steps" else so_far
-        return places
+            total += hours if align == "gpu-time" else row.get("role") == "generator"
+            positions[row["step"]] = row["step"] if align == "steps" else total
+        return positions
 
     def total(self, key: str, first: int, last: int) -> float:
-        """Over these steps, both included."""
+        """Return the sum of a metric over the steps from `first` to `last`, both included."""
         return sum(value for step, value in self.curve(key) if first <= step <= last)
 
 
-def plain_axes(axes: Axes, xlabel: str) -> None:
+def style_axes(axes: Axes, xlabel: str) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
     axes.set_xlabel(xlabel)
 
 
 def learning_charts(runs: Mapping[str, History], align: str) -> Iterator[tuple[str, list[Chart]]]:
-    """By section. A run has the same colour in all, and a curve that no run has is left out."""
-    names = dict.fromkeys(name for run in runs.values() for scores in run.scores.values() for name in scores)
-    sections: dict[str, dict[str, list[Curve]]] = {
-        "Held-out scores": {
-            name: [[(step, s[name]) for step, s in run.scores.items() if name in s] for run in runs.values()]
-            for name in names
-        }
-    }
-    for role, (section, curves) in zip(ROLES, _CURVES.items(), strict=True):
-        wanted = [*curves, *((title, key, role) for title, key in _OF_EACH_ROLE.items())]
-        sections[section] = {title: [run.curve(key, of) for run in runs.values()] for title, key, of in wanted}
+    """Draw the runs' learning curves, and yield each section's title with its charts.
+
+    A run has the same colour in every chart. A chart for which no run has data is left out.
+    """
+    sections: dict[str, dict[str, list[Curve]]] = {"Held-out scores": {}}
+    for name in dict.fromkeys(name for run in runs.values() for scores in run.scores.values() for name in scores):
+        sections["Held-out scores"][name] = [run.benchmark_curve(name) for run in runs.values()]
+    for section_role, (section, specs) in zip(ROLES, _SECTIONS.items(), strict=True):
+        all_specs = [*specs, *((title, key, section_role) for title, key in _UPDATE_CHARTS.items())]
+        sections[section] = {title: [run.curve(key, role) for run in runs.values()] for title, key, role in all_specs}
     for section, prefix in (("Accuracy by source", "accuracy/"), ("Parts of the reward", "reward/")):
         keys = dict.fromkeys(key for run in runs.values() for row in run.rows for key in row if key.startswith(prefix))
         sections[section] = {key: [run.curve(key) for run in runs.values()] for key in keys}
-    places = [run.places(align) for run in runs.values()]
+    positions = [run.x_positions(align) for run in runs.values()]
     for section, charts in sections.items():
-        drawn = [(title, _lines(curves, places, AXES[align])) for title, curves in charts.items() if any(curves)]
+        drawn = [(title, _draw_curves(curves, positions, align)) for title, curves in charts.items() if any(curves)]
         if drawn:
             yield section, drawn
 
 
-def time_chart(run: History) -> str | None:
-    whole = run.curve("seconds_update")
-    if not whole:
+def draw_time_chart(run: History) -> str | None:
+    """Draw where each step's time went, and return the image's data URL, or None if no RL step has finished."""
+    steps = [step for step, _ in run.curve("seconds_update")]
+    if not steps:
         return None
-    figure, axes = _new((7.2, 2.7))
-    parts = [[value for _, value in run.curve(f"seconds_{name}")] for name in _TRAINER]
-    edges = [whole[0][0] - 0.5, *(step + 0.5 for step, _ in whole)]
-    stacked = ([*part, part[-1]] for part in parts)
-    axes.stackplot(
-        edges, *stacked, labels=[f"trainer: {name}" for name in _TRAINER], colors=COLOURS, step="post", alpha=0.7
-    )
+    figure, axes = _new_figure((7.2, 2.7), "steps")
+    edges = [steps[0] - 0.5, *(step + 0.5 for step in steps)]
+    phases = [[value for _, value in run.curve(f"seconds_{name}")] for name in _TRAINER_PHASES]
+    heights = ([*seconds, seconds[-1]] for seconds in phases)  # There is one more edge than there are steps.
+    labels = [f"trainer: {name}" for name in _TRAINER_PHASES]
+    axes.stackplot(edges, *heights, labels=labels, colors=COLOURS, step="post", alpha=0.7)
     for role, style in zip(ROLES, ("-", ":"), strict=True):
-        axes.plot(
-            *zip(*run.curve(f"seconds_{role}_engine"), strict=True), style, color="k", lw=1, label=f"{role} engine"
-        )
+        curve = run.curve(f"seconds_{role}_engine")
+        axes.plot(*zip(*curve, strict=True), style, color="k", lw=1, label=f"{role} engine")
     axes.set_ylabel("seconds")
     figure.legend(loc="outside right upper", frameon=False)
-    return _address(figure)
+    return _to_data_url(figure)
 
 
-def _lines(curves: list[Curve], places: list[dict[float, float]], label: str) -> str:
-    figure, axes = _new((3.6, 2.3), label)
-    for n, (points, place) in enumerate(zip(curves, places, strict=True)):
-        curve = [(place[step], value) for step, value in points if step in place]
-        if curve:
-            marker = "o" if len(curve) < 15 else ""
-            axes.plot(*zip(*curve, strict=True), color=COLOURS[n % len(COLOURS)], marker=marker, ms=3, lw=1.3)
-    return _address(figure)
+def _draw_curves(curves: list[Curve], positions: list[dict[float, float]], align: str) -> str:
+    """Draw one curve for each run, at that run's x-positions, and return the image's data URL."""
+    figure, axes = _new_figure((3.6, 2.3), align)
+    for curve, x_by_step, colour in zip(curves, positions, cycle(COLOURS), strict=False):
+        points = [(x_by_step[step], value) for step, value in curve if step in x_by_step]
+        if points:
+            axes.plot(*zip(*points, strict=True), color=colour, marker="o" if len(points) < 15 else "", ms=3, lw=1.3)
+    return _to_data_url(figure)
 
 
-def _new(size: tuple[float, float], label: str = "step") -> tuple[Figure, Axes]:
+def _new_figure(size: tuple[float, float], align: str) -> tuple[Figure, Axes]:
     figure = Figure(size, layout="constrained")
     axes = figure.subplots()
-    plain_axes(axes, label)
-    axes.xaxis.set_major_locator(MaxNLocator(5, integer=label != AXES["gpu-time"]))
+    style_axes(axes, X_LABELS[align])
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=align != "gpu-time"))
     return figure, axes
 
 
-def _address(figure: Figure) -> str:
+def _to_data_url(figure: Figure) -> str:
     image = io.BytesIO()
     figure.savefig(image, format="svg", metadata={"Date": None})
     return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()

@@ -1,4 +1,4 @@
-"""An experiment's table and plot: its arms over seeds, at equal updates, sampled tokens and FLOPs."""
+"""The table and plot that compare an experiment's arms at equal numbers of updates, sampled tokens and FLOPs."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import cycle
@@ -10,72 +10,83 @@ from matplotlib.figure import Figure
 
 from tango_fast.algorithm.schedule import version_at
 from tango_fast.config.schema import Config, Role
-from tango_fast.reporting.charts import COLOURS, VERIFIER_ACCURACY, History, plain_axes
+from tango_fast.reporting.charts import COLOURS, VERIFIER_ACCURACY, History, style_axes
 
-UPDATES, TFLOP, SCORE, TOKENS = range(4)  # what a point holds
-TRAINING_ACCURACY = "accuracy"  # the key of the one score that needs no benchmark
-_AXES = {UPDATES: "updates", TOKENS: "sampled tokens", TFLOP: "TFLOP"}
-_FLOPS = ("flops", "sampling_flops", "reward_model_flops")
+UPDATES, TFLOP, SCORE, TOKENS = range(4)  # These index the last axis of a curve, whose order results.json keeps.
+TRAINING_ACCURACY = "accuracy"  # This score comes from the training batches, so it needs no benchmark.
+_COST_LABELS = {UPDATES: "updates", TOKENS: "sampled tokens", TFLOP: "TFLOP"}
+_FLOPS_METRICS = ("flops", "sampling_flops", "reward_model_flops")
 
-Curves = Mapping[str, Mapping[str, np.ndarray]]  # by arm and by a score's title: [seed, evaluation, point]
+# The keys are an arm's name and then a score's title. Each array has the shape [seeds, evaluations, 4].
+Curves = Mapping[str, Mapping[str, np.ndarray]]
 
 
 class Score(NamedTuple):
+    """A metric on which arms are compared, with the role whose updates it is plotted against."""
+
     role: Role
-    key: str  # as in math500/pass@1
+    key: str  # This is the metric's name, such as math500/pass@1.
 
 
-def curves_of(seeds: Sequence[Config], scores: Mapping[str, Score]) -> dict[str, np.ndarray]:
-    """Of one arm, by title."""
-    runs = [History.read(Path(config.run.dir)) for config in seeds]
+def read_curves(configs: Sequence[Config], scores: Mapping[str, Score]) -> dict[str, np.ndarray]:
+    """Read one arm's curves, by the title of their score, from the runs of its seeds.
+
+    A curve has the steps at which every seed was scored, and is left out if there are none.
+    """
+    runs = [History.read(Path(config.run.dir)) for config in configs]
     curves = {}
     for title, (role, key) in scores.items():
-        values = [_values(run, key) for run in runs]
+        values = [_values_by_step(run, key) for run in runs]
         steps = sorted(set.intersection(*map(set, values)))
         if steps:
             points = [
-                [_point(seeds[0], run, role, step, own[step]) for step in steps]
-                for run, own in zip(runs, values, strict=True)
+                [_make_point(configs[0], run, role, int(step), run_values[step]) for step in steps]
+                for run, run_values in zip(runs, values, strict=True)
             ]
             curves[title] = np.array(points)
     return curves
 
 
-def _values(run: History, key: str) -> dict[int, float]:
+def _values_by_step(run: History, key: str) -> dict[float, float]:
+    """Return a score's values in one run.
+
+    A benchmark metric must be in both the first and the last evaluation. If a resume has turned it off, an earlier
+    value would otherwise be taken for the final one.
+    """
     if key == TRAINING_ACCURACY:
-        return {int(step): value for step, value in run.curve(key)}
+        return dict(run.curve(key))
     if key == VERIFIER_ACCURACY:
-        return {int(step): value for step, value in run.smoothed(key)}
-    # A figure that the run's settings stopped giving would pass for its final one.
-    scored = {step: figures[key] for step, figures in run.scores.items() if key in figures}
-    return scored if scored.keys() >= {min(run.scores, default=0), max(run.scores, default=0)} else {}
+        return dict(run.smoothed_curve(key))
+    values = dict(run.benchmark_curve(key))
+    return values if values.keys() >= {min(run.scores, default=0), max(run.scores, default=0)} else {}
 
 
-def _point(config: Config, run: History, role: Role, step: int, score: float) -> tuple[float, ...]:
-    flops = sum(run.total(kind, 1, step) for kind in _FLOPS)
+def _make_point(config: Config, run: History, role: Role, step: int, score: float) -> tuple[float, ...]:
+    """Return (updates, TFLOP, score, sampled tokens), where the costs are totals up to and including the step."""
+    flops = sum(run.total(metric, 1, step) for metric in _FLOPS_METRICS)
     return version_at(config, role, step + 1), flops / 1e12, score, run.total("sampled_tokens", 1, step)
 
 
-def table(curves: Curves, titles: Sequence[str]) -> Iterator[str]:
+def format_table(curves: Curves, titles: Sequence[str]) -> Iterator[str]:
     """Yield the lines of a Markdown table. The first score is also compared at the costs that every arm reached."""
     first = {name: scores[titles[0]] for name, scores in curves.items() if titles[0] in scores}
-    budgets = {axis: _common_budget(list(first.values()), axis) for axis in _AXES}
-    equal = [f"At {_cost(axis, budget)} {_AXES[axis]}" for axis, budget in budgets.items()]
-    header = ["Arm", *titles, *equal, "Sampled tokens", "TFLOP"]
+    budgets = {axis: _common_budget(list(first.values()), axis) for axis in _COST_LABELS}
+    budget_titles = [f"At {_format_cost(axis, budget)} {_COST_LABELS[axis]}" for axis, budget in budgets.items()]
+    header = ["Arm", *titles, *budget_titles, "Sampled tokens", "TFLOP"]
 
-    def row(*cells: str) -> str:
+    def format_row(*cells: str) -> str:
         return "| " + " | ".join([*cells, *[""] * (len(header) - len(cells))]) + " |"
 
-    def at(scores: Mapping[str, np.ndarray], evaluation: int) -> list[str]:
-        return [_spread(scores[title][:, evaluation, SCORE]) if title in scores else "" for title in titles]
+    def format_scores(scores: Mapping[str, np.ndarray], evaluation: int) -> list[str]:
+        return [_format_mean(scores[title][:, evaluation, SCORE]) if title in scores else "" for title in titles]
 
-    yield row(*header)
+    yield format_row(*header)
     yield "|---" * len(header) + "|"
-    yield row("start", *at(max(curves.values(), key=len), 0))
+    yield format_row("start", *format_scores(max(curves.values(), key=len), 0))
     for name, scores in curves.items():
-        levels = [_score_within(first[name], axis, budgets[axis]) if name in first else "" for axis in budgets]
+        at_budgets = [_score_within(first[name], axis, budgets[axis]) if name in first else "" for axis in budgets]
         spent = next(iter(scores.values()))[:, -1].mean(0)
-        yield row(name, *at(scores, -1), *levels, f"{spent[TOKENS]:,.0f}", f"{spent[TFLOP]:.3g}")
+        yield format_row(name, *format_scores(scores, -1), *at_budgets, f"{spent[TOKENS]:,.0f}", f"{spent[TFLOP]:.3g}")
     yield (
         f"\nThe columns at equal cost are of: {titles[0]}. Each has an arm's last measurement within that cost, and "
         "says where it was made if that was earlier; a lower eval.every brings them closer."
@@ -83,40 +94,48 @@ def table(curves: Curves, titles: Sequence[str]) -> Iterator[str]:
 
 
 def _common_budget(arms: Sequence[np.ndarray], axis: int) -> float:
-    """An arm that never updates the role does not hold the others to their start."""
+    """Return the highest cost that every arm reached, by the mean of its seeds.
+
+    An arm whose cost is 0, because it never updates the role, is ignored. It would limit the others to their start.
+    """
     return min(filter(None, (points[..., axis].mean(0)[-1] for points in arms)), default=0.0)
 
 
 def _score_within(points: np.ndarray, axis: int, budget: float) -> str:
-    """Return the last score that was measured within the budget, by the seeds' mean cost. Nothing is interpolated."""
+    """Format the last score that was measured within the budget, by the seeds' mean cost. Nothing is interpolated."""
     costs = points[..., axis].mean(0)
     last = np.count_nonzero(costs <= budget) - 1
     if last < 0 or not points[:, last, TOKENS].any():  # The score before training has its own row.
         return "not measured"
-    return _spread(points[:, last, SCORE]) + (f" (at {_cost(axis, costs[last])})" if costs[last] < budget else "")
+    score = _format_mean(points[:, last, SCORE])
+    return f"{score} (at {_format_cost(axis, costs[last])})" if costs[last] < budget else score
 
 
-def _cost(axis: int, value: float) -> str:
+def _format_cost(axis: int, value: float) -> str:
     return f"{value:,.{2 if axis == TFLOP else 0}f}"
 
 
-def _spread(values: np.ndarray) -> str:
+def _format_mean(values: np.ndarray) -> str:
+    """Format the mean of the values, with their standard deviation if there are several."""
     return f"{values.mean():.3f}" + (f" ± {values.std(ddof=1):.3f}" if len(values) > 1 else "")
 
 
-def plot(curves: Curves, scores: Mapping[str, Score]) -> Figure:
-    """Lines are means over seeds, and bands run from the lowest seed to the highest."""
+def plot_curves(curves: Curves, scores: Mapping[str, Score]) -> Figure:
+    """Plot each score against each kind of cost.
+
+    A line is an arm's mean over its seeds, and its band runs from the lowest seed to the highest.
+    """
     figure = Figure((max(7, 3.5 * len(scores)), 9), layout="constrained")
-    grid = figure.subplots(len(_AXES), len(scores), sharey="col", squeeze=False)
+    grid = figure.subplots(len(_COST_LABELS), len(scores), sharey="col", squeeze=False)
     lines = {}
     for column, (title, score) in enumerate(scores.items()):
         grid[0, column].set_title(title, parse_math=False)
-        for axes, (axis, label) in zip(grid[:, column], _AXES.items(), strict=True):
-            plain_axes(axes, f"{score.role} {label}" if axis == UPDATES else label)
-            for colour, (name, own) in zip(cycle(COLOURS), curves.items(), strict=False):
-                if title in own:
-                    x = own[title][..., axis].mean(0)
-                    y = own[title][..., SCORE]
+        for axes, (axis, label) in zip(grid[:, column], _COST_LABELS.items(), strict=True):
+            style_axes(axes, f"{score.role} {label}" if axis == UPDATES else label)
+            for colour, (name, arm) in zip(cycle(COLOURS), curves.items(), strict=False):
+                if title in arm:
+                    x = arm[title][..., axis].mean(0)
+                    y = arm[title][..., SCORE]
                     (lines[name],) = axes.plot(x, y.mean(0), "o-", ms=3, color=colour)
                     axes.fill_between(x, y.min(0), y.max(0), color=colour, alpha=0.13, lw=0)
     figure.legend(lines.values(), lines.keys(), loc="outside lower center", ncols=min(6, len(lines)), frameon=False)

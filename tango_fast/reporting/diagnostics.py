@@ -1,4 +1,4 @@
-"""What explains a slow step: when it ran, which rank held the others up, the allocator's state, and a profile."""
+"""Measurements that explain a slow step: its timing, the slowest rank, the CUDA allocator's state, and a profile."""
 
 import socket
 import time
@@ -18,6 +18,8 @@ from tango_fast.runtime.trace import PhaseTimes, Trace, append_events
 
 
 class _RankMetrics(NamedTuple):
+    """One rank's measurements of a step. `busy_seconds` comes first, so that `max` finds the slowest rank."""
+
     busy_seconds: float
     rank: int
     host: str
@@ -27,18 +29,21 @@ class _RankMetrics(NamedTuple):
 
 @contextmanager
 def measure_step(world: World, run: RunConfig, step: int) -> Iterator[Row]:
-    """Time the body, and profile it if it is `run.profile_step`. The yielded row is filled in by a collective."""
+    """Time the `with` block, and profile it if the step is `run.profile_step`.
+
+    The yielded row receives the metrics when the block ends. This is a collective.
+    """
     device = world.compute.device
-    gpu = device.type == "cuda"
+    on_gpu = device.type == "cuda"
     row: Row = {}
-    if gpu:
+    if on_gpu:
         torch.cuda.reset_peak_memory_stats(device)
     retries_before = _allocator_stat(device, "num_alloc_retries")
-    with _profiled(world, run, step):
+    with _profile_if_due(world, run, step):
         waited_before = world.wait_timer.seconds
-        began = time.perf_counter()
+        start = time.perf_counter()
         yield row
-        row["seconds"] = time.perf_counter() - began
+        row["seconds"] = time.perf_counter() - start
         row["timestamp"] = round(time.time(), 3)
     # The ranks end a step together, so the slowest is the one that spent the least of it waiting for the others.
     busy_seconds = row["seconds"] - (world.wait_timer.seconds - waited_before)
@@ -47,8 +52,8 @@ def measure_step(world: World, run: RunConfig, step: int) -> Iterator[Row]:
     ranks = world.gather(_RankMetrics(busy_seconds, world.rank, socket.gethostname(), reserved_bytes, retries))
     slowest = max(ranks)
     row |= {"seconds_slowest_rank": slowest.busy_seconds, "slowest_rank": slowest.rank, "slowest_host": slowest.host}
-    row["max_memory_reserved_gib"] = max(rank.reserved_bytes for rank in ranks) / 2**30 if gpu else None
-    row["num_alloc_retries"] = max(rank.retries for rank in ranks) if gpu else None
+    row["max_memory_reserved_gib"] = max(rank.reserved_bytes for rank in ranks) / 2**30 if on_gpu else None
+    row["num_alloc_retries"] = max(rank.retries for rank in ranks) if on_gpu else None
 
 
 def _allocator_stat(device: torch.device, name: str) -> int:
@@ -56,7 +61,8 @@ def _allocator_stat(device: torch.device, name: str) -> int:
 
 
 @contextmanager
-def _profiled(world: World, run: RunConfig, step: int) -> Iterator[None]:
+def _profile_if_due(world: World, run: RunConfig, step: int) -> Iterator[None]:
+    """Write a torch profile of the `with` block for this rank, if the step is `run.profile_step`."""
     if step != run.profile_step:
         yield
         return

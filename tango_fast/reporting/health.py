@@ -1,4 +1,4 @@
-"""Says in words when a run's metrics show that something is going wrong."""
+"""Warnings, in plain words and with a remedy, for when a run's metrics show that training is going wrong."""
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator
@@ -6,16 +6,20 @@ from statistics import fmean, median
 
 from tango_fast.algorithm.schedule import version_at
 from tango_fast.checkpoint.folder import Row
+from tango_fast.config.hooks import Hooks
 from tango_fast.config.schema import Config
 from tango_fast.records import NEEDS_CORRECT
 from tango_fast.reporting.metrics import CONFUSION, balanced_accuracy
 
-_QUIET_STEPS = 50  # before the same warning is given again
-_SILENT_STEPS = 8
-_CHANCE_STEPS = 40
-_NEAR_CHANCE = 0.55
-_WINDOW = 4  # steps, over which a trend is judged
-_SHARES = {  # (the share at which it is a fault, what to say)
+Findings = Iterator[tuple[str, str]]  # A check yields a (kind, message) pair for each problem that it finds.
+
+_REPEAT_AFTER_STEPS = 50  # The same kind of warning is given at most once in this many steps.
+_NO_SIGNAL_STEPS = 8  # A role is warned about after this many updates in a row whose advantages are all 0.
+_CHANCE_STEPS = 40  # The verifier has this many steps to become better than chance.
+_NEAR_CHANCE = 0.55  # A balanced accuracy below this counts as chance.
+_TREND_STEPS = 4  # The log-prob gap and the verifier's pass rate are judged over this many steps.
+# Each entry has the share of a batch above which there is a warning, and the end of its message.
+_SHARE_LIMITS = {
     "no_answer": (0.3, "solutions have no \\boxed{} answer: check generator.template, or fine-tune on the format"),
     "solution_truncated": (0.25, "solutions are truncated: raise generator.max_response_tokens"),
     "verification_truncated": (0.25, "verifications are truncated: raise verifier.max_response_tokens"),
@@ -30,56 +34,66 @@ _SHARES = {  # (the share at which it is a fault, what to say)
     ),
     "grader_errors": (0.05, "answers made the grader fail, and got their group's lowest reward: see the log above"),
 }
-_COUNTS = ("no_answer", "too_long_to_verify", "grader_timeouts", "grader_errors")
-_ENDS = 5  # generator steps at the start of the span, and as many at its end
-_SPAN = 40  # the most generator steps that are looked back over
-_REWARD_RISE = 0.1  # a solution's step rewards sum to between -1 and 1
-_ACCURACY_SHARE = 0.25  # of that rise. Where whole solutions come right, accuracy gains half as much or more.
-_SHARE_RISE = 0.15  # of the unverifiable solutions, or of the wrong ones that pass
-_STEPS_LEFT = 0.8
-_ESCAPE_RISE = 0.3  # of the unverifiable solutions. They earn 0, so step rewards need not rise with them.
+_COUNT_METRICS = ("no_answer", "too_long_to_verify", "grader_timeouts", "grader_errors")
+
+# The remaining constants are for detecting reward hacking.
+_HISTORY_STEPS = 40  # At most this many generator steps are looked back over.
+_END_STEPS = 5  # The means of this many steps at the start and at the end of that history are compared.
+_REWARD_RISE = 0.1  # A larger rise of the step rewards is examined. A solution's step rewards sum to between -1 and 1.
+# A larger rise in the share of unverifiable solutions is examined too. They earn 0, so step rewards need not rise.
+_UNVERIFIABLE_RISE = 0.3
+# Accuracy should gain this share of either rise. When whole solutions become correct, it gains half as much or more.
+_ACCURACY_SHARE = 0.25
+_SYMPTOM_RISE = 0.15  # It is a symptom if the share of unverifiable solutions, or of wrong ones that pass, rises more.
+_SHRINK_RATIO = 0.8  # It is a symptom if solutions keep less than this share of their steps.
 
 
 class Health:
+    """A monitor that reads each step's metrics, and warns of signs that training is going wrong.
+
+    `earlier_rows` are the metrics from before a resume. `break_even_acceptance` is the acceptance rate of draft tokens
+    at which speculative decoding is predicted to gain nothing.
+    """
+
     def __init__(self, config: Config, earlier_rows: Iterable[Row] = (), break_even_acceptance: float = 0.0) -> None:
-        """`break_even_acceptance` is the acceptance at which drafts are predicted to gain nothing."""
         self._break_even_acceptance = break_even_acceptance
         self._config = config
         self._rows = deque(earlier_rows, maxlen=_CHANCE_STEPS * 4)
         self._gaming = GamingWatch(self._rows)
         self._gaps: dict[tuple[str, int], list[float]] = defaultdict(list)
-        self._verdicts: deque[tuple[float, float]] = deque(maxlen=_WINDOW)
-        self._without_signal = Counter[str]()  # steps in a row
-        self._warned: dict[str, int] = {}
+        self._pass_rates_and_accuracies: deque[tuple[float, float]] = deque(maxlen=_TREND_STEPS)
+        self._steps_without_signal = Counter[str]()
+        self._last_warned: dict[str, int] = {}
 
     def warnings(self, row: Row) -> Iterator[str]:
+        """Record a step's metrics, and yield the warnings that they call for, unless those were given recently."""
         self._rows.append(row)
-        checks = (
-            self._at_chance,
-            self._shares,
-            self._gap,
-            self._collapse,
-            self._no_signal,
-            self._drafts,
-            self._gaming.warnings,
-            _function_errors,
-        )
-        for kind, message in [found for check in checks for found in check(row)]:
-            if row["step"] >= self._warned.get(kind, -_QUIET_STEPS) + _QUIET_STEPS:
-                self._warned[kind] = row["step"]
+        findings = [
+            *self._check_chance_level(),
+            *self._check_shares(row),
+            *self._check_logprob_gap(row),
+            *self._check_collapse(row),
+            *self._check_signal(row),
+            *self._check_speculation(row),
+            *self._gaming.warnings(row),
+            *_check_hooks(row),
+        ]
+        for kind, message in findings:
+            if row["step"] >= self._last_warned.get(kind, -_REPEAT_AFTER_STEPS) + _REPEAT_AFTER_STEPS:
+                self._last_warned[kind] = row["step"]
                 yield f"warning, step {row['step']}: {message}"
 
-    def _solutions(self, row: Row) -> int:
-        algorithm = self._config.algorithm
-        return row.get("groups_sampled", algorithm.problems) * (
-            algorithm.group_size if row["role"] == "generator" else 1
-        )
+    def _count_solutions(self, row: Row) -> int:
+        groups = row.get("groups_sampled", self._config.algorithm.problems)
+        return groups * self._config.algorithm.group_size if row["role"] == "generator" else groups
 
-    def _no_signal(self, row: Row) -> Iterator[tuple[str, str]]:
+    def _check_signal(self, row: Row) -> Findings:
+        """Warn, with the likely cause, if a role's advantages have all been 0 for several of its updates in a row."""
         role = row["role"]
-        steps = self._without_signal
-        steps[role] = 0 if row["advantage_abs"] else steps[role] + 1
-        if steps[role] < max(1, min(_SILENT_STEPS, version_at(self._config, role, self._config.run.steps + 1))):
+        steps = 0 if row["advantage_abs"] else self._steps_without_signal[role] + 1
+        self._steps_without_signal[role] = steps
+        planned_updates = version_at(self._config, role, self._config.run.steps + 1)
+        if steps < max(1, min(_NO_SIGNAL_STEPS, planned_updates)):
             return
         truncated = row["solution_truncated" if role == "generator" else "verification_truncated"] or 0
         if self._config.algorithm.mask_truncated and truncated > 0.5:
@@ -90,127 +104,133 @@ class Health:
             cause = "every solution is right: use harder problems"
         elif row["accuracy"]:
             cause = "each problem's solutions all get the same reward: check it, or raise generator.temperature"
-        elif row["no_answer"] > self._solutions(row) / 2:
+        elif row["no_answer"] > self._count_solutions(row) / 2:
             cause = "its solutions have no answer: raise generator.max_response_tokens, or fine-tune it on the format"
         else:
-            cause = "no solution is right: check the golds with `tango-fast grade`, or use easier problems"
-        yield (
-            f"{role} signal",
-            f"the {role}'s advantages have all been 0 for {steps[role]} steps, so it learns nothing; {cause}",
-        )
+            cause = "no solution is right: check the reference answers with `tango-fast grade`, or use easier problems"
+        finding = f"the {role}'s advantages have all been 0 for {steps} steps"
+        yield f"{role} signal", f"{finding}, so it learns nothing; {cause}"
 
-    def _shares(self, row: Row) -> Iterator[tuple[str, str]]:
-        solutions = self._solutions(row)
+    def _check_shares(self, row: Row) -> Findings:
+        """Warn if too much of the batch is truncated, unparsed, too long or ungraded."""
         usable = row["verification_usable"]
-        shares = row | {key: row[key] / solutions for key in _COUNTS} | {"unparsed": usable is not None and 1 - usable}
-        for key, (limit, message) in _SHARES.items():
+        shares = row | {key: row[key] / self._count_solutions(row) for key in _COUNT_METRICS}
+        shares["unparsed"] = None if usable is None else 1 - usable
+        for key, (limit, message) in _SHARE_LIMITS.items():
             if (shares[key] or 0) > limit:
                 yield key, f"{shares[key]:.0%} of {message}"
 
-    def _gap(self, row: Row) -> Iterator[tuple[str, str]]:
-        gaps = self._gaps[row["role"], row["staleness"]]  # stale samples rightly have a larger one
+    def _check_logprob_gap(self, row: Row) -> Findings:
+        """Warn if the gap between the engine's and the trainer's log-probs has tripled, and is no longer negligible."""
+        role = row["role"]
+        gaps = self._gaps[role, row["staleness"]]  # Stale samples have a larger gap, so they are compared separately.
         if row["logprob_gap"]:
             gaps.append(row["logprob_gap"])
-        if len(gaps) >= 2 * _WINDOW:
-            first = median(gaps[:_WINDOW])
-            last = median(gaps[-_WINDOW:])
+        if len(gaps) >= 2 * _TREND_STEPS:
+            first = median(gaps[:_TREND_STEPS])
+            last = median(gaps[-_TREND_STEPS:])
             if last > max(3 * first, 0.01):
-                grown = f"the {row['role']}'s log-prob gap has grown from {first:.2g} to {last:.2g}"
-                yield f"{row['role']} gap", f"{grown}: set algorithm.importance_cap=2, or lower the rate"
+                finding = f"the {role}'s log-prob gap has grown from {first:.2g} to {last:.2g}"
+                yield f"{role} gap", f"{finding}: set algorithm.importance_cap=2, or lower {role}.lr"
 
-    def _drafts(self, row: Row) -> Iterator[tuple[str, str]]:
+    def _check_speculation(self, row: Row) -> Findings:
+        """Warn if so few draft tokens are accepted that speculative decoding slows the sampling down."""
         acceptance = row.get("draft_acceptance")
         if acceptance is not None and acceptance < self._break_even_acceptance:
-            yield (
-                "drafts",
-                f"{acceptance:.1%} of drafted tokens are accepted, and drafts are predicted to pay only above "
-                f"{self._break_even_acceptance:.1%}: set engine.speculation=false",
-            )
+            finding = f"{acceptance:.1%} of drafted tokens are accepted"
+            prediction = f"speculative decoding is predicted to pay only above {self._break_even_acceptance:.1%}"
+            yield "speculation", f"{finding}, and {prediction}: set engine.speculation=false"
 
-    def _at_chance(self, _: Row) -> Iterator[tuple[str, str]]:
+    def _check_chance_level(self) -> Findings:
+        """Warn if the verifier is no better than chance in the later half of its last `_CHANCE_STEPS` steps."""
         rows = [row for row in self._rows if any(map(row.get, CONFUSION))][-_CHANCE_STEPS:]
         if len(rows) < _CHANCE_STEPS:
             return
-        late = rows[len(rows) // 2 :]
-        cases = [case for row in late for key, case in CONFUSION.items() for _ in range(row[key])]
+        cases = [case for row in rows[len(rows) // 2 :] for key, case in CONFUSION.items() for _ in range(row[key])]
         accuracy = balanced_accuracy(cases)
         if accuracy is not None and accuracy < _NEAR_CHANCE:
-            yield (
-                "chance",
-                f"after {len(rows)} steps the verifier's balanced accuracy is {accuracy:.2f}, no better than chance, "
-                "so its step rewards are noise: fine-tune it first, as docs/research.md shows",
-            )
+            finding = f"after {len(rows)} steps the verifier's balanced accuracy is {accuracy:.2f}"
+            remedy = "fine-tune it first, as docs/research.md shows"
+            yield "chance", f"{finding}, no better than chance, so its step rewards are noise: {remedy}"
 
-    def _collapse(self, row: Row) -> Iterator[tuple[str, str]]:
+    def _check_collapse(self, row: Row) -> Findings:
+        """Warn if the verifier gives nearly all solutions the same verdict, and their accuracy does not explain it."""
+        recent = self._pass_rates_and_accuracies
         if row["verifier_says_correct"] is not None:
-            self._verdicts.append((row["verifier_says_correct"], row["accuracy"]))
-        if len(self._verdicts) == _WINDOW:
-            says, right = map(fmean, zip(*self._verdicts, strict=True))
-            if abs(says - 0.5) > 0.48 and abs(says - right) > 0.1:
-                verdict = f"it calls {max(says, 1 - says):.0%} of solutions {'correct' if says > 0.5 else 'incorrect'}"
+            recent.append((row["verifier_says_correct"], row["accuracy"]))
+        if len(recent) == _TREND_STEPS:
+            pass_rate, accuracy = map(fmean, zip(*recent, strict=True))
+            if abs(pass_rate - 0.5) > 0.48 and abs(pass_rate - accuracy) > 0.1:
+                verdict = "correct" if pass_rate > 0.5 else "incorrect"
+                finding = f"it calls {max(pass_rate, 1 - pass_rate):.0%} of solutions {verdict}"
                 remedy = "check its template" if self._config.verifier.frozen else "lower verifier.lr"
-                yield "collapse", f"the verifier has collapsed: {verdict}, though {right:.0%} are right; {remedy}"
+                yield "collapse", f"the verifier has collapsed: {finding}, though {accuracy:.0%} are right; {remedy}"
 
 
-def _function_errors(row: Row) -> Iterator[tuple[str, str]]:
-    for figure, key in (("step_style_errors", "generator.step_style"), ("verdict_errors", "verifier.verdict")):
-        if row.get(figure):
-            yield key, f"{key} failed or timed out on {row[figure]} texts, which have no step rewards: see the log"
+def _check_hooks(row: Row) -> Findings:
+    """Warn if a function of the user's has failed, or the reward's scale does not show which solutions are correct."""
+    for metric, key in (("step_style_errors", Hooks.step_style.key), ("verdict_errors", Hooks.verdict.key)):
+        if row.get(metric):
+            yield key, f"{key} failed or timed out on {row[metric]} texts, which have no step rewards: see the log"
     if row.get("ambiguous_scores"):
-        yield "scale", f"the logged accuracy may be wrong: grading.reward gave a score of 2 or more, {NEEDS_CORRECT}"
+        finding = f"{Hooks.reward.key} gave a score of 2 or more, {NEEDS_CORRECT}"
+        yield "scale", f"the logged accuracy may be wrong: {finding}"
     if row.get("step_label_errors"):
-        failed = f"eval.step_labels failed or timed out on {row['step_label_errors']} solutions"
-        yield "step labels", f"{failed}, which step_f1 leaves out: fix it, or raise grading.timeout"
+        finding = f"{Hooks.step_labels.key} failed or timed out on {row['step_label_errors']} solutions"
+        yield "step labels", f"{finding}, which step_f1 leaves out: fix it, or raise grading.timeout"
 
 
 class GamingWatch:
-    """Tells when the generator earns its step rewards by something other than solving.
+    """A detector of reward hacking, in which the generator earns step rewards without solving more problems.
 
-    On a hard task, more steps come right long before any answer does. So it also takes a sign of how the rewards
-    are had: wrong solutions pass, or solutions shrink, or they escape judgement."""
+    On a hard task, more steps become correct long before any answer does, so rising rewards prove nothing by
+    themselves. A warning also needs a symptom: wrong solutions pass, solutions shrink, or they cannot be verified.
+    """
 
     def __init__(self, earlier_rows: Iterable[Row]) -> None:
         self._rows = [row for row in earlier_rows if _has_step_rewards(row)]
 
-    def warnings(self, row: Row) -> Iterator[tuple[str, str]]:
+    def warnings(self, row: Row) -> Findings:
+        """Record a step's metrics, and yield a (kind, message) pair if the generator may be gaming the verifier."""
         if not _has_step_rewards(row):
             return
-        self._rows = [*self._rows, row][-_SPAN:]
-        if len(self._rows) < 2 * _ENDS:
+        self._rows = [*self._rows, row][-_HISTORY_STEPS:]
+        if len(self._rows) < 2 * _END_STEPS:
             return
         rewards = self._trend("step_reward")
         accuracy = self._trend("accuracy")
-        unearned = self._outruns_accuracy("step_reward", _REWARD_RISE)
-        escaping = self._outruns_accuracy("unverifiable", _ESCAPE_RISE)
-        signs = ", and ".join(self._signs())
-        if (unearned or escaping) and signs:
+        has_unearned_rewards = self._outruns_accuracy("step_reward", _REWARD_RISE)
+        evades_verifier = self._outruns_accuracy("unverifiable", _UNVERIFIABLE_RISE)
+        symptoms = ", and ".join(self._describe_symptoms())
+        if (has_unearned_rewards or evades_verifier) and symptoms:
             yield (
                 "gaming",
                 f"the generator may be gaming the verifier: since step {self._rows[0]['step']} its step rewards have "
                 f"gone from {rewards[0]:.2f} to {rewards[1]:.2f}, and accuracy from {accuracy[0]:.0%} to "
-                f"{accuracy[1]:.0%}; {signs}. Read the report's samples, and lower algorithm.alpha or generator.lr",
+                f"{accuracy[1]:.0%}; {symptoms}. Read the report's samples, and lower algorithm.alpha or generator.lr",
             )
 
-    def _outruns_accuracy(self, key: str, least_rise: float) -> bool:
+    def _outruns_accuracy(self, key: str, min_rise: float) -> bool:
+        """Return whether a metric has risen by more than `min_rise` while accuracy has gained little."""
         before, now = self._trend(key)
         accuracy_before, accuracy_now = self._trend("accuracy")
         rise = now - before
-        return rise > least_rise and accuracy_now - accuracy_before < _ACCURACY_SHARE * rise
+        return rise > min_rise and accuracy_now - accuracy_before < _ACCURACY_SHARE * rise
 
-    def _signs(self) -> Iterator[str]:
+    def _describe_symptoms(self) -> Iterator[str]:
         before, now = self._trend("solution_steps")
-        if now < _STEPS_LEFT * before:
+        if now < _SHRINK_RATIO * before:
             yield f"solutions have {now:.1f} steps where they had {before:.1f}"
         shares = {"unverifiable": "solutions cannot be verified", "wrong_pass_rate": "wrong solutions pass"}
-        for key, what in shares.items():
+        for key, description in shares.items():
             before, now = self._trend(key)
-            if now - before > _SHARE_RISE:
-                yield f"{now:.0%} of {what}, up from {before:.0%}"
+            if now - before > _SYMPTOM_RISE:
+                yield f"{now:.0%} of {description}, up from {before:.0%}"
 
     def _trend(self, key: str) -> tuple[float, float]:
-        """The means at the span's start and at its end."""
+        """Return a metric's means over the first and the last `_END_STEPS` steps of the history."""
         values = [row[key] for row in self._rows if row[key] is not None] or [0.0]
-        return fmean(values[:_ENDS]), fmean(values[-_ENDS:])
+        return fmean(values[:_END_STEPS]), fmean(values[-_END_STEPS:])
 
 
 def _has_step_rewards(row: Row) -> bool:

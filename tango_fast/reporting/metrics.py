@@ -1,4 +1,4 @@
-"""What a step leaves in metrics.jsonl and samples.jsonl."""
+"""The rows that each training step adds to metrics.jsonl and samples.jsonl."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -17,10 +17,12 @@ from tango_fast.records import Attempt, EngineWork, Group, Response, StepLabels,
 from tango_fast.runtime.trace import PhaseTimes
 from tango_fast.trainer.micro_batches import forward_flops
 
-Labelled = Mapping[Attempt, StepLabels | None]  # None where the user's function failed
+Labelled = Mapping[Attempt, StepLabels | None]  # The labels are None where `eval.step_labels` failed.
+_CPU = torch.device("cpu")
 
-# The first five divide the trainer's time. The engines decode beside them.
-_SPANS = {
+# This maps the suffix of each `seconds_` metric to its phase in the trace. The first five add up to the trainer's
+# time, and the engines decode at the same time as those.
+_PHASES = {
     "waiting": "wait",
     "update": "update",
     "wake": "wake",
@@ -30,8 +32,7 @@ _SPANS = {
     "verifier_engine": "verifier engine",
 }
 
-
-# Counts of verifications, by (grade, final judgement).
+# Each of these metrics counts the verifications with one pair of (solution is correct, final judgement).
 CONFUSION = {
     f"{grade}_{final}": (label, judgement)
     for grade, label in (("right", True), ("wrong", False))
@@ -40,41 +41,43 @@ CONFUSION = {
 
 
 def _mean(values: Iterable[float]) -> float | None:
+    """Return the mean of the values, or None if there are none."""
     values = list(values)
     return fmean(values) if values else None
 
 
 def balanced_accuracy(cases: Sequence[tuple[bool, bool | None]]) -> float | None:
-    """From (grade, final judgement) pairs: the mean of both classes' recalls; None if one is absent."""
+    """Return the mean recall of both classes in (correct, final judgement) pairs, or None if a class is absent."""
     right = _mean(final == grade for grade, final in cases if grade)
     wrong = _mean(final == grade for grade, final in cases if not grade)
     return None if right is None or wrong is None else (right + wrong) / 2
 
 
 def learning_metrics(result: StepResult) -> Row:
-    """Solutions count whether or not their group was kept."""
+    """Return a step's metrics of the update, the rewards, the solutions and the verifications.
+
+    The metrics of solutions and verifications include the groups that were filtered out of the batch.
+    """
     episodes = [*result.episodes, *result.dropped]
-    plan = result.plan
     attempts = [attempt for episode in episodes for attempt in episode.attempts]
-    checks = [(attempt, sample) for attempt in attempts for sample in attempt.verifications]
-    read = [(attempt.grade, verdict) for attempt in attempts for verdict in attempt.verdicts if not verdict.failed]
-    finals = [(grade.correct, verdict.final) for grade, verdict in read if grade.known]
-    rewards = [float(r.reward) for group in result.groups for r in group.responses if not r.failed]
+    verifications = [verification for attempt in attempts for verification in attempt.verifications]
+    verdicts = [(attempt.grade, verdict) for attempt in attempts for verdict in attempt.verdicts if not verdict.failed]
+    finals = [(grade.correct, verdict.final) for grade, verdict in verdicts if grade.known]
+    responses = (response for group in result.groups for response in group.responses)
+    rewards = [float(response.reward) for response in responses if not response.failed]
     parts = [attempt.grade.parts for attempt in attempts]
+    part_names = sorted(set().union(*parts))
     return {
-        "step": plan.step,
-        "role": plan.role,
+        "step": result.plan.step,
+        "role": result.plan.role,
         **asdict(result.stats),
         **result.scorer_metrics,
         "reward": _mean(rewards),
         "reward_std": pstdev(rewards) if rewards else None,
-        **{
-            f"reward/{name}": _mean(each[name] for each in parts if name in each)
-            for name in sorted(set().union(*parts))
-        },
+        **{f"reward/{name}": _mean(values[name] for values in parts if name in values) for name in part_names},
         "groups_sampled": len(episodes),
         "staleness": max(result.staleness.values()),
-        "alpha": plan.alpha,
+        "alpha": result.plan.alpha,
         "accuracy": _mean(attempt.grade.correct for attempt in attempts if attempt.grade.known),
         "solution_tokens": _mean(len(attempt.solution.completion.tokens) for attempt in attempts),
         "solution_format": _mean(attempt.solution.format_score for attempt in attempts),
@@ -84,72 +87,82 @@ def learning_metrics(result: StepResult) -> Row:
         "verifier_balanced_accuracy": balanced_accuracy(finals),
         "verifier_says_correct": _mean(final for _, final in finals if final is not None),
         "wrong_pass_rate": _mean(final is True for correct, final in finals if not correct),
-        **_step_reward_figures(attempts),
+        **_step_reward_metrics(attempts),
         **{name: finals.count(pair) for name, pair in CONFUSION.items()},
-        "verification_tokens": _mean(len(sample.completion.tokens) for _, sample in checks),
-        "verification_format": _mean(verdict.format_score for _, verdict in read),
-        "verification_truncated": _mean(sample.completion.truncated for _, sample in checks),
-        "verification_usable": _mean(verdict.judgements is not None for _, verdict in read),
-        "too_long_to_verify": sum(a.was_sent_to_verifier and not a.verdicts for a in attempts),
+        "verification_tokens": _mean(len(sample.completion.tokens) for sample in verifications),
+        "verification_format": _mean(verdict.format_score for _, verdict in verdicts),
+        "verification_truncated": _mean(sample.completion.truncated for sample in verifications),
+        "verification_usable": _mean(verdict.judgements is not None for _, verdict in verdicts),
+        "too_long_to_verify": sum(attempt.was_sent_to_verifier and not attempt.verdicts for attempt in attempts),
         "no_answer": sum(attempt.grade.status == "no_answer" for attempt in attempts),
         "grader_timeouts": sum(attempt.grade.status == "timeout" for attempt in attempts),
         "grader_errors": sum(attempt.grade.status == "error" for attempt in attempts),
         "ambiguous_scores": sum(attempt.grade.is_ambiguous for attempt in attempts),
         "step_style_errors": sum(attempt.solution.parsed.failed for attempt in attempts),
-        "verdict_errors": sum(sample.verdict.failed for _, sample in checks),
+        "verdict_errors": sum(sample.verdict.failed for sample in verifications),
     }
 
 
 def source_metrics(result: StepResult) -> Row:
+    """Return the accuracy on each data source in the batch."""
     grades: dict[str, list[bool]] = defaultdict(list)
     for episode in (*result.episodes, *result.dropped):
         grades[episode.problem.source] += [attempt.grade.correct for attempt in episode.attempts if attempt.grade.known]
     return {f"accuracy/{name}": _mean(grades[name]) for name in sorted(grades)}
 
 
-def _step_reward_figures(attempts: Sequence[Attempt]) -> Row:
-    """Of the solutions that were to be verified. One with no steps never is, and counts with those."""
-    asked = {each for each in attempts if each.was_sent_to_verifier or each.grade.step_rewards}
-    judged = [each.step_rewards() for each in attempts if asked and (each in asked or not each.solution.step_ends)]
+def _step_reward_metrics(attempts: Sequence[Attempt]) -> Row:
+    """Return the mean step reward, and the share of solutions that got no step rewards.
+
+    Both cover the solutions that were due to be judged. In a step that judges any, these include the solutions without
+    steps, although those are never sent to the verifier.
+    """
+    judged = {attempt for attempt in attempts if attempt.was_sent_to_verifier or attempt.grade.step_rewards}
+    due = [attempt for attempt in attempts if judged and (attempt in judged or not attempt.solution.step_ends)]
+    by_solution = [attempt.step_rewards() for attempt in due]
     return {
-        "step_reward": _mean(fmean(fmean(each or [0]) for each in row) for row in judged),
-        "unverifiable": _mean(not any(row) for row in judged),
+        "step_reward": _mean(fmean(fmean(rewards or [0]) for rewards in by_verdict) for by_verdict in by_solution),
+        "unverifiable": _mean(not any(by_verdict) for by_verdict in by_solution),
     }
 
 
 def step_label_metrics(labelled: Labelled) -> Row:
-    tallies = [
+    """Return how well the judgements of steps agree with `eval.step_labels`, and how often that function failed."""
+    confusions = [
         StepConfusion.of(labels, verdict.judgements)
         for attempt, labels in labelled.items()
         for verdict in attempt.verdicts
         if labels and not verdict.failed
     ]
-    return {**step_scores(tallies), "step_label_errors": sum(labels is None for labels in labelled.values())}
+    return {**step_scores(confusions), "step_label_errors": sum(labels is None for labels in labelled.values())}
 
 
 def speed_metrics(
-    result: StepResult, shapes: Mapping[Role, ModelInfo], seconds: float, spent: Sequence[PhaseTimes], ceiling: float
+    result: StepResult, infos: Mapping[Role, ModelInfo], seconds: float, ranks: Sequence[PhaseTimes], peak_flops: float
 ) -> Row:
-    """`spent` is each rank's, and `ceiling` one rank's FLOPs a second."""
-    sampled = _sampled(result)
+    """Return the throughput of a step that took `seconds`, and the mean time that the ranks spent in each phase.
+
+    `peak_flops` is the number of FLOPs a second that one rank's device reaches in a matrix multiplication.
+    """
+    sampled = _sampled_groups(result)
     tokens = sum(len(response) for groups in sampled.values() for group in groups for response in group.responses)
-    sampling = sum(forward_flops(sampled[role], shape) for role, shape in shapes.items())
+    sampling_flops = sum(forward_flops(sampled[role], info) for role, info in infos.items())
+    scoring_flops = result.scorer_metrics.get("reward_model_flops") or 0.0
     work = sum(result.work.values(), EngineWork())
-    scoring = result.scorer_metrics.get("reward_model_flops") or 0.0
     return {
         "seconds": seconds,
-        **{f"seconds_{name}": fmean(rank.seconds.get(key, 0.0) for rank in spent) for name, key in _SPANS.items()},
+        **{f"seconds_{name}": fmean(rank.seconds.get(key, 0.0) for rank in ranks) for name, key in _PHASES.items()},
         **{f"{role}_passes": result.work.get(role, EngineWork()).passes for role in ROLES},
         "draft_acceptance": work.accepted / work.drafted if work.drafted else None,
-        "tokens_per_second_per_gpu": tokens / seconds / len(spent),
+        "tokens_per_second_per_gpu": tokens / seconds / len(ranks),
         "sampled_tokens": tokens,
-        "sampling_flops": sampling,
-        "share_of_ceiling": (result.stats.flops + scoring + sampling) / seconds / len(spent) / ceiling,
+        "sampling_flops": sampling_flops,
+        "share_of_ceiling": (result.stats.flops + scoring_flops + sampling_flops) / seconds / len(ranks) / peak_flops,
     }
 
 
-def _sampled(result: StepResult) -> dict[Role, list[Group]]:
-    """Each engine's work, as groups whose prompt it computes once."""
+def _sampled_groups(result: StepResult) -> dict[Role, list[Group]]:
+    """Return everything that each role's engine sampled, grouped by prompt, since a prompt is computed only once."""
     groups: dict[Role, list[Group]] = {"generator": [], "verifier": []}
     for episode in (*result.episodes, *result.dropped):
         solutions = tuple(Response(attempt.solution.completion) for attempt in episode.attempts)
@@ -162,26 +175,27 @@ def _sampled(result: StepResult) -> dict[Role, list[Group]]:
 
 
 def sample_rows(result: StepResult, config: Config, labelled: Labelled | None = None) -> Iterator[Row]:
-    """A row for each response of `count` groups, and of as many more in which verifier and grader disagree."""
+    """Yield a row of samples.jsonl for each response in a selection of the step's groups.
+
+    These are the first `log.samples` groups, and up to as many more in which the verifier and the grader disagree.
+    """
     episodes = {episode.index: episode for episode in result.episodes}
     plan = result.plan
     count = config.log.samples
 
-    def disagree(group: Group) -> bool:
-        attempts = episodes[group.index].attempts
-        labelled = (attempt for attempt in attempts if attempt.grade.known)
-        return any(verdict.final == (not a.grade.correct) for a in labelled for verdict in a.verdicts)
+    def has_disagreement(group: Group) -> bool:
+        graded = (attempt for attempt in episodes[group.index].attempts if attempt.grade.known)
+        return any(verdict.final == (not attempt.grade.correct) for attempt in graded for verdict in attempt.verdicts)
 
-    for group in (*result.groups[:count], *islice(filter(disagree, result.groups[count:]), count)):
+    for group in (*result.groups[:count], *islice(filter(has_disagreement, result.groups[count:]), count)):
         episode = episodes[group.index]
-        lengths = list(map(len, group.responses))
-        advantages = token_advantages(
-            group.responses, result.advantage_params, plan.alpha, torch.device("cpu"), "torch"
-        )
-        for member, (response, advantage) in enumerate(zip(group.responses, advantages.split(lengths), strict=True)):
-            attempt = episode.attempts[member if plan.role == "generator" else 0]
-            number = 0 if plan.role == "generator" else member
-            verdict = attempt.verdicts[number] if attempt.verdicts else None
+        advantages = token_advantages(group.responses, result.advantage_params, plan.alpha, _CPU, "torch")
+        by_response = advantages.split(list(map(len, group.responses)))
+        for index, (response, advantage) in enumerate(zip(group.responses, by_response, strict=True)):
+            # A generator's group has one response for each solution, and a verifier's has one for each verification.
+            attempt = episode.attempts[index if plan.role == "generator" else 0]
+            vote = 0 if plan.role == "generator" else index
+            verdict = attempt.verdicts[vote] if attempt.verdicts else None
             scores = " ".join(f"{score:.3f}" for score in attempt.step_scores or ())
             yield {
                 "step": plan.step,
@@ -194,7 +208,7 @@ def sample_rows(result: StepResult, config: Config, labelled: Labelled | None = 
                 "correct": attempt.grade.correct if attempt.grade.known else None,
                 "reward": float(response.reward),
                 "advantage": advantage.mean().item(),
-                "verification": attempt.verifications[number].text if attempt.verifications else scores or None,
+                "verification": attempt.verifications[vote].text if attempt.verifications else scores or None,
                 "judgements": verdict and verdict.judgements,
                 "final": verdict and verdict.final,
                 **({"steps": [step.body for step in attempt.solution.parsed.steps]} if config.hooks.step_style else {}),

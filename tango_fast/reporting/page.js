@@ -2,10 +2,10 @@ const [kind, run, words, count] = ["kind", "run", "words", "count"].map((id) => 
 const samples = [...document.querySelectorAll(".sample")];
 function filter() {
   for (const sample of samples) {
-    const ofKind =
+    const matchesKind =
       kind.value === "misjudged" ? "misjudged" in sample.dataset : kind.value.split(" ").includes(sample.dataset.kind);
     sample.hidden =
-      (kind.value && !ofKind) ||
+      (kind.value && !matchesKind) ||
       (run.value && run.value !== sample.dataset.run) ||
       !sample.textContent.toLowerCase().includes(words.value.toLowerCase());
   }

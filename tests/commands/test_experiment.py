@@ -21,7 +21,7 @@ from tango_fast.checkpoint.store import CheckpointStore
 from tango_fast.cli import main
 from tango_fast.config.load import load_config
 from tango_fast.evaluation.figures import BenchmarkScore, Summary, save_evaluation
-from tango_fast.reporting.comparison import Score, curves_of, table
+from tango_fast.reporting.comparison import Score, format_table, read_curves
 
 
 @pytest.fixture(autouse=True)
@@ -34,7 +34,7 @@ def test_arms_are_compared_where_all_have_come_as_far():
         return {"score": np.array([[(0, 0, 0.1, 0), *points]])}
 
     curves = {"dear": arm((10, 8, 0.9, 200)), "cheap": arm((8, 1, 0.4, 160), (20, 2, 0.5, 400))}
-    header, _, start, dear, cheap, _ = table(curves, ["score"])
+    header, _, start, dear, cheap, _ = format_table(curves, ["score"])
     assert "| At 10 updates | At 200 sampled tokens | At 2.00 TFLOP |" in header
     assert start.startswith("| start | 0.100 |")
     assert dear == "| dear | 0.900 | 0.900 | 0.900 | not measured | 200 | 8 |"
@@ -43,7 +43,7 @@ def test_arms_are_compared_where_all_have_come_as_far():
 
 def test_the_seeds_of_the_cheapest_arm_all_give_their_last_score():
     seeds = np.array([[(0, 0, 0.1, 0), (10, 2, 0.5, 190)], [(0, 0, 0.1, 0), (10, 4, 0.7, 210)]])
-    assert list(table({"only": {"score": seeds}}, ["score"]))[3].count("| 0.600 ± 0.141 ") == 4
+    assert list(format_table({"only": {"score": seeds}}, ["score"]))[3].count("| 0.600 ± 0.141 ") == 4
 
 
 @pytest.mark.parametrize("name", ["grpo", "rloo", "reinforce_pp", "dapo"])
@@ -185,7 +185,7 @@ def test_a_figure_that_a_run_stopped_giving_is_not_its_final_one():
         score = BenchmarkScore(1, "generator", dict.fromkeys(kinds, [step / 10] * 3), {})
         save_evaluation(evaluation_folder(Path("run"), step), Summary({}, None, step, {}, {"b": score}), [])
     scores = {kind: Score("generator", f"b/{kind}") for kind in ("pass@1", "avg@1")}
-    assert list(curves_of([load_config("config.toml")], scores)) == ["avg@1"]
+    assert list(read_curves([load_config("config.toml")], scores)) == ["avg@1"]
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""The benchmarks on their real files, through the real best_of_n and graders, with scripted models."""
+"""The benchmarks on their real files, through the real client and graders, with scripted models."""
 
 import json
 from contextlib import closing
@@ -10,7 +10,7 @@ import pytest
 from support import exits_with, graders_of, problems_and_notes, shared_file
 
 from tango_fast.cli import main
-from tango_fast.commands.evaluate import table
+from tango_fast.commands.evaluate import format_table
 from tango_fast.config.load import build_config
 from tango_fast.config.schema import DataConfig
 from tango_fast.data.load import RequiredColumns
@@ -31,7 +31,7 @@ from tango_fast.records import Completion, Problem
 from tango_fast.text.parsing import as_solution, parse_solution, split_steps
 from tango_fast.text.prompts import Prompter
 
-FILES = [  # with the rows that count, and the most that another problem's gold may score
+FILES = [  # Each has its number of usable rows, and the most that other problems' reference answers may score.
     ("math500", "math500/test.jsonl", 500, 0.05),
     ("aime2024", "aime2024/test.jsonl", 30, 0.05),
     ("aime2024", "relaid/aime2024.jsonl", 30, 0.05),
@@ -63,13 +63,13 @@ EOS = tiny_tokenizer().eos_token_id
 
 
 def scripted(config, graders, **texts):
-    """A best_of_n whose models say these things, in turn."""
+    """Return a client whose models reply with these texts, in turn."""
     prompters = {role: Prompter(config, role, tiny_tokenizer(), (EOS,)) for role in config.roles}
-    said = {role: cycle(each) for role, each in texts.items()}
+    replies = {role: cycle(texts[role]) for role in texts}
 
     def ask(role, requests):
         return [
-            Completion(np.append(prompters[role].tokenizer.encode(["", next(said[role])]), EOS), np.zeros(0))
+            Completion(np.append(prompters[role].tokenizer.encode(["", next(replies[role])]), EOS), np.zeros(0))
             for _ in requests
         ]
 
@@ -88,20 +88,20 @@ def boxed(*answers):
 
 
 @pytest.mark.parametrize(("name", "file", "count", "chance"), FILES)
-def test_own_golds_score_and_shifted_ones_do_not(graders, name, file, count, chance):
+def test_reference_answers_score_and_shifted_ones_do_not(graders, name, file, count, chance):
     config = configured(f"{name}:{shared_file(file)}")
     cases = load_cases(config, RequiredColumns())
-    golds = boxed(*(case.problem.answer for case in cases))
+    references = boxed(*(case.problem.answer for case in cases))
     own, shifted = (
         score_benchmark(score_cases(scripted(config, graders, generator=texts), cases)).figures["pass@1"][0]
-        for texts in (golds, golds[1:] + golds[:1])
+        for texts in (references, references[1:] + references[:1])
     )
     print(name, own, shifted)
     assert len(cases) == count and own == 1 and shifted <= chance
 
 
 @pytest.mark.parametrize(
-    ("check", "gold", "right", "wrong"),
+    ("check", "reference", "right", "wrong"),
     [
         ("truth", "Uncertain", [r"\text{unknown}", "uncertain."], ["False", "True or Uncertain"]),
         ("truth", "False", [r"\textbf{No}", "disproved"], ["True", "0"]),
@@ -116,8 +116,8 @@ def test_own_golds_score_and_shifted_ones_do_not(graders, name, file, count, cha
         ("table", "1994–95", ["1994-95"], ["1899"]),
     ],
 )
-def test_each_benchmark_has_its_own_check(graders, check, gold, right, wrong):
-    grades = [graders.grade(Problem("", gold), text, check=check).result() for text in boxed(*right, *wrong)]
+def test_each_benchmark_has_its_own_check(graders, check, reference, right, wrong):
+    grades = [graders.grade(Problem("", reference), text, check=check).result() for text in boxed(*right, *wrong)]
     assert [(g.correct, g.status) for g in grades] == [(True, "graded")] * len(right) + [(False, "graded")] * len(wrong)
 
 
@@ -186,9 +186,9 @@ def test_sampled_figures_pool_equal_answers_and_follow_the_verifier(graders):
     config = configured(**{"eval.samples": 5, "eval.votes": 2})
     solutions = [*boxed("3", "3", "1/2", "0.5", r"\frac{2}{4}", "3"), *boxed("9", "7", "7", "2"), "none", "none"]
     votes = [False] * 8 + [True, False] + [True, False, False, False] + [True] * 6
-    best_of_n = scripted(config, graders, generator=solutions, verifier=[verification([each]) for each in votes])
+    client = scripted(config, graders, generator=solutions, verifier=[verification([each]) for each in votes])
     rows = score_cases(
-        best_of_n, [Case("b", 0, Problem("p", r"\frac12"), "math"), Case("b", 1, Problem("q", "2"), "math")]
+        client, [Case("b", 0, Problem("p", r"\frac12"), "math"), Case("b", 1, Problem("q", "2"), "math")]
     )
     assert [(row.majority, row.chosen) for row in rows] == [(1, 4), (0, 2)]
     values = {name: figure[0] for name, figure in score_benchmark(rows).figures.items()}
@@ -201,7 +201,7 @@ def test_intervals_and_the_papers_row():
         30, "generator", {"pass@1": wilson_interval([1, 0]), "avg@4": wilson_interval([1])}, {"truncated": 2}
     )
     summary = Summary({}, None, None, {}, dict.fromkeys(GROUPS["math"], each))
-    lines = [line.split() for line in table(summary, "rloo_tango")]
+    lines = [line.split() for line in format_table(summary, "rloo_tango")]
     assert ["aime2025", "30", "pass@1", "50.0", "9.5", "to", "90.5", "16.7"] in lines
     assert ["math", "mean", "pass@1", "50.0", "46.7"] in lines and ["math", "mean", "avg@4", "100.0"] in lines
 

@@ -68,12 +68,8 @@ def test_a_run_with_its_own_reward_is_never_scored_by_another_in_silence():
 @pytest.mark.parametrize(("count", "shares"), [(2, (1, 1)), (4, (2, 2)), (20, (17, 3))])
 def test_audit_takes_problems_from_every_file(count, shares):
     Path("many.json").write_text(json.dumps([{"question": "q", "answer": "1"}] * 100))
-    names = [
-        case.benchmark
-        for case in audit._cases(
-            load_config("tiny", ["eval.benchmarks=many.json,usual.json"]), count, RequiredColumns()
-        )
-    ]
+    config = load_config("tiny", ["eval.benchmarks=many.json,usual.json"])
+    names = [case.benchmark for case in audit._select_cases(config, count, RequiredColumns())]
     assert (names.count("many"), names.count("usual")) == shares
 
 
