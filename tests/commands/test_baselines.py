@@ -1,4 +1,4 @@
-"""Whole runs with an ORM and with PRIME: resumed, exported, and used as tools."""
+"""Complete runs with an ORM and with PRIME: resumed, exported, and used as tools."""
 
 import json
 import re

@@ -81,7 +81,7 @@ def test_the_grpo_arm_does_not_train_on_step_rewards(own_advantage):
         ("--arm a --arm b data.train=absent.jsonl", "absent.jsonl"),
     ],
 )
-def test_a_mistake_in_any_arm_is_told_before_the_first_trains(capfd, words, message):
+def test_a_mistake_in_any_arm_is_reported_before_the_first_trains(capfd, words, message):
     with exits_with(2):
         main(["experiment", "config.toml", "run.dir=compared", "grading.reward=", *words.split()])
     assert message in capfd.readouterr().err and not Path("compared").exists()
@@ -180,7 +180,7 @@ def test_a_signal_to_an_experiment_keeps_its_jobs_steps():
     assert CheckpointStore(Path("new/seed-1/own")).steps() == [len(read_jsonl("new/seed-1/own/metrics.jsonl"))]
 
 
-def test_a_figure_that_a_run_stopped_giving_is_not_its_final_one():
+def test_a_metric_that_a_run_stopped_giving_is_not_its_final_one():
     for step, kinds in ((0, ["pass@1", "avg@1"]), (6, ["avg@1"])):
         score = BenchmarkScore(1, "generator", dict.fromkeys(kinds, [step / 10] * 3), {})
         save_evaluation(evaluation_folder(Path("run"), step), Summary({}, None, step, {}, {"b": score}), [])

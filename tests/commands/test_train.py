@@ -1,4 +1,4 @@
-"""Whole runs, through the command line."""
+"""Complete runs, through the command line."""
 
 import json
 import os
@@ -145,19 +145,27 @@ def test_the_smoke_config_cut_short(tmp_path, engine):
     assert rows[2]["kl"] > 0 and rows[3]["kl"] > 0  # so both had changed when they sampled
 
 
-def test_the_demo_learns_and_resumes_if_it_is_stopped(tmp_path, capfd, monkeypatch):
+SHORT_DEMO = "run.steps=40", "schedule.verifier_warmup=24", "generator.lr=3e-4"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "stop_step"),
+    [pytest.param(SHORT_DEMO, 30, id="short"), pytest.param((), 50, id="as_shipped", marks=pytest.mark.long)],
+)
+def test_the_demo_learns_and_resumes_if_it_is_stopped(tmp_path, capfd, monkeypatch, overrides, stop_step):
+    """Both schedules must reach the same gains, and both are stopped after each role has had some updates."""
     step = Trainer.step
 
-    def stopped(scheduler, number):
-        if number == 50:
+    def step_or_stop(trainer, number):
+        if number == stop_step:
             signal.raise_signal(signal.SIGINT)
-        return step(scheduler, number)
+        return step(trainer, number)
 
     monkeypatch.chdir(tmp_path)
     with monkeypatch.context() as patch, exits_with(130):
-        patch.setattr(Trainer, "step", stopped)
-        main(["demo"])
-    main(["demo"])
+        patch.setattr(Trainer, "step", step_or_stop)
+        main(["demo", *overrides])
+    main(["demo", *overrides])
     summary = json.loads((tmp_path / "runs/demo-1/summary.json").read_text())
     least = {"generator_greedy_accuracy": 0.25, "verifier_balanced_accuracy": 0.10, "verifier_step_f1": 0.10}
     for name, gain in least.items():
@@ -166,13 +174,12 @@ def test_the_demo_learns_and_resumes_if_it_is_stopped(tmp_path, capfd, monkeypat
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("trade", [("schedule.mode=async",), ("schedule.steps_per_wake=4",), LORA], ids=str)
-def test_a_trade_still_learns(tmp_path, trade):
-    rows = train(tmp_path, *trade, "run.steps=28", "schedule.verifier_warmup=0")
+@pytest.mark.parametrize("approximation", [("schedule.mode=async",), ("schedule.steps_per_wake=4",), LORA], ids=str)
+def test_an_approximation_still_learns(tmp_path, approximation):
+    rows = train(tmp_path, *approximation, "run.steps=28", "schedule.verifier_warmup=0")
     first, last = (
         fmean(row["accuracy"] for row in part if row["role"] == "generator") for part in (rows[:4], rows[-4:])
     )
     assert last > first + 0.15 and json.loads((tmp_path / "run.json").read_text())["trades"]
-    assert max(row["staleness"] for row in rows) == {"schedule.mode=async": 1, "schedule.steps_per_wake=4": 3}.get(
-        trade[0], 0
-    )
+    expected_staleness = {"schedule.mode=async": 1, "schedule.steps_per_wake=4": 3}.get(approximation[0], 0)
+    assert max(row["staleness"] for row in rows) == expected_staleness

@@ -182,7 +182,7 @@ def test_step_f1_needs_no_sound_solution(graders):
     assert list_metric_names(config, cases) == ["b/step_f1"]
 
 
-def test_sampled_figures_pool_equal_answers_and_follow_the_verifier(graders):
+def test_sampled_metrics_pool_equal_answers_and_follow_the_verifier(graders):
     config = configured(**{"eval.samples": 5, "eval.votes": 2})
     solutions = [*boxed("3", "3", "1/2", "0.5", r"\frac{2}{4}", "3"), *boxed("9", "7", "7", "2"), "none", "none"]
     votes = [False] * 8 + [True, False] + [True, False, False, False] + [True] * 6
