@@ -95,7 +95,7 @@ def test_an_unfinished_reply_is_never_complete(server, caplog):
     server.script = {n: {"finish_reason": why} for n, why in enumerate(["content_filter", "abort", "error", None])}
     server.script |= {4: {"content": None, "reasoning": STEPS}, 5: {"refusal": "No."}, 6: {"finish_reason": "eos"}}
     assert distill(server)[1]["fault"] == "finish_reason: abort"
-    assert "6 rows have no whole answer, such as row 1 (finish_reason: content_filter)" in caplog.text
+    assert "6 rows have no complete answer, such as row 1 (finish_reason: content_filter)" in caplog.text
     examples = load_examples(load_config("tiny", ["data.train=run/distilled.jsonl"]))
     assert [not example.truncated for example in examples] == [False] * 6 + [True] * 2
     for keep in ("well_formed", "right"):
@@ -163,7 +163,7 @@ def test_a_changed_reward_grades_the_saved_answers_again_once_that_is_allowed(se
     assert "grading.reward has changed, in BONUS" in caplog.text
 
 
-def test_a_wrong_length_stops_the_run_and_all_is_asked_again_once_it_is_mended(server):
+def test_a_wrong_length_stops_the_run_and_all_is_asked_again_once_it_is_fixed(server):
     server.script = dict.fromkeys(range(ROWS), lambda asked: 400 if asked["max_tokens"] > 100 else {})
     with exits_with(1):
         distill(server, "generator.max_response_tokens=200")

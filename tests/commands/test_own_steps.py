@@ -22,9 +22,9 @@ from tango_fast.config.schema import Config
 from tango_fast.errors import InputError
 from tango_fast.grading.graders import Graders
 from tango_fast.planning.advice import describe_verifier_overflow
-from tango_fast.records import Attempt, Episode, Grade, Problem, Solution, Verdict, Verification
+from tango_fast.records import Attempt, Episode, Grade, ParsedSolution, Problem, Solution, Verdict, Verification
 from tango_fast.reporting.charts import History, learning_charts
-from tango_fast.text.parsing import as_solution, split_steps, step_texts
+from tango_fast.text.parsing import as_solution, parse_solution, split_steps
 from tango_fast.text.prompts import render_prompt
 
 CODE = "```python\nx = 1\n\ny = 2\n```"
@@ -45,6 +45,10 @@ def copy(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/run/format_1", tmp_path / "copy"))
 
 
+def step_texts(text, style):
+    return list(parse_solution(text, style).step_texts)
+
+
 def graders_with(key, code, **more):
     Path("own.py").write_text(code)
     return closing(Graders(build_config({key: "own.py:f", "grading.workers": 1} | more)))
@@ -55,7 +59,7 @@ def test_thinking_is_cut_into_steps_and_shown():
     assert step_texts(text, "thinking") == ["First.", f"Try:\n{CODE}", "So.\n\nIt is \\boxed{2}."]
     assert step_texts("<think>Never\n\ncloses", "thinking") == ["Never", "closes"]
     shown = {
-        s: render_prompt(build_config({"generator.step_style": s}), "verifier", "q", text)
+        s: render_prompt(build_config({"generator.step_style": s}), "verifier", Problem("q", "", solution=text))
         for s in ("thinking", "paragraphs")
     }
     assert "<step>First.</step>" in shown["thinking"] and "First." not in shown["paragraphs"]
@@ -72,7 +76,7 @@ def test_hundreds_of_paragraphs_become_a_few_steps_of_like_length_and_none_is_lo
 def test_no_style_cuts_a_code_fence(code):
     text = f"Use ```x``` so:\n\n{code}"
     with graders_with("generator.step_style", "def f(response): return response.splitlines()") as graders:
-        own = step_texts(graders.cut(text).result(), "own.py:f")
+        own = list(graders.parse(text).result().step_texts)
     expected = ["Use ```x``` so:", code]
     assert step_texts(text, "paragraphs") == step_texts(text, "thinking") == own == expected
     assert split_steps(f"So:\n{code}") == ["So:", code]
@@ -97,7 +101,9 @@ def test_the_example_reads_think_prm():
     assert verdict(f"{right * 3}</think>{right}", steps) == [True] * 3
     assert verdict(right + wrong, steps) == [True, False, False] and verdict(right, steps) is None
     config = build_config({"verifier.template": str(ROOT / "examples/think_prm.txt")})
-    assert "Step 1: a\nStep 2: b" in render_prompt(config, "verifier", "q", as_solution(steps, "tags"))
+    assert "Step 1: a\nStep 2: b" in render_prompt(
+        config, "verifier", Problem("q", "", solution=as_solution(steps, "tags"))
+    )
 
 
 @pytest.mark.parametrize(
@@ -140,7 +146,7 @@ async def f(response, answer):
 def advantages(own=(None, None), judged=(None, None), backend="torch"):
     attempts = []
     for rewards, judgements in zip(own, judged, strict=True):
-        solution = Solution(completion([1, 2, 3]), "", (0, 2), 1.0)
+        solution = Solution(completion([1, 2, 3]), ParsedSolution(""), (0, 2), 1.0)
         checks = [Verification(solution.completion, "", Verdict(judgements, True, 1.0))] if judgements else []
         attempts.append(Attempt(solution, Grade(0.0, step_rewards=rewards), None, tuple(checks)))
     group = generator_group(Episode(0, Problem("", ""), np.zeros(1), tuple(attempts)), Config())
@@ -199,7 +205,7 @@ def test_a_run_with_all_of_them_resumes_as_it_would_have_gone(verifier):
     assert len(charts["Accuracy by source"]) == 2 and len(charts["Parts of the reward"]) == 1
 
     for folder in ("whole", "whole/generator"):
-        with pytest.raises(InputError, match=r"never makes code run: add generator\.step_style=own"):
+        with pytest.raises(InputError, match=r"do not load custom code: pass generator\.step_style=own"):
             config_for(folder)
     with pytest.raises(InputError, match=r"data\.weights was"):
         prepared(load_config("config.toml", values | {"run.dir": "whole", "data.weights": [1, 1]}))

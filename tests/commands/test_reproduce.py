@@ -9,11 +9,10 @@ import torch
 from support import cached_model, distance, exits_with, plain_model, read_jsonl, shared_file
 from transformers import AutoTokenizer
 
-from tango_fast.algorithm.schedule import version_at
+from tango_fast.algorithm.schedule import lr_factor, version_at
 from tango_fast.checkpoint.store import CheckpointStore
 from tango_fast.cli import main
 from tango_fast.commands.experiment import arms_of
-from tango_fast.commands.sft import rate_share
 from tango_fast.config.load import load_config
 from tango_fast.data.letters import NAME, TASKS
 from tango_fast.data.load import load_examples
@@ -189,7 +188,8 @@ def test_examples_are_filtered_and_a_verifier_is_shown_steps(tmp_path):
 
 
 def test_sft_warms_up_then_decays_and_refuses_rows_without_responses(tmp_path, problems, capfd):
-    assert [rate_share(step, 800, 0.1) for step in (40, 80, 441, 800)] == pytest.approx([0.5, 1, 0.5, 0], abs=1e-4)
+    factors = [lr_factor("cosine", 80, step - 1, 800) for step in (40, 80, 441, 800)]
+    assert factors == pytest.approx([0.5, 1, 0.5, 0], abs=1e-4)
     assert "one of response, solution" in refused(
         capfd, "sft", "tiny", f"data.train={problems}", f"run.dir={tmp_path}/r"
     )

@@ -87,8 +87,8 @@ def changes(request, tmp_path, monkeypatch):
         importlib.invalidate_caches()
         try:
             if request.param == "named":
-                return load_function(f"{script}:score")[1].print
-            return runpy.run_path(str(tmp_path / script), run_name="__main__")["found"].print
+                return load_function(f"{script}:score")[1].fingerprint
+            return runpy.run_path(str(tmp_path / script), run_name="__main__")["found"].fingerprint
         finally:
             for name in [name for name in sys.modules if name.startswith("helpers")]:
                 del sys.modules[name]

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tango_fast.text.parsing import answer_boxes, read_verdict, solution_format, solution_steps
+from tango_fast.text.parsing import answer_boxes, parse_solution, read_verdict, solution_format
 
 TAGS = [f"<{end}{tag}>" for tag in ("step", "answer", "step_verification", "final_verification") for end in ("", "/")]
 PIECES = [
@@ -28,14 +28,18 @@ PROSE = st.text(st.characters(exclude_characters="<"), max_size=20)
 seeded = settings(max_examples=300, deadline=None, derandomize=True, database=None)
 
 
+def format_score(text, style):
+    return solution_format(parse_solution(text, style), style)
+
+
 @seeded
 @given(TEXTS, st.integers(0, 3))
 def test_any_text_is_read_as_the_plain_pattern_reads_it(text, count):
-    assert [step.body for step in solution_steps(text, "tags")] == re.findall("<step>(.*?)</step>", text, re.S)
-    paragraphs = solution_steps(text, "paragraphs")
+    assert [step.body for step in parse_solution(text, "tags").steps] == re.findall("<step>(.*?)</step>", text, re.S)
+    paragraphs = parse_solution(text, "paragraphs").steps
     assert all(text[step.start : step.end] == step.body for step in paragraphs)
     assert [word for step in paragraphs for word in step.body.split()] == text.split()
-    verdict = read_verdict(text, count, solution_format(text, "tags"))
+    verdict = read_verdict(text, count, format_score(text, "tags"))
     assert 0 <= verdict.format_score <= 1 and (verdict.judgements is None or len(verdict.judgements) == count)
     assert all(box in text for box in answer_boxes(text))
 
@@ -59,4 +63,4 @@ def test_300_000_of_anything(piece):
     )
     for text in (flood, inside):
         assert read_verdict(text, 2, 1.0).judgements is None
-        assert solution_format(text, "tags") == 0 and solution_format(text, "paragraphs") < 1
+        assert format_score(text, "tags") == 0 and format_score(text, "paragraphs") < 1

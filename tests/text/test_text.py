@@ -15,7 +15,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from tango_fast.config.schema import Config, GeneratorConfig, VerifierConfig
 from tango_fast.model.synthetic import tiny_tokenizer
 from tango_fast.scorers.verifier import verifier_reward
-from tango_fast.text.parsing import answer_boxes, read_verdict, solution_format, solution_steps
+from tango_fast.text.parsing import answer_boxes, parse_solution, read_verdict, solution_format
 from tango_fast.text.prompts import Prompter, read_template
 from tango_fast.text.tokenizer import Tokenizer
 
@@ -26,6 +26,14 @@ def prompter(role, config=None, tokenizer=None):
     tokenizer = tokenizer or tiny_tokenizer()
     tokenizer.chat_template = tokenizer.chat_template or CHAT
     return Prompter(config or Config(), role, tokenizer, (tokenizer.eos_token_id,))
+
+
+def read_solution(reader, sampled, style="tags"):
+    return reader.read_solution(sampled, parse_solution(reader.read(sampled), style))
+
+
+def format_score(text, style):
+    return solution_format(parse_solution(text, style), style)
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -40,8 +48,8 @@ def test_step_ends_hold_under_any_split_of_the_bytes(seed):
     sampled = completion([vocabulary[piece] for piece in pieces])
 
     reader = prompter("generator", tokenizer=PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|end|>"))
-    solution = reader.read_solution(sampled)
-    last_bytes = [len(text[: step.end].encode()) - 1 for step in solution_steps(text, "tags")]
+    solution = read_solution(reader, sampled)
+    last_bytes = [len(text[: step.end].encode()) - 1 for step in parse_solution(text, "tags").steps]
     assert solution.text == text and solution.completion is sampled
     assert solution.step_ends == tuple(np.searchsorted(cuts, last_bytes, side="right") - 1)
 
@@ -49,20 +57,20 @@ def test_step_ends_hold_under_any_split_of_the_bytes(seed):
 def test_an_id_beyond_the_tokenizer_keeps_its_place():
     reader = prompter("generator")
     first, second = (reader.tokenizer.encode([text]).tolist() for text in ("<step>a</st", "ep> b"))
-    solution = reader.read_solution(completion([9999, *first, 9999, *second, 9999, *reader.tokenizer.stop_ids]))
+    solution = read_solution(reader, completion([9999, *first, 9999, *second, 9999, *reader.tokenizer.stop_ids]))
     assert (solution.text, solution.step_ends) == ("<step>a</step> b", (len(first) + 4,))
     verifier = prompter("verifier")
-    assert solution.text in verifier.tokenizer.decode(verifier.build_verify_prompt("q", solution.text))
+    assert solution.text in verifier.tokenizer.decode(verifier.build_verify_prompt("q", solution.parsed))
 
 
 def test_paragraph_steps_reach_the_verifier_as_tags():
     config, text = Config(generator=GeneratorConfig(step_style="paragraphs")), "\n One.\nMore. \n \n\nSo \\boxed{2}\n"
     reader = prompter("generator", config)
-    solution = reader.read_solution(completion(reader.tokenizer.encode([text])))
+    solution = read_solution(reader, completion(reader.tokenizer.encode([text])), "paragraphs")
     assert solution.step_ends == (text.index(". \n"), len(text) - 2)
-    assert (solution.format_score, solution_format("No box.", "paragraphs")) == (0.6, 0)
+    assert (solution.format_score, format_score("No box.", "paragraphs")) == (0.6, 0)
     verifier = prompter("verifier", config)
-    asked = verifier.tokenizer.decode(verifier.build_verify_prompt("q", text))
+    asked = verifier.tokenizer.decode(verifier.build_verify_prompt("q", solution.parsed))
     assert "<step>One.\nMore.</step>\n<step>So \\boxed{2}</step>\nSteps to check: 2" in asked
 
 
@@ -70,7 +78,7 @@ def test_paragraph_steps_reach_the_verifier_as_tags():
 def test_questions_and_solutions_stay_text(chat):
     verifier = prompter("verifier", Config(verifier=VerifierConfig(chat=chat)))
     question, solution = "{solution} {{ 7*7 }} {0} \\1 <|end|>", "{problem} {% raw %} <|end|>"
-    ids = verifier.build_verify_prompt(question, solution)
+    ids = verifier.build_verify_prompt(question, parse_solution(solution, "tags"))
     assert f"Problem: {question}\nSolution:\n{solution}\n" in verifier.tokenizer.decode(ids)
     assert ids.tolist().count(verifier.tokenizer.stop_ids[0]) == 2 * chat  # the chat template's own
 
@@ -88,7 +96,7 @@ def test_templates_put_their_instructions_first_and_their_examples_score_1(role,
     fixed, _, rest = read_template(role, "", style).partition("\nProblem: {problem}")
     assert len(rest) < 70 < len(fixed)
     if role == "generator":
-        assert solution_format(fixed.partition("Example solution:")[2], style) == 1
+        assert format_score(fixed.partition("Example solution:")[2], style) == 1
     else:
         assert read_verdict(fixed.partition("Example verification:")[2], 3, 1.0).format_score == 1
 

@@ -9,9 +9,9 @@ from tango_fast.records import Verdict
 from tango_fast.text.parsing import (
     answer_boxes,
     as_solution,
+    parse_solution,
     read_verdict,
     solution_format,
-    solution_steps,
     split_steps,
     with_steps,
 )
@@ -40,13 +40,14 @@ def prompter(role, style):
 )
 def test_no_thinking_is_shown_or_rewarded(text, style):
     generator, verifier = prompter("generator", style), prompter("verifier", style)
-    solution = generator.read_solution(completion(generator.tokenizer.encode([text])))
-    asked = verifier.tokenizer.decode(verifier.build_verify_prompt("q", text)).rpartition("Solution:")[2]
+    parsed = parse_solution(text, style)
+    solution = generator.read_solution(completion(generator.tokenizer.encode([text])), parsed)
+    asked = verifier.tokenizer.decode(verifier.build_verify_prompt("q", parsed)).rpartition("Solution:")[2]
     assert "SECRET" not in asked and f"Steps to check: {len(solution.step_ends)}" in asked
-    for end, step in zip(solution.step_ends, solution_steps(text, style), strict=True):
+    for end, step in zip(solution.step_ends, parsed.steps, strict=True):
         assert step.body in asked
         assert "</think>" in generator.tokenizer.decode(solution.completion.tokens[:end])
-    assert "SECRET" not in verifier.tokenizer.decode(verifier.build_score_prompt("q", text))
+    assert "SECRET" not in verifier.tokenizer.decode(verifier.build_score_prompt("q", parsed))
     assert "SECRET" not in as_solution(split_steps(text), style)
 
 
@@ -62,7 +63,8 @@ def test_no_thinking_is_shown_or_rewarded(text, style):
 )
 def test_the_papers_format_is_shown_whole(text, steps):
     verifier = prompter("verifier", "tags")
-    assert f"\n{text}\nSteps to check: {steps}" in verifier.tokenizer.decode(verifier.build_verify_prompt("q", text))
+    prompt = verifier.build_verify_prompt("q", parse_solution(text, "tags"))
+    assert f"\n{text}\nSteps to check: {steps}" in verifier.tokenizer.decode(prompt)
 
 
 @pytest.mark.parametrize(
@@ -86,7 +88,7 @@ def test_a_box_in_any_familys_thinking_is_no_answer(opens, closes):
     assert answer_boxes(opens + thought) == answer_boxes(f"{opens}{thought}{closes}I cannot tell.") == []
     assert answer_boxes(f"{opens}{thought}{closes}So \\boxed{{7}}.") == ["7"]
     assert answer_boxes(f"{thought}{closes}So \\boxed{{7}}.") == ["7"]  # The prompt has opened the thinking.
-    assert len(solution_steps(as_solution([opens, closes, "So."], "paragraphs"), "paragraphs")) == 3
+    assert len(parse_solution(as_solution([opens, closes, "So."], "paragraphs"), "paragraphs").steps) == 3
 
 
 @pytest.mark.parametrize("opens", ["<think>", "[THINK]", "<seed:think>", "◁think▷", "<|channel|>analysis<|message|>"])
@@ -141,13 +143,11 @@ def test_a_solution_that_runs_on_into_another_example_is_read_without_it(style, 
     example = example[example.index(run_on) :]
     verifier = prompter("verifier", style)
     for end in range(len("Example problem:"), len(example), 7):
-        whole = f"{text}\n\n{example[:end]}"
-        assert answer_boxes(whole) == ["7"] and solution_format(whole, style) == 1
-        assert solution_steps(whole, style) == solution_steps(text, style)
-        assert (
-            "rectangle"
-            not in verifier.tokenizer.decode(verifier.build_verify_prompt("q", whole)).rpartition("Problem: q")[2]
-        )
+        solution = parse_solution(f"{text}\n\n{example[:end]}", style)
+        assert answer_boxes(solution.text) == ["7"] and solution_format(solution, style) == 1
+        assert solution.steps == parse_solution(text, style).steps
+        prompt = verifier.tokenizer.decode(verifier.build_verify_prompt("q", solution))
+        assert "rectangle" not in prompt.rpartition("Problem: q")[2]
 
 
 @pytest.mark.parametrize(

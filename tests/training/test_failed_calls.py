@@ -17,8 +17,9 @@ from tango_fast.algorithm.advantages import advantage_params, token_advantages, 
 from tango_fast.algorithm.rewards import generator_group
 from tango_fast.checkpoint.store import CheckpointStore
 from tango_fast.cli import main
+from tango_fast.config.hooks import Hooks
 from tango_fast.config.schema import Config
-from tango_fast.records import Attempt, Episode, Grade, Problem, Solution, Verdict, Verification
+from tango_fast.records import Attempt, Episode, Grade, ParsedSolution, Problem, Solution, Verdict, Verification
 
 NEW = {"run.dir": "new", "run.steps": 4, "checkpoint.every": 0, "log.samples": 3}
 ALONE = NEW | {"verifier.enabled": False}
@@ -66,7 +67,7 @@ def group_of(*grades, index=0):
     for grade in grades:
         sample = completion([1, 2, 3, 4])
         check = Verification(sample, "", Verdict((not grade.known,) * 2, True, 1.0))
-        attempts.append(Attempt(Solution(sample, "", (1, 3), 0.0), grade, sample.tokens, (check,)))
+        attempts.append(Attempt(Solution(sample, ParsedSolution(""), (1, 3), 0.0), grade, sample.tokens, (check,)))
     return generator_group(Episode(index, Problem("", ""), sample.tokens, tuple(attempts)), Config())
 
 
@@ -97,7 +98,7 @@ def test_neither_a_reward_model_nor_the_users_estimator_lifts_a_failed_call():
     group = group_of(FAILED, Grade(1.0))
     rated = [replace(r, token_rewards=np.array([0, 0, 0, r.failed], float)) for r in group.responses]
     assert advantages_of([replace(group, responses=tuple(rated))], alpha=0.5)[0][0].tolist() == [0] * 4
-    own = with_custom_advantages(group, lambda rewards: rewards + 1, 0.0)
+    own = with_custom_advantages(group, replace(Hooks.advantage, function=lambda rewards: rewards + 1), 0.0)
     assert advantages_of([own])[0].tolist() == [[0] * 4, [2] * 4]
 
 

@@ -13,7 +13,7 @@ from support import ROOT, exits_with, tiny_config
 from tango_fast.cli import main
 from tango_fast.config.load import KEY_TYPES, load_config
 from tango_fast.config.schema import Config
-from tango_fast.config.unused import refuse_unused
+from tango_fast.config.unused import refuse_unused, unused_in_distill, unused_in_sft, unused_in_training
 from tango_fast.errors import InputError
 from tango_fast.model.find import find_model
 
@@ -24,9 +24,10 @@ TINY = str(ROOT / "configs/tiny.toml")
 def test_every_shipped_config_loads(path):
     config = load_config(path, ["data.train=x", "generator.model=y"])
     assert (config.generator.model, config.data.train) == ("y", "x")
-    for command in ("train", "sft", "distill"):
-        refuse_unused(config, command)
-    refuse_unused(config.with_overrides({"schedule.mode": "serial", "verifier.enabled": False}), "train")
+    for find_unused in (unused_in_training, unused_in_sft, unused_in_distill):
+        refuse_unused(config, find_unused(config))
+    baseline = config.with_overrides({"schedule.mode": "serial", "verifier.enabled": False})
+    refuse_unused(baseline, unused_in_training(baseline))
 
 
 @pytest.mark.parametrize(
@@ -59,14 +60,18 @@ def test_every_shipped_config_loads(path):
     ],
 )
 def test_a_setting_without_effect_is_refused_unless_the_run_began_with_it(setting, without_effect, with_effect):
-    command = "distill" if setting.startswith("distill.") else "train"
-    refuse_unused(tiny_config("run", setting, *with_effect.split()), command)
+    find_unused = unused_in_distill if setting.startswith("distill.") else unused_in_training
+
+    def check(config, stored=None):
+        return refuse_unused(config, find_unused(config), stored)
+
+    check(tiny_config("run", setting, *with_effect.split()))
     config = tiny_config("run", setting, *without_effect.split())
     plain = tiny_config("run", *without_effect.split())
     for stored in (None, plain):
         with pytest.raises(InputError, match=f"^{setting.partition('=')[0]} = .* has no effect without"):
-            refuse_unused(config, command, stored)
-    assert refuse_unused(config, command, config) == refuse_unused(plain, command, config) == config
+            check(config, stored)
+    assert check(config, config) == check(plain, config) == config
 
 
 def test_the_docs_give_every_key_with_its_default():
