@@ -1,4 +1,4 @@
-"""Asks an OpenAI-compatible server for `distill`, waiting out rate limits and dropping parameters that it refuses."""
+"""The OpenAI-compatible client of `distill`. It waits out rate limits, and drops parameters that a server refuses."""
 
 import base64
 import json
@@ -24,143 +24,164 @@ from tango_fast.runtime import signals
 from tango_fast.text.parsing import THINK
 from tango_fast.text.prompts import render_prompt
 
-_FINISHED = {"stop", "eos", "eos_token", "end_turn", "stop_sequence"}  # as various servers say it
-_BUSY = {429, 503, 529}
-_NEVER_THE_ROWS = {0, 401, 402, 404, 502, *_BUSY}
-# The parameters that a request can do without, the least important first, each with the words that refuse it.
-# `max_tokens` is renamed instead. Errors about a long prompt name it too, so its name alone is not enough.
-_OPTIONAL = {
+_COMPLETE_FINISH_REASONS = {"stop", "eos", "eos_token", "end_turn", "stop_sequence"}  # Servers differ in their terms.
+_BUSY_STATUSES = {429, 503, 529}
+_FATAL_STATUSES = {0, 401, 402, 404, 502, *_BUSY_STATUSES}  # No row's content causes these, so no row is skipped.
+# A request can do without these parameters, the least important first. Each has a pattern for the error that refuses
+# it. `max_tokens` is renamed instead of dropped. Errors about a long prompt name it too, so its name is not enough.
+_OPTIONAL_PARAMETERS = {
     "max_tokens": r"(?=.*max_tokens).*(unsupported|not supported)",
     "seed": r"\bseed\b",
     "top_p": r"\btop.?p\b",
     "temperature": r"\btemperature\b",
     "extra_body": r"\bchat_template_kwargs\b",
 }
-_WARNING_SECONDS = 60  # between two warnings about waiting
-_LONGEST_REASON = 1000  # characters
+_SECONDS_BETWEEN_WARNINGS = 60
+_MAX_REASON_CHARACTERS = 1000
 
 
 class Reply(NamedTuple):
+    """A teacher's reply to one problem. The journal stores its fields under these names.
+
+    Attributes:
+        text: The solution or the verification.
+        truncated: Whether the text is incomplete, for any reason.
+        fault: The reason why it is incomplete, if an endpoint gave one.
+        reasoning: The reasoning that an endpoint returned separately, if the text already has a think block.
+        refused: The HTTP status of an error that the endpoint gave in place of an answer. A timeout counts as 500.
+    """
+
     text: str = ""
-    truncated: bool = False  # it did not come to its end, whatever the cause
-    fault: str = ""  # that cause, where an endpoint gave it
-    reasoning: str = ""  # an endpoint's, where the text has a think block already
-    refused: int = 0  # the status of an error that the endpoint gave in place of an answer; 500 for a time-out
+    truncated: bool = False
+    fault: str = ""
+    reasoning: str = ""
+    refused: int = 0
 
 
 class _Failure(NamedTuple):
-    status: int  # 0 where the server could not be reached
-    reason: str  # It may quote a secret.
+    """The outcome of one failed request."""
+
+    status: int  # This is the HTTP status, or 0 if the server could not be reached.
+    reason: str  # This may quote a secret, so it must be redacted before it is shown.
     transient: bool = False
-    retry_after: float | None = None  # seconds, where the server says when to come back
+    retry_after: float | None = None  # The server asks us to wait for this many seconds.
 
 
 class Endpoint:
-    """Send requests from several threads. The client's own retries are off, since nothing interrupts their waits."""
+    """A client for `distill.endpoint`, which several threads may use at once.
 
-    def __init__(self, config: Config) -> None:
+    It retries failed requests itself, until `stop` is set, because nothing can interrupt the openai library's waits.
+    """
+
+    def __init__(self, config: Config, stop: Event) -> None:
         self._config = config
         self._settings = config.roles[config.distill.role]
         address, _, query = config.distill.endpoint.partition("?")
         self.client = openai.OpenAI(
             base_url=address.rstrip("/").removesuffix("/chat/completions"),
             default_query=dict(parse_qsl(query, keep_blank_values=True)),
-            api_key=os.environ.get("OPENAI_API_KEY") or "none",  # the client wants one, though a local server may not
+            api_key=os.environ.get("OPENAI_API_KEY") or "none",  # The client needs a key, even for a local server.
             max_retries=0,
             timeout=config.run.timeout,
         )
-        self.stop = Event()
+        self._stop = stop
         self._lock = Lock()
-        self._dropped: dict[str, str] = {}  # the parameters that the server refuses, with its reasons
+        self._dropped: dict[str, str] = {}  # The server refuses these parameters, for these reasons.
         self._in_flight: set[int] = set()
-        self._answered = 0
+        self._answer_count = 0
         self._warned_at = -math.inf
 
     def complete(self, index: int, problem: Problem) -> Reply:
-        """Return the row's answer or its refusal. Raise a RunError for a failure that is not the row's own.
+        """Return the row's answer or its refusal. Raise a RunError for a failure that the row did not cause.
 
         A parameter that an error names is only a suspect. It is dropped for all rows once this row is answered without
         it, and parameters with which any row was answered are not suspected again.
         """
         suspects: dict[str, str] = {}
+        retries = self._config.distill.retries
         failures = 0
-        while not self._stopping():
-            answered = self._answered
-            dropped = dict(self._dropped) if answered else suspects
-            arguments = self._arguments(index, problem, dropped)
+        while not self._is_stopping():
+            answers_before = self._answer_count
+            dropped = dict(self._dropped) if answers_before else suspects
+            arguments = self._build_request(index, problem, dropped)
             result = self._send(index, arguments, dropped)
             if isinstance(result, Reply):
                 return result
-            named = [name for name, words in _OPTIONAL.items() if re.search(f"(?i){words}", result.reason)]
+            named = [name for name, pattern in _OPTIONAL_PARAMETERS.items() if re.search(pattern, result.reason, re.I)]
             suspect = next((name for name in named if arguments.get(name) is not None), None)
-            if suspect and not answered and result.status not in _NEVER_THE_ROWS:
+            if suspect and not answers_before and result.status not in _FATAL_STATUSES:
                 suspects[suspect] = result.reason
                 continue
-            busy = result.transient and result.status in _BUSY
-            failures += result.status != 429 or result.retry_after is None
-            if busy and failures > self._config.distill.retries:  # A slow answer may yet show that others get through.
-                while self._in_flight and self._answered == answered and not self._stopping():
-                    self.stop.wait(0.05)
-            exhausted = failures > self._config.distill.retries and not (busy and self._answered > answered)
+            busy = result.transient and result.status in _BUSY_STATUSES
+            if result.status != 429 or result.retry_after is None:  # A rate limit with a stated wait does not count.
+                failures += 1
+            if busy and failures > retries:  # A slow answer may yet show that others get through.
+                while self._in_flight and self._answer_count == answers_before and not self._is_stopping():
+                    self._stop.wait(0.05)
+            exhausted = failures > retries and not (busy and self._answer_count > answers_before)
             if exhausted or not result.transient:
-                return self._refusal(index, result)
+                return self._give_up(index, result)
             self._wait(result, failures)
-            if busy and self._answered > answered:
+            if busy and self._answer_count > answers_before:
                 failures = 0
         raise signals.Interrupted
 
     def _send(self, index: int, arguments: dict[str, Any], dropped: dict[str, str]) -> Reply | _Failure:
+        """Send one request, without retries. `dropped` has the parameters that were left out of its arguments."""
         self._in_flight.add(index)
         try:
             response = self.client.chat.completions.with_raw_response.create(**arguments)
             try:
                 (choice,) = response.parse().choices
-                reply = _read(choice)
+                reply = _read_choice(choice)
             except (AttributeError, TypeError, ValueError):  # A gateway may send its error with the status 200.
                 code = re.search(r'"code":\s*([45]\d\d)\b', response.text)
-                return _failure(int(code[1]), response) if code else _failure(500, response)._replace(transient=False)
-            self._note_answer(dropped)
-            return reply._replace(fault=self._shown(reply.fault))
+                failure = _read_failure(int(code[1]) if code else 500, response)
+                return failure if code else failure._replace(transient=False)
+            self._record_answer(dropped)
+            return reply._replace(fault=self._redact(reply.fault))
         except openai.APIStatusError as error:
-            return _failure(error.status_code, error.response)
+            return _read_failure(error.status_code, error.response)
         except openai.APIConnectionError as error:
             status = 500 if isinstance(error, openai.APITimeoutError) else 0
             return _Failure(status, f"{error} {error.__cause__ or ''}".strip(), transient=True)
         finally:
             self._in_flight.remove(index)
 
-    def _note_answer(self, dropped: dict[str, str]) -> None:
+    def _record_answer(self, dropped: dict[str, str]) -> None:
+        """Count an answer, and leave the parameters that its request did without out of all later requests."""
         with self._lock:
             for name in sorted(dropped.keys() - self._dropped.keys() - {"max_tokens"}):
-                warn("the teacher refuses %s (%s), so it is asked without it", name, self._shown(dropped[name]))
+                warn("the teacher refuses %s (%s), so it is asked without it", name, self._redact(dropped[name]))
             self._dropped = self._dropped | dropped
-            self._answered += 1
+            self._answer_count += 1
 
-    def _refusal(self, index: int, failure: _Failure) -> Reply:
-        cause = self._shown(failure.reason)
+    def _give_up(self, index: int, failure: _Failure) -> Reply:
+        """Return the reply that marks a row as refused, or raise a RunError if the row cannot have caused this."""
+        cause = self._redact(failure.reason)
         if failure.status in (402, 429):
-            raise unanswered(self._config, f"row {index + 1}", cause, "raise its quota or wait for it to return")
-        if failure.status in _NEVER_THE_ROWS:
-            raise unanswered(self._config, f"row {index + 1}", cause)
+            raise no_answer_error(self._config, f"row {index + 1}", cause, "raise its quota or wait for it to return")
+        if failure.status in _FATAL_STATUSES:
+            raise no_answer_error(self._config, f"row {index + 1}", cause)
         return Reply(truncated=True, fault=f"refused: {cause}", refused=failure.status)
 
     def _wait(self, failure: _Failure, failures: int) -> None:
         """Sleep before a retry. By default the waits for a busy server add up to a minute, the usual quota window."""
-        backoff = 2 ** min(failures, 6) / (2 if failure.status in _BUSY else 4) * random.uniform(1, 1.25)
+        backoff = 2 ** min(failures, 6) / (2 if failure.status in _BUSY_STATUSES else 4) * random.uniform(1, 1.25)
         seconds = backoff if failure.retry_after is None else max(0.05, failure.retry_after)
         now = time.monotonic()
         with self._lock:
-            if now - self._warned_at > _WARNING_SECONDS:
+            if now - self._warned_at > _SECONDS_BETWEEN_WARNINGS:
                 self._warned_at = now
-                warn("the teacher did not answer (%s): asking again in %.1f s", self._shown(failure.reason), seconds)
-        while time.monotonic() < now + seconds and not self._stopping():
-            self.stop.wait(0.05)
+                warn("the teacher did not answer (%s): asking again in %.1f s", self._redact(failure.reason), seconds)
+        while time.monotonic() < now + seconds and not self._is_stopping():
+            self._stop.wait(0.05)
 
-    def _stopping(self) -> bool:
-        return self.stop.is_set() or bool(signals.stop_signal())
+    def _is_stopping(self) -> bool:
+        return self._stop.is_set() or bool(signals.stop_signal())
 
-    def _arguments(self, index: int, problem: Problem, unsupported: Collection[str]) -> dict[str, Any]:
-        """Return the request for a row. OpenAI's reasoning models have another name for `max_tokens`."""
+    def _build_request(self, index: int, problem: Problem, unsupported: Collection[str]) -> dict[str, Any]:
+        """Return the arguments of a row's request. OpenAI's reasoning models have another name for `max_tokens`."""
         settings = self._settings
         prompt = render_prompt(self._config, self._config.distill.role, problem)
         system = [{"role": "system", "content": settings.system_prompt}] if settings.system_prompt else []
@@ -175,7 +196,7 @@ class Endpoint:
         }
         return {name: value for name, value in arguments.items() if name not in unsupported}
 
-    def _shown(self, text: str) -> str:
+    def _redact(self, text: str) -> str:
         """Return a server's text as it may be shown and stored: plain, short, and without the secrets it may repeat."""
         address = urlsplit(self._config.distill.endpoint)
         login = unquote(address.netloc.rpartition("@")[0])
@@ -185,25 +206,26 @@ class Endpoint:
         for secret in sorted(spellings, key=len, reverse=True):
             edge = r"\b" if len(secret) < 6 and secret.isalnum() else ""  # `?v=1` must not hide the 1 in 8192.
             text = re.sub(edge + re.escape(secret) + edge, "***", text)
-        return "".join(filter(str.isprintable, text))[:_LONGEST_REASON]
+        return "".join(filter(str.isprintable, text))[:_MAX_REASON_CHARACTERS]
 
 
-def _failure(status: int, response: Any) -> _Failure:
+def _read_failure(status: int, response: Any) -> _Failure:
     """Classify an error reply. Not every 429 is a rate limit, so the body is read as well."""
     body = response.text
     with suppress(ValueError):
         body = json.loads(body)
-    reason = f"status {status}: {_reason(body)}"
+    reason = f"status {status}: {_join_texts(body)}"
     if status == 429 and "request too large" in reason.lower():  # The row alone exceeds the tokens of a minute.
         return _Failure(413, reason)
-    spent = re.search("insufficient_quota|PerDay", reason)  # Gemini names a delay of seconds even for a day's quota.
-    return _Failure(status, reason, (status in (408, 409, 429) or status >= 500) and not spent, _retry_after(response))
+    # Gemini names a delay of seconds even when a day's quota is used up.
+    is_transient = (status in (408, 409, 429) or status >= 500) and not re.search("insufficient_quota|PerDay", reason)
+    return _Failure(status, reason, is_transient, _retry_after(response))
 
 
-def _reason(body: object) -> str:
+def _join_texts(body: object) -> str:
     """Return all the texts in an error's body on one line, since every server has its own layout."""
     if isinstance(body, dict | list):
-        parts = map(_reason, body.values() if isinstance(body, dict) else body)
+        parts = map(_join_texts, body.values() if isinstance(body, dict) else body)
         return "; ".join(dict.fromkeys(filter(None, parts)))
     return " ".join(body.split()) if isinstance(body, str) else ""
 
@@ -215,29 +237,34 @@ def _retry_after(response: Any) -> float | None:
             return unit * float(response.headers.get(header, ""))
     with suppress(ValueError):
         return float(parsedate_to_datetime(response.headers.get("retry-after", "")).timestamp() - time.time())
-    said = re.search(r"(?i)(?:try again in|retry in|retry after|retryDelay)\W+(\d+\.?\d*) ?(ms|s)", response.text)
-    return float(said[1]) / (1000 if said[2] == "ms" else 1) if said else None
+    delay = re.search(r"(?i)(?:try again in|retry in|retry after|retryDelay)\W+(\d+\.?\d*) ?(ms|s)", response.text)
+    return float(delay[1]) / (1000 if delay[2] == "ms" else 1) if delay else None
 
 
-def unanswered(
+def no_answer_error(
     config: Config, rows: str, cause: str, remedy: str = "check it, the model's name, its lengths and OPENAI_API_KEY"
 ) -> RunError:
+    """Return the error that stops a run because the endpoint did not answer `rows`, such as "row 3"."""
     endpoint = config.without_secrets().distill.endpoint
     return RunError(f"{endpoint} did not answer {rows} ({cause}): {remedy}, and run the same command to go on")
 
 
-def _read(choice: Any) -> Reply:
-    """Servers take the thinking out of the text. It is put back, as a local teacher would have written it."""
+def _read_choice(choice: Any) -> Reply:
+    """Convert one choice of a chat completion to a reply.
+
+    Servers return the thinking apart from the text. It is put back, as a local teacher would have written it.
+    """
     message = choice.message
     text = getattr(message, "content", None) or ""
     reasoning = getattr(message, "reasoning_content", None) or getattr(message, "reasoning", None) or ""
     fault = ""
-    if str(choice.finish_reason).lower() not in _FINISHED:
+    if str(choice.finish_reason).lower() not in _COMPLETE_FINISH_REASONS:
         fault = f"finish_reason: {choice.finish_reason}"
     elif not text.strip() or getattr(message, "refusal", None):
         fault = "no answer"
-    why = _reason([getattr(choice, "error", None), getattr(message, "refusal", None)])
-    fault += f": {why}" if fault and why else ""
+    details = _join_texts([getattr(choice, "error", None), getattr(message, "refusal", None)])
+    if fault and details:
+        fault += f": {details}"
     if reasoning.strip() and THINK not in text and "</think>" not in text:
         rest = f"\n</think>\n{text.lstrip()}" if text.strip() else ""
         return Reply(f"{THINK}\n{reasoning.strip()}{rest}", bool(fault), fault)

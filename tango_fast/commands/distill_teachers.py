@@ -1,63 +1,113 @@
-"""Who answers for `distill`: a model on this machine's engines, or an OpenAI-compatible server."""
+"""The teacher of `distill`, which is a model on this machine's engines or behind an OpenAI-compatible server."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
+from itertools import islice
+from queue import Empty, SimpleQueue
 from threading import Event
 from typing import NamedTuple
 
-from tango_fast.commands.distill_endpoint import Endpoint, Reply
+from tango_fast.commands.distill_endpoint import Endpoint, Reply, no_answer_error
+from tango_fast.commands.distill_journal import Journal
+from tango_fast.commands.startup.job import Job
 from tango_fast.commands.startup.service import InferenceService
 from tango_fast.config.schema import Config
 from tango_fast.evaluation.client import sampling_request
 from tango_fast.records import Completion, Problem
+from tango_fast.runtime import signals
 
-_AHEAD = 4  # loads of requests in flight, so that one long answer leaves no engine idle
+# An engine is sent this many times the requests that it can run at once, so that one long answer never leaves it idle.
+_OVERSUBSCRIPTION = 4
+_MAX_REFUSALS_IN_A_ROW = 64  # So many refusals point to a wrong setting, and not to the rows.
 
 
 class Teacher(NamedTuple):
-    ask: Callable[[int, Problem], Future[Reply]]  # of a row's number and its problem
-    window: int  # how many may be asked at once
-    stop: Event  # Once it is set, no request is sent or repeated.
-    costs_money: bool = False  # so what has been asked is waited for, even by a run that is stopping
+    """A way to request replies from a teacher model.
+
+    Attributes:
+        submit: A function that takes a problem's index and the problem, and starts the request.
+        max_in_flight: The number of requests that may be unanswered at once.
+        costs_money: Whether replies are paid for. If so, even a run that is stopping waits for those it has requested.
+    """
+
+    submit: Callable[[int, Problem], Future[Reply]]
+    max_in_flight: int
+    costs_money: bool = False
 
 
 @contextmanager
-def local_teacher(config: Config, service: InferenceService, live_requests: int) -> Iterator[Teacher]:
-    role = config.distill.role
+def local_teacher(job: Job, service: InferenceService) -> Iterator[Teacher]:
+    """Start the service's engines, and yield a teacher that samples from them."""
+    role = job.config.distill.role
     with service.started() as (client, pool):
         prompter = client.prompters[role]
 
-        def ask(index: int, problem: Problem) -> Future[Reply]:
-            asked = sampling_request(config, role, prompter.build_prompt(problem), index)
+        def submit(index: int, problem: Problem) -> Future[Reply]:
+            request = sampling_request(job.config, role, prompter.build_prompt(problem), index)
             reply = Future[Reply]()
 
-            def read(sampled: Future[Completion]) -> None:
+            def set_reply(sampled: Future[Completion]) -> None:
                 if sampled.exception():
                     reply.set_exception(sampled.exception())
                 else:
                     reply.set_result(Reply(prompter.read(sampled.result()), sampled.result().truncated))
 
-            if asked:
-                pool.submit(role, replace(asked, stop="")).add_done_callback(read)
-            else:
+            if request:
+                pool.submit(role, replace(request, stop="")).add_done_callback(set_reply)
+            else:  # The prompt is too long.
                 reply.set_result(Reply(truncated=True))
             return reply
 
-        yield Teacher(ask, _AHEAD * live_requests * len(pool.engines[role]), Event())
+        yield Teacher(submit, _OVERSUBSCRIPTION * job.plan.roles[role].live_requests * len(pool.engines[role]))
 
 
 @contextmanager
-def remote_teacher(config: Config) -> Iterator[Teacher]:
-    endpoint = Endpoint(config)
+def remote_teacher(config: Config, stop: Event) -> Iterator[Teacher]:
+    """Yield a teacher that asks `distill.endpoint`. Once `stop` is set, it neither sends nor retries a request."""
+    endpoint = Endpoint(config, stop)
     with endpoint.client, ThreadPoolExecutor(config.distill.concurrency) as threads:
         try:
-            yield Teacher(
-                lambda index, problem: threads.submit(endpoint.complete, index, problem),
-                config.distill.concurrency,
-                endpoint.stop,
-                costs_money=True,
-            )
+            yield Teacher(partial(threads.submit, endpoint.complete), config.distill.concurrency, costs_money=True)
         finally:
-            endpoint.stop.set()
+            stop.set()
+
+
+def ask_teacher(teacher: Teacher, job: Job, journal: Journal, stop: Event) -> Iterator[tuple[int, Reply]]:
+    """Request a reply to each of the journal's unanswered problems, and yield its index and reply as they arrive.
+
+    Nothing more is requested once `stop` is set, as it is by a signal or a failed request. That failure is raised last.
+    """
+    unasked = iter(journal.unanswered)
+    in_flight: dict[Future[Reply], int] = {}
+    finished = SimpleQueue[Future[Reply]]()
+    error: BaseException | None = None
+    refusals_in_a_row = 0
+    while True:
+        if error or signals.stop_signal():
+            stop.set()
+        is_stopping = stop.is_set()
+        for index in islice(unasked, 0 if is_stopping else teacher.max_in_flight - len(in_flight)):
+            future = teacher.submit(index, job.problems[index])
+            in_flight[future] = index
+            future.add_done_callback(finished.put)
+        if not in_flight or (is_stopping and not teacher.costs_money):
+            break
+        try:
+            future = finished.get(timeout=0.2)
+        except Empty:
+            continue
+        index = in_flight.pop(future)
+        if not isinstance(future.exception(), signals.Interrupted):
+            error = error or future.exception()
+        if not future.exception():
+            reply = future.result()
+            # A row that an earlier run saw refused is expected to be refused again, so it is not counted.
+            refusals_in_a_row = refusals_in_a_row + (index not in journal.refused_before) if reply.refused else 0
+            if refusals_in_a_row >= _MAX_REFUSALS_IN_A_ROW:
+                error = error or no_answer_error(job.config, f"{refusals_in_a_row} rows in a row", reply.fault)
+            yield index, reply
+    if error and not signals.stop_signal():
+        raise error

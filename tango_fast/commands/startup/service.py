@@ -1,4 +1,4 @@
-"""Engines that read their weights from files."""
+"""Runs models for the commands that do not train. With no trainer, the engines load their weights from files."""
 
 import shutil
 import tempfile
@@ -24,6 +24,7 @@ from tango_fast.errors import InputError, log
 from tango_fast.evaluation.client import InferenceClient, Rate
 from tango_fast.grading.graders import Graders, inspect_grading_hooks
 from tango_fast.model.find import find_model
+from tango_fast.model.source import ModelSource
 from tango_fast.records import Completion, Request
 from tango_fast.runtime.devices import choose_compute
 from tango_fast.runtime.distributed import single_process_world, threads_per_process
@@ -40,62 +41,61 @@ class EnginePool:
     engines: Mapping[Role, list[Engine]]
 
     def submit(self, role: Role, request: Request) -> Future[Completion]:
-        engines = self.engines[role]  # equal prompts go to one engine, whose prefix cache then hits
+        """Start a request. Equal prompts go to the same engine, so that its prefix cache hits."""
+        engines = self.engines[role]
         return engines[zlib.crc32(request.prompt.tobytes()) % len(engines)].submit(request)
 
-    def ask(self, role: Role, requests: Sequence[Request]) -> list[Completion]:
+    def sample(self, role: Role, requests: Sequence[Request]) -> list[Completion]:
+        """Sample all the requests, with a progress bar, and return their completions in order."""
         futures = [self.submit(role, request) for request in requests]
         return [future.result() for future in tqdm(futures, role, unit="sample", disable=None, leave=False)]
 
 
 class InferenceService:
-    """Checks all that it can when it is made. No model loads until `started`."""
+    """The engines, graders and reward model of a command that does not train.
+
+    The constructor only checks its inputs. No weights are loaded until `started` is entered.
+    """
 
     def __init__(self, config: Config, models: Models, hooks: Hooks) -> None:
         self._config = config
         self._models = models
         self._hooks = hooks
-        self._reference = None
-        if config.scorer.copies_generator and "verifier" in models.sources:
-            if not config.verifier.reference:
-                raise InputError(
-                    "an untrained PRIME model scores nothing: give its run's folder, or verifier.reference"
-                )
-            if config.verifier.reference == letters.NAME:
-                make_builtin_models()
-            name = resolve_model_name(config.verifier.reference, "generator")
-            self._reference = find_model(name, "verifier.reference", dtype=choose_compute(config.run).dtype)
+        uses_prime = config.scorer.copies_generator and "verifier" in models.sources
+        self._reference = _find_prime_reference(config) if uses_prime else None
         plan = models.estimate.plan
         device = choose_compute(config.run).device.type
-        self.paths = f"{models.engine} engine, device {device}, {plan.ranks // plan.shard_ranks} of each"
+        self.description = f"{models.engine} engine, device {device}, {plan.ranks // plan.shard_ranks} of each"
 
     @contextmanager
     def started(self) -> Iterator[tuple[InferenceClient, EnginePool]]:
+        """Load the models for the `with` block, and yield a client for them together with their engines."""
         config = self._config
         models = self._models
         plan = models.estimate.plan
         threads = threads_per_process(config.run, plan.ranks)
-        logs = Path(tempfile.mkdtemp(prefix="tango-logs-"))  # kept if an engine fails
-        log.info("%s: %s", self.paths, ", ".join(f"{role} {config.roles[role].model}" for role in models.sources))
+        logs = Path(tempfile.mkdtemp(prefix="tango-logs-"))  # This folder is kept if an engine fails.
+        log.info("%s: %s", self.description, ", ".join(f"{role} {config.roles[role].model}" for role in models.sources))
         with ExitStack() as stack:
             pool = EnginePool({role: [] for role in models.sources if role in config.sampled_roles})
             for role, engines in pool.engines.items():
-                for first in range(0, plan.ranks, plan.shard_ranks):
-                    compute = choose_compute(config.run, first)
+                for first_device in range(0, plan.ranks, plan.shard_ranks):
+                    compute = choose_compute(config.run, first_device)
                     spec = EngineSpec.of(config, role, models.engine, models.sources[role], compute, plan.roles[role])
                     spec = replace(spec, threads=threads, from_files=True, devices=plan.shard_ranks)
-                    engine = Engine(f"{role} engine", spec, None, logs / f"{role}-{first}.log", Trace())
+                    engine = Engine(f"{role} engine", spec, None, logs / f"{role}-{first_device}.log", Trace())
                     engines.append(stack.enter_context(closing(engine)))
                     engine.resume(threads)
                 for engine in engines if models.estimate.hardware.gpu else ():
-                    engine.wait_until_started()  # vLLM measures free memory as it starts
+                    engine.wait_until_started()  # vLLM measures free memory as it starts, so the roles take turns.
             graders = stack.enter_context(closing(Graders(config, self._hooks)))
-            rate = self._reward_model(stack) if config.scorer.is_reward_model and "verifier" in models.sources else None
-            yield InferenceClient(config, models.prompters, graders, pool.ask, rate), pool
+            has_reward_model = config.scorer.is_reward_model and "verifier" in models.sources
+            rate = self._load_reward_model(stack) if has_reward_model else None
+            yield InferenceClient(config, models.prompters, graders, pool.sample, rate), pool
         shutil.rmtree(logs)
 
-    def _reward_model(self, stack: ExitStack) -> Rate:
-        """It needs no engine, and runs in this process."""
+    def _load_reward_model(self, stack: ExitStack) -> Rate:
+        """Load the reward model into this process, since it needs no engine, and return its scoring function."""
         config = self._config
         policy = Policy(
             self._models.sources["verifier"],
@@ -108,6 +108,16 @@ class InferenceService:
         scorer = make_scorer(config, ClassAverages(), {"verifier": policy}, self._models.prompters)
         assert isinstance(scorer, RewardModel)
         return scorer.rate
+
+
+def _find_prime_reference(config: Config) -> ModelSource:
+    """Find the model that a PRIME reward model started from, since its rewards are relative to that model."""
+    if not config.verifier.reference:
+        raise InputError("an untrained PRIME model scores nothing: give its run's folder, or verifier.reference")
+    if config.verifier.reference == letters.NAME:
+        make_builtin_models()
+    name = resolve_model_name(config.verifier.reference, "generator")
+    return find_model(name, "verifier.reference", dtype=choose_compute(config.run).dtype)
 
 
 def prepare_inference(config: Config, roles: Sequence[Role], hooks: Hooks | None = None) -> InferenceService:
