@@ -13,7 +13,7 @@ from tango_fast.config.schema import ROLES, Config, Role, Settings
 from tango_fast.errors import InputError
 from tango_fast.records import Choice, Review
 
-Models = Config | str | Path  # a config, or the path of a run's folder, a checkpoint, a model or a config
+Models = Config | str | Path  # A path leads to a run's folder, a checkpoint, a model or a config file.
 Function = Callable[..., object]
 
 
@@ -27,16 +27,21 @@ def train(
     step_labels: Function | None = None,
     on_step: Callable[[dict[str, Any]], None] | None = None,
 ) -> Path:
-    """Train, or resume what `run.dir` holds. Returns that folder. The keywords stand in for the config's own."""
+    """Train, or resume the run that `run.dir` holds, and return that folder.
+
+    `data` replaces `data.train`, and each function replaces the one that the config names. `on_step` is called with
+    each step's metrics.
+    """
     from tango_fast.commands import train
     from tango_fast.data.sources import save_rows
 
     if not isinstance(config, Config):
         raise InputError(f"train needs a Config, not {config!r}: pass it through load_config")
-    hooks = (Hooks.reward, Hooks.advantage, Hooks.loss, Hooks.step_labels)
-    with _named(zip(hooks, (reward, advantage, loss, step_labels), strict=True)) as given:
-        given |= {} if data is None else {"data.train": str(save_rows(data))}
-        train.train(_config(config, given), on_step)
+    functions = {Hooks.reward: reward, Hooks.advantage: advantage, Hooks.loss: loss, Hooks.step_labels: step_labels}
+    with _overrides_for_functions(functions) as overrides:
+        if data is not None:
+            overrides["data.train"] = str(save_rows(data))
+        train.train(_resolve_config(config, overrides), on_step)
     return Path(config.run.dir)
 
 
@@ -47,12 +52,13 @@ def evaluate(
     reward: Function | None = None,
     out: str | Path | None = None,
 ) -> dict[str, Any]:
-    """Score the models, by default on their own `eval.benchmarks`. Returns what `summary.json` holds."""
+    """Score the models, by default on their own `eval.benchmarks`, and return what `summary.json` holds."""
     from tango_fast.commands import evaluate
 
-    with _named([(Hooks.reward, reward)]) as given:
-        given |= {"eval.benchmarks": benchmarks} if benchmarks else {}
-        summary = evaluate.evaluate(_config(models, given, for_scoring=True), Path(out) if out else None)
+    with _overrides_for_functions({Hooks.reward: reward}) as overrides:
+        if benchmarks:
+            overrides["eval.benchmarks"] = benchmarks
+        summary = evaluate.evaluate(_resolve_config(models, overrides, for_scoring=True), Path(out) if out else None)
     return json.loads(json.dumps(asdict(summary)))
 
 
@@ -66,7 +72,7 @@ def export(
     dtype: str = "auto",
     trust_remote_code: bool = False,
 ) -> Path:
-    """Write one role of a checkpoint as a Hugging Face folder, which is returned."""
+    """Write one role of a checkpoint as a Hugging Face folder, and return that folder."""
     from tango_fast.checkpoint import export
 
     export.export(Path(run), role, Path(out), step, merge, dtype=dtype, trust_remote_code=trust_remote_code)
@@ -74,29 +80,35 @@ def export(
 
 
 class Loaded:
-    """Keeps models loaded between calls, until `close` or the end of a `with`. Its thread must outlive it."""
+    """Models that stay loaded between calls, until `close` is called or the `with` block ends.
+
+    The thread that creates this object must outlive it, because the engines' processes end with that thread.
+    """
 
     def __init__(self, models: Models, roles: Sequence[Role] = ("verifier",)) -> None:
         from tango_fast.commands.startup.service import prepare_inference
 
         if not roles or not set(roles) <= set(ROLES):
             raise InputError(f"roles = {roles!r}: give a list of generator, verifier or both")
-        self._config = _config(models)
+        self._config = _resolve_config(models)
         self._stack = ExitStack()
-        self._started, _ = self._stack.enter_context(prepare_inference(self._config, roles).started())
+        self._client, _ = self._stack.enter_context(prepare_inference(self._config, roles).started())
         self._closed = False
 
     def verify(self, pairs: Iterable[tuple[str, str | Sequence[str]]], *, votes: int = 1) -> list[Review]:
+        """Judge each (question, solution) step by step, as `tango_fast.verify` does."""
         from tango_fast.commands import verify
 
-        return verify.verify(self._config, pairs, votes, self._open())
+        return verify.verify(self._config, pairs, votes, self._open_client())
 
     def solve(self, questions: Iterable[str], *, samples: int = 8, votes: int = 1) -> list[Choice]:
+        """Sample solutions to each question and pick one, as `tango_fast.solve` does."""
         from tango_fast.commands import solve
 
-        return solve.solve(self._config, questions, samples, votes, self._open())
+        return solve.solve(self._config, questions, samples, votes, self._open_client())
 
     def close(self) -> None:
+        """Stop the engines and free the models' memory."""
         self._closed = True
         self._stack.close()
 
@@ -106,49 +118,52 @@ class Loaded:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _open(self) -> Any:
+    def _open_client(self) -> Any:
         if self._closed:
             raise InputError("these models have been closed: load them again")
-        return self._started
+        return self._client
 
 
 def verify(models: Models, pairs: Iterable[tuple[str, str | Sequence[str]]], *, votes: int = 1) -> list[Review]:
     """Judge each (question, solution) step by step. A solution is a text, or a list of its steps."""
     from tango_fast.commands import verify
 
-    return verify.verify(_config(models), pairs, votes)
+    return verify.verify(_resolve_config(models), pairs, votes)
 
 
 def solve(models: Models, questions: Iterable[str], *, samples: int = 8, votes: int = 1) -> list[Choice]:
-    """Sample solutions to each question, and pick one by the verifier's votes; with no votes, by majority."""
+    """Sample solutions to each question, and pick one by the verifier's votes, or by majority if `votes` is 0."""
     from tango_fast.commands import solve
 
-    return solve.solve(_config(models), questions, samples, votes)
+    return solve.solve(_resolve_config(models), questions, samples, votes)
 
 
 def grade(response: str, answer: str) -> bool:
-    """Whether the response's boxed answer equals this one, by the maths grader. Only a reward has a time limit."""
+    """Return whether the maths grader finds the response's boxed answer equal to the reference `answer`.
+
+    This runs in the calling process, so it has a time limit only when it is called from a reward function.
+    """
     from tango_fast.grading.checks import check_response
     from tango_fast.records import Problem
 
     return check_response(Problem("", str(answer)), response)
 
 
-def _config(models: Models, given: Settings | None = None, for_scoring: bool = False) -> Config:
-    """Return a validated config for the models, with the given settings on top."""
+def _resolve_config(models: Models, overrides: Settings | None = None, for_scoring: bool = False) -> Config:
+    """Return a validated config for the models, with the overrides applied."""
     from tango_fast.commands.startup.trained import config_for, config_for_scoring
 
-    given = given or {}
+    overrides = overrides or {}
     if isinstance(models, Config):  # `dataclasses.replace` checks nothing, so a Config is validated again.
-        return build_config(asdict(models.with_overrides(given)))
-    return config_for_scoring(models, given) if for_scoring else config_for(models, given)
+        return build_config(asdict(models.with_overrides(overrides)))
+    return config_for_scoring(models, overrides) if for_scoring else config_for(models, overrides)
 
 
 @contextmanager
-def _named(functions: Iterable[tuple[Hook, Function | None]]) -> Iterator[dict[str, object]]:
-    """Yield the settings that name the callables which were given."""
+def _overrides_for_functions(functions: Mapping[Hook, Function | None]) -> Iterator[dict[str, object]]:
+    """Yield config overrides by which other processes can load these callables, for as long as the block lasts."""
     from tango_fast.runtime.functions import named_callable
 
-    given = {hook.key: function for hook, function in functions if function is not None}
+    given = {hook.key: function for hook, function in functions.items() if function is not None}
     with ExitStack() as stack:
         yield {key: stack.enter_context(named_callable(function, key)) for key, function in given.items()}

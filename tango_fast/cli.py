@@ -28,33 +28,35 @@ from tango_fast.runtime.signals import handle_stop_signals
 
 
 class _Parser(ArgumentParser):
+    """An argument parser that reports a mistake in one line, like any other bad input."""
+
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}; see `{self.prog} --help`")
 
 
-_FIRST = {
+_Handler = Callable[[Namespace], None]
+_POSITIONAL_HELP = {
     "config": "a TOML file, or a shipped config's name, such as tiny or paper",
     "models": "a run's folder or one of its checkpoints, a model's folder or Hugging Face name, or a config",
     "file": "rows of answer and response",
 }
-_ALLOW_CHANGES = "resume although settings, data or functions have changed, and record the changes in run.json"
+_ALLOW_CHANGES_HELP = "resume although settings, data or functions have changed, and record the changes in run.json"
 
 
-def _parser() -> ArgumentParser:
+def _build_parser() -> ArgumentParser:
     parser = _Parser(prog="tango-fast", description="Train a generator and a verifier together (RL Tango).")
     parser.add_argument("--version", action="version", version=VERSION)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(
-        name: str, run: Callable[[Namespace], None] | None, about: str, first: str = "", words: str = ""
-    ) -> ArgumentParser:
-        own = commands.add_parser(name, help=about, description=about)
-        own.set_defaults(run=run)
-        if first:
-            own.add_argument(first, help=_FIRST[first])
-        if first or words:
-            own.add_argument("words", nargs="*", default=[], metavar=words or "key=value", help="see docs/config.md")
-        return own
+    def command(name: str, run: _Handler | None, about: str, positional: str = "", words: str = "") -> ArgumentParser:
+        """Add a subcommand. Overrides may follow its `positional` argument, and `words` is their name in the help."""
+        sub = commands.add_parser(name, help=about, description=about)
+        sub.set_defaults(run=run)
+        if positional:
+            sub.add_argument(positional, help=_POSITIONAL_HELP[positional])
+        if positional or words:
+            sub.add_argument("words", nargs="*", default=[], metavar=words or "key=value", help="see docs/config.md")
+        return sub
 
     demo = command("demo", _demo, "watch two tiny models learn on a CPU, with no download", words="key=value")
     demo.add_argument("--out", type=Path, help="the run's folder (default: one under runs/); a stopped demo resumes")
@@ -62,29 +64,27 @@ def _parser() -> ArgumentParser:
 
     train = command("train", _train, "train both roles, or resume", "config")
     sft = command("sft", _sft, "fine-tune one role on examples, or resume", "config")
-    for trains in (train, sft):
-        trains.add_argument("--allow-lr-change", action="store_true", help="resume with another learning rate")
-        trains.add_argument("--allow-changes", action="store_true", help=_ALLOW_CHANGES)
+    for subparser in (train, sft):
+        subparser.add_argument("--allow-lr-change", action="store_true", help="resume with another learning rate")
     distill = command("distill", _distill, "have a teacher solve or verify, or resume", "config")
-    distill.add_argument("--allow-changes", action="store_true", help=_ALLOW_CHANGES)
 
     benchmarks = "BENCHMARK[:FILE] | key=value"
     evaluate = command("eval", _eval, "score models on benchmarks", "models", benchmarks)
     evaluate.add_argument("--out", type=Path, help="a new folder for the samples (default: one under runs/)")
 
-    audit = command("audit", _audit, "check a verifier's judgements against what steps lead to", "models", benchmarks)
-    audit.add_argument("--problems", type=int, default=100, help="each gets one solution (default: 100)")
-    audit.add_argument("--continuations", type=int, default=8, help="sampled from each step (default: 8)")
-    audit.add_argument("--out", type=Path, help="a new folder for the steps' worth (default: one under runs/)")
+    audit = command("audit", _audit, "check a verifier's step judgements against rollouts", "models", benchmarks)
+    audit.add_argument("--problems", type=int, default=100, help="problems to solve, once each (default: 100)")
+    audit.add_argument("--continuations", type=int, default=8, help="rollouts from each step (default: 8)")
+    audit.add_argument("--out", type=Path, help="a new folder for the results (default: one under runs/)")
 
     verify = command("verify", _verify, "judge a solution step by step", "models")
     solve = command("solve", _solve, "sample solutions, and pick one by the verifier's votes", "models")
-    for each in (verify, solve):
-        given = each.add_mutually_exclusive_group(required=True)
-        given.add_argument("--file", help="many items, one a row")
-        given.add_argument("--question")
-        each.add_argument("--votes", type=int, default=1, help="verifications of a solution (default: 1, greedy)")
-    verify.add_argument("--solution", help="in step tags, paragraphs or lines")
+    for subparser in (verify, solve):
+        source = subparser.add_mutually_exclusive_group(required=True)
+        source.add_argument("--file", help="a file of many items, one in each row")
+        source.add_argument("--question")
+        subparser.add_argument("--votes", type=int, default=1, help="verifications of a solution (default: 1, greedy)")
+    verify.add_argument("--solution", help="the solution, in step tags, paragraphs or lines")
     solve.add_argument("--samples", type=int, default=8, help="solutions to a question (default: 8)")
 
     report = command("report", _report, "write one HTML page for runs")
@@ -96,16 +96,13 @@ def _parser() -> ArgumentParser:
     export.add_argument("folder", type=Path, metavar="RUN", help="the run's folder")
     export.add_argument("--role", choices=["generator", "verifier"], default="generator")
     export.add_argument("--out", type=Path, required=True, help="a new folder")
-    export.add_argument("--step", type=int, help="default: the newest whole checkpoint")
+    export.add_argument("--step", type=int, help="default: the newest complete checkpoint")
     export.add_argument("--no-merge", dest="merge", action="store_false", help="write only the LoRA adapters, for peft")
     export.add_argument("--dtype", choices=["auto", "float32", "bfloat16"], default="auto", help="default: the run's")
     export.add_argument("--model", help="the model that the role started from, if it has moved")
     export.add_argument("--trust-remote-code", action="store_true", help="run that model's own tokenizer code")
 
-    experiment = command(
-        "experiment", _experiment, "train several arms of a config over seeds, and compare them", "config"
-    )
-    experiment.add_argument("--allow-changes", action="store_true", help=_ALLOW_CHANGES)
+    experiment = command("experiment", _experiment, "train variants of a config over seeds, and compare them", "config")
     experiment.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3], help="default: 1 2 3")
     experiment.add_argument("--arms", nargs="+", default=[], help="built-in arms (default: all eight, unless --arm)")
     experiment.add_argument(
@@ -113,13 +110,13 @@ def _parser() -> ArgumentParser:
     )
 
     plan = command("plan", _plan, "predict a config's memory and time on some GPUs, or measure them here", "config")
-    plan.add_argument("--gpus", type=int, help="on all the nodes together")
+    plan.add_argument("--gpus", type=int, help="the number of GPUs on all the nodes together")
     plan.add_argument("--gpus-per-node", type=int, default=8)
     plan.add_argument("--mps", action="store_true", help="predict for GPUs on which CUDA MPS runs")
     plan.add_argument("--measure", action="store_true", help="time the best plans on this machine, with random weights")
     plan.add_argument("--candidates", type=int, default=4, help="how many plans to time (default: 4)")
     plan.add_argument("--card", default="h100", help="such as a100, h200 or rtx4090, or GIB,TB/S,TFLOP/S of another")
-    plan.add_argument("--rows", type=int, default=113_000, help="that `distill` is to answer (default: the paper's)")
+    plan.add_argument("--rows", type=int, default=113_000, help="rows for `distill` to answer (default: the paper's)")
 
     doctor = command("doctor", _doctor, "check this machine's kernels, attention and engine")
     doctor.add_argument("--engine", choices=["auto", "vllm", "torch"], default="auto")
@@ -127,10 +124,12 @@ def _parser() -> ArgumentParser:
     data = command("data", None, "look at problem files").add_subparsers(required=True, metavar="COMMAND")
     show = data.add_parser("show", help="print each problem as it is read; counts go to stderr")
     show.set_defaults(run=_show_data)
-    show.add_argument("words", nargs="+", metavar="FILE", help="or a setting, as in data.answer=gold")
+    show.add_argument("words", nargs="+", metavar="FILE", help="data files, and settings such as data.answer=target")
     command("grade", _grade, "grade responses as the trainer would", "file")
-    for prints_results in (plan, doctor, evaluate, audit, verify, solve):
-        prints_results.add_argument("--json", action="store_true", help="print the results as JSON")
+    for subparser in (train, sft, distill, experiment):
+        subparser.add_argument("--allow-changes", action="store_true", help=_ALLOW_CHANGES_HELP)
+    for subparser in (plan, doctor, evaluate, audit, verify, solve):
+        subparser.add_argument("--json", action="store_true", help="print the results as JSON")
     return parser
 
 
@@ -156,12 +155,12 @@ def _read_training_config(args: Namespace) -> Config:
     except InputError:
         if not under_torchrun():
             raise
-        with _import("runtime.cluster").cluster_job(RunConfig()):  # The others may have a sound config, and would wait.
+        with _import("runtime.cluster").cluster_job(RunConfig()):  # Nodes with a valid config would wait for this one.
             raise
 
 
 def _import(module: str) -> Any:
-    """Import one of this package's modules. Most import torch, so each command imports only its own, and last."""
+    """Import one of this package's modules. Most import torch, so a command imports only what it needs, and late."""
     with fast_imports():
         return import_module(f"tango_fast.{module}")
 
@@ -246,9 +245,9 @@ def _grade(args: Namespace) -> None:
     _import("commands.grade").print_grades(args.file, build_config(parse_overrides(args.words)))
 
 
-def _parse(argv: Sequence[str] | None) -> Namespace:
-    parser = _parser()
-    arguments, rest = parser.parse_known_args(argv)  # argparse leaves over the words that follow a flag
+def _parse_arguments(argv: Sequence[str] | None) -> Namespace:
+    parser = _build_parser()
+    arguments, rest = parser.parse_known_args(argv)  # Overrides that follow a flag end up in `rest`.
     if rest and ("words" not in arguments or any(word.startswith("-") for word in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if rest:
@@ -256,32 +255,33 @@ def _parse(argv: Sequence[str] | None) -> Namespace:
     return arguments
 
 
-def _reader_has_left() -> bool:
-    """Of standard output, as with `| head`."""
+def _stdout_is_closed() -> bool:
+    """Return whether the reader of standard output has gone, as happens with `| head`."""
     output = select.poll()
     output.register(1, select.POLLERR)
     return bool(output.poll(0))
 
 
-def _leave(message: str, status: int) -> NoReturn:
-    with suppress(OSError):  # the terminal may be gone
+def _exit_with(message: str, status: int) -> NoReturn:
+    with suppress(OSError):  # The terminal may be gone.
         print(message + "\n", end="", file=sys.stderr)  # One write keeps the ranks' lines apart.
     sys.exit(status)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    """Run a command, and turn each expected failure into one line on stderr and an exit status."""
     configure_logging()
     try:
         with handle_stop_signals(signal.SIGTERM, signal.SIGHUP, exits=True):
-            args = _parse(argv)
+            args = _parse_arguments(argv)
             args.run(args)
     except (InputError, RunError) as error:
-        _leave(format_error_line(error), exit_status(error))
+        _exit_with(format_error_line(error), exit_status(error))
     except Stopped as stop:
-        _leave(stop.args[1], 128 + stop.args[0])
+        _exit_with(stop.args[1], 128 + stop.args[0])
     except OSError as error:
-        if not (isinstance(error, BrokenPipeError) and _reader_has_left()):
-            _leave(format_error_line(wrap_os_error(error)), 1)
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        if not (isinstance(error, BrokenPipeError) and _stdout_is_closed()):
+            _exit_with(format_error_line(wrap_os_error(error)), 1)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python flushes stdout at exit, which would fail again.
     except KeyboardInterrupt:
-        _leave("interrupted", 130)
+        _exit_with("interrupted", 130)

@@ -1,6 +1,9 @@
-"""What verl, the paper's repository and TRL's GRPOConfig call our keys. docs/migrating.md says how they differ."""
+"""The names of our config keys in verl, the paper's repository and TRL's GRPOConfig.
 
-_POLICY = "actor_rollout_ref."  # verl's prefix, left out below
+They are used only to suggest our key in an error. docs/migrating.md says how the settings differ.
+"""
+
+_VERL_PREFIX = "actor_rollout_ref."  # The table leaves this prefix out.
 
 THEIR_NAMES = {
     "generator.model": ["model.path"],
@@ -84,5 +87,6 @@ THEIR_NAMES = {
 
 
 def our_name_for(key: str) -> str | None:
-    name = key.lstrip("+-").removeprefix(_POLICY)  # Hydra's + and argparse's --
+    """Return our config key for another trainer's key, or None if that key is not known."""
+    name = key.lstrip("+-").removeprefix(_VERL_PREFIX)  # The key may come with Hydra's `+` or argparse's `--`.
     return next((ours for ours, theirs in THEIR_NAMES.items() if name in theirs), None)

@@ -1,4 +1,4 @@
-"""The calls that run outside the trainer's process: grading a solution, splitting it, reading a verdict, labelling."""
+"""Grades solutions, splits them into steps, reads verdicts and labels steps. Users' code runs in worker processes."""
 
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, wait
@@ -35,32 +35,28 @@ class Graders:
                 return stack.enter_context(closing(Pool(config.grading, hook, read, on_failure, trace)))
 
             self._rewards = start(hooks.reward, read_grade, lambda failure, _: Grade(0.0, failure.status))
-            self._splitters = start(
-                hooks.step_style, read_steps, lambda _, call: ParsedSolution(call.response, (), True)
-            )
-            self._readers = start(hooks.verdict, read_user_verdict, lambda *_: Verdict(None, None, 0.0, failed=True))
+            self._steps = start(hooks.step_style, read_steps, lambda _, call: ParsedSolution(call.response, (), True))
+            self._verdicts = start(hooks.verdict, read_user_verdict, lambda *_: Verdict(None, None, 0.0, failed=True))
             self.close = stack.pop_all().close
-        self.hooks = replace(
-            hooks, reward=self._rewards.hook, step_style=self._splitters.hook, verdict=self._readers.hook
-        )
+        self.hooks = replace(hooks, reward=self._rewards.hook, step_style=self._steps.hook, verdict=self._verdicts.hook)
 
     def grade(self, problem: Problem, response: str | ParsedSolution, check: Check = "") -> Future[Grade]:
         """Grade a response with the reward, or with the built-in `check` of a benchmark if one is given."""
         text = response if isinstance(response, str) else response.text
         if (check or not self.hooks.reward) and not answer_boxes(text):
-            return _done(Grade(0.0, "no_answer"))
+            return _ready(Grade(0.0, "no_answer"))
         if check or not self.hooks.reward.takes("steps"):
             return self._rewards.submit(HookCall(problem, text, check))
         parsed = self.parse(response).result() if isinstance(response, str) else response
         if parsed.failed:  # The reward would score a solution without its steps.
-            return _done(Grade(0.0, "error"))
+            return _ready(Grade(0.0, "error"))
         return self._rewards.submit(HookCall(problem, text, steps=parsed.step_texts))
 
     def parse(self, text: str) -> Future[ParsedSolution]:
         """Split a model's solution into steps, by the user's function or the built-in `generator.step_style`."""
         if self.hooks.step_style:
-            return self._splitters.submit(HookCall(_NO_PROBLEM, text))
-        return _done(parse_solution(text, self._style))
+            return self._steps.submit(HookCall(_NO_PROBLEM, text))
+        return _ready(parse_solution(text, self._style))
 
     def parse_given(self, text: str) -> ParsedSolution:
         """Split a solution that a person gave. If it has step tags, those are kept, and no user's function is asked."""
@@ -75,16 +71,16 @@ class Graders:
     def read_verdict(self, verification: str, solution: ParsedSolution) -> Future[Verdict]:
         """Read the judgements from a verification of this solution, by the user's function or the built-in format."""
         if self.hooks.verdict:
-            return self._readers.submit(HookCall(_NO_PROBLEM, verification, steps=solution.step_texts))
-        return _done(read_verdict(verification, len(solution.steps), solution_format(solution, self._style)))
+            return self._verdicts.submit(HookCall(_NO_PROBLEM, verification, steps=solution.step_texts))
+        return _ready(read_verdict(verification, len(solution.steps), solution_format(solution, self._style)))
 
     def try_hooks(self, solutions: Iterable[tuple[Problem, str]], needs_labels: bool = False) -> None:
         """Refuse a function of the user's that fails on all of these solutions."""
         solutions = list(solutions)
         texts = (HookCall(_NO_PROBLEM, text) for _, text in solutions)
-        self._splitters.refuse_if_all_fail(texts, "it must return parts of the response, in order")
+        self._steps.refuse_if_all_fail(texts, "it must return parts of the response, in order")
         unreadable = HookCall(_NO_PROBLEM, "I cannot tell.", steps=["First this.", "Then that."])
-        self._readers.refuse_if_all_fail([unreadable], "it must return a judgement for each step, or None")
+        self._verdicts.refuse_if_all_fail([unreadable], "it must return a judgement for each step, or None")
         self.try_reward(solutions, "fix it", needs_labels)
 
     def try_reward(self, solutions: Iterable[tuple[Problem, str]], remedy: str, needs_labels: bool) -> None:
@@ -100,7 +96,7 @@ class Graders:
 
 
 class StepLabellers(Pool[StepLabels | None]):
-    """Runs `eval.step_labels`, the user's ground truth about a solution's steps. No reward reads its labels."""
+    """A pool for `eval.step_labels`, the user's ground truth about steps. Its labels affect only metrics."""
 
     def __init__(self, config: Config, hook: Hook | None = None) -> None:
         super().__init__(config.grading, hook or config.hooks.step_labels, read_labels, lambda *_: None)
@@ -109,7 +105,7 @@ class StepLabellers(Pool[StepLabels | None]):
     def label(self, solutions: Sequence[tuple[Problem, ParsedSolution]]) -> list[StepLabels | None]:
         """Return each solution's step labels, or None where the function failed or there was no time left for it."""
         calls = (HookCall(problem, solution.text, steps=solution.step_texts) for problem, solution in solutions)
-        futures: list[Future[StepLabels | None]] = [self.submit(call) if call.steps else _done(()) for call in calls]
+        futures: list[Future[StepLabels | None]] = [self.submit(call) if call.steps else _ready(()) for call in calls]
         done, late = wait(futures, self._seconds)
         for future in late:
             future.cancel()
@@ -128,7 +124,8 @@ def inspect_grading_hooks(config: Config) -> Hooks:
         return graders.hooks
 
 
-def _done(value: T) -> Future[T]:
+def _ready(value: T) -> Future[T]:
+    """Return a future that already has this result."""
     future: Future[T] = Future()
     future.set_result(value)
     return future

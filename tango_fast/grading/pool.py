@@ -1,6 +1,6 @@
-"""Processes that run a grader or a user's function, with a time limit and a memory cap.
+"""A pool of processes that run the built-in grader or a user's function, with a time limit and a memory cap.
 
-One that overruns is killed and replaced.
+A process that exceeds the time limit is killed and replaced.
 """
 
 import os
@@ -24,16 +24,19 @@ from tango_fast.runtime.trace import Trace
 
 T = TypeVar("T")
 _START_SECONDS = 120
-_REPORTED = 20  # different errors, after which a pool only counts them
-_IN_FLIGHT = 64  # calls of an async function, in each process
-_RETRY_GROUPS = 8
-_MOST_FAILURES_IN_A_ROW = 7
+_MAX_LOGGED_CAUSES = 20  # A pool logs this many different errors. Later ones are only counted in the metrics.
+_MAX_ASYNC_CALLS = 64  # Each process runs up to this many calls of an async function at once.
+_RETRY_GROUPS = 8  # The calls that a failure leaves unanswered are retried in about this many groups.
+_MAX_FAILURES_IN_A_ROW = 7  # After this many failed groups with no answer between them, nothing is retried.
 _ASYNC_SPARE_SECONDS = 1.0
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
 class Pool(Generic[T]):
-    """Each of its threads owns one process, which starts when it is first needed. Any thread may `submit`."""
+    """Worker processes for one function, whose results have the type T.
+
+    Each of the pool's threads owns one process, which starts when it is first needed. Any thread may call `submit`.
+    """
 
     def __init__(
         self,
@@ -43,7 +46,10 @@ class Pool(Generic[T]):
         on_failure: Callable[[Failure, HookCall], T],
         trace: Trace | None = None,
     ) -> None:
-        """Make a pool for a hook, or for the built-in grader. A function that has no source yet is loaded now."""
+        """Make a pool for a hook, or for the built-in grader. A function that has no source yet is loaded now.
+
+        `read` validates each result in the worker, and `on_failure` makes the result of a call that has failed.
+        """
         self.hook = hook
         self._read = read
         self._on_failure = on_failure
@@ -51,19 +57,18 @@ class Pool(Generic[T]):
         self._limits = limits
         self._threads = ThreadPoolExecutor(limits.workers, "grader")
         self._workers: dict[int, Worker] = {}
-        self._reported: set[str] = set()
+        self._logged_causes: set[str] = set()
         self._waiting: deque[tuple[HookCall, Future[T]]] = deque()
         self._output = OutputRelay()
         self._failed_start: tuple[float, Failure | None] = 0.0, None
         self._is_closed = False
-        self._failures_in_a_row = 0  # of whole groups of calls, with no answer between them
+        self._failures_in_a_row = 0
         if hook and not hook.source:
             started = self._threads.submit(self._start).result()
             if isinstance(started, Failure):
                 self.close()
-                raise InputError(
-                    f"a grader did not start ({started.cause or 'it hung'}): check {hook.key} = {hook.name!r}"
-                )
+                cause = started.cause or "it hung"
+                raise InputError(f"a grader did not start ({cause}): check {hook.key} = {hook.name!r}")
         self._is_async = bool(self.hook.source and self.hook.source.is_async)
 
     def close(self) -> None:
@@ -76,7 +81,10 @@ class Pool(Generic[T]):
         self._output.close()
 
     def refuse_if_all_fail(self, calls: Iterable[HookCall], remedy: str) -> T | None:
-        """Try the user's function before any model loads, and return its first answer."""
+        """Try the user's function on each call until one succeeds, and return that answer.
+
+        Raise an InputError that ends in `remedy` if all fail. Return None if there is no such function, or no call.
+        """
         causes = []
         for call in calls if self.hook else ():
             ((_, reply),) = self._threads.submit(list, self._exchange({0: call})).result()
@@ -84,25 +92,25 @@ class Pool(Generic[T]):
                 return reply
             causes.append(reply.cause or f"it takes longer than grading.timeout = {self._limits.timeout:g} seconds")
         if causes:
-            raise InputError(
-                f"{self.hook.key} = {self.hook.name!r} fails on every row that was tried ({causes[0]}): {remedy}"
-            )
+            setting = f"{self.hook.key} = {self.hook.name!r}"
+            raise InputError(f"{setting} fails on every row that was tried ({causes[0]}): {remedy}")
         return None
 
     def submit(self, call: HookCall) -> Future[T]:
+        """Queue a call. If it fails or times out, its future gets the result of `on_failure`."""
         future: Future[T] = Future()
-        if call.check:  # ours, which is never async, goes alone
-            self._threads.submit(self._answer, deque([(call, future)]))
+        if call.check:  # A built-in check is never async, so it cannot share a batch with the user's calls.
+            self._threads.submit(self._run_next, deque([(call, future)]))
         else:
             self._waiting.append((call, future))
-            self._threads.submit(self._answer, self._waiting)
+            self._threads.submit(self._run_next, self._waiting)
         return future
 
-    def _answer(self, waiting: deque[tuple[HookCall, Future[T]]]) -> None:
-        """The next call, or for an async function as many as wait."""
+    def _run_next(self, waiting: deque[tuple[HookCall, Future[T]]]) -> None:
+        """Run the next waiting call, or a batch of them if the function is async, and resolve their futures."""
         taken: list[tuple[HookCall, Future[T]]] = []
-        with suppress(IndexError):  # other threads take from it too
-            while len(taken) < (_IN_FLIGHT if self._is_async else 1):
+        with suppress(IndexError):  # Other threads may have emptied the queue.
+            while len(taken) < (_MAX_ASYNC_CALLS if self._is_async else 1):
                 call, future = waiting.popleft()
                 if future.set_running_or_notify_cancel():
                     taken.append((call, future))
@@ -111,24 +119,23 @@ class Pool(Generic[T]):
                 for index, reply in self._exchange({index: call for index, (call, _) in enumerate(taken)}):
                     note_progress()
                     call, future = taken[index]
-                    future.set_result(self._after(reply, call) if isinstance(reply, Failure) else reply)
+                    future.set_result(self._handle_failure(reply, call) if isinstance(reply, Failure) else reply)
         except Exception as error:
             for _, future in taken:
                 if not future.done():
                     future.set_exception(error)
 
-    def _after(self, failure: Failure, call: HookCall) -> T:
-        """Each cause is logged once."""
-        if failure.cause not in {"", *self._reported} and len(self._reported) < _REPORTED:
-            self._reported.add(failure.cause)
-            who = self.hook.key if self.hook else "the grader"
-            log.warning(
-                "%s failed on %r against %.80r: %s", who, call.response[-80:], call.problem.answer, failure.cause
-            )
+    def _handle_failure(self, failure: Failure, call: HookCall) -> T:
+        """Log the failure if its cause is new, and return the result that stands in for the call's."""
+        if failure.cause not in {"", *self._logged_causes} and len(self._logged_causes) < _MAX_LOGGED_CAUSES:
+            self._logged_causes.add(failure.cause)
+            name = self.hook.key if self.hook else "the grader"
+            ending = call.response[-80:]
+            log.warning("%s failed on %r against %.80r: %s", name, ending, call.problem.answer, failure.cause)
         return self._on_failure(failure, call)
 
     def _exchange(self, calls: Mapping[int, HookCall]) -> Iterator[tuple[int, T | Failure]]:
-        """Yield the number and the answer of each call, as they come.
+        """Send numbered calls to this thread's process, and yield each call's number and answer as they arrive.
 
         A call that hangs, blocks its loop or ends its process holds up the unanswered ones. Those are run again in
         smaller groups, until the call that is to blame fails alone, or until it is plain that no call works.
@@ -139,7 +146,7 @@ class Pool(Generic[T]):
         if isinstance(worker, Failure):
             yield from ((number, worker) for number in calls)
             return
-        with suppress(OSError):  # its death is reported below
+        with suppress(OSError):  # If the process has died, that is reported below.
             worker.connection.send(list(calls.values()))
         numbers = list(calls)
         unanswered = list(calls)
@@ -147,7 +154,7 @@ class Pool(Generic[T]):
             if self._is_closed:
                 raise CancelledError
             # An async call times out by itself, unless it blocks its loop.
-            reply = _reply(worker, self._limits.timeout + (_ASYNC_SPARE_SECONDS if self._is_async else 0))
+            reply = _receive(worker, self._limits.timeout + (_ASYNC_SPARE_SECONDS if self._is_async else 0))
             if isinstance(reply, Failure):
                 self._failures_in_a_row += 1
                 break
@@ -157,7 +164,7 @@ class Pool(Generic[T]):
         size = max(1, len(unanswered) // _RETRY_GROUPS)
         for first in range(0, len(unanswered), size):
             group = unanswered[first : first + size]
-            if len(unanswered) == 1 or self._failures_in_a_row >= _MOST_FAILURES_IN_A_ROW:
+            if len(unanswered) == 1 or self._failures_in_a_row >= _MAX_FAILURES_IN_A_ROW:
                 yield from ((number, reply) for number in group)
             else:
                 yield from self._exchange({number: calls[number] for number in group})
@@ -183,9 +190,10 @@ class Pool(Generic[T]):
         return failure
 
     def _start(self) -> Worker | Failure:
+        """Start a process for this thread, wait until it has loaded the function, and record the function's source."""
         output = self._output.descriptor()
         worker = Worker(serve, self.hook, self._read, self._limits, output, env=os.environ | _ONE_THREAD, fds=[output])
-        reply = _reply(worker, _START_SECONDS)
+        reply = _receive(worker, _START_SECONDS)
         note_progress()
         if isinstance(reply, Failure):
             worker.kill()
@@ -195,7 +203,8 @@ class Pool(Generic[T]):
         return worker
 
 
-def _reply(worker: Worker, seconds: float) -> Any:
+def _receive(worker: Worker, seconds: float) -> Any:
+    """Return the worker's next message. If it has died or sends none in time, kill it and return a Failure."""
     try:
         if worker.connection.poll(seconds):
             return worker.connection.recv()

@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection
 from numbers import Real
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from tango_fast.config.hooks import Hook
+from tango_fast.config.hooks import Hook, Hooks
 from tango_fast.config.schema import Check, GradingConfig
 from tango_fast.grading.checks import check_response
 from tango_fast.records import LARGEST_REWARD, Grade, ParsedSolution, Problem, StepLabels, Verdict
@@ -23,13 +23,15 @@ from tango_fast.runtime.functions import (
 )
 from tango_fast.runtime.processes import end_descendants_with_this_process
 from tango_fast.runtime.redaction import RedactingWriter, describe_user_error
-from tango_fast.text.parsing import with_whole_fences
+from tango_fast.text.parsing import spans_to_steps
 
 T = TypeVar("T")
 _POSITIONAL = ("question", "answer", "response")
 
 
 class HookCall(NamedTuple):
+    """The inputs of one call. If `check` is set, that built-in check of a benchmark runs instead of the function."""
+
     problem: Problem
     response: str
     check: Check = ""
@@ -37,15 +39,18 @@ class HookCall(NamedTuple):
 
 
 class Failure(NamedTuple):
+    """What a call, or the start of a worker, gives in place of a result."""
+
     status: Literal["timeout", "error"]
     cause: str = ""
 
 
-Reader = Callable[[Any, HookCall], T]  # checks what a function returned
+# A reader validates what a user's function returned, and converts it to our type. It raises on a bad value.
+Reader = Callable[[Any, HookCall], T]
 
 
-def _arguments(call: HookCall) -> dict[str, object]:
-    """Ours, and then verl's names."""
+def _available_arguments(call: HookCall) -> dict[str, object]:
+    """Return every argument that a user's function may name. The last four are those of verl's reward functions."""
     problem = call.problem
     stored = json.loads(problem.row or "{}")
     row = stored.get("row", {})
@@ -73,6 +78,9 @@ def _load_user_function(hook: Hook) -> tuple[Callable[[HookCall], object], Funct
     assert function and hook.source
     try:
         names = requested_arguments(function, hook.arguments)
+        withheld = [name for name in requested_arguments(function, Hooks.reward.arguments) if name not in names]
+        if withheld:  # With a default such as `answer=None`, it would run and never get that argument.
+            raise TypeError(f"it takes {', '.join(withheld)}, but may ask only for {', '.join(hook.arguments)}")
     except (TypeError, ValueError) as name_error:
         if "answer" not in hook.arguments:
             raise
@@ -83,7 +91,7 @@ def _load_user_function(hook: Hook) -> tuple[Callable[[HookCall], object], Funct
         names = ()
 
     def wrapper(call: HookCall) -> object:
-        values = _arguments(call)
+        values = _available_arguments(call)
         return function(**{name: values[name] for name in names}) if names else function(*map(values.get, _POSITIONAL))
 
     is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
@@ -91,25 +99,31 @@ def _load_user_function(hook: Hook) -> tuple[Callable[[HookCall], object], Funct
 
 
 def _as_list(value: object) -> list[Any]:
+    """Convert a list, tuple, array or tensor to a list of Python values."""
     if isinstance(value, str | Mapping) or not isinstance(value, Iterable):
         raise TypeError(f"it returned {type(value).__name__}, not a list")
-    return [each.item() if hasattr(each, "item") else each for each in value]
+    return [item.item() if hasattr(item, "item") else item for item in value]
 
 
-def _for_each_step(value: object, call: HookCall, what: str) -> list[Any]:
+def _as_step_list(value: object, call: HookCall, what: str) -> list[Any]:
+    """Convert a value to a list, which must have one item for each step. `what` names the items in the error."""
     values = _as_list(value)
     if len(values) != len(call.steps):
         raise ValueError(f"it returned {len(values)} {what} for {len(call.steps)} steps")
     return values
 
 
-def _finite(value: Any) -> float:
+def _as_reward(value: Any) -> float:
     if not abs(float(value)) <= LARGEST_REWARD:
         raise ValueError(f"the reward is {float(value):g}, but must be a number within ±{LARGEST_REWARD:g}")
     return float(value)
 
 
 def read_grade(value: Any, call: HookCall) -> Grade:
+    """Read a reward function's result, which is a number or a dict with a `score`.
+
+    A dict may also have `correct` and `step_rewards`, in which False means -1. Its other numbers are logged as parts.
+    """
     parts = {}
     step_rewards = []
     if isinstance(value, Mapping):
@@ -120,14 +134,15 @@ def read_grade(value: Any, call: HookCall) -> Grade:
                 raise TypeError(f"its correct is {value['correct']!r:.40}, not true or false")
             parts["correct"] = float(value["correct"])
         if value.get("step_rewards") is not None:
-            step_rewards = _for_each_step(value["step_rewards"], call, "step_rewards (name `steps` to be given them)")
+            step_rewards = _as_step_list(value["step_rewards"], call, "step_rewards (name `steps` to be given them)")
         value = value["score"]
-    signed = tuple(-1.0 if each is False else _finite(each) for each in step_rewards)
-    return Grade(_finite(value), parts=parts, step_rewards=signed or None)
+    signed = tuple(-1.0 if reward is False else _as_reward(reward) for reward in step_rewards)
+    return Grade(_as_reward(value), parts=parts, step_rewards=signed or None)
 
 
 def read_labels(value: object, call: HookCall) -> StepLabels:
-    labels = _for_each_step(value, call, "labels")
+    """Read one label for each step: True, False, or None if it is not known."""
+    labels = _as_step_list(value, call, "labels")
     for label in labels:
         if label not in (True, False, None):
             raise TypeError(f"it returned the label {label!r:.40}")
@@ -135,34 +150,39 @@ def read_labels(value: object, call: HookCall) -> StepLabels:
 
 
 def read_user_verdict(value: Any, call: HookCall) -> Verdict:
-    """Without a final judgement, a solution is right if all its steps are."""
-    given = value if isinstance(value, Mapping) else {"judgements": value}
-    labels = read_labels(given["judgements"], call) if given["judgements"] else ()
+    """Read a verdict function's result, which is the steps' judgements, or a dict of `judgements` and `final`.
+
+    Without a final judgement, a solution is correct if all its steps are.
+    """
+    fields = value if isinstance(value, Mapping) else {"judgements": value}
+    labels = read_labels(fields["judgements"], call) if fields["judgements"] else ()
     judgements = tuple(map(bool, labels)) if labels and None not in labels else None
-    final = given.get("final", all(judgements) if judgements else None)
+    final = fields.get("final", all(judgements) if judgements else None)
     if final not in (True, False, None):
         raise TypeError(f"its final is {final!r:.40}, not true or false")
     return Verdict(judgements, None if final is None else bool(final), float(bool(judgements)))
 
 
 def read_steps(value: object, call: HookCall) -> ParsedSolution:
+    """Read a step function's result, which is a list of parts of the response in order, and locate each part."""
     spans = [(0, 0)]
     for step in filter(None, map(str.strip, _as_list(value))):
         start = call.response.find(step, spans[-1][1])
         if start < 0:
             raise ValueError(f"its step {step!r:.40} is not in the response, after the step before")
         spans.append((start, start + len(step)))
-    return ParsedSolution(call.response, with_whole_fences(call.response, spans[1:]))
+    return ParsedSolution(call.response, spans_to_steps(call.response, spans[1:]))
 
 
 def serve(parent: Connection, hook: Hook, read: Reader[object], limits: GradingConfig, output: int) -> None:
-    """Send the function's source or a Failure, and then answer each list of calls with one (index, answer) a call.
+    """Run a worker process: load the hook's function, and then answer the parent's calls until it is killed.
 
-    All that the process prints goes to the file descriptor `output`.
+    The first message to the parent is the function's source, or a Failure. The parent then sends lists of calls, and
+    gets an (index, answer) for each call. All that the process prints goes to the file descriptor `output`.
     """
     for stream in (sys.stdout, sys.stderr):
         os.dup2(output, stream.fileno())
-    sys.stdout = sys.stderr = RedactingWriter(open(output, "wb"), errors="replace", line_buffering=True)  # noqa: SIM115
+    sys.stdout = sys.stderr = RedactingWriter(os.fdopen(output, "wb"), errors="replace", line_buffering=True)
     try:
         if hook:
             end_descendants_with_this_process()

@@ -1,4 +1,8 @@
-"""Users' functions: named in a config as FILE.py:function or module:function, or given to the API as callables."""
+"""Loads and calls users' functions.
+
+A config names one as FILE.py:function or module:function. A callable that is given to the Python API is pickled to a
+temporary file, so that it has such a name too.
+"""
 
 import inspect
 import pickle
@@ -21,16 +25,22 @@ from tango_fast.runtime.fingerprints import FunctionFingerprint, fingerprint_cal
 from tango_fast.runtime.redaction import describe_user_error
 from tango_fast.runtime.user_modules import LocalModule, local_modules
 
-PICKLED = ".pickle"  # the suffix of the file that holds a callable
+PICKLED = ".pickle"  # The file that holds a pickled callable has this suffix.
 
 
 class FunctionSource(NamedTuple):
-    """A function as it was when the command started. This stays in memory, and only its fingerprint is stored."""
+    """A function as it was when the command started. This stays in memory, and only its fingerprint is stored.
+
+    Attributes:
+        text: The contents of the file that the config names.
+        modules: The local modules that the function imports.
+        parameters: The names of the arguments that it is passed.
+    """
 
     fingerprint: FunctionFingerprint
-    text: str = ""  # of the file that a config names
-    modules: Mapping[str, LocalModule] = {}  # the local ones that it imports
-    parameters: tuple[str, ...] = ()  # that it is given by name
+    text: str = ""
+    modules: Mapping[str, LocalModule] = {}
+    parameters: tuple[str, ...] = ()
     is_async: bool = False
 
 
@@ -55,30 +65,30 @@ class _RecordedLoader(SourceFileLoader):
 
 
 def load_function(name: str, known: FunctionSource | None = None) -> tuple[Callable[..., Any], FunctionSource]:
-    """Load a function by its name in a config.
+    """Load a function by its name in a config, and return it with its source.
 
-    With `known`, a file is not read again, so that an edit does not reach a process that starts later.
+    If its source is already `known`, its file is not read again, so that an edit does not reach a later process.
     """
-    place, _, function = name.rpartition(":")
-    sys.path.append("")  # a module in the working directory
-    if place.endswith(PICKLED):
-        found, source = pickle.loads(Path(place).read_bytes())
-        return found, known or source
-    if place.endswith(".py"):
-        text = known.text if known else _read(place)
-        module = sys.modules[f"tango_user_{function}"] = ModuleType(f"tango_user_{function}")
-        module.__file__ = place
-        exec(compile(text, place, "exec"), vars(module))
+    location, _, function_name = name.rpartition(":")
+    sys.path.append("")  # The module may be in the working directory.
+    if location.endswith(PICKLED):
+        function, source = pickle.loads(Path(location).read_bytes())
+        return function, known or source
+    if location.endswith(".py"):
+        text = known.text if known else _read_text(location)
+        module = sys.modules[f"tango_user_{function_name}"] = ModuleType(f"tango_user_{function_name}")
+        module.__file__ = location
+        exec(compile(text, location, "exec"), vars(module))
     else:
-        module = import_module(place)
-        text = _read(module.__file__) if module.__file__ and module.__file__.endswith(".py") else ""
-    found = getattr(module, function, None)
-    if not callable(found):
-        raise LookupError(f"{place} has no function {function}")
+        module = import_module(location)
+        text = _read_text(module.__file__) if module.__file__ and module.__file__.endswith(".py") else ""
+    function = getattr(module, function_name, None)
+    if not callable(function):
+        raise LookupError(f"{location} has no function {function_name}")
     if known:
-        return found, known
-    fingerprint, modules = fingerprint_named_function(found, function, text, module.__package__)
-    return found, FunctionSource(fingerprint, text, modules | local_modules([module.__name__]))
+        return function, known
+    fingerprint, modules = fingerprint_named_function(function, function_name, text, module.__package__)
+    return function, FunctionSource(fingerprint, text, modules | local_modules([module.__name__]))
 
 
 def load_hook(hook: Hook) -> Hook:
@@ -91,7 +101,7 @@ def load_hook(hook: Hook) -> Hook:
 
 @contextmanager
 def named_callable(function: Callable[..., object], key: str) -> Iterator[str]:
-    """Yield a name by which other processes can load a callable. Its file is temporary, since it may hold a key."""
+    """Yield a name by which other processes can load a callable. Its file is temporary, since it may hold secrets."""
     import cloudpickle
 
     if not callable(function):
@@ -99,27 +109,27 @@ def named_callable(function: Callable[..., object], key: str) -> Iterator[str]:
     name = getattr(function, "__name__", "function")
     fingerprint, modules = fingerprint_callable(function, name)
     try:
-        stored = cloudpickle.dumps((function, FunctionSource(fingerprint, modules=modules)))
-    except Exception as error:  # pickling calls the objects' own code
-        raise InputError(
-            f"{key} cannot be sent to other processes ({describe_user_error(error)}): give a plain function"
-        ) from None
+        pickled = cloudpickle.dumps((function, FunctionSource(fingerprint, modules=modules)))
+    except Exception as error:  # Pickling runs the objects' own code, which may raise anything.
+        cause = describe_user_error(error)
+        raise InputError(f"{key} cannot be sent to other processes ({cause}): give a plain function") from None
     with tempfile.NamedTemporaryFile(dir=node_folder(), suffix=PICKLED) as file:
-        file.write(stored)
+        file.write(pickled)
         file.flush()
         yield f"{file.name}:{name}"
 
 
 def requested_arguments(function: Callable[..., object], offered: Collection[str]) -> tuple[str, ...]:
-    """Those of the offered arguments that it names. It must need no others."""
+    """Return the offered arguments that the function takes by name.
+
+    Raise a TypeError if it takes none of them, or requires an argument that is not offered.
+    """
     parameters = inspect.signature(function).parameters.values()
-    named = [each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
-    unknown = [each.name for each in named if each.default is each.empty and each.name not in offered]
-    names = tuple(each.name for each in named if each.name in offered)
+    keywords = [param for param in parameters if param.kind in (param.POSITIONAL_OR_KEYWORD, param.KEYWORD_ONLY)]
+    unknown = ", ".join(param.name for param in keywords if param.default is param.empty and param.name not in offered)
+    names = tuple(param.name for param in keywords if param.name in offered)
     if unknown or not names:
-        raise TypeError(
-            f"it takes {', '.join(unknown) or 'nothing by name'}, but may ask only for {', '.join(offered)}"
-        )
+        raise TypeError(f"it takes {unknown or 'nothing by name'}, but may ask only for {', '.join(offered)}")
     return names
 
 
@@ -129,6 +139,6 @@ def call_hook(hook: Hook, **values: object) -> Any:
     return hook.function(**{name: values[name] for name in requested_arguments(hook.function, hook.arguments)})
 
 
-def _read(path: str) -> str:
+def _read_text(path: str) -> str:
     with open_text(Path(path).expanduser()) as file:
         return file.read()

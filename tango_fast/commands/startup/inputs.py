@@ -1,4 +1,4 @@
-"""Reads and tries what the user gave, before any model loads: functions, problems and benchmarks."""
+"""Reads the problems and benchmarks, and tries the user's functions on them, before any model is loaded."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -25,7 +25,7 @@ from tango_fast.runtime.files import once_per_node
 from tango_fast.text.parsing import as_solution
 from tango_fast.trainer.losses import check_training_hooks
 
-_LONGEST_TOKEN = 256  # bytes
+_MAX_TOKEN_BYTES = 256
 
 
 def read_training_inputs(config: Config) -> tuple[Problems, Hooks, list[Case]]:
@@ -37,8 +37,8 @@ def read_training_inputs(config: Config) -> tuple[Problems, Hooks, list[Case]]:
         has_token_rewards = config.scorer.is_reward_model and not config.scorer.judges_steps
         if hooks.reward.takes("steps") and (skips_verifying or has_token_rewards):
             raise InputError(
-                "grading.reward names steps, but step rewards do not go with an ORM, PRIME, algorithm.verify_share or "
-                "verify_by_alpha: remove one of the two"
+                "grading.reward takes `steps`, but step rewards cannot be combined with an ORM, PRIME, "
+                "algorithm.verify_share or verify_by_alpha: remove that argument or that setting"
             )
         columns = RequiredColumns.for_hooks(hooks.reward, hooks.step_labels)
         problems = once_per_node("problems", partial(load_problems, config, columns, hooks.reward.needs_row))
@@ -46,11 +46,10 @@ def read_training_inputs(config: Config) -> tuple[Problems, Hooks, list[Case]]:
         labellers.try_hook(trial_solutions(config, problems))
         cases = load_cases(config, RequiredColumns.for_hooks(hooks.reward))
         try_reward_on_benchmarks(config, graders, cases)
-    names = list_metric_names(config, cases)
-    if config.checkpoint.best not in ("", *names):
-        raise InputError(
-            f"checkpoint.best = {config.checkpoint.best!r} is not scored: set eval.benchmarks, and use one of {names}"
-        )
+    best = config.checkpoint.best
+    metrics = list_metric_names(config, cases)
+    if best and best not in metrics:
+        raise InputError(f"checkpoint.best = {best!r} is not scored: set eval.benchmarks, and use one of {metrics}")
     unreadable = 0 if hooks.reward else sum(not accepts_itself(problem.answer) for problem in problems)
     if unreadable:
         warn("the grader cannot read %d of %d reference answers, so nothing scores on them", unreadable, len(problems))
@@ -66,13 +65,17 @@ def read_training_inputs(config: Config) -> tuple[Problems, Hooks, list[Case]]:
 def try_reward_on_benchmarks(config: Config, graders: Graders, cases: Sequence[Case]) -> None:
     """Refuse a reward that cannot grade one of the benchmarks, as when it reads a column that the benchmark lacks."""
     graded = (case for case in cases if case.solution is None and not case.check)
-    for name, own in groupby(graded, lambda case: case.benchmark):
-        solutions = trial_solutions(config, (case.problem for case in own))
+    for name, benchmark_cases in groupby(graded, lambda case: case.benchmark):
+        solutions = trial_solutions(config, (case.problem for case in benchmark_cases))
         graders.try_reward(solutions, f"make it work on the benchmark {name}, or leave that out", needs_labels=True)
 
 
 def trial_solutions(config: Config, problems: Iterable[Problem]) -> Iterator[tuple[Problem, str]]:
-    """To try a user's function on. Only the built-in task has real ones before a model has written any."""
+    """Return up to three problems, each with a solution, on which to try a user's function.
+
+    No model has written a solution yet. The built-in task has demonstrations, and other problems get placeholder steps
+    followed by their reference answer.
+    """
     task = letters.TASKS.get(str(config.data.train))
     if task:
         return ((lesson.problem, lesson.solution) for lesson in task.demonstrations("sft", 3))
@@ -80,23 +83,24 @@ def trial_solutions(config: Config, problems: Iterable[Problem]) -> Iterator[tup
     return ((problem, f"{steps}\n<answer>\\boxed{{{problem.answer}}}</answer>") for problem in islice(problems, 3))
 
 
-def drop_long_problems(job: Job, limit: int, tokens: Callable[[Problem], int], setting: str) -> Job:
+def drop_long_problems(job: Job, limit: int, count_tokens: Callable[[Problem], int], setting: str) -> Job:
     """Return the job without the problems that have more than `limit` tokens, which is the value of `setting`."""
     problems = job.problems
-    # A token is at least a byte, so most need no tokenizing. Step tags may double a text, and seams add a little.
-    safe_bytes = (limit - tokens(Problem("", "")) - 16) / 2
+    # A token is at least one byte, so most problems fit without being tokenized. The margin allows for step tags, which
+    # may double a text, and for a few more tokens where the text meets the template.
+    safe_bytes = (limit - count_tokens(Problem("", "")) - 16) / 2
 
     def fits(problem: Problem) -> bool:
         size = len((problem.question + problem.solution + problem.verification).encode())
-        return size <= safe_bytes or (size < _LONGEST_TOKEN * limit and tokens(problem) <= limit)
+        return size <= safe_bytes or (size < _MAX_TOKEN_BYTES * limit and count_tokens(problem) <= limit)
 
     kept = problems.select(row for row, problem in enumerate(problems) if fits(problem))
     if not kept:
         raise InputError(f"{setting} = {limit} is too few for every problem: raise it")
     if len(kept) < len(problems):
         sizes = Counter(problem.source for problem in problems)
-        for source, lost in (sizes - Counter(problem.source for problem in kept)).items():
-            say = warn if lost > MAX_BAD_SHARE * sizes[source] else log.info
+        for source, dropped in (sizes - Counter(problem.source for problem in kept)).items():
+            report = warn if dropped > MAX_BAD_SHARE * sizes[source] else log.info
             message = "%s: %d of %d problems exceed %s = %d and are left out; raise it to keep them"
-            say(message, source, lost, sizes[source], setting, limit)
+            report(message, source, dropped, sizes[source], setting, limit)
     return replace(job, problems=kept, mixture=source_mixture(job.config.data, kept))

@@ -32,10 +32,13 @@ TINY_CONFIG = Config(RunConfig(device="cpu", threads=1)).with_overrides(_TINY_SE
 def find_models(
     config: Config, roles: Sequence[Role], engine: EngineKind, estimate: PlanEstimate, trained: Container[Role] = ()
 ) -> Models:
-    """Download or make the roles' models if need be, and check their files. Checkpoints hold the `trained` roles."""
-    others = [role for role in roles if config.roles[role].model != letters.NAME]
-    if len(others) < len(roles) and not _builtin_models_exist():
-        find_roles(config, others, trained)  # A mistake in these is then reported before the wait.
+    """Download or make the roles' models if need be, and check their files.
+
+    The `trained` roles get their weights from the run's checkpoints, so their files need not have a trained head.
+    """
+    other_roles = [role for role in roles if config.roles[role].model != letters.NAME]
+    if len(other_roles) < len(roles) and not _builtin_models_exist():
+        find_roles(config, other_roles, trained)  # This reports a mistake in them before the slow warm start.
         make_builtin_models()
     return Models(*find_roles(config, roles, trained), engine, estimate)
 
@@ -48,7 +51,7 @@ def find_sampling_models(config: Config, roles: Sequence[Role]) -> Models:
 
 
 def make_builtin_models() -> None:
-    """Warm-start the built-in tiny models in the cache, unless they are there."""
+    """Warm-start the built-in tiny models in the cache, unless they are already there."""
     with FileLock(builtin_folder() / "lock"):  # All of torchrun's ranks come here at once.
         if not _builtin_models_exist():
             progress_log.info("warm-starting the built-in models; this happens once")
@@ -69,8 +72,8 @@ def warm_start(config: Config, folder: Path, at_once: int = 2) -> None:
         recipe = {"run.dir": str(out.parent), "run.steps": steps, "sft.role": role, "sft.batch": batch}
         recipe |= {f"{role}.lr": lr, f"{role}.beta2": 0.95, f"{role}.lora_rank": 0, "checkpoint.every": 0}
         if config.roles[role].model == letters.NAME:
-            blank = folder / f"random-{config.run.seed}-{role}"
-            recipe[f"{role}.model"] = str(write_random_model(blank, "llama", derive_seed(config.run.seed, role)))
+            untrained = folder / f"random-{config.run.seed}-{role}"
+            recipe[f"{role}.model"] = str(write_random_model(untrained, "llama", derive_seed(config.run.seed, role)))
         configs.append(config.with_overrides(recipe))
     run_in_parallel(sft, configs, at_once)
 
