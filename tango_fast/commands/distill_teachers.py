@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from itertools import islice
 from queue import Empty, SimpleQueue
 from threading import Event
@@ -68,9 +67,10 @@ def local_teacher(job: Job, service: InferenceService) -> Iterator[Teacher]:
 def remote_teacher(config: Config, stop: Event) -> Iterator[Teacher]:
     """Yield a teacher that asks `distill.endpoint`. Once `stop` is set, it neither sends nor retries a request."""
     endpoint = Endpoint(config, stop)
-    with endpoint.client, ThreadPoolExecutor(config.distill.concurrency) as threads:
+    concurrency = config.distill.concurrency
+    with endpoint.client, ThreadPoolExecutor(concurrency) as threads:
         try:
-            yield Teacher(partial(threads.submit, endpoint.complete), config.distill.concurrency, costs_money=True)
+            yield Teacher(lambda *args: threads.submit(endpoint.complete, *args), concurrency, costs_money=True)
         finally:
             stop.set()
 

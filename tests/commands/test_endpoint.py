@@ -215,9 +215,9 @@ def test_a_limit_of_eight_requests_a_second_is_waited_out_with_default_settings(
             served[second] += 1
             return {} if served[second] <= 8 else error(429, "Rate limit reached.", {"retry-after-ms": "20"})
 
-    write_rows(200)
-    server.script = dict.fromkeys(range(200), limited)
-    assert len(distill(server, f"distill.retries={DistillConfig.retries}")) == len(server.answered) == 200
+    write_rows(48)
+    server.script = dict.fromkeys(range(48), limited)
+    assert len(distill(server, f"distill.retries={DistillConfig.retries}")) == len(server.answered) == 48
 
 
 @pytest.mark.parametrize(

@@ -95,7 +95,8 @@ def test_parquet_with_over_2_gib_of_nested_cells_is_read(tmp_path):
             for n, answer in answers.items()
         ]
 
-    table = pa.concat_tables(pa.Table.from_pylist(rows(start)) for start in range(0, 1000, 100))
+    first, filler = (pa.Table.from_pylist(rows(start)) for start in (0, 100))
+    table = pa.concat_tables([first, *[filler] * 9])  # The copies share their memory.
     parquet.write_table(table, tmp_path / "a.parquet", compression="zstd", write_statistics=False)
     assert read(tmp_path / "a.parquet", where="math=true") == [("0", "0"), ("1", "2")]
 
