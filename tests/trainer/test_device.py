@@ -20,6 +20,7 @@ from support import (
     write_model,
 )
 
+from tango_fast.checkpoint.models import save_model
 from tango_fast.commands.startup.build import build_trainer
 from tango_fast.commands.train import train
 from tango_fast.config.schema import (
@@ -121,7 +122,7 @@ def test_memory_is_level_over_20_cycles_with_saves(tmp_path):
         for step in range(1, 42):
             if trainer.step(step).plan.role == "generator":
                 saved = "verifier" if step % 4 else "generator"  # the first is offloaded
-                trainer.policies[saved].save(tmp_path / f"saved-{step}", ORIGIN)
+                assert save_model(trainer.policies[saved], tmp_path / f"saved-{step}", ORIGIN) is None
                 held.append(held_bytes(world.compute.device))
     # On a GPU the engines' allocators keep a few blocks, and kernels load as new shapes call for them.
     assert len(held) == 20 and max(held[2:]) - held[2] <= (2**26 if torch.cuda.is_available() else 2**12)
@@ -137,7 +138,7 @@ def test_the_host_never_waits_for_the_gpu_inside_a_micro_batch(models):
         update = streamed(policy)
         torch.cuda.set_sync_debug_mode("error")
         try:
-            update.work_ahead()
+            update.backward_on(range(world.size))
         finally:
             torch.cuda.set_sync_debug_mode("default")
         assert all(parameter.grad is not None for parameter in policy.model.parameters())
