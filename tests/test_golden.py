@@ -13,7 +13,7 @@ from tango_fast.algorithm.rewards import ClassAverages
 from tango_fast.algorithm.schedule import alpha_at
 from tango_fast.records import Group, Response
 from tango_fast.scorers.prime import prime_advantages, reward_model_losses
-from tango_fast.text.parsing import read_verdict, solution_format, solution_steps
+from tango_fast.text.parsing import parse_solution, read_verdict, solution_format
 from tango_kernels import policy_loss, token_logprobs
 
 GOLDEN = Path(os.environ.get("TANGO_GOLDEN") or Path(__file__).parent / "golden")
@@ -108,8 +108,9 @@ def test_class_weights(case):
 
 @cases("solutions")
 def test_solutions(case):
-    assert len(solution_steps(case["text"], "tags")) == case["expected"]["steps"]
-    assert solution_format(case["text"], "tags") == pytest.approx(case["expected"]["format_reward"])
+    solution = parse_solution(case["text"], "tags")
+    assert len(solution.steps) == case["expected"]["steps"]
+    assert solution_format(solution, "tags") == pytest.approx(case["expected"]["format_reward"])
 
 
 @cases("verifications")

@@ -1,12 +1,16 @@
 """Rewards, class weights and the kept groups, on cases small enough to work out by hand."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
+import torch
 from support import completion
 
-from tango_fast.algorithm.advantages import with_custom_advantages
-from tango_fast.algorithm.group_filter import kept, next_candidates
+from tango_fast.algorithm.advantages import advantage_params, token_advantages, with_custom_advantages
+from tango_fast.algorithm.group_filter import kept_candidates, next_candidates
 from tango_fast.algorithm.rewards import ClassAverages, generator_group
+from tango_fast.config.hooks import Hooks
 from tango_fast.config.load import build_config
 from tango_fast.config.schema import AlgorithmConfig
 from tango_fast.errors import StepFailed
@@ -16,6 +20,7 @@ from tango_fast.records import (
     FinishedEpisodes,
     Grade,
     Group,
+    ParsedSolution,
     Problem,
     Response,
     Solution,
@@ -29,8 +34,12 @@ from tango_fast.scorers.verifier import VerifierScorer
 def episode(index, verdicts=(), tokens=3):
     sample = completion([0] * tokens)
     verifications = tuple(Verification(sample, "", verdict) for verdict in verdicts)
-    attempt = Attempt(Solution(sample, "", (0,), 0.5), Grade(1.0), sample.tokens, verifications)
+    attempt = Attempt(Solution(sample, ParsedSolution(""), (0,), 0.5), Grade(1.0), sample.tokens, verifications)
     return Episode(index, Problem("", ""), sample.tokens, (attempt,))
+
+
+def advantage_hook(function):
+    return replace(Hooks.advantage, name="test:advantage", function=function)
 
 
 def test_by_default_a_solution_at_the_limit_earns_its_grade_and_its_format():
@@ -69,18 +78,18 @@ def test_a_verifier_step_waits_for_every_grade_and_weights_the_rarer_class():
 
     assert scorer.score(plan, FinishedEpisodes([], labels)) == []
     assert scorer.averages == ClassAverages(3, 15)  # a step that is stopped here leaves them alone
-    scorer.finish(plan)
+    scorer.score_batch(plan, episodes)
     assert scorer.averages == ClassAverages(3, 12)
 
 
 def test_candidates_are_sampled_until_the_batch_is_full_or_the_limit_is_reached():
     algorithm = AlgorithmConfig(problems=4, keep_accuracy=(0.2, 0.8), max_batches=3)
     half = dict(enumerate([0.2, 0.0, 0.8, 1.0]))
-    assert kept(algorithm, half) == [0, 2]
+    assert kept_candidates(algorithm, half) == [0, 2]
     assert next_candidates(algorithm, half, step=1) == range(4, 9)  # 4 more at this rate, and a quarter to spare
 
     full = half | dict.fromkeys(range(4, 9), 0.5)
-    assert kept(algorithm, full) == [0, 2, 4, 5]
+    assert kept_candidates(algorithm, full) == [0, 2, 4, 5]
     assert not next_candidates(algorithm, full, step=1)
 
     assert next_candidates(algorithm, dict.fromkeys(range(4), 0.0), step=1) == range(4, 12)
@@ -88,12 +97,24 @@ def test_candidates_are_sampled_until_the_batch_is_full_or_the_limit_is_reached(
         next_candidates(algorithm, half | dict.fromkeys(range(4, 12), 0.0), step=1)
 
 
+def test_a_step_reward_of_0_is_centred_like_any_other_but_an_unusable_verification_is_left_out():
+    def step_advantages(*step_rewards):
+        solution = Solution(completion([0]), ParsedSolution(""), (0,), 1.0)
+        attempts = tuple(Attempt(solution, Grade(0.0, step_rewards=rewards)) for rewards in step_rewards)
+        group = generator_group(Episode(0, Problem("", ""), solution.completion.tokens, attempts), build_config({}))
+        params = advantage_params([group], "grpo", by_std=False)
+        return token_advantages(group.responses, params, 1.0, torch.device("cpu"), "torch").tolist()
+
+    assert step_advantages((0.0,), (1.0,), (5.0,)) == pytest.approx([-2, -1, 3])
+    assert step_advantages((2.0,), (1.0,), (3.0,)) == pytest.approx([0, -1, 1])  # This one is 0 once it is centred.
+    assert step_advantages(None, (1.0,), (5.0,)) == pytest.approx([0, -2, 2])
+
+
 def test_a_users_estimator_gets_a_reward_models_token_rewards():
     given = [1.0, 2.0, 3.0], [4.0]
     responses = tuple(Response(completion([0] * len(row)), token_rewards=np.array(row)) for row in given)
-    group = with_custom_advantages(
-        Group(0, np.zeros(1, np.int32), responses), lambda token_rewards: -token_rewards, 0.1
-    )
+    hook = advantage_hook(lambda token_rewards: -token_rewards)
+    group = with_custom_advantages(Group(0, np.zeros(1, np.int32), responses), hook, 0.1)
     assert [response.advantages.tolist() for response in group.responses] == [[-1, -2, -3], [-4]]
 
 
@@ -103,5 +124,6 @@ def test_step_rewards_weigh_as_much_more_as_they_are_seldom_given(share, chance,
     plan = StepPlan(1, "generator", solutions=1, verifications=1, alpha=0.1, verify_chance=chance)
     (group,) = scorer.score(plan, FinishedEpisodes([episode(0, [Verdict((False,), False, 1.0)])], None))
     assert group.step_weight == weight
-    (response,) = with_custom_advantages(group, lambda token_rewards: token_rewards, plan.alpha).responses
+    hook = advantage_hook(lambda token_rewards: token_rewards)
+    (response,) = with_custom_advantages(group, hook, plan.alpha).responses
     assert response.advantages.tolist() == [-weight, 0, 0]

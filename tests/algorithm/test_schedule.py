@@ -5,13 +5,12 @@ from dataclasses import replace
 import pytest
 from support import completion, random_groups
 
-from tango_fast.algorithm.schedule import batch_rows, block_of, plan_step, staleness_of, steps_served
-from tango_fast.commands.sft import rate_share
+from tango_fast.algorithm.schedule import batch_rows, block_of, lr_factor, plan_step, staleness_of, steps_served
 from tango_fast.config.load import build_config
 from tango_fast.config.schema import ROLES
 from tango_fast.errors import RunError
 from tango_fast.model.packing import pack
-from tango_fast.records import Attempt, Episode, Grade, Problem, Solution, Verdict, Verification
+from tango_fast.records import Attempt, Episode, Grade, ParsedSolution, Problem, Solution, Verdict, Verification
 from tango_fast.trainer.micro_batches import balance_micro_batches, cost
 
 
@@ -63,7 +62,7 @@ def test_each_step_tosses_its_own_coin_for_verifying():
 
 
 def test_sfts_learning_rate_rises_and_then_follows_a_cosine():
-    shares = [rate_share(step, steps=6, warmup=1 / 3) for step in range(1, 7)]
+    shares = [lr_factor("cosine", warmup=2, done=done, total=6) for done in range(6)]
     assert shares == pytest.approx([0.5, 1, 1, 0.8536, 0.5, 0.1464], abs=1e-4)
 
 
@@ -74,7 +73,7 @@ def test_every_epoch_uses_each_problem_once_in_a_new_order():
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_dealing_keeps_every_response_and_the_budget(seed):
+def test_balancing_keeps_every_response_and_the_budget(seed):
     rng = random.Random(seed)
     groups = random_groups([[rng.randint(1, 90) for _ in range(4)] for _ in range(rng.randint(1, 30))], seed)
     ranks, budget = rng.randint(1, 5), rng.choice([40, 150, 1000])
@@ -99,9 +98,9 @@ def test_ranks_get_equal_costs_on_long_tailed_lengths():
 def test_a_sample_older_than_the_schedule_allows_stops_the_run(role):
     def aged(age, **schedule):
         """Before step 9 each role has had four updates."""
-        samples = {each: replace(completion([0]), version=4 - age * (each == role)) for each in ROLES}
+        samples = {name: replace(completion([0]), version=4 - age if name == role else 4) for name in ROLES}
         verification = Verification(samples["verifier"], "", Verdict(None, None, 0))
-        attempt = Attempt(Solution(samples["generator"], "", (), 0), Grade(0), None, (verification,))
+        attempt = Attempt(Solution(samples["generator"], ParsedSolution(""), (), 0), Grade(0), None, (verification,))
         config = build_config({"schedule": {"verifier_warmup": 0, "generator_steps": 1} | schedule})
         return staleness_of(config, 9, [Episode(0, Problem("", ""), samples["generator"].tokens, (attempt,))])
 
@@ -120,7 +119,7 @@ def test_a_block_of_steps_ends_with_the_run():
 
 
 @pytest.mark.parametrize(("block", "ends"), [(1, [64, 128, 151]), (5, [60, 120, 155])])
-def test_a_long_wake_ends_at_the_same_steps_wherever_a_run_resumes(block, ends):
+def test_a_long_rollout_phase_ends_at_the_same_steps_wherever_a_run_resumes(block, ends):
     config = build_config({"run.steps": 200, "schedule.verifier_warmup": 150, "schedule.steps_per_wake": block})
     for first in range(1, ends[-1] + 1):
         assert steps_served(config, "generator", 0, first) == range(first, min(e for e in ends if e >= first) + 1)

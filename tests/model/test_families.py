@@ -10,6 +10,7 @@ from families import NEW, SETTINGS, stock, write_family
 from support import ORIGIN, distance, naive_update, plain_logprobs, random_groups, record_gradients
 
 from benchmarks.update import STILL, our_update
+from tango_fast.checkpoint.models import save_model
 from tango_fast.checks.model import require_supported_model
 from tango_fast.config.schema import AlgorithmConfig, Config
 from tango_fast.engines.client import Engine
@@ -81,7 +82,7 @@ def test_vllm_matches_transformers_after_a_weight_sync_and_on_an_export(world, t
     source = replace(find_model(str(write_family(tmp_path / "start", kind))), stop_ids=())
     policy = Policy(source, replace(STILL, lr=1e-2), world, with_reference=True)
     our_update(policy, random_groups([[9, 12]]), AlgorithmConfig(problems=1), 0.3)
-    policy.save(tmp_path / "trained", ORIGIN)
+    save_model(policy, tmp_path / "trained", ORIGIN)
     spec = EngineSpec("vllm", source, CPU, torch.float32, 256, 4, 2**26)
     with (
         closing(Bucket([policy.model_info], torch.float32, CPU)) as bucket,

@@ -12,15 +12,15 @@ from support import CASES, completion, plain_logprobs, plain_model, prepared, ra
 from transformers import AutoModelForCausalLM
 
 from tango_fast.checkpoint.changes import Rule, differences
-from tango_fast.commands.startup.launch import prepare
 from tango_fast.commands.startup.preflight import find_model_infos, find_roles
 from tango_fast.commands.startup.trained import config_for
+from tango_fast.commands.train import prepare_training
 from tango_fast.config.load import build_config
 from tango_fast.errors import InputError
 from tango_fast.model.origin import Origin
 from tango_fast.model.packing import pack
 from tango_fast.records import Request
-from tango_fast.text.parsing import answer_boxes
+from tango_fast.text.parsing import answer_boxes, parse_solution
 from tango_fast.trainer.policy import Policy
 
 
@@ -69,7 +69,7 @@ def test_a_prompt_keeps_its_spaces_its_system_message_and_one_date(folders):
 
 def test_a_resumed_run_keeps_its_date(folders, tmp_path):
     config = tiny_config(tmp_path, f"generator.model={folders / 'plain'}", "verifier.enabled=false")
-    prepare(config.with_overrides({"run.date": "2020-02-03"}), "train")[1].made(0)
+    prepare_training(config.with_overrides({"run.date": "2020-02-03"}))[1].write_run_metadata(0)
     assert prepared(config).config.run.date > "2026"
     (tmp_path / "metrics.jsonl").write_text('{"step": 1}')
     assert prepared(config).config.run.date == "2020-02-03"
@@ -79,12 +79,15 @@ def test_what_follows_the_thinking_is_read_where_the_template_opens_it(folders):
     def as_completion(prompter, text):
         return completion(prompter.tokenizer.encode([text]))
 
+    def read_solution(completion):
+        return prompter.read_solution(completion, parse_solution(prompter.read(completion), "paragraphs"))
+
     prompter = load_role(folders / "opens_think", chat=True)[2]
     sampled = as_completion(prompter, "Maybe \\boxed{3}.\n\nNo.</think>Add.\n\nSo \\boxed{7}")
-    solution = prompter.read_solution(sampled)
+    solution = read_solution(sampled)
     assert answer_boxes(solution.text) == ["7"] and solution.step_ends[1:] == (len(sampled.tokens) - 1,)
     assert prompter.tokenizer.decode(sampled.tokens[: solution.step_ends[0] + 1]).endswith("</think>Add.")
-    assert not answer_boxes(prompter.read_solution(as_completion(prompter, "Maybe \\boxed{3}")).text)
+    assert not answer_boxes(read_solution(as_completion(prompter, "Maybe \\boxed{3}")).text)
     verifier, step = load_role(folders / "opens_think", "verifier", chat=True)[2], "<step>\\boxed{CORRECT}</step>"
     verification = (
         f"<step_verification>{step * 2}</step_verification><final_verification>\\boxed{{CORRECT}}</final_verification>"
@@ -93,16 +96,17 @@ def test_what_follows_the_thinking_is_read_where_the_template_opens_it(folders):
         as_completion(verifier, verification.replace("{C", "{INC") + "</think>" + verification), solution
     ).verdict
     assert (verdict.judgements, verdict.final, verdict.format_score) == ((True, True), True, 1)
-    assert verifier.stop_to_continue_to(Request(np.zeros(1, np.int32), 0, 4096), as_completion(verifier, verification))
+    request = Request(np.zeros(1, np.int32), 0, 4096)
+    assert verifier.continue_verification(request, as_completion(verifier, verification), 1)
 
 
 def test_chat_arguments_reach_the_template_and_an_edit_of_it_is_a_difference(folders, tmp_path):
     config = tiny_config(
         tmp_path, f"generator.model={folders / 'plain'}", "generator.chat=true", "verifier.enabled=false"
     )
-    before, path = prepare(config, "train")[1].record, folders / "plain/tokenizer_config.json"
+    before, path = prepare_training(config)[1].record, folders / "plain/tokenizer_config.json"
     path.write_text(path.read_text().replace("{% endfor %}", "{% endfor %}{{ enable_thinking }}!"))
-    ((_, text, rule),) = differences(before, prepare(config, "train")[1].record)
+    ((_, text, rule),) = differences(before, prepare_training(config)[1].record)
     assert "chat prompt was" in text and rule is Rule.NEEDS_ALLOW_CHANGES
     assert load_role(folders / "plain", chat=True, chat_arguments={"enable_thinking": False})[2].rendered.endswith(
         "False!<bot>"

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import plain_model, prepared, read_jsonl, tiny_config, write_model
+from support import plain_model, read_jsonl, tiny_config, write_model
 
 from tango_fast.cli import main
-from tango_fast.commands.sft import encoded
+from tango_fast.commands.sft import encode_example, prepare_sft
 from tango_fast.commands.startup.preflight import find_roles
 from tango_fast.model.synthetic import tiny_tokenizer
 
@@ -63,8 +63,8 @@ def test_the_end_of_turn_token_ends_samples_is_taught_and_is_exported(tmp_path, 
     rows = read_jsonl("distill/answers.jsonl")
     assert [(row["truncated"], "<over>" in row["response"]) for row in rows] == [(False, False)] * 4
 
-    job = prepared(tiny_config("sft", *settings), "sft")
-    assert encoded(job, job.problems[0]).responses[0].completion.tokens[-1] == over
+    job, _ = prepare_sft(tiny_config("sft", *settings))
+    assert encode_example(job, job.problems[0]).responses[0].completion.tokens[-1] == over
     main(["sft", "tiny", *settings, "run.dir=sft"])
     main(["export", "sft", "--out", "merged"])
     main(["export", "sft", "--out", "adapter", "--no-merge"])

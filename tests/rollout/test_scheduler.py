@@ -5,14 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 from support import distance, naive_update, plain_model, prepared, record_gradients, tiny_config
+from variants import run_variant, tokens
 
-from tango_fast.algorithm.rewards import ClassAverages
 from tango_fast.commands.startup.build import build_trainer
 from tango_fast.records import Group, Response
-from tango_fast.rollout.manager import RolloutManager
-from tango_fast.rollout.step import Trainer
 from tango_fast.runtime.distributed import launch
-from tango_fast.scorers.verifier import VerifierScorer
 
 pytestmark = pytest.mark.slow
 
@@ -26,31 +23,25 @@ MODES = {
 
 
 def take_steps(world, job):
-    steps, batch = {}, job.problems.select(range(16))
+    steps = {}
+    batch = job.problems.select(range(16))
     with build_trainer(world, job) as built:
-        workers = built.rollouts.workers
         gradients = {role: record_gradients(policy) for role, policy in built.policies.items()}
 
         def take(name, numbers, changes, problems=batch):
-            """Step 1 is the verifier's, and the next three the generator's."""
-            config = job.config.with_overrides(
-                {"run.steps": numbers[-1], "algorithm.problems": len(problems)} | changes
-            )
-            plan = built.colocator._plan = replace(job.plan, sharing=changes.get("memory.sharing", job.plan.sharing))
-            rollouts = RolloutManager(config, plan, world, built.colocator, workers, lambda *_: problems, built.trace)
-            trainer = Trainer(config, built.colocator, rollouts, VerifierScorer(config, ClassAverages()), built.trace)
-            for number in numbers:
-                result = trainer.step(number)
-                events, role = world.gather(built.trace.take().events), result.plan.role
-                steps[f"{name} {role}"] = SimpleNamespace(**vars(result), grads=gradients[role][-1], events=events)
+            """Take these steps. Step 1 is the verifier's, and the next three are the generator's."""
+            sizes = {"run.steps": numbers[-1], "algorithm.problems": len(problems)}
+            config = job.config.with_overrides(sizes | changes)
+            plan = replace(job.plan, sharing=changes.get("memory.sharing", job.plan.sharing))
+            for role, step in run_variant(built, gradients, config, plan, numbers, problems).items():
+                steps[f"{name} {role}"] = step
 
         for mode, changes in MODES.items():
             take(mode, [1, 2], changes)
         take("shuffled", [1], {"algorithm.shuffle_labels": True})
-        samplers = workers.samplers  # when it is hot, equal samples are rare
-        samplers["generator"] = replace(samplers["generator"], settings=replace(job.config.generator, temperature=2.0))
+        hot = {"generator.temperature": 2.0}  # Equal samples are then rare.
         for number, seed in ((2, 0), (3, 0), (2, 1)):
-            take(f"same {number} {seed}", [number], {"run.seed": seed}, [job.problems[0]] * 4)
+            take(f"same {number} {seed}", [number], hot | {"run.seed": seed}, [job.problems[0]] * 4)
         take("one problem", [2], {}, [job.problems[0]])
     return steps
 
@@ -66,11 +57,6 @@ def run(request, tmp_path_factory):
     return SimpleNamespace(job=job, folder=folder, steps=launch(config.run, take_steps, job))
 
 
-def tokens(step):
-    attempts = [attempt for episode in step.episodes for attempt in episode.attempts]
-    return [sample.completion.tokens.tolist() for a in attempts for sample in (a.solution, *a.verifications)]
-
-
 @pytest.mark.parametrize("role", ["generator", "verifier"])
 @pytest.mark.parametrize("mode", list(MODES)[1:])
 def test_every_mode_gives_serials_update_while_the_weights_stand_still(run, mode, role):
@@ -83,26 +69,26 @@ def test_every_mode_gives_serials_update_while_the_weights_stand_still(run, mode
     assert other.staleness == {"generator": 0, "verifier": "async" in mode and role == "generator"}
 
 
-def at_once(step, engine):
-    """How many stretches of the engine's decoding met a forward and backward pass on the same rank."""
-    found = 0
+def count_overlaps(step, engine):
+    """Count the stretches of the engine's decoding that overlapped a forward and backward pass on the same rank."""
+    overlaps = 0
     for events in step.events:
         passes = [e for e in events if e["name"] == "forward and backward"]
         decodes = [e for e in events if e.get("cat") == engine]
         assert passes and decodes
-        found += sum(p["ts"] < d["ts"] + d["dur"] and d["ts"] < p["ts"] + p["dur"] for p in passes for d in decodes)
-    return found
+        overlaps += sum(p["ts"] < d["ts"] + d["dur"] and d["ts"] < p["ts"] + p["dur"] for p in passes for d in decodes)
+    return overlaps
 
 
 def test_the_verifier_decodes_during_backward_only_in_overlap(run):
-    assert at_once(run.steps["overlap generator"], "verifier engine") > 0
-    assert at_once(run.steps["serial generator"], "verifier engine") == 0
+    assert count_overlaps(run.steps["overlap generator"], "verifier engine") > 0
+    assert count_overlaps(run.steps["serial generator"], "verifier engine") == 0
 
 
 def test_async_verifies_the_next_step_during_this_update(run):
     step = run.steps["async verifier"]
     later = [e for events in run.steps["async generator"].events for e in events if e["name"] == "wake verifier"]
-    assert at_once(step, "verifier engine") > 0 and not later
+    assert count_overlaps(step, "verifier engine") > 0 and not later
 
 
 def expected_gradient(run, step, groups):

@@ -40,18 +40,18 @@ def one_core():
 
 
 def seeds(quick, total):
-    return [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= quick)) for seed in range(total)]
+    return [pytest.param(seed, marks=[pytest.mark.slow] if seed >= quick else []) for seed in range(total)]
 
 
-def cluster_for(values, ranks, shapes=(SMALL, SMALL), gib=80, mps=False):
+def cluster_for(values, ranks, infos=(SMALL, SMALL), gib=80, mps=False):
     small = {"algorithm.problems": 6, "run.steps": 9, "schedule.verifier_warmup": 1, "schedule.split": False}
     config = build_config(small | values)
-    shapes, hardware = (
-        dict(zip(config.roles, shapes, strict=False)),
+    infos, hardware = (
+        dict(zip(config.roles, infos, strict=False)),
         Hardware(ranks, ranks, gib * GIB, 2**41, concurrent=mps),
     )
-    forecast = make_plan(config, shapes, hardware)
-    return Cluster(config, shapes, hardware, scale=0.05, plan=forecast.plan), forecast
+    forecast = make_plan(config, infos, hardware)
+    return Cluster(config, infos, hardware, scale=0.05, plan=forecast.plan), forecast
 
 
 def random_values(rng):
@@ -127,11 +127,11 @@ def test_no_deadlock_and_no_sample_lost_used_twice_or_too_stale(split, seed):
 
 
 def test_a_lost_episode_would_show_as_a_deadlock(monkeypatch):
-    take = Rollout.take
+    take = Rollout.take_finished
 
     def losing(rollout):
-        arrived = take(rollout)
-        return replace(arrived, episodes=[episode for episode in arrived.episodes if episode.index != 3])
+        finished = take(rollout)
+        return replace(finished, episodes=[episode for episode in finished.episodes if episode.index != 3])
 
     monkeypatch.setattr(Rollout, "take_finished", losing)
     with pytest.raises(Deadlock):
@@ -139,11 +139,11 @@ def test_a_lost_episode_would_show_as_a_deadlock(monkeypatch):
 
 
 @pytest.mark.parametrize("content", [Request, Completion])
-def test_a_lost_letter_would_show_as_a_deadlock(monkeypatch, content):
+def test_a_lost_remote_request_would_show_as_a_deadlock(monkeypatch, content):
     deliver = RequestTable.deliver
 
-    def losing(table, letters):
-        deliver(table, letters[isinstance(letters[0].content, content) :])
+    def losing(table, messages):
+        deliver(table, messages[isinstance(messages[0].content, content) :])
 
     monkeypatch.setattr(RequestTable, "deliver", losing)
     with pytest.raises(Deadlock):
@@ -209,7 +209,7 @@ def test_staleness_0_is_overlap_and_more_is_used():
     assert [max(max(result.staleness.values()) for result in run.results) for run in runs] == [0, 0, 1, 2]
 
 
-@pytest.mark.parametrize("mode", [*({"memory.sharing": each} for each in PHASES), {"schedule.mode": "serial"}], ids=str)
+@pytest.mark.parametrize("mode", [*({"memory.sharing": name} for name in PHASES), {"schedule.mode": "serial"}], ids=str)
 @pytest.mark.parametrize(
     ("values", "sampling"),
     [
@@ -219,7 +219,7 @@ def test_staleness_0_is_overlap_and_more_is_used():
         ({"schedule.steps_per_wake": 4}, "v...v..."),
     ],
 )
-def test_steps_that_may_sample_from_the_same_weights_share_a_wake(mode, values, sampling):
+def test_steps_that_may_sample_from_the_same_weights_share_a_rollout_phase(mode, values, sampling):
     (rank,) = cluster_for(mode | values | {"run.steps": 8}, ranks=1)[0].run()
     assert rank.engines["generator"].wakes == len(sampling.replace(".", ""))
     if mode.get("memory.sharing") != "all":  # where the engine may go on during the update
@@ -263,8 +263,8 @@ def test_the_update_begins_without_the_last_grade_only_if_that_is_slow(monkeypat
     delays = iter([0.0] * 59 + [seconds])
     cluster.grade = lambda *case: cluster.clock.timer(next(delays), Grade(1.0))
     rounds = []
-    work_ahead = Update.work_ahead
-    monkeypatch.setattr(Update, "backward_on", lambda *arguments: rounds.append(work_ahead(*arguments)))
+    backward_on = Update.backward_on
+    monkeypatch.setattr(Update, "backward_on", lambda *arguments: rounds.append(backward_on(*arguments)))
     cluster.run()
     assert bool(rounds) == early
 
@@ -295,8 +295,8 @@ def test_no_phase_order_exceeds_the_budget(seed):
     values["memory.offload"] = rng.choice(["none", "idle_role", "optimizer"])
     if seed % 4 == 3:
         values |= SPLIT | {"verifier.enabled": True}
-    shapes = rng.choice([(LARGE, LARGE), (LARGE, SMALL), (SMALL, LARGE)])
-    cluster, plan = next(pair for gib in range(30, 130, 5) if (pair := cluster_for(values, 8, shapes, gib))[1].fits)
+    infos = rng.choice([(LARGE, LARGE), (LARGE, SMALL), (SMALL, LARGE)])
+    cluster, plan = next(pair for gib in range(30, 130, 5) if (pair := cluster_for(values, 8, infos, gib))[1].fits)
     assert ledger_peak(cluster) <= plan.peak * (1 + 1e-9) < plan.hardware.device_bytes
 
 
@@ -315,8 +315,8 @@ def test_the_ledger_reaches_the_plan_and_catches_a_broken_rule(monkeypatch):
         planned()[0].run()
 
 
-def test_drafts_leave_the_samples_as_they_are_and_take_fewer_passes():
-    plain, drafted = (cluster_for({"engine.speculation": each, "run.steps": 2}, 2)[0].run() for each in (False, "auto"))
+def test_speculation_leaves_the_samples_as_they_are_and_takes_fewer_passes():
+    plain, drafted = (cluster_for({"engine.speculation": on, "run.steps": 2}, 2)[0].run() for on in (False, "auto"))
     assert trained_on(plain) == trained_on(drafted)
     passes = [ranks[0].engines["verifier"].work.passes for ranks in (plain, drafted)]
     assert passes[0] / passes[1] == pytest.approx(1 + sum(ACCEPTANCE), rel=0.05)  # few requests, so long drafts
@@ -361,6 +361,6 @@ def test_with_mps_overlap_comes_near_the_critical_path_and_without_it_sharing_wi
 
 
 @pytest.mark.slow
-def test_four_steps_a_wake_take_under_two_fifths_of_the_passes_on_the_recipes_lengths():
+def test_four_steps_per_rollout_phase_take_under_two_fifths_of_the_passes_on_the_recipes_lengths():
     one, four = (simulate(8, "serial", 4, per_wake=n)["engine_passes"] for n in (1, 4))
     assert one > 2.5 * four

@@ -7,24 +7,20 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 from support import descendants, distance, prepared, read_jsonl, record_gradients, tiny_config
+from variants import run_variant, tokens
 
 import tango_fast
-from tango_fast.algorithm.rewards import ClassAverages
 from tango_fast.commands.startup.build import build_trainer
 from tango_fast.errors import InputError
-from tango_fast.rollout.manager import RolloutManager
-from tango_fast.rollout.step import Trainer
 from tango_fast.runtime.distributed import launch
-from tango_fast.scorers.verifier import VerifierScorer
 
 SERIAL = {"schedule.mode": "serial", "schedule.split": False}
 VARIANTS = {
     "recipe": {},
-    "kept by accuracy, two steps a wake": {
+    "kept by accuracy, two steps per rollout phase": {
         "algorithm.keep_accuracy": (0.1, 0.9),
         "algorithm.problems": 4,
         "schedule.steps_per_wake": 2,
@@ -35,22 +31,16 @@ VARIANTS = {
 
 
 def take_steps(world, job):
-    """A verifier step and a generator step of each variant, split and serial."""
+    """Take a verifier step and a generator step of each variant, split and serial."""
     steps = {}
     with build_trainer(world, replace(job, cases=["a benchmark"])) as built:  # Every rank then has both engines.
         gradients = {role: record_gradients(policy) for role, policy in built.policies.items()}
         for name, changes in VARIANTS.items():
             for mode, schedule in (("split", {}), ("serial", SERIAL)):
                 config = job.config.with_overrides(changes | schedule)
-                parts = (built.colocator, built.rollouts.workers, built.rollouts.batch_at, built.trace)
-                rollouts = RolloutManager(config, replace(job.plan, split=mode == "split"), world, *parts)
-                scorer = VerifierScorer(config, ClassAverages())
-                trainer = Trainer(config, built.colocator, rollouts, scorer, built.trace)
-                for number in (1, 2):
-                    result = trainer.step(number)
-                    role = result.plan.role
-                    events = world.gather(built.trace.take().events)
-                    steps[name, mode, role] = SimpleNamespace(**vars(result), grads=gradients[role][-1], events=events)
+                plan = replace(job.plan, split=mode == "split")
+                for role, step in run_variant(built, gradients, config, plan, (1, 2)).items():
+                    steps[name, mode, role] = step
     return steps
 
 
@@ -65,11 +55,6 @@ def steps(request, tmp_path_factory):
     job = prepared(config)
     assert job.plan.shard_ranks == ranks // 2
     return launch(config.run, take_steps, job)
-
-
-def tokens(step):
-    attempts = [attempt for episode in step.episodes for attempt in episode.attempts]
-    return [sample.completion.tokens.tolist() for a in attempts for sample in (a.solution, *a.verifications)]
 
 
 @pytest.mark.slow
@@ -115,12 +100,10 @@ def test_a_split_with_lora_and_evaluations_is_stopped_killed_and_resumed_on_othe
     assert interrupted(len(read_jsonl(folder / "metrics.jsonl")) + 1, kill_the_verifying_rank) == 1
     tango_fast.train(tiny_config(folder, *settings, "schedule.split=true", "run.processes=3"))
     tango_fast.train(tiny_config(tmp_path / "serial", *settings, "schedule.mode=serial"))
-    found, expected = (read_jsonl(each / "metrics.jsonl") for each in (folder, tmp_path / "serial"))
+    found, expected = (read_jsonl(run / "metrics.jsonl") for run in (folder, tmp_path / "serial"))
     assert [row["sampled_tokens"] for row in found] == [row["sampled_tokens"] for row in expected]
     assert [row["grad_norm"] for row in found] == pytest.approx([row["grad_norm"] for row in expected], rel=1e-3)
-    scores = [
-        json.loads((each / "eval/step-000009/summary.json").read_text()) for each in (folder, tmp_path / "serial")
-    ]
+    scores = [json.loads((run / "eval/step-000009/summary.json").read_text()) for run in (folder, tmp_path / "serial")]
     assert scores[0]["benchmarks"] == scores[1]["benchmarks"]
 
 

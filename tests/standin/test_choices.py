@@ -8,7 +8,7 @@ from transformers import AutoConfig
 
 from standin import device
 from tango_fast.checks.numerics import numerical_checks
-from tango_fast.commands.startup.launch import _planned_for_the_links
+from tango_fast.commands.startup.launch import _replan_for_measured_links
 from tango_fast.config.schema import AlgorithmConfig, RoleConfig, RunConfig
 from tango_fast.errors import InputError
 from tango_fast.model import recurrent
@@ -72,7 +72,7 @@ def test_allocator_retries_are_counted_for_each_step(monkeypatch):
 
 
 def planned_link(world, job):
-    return _planned_for_the_links(world, job).models.estimate.hardware.card.link
+    return _replan_for_measured_links(world, job).models.estimate.hardware.card.link
 
 
 def test_the_plan_uses_the_measured_link_between_a_nodes_gpus(tmp_path):

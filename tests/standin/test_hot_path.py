@@ -34,7 +34,7 @@ def second_micro_batch(folder, algorithm=None, on_host=False, **settings):
             update.add([group])
             counts.clear()
             waits.clear()
-            update.work_ahead()
+            update.backward_on(range(world.size))
         return Counter(counts), dict(waits)
 
 

@@ -1,6 +1,6 @@
 """The paths that this machine picks: on a GPU that is bf16, Triton, varlen attention, Liger and CUDA IPC.
 
-These need no download, and neither pydantic nor datasets.
+These tests need no download.
 """
 
 import gc

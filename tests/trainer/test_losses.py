@@ -10,17 +10,22 @@ from support import DEVICE, completion, distance, plain_logprobs, plain_model, r
 from benchmarks.update import STILL, drift
 from tango_fast.algorithm.rewards import generator_group, overlong_penalty
 from tango_fast.algorithm.schedule import lr_at
+from tango_fast.config.hooks import Hooks
 from tango_fast.config.load import build_config
 from tango_fast.config.schema import AlgorithmConfig, Config
 from tango_fast.errors import InputError
 from tango_fast.model.find import find_model
 from tango_fast.model.packing import pack
-from tango_fast.records import Attempt, Episode, Grade, Group, Problem, Solution
+from tango_fast.records import Attempt, Episode, Grade, Group, ParsedSolution, Problem, Solution
 from tango_fast.runtime.trace import Trace
-from tango_fast.trainer.losses import check_functions, gspo, policy_head
+from tango_fast.trainer.losses import check_training_hooks, gspo, policy_head
 from tango_fast.trainer.policy import Policy
 from tango_fast.trainer.update import Update
 from tango_kernels import policy_loss
+
+
+def check_hooks(config):
+    return check_training_hooks(config.hooks, config.algorithm)
 
 
 def test_the_check_at_the_start_offers_every_documented_argument(tmp_path):
@@ -32,9 +37,10 @@ def test_the_check_at_the_start_offers_every_documented_argument(tmp_path):
         "    return (logprobs - old_logprobs + ref_logprobs + entropy) * advantages / sum(lengths)\n"
     )
     algorithm = AlgorithmConfig(advantage=f"{path}:advantage", loss=f"{path}:loss")
-    assert check_functions(Config(algorithm=algorithm)).keys() == {"algorithm.advantage", "algorithm.loss"}
+    hooks = check_hooks(Config(algorithm=algorithm))
+    assert {hook.key for hook in hooks if hook.source} == {"algorithm.advantage", "algorithm.loss"}
     with pytest.raises(InputError, match=r"algorithm\.loss"):
-        check_functions(Config(algorithm=replace(algorithm, kl_coef=0.0)))  # ref_logprobs is then None
+        check_hooks(Config(algorithm=replace(algorithm, kl_coef=0.0)))  # ref_logprobs is then None
 
 
 @pytest.mark.parametrize("cispo", [False, True])
@@ -92,12 +98,16 @@ def test_the_gradient_is_trls(world, models, tmp_path, ours, theirs):
     terms = {"policy_weights": ones, "loss_weights": ones, "old_logprobs": old.flatten(), "ref_logprobs": None}
     algorithm, gradients = AlgorithmConfig(kl_coef=0, entropy_coef=0, **ours), record_gradients(policy)
     head = policy_head(
-        policy, algorithm, None, advantages.repeat_interleave(6), [6] * 8, **terms, sampler_logprobs=None
+        policy, algorithm, Hooks.loss, advantages.repeat_interleave(6), [6] * 8, **terms, sampler_logprobs=None
     )
     result = policy.backward(policy.to_device(pack([group])), head)
     policy.step(48)
     assert result.loss.item() / 48 == pytest.approx(expected.item(), abs=1e-5) and 0 < result.clipped.mean() < 1
     assert distance(gradients[0], {name: p.grad for name, p in model.named_parameters()}) < 1e-4
+
+
+def loaded(hook, function):
+    return replace(hook, name="test:function", function=function) if function else hook
 
 
 @pytest.fixture
@@ -108,9 +118,11 @@ def learn(world, models):
     drift(policy.model)
     gradients = record_gradients(policy)
 
-    def learn(groups, functions=None, alpha=0.3, **settings):
+    def learn(groups, loss=None, advantage=None, alpha=0.3, **settings):
         algorithm = AlgorithmConfig(problems=len(groups), **{"kl_coef": 0.3, "entropy_coef": 0.1} | settings)
-        (update := Update(policy, algorithm, alpha, Trace(), functions=functions)).add(groups)
+        hooks = Hooks(loss=loaded(Hooks.loss, loss), advantage=loaded(Hooks.advantage, advantage))
+        update = Update(policy, algorithm, alpha, Trace(), hooks=hooks)
+        update.add(groups)
         return update.finish(), gradients[-1]
 
     return learn
@@ -121,15 +133,15 @@ def test_a_users_loss_that_spells_out_ppo_gives_ppos_update(learn):
         return -advantages * (logprobs - old_logprobs).exp()
 
     groups, settings = random_groups([[5, 9, 2], [12, 3, 7]]), {"loss_mean": "sequence", "importance_cap": 1.5}
-    (stats, found), (usual, expected) = learn(groups, {"algorithm.loss": ppo}, **settings), learn(groups, **settings)
+    (stats, found), (usual, expected) = learn(groups, loss=ppo, **settings), learn(groups, **settings)
     assert distance(found, expected) < 1e-5 and stats.loss == pytest.approx(usual.loss, abs=1e-6)
 
 
 def test_dr_grpo_is_rewards_less_their_mean_over_a_constant_length(learn):
     groups, plain = random_groups([[5, 9, 2], [12, 3, 7]], seed=3), {"alpha": 0.0, "kl_coef": 0, "entropy_coef": 0}
     stats, found = learn(groups, divide_by_std=False, loss_mean="constant", **plain)
-    _, by_token = learn(groups, {"algorithm.advantage": lambda rewards: rewards - rewards.mean()}, **plain)
-    assert stats.grad_norm > 1e-3 and distance(found, {name: each * 38 / 300 for name, each in by_token.items()}) < 1e-5
+    _, by_token = learn(groups, advantage=lambda rewards: rewards - rewards.mean(), **plain)
+    assert stats.grad_norm > 1e-3 and distance(found, {name: grad * 38 / 300 for name, grad in by_token.items()}) < 1e-5
 
 
 def test_a_users_advantage_sees_the_step_rewards_on_their_tokens(learn):
@@ -141,7 +153,7 @@ def test_a_users_advantage_sees_the_step_rewards_on_their_tokens(learn):
     judged = zip(group.responses, [(0, 2), ()], [((True, False),), (None,)], strict=True)
     learn(
         [replace(group, responses=tuple(replace(r, step_ends=e, judgements=j) for r, e, j in judged))],
-        {"algorithm.advantage": summed},
+        advantage=summed,
     )
     assert seen == [[0.5, 0, -0.5, 0, 0]]
 
@@ -151,9 +163,7 @@ def test_a_truncated_response_is_masked_but_stays_in_its_groups_baseline(learn):
     *whole, last = (replace(r, reward=reward) for r, reward in zip(group.responses, (1.0, 0.0, 0.0), strict=True))
     cut = replace(last, completion=replace(last.completion, truncated=True))
     stats, found = learn([Group(0, group.prompt, (*whole, cut))], alpha=0.0, mask_truncated=True, divide_by_std=False)
-    _, expected = learn(
-        [Group(0, group.prompt, tuple(whole))], {"algorithm.advantage": lambda rewards: rewards - 1 / 3}, alpha=0.0
-    )
+    _, expected = learn([Group(0, group.prompt, tuple(whole))], advantage=lambda rewards: rewards - 1 / 3, alpha=0.0)
     assert stats.tokens == 14 and distance(found, expected) < 1e-5
 
 
@@ -188,13 +198,13 @@ def test_the_rate_follows_the_roles_own_updates(kind, rates):
 def test_a_wrong_function_is_refused_before_any_model_loads(tmp_path, key, code, cause):
     (tmp_path / "own.py").write_text(code)
     with pytest.raises(InputError, match=cause):
-        check_functions(Config().with_overrides({f"algorithm.{key}": f"{tmp_path}/own.py:f"}))
+        check_hooks(Config().with_overrides({f"algorithm.{key}": f"{tmp_path}/own.py:f"}))
 
 
 def test_an_overlong_solution_loses_reward():
     values = {"generator.max_response_tokens": 100, "algorithm.overlong_tokens": 20, "algorithm.overlong_penalty": 2}
     config = build_config(values | {"generator.format_weight": 0.5})
-    attempts = [Attempt(Solution(completion([0] * n), "", (), 0.2), Grade(1.0), None, ()) for n in (80, 85, 100)]
+    attempts = [Attempt(Solution(completion([0] * n), ParsedSolution(""), (), 0.2), Grade(1.0)) for n in (80, 85, 100)]
     group = generator_group(Episode(0, Problem("", ""), completion([0]).tokens, tuple(attempts)), config)
     assert [response.reward for response in group.responses] == pytest.approx([1.1, 0.6, -0.9])
 

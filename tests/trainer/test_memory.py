@@ -1,4 +1,4 @@
-"""LoRA, offloader, the optimizer on the host and hybrid sharding, each against a plain computation."""
+"""LoRA, offloading, the optimizer on the host and hybrid sharding, each against a plain computation."""
 
 from dataclasses import replace
 
@@ -46,7 +46,7 @@ def three_updates(world, folder, settings=SETTINGS, shard_ranks=0, on_host=False
             ]
             held = [*policy.model.parameters(), *moments, *(policy.reference.parameters() if policy.reference else [])]
             assert not any(_local(tensor).untyped_storage().nbytes() for tensor in held)
-            assert distance(weights(policy), before) == 0  # an engine can wake from a offloaded role
+            assert distance(weights(policy), before) == 0  # an engine can wake from an offloaded role
             policy.offloader.fetch()
             policy.offloader.wait()
     return norms, {name: weight - policy.source.read(name) for name, weight in weights(policy).items()}

@@ -16,7 +16,7 @@ from tango_fast.config.load import build_config, load_config
 from tango_fast.errors import InputError
 from tango_fast.model.synthetic import random_model, tiny_tokenizer
 from tango_fast.scorers import make_scorer
-from tango_fast.text.parsing import as_solution
+from tango_fast.text.parsing import as_solution, parse_solution
 from tango_fast.trainer.policy import Policy
 
 CHAT = "{% for m in messages %}<{{ m.role }}>{{ m.content }}<end>{% endfor %}"
@@ -40,8 +40,9 @@ def scores_of(world, config):
     sources, prompters = find_roles(config, ["verifier"])
     policy = Policy(sources["verifier"], config.verifier, world, with_reference=False)
     scorer = make_scorer(config, ClassAverages(), {"verifier": policy}, prompters)
-    pairs = [(question, as_solution(steps, "tags")) for question, steps in SOLUTIONS]
-    *found, too_long, stepless = scorer.probabilities([*pairs, ("q", as_solution(["x" * 9000], "tags")), ("q", "")])
+    texts = [(question, as_solution(steps, "tags")) for question, steps in [*SOLUTIONS, ("q", ["x" * 9000])]]
+    pairs = [(question, parse_solution(text, "tags")) for question, text in [*texts, ("q", "")]]
+    *found, too_long, stepless = scorer.rate(pairs)
     assert too_long is stepless is None
     return found
 
@@ -61,7 +62,9 @@ def test_qwens_layout_with_the_shipped_prompt(world, tmp_path):
     body = AutoModel.from_pretrained(tmp_path)
     width = body.config.hidden_size
     head = torch.nn.Sequential(torch.nn.Linear(width, width), torch.nn.ReLU(), torch.nn.Linear(width, 2))
-    weights = {name: each for name, each in load_file(tmp_path / "model.safetensors").items() if "score" not in name}
+    weights = {
+        name: weight for name, weight in load_file(tmp_path / "model.safetensors").items() if "score" not in name
+    }
     save_file(weights | head.state_dict(prefix="score."), tmp_path / "model.safetensors", {"format": "pt"})
     own_code = {"architectures": ["Qwen2ForProcessRewardModel"], "auto_map": {"AutoConfig": "absent.Config"}}
     (tmp_path / "config.json").write_text(json.dumps(json.loads((tmp_path / "config.json").read_text()) | own_code))
@@ -99,16 +102,16 @@ def test_it_judges_in_train_verify_solve_audit_and_processbench(tmp_path, capfd)
     )
     sizes = "run.steps=1", "algorithm.problems=4", "run.processes=2", "engine.kind=torch"
     tango_fast.train(tiny_config(run, *prm, *scored, *sizes))
-    (figures,), samples = read_jsonl(run / "metrics.jsonl"), read_jsonl(run / "samples.jsonl")
-    passed = [2 * sum(each["judgements"]) / len(each["judgements"]) - 1 for each in samples]
-    assert figures["alpha"] == 0.1 and figures["step_reward"] == pytest.approx(sum(passed) / 20)
-    assert figures["step_balanced_accuracy"] is not None and figures["wrong_pass_rate"] is not None
+    (metrics,), samples = read_jsonl(run / "metrics.jsonl"), read_jsonl(run / "samples.jsonl")
+    passed = [2 * sum(sample["judgements"]) / len(sample["judgements"]) - 1 for sample in samples]
+    assert metrics["alpha"] == 0.1 and metrics["step_reward"] == pytest.approx(sum(passed) / 20)
+    assert metrics["step_balanced_accuracy"] is not None and metrics["wrong_pass_rate"] is not None
     assert "processbench_gsm8k" in (run / "eval/step-000001/summary.json").read_text()
 
     with tango_fast.Loaded(run, ["generator", "verifier"]) as loaded:
         (review,) = loaded.verify([(samples[0]["question"], samples[0]["solution"])])
         (choice,) = loaded.solve(["lamb frog fish"], samples=2)
     assert list(review.judgements) == samples[0]["judgements"] == [score > 0.5 for score in review.step_scores]
-    assert all(len(each.review.judgements) == len(each.review.steps) for each in choice.candidates)
+    assert all(len(candidate.review.judgements) == len(candidate.review.steps) for candidate in choice.candidates)
     main(["audit", str(run), "--problems=2", "--continuations=1", "--json", f"--out={tmp_path}/audit"])
     assert json.loads(capfd.readouterr().out.splitlines()[-1])["unreadable"] == 0

@@ -12,9 +12,10 @@ from transformers import AutoModelForSequenceClassification
 from benchmarks.update import drift
 from tango_fast.algorithm.advantages import advantage_params, token_advantages
 from tango_fast.algorithm.rewards import ClassAverages
+from tango_fast.checkpoint.models import save_model
 from tango_fast.commands.startup.preflight import find_roles
 from tango_fast.config.load import build_config
-from tango_fast.records import Attempt, Episode, FinishedEpisodes, Grade, Problem, Solution, StepPlan
+from tango_fast.records import Attempt, Episode, FinishedEpisodes, Grade, ParsedSolution, Problem, Solution, StepPlan
 from tango_fast.runtime.distributed import launch
 from tango_fast.runtime.trace import Trace
 from tango_fast.scorers import make_scorer
@@ -36,15 +37,21 @@ def scorer_of(world, kind, folder, grades=None, **values):
     )
     asker, grades, episodes = prompters["generator"], iter(grades or map(Grade, GRADES)), []
     for index, (question, texts) in enumerate(TEXTS.items()):
-        solutions = (Solution(completion(asker.tokenizer.encode([text])), text, (), 0) for text in texts)
-        attempts = tuple(Attempt(each, next(grades), None, ()) for each in solutions)
+        solutions = (
+            Solution(completion(asker.tokenizer.encode([text])), ParsedSolution(text), (), 0) for text in texts
+        )
+        attempts = tuple(Attempt(solution, next(grades)) for solution in solutions)
         episodes.append(Episode(index, Problem(question, ""), asker.build_solve_prompt(question), attempts))
     return make_scorer(config, ClassAverages(), {"verifier": policy}, prompters), episodes
 
 
 def step(scorer, episodes):
     assert scorer.score(PLAN, FinishedEpisodes(episodes[::-1], None)) == []
-    return scorer.finish(PLAN)
+    return scorer.score_batch(PLAN, episodes)
+
+
+def rate(scorer, pairs):
+    return scorer.rate([(question, ParsedSolution(text)) for question, text in pairs])
 
 
 def rewards(groups):
@@ -57,15 +64,14 @@ def test_primes_rewards_and_gradient_come_from_one_forward_pass(world, models):
     drift(scorer.policy.model)
     drift(model)
     scorer.policy.model.register_forward_pre_hook(lambda _, inputs: passes.append(len(inputs[0])))
-    gradients, groups = record_gradients(scorer.policy), step(scorer, episodes)
+    gradients = record_gradients(scorer.policy)
+    groups, _, metrics = step(scorer, episodes)
     pairs = [(group.prompt, r.completion.tokens) for group in groups for r in group.responses]
     q = [plain_logprobs(model, *pair)[0] - plain_logprobs(reference, *pair)[0].detach() for pair in pairs]
-    loss = binary_cross_entropy_with_logits(
-        0.05 * torch.stack([each.sum() for each in q]), torch.tensor(GRADES).float()
-    )
+    loss = binary_cross_entropy_with_logits(0.05 * torch.stack([row.sum() for row in q]), torch.tensor(GRADES).float())
     loss.backward()
     assert np.concatenate(rewards(groups)) == pytest.approx(torch.cat(q).detach().numpy(), abs=1e-5)
-    assert scorer.figures["reward_model_loss"] == pytest.approx(loss.item(), abs=1e-6)
+    assert metrics["reward_model_loss"] == pytest.approx(loss.item(), abs=1e-6)
     assert distance(gradients[0], {name: p.grad for name, p in model.named_parameters()}) < 1e-4
     assert sum(passes) <= sum(len(prompt) - 1 + len(tokens) for prompt, tokens in pairs)
     cooled = plain_logprobs(reference, *pairs[0], temperature=0.7)[0].detach().numpy()
@@ -76,17 +82,16 @@ def test_primes_rewards_and_gradient_come_from_one_forward_pass(world, models):
 @pytest.mark.parametrize("lora", [0, 2])
 def test_primes_first_rewards_are_exactly_0_and_it_learns_to_rank(world, models, lora):
     scorer, episodes = scorer_of(world, "prime", models["llama"], **{"verifier.lora_rank": lora})
-    assert not np.concatenate(rewards(step(scorer, episodes))).any() and scorer.figures["reward_model_accuracy"] == 0.5
-    for _ in range(6):
-        step(scorer, episodes)
-    assert scorer.figures["reward_model_accuracy"] == 1
+    first, *_, last = (step(scorer, episodes) for _ in range(7))
+    assert not np.concatenate(rewards(first.groups)).any() and first.metrics["reward_model_accuracy"] == 0.5
+    assert last.metrics["reward_model_accuracy"] == 1
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3"])
 def test_the_orm_is_transformers_classifier(world, models, tmp_path, kind):
     scorer, episodes = scorer_of(world, "orm", models[kind])
-    assert [each[-1] for each in rewards(step(scorer, episodes))] == [0.5] * 6
-    scorer.policy.save(tmp_path / "orm", ORIGIN)
+    assert [row[-1] for row in rewards(step(scorer, episodes).groups)] == [0.5] * 6
+    save_model(scorer.policy, tmp_path / "orm", ORIGIN)
     model, tokenizer = (
         AutoModelForSequenceClassification.from_pretrained(tmp_path / "orm"),
         scorer.policy.source.tokenizer(),
@@ -94,14 +99,16 @@ def test_the_orm_is_transformers_classifier(world, models, tmp_path, kind):
     pairs = [(question, text) for question, texts in TEXTS.items() for text in texts]
     logits = torch.cat([model(**tokenizer("\n\n".join(pair), return_tensors="pt")).logits[0] for pair in pairs])
     binary_cross_entropy_with_logits(logits, torch.tensor(GRADES).float()).backward()
-    gradients, groups, expected = record_gradients(scorer.policy), step(scorer, episodes), logits.detach().sigmoid()
-    assert [each.sum() for each in rewards(groups)] == pytest.approx(expected.tolist(), abs=1e-5)
+    gradients = record_gradients(scorer.policy)
+    groups = step(scorer, episodes).groups
+    expected = logits.detach().sigmoid()
+    assert [row.sum() for row in rewards(groups)] == pytest.approx(expected.tolist(), abs=1e-5)
     assert distance(gradients[0], {name: p.grad for name, p in model.named_parameters()}) < 1e-4
 
     frozen, _ = scorer_of(
         world, "orm", tmp_path / "orm", **{"verifier.frozen": True, "generator.model": str(models[kind])}
     )
-    assert frozen.probabilities([*pairs, ("q", "x" * 2000)]) == pytest.approx([*expected.tolist(), None], abs=1e-5)
+    assert rate(frozen, [*pairs, ("q", "x" * 2000)]) == pytest.approx([*expected.tolist(), None], abs=1e-5)
     found = token_advantages(groups[0].responses, advantage_params(groups, "grpo"), 0.25, torch.device("cpu"), "torch")
     outcome, score = ((x - x.mean()) / (x.std() + 1e-6) for x in (torch.tensor(GRADES[:3]).float(), expected[:3]))
     blend = (0.75 * outcome + 0.25 * score).repeat_interleave(torch.tensor(list(map(len, groups[0].responses))))
@@ -116,7 +123,7 @@ def test_the_generators_kl_under_prime_is_to_the_starting_model(world, models):
     generator = Policy(scorer.policy.source, settings, world, with_reference=config.holds_reference("generator"))
     for model in (scorer.policy.model, generator.model, moved):
         drift(model)
-    groups = step(scorer, episodes)
+    groups = step(scorer, episodes).groups
     update = Update(generator, replace(config.algorithm, problems=2, kl_kind="abs"), 0.0, Trace())
     update.add(groups)
     pairs = [(group.prompt, response.completion.tokens) for group in groups for response in group.responses]
@@ -143,9 +150,9 @@ def test_a_solution_too_long_for_the_orm_gets_its_groups_mean(world, models):
     scorer, episodes = scorer_of(world, "orm", models["llama"])
     step(scorer, episodes)
     first, *others = episodes[0].attempts
-    endless = replace(first, solution=replace(first.solution, text="x" * 2000))
-    groups = step(scorer, [replace(episodes[0], attempts=(endless, *others))])
-    unread, *read = (each[-1] for each in rewards(groups))
+    endless = replace(first, solution=replace(first.solution, parsed=ParsedSolution("x" * 2000)))
+    groups = step(scorer, [replace(episodes[0], attempts=(endless, *others))]).groups
+    unread, *read = (row[-1] for row in rewards(groups))
     assert unread == pytest.approx(np.mean(read))
     assert unread != pytest.approx(0.5)
 
@@ -161,16 +168,17 @@ def test_prime_rates_a_solution_by_its_summed_log_ratio(world, models):
     ratio = plain_logprobs(moved, prompt, tokens)[0] - plain_logprobs(plain_model(models["qwen2"]), prompt, tokens)[0]
     expected = (0.3 * ratio.sum()).sigmoid().item()
     assert abs(expected - 0.5) > 1e-3
-    found = scorer.probabilities([("1 + 1?", "It is 2."), ("1 + 1?", "x" * 2000)])
+    found = rate(scorer, [("1 + 1?", "It is 2."), ("1 + 1?", "x" * 2000)])
     assert found == pytest.approx([expected, None], abs=1e-5)
 
 
-def test_a_learning_pass_is_counted_as_three_forward_passes(world, models):
+def test_a_learning_pass_is_counted_as_three_forward_passes(world, models, tmp_path):
     scorer, episodes = scorer_of(world, "orm", models["llama"])
-    scorer.probabilities([("1 + 1?", "It is 2.")])
-    forward = scorer.figures["reward_model_flops"]
-    step(scorer, [replace(episodes[0], attempts=episodes[0].attempts[:1])])
-    assert scorer.figures["reward_model_flops"] == 3 * forward > 0
+    save_model(scorer.policy, tmp_path / "orm", ORIGIN)
+    frozen_settings = {"verifier.frozen": True, "generator.model": str(models["llama"])}
+    frozen, _ = scorer_of(world, "orm", tmp_path / "orm", **frozen_settings)
+    learning, forward = (step(model, episodes).metrics["reward_model_flops"] for model in (scorer, frozen))
+    assert learning == 3 * forward > 0
 
 
 @pytest.mark.parametrize(("kind", "expected"), [("prime", (0.0, 10.0)), ("orm", (0.01, 1.0))])
@@ -184,7 +192,7 @@ def two_steps(world, folder):
     for kind, lora in (("orm", 0), ("orm", 2), ("prime", 0)):
         scorer, episodes = scorer_of(world, kind, folder, **{"verifier.lora_rank": lora, "verifier.lr": 1e-3})
         step(scorer, episodes)
-        found.append(np.concatenate(rewards(step(scorer, episodes))))
+        found.append(np.concatenate(rewards(step(scorer, episodes).groups)))
     return found
 
 

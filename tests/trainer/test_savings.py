@@ -61,7 +61,7 @@ def test_gradients_equal_the_plain_ones_on_any_ragged_groups(world, models, kind
             for i, (prompt, samples) in enumerate(batch)
         ]
         algorithm = AlgorithmConfig(problems=len(groups), kl_coef=0.1, entropy_coef=0.1)
-        policy.settings = replace(STILL, micro_batch_tokens=budget)
+        policy.plan = replace(policy.plan, micro_batch_tokens=budget)
         policy.model.recompute(recompute)
         our_update(policy, groups, algorithm, 0.1)
         plain_update(policy, groups, algorithm, 0.1)
@@ -131,7 +131,7 @@ def test_nothing_in_a_micro_batch_reads_a_value_back(world, models):
     update = Update(policy_for(world, models["qwen2"]), AlgorithmConfig(problems=2), 0.1, Trace())
     update.add(random_groups([[5, 6], [8, 9]]))
     with Watch():
-        update.work_ahead()
+        update.backward_on(range(world.size))
     assert "embedding_dense_backward" in ops
     assert not ops & {"_local_scalar_dense", "item", "nonzero", "masked_select", "equal", "is_nonzero"}
 

@@ -18,6 +18,7 @@ from support import (
     record_gradients,
 )
 
+from tango_fast.checkpoint.models import save_model
 from tango_fast.commands.sft import sft_step
 from tango_fast.config.schema import AlgorithmConfig, RoleConfig
 from tango_fast.model.find import find_model
@@ -51,7 +52,8 @@ def run_update(world, folder, groups, settings=SETTINGS, algorithm=ALGORITHM, ar
     else:
         for group in random.Random(arrival_seed).sample(groups, len(groups)):
             update.add([group])
-            update.work_ahead()
+            if update.has_work_for(range(world.size)):
+                update.backward_on(range(world.size))
     return update.finish(), gradients
 
 
@@ -170,7 +172,7 @@ def test_log_probs_follow_an_update_that_came_after_a_no_grad_pass(world, models
     policy.backward(batch, policy.clipped_loss(torch.ones(12)))
     before = policy.logprobs(batch)
     policy.step(12)
-    policy.save(tmp_path / "saved", ORIGIN)
+    save_model(policy, tmp_path / "saved", ORIGIN)
     expected, _ = plain_logprobs(plain_model(tmp_path / "saved"), group.prompt, batch.targets.numpy(), 0.8)
     torch.testing.assert_close(policy.logprobs(batch), expected, atol=1e-5, rtol=0)
     assert (expected - before).abs().min() > 1e-3
@@ -183,8 +185,8 @@ def test_sft_takes_the_cross_entropy_gradient(world, models):
     settings = RoleConfig(micro_batch_tokens=40, grad_clip=1e9)
     policy = Policy(find_model(str(models["qwen2"])), settings, world, with_reference=False)
     gradients, model = record_gradients(policy), plain_model(models["qwen2"])
-    figures = sft_step(policy, examples, 1e-6)
+    metrics = sft_step(policy, examples, 1e-6)
     logprobs = [plain_logprobs(model, g.prompt, g.responses[0].completion.tokens)[0] for g in examples]
     (loss := -torch.cat(logprobs).mean()).backward()
-    assert figures["loss"] == pytest.approx(loss.item(), rel=1e-5)
+    assert metrics["loss"] == pytest.approx(loss.item(), rel=1e-5)
     assert distance(gradients[0], {name: p.grad for name, p in model.named_parameters()}) < 1e-5

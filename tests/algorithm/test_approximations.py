@@ -1,4 +1,4 @@
-"""The sampling trades are unbiased: over all outcomes of their coins, the mean gradient is the exact one."""
+"""The sampling approximations are unbiased: over all outcomes of their coins, the mean gradient is the exact one."""
 
 import itertools
 import math
@@ -51,13 +51,13 @@ def test_verifying_a_share_of_groups(gradient, monkeypatch, estimator):
         """Through the real rollout and pool."""
         values = {"algorithm.problems": 3, "algorithm.verify_share": share, "verifier.frozen": True, "run.steps": 1}
         config, hardware = build_config(values), Hardware(2, 2, 80 * GIB, 2**40)
-        shapes = dict.fromkeys(config.roles, find_model_info("builtin:letters"))
-        config = config.with_overrides(make_plan(config, shapes, hardware).plan.settings)
-        (result,) = Cluster(config, shapes, hardware, scale=0.02).run()[0].results
+        infos = dict.fromkeys(config.roles, find_model_info("builtin:letters"))
+        config = config.with_overrides(make_plan(config, infos, hardware).plan.settings)
+        (result,) = Cluster(config, infos, hardware, scale=0.02).run()[0].results
         return VerifierScorer(config, ClassAverages()).score(result.plan, FinishedEpisodes(result.episodes, None))
 
     def given(outcome):
-        monkeypatch.setattr("tango_fast.rollout.episodes.is_verified", lambda share, *place: outcome[place[-1]])
+        monkeypatch.setattr("tango_fast.rollout.episodes.is_verified", lambda config, plan, index: outcome[index])
         return gradient(groups(SHARE), algorithm)
 
     algorithm = AlgorithmConfig(estimator, problems=3)
@@ -91,12 +91,12 @@ def test_verifying_whole_steps_by_alpha(gradient, monkeypatch, estimator):
     def groups(fades):
         values = {"algorithm.problems": 3, "algorithm.verify_by_alpha": fades, "verifier.frozen": True, "run.steps": 2}
         config = build_config(values | {"algorithm.alpha_min": 0.1 * SHARE**2, "algorithm.alpha": 0.1})
-        shapes, hardware = (
+        infos, hardware = (
             dict.fromkeys(config.roles, find_model_info("builtin:letters")),
             Hardware(1, 1, 80 * GIB, 2**40),
         )
-        config = config.with_overrides(make_plan(config, shapes, hardware).plan.settings)
-        result = Cluster(config, shapes, hardware, scale=0.02).run()[0].results[1]
+        config = config.with_overrides(make_plan(config, infos, hardware).plan.settings)
+        result = Cluster(config, infos, hardware, scale=0.02).run()[0].results[1]
         assert result.plan.verify_chance == pytest.approx(SHARE if fades else 1)
         assert bool(result.work["verifier"].passes) == bool(result.plan.verifications)
         return VerifierScorer(config, ClassAverages()).score(result.plan, FinishedEpisodes(result.episodes, None))
