@@ -1,1 +1,1 @@
-"""The method itself: the step plan, rewards and advantages."""
+"""The RL method: the schedule of steps, the rewards and the advantages."""

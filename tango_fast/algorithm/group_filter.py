@@ -21,11 +21,14 @@ def kept_candidates(algorithm: AlgorithmConfig, accuracies: Mapping[int, float])
 
 
 def next_candidates(algorithm: AlgorithmConfig, accuracies: Mapping[int, float], step: int) -> range:
-    """Return the numbers of the candidates to sample next, which is an empty range once the batch is full."""
+    """Return the numbers of the candidates to sample next, which is an empty range once the batch is full.
+
+    Raise `StepFailed` if `algorithm.max_batches` batches of candidates have not filled it.
+    """
     sampled = len(accuracies)
     kept = len(kept_candidates(algorithm, accuracies))
-    most = algorithm.max_batches * algorithm.problems
-    if kept < algorithm.problems and sampled >= most:
+    limit = algorithm.max_batches * algorithm.problems
+    if kept < algorithm.problems and sampled >= limit:
         low, high = algorithm.keep_accuracy
         below = sum(accuracy < low for accuracy in accuracies.values())
         above = sum(accuracy > high for accuracy in accuracies.values())
@@ -38,4 +41,4 @@ def next_candidates(algorithm: AlgorithmConfig, accuracies: Mapping[int, float],
             )
         )
     wanted = math.ceil(_OVERSAMPLING * (algorithm.problems - kept) * sampled / max(1, kept))
-    return range(sampled, min(most, sampled + wanted))
+    return range(sampled, min(limit, sampled + wanted))

@@ -8,7 +8,7 @@ from tango_fast.records import Episode, Group, Response
 
 
 def overlong_penalty(config: Config, tokens: int) -> float:
-    """DAPO's: it rises from 0 over a solution's last `algorithm.overlong_tokens` before the limit."""
+    """Return DAPO's length penalty, which rises from 0 over the last `algorithm.overlong_tokens` before the limit."""
     span = config.algorithm.overlong_tokens
     if not span:
         return 0.0
@@ -17,6 +17,11 @@ def overlong_penalty(config: Config, tokens: int) -> float:
 
 
 def generator_group(episode: Episode, config: Config, verifications: int = 0, step_weight: float = 1.0) -> Group:
+    """Return an episode's solutions as a group to train the generator on, with their outcome and step rewards.
+
+    The outcome reward is the grade, plus the format bonus, minus the length penalty. `verifications` is how many the
+    step asks for each solution, and `step_weight` multiplies the group's step advantages.
+    """
     responses = []
     for attempt in episode.attempts:
         solution = attempt.solution
@@ -43,17 +48,18 @@ class ClassAverages:
     wrong: float = 0.0
 
     def after(self, right: int, wrong: int, decay: float) -> "ClassAverages":
+        """Return the averages after a batch with these counts."""
         if not right + wrong:
             return self
-        keep = decay if self.right + self.wrong else 0.0  # the first batch sets them
+        keep = decay if self.right + self.wrong else 0.0  # The first batch sets the averages.
         return ClassAverages(keep * self.right + (1 - keep) * right, keep * self.wrong + (1 - keep) * wrong)
 
     def weights(self, right: int, wrong: int, method: ClassWeighting) -> dict[bool, float]:
-        """Each class's weight, such that the mean over this batch's samples is 1."""
+        """Return the loss weights of right (True) and wrong (False) solutions, with a mean of 1 over this batch."""
         if method == "none" or not right + wrong:
             return {True: 1.0, False: 1.0}
         power = 0.5 if method == "sqrt_inverse" else 1.0
-        for_right = 1 / (self.right**power + 1e-6)
-        for_wrong = 1 / (self.wrong**power + 1e-6)
-        mean = (right * for_right + wrong * for_wrong) / (right + wrong)
-        return {True: for_right / mean, False: for_wrong / mean}
+        right_weight = 1 / (self.right**power + 1e-6)
+        wrong_weight = 1 / (self.wrong**power + 1e-6)
+        mean = (right * right_weight + wrong * wrong_weight) / (right + wrong)
+        return {True: right_weight / mean, False: wrong_weight / mean}

@@ -1,11 +1,15 @@
-"""What each step does, as a pure function of the config, the step's number and where the run resumed."""
+"""Says what each step does, as a pure function of the config, the step's number and where the run resumed.
+
+Steps count from 1. A version of a role's weights is the number of updates that they have had. A rollout phase is the
+time from waking an engine to putting it to sleep, in which it may sample for several steps from one version.
+"""
 
 import hashlib
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain, repeat
 
 import numpy as np
@@ -14,8 +18,8 @@ from tango_fast.config.schema import AlphaSchedule, Config, Role
 from tango_fast.errors import RunError
 from tango_fast.records import START_POSITION, DataPosition, Episode, StepPlan
 
-# Samples wait in host memory until their step, so a wake that could serve the whole run serves this many.
-_MOST_STEPS_A_WAKE = 64
+# Samples wait in host memory until their step, so a rollout phase serves at most this many steps.
+_MAX_STEPS_PER_PHASE = 64
 
 
 def _decay(schedule: str, progress: float) -> float:
@@ -41,7 +45,7 @@ def lr_factor(schedule: str, warmup: int, done: int, total: int) -> float:
 
 
 def _generator_updates(config: Config, steps: int) -> int:
-    """How many of the first `steps` steps train the generator."""
+    """Return how many of the first `steps` steps train the generator."""
     schedule = config.schedule
     if config.generator.frozen:
         return 0
@@ -54,7 +58,7 @@ def _generator_updates(config: Config, steps: int) -> int:
 
 
 def version_at(config: Config, role: Role, step: int) -> int:
-    """How many updates the role has had when the step starts."""
+    """Return how many updates the role has had when the step starts."""
     generator = _generator_updates(config, step - 1)
     return generator if role == "generator" else step - 1 - generator
 
@@ -81,13 +85,20 @@ def plan_step(config: Config, step: int, has_custom_step_rewards: bool = False, 
 
 
 def kl_coef_at(config: Config, step: int) -> float:
-    """At random, since a fixed period would meet the same place of the cycle each time. Its mean is β."""
+    """Return a step's KL coefficient: β / share on `algorithm.reference_share` of the steps, and 0 on the others.
+
+    Its mean is β. The steps are drawn at random, since a fixed period would always meet the same place in the cycle of
+    generator and verifier steps.
+    """
     share = config.algorithm.reference_share
     return config.algorithm.kl_coef / share if seeded_chance(share, config.run.seed, "reference", step) else 0.0
 
 
 def lr_at(config: Config, role: Role, step: int, update_offset: int = 0) -> float:
-    """Over the role's own steps: a linear warm-up, and then the rate stays, or falls towards 0."""
+    """Return a role's learning rate in a step. Warm-up and decay count that role's updates, not the run's steps.
+
+    A reward model learns in each of the generator's steps, so it counts those. See `plan_step` for `update_offset`.
+    """
     settings = config.roles[role]
     counted: Role = "generator" if config.scorer.is_reward_model else role
     offset = update_offset if counted == "generator" else -update_offset
@@ -108,36 +119,34 @@ def request_seed(config: Config, step: int, *position: int) -> int:
 
 
 def block_of(config: Config, step: int) -> range:
-    """The `schedule.steps_per_wake` steps that are all sampled before the first of them changes a weight."""
+    """Return the block of `schedule.steps_per_wake` steps that holds this one. All are sampled before any trains."""
     first = step - (step - 1) % config.schedule.steps_per_wake
     return range(first, min(first + config.schedule.steps_per_wake, config.run.steps + 1))
 
 
 def oldest_version(config: Config, role: Role, step: int) -> int:
-    """Of the role's weights that may sample for this step."""
+    """Return the oldest version of the role's weights that may sample for this step."""
     return max(0, version_at(config, role, block_of(config, step).start) - config.schedule.async_staleness)
 
 
 def steps_served(config: Config, role: Role, version: int, first: int) -> range:
-    """The steps from `first` on that one wake with this version of the role's weights samples for.
+    """Return the steps, from `first` on, that one rollout phase samples for with this version of the role's weights.
 
-    Outside async mode its end does not depend on `first`, so a resumed run groups its steps as the unbroken one.
+    Outside async mode the last of them does not depend on `first`, so a resumed run groups its steps as an
+    uninterrupted run does.
     """
     steps = range(1, config.run.steps + 1)
     block = config.schedule.steps_per_wake
-
-    def oldest(step: int) -> int:
-        return oldest_version(config, role, step)
-
-    too_stale = 1 + bisect_right(steps, version, key=oldest)  # the first step that this version may not serve
-    since = 1 + bisect_left(steps, oldest(first), key=oldest)  # where the unbroken run's wake began
-    most = _MOST_STEPS_A_WAKE // block * block
-    next_wake = first + most - (first - since) % most
-    return range(first, min(too_stale, next_wake))
+    oldest = partial(oldest_version, config, role)
+    too_stale = 1 + bisect_right(steps, version, key=oldest)  # This is the first step that needs newer weights.
+    since = 1 + bisect_left(steps, oldest(first), key=oldest)  # An uninterrupted run's phase began at this step.
+    limit = _MAX_STEPS_PER_PHASE // block * block
+    next_phase = first + limit - (first - since) % limit
+    return range(first, min(too_stale, next_phase))
 
 
 def staleness_of(config: Config, step: int, episodes: Sequence[Episode]) -> dict[Role, int]:
-    """How many updates old each role's oldest sample is."""
+    """Return how many updates old each role's oldest sample is. Raise if that is more than the schedule allows."""
     attempts = [attempt for episode in episodes for attempt in episode.attempts]
     versions: dict[Role, list[int]] = {
         "generator": [attempt.solution.completion.version for attempt in attempts],
@@ -150,12 +159,12 @@ def staleness_of(config: Config, step: int, episodes: Sequence[Episode]) -> dict
 
 
 def derive_seed(*parts: int | str) -> int:
-    """An independent 63-bit seed for each combination of parts."""
+    """Return an independent 63-bit seed for each combination of parts."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
 
 
 def seeded_chance(share: float, *parts: int | str) -> bool:
-    """True for this share of all the combinations of parts."""
+    """Return True with probability `share`, and always the same answer for the same parts."""
     return derive_seed(*parts) < share * 2**63
 
 
@@ -164,35 +173,36 @@ def _epoch_order(seed: int, epoch: int, rows: int) -> np.ndarray:
     return np.random.default_rng(derive_seed(seed, "order", epoch)).permutation(rows)
 
 
-def _rows(seed: int, places: range, rows: int) -> list[int]:
-    """Of an endless stream of shuffled epochs."""
-    return [int(_epoch_order(seed, place // rows, rows)[place % rows]) for place in places]
+def _shuffled_rows(seed: int, positions: range, rows: int) -> list[int]:
+    """Return the row numbers at these positions of an endless stream of shuffled epochs."""
+    return [int(_epoch_order(seed, position // rows, rows)[position % rows]) for position in positions]
 
 
-def _shares(count: int, weights: Sequence[float]) -> Iterator[int]:
-    """They sum to `count`, and none falls as it rises."""
+def _apportion(count: int, weights: Sequence[float]) -> Iterator[int]:
+    """Yield an integer share of `count` for each weight. The shares sum to `count`, and none falls as it rises."""
     exact = [Fraction(str(weight)) for weight in weights]
-    for place, weight in enumerate(exact):
-        own = math.floor(count * weight / sum(exact[place:]) + Fraction(1, 2))
-        count -= own
-        yield own
+    for index, weight in enumerate(exact):
+        share = math.floor(count * weight / sum(exact[index:]) + Fraction(1, 2))
+        count -= share
+        yield share
 
 
-def _source_places(start: DataPosition, problems: int, weights: Sequence[float]) -> list[int]:
+def _source_positions(start: DataPosition, problems: int, weights: Sequence[float]) -> list[int]:
     """Return how far each weighted source has been read, once this many problems have been drawn in all."""
     earlier = chain(start.by_source, repeat(0))
-    shares = zip(earlier, _shares(start.problems, weights), _shares(problems, weights), strict=False)
-    return [place + now - before for place, before, now in shares]
+    shares = zip(earlier, _apportion(start.problems, weights), _apportion(problems, weights), strict=False)
+    return [position + now - before for position, before, now in shares]
 
 
 def position_after(config: Config, batch: int, step: int, start: DataPosition = START_POSITION) -> DataPosition:
     """Return the position after a step, for a run that has had this config and batch size since `start`."""
     problems = start.problems + (step - start.step) * batch
-    by_source = tuple(_source_places(start, problems, config.data.weights))
+    by_source = tuple(_source_positions(start, problems, config.data.weights))
     return DataPosition(step, problems, by_source, _generator_updates(config, step) + update_offset_of(config, start))
 
 
 def update_offset_of(config: Config, start: DataPosition) -> int:
+    """Return how many more generator updates the run had made at `start` than this config would have by then."""
     return start.generator_updates - _generator_updates(config, start.step)
 
 
@@ -210,11 +220,11 @@ def batch_rows(
     """
     drawn = start.problems + (step - 1 - start.step) * batch
     if not mixture:
-        return _rows(seed, range(drawn, drawn + batch), rows)
+        return _shuffled_rows(seed, range(drawn, drawn + batch), rows)
     sizes, weights = zip(*mixture, strict=True)
-    spans = map(range, _source_places(start, drawn, weights), _source_places(start, drawn + batch, weights))
+    spans = map(range, _source_positions(start, drawn, weights), _source_positions(start, drawn + batch, weights))
     chosen = []
-    for source, places in enumerate(spans):
+    for source, positions in enumerate(spans):
         first = sum(sizes[:source])
-        chosen += [first + row for row in _rows(derive_seed(seed, "source", source), places, sizes[source])]
+        chosen += [first + row for row in _shuffled_rows(derive_seed(seed, "source", source), positions, sizes[source])]
     return np.random.default_rng(derive_seed(seed, "mixture", step)).permutation(chosen).tolist()

@@ -1,1 +1,1 @@
-"""What runs when, and what holds the device."""
+"""The RL step: it schedules sampling, grading and training, and decides which of them holds each GPU."""

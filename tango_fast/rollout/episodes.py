@@ -175,10 +175,8 @@ class Rollout:
             prompt = sampler.prompter.build_solve_prompt(problem.question)
             solving = []
             for member in range(self._step_plan.solutions):
-                request = sampler.request(
-                    prompt, request_seed(self._config, self._step, number, member), self._step, ""
-                )
-                sampling = self._sample("generator", self._requests.rank, request)
+                seed = request_seed(self._config, self._step, number, member)
+                sampling = self._sample("generator", self._requests.rank, sampler.request(prompt, seed, self._step, ""))
                 solving.append(loop.spawn(self._parse_and_grade(problem, sampling)))
             self._candidates[number] = _Candidate(problem, prompt, solving)
             if self._is_filtering:

@@ -33,7 +33,7 @@ def reward_model_losses(q: Tensor, lengths: Sequence[int], outcomes: Tensor, bet
 
 
 def prime_advantages(groups: Sequence[Group], device: torch.device, backend: Backend) -> list[np.ndarray]:
-    """Return the token advantages A of every response of the whole batch, in order, by the equations above."""
+    """Return the token advantages A of every response of the batch, in order, by the equations above."""
     rewards: list[Any] = [response.token_rewards for group in groups for response in group.responses]
     bounds = np.cumsum([0, *map(len, rewards)])
     starts = upload(bounds, device)

@@ -1,1 +1,1 @@
-"""The sharded models and their updates."""
+"""The FSDP2 policies, their losses and their updates."""

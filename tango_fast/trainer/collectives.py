@@ -1,4 +1,4 @@
-"""FSDP2's own collectives, with the time for which they block the host counted as waiting for other ranks.
+"""Wraps FSDP2's collectives, to count the time for which they block the host as waiting for other ranks.
 
 Without this, one slow rank would make every rank's update look equally slow.
 """
@@ -10,7 +10,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGath
 from tango_fast.runtime.trace import Stopwatch
 
 
-class _Timed:
+class _TimedCollective:
     def __init__(self, collective: Any, waiting: Stopwatch) -> None:
         self.allocate = collective.allocate
         self._collective = collective
@@ -22,5 +22,6 @@ class _Timed:
 
 
 def time_collectives(unit: Any, waiting: Stopwatch) -> None:
-    unit.set_custom_all_gather(_Timed(DefaultAllGather(), waiting))
-    unit.set_custom_reduce_scatter(_Timed(DefaultReduceScatter(), waiting))
+    """Add the time that an FSDP2 unit spends in its all-gathers and reduce-scatters to the stopwatch."""
+    unit.set_custom_all_gather(_TimedCollective(DefaultAllGather(), waiting))
+    unit.set_custom_reduce_scatter(_TimedCollective(DefaultReduceScatter(), waiting))

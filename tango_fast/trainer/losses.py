@@ -1,8 +1,9 @@
-"""The policy loss that a config asks for, as a head for `Policy.backward`. All of them use the fused kernel.
+"""Builds the policy loss that a config asks for, as a head for `Policy.backward`. Every loss uses the fused kernel.
 
-PPO's and CISPO's terms are in that kernel. A term that couples tokens, as GSPO's or a user's may, cannot be: a first
-pass over the head gives the log-probs, autograd gives the term's slope in each, and the kernel takes those slopes as
-its advantages. That costs one more matmul, and whole logits still never exist.
+PPO's and CISPO's terms are computed in that kernel. A term that couples tokens, as GSPO's or a user's may, cannot be.
+For those, a first pass over the head gives the log-probs, and autograd gives the term's gradient with respect to each
+(its slope). The kernel then takes the negated slopes as its advantages. That costs one more matmul, and the full logits
+are still never materialised.
 """
 
 from collections.abc import Callable, Sequence
@@ -28,12 +29,16 @@ from tango_kernels import PolicyLoss, token_logprobs
 def gspo(
     logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, lengths: Sequence[int], algorithm: AlgorithmConfig
 ) -> Tensor:
-    """PPO's term with the sequence's ratio, exp of its mean log-ratio, in the form that allows advantages by token."""
+    """Return GSPO's loss for each token, in the form that allows a different advantage for each.
+
+    It is PPO's clipped term, with the ratio of the token's sequence: the exponential of its mean log-ratio.
+    """
     log_ratios = (logprobs.detach() - old_logprobs).split(list(lengths))
-    of_sequence = torch.cat([part.mean().expand(len(part)) for part in log_ratios]).clamp(max=20)
-    ratio = (of_sequence + logprobs - logprobs.detach()).exp()  # the sequence's value, with each token's own slope
-    bounded = ratio.clamp(1 - algorithm.clip, 1 + (algorithm.clip_high or algorithm.clip))
-    loss = torch.maximum(-advantages * ratio, -advantages * bounded)
+    sequence_log_ratio = torch.cat([part.mean().expand(len(part)) for part in log_ratios]).clamp(max=20)
+    # The ratio has the sequence's value, but each token's own gradient.
+    ratio = (sequence_log_ratio + logprobs - logprobs.detach()).exp()
+    clipped = ratio.clamp(1 - algorithm.clip, 1 + (algorithm.clip_high or algorithm.clip))
+    loss = torch.maximum(-advantages * ratio, -advantages * clipped)
     if not algorithm.dual_clip:
         return loss
     return torch.where(advantages < 0, loss.minimum(-advantages * algorithm.dual_clip), loss)
@@ -53,7 +58,11 @@ def policy_head(
     ref_logprobs: Tensor | None,
     sampler_logprobs: Tensor | None,
 ) -> Head[PolicyLoss]:
-    """The tensors are `policy_loss`'s, with one value for each token."""
+    """Return the head that computes one micro-batch's summed loss: the policy term, the KL term and the entropy bonus.
+
+    The tensors have one value for each token, and mean what they do in `policy_loss`. `lengths` has each response's
+    number of tokens. A user's loss runs inside `deferring_failure()`, which may swallow its error.
+    """
     fused = partial(
         policy.clipped_loss,
         loss_weights=loss_weights,
@@ -78,8 +87,8 @@ def policy_head(
     def token_losses(logprobs: Tensor, old: Tensor, entropy: Tensor) -> Tensor:
         if not loss_hook:
             return gspo(logprobs, old, advantages, lengths, algorithm)
-        given = {"logprobs": logprobs, "old_logprobs": old, "ref_logprobs": ref_logprobs, "entropy": entropy}
-        return call_hook(loss_hook, **given, advantages=advantages, lengths=lengths)
+        values = {"logprobs": logprobs, "old_logprobs": old, "ref_logprobs": ref_logprobs, "entropy": entropy}
+        return call_hook(loss_hook, **values, advantages=advantages, lengths=lengths)
 
     def head(hidden: Tensor, weight: Tensor, tokens: Tensor) -> PolicyLoss:
         with torch.no_grad():
@@ -95,11 +104,12 @@ def policy_head(
         with deferring_failure() if loss_hook else nullcontext():
             total = (loss_weights * weights * token_losses(logprobs, old, entropy)).sum()
             slopes = torch.autograd.grad(total, logprobs)[0] / loss_weights.where(loss_weights > 0, 1)
-            is_usable = total.isfinite() & (slopes.abs() <= LARGEST_REWARD).all()
-            if loss_hook and logprobs.isfinite().all() and not is_usable:  # Otherwise the model is to blame.
+            is_checked = loss_hook and logprobs.isfinite().all()  # Log-probs that are not finite are the model's error.
+            if is_checked and not (total.isfinite() & (slopes.abs() <= LARGEST_REWARD).all()):
                 raise ValueError("its value or its gradient is NaN, infinite or huge")
         result = fused(-slopes)(hidden, weight, tokens)
-        loss = result.loss + total.detach() - (loss_weights * slopes).sum()  # the term's value, in place of the slopes'
+        # The kernel's loss holds the sum of the slopes, which is replaced by the term's real value.
+        loss = result.loss + total.detach() - (loss_weights * slopes).sum()
         clipped = ((slopes == 0) & (advantages != 0)).float()
         return result._replace(loss=loss, clipped=clipped)
 
@@ -109,11 +119,11 @@ def policy_head(
 def check_training_hooks(hooks: Hooks, algorithm: AlgorithmConfig) -> Hooks:
     """Try the user's advantage and loss functions on a few made-up tokens, and return the hooks with their sources."""
 
-    def check(hook: Hook, try_it: Callable[[Hook], None]) -> Hook:
+    def check(hook: Hook, try_hook: Callable[[Hook], None]) -> Hook:
         try:
             if hook:
                 hook = load_hook(hook)
-                try_it(hook)
+                try_hook(hook)
         except (Exception, SystemExit) as error:
             raise InputError(f"{hook.key} = {hook.name!r} failed ({describe_user_error(error)}): fix it") from None
         return replace(hook, function=None)  # Each rank loads it again, from its source.

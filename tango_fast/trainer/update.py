@@ -131,7 +131,7 @@ class Update:
         return self._ready_mini_batch(ranks) is not None
 
     def backward_on(self, ranks: range) -> None:
-        """Run one round of micro-batches on these ranks, which must be whole shard groups. Every rank must call it.
+        """Run one round of micro-batches on these ranks, which must be complete shard groups. Every rank must call it.
 
         Where the backward pass has to wait, for an earlier optimizer step or for the whole batch's advantages, this
         computes only the reference's and the old log-probs, and `finish` does the rest.

@@ -11,7 +11,7 @@ from tango_fast.config.schema import ROLES
 from tango_fast.errors import RunError
 from tango_fast.model.packing import pack
 from tango_fast.records import Attempt, Episode, Grade, ParsedSolution, Problem, Solution, Verdict, Verification
-from tango_fast.trainer.micro_batches import balance_micro_batches, cost
+from tango_fast.trainer.micro_batches import balance_micro_batches, group_cost
 
 
 def plans(**values):
@@ -88,7 +88,7 @@ def test_ranks_get_equal_costs_on_long_tailed_lengths():
     rng = random.Random(0)
     groups = random_groups([[min(2048, int(rng.lognormvariate(6.3, 0.6))) for _ in range(5)] for _ in range(256)])
     costs = [
-        [sum(cost(g, 7, 3e-5) for g in batch) for batch in round_]
+        [sum(group_cost(g, 7, 3e-5) for g in batch) for batch in round_]
         for round_ in balance_micro_batches(groups, 8, 16384, 3e-5)
     ]
     assert sum(map(max, costs)) < 1.03 * sum(map(sum, costs)) / 8
