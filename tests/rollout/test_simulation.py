@@ -247,8 +247,8 @@ def test_the_groups_kept_by_accuracy_are_the_same_on_any_ranks_and_only_they_are
 
 def test_a_failed_grading_is_no_verifiers_label():
     cluster, _ = cluster_for({"run.steps": 1, "algorithm.problems": 12}, ranks=1)
-    cluster.grade = lambda problem, text: cluster.clock.timer(
-        0.1, Grade(0.0, ("graded", "timeout", "error")[len(text) % 3])
+    cluster.grade = lambda problem, solution: cluster.clock.timer(
+        0.1, Grade(0.0, ("graded", "timeout", "error")[len(solution.text) % 3])
     )
     (rank,) = cluster.run()
     known = [episode for episode in rank.results[0].episodes if episode.attempts[0].grade.status == "graded"]
