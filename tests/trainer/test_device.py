@@ -87,7 +87,7 @@ def whole_run(tmp_path, **changes):
         DataConfig(letters.NAME),
         GeneratorConfig(str(models["qwen2"]), step_style="paragraphs", **role),
         VerifierConfig(str(models["llama"]), **role),
-        replace(ALGORITHM, entropy_coef=-0.1),  # sharpens both models, so a stale engine would show
+        replace(ALGORITHM, entropy_coef=0.1),  # This moves both models without rewards, so a stale engine would show.
         ScheduleConfig(verifier_warmup=1, generator_steps=1),
         engine=EngineConfig("torch"),
     )
