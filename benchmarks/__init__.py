@@ -1,1 +1,1 @@
-"""Benchmarks. Each is `python -m benchmarks.NAME [--json]`, on a CPU or a GPU; see docs/performance.md."""
+"""Benchmarks for a CPU or a GPU. Run one with `python -m benchmarks.NAME [--json]`; see docs/performance.md."""

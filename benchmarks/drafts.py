@@ -1,82 +1,90 @@
-"""How many tokens a pass gains from drafts of each length, by replaying real solutions.
+"""Measures the tokens per forward pass of speculative decoding at each draft length, by replaying real solutions.
 
-As vLLM's suffix method does, a draft continues the longest earlier match of the text's end: in the request itself, or
-in the solutions that its engine has finished. vLLM also lets equal matches vote, which is left out here.
+As in vLLM's suffix decoding, a draft continues the longest earlier match of the text's end. The match may be in the
+request itself, or in a solution that its engine has finished. vLLM also lets equal matches vote, which is left out.
 """
 
 import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from pathlib import Path
 
 from transformers import AutoTokenizer
 
 from benchmarks import harness
 
-DEPTH = 24  # of a match
-LENGTHS = (1, 3, 7, 15, 31)
-WAKE = 160  # solutions on one engine
-TAIL = 1000  # tokens into a solution
+MAX_MATCH_TOKENS = 24
+DRAFT_LENGTHS = (1, 3, 7, 15, 31)
+SOLUTIONS_PER_PHASE = 160  # One engine samples this many solutions in a rollout phase.
+TAIL_START = 1000  # The tokens of a response from this position on are also reported separately.
 
-Matches = dict[tuple[int, ...], tuple[Sequence[int], int]]  # by the tokens before it: a text, and a place in it
-
-
-def remember(matches: Matches, text: Sequence[int], place: int, shortest: int) -> None:
-    for length in range(shortest, min(DEPTH, place) + 1):
-        matches[tuple(text[place - length : place])] = text, place
+# This maps a run of tokens to the last text that held it, and the position in that text just after the run.
+Matches = dict[tuple[int, ...], tuple[Sequence[int], int]]
 
 
-def agreeing(text: Sequence[int], start: int, finished: Matches) -> Iterator[int]:
-    """At each place of the response, how many tokens of an endless draft would be accepted."""
-    own: Matches = {}
-    for place in range(1, len(text)):
-        ends = (tuple(text[place - length : place]) for length in range(min(DEPTH, place), 0, -1))
-        source, at = next(filter(None, (own.get(end) or finished.get(end) for end in ends)), ((), 0))
-        draft = source[at : min(at + max(LENGTHS), place if source is text else len(source))]
-        if place >= start:
-            yield next((n for n, token in enumerate(draft) if [token] != text[place + n : place + n + 1]), len(draft))
-        remember(own, text, place, shortest=1)
+def add_matches(matches: Matches, text: Sequence[int], position: int, shortest: int) -> None:
+    """Record every run of at least `shortest` tokens that ends just before this position."""
+    for length in range(shortest, min(MAX_MATCH_TOKENS, position) + 1):
+        matches[tuple(text[position - length : position])] = text, position
+
+
+def count_accepted_tokens(text: Sequence[int], prompt_length: int, finished: Matches) -> Iterator[int]:
+    """Yield, for each position of the response, how many tokens of the longest draft would be accepted there."""
+    in_request: Matches = {}
+    for position in range(1, len(text)):
+        suffixes = (tuple(text[start:position]) for start in range(max(0, position - MAX_MATCH_TOKENS), position))
+        matches = (in_request.get(suffix) or finished.get(suffix) for suffix in suffixes)
+        source, start = next(filter(None, matches), ((), 0))
+        draft = source[start : min(start + max(DRAFT_LENGTHS), position if source is text else len(source))]
+        if position >= prompt_length:
+            pairs = zip(draft, text[position : position + len(draft)], strict=False)
+            yield len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+        add_matches(in_request, text, position, shortest=1)
 
 
 def replay(solutions: Sequence[tuple[list[int], list[int]]]) -> list[dict[str, float]]:
-    """Of (prompt, response). Within a wake the shorter ones finish first."""
+    """Decode the (prompt, response) pairs again, and return the tokens per pass for each draft length.
+
+    Within a rollout phase the shorter responses finish first, so the longer ones can draft from them.
+    """
+    # Both are keyed by the draft length, and by whether the pass is in the tail of its response.
     passes = Counter[tuple[int, bool]]()
     tokens = Counter[tuple[int, bool]]()
-    for first in range(0, len(solutions), WAKE):
+    for first in range(0, len(solutions), SOLUTIONS_PER_PHASE):
         finished: Matches = {}
-        for prompt, response in sorted(solutions[first : first + WAKE], key=lambda each: len(each[1])):
-            accepted = list(agreeing(prompt + response, len(prompt), finished))
-            for length in LENGTHS:
-                place = 0
-                while place < len(accepted):
-                    gained = 1 + min(length, accepted[place])
-                    passes[length, place >= TAIL] += 1
-                    tokens[length, place >= TAIL] += gained
-                    place += gained
-            for place in range(len(response)):
-                remember(finished, response, place, shortest=2)
+        for prompt, response in sorted(solutions[first : first + SOLUTIONS_PER_PHASE], key=lambda pair: len(pair[1])):
+            accepted = list(count_accepted_tokens(prompt + response, len(prompt), finished))
+            for length in DRAFT_LENGTHS:
+                position = 0
+                while position < len(accepted):
+                    gained = 1 + min(length, accepted[position])
+                    passes[length, position >= TAIL_START] += 1
+                    tokens[length, position >= TAIL_START] += gained
+                    position += gained
+            for position in range(len(response)):
+                add_matches(finished, response, position, shortest=2)
     return [
         {
-            "drafts": length,
-            "tokens_a_pass": sum(tokens[length, late] for late in (False, True))
-            / sum(passes[length, late] for late in (False, True)),
-            "in_the_tail": tokens[length, True] / max(1, passes[length, True]),
+            "drafts": n,
+            "tokens_a_pass": (tokens[n, False] + tokens[n, True]) / (passes[n, False] + passes[n, True]),
+            "in_the_tail": tokens[n, True] / max(1, passes[n, True]),
         }
-        for length in LENGTHS
+        for n in DRAFT_LENGTHS
     ]
 
 
 def main() -> None:
-    parser = harness.argument_parser(__doc__)
-    parser.add_argument("files", nargs="+", type=Path, help="ProcessBench's")
+    parser = harness.make_parser(__doc__)
+    parser.add_argument("files", nargs="+", type=Path, help="ProcessBench's JSON files")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     arguments = parser.parse_args()
     encode = AutoTokenizer.from_pretrained(arguments.tokenizer).encode
     rows = [row for path in arguments.files for row in json.loads(path.read_bytes())]
-    figures = replay([(encode(row["problem"]), encode("\n\n".join(row["steps"]))) for row in rows])
-    harness.print_table(f"Tokens a pass, over {len(rows)} solutions", figures)
+    results = replay([(encode(row["problem"]), encode("\n\n".join(row["steps"]))) for row in rows])
+    harness.print_table(f"Tokens per pass, over {len(rows)} solutions", results)
     if arguments.json:
-        print(json.dumps({"rows": figures}))
+        print(json.dumps({"rows": results}))
 
 
 if __name__ == "__main__":

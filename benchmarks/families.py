@@ -1,6 +1,7 @@
-"""Each family's generator update, ours against plain transformers, both with no recomputation.
+"""Times a generator update of each model family, ours against plain transformers. Neither recomputes activations.
 
-The rival pads whole sequences into batches, at its fastest batch size, with SDPA, whole logits and a reference pass.
+The rival pads complete sequences into batches of the size that is fastest for it. It uses SDPA, materializes all the
+logits, and makes a reference pass.
 """
 
 import copy
@@ -18,8 +19,8 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
 
 from benchmarks import harness
-from benchmarks.update import ALPHA, OURS, STILL, drift, fastest_budget, gradient_of
-from benchmarks.workload import Workload, workload_for
+from benchmarks.update import ALPHA, OURS, STILL, capture_gradient, drift, find_fastest_budget
+from benchmarks.workload import Workload, choose_workload
 from tango_fast.algorithm.advantages import advantage_params, token_advantages
 from tango_fast.config.schema import AlgorithmConfig, RunConfig
 from tango_fast.model.find import find_model
@@ -32,23 +33,25 @@ from tango_fast.trainer.policy import Policy
 _BATCH_SIZES = (1, 4, 16)
 
 
-def families(shape: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """What each changes of the workload's shape."""
-    heads = shape["num_attention_heads"]
+def family_overrides(sizes: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Return, for each model family, the config fields that it adds to the workload's dimensions."""
+    heads = sizes["num_attention_heads"]
     recurrent = {"linear_num_key_heads": heads, "linear_num_value_heads": heads}
-    recurrent |= dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), shape["head_dim"])
-    experts = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": shape["intermediate_size"] // 4}
+    recurrent |= dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), sizes["head_dim"])
+    experts = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": sizes["intermediate_size"] // 4}
     return {
         "qwen2": {},
-        "qwen3_5_text": recurrent | {"full_attention_interval": min(4, shape["num_hidden_layers"])},
+        "qwen3_5_text": recurrent | {"full_attention_interval": min(4, sizes["num_hidden_layers"])},
         "qwen3_moe": experts,
         "ministral3": {},
-        "granite": {"logits_scaling": 8.0, "residual_multiplier": 0.22, "attention_multiplier": 1 / shape["head_dim"]},
+        "granite": {"logits_scaling": 8.0, "residual_multiplier": 0.22, "attention_multiplier": 1 / sizes["head_dim"]},
         "phi3": {},
     }
 
 
-class Plain:
+class PlainTrainer:
+    """A policy, its reference and its optimizer, in plain transformers and torch."""
+
     def __init__(self, folder: Path, compute: Compute) -> None:
         self._compute = compute
         self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(compute.device)
@@ -56,16 +59,16 @@ class Plain:
         self._optimizer = torch.optim.AdamW(self.model.parameters(), STILL.lr, fused=True)
 
     def update(self, groups: Sequence[Group], size: int) -> None:
-        """The gradient is left in place."""
+        """Take one optimizer step, in micro-batches of `size` sequences, and leave the gradient in place."""
         algorithm = AlgorithmConfig()
         device = self._compute.device
-        credit = advantage_params(groups, algorithm.estimator)
+        params = advantage_params(groups, algorithm.estimator)
         pairs = sorted(((g, r) for g in groups for r in g.responses), key=lambda p: len(p[0].prompt) + len(p[1]))
-        tokens = sum(map(len, credit))
+        tokens = sum(map(len, params))
         self._optimizer.zero_grad()
         for start in range(0, len(pairs), size):
             batch = pairs[start : start + size]
-            advantages = token_advantages([response for _, response in batch], credit, ALPHA, device, "torch")
+            advantages = token_advantages([response for _, response in batch], params, ALPHA, device, "torch")
             with torch.no_grad():
                 reference, _ = self._logprobs(self._reference, batch)
             logprobs, log_p = self._logprobs(self.model, batch)
@@ -76,7 +79,10 @@ class Plain:
         self._optimizer.step()
 
     def _logprobs(self, model: Any, batch: Sequence[tuple[Group, Response]]) -> tuple[Tensor, Tensor]:
-        """Padding on the right needs no mask."""
+        """Return the log-probs of the responses' tokens, and the full log-softmax at their positions.
+
+        The padding is on the right, so the model needs no attention mask.
+        """
         device = self._compute.device
         rows = [torch.from_numpy(np.append(g.prompt, r.completion.tokens)).long() for g, r in batch]
         ids = pad_sequence(rows, batch_first=True).to(device)
@@ -88,34 +94,37 @@ class Plain:
         return log_p.gather(1, ids[:, 1:][mask][:, None])[:, 0], log_p
 
 
-def measure(world: World, workload: Workload, kind: str, folder: Path) -> dict[str, Any]:
+def measure_family(world: World, workload: Workload, family: str, folder: Path) -> dict[str, Any]:
+    """Check that both sides compute the same gradient for this family, then time them and return the table row."""
     device = world.compute.device
+    dimensions = workload.dimensions | family_overrides(workload.dimensions)[family]
     with torch.device(device):
-        write_random_model(folder, kind, 0, initializer_range=0.02, **workload.shape | families(workload.shape)[kind])
+        write_random_model(folder, family, 0, initializer_range=0.02, **dimensions)
     policy = Policy(find_model(str(folder)), replace(STILL, recompute_layers=0), world, with_reference=True)
-    plain = Plain(folder, world.compute)
+    plain = PlainTrainer(folder, world.compute)
     drift(policy.model)
     drift(plain.model)
-    groups = workload.batch("generator", 0)
-    found = gradient_of(policy, partial(OURS.run, policy, workload.budgets[0], groups[:2]))
+    groups = workload.make_batch("generator", 0)
+    actual = capture_gradient(policy, partial(OURS.run, policy, workload.budgets[0], groups[:2]))
     plain.update(groups[:2], 2)
     expected = [parameter.grad for parameter in plain.model.parameters()]
-    error = harness.require_same(kind, found, expected, 1e-4 if world.compute.dtype == torch.float32 else 0.2)
+    error = harness.require_same(family, actual, expected, 1e-4 if world.compute.dtype == torch.float32 else 0.2)
 
-    size = min(_BATCH_SIZES, key=lambda size: harness.seconds(partial(plain.update, groups, size), device))
-    ours = partial(OURS.run, policy, fastest_budget(OURS, policy, workload, groups), groups)
+    size = harness.find_fastest_size(partial(plain.update, groups), _BATCH_SIZES, device)
+    ours = partial(OURS.run, policy, find_fastest_budget(OURS, policy, workload, groups), groups)
     rival = partial(plain.update, groups, size)
-    ratios = [harness.seconds(rival, device) / harness.seconds(ours, device) for _ in range(harness.TURNS)]
-    return {"family": kind, **harness.median_and_range("time_ratio", ratios), "gradient_error": error}
+    ratios = [harness.time_call(rival, device) / harness.time_call(ours, device) for _ in range(harness.TURNS)]
+    return {"family": family, **harness.summarize("time_ratio", ratios), "gradient_error": error}
 
 
 def main() -> None:
-    arguments = harness.argument_parser(__doc__).parse_args()
+    arguments = harness.make_parser(__doc__).parse_args()
     with single_process_world(RunConfig()) as world, tempfile.TemporaryDirectory() as folder:
-        workload = workload_for(world.compute, arguments.quick)
-        rows = [measure(world, workload, kind, Path(folder, kind)) for kind in families(workload.shape)]
+        workload = choose_workload(world.compute, arguments.quick)
+        families = family_overrides(workload.dimensions)
+        rows = [measure_family(world, workload, family, Path(folder, family)) for family in families]
     harness.print_table(f"Times as fast as plain transformers, at the sizes of {workload.name}", rows)
-    harness.finish(arguments, world.compute, {"rows": rows})
+    harness.print_footer(arguments, world.compute, {"rows": rows})
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Doctor, the device tests and the benchmarks, into one results file. It needs no network or model files.
+"""Runs doctor, the device tests and the benchmarks, and writes one results file. It needs no network or model files.
 
 Each part is stopped just short of 10 minutes. Parts may be run one at a time; the file keeps the others' results.
 """
@@ -15,10 +15,11 @@ from typing import Any
 
 import torch
 
-LIMIT_SECONDS = 580  # so that one part, with this script's own start, fits a job of 10 minutes
+LIMIT_SECONDS = 580  # One part, with this script's start-up, must fit a job of 10 minutes.
 _TESTS = ["tests/test_golden.py", "tests/kernels/test_kernels.py", "tests/trainer/test_device.py"]
 _MEASURE = ["--gpus=8", "--measure", "--candidates=1", "--json"]
-PARTS = {  # name: (the package that it needs beyond the trainer's, its arguments to Python)
+# Each part has the optional package that it needs, if any, and its arguments to Python.
+PARTS = {
     "doctor": (None, ["-m", "tango_fast", "doctor", "--json"]),
     "tests": ("pytest", ["-m", "pytest", "-q", *_TESTS]),
     "kernels": (None, ["-m", "benchmarks.kernels", "--json"]),
@@ -33,49 +34,46 @@ PARTS = {  # name: (the package that it needs beyond the trainer's, its argument
 
 
 def at_toy_size(name: str) -> tuple[str | None, list[str]]:
-    if name == "plan":  # only the built-in model's shape is used, and either engine will do
+    """Return the entry of `PARTS` that runs this part at toy size."""
+    if name == "plan":  # This uses only the built-in model's dimensions, and either engine will do.
         return None, ["-m", "tango_fast", "plan", "tiny", *_MEASURE]
-    needs, arguments = PARTS[name]
+    package, arguments = PARTS[name]
     if arguments[1].startswith("benchmarks."):
-        return needs, [*arguments, "--quick"]
-    return needs, arguments  # doctor and the tests have no other size
+        return package, [*arguments, "--quick"]
+    return package, arguments  # Doctor and the tests have only one size.
 
 
-def run_part(needs: str | None, arguments: list[str]) -> dict[str, Any]:
-    if needs and not find_spec(needs):
-        return {"status": f"skipped: {needs} is not installed"}
+def run_part(package: str | None, arguments: list[str]) -> dict[str, Any]:
+    """Run Python with these arguments, and return its status, its output, and the JSON on its last line."""
+    if package and not find_spec(package):
+        return {"status": f"skipped: {package} is not installed"}
     began = time.monotonic()
     try:
-        done = subprocess.run(
+        process = subprocess.run(
             [sys.executable, *arguments],
             env=os.environ | {"HF_HUB_OFFLINE": "1"},
             stdout=subprocess.PIPE,
             text=True,
             timeout=LIMIT_SECONDS,
         )
-        output = done.stdout
-        status = "failed" if done.returncode else "passed"
+        output = process.stdout
+        status = "failed" if process.returncode else "passed"
     except subprocess.TimeoutExpired as error:
         output = (error.stdout or b"").decode()
         status = "timed out"
     lines = output.splitlines()
-    figures = json.loads(lines.pop()) if lines and lines[-1].startswith("{") else None
+    results = json.loads(lines.pop()) if lines and lines[-1].startswith("{") else None
     print("\n".join(lines), flush=True)
     command = " ".join(["python", *arguments])
-    return {
-        "status": status,
-        "command": command,
-        "seconds": time.monotonic() - began,
-        "figures": figures,
-        "output": lines,
-    }
+    seconds = time.monotonic() - began
+    return {"status": status, "command": command, "seconds": seconds, "figures": results, "output": lines}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; default: all")
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; default: all")
     parser.add_argument("--out", type=Path, default=Path("runs/gpu-check.json"))
-    parser.add_argument("--quick", action="store_true", help="toy sizes: shows that it runs, and measures nothing")
+    parser.add_argument("--quick", action="store_true", help="use toy sizes, only to check that each part runs")
     arguments = parser.parse_args()
     unknown = set(arguments.parts) - PARTS.keys()
     if unknown:

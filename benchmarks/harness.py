@@ -1,4 +1,7 @@
-"""Timing, memory, ceilings and output."""
+"""The benchmarks' shared tools for timing, measuring memory, comparing results and printing them.
+
+An entrant is one of the implementations that a benchmark compares. In a turn, every entrant is timed once.
+"""
 
 import argparse
 import gc
@@ -6,8 +9,9 @@ import json
 import math
 import os
 import time
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
+from functools import partial
 from statistics import median
 from typing import Any, TypeVar
 
@@ -17,20 +21,24 @@ from torch import Tensor
 from tango_fast.runtime.devices import Compute, describe_machine, measure_matmul_flops, synchronize
 
 T = TypeVar("T")
-Turns = Generator[T, None, None]  # starts and warms up before its first turn, and keeps its engines until it is closed
+# An entrant that has state is a generator, which yields one result per turn. It starts and warms up before its first
+# turn, and keeps its engines until it is closed.
+Turns = Generator[T, None, None]
 
 MIB = 2**20
 TURNS = 3
 
 
-def argument_parser(description: str | None) -> argparse.ArgumentParser:
+def make_parser(description: str | None) -> argparse.ArgumentParser:
+    """Return a parser with the options that every benchmark takes."""
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--json", action="store_true", help="also print the figures as JSON, on the last line")
-    parser.add_argument("--quick", action="store_true", help="toy sizes: shows that it runs, and measures nothing")
+    parser.add_argument("--json", action="store_true", help="also print the results as JSON, on the last line")
+    parser.add_argument("--quick", action="store_true", help="use toy sizes, only to check that the benchmark runs")
     return parser
 
 
-def seconds(work: Callable[[], object], device: torch.device) -> float:
+def time_call(work: Callable[[], object], device: torch.device) -> float:
+    """Return the seconds that a call takes, including the work that it queues on the device."""
     synchronize(device)
     start = time.perf_counter()
     work()
@@ -38,54 +46,62 @@ def seconds(work: Callable[[], object], device: torch.device) -> float:
     return time.perf_counter() - start
 
 
-def race(entrants: Mapping[str, Callable[[], object]], device: torch.device, rounds: int) -> dict[str, float]:
-    """Each entrant's best time. They take turns, so a slow spell on the machine hits all alike."""
-    best = dict.fromkeys(entrants, math.inf)
-    for _ in range(rounds):
-        for name, work in entrants.items():
-            best[name] = min(best[name], seconds(work, device))
-    return best
+def time_turns(
+    entrants: Mapping[str, Callable[[], object]], device: torch.device, turns: int
+) -> list[dict[str, float]]:
+    """Return each turn's seconds by entrant. The entrants alternate, so that a noisy machine slows them all alike."""
+    return [{name: time_call(work, device) for name, work in entrants.items()} for _ in range(turns)]
+
+
+def find_fastest_size(work: Callable[[int], object], sizes: Iterable[int], device: torch.device) -> int:
+    """Call `work` once with each size, and return the size that took the least time."""
+    return min(sizes, key=lambda size: time_call(partial(work, size), device))
 
 
 def take_turns(
     entrants: Mapping[str, Turns[T]],
     device: torch.device,
     turns: int,
-    enough: Callable[[dict[str, list[T]]], bool] = lambda _: False,
+    is_enough: Callable[[dict[str, list[T]]], bool] = lambda _: False,
 ) -> dict[str, list[T]]:
-    """On a CPU they alternate, so a slow spell on the machine hits all alike. A GPU holds only one at a time."""
+    """Collect `turns` results from each entrant, or fewer if `is_enough` accepts those so far, and then close it.
+
+    On a CPU the entrants alternate, so that a noisy machine slows them all alike. A GPU has room for only one, so there
+    each entrant takes all its turns before the next one starts.
+    """
     results: dict[str, list[T]] = {name: [] for name in entrants}
-    for heat in [[name] for name in entrants] if device.type == "cuda" else [list(entrants)]:
+    for names in [[name] for name in entrants] if device.type == "cuda" else [list(entrants)]:
         with ExitStack() as stack:
-            for name in heat:
+            for name in names:
                 stack.enter_context(closing(entrants[name]))
             for _ in range(turns):
-                for name in heat:
+                for name in names:
                     results[name].append(next(entrants[name]))
-                if enough(results):
+                if is_enough(results):
                     break
         gc.collect()
         torch.cuda.empty_cache()
     return results
 
 
-def median_and_range(name: str, values: Sequence[float]) -> dict[str, Any]:
+def summarize(name: str, values: Sequence[float]) -> dict[str, Any]:
+    """Return the values' median under the key `name`, and their minimum and maximum under `{name}_range`."""
     return {name: median(values), f"{name}_range": [min(values), max(values)]}
 
 
-def renamed(row: Mapping[str, Any], figure: str, name: str) -> dict[str, Any]:
-    """One of a row's medians, with its range."""
-    return {name: row[figure], f"{name}_range": row[f"{figure}_range"]}
+def copy_time_ratio(row: Mapping[str, Any], name: str = "time_ratio") -> dict[str, Any]:
+    """Return a table row's time ratio and its range under the keys `name` and `{name}_range`."""
+    return {name: row["time_ratio"], f"{name}_range": row["time_ratio_range"]}
 
 
 def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
-    """The most that torch's allocator held during the call, above what it held before."""
+    """Return the most memory that torch's allocator held during a call, beyond what it held before."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
         work()
         return torch.cuda.max_memory_allocated(device) - before
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it prints each start and stop
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Otherwise the profiler logs each start and stop.
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         work()
     assert profile.kineto_results
@@ -93,42 +109,48 @@ def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
     return int(torch.tensor([0] + [size for _, size in changes]).cumsum(0).max())
 
 
-def ceilings(compute: Compute) -> tuple[float, float]:
-    """Measured (FLOP/s of a square matmul, bytes/s of a copy)."""
+def measure_ceilings(compute: Compute) -> tuple[float, float]:
+    """Return the device's FLOP/s on a square matmul, and its bytes/s on a copy."""
     length = 2**30 if compute.device.type == "cuda" else 2**27
     source, target = torch.ones(2, length, device=compute.device, dtype=torch.uint8)
-    best = race({"copy": lambda: target.copy_(source)}, compute.device, 10)
-    return measure_matmul_flops(compute), 2 * length / best["copy"]
+    copy_seconds = min(time_call(lambda: target.copy_(source), compute.device) for _ in range(10))
+    return measure_matmul_flops(compute), 2 * length / copy_seconds
 
 
-def require_same(name: str, found: Sequence[Tensor], expected: Sequence[Tensor], limit: float) -> float:
-    """The relative error over all the tensors together. Two things that differ are not raced."""
-    pairs = list(zip(found, expected, strict=True))
+def require_same(name: str, actual: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float) -> float:
+    """Return the relative error over all the tensors together, or exit if it is above the tolerance.
+
+    Comparing the speed of two implementations means nothing unless they compute the same thing.
+    """
+    pairs = list(zip(actual, expected, strict=True))
     difference = sum((a.float() - b.to(a.device)).norm().item() ** 2 for a, b in pairs)
     error = math.sqrt(difference / sum(b.float().norm().item() ** 2 for _, b in pairs))
-    if not error <= limit:
-        raise SystemExit(f"{name} computes something else: relative error {error:.2g}, limit {limit:.2g}")
+    if not error <= tolerance:
+        raise SystemExit(f"{name} computes something else: relative error {error:.2g}, limit {tolerance:.2g}")
     return error
 
 
 def print_table(title: str, rows: Sequence[Mapping[str, Any]]) -> None:
-    def cell(value: Any) -> str:
+    """Print the rows in aligned columns, with the first row's keys as the header."""
+
+    def format_cell(value: Any) -> str:
         if isinstance(value, list):
-            return " to ".join(map(cell, value))
+            return " to ".join(map(format_cell, value))
         if isinstance(value, float):
             return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
         return "-" if value is None else str(value)
 
     header = ["range" if name.endswith("_range") else name.replace("_", " ") for name in rows[0]]
-    lines = [header, *([cell(value) for value in row.values()] for row in rows)]
+    lines = [header, *([format_cell(value) for value in row.values()] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     print(f"\n{title}")
     for first, *rest in lines:
         print(first.ljust(widths[0]), *map(str.rjust, rest, widths[1:]), sep="  ", flush=True)
 
 
-def finish(arguments: argparse.Namespace, compute: Compute, figures: Mapping[str, Any]) -> None:
+def print_footer(arguments: argparse.Namespace, compute: Compute, results: Mapping[str, Any]) -> None:
+    """Describe the machine, and with `--json` print the results as the last line."""
     machine = describe_machine(compute.device)
     print(f"\n{compute}\n" + ", ".join(f"{name} {value}" for name, value in machine.items()))
     if arguments.json:
-        print(json.dumps({**figures, "quick": arguments.quick, "paths": str(compute), "machine": machine}))
+        print(json.dumps({**results, "quick": arguments.quick, "paths": str(compute), "machine": machine}))

@@ -1,9 +1,9 @@
-"""What our own Python costs in one generator step of the 7B recipe, on one rank of 8. No model runs.
+"""Measures the CPU time of our own Python in one generator step of the 7B recipe, on one rank of 8. No model runs.
 
-The rank reads its own 160 solutions and their verifications on its event loop, while the engines decode. For all 256
-groups it then pools, credits, balances and logs on its main thread. That, and the engine's watching for a stop text,
-is counted as if the device waited for it.
-Times are the process's CPU time, the median of several steps. Grading and vLLM's own Python are left out.
+The rank parses its own 160 solutions and their verifications on its event loop, while the engines decode. On its main
+thread it then merges all 256 groups, computes their advantages, balances the micro-batches and writes the logs. That
+work, and the engine's search for a stop text, count as exposed: as time for which the device waits.
+The times are the median of several steps. Grading and vLLM's own Python are left out.
 """
 
 import json
@@ -27,7 +27,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
 
 from benchmarks import harness
-from benchmarks.workload import parse_at_once
+from benchmarks.workload import make_done_future, parse_at_once
 from tango_fast.algorithm.rewards import ClassAverages
 from tango_fast.algorithm.schedule import plan_step
 from tango_fast.checkpoint.folder import append_rows
@@ -63,10 +63,10 @@ from tango_fast.trainer.update import Update
 from tango_kernels import PolicyLoss
 
 RANKS = 8
-STEPS = 5  # that are timed, after one that warms up
+TIMED_STEPS = 5  # These follow one step that warms up.
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-HIDDEN = "event loop: text and requests"
-_MADE_UP = (
+HIDDEN_STAGE = "event loop: text and requests"  # This stage runs while the engines decode.
+_SENTENCES = (
     "Multiplying both sides by {} and collecting the terms gives \\(x^2 + {}x = {}\\), whose roots we can now compare.",
     "The area of the triangle is \\[ \\frac{{{}}}{{{}}} \\cdot \\sqrt{{3}} ≈ {}, \\] since its height is known.",
     "There are {} ways to choose the first pair, and {} for the second, which leaves {} cases that must be counted.",
@@ -74,26 +74,26 @@ _MADE_UP = (
 
 
 @cache
-def seven_billion() -> ModelInfo:
+def model_info_7b() -> ModelInfo:
     return ModelInfo(AutoConfig.for_model("qwen2", **QWEN_7B))
 
 
-def paragraphs(files: Sequence[Path]) -> list[str]:
-    """The steps of ProcessBench's solutions, or without files made-up ones of their mean length."""
+def load_step_texts(files: Sequence[Path]) -> list[str]:
+    """Return the steps of the solutions in ProcessBench's files, or without files, synthetic ones of similar length."""
     if files:
         return [step for file in files for row in json.loads(file.read_bytes()) for step in row["steps"]]
     rng = random.Random(0)
-    return [" ".join(each.format(*rng.sample(range(999), 3)) for each in rng.sample(_MADE_UP, 2)) for _ in range(999)]
+    return [" ".join(text.format(*rng.sample(range(999), 3)) for text in rng.sample(_SENTENCES, 2)) for _ in range(999)]
 
 
-def written(config: Config, prompter: Prompter, pool: Sequence[str], seed: int) -> dict[Role, str]:
-    """A well-formed solution and its verification, with the recipe's lengths."""
+def compose_texts(config: Config, prompter: Prompter, pool: Sequence[str], seed: int) -> dict[Role, str]:
+    """Return a well-formed solution and its verification, made of steps from the pool, with the recipe's lengths."""
     rng = random.Random(seed)
     steps: list[str] = []
-    left = expected_lengths(config, "generator").sample(seed)
-    while left > 0:
+    tokens_left = expected_lengths(config, "generator").sample(seed)
+    while tokens_left > 0:
         steps.append(rng.choice(pool))
-        left -= len(prompter.encode_response(f"<step>{steps[-1]}</step>\n"))
+        tokens_left -= len(prompter.encode_response(f"<step>{steps[-1]}</step>\n"))
     checks = [f"<step>{step[:-60]} \\boxed{{{rng.choice(['correct', 'incorrect'])}}}</step>" for step in steps]
     final = "<final_verification>\\boxed{correct}" + VERIFICATION_END
     return {
@@ -103,7 +103,7 @@ def written(config: Config, prompter: Prompter, pool: Sequence[str], seed: int) 
 
 
 class InstantEngine:
-    """Answers with prepared completions, in order, through the pickling that a real engine's socket needs."""
+    """An engine that returns prepared completions in order, with the pickling that a real engine's socket needs."""
 
     def __init__(self, prompter: Prompter, texts: Sequence[str]) -> None:
         samples = map(prompter.encode_response, texts)
@@ -116,15 +116,15 @@ class InstantEngine:
 
 
 class InstantPolicy:
-    """Prepares a micro-batch as a GPU's policy does, and computes nothing."""
+    """A policy that prepares each micro-batch as it would for a GPU, and computes nothing."""
 
     has_reference = True
     lr = 0.0
 
-    def __init__(self, config: Config, shape: ModelInfo, world: Any) -> None:
+    def __init__(self, config: Config, model_info: ModelInfo, world: Any) -> None:
         self.settings = config.generator
         self.plan = RolePlan(config.generator.micro_batch_tokens)
-        self.model_info = shape
+        self.model_info = model_info
         self.world = world
 
     def to_device(self, batch: PackedBatch) -> Tensor:
@@ -146,14 +146,13 @@ class InstantPolicy:
 
 
 def grade(problem: Problem, response: ParsedSolution) -> Future[Grade]:
-    future = Future[Grade]()
-    future.set_result(Grade(len(response.text) % 2))
-    return future
+    return make_done_future(Grade(len(response.text) % 2))
 
 
 def roll_out(
     config: Config, plan: StepPlan, problems: Sequence[Problem], world: Any, samplers: dict[Role, Sampler]
 ) -> FinishedEpisodes:
+    """Run this rank's share of a step's rollout on a real event loop, and return its episodes."""
     graders: Any = SimpleNamespace(grade=grade, parse=parse_at_once)
     with closing(EventLoop()) as loop:
         workers = RolloutWorkers(samplers, graders, loop, lambda *_: problems)
@@ -167,9 +166,9 @@ def roll_out(
         return loop.call(rollout.take_finished)
 
 
-def watch(stops: StopTexts, own: FinishedEpisodes) -> None:
-    """As the verifier's engine does after every pass."""
-    for attempt in (attempt for episode in own.episodes for attempt in episode.attempts):
+def search_for_stop_text(stops: StopTexts, batch: FinishedEpisodes) -> None:
+    """Look for the stop text after every token of every verification, as the verifier's engine does."""
+    for attempt in (attempt for episode in batch.episodes for attempt in episode.attempts):
         for verification in attempt.verifications:
             tokens: list[int] = []
             for seen, token in enumerate(verification.completion.tokens.tolist()):
@@ -177,10 +176,10 @@ def watch(stops: StopTexts, own: FinishedEpisodes) -> None:
                 stops.cut(VERIFICATION_END, tokens, seen)
 
 
-def timed_step(
+def time_step(
     config: Config, step: int, prompters: Mapping[Role, Prompter], stops: StopTexts, pool: Sequence[str], folder: Path
 ) -> tuple[dict[str, float], Mapping[str, Any]]:
-    """The seconds of each stage, and the step's metrics."""
+    """Run the host's part of one step, and return the CPU seconds of each stage and the step's metrics."""
     seconds = {}
 
     @contextmanager
@@ -190,78 +189,72 @@ def timed_step(
         seconds[name] = time.process_time() - began
 
     plan = plan_step(config, step)
-    shape = seven_billion()
+    model_info = model_info_7b()
     world: Any = SimpleNamespace(rank=0, size=RANKS, compute=choose_compute(RunConfig(device="cpu")))
     world.gather = lambda value: [value] * RANKS
     world.sum = lambda values: values * RANKS
     count = config.algorithm.problems // RANKS * plan.solutions
-    texts = [written(config, prompters["generator"], pool, step * count + n) for n in range(count)]
+    texts = [compose_texts(config, prompters["generator"], pool, step * count + n) for n in range(count)]
     problems = [Problem(question, "1") for question in random.Random(step).sample(pool, config.algorithm.problems)]
     samplers = {}
     for role, prompter in prompters.items():
-        engine: Any = InstantEngine(prompter, [each[role] for each in texts])
+        engine: Any = InstantEngine(prompter, [by_role[role] for by_role in texts])
         samplers[role] = Sampler(config.roles[role], prompter, engine)
 
-    with stage(HIDDEN):
-        own = roll_out(config, plan, problems, world, samplers)
+    with stage(HIDDEN_STAGE):
+        local = roll_out(config, plan, problems, world, samplers)
     with stage("watching for the stop text"):
-        watch(stops, own)
-    with stage("pickling"):
-        sent = pickle.dumps(own)
-        pooled = FinishedEpisodes.merge(
-            [pickle.loads(sent) for _ in range(RANKS)]
-        )  # the other ranks' are copies of its own
-    episodes = [replace(episode, index=index) for index, episode in enumerate(pooled.episodes)]
-    with stage("rewards and credit"):
-        policy: Any = InstantPolicy(config, shape, world)
+        search_for_stop_text(stops, local)
+    with stage("pickling"):  # Copies of this rank's episodes stand in for those of the other ranks.
+        sent = pickle.dumps(local)
+        merged = FinishedEpisodes.merge([pickle.loads(sent) for _ in range(RANKS)])
+    episodes = [replace(episode, index=index) for index, episode in enumerate(merged.episodes)]
+    with stage("rewards and advantages"):
+        policy: Any = InstantPolicy(config, model_info, world)
         update = Update(policy, config.algorithm, plan.alpha, Trace())
         update.add(VerifierScorer(config, ClassAverages()).score(plan, FinishedEpisodes(episodes, None)))
     with stage("balancing and packing"):
-        while update.has_work_for(range(RANKS)):  # round by round, which costs more than all at once
+        while update.has_work_for(range(RANKS)):  # This goes round by round, which costs more than all at once.
             update.backward_on(range(RANKS))
         stats = update.finish()
     with stage("metrics and logs"):
-        result = StepResult(
-            plan, episodes, stats, {"generator": 0}, {}, groups=update.groups, advantage_params=update.params
-        )
+        result = StepResult(plan, episodes, stats, {"generator": 0}, {}, (), {}, update.groups, update.params)
         row = learning_metrics(result)
-        row |= speed_metrics(result, dict.fromkeys(prompters, shape), 1.0, [Trace().take()] * RANKS, 1.0)
+        row |= speed_metrics(result, dict.fromkeys(prompters, model_info), 1.0, [Trace().take()] * RANKS, 1.0)
         append_rows(folder / "metrics.jsonl", [row])
         append_rows(folder / "samples.jsonl", sample_rows(result, config))
     return seconds, row
 
 
 def main() -> None:
-    parser = harness.argument_parser(__doc__)
+    parser = harness.make_parser(__doc__)
     parser.add_argument("--tokenizer", default=TOKENIZER, help="a folder, or a name on the Hugging Face Hub")
     parser.add_argument("--solutions", type=Path, nargs="+", default=[], help="ProcessBench's JSON files")
     arguments = parser.parse_args()
-    torch.set_num_threads(1)  # an idle thread's spinning would count as CPU time
+    torch.set_num_threads(1)  # An idle thread's spinning would count as CPU time.
     changes: dict[str, Any] = {"schedule.generator_warmup": 0, "schedule.verifier_warmup": 0}
-    changes |= {"schedule.generator_steps": 1 + STEPS, "schedule.split": False, "generator.micro_batch_tokens": 8192}
+    changes |= {"schedule.generator_steps": 1 + TIMED_STEPS, "schedule.split": False}
+    changes["generator.micro_batch_tokens"] = 8192
     if arguments.quick:
-        changes |= {"algorithm.problems": RANKS, "verifier.max_prompt_tokens": 2**14}  # a token is then a byte
+        changes |= {"algorithm.problems": RANKS, "verifier.max_prompt_tokens": 2**14}  # Each byte is a token here.
     config = Config().with_overrides(changes)
     tokenizer = tiny_tokenizer() if arguments.quick else AutoTokenizer.from_pretrained(arguments.tokenizer)
     prompters = {role: Prompter(config, role, tokenizer, (tokenizer.eos_token_id,)) for role in config.roles}
     source: Any = SimpleNamespace(tokenizer=lambda: tokenizer)
     stops = StopTexts(source)
-    pool = paragraphs(arguments.solutions)
+    pool = load_step_texts(arguments.solutions)
     with tempfile.TemporaryDirectory() as folder:
-        steps = [timed_step(config, step, prompters, stops, pool, Path(folder)) for step in range(1, 2 + STEPS)][1:]
+        _, *steps = [time_step(config, 1 + n, prompters, stops, pool, Path(folder)) for n in range(1 + TIMED_STEPS)]
     times = [seconds for seconds, _ in steps]
-    rows = [{"stage": name, "seconds": median(each[name] for each in times)} for name in times[0]]
-    figures = {
-        "seconds": median(sum(each.values()) for each in times),
-        "exposed_seconds": median(sum(each.values()) - each[HIDDEN] for each in times),
-    }
+    rows = [{"stage": name, "seconds": median(stages[name] for stages in times)} for name in times[0]]
+    total = median(sum(stages.values()) for stages in times)
+    exposed = median(sum(stages.values()) - stages[HIDDEN_STAGE] for stages in times)
+    results = {"seconds": total, "exposed_seconds": exposed}
     for name in ("groups_sampled", "solution_tokens", "verification_tokens", "verification_usable"):
-        figures[name] = median(row[name] for _, row in steps)
+        results[name] = median(row[name] for _, row in steps)
     harness.print_table(f"Our own Python in a generator step, on one rank of {RANKS}", rows)
-    print(
-        "\nIn all {seconds:.2f} s, of which {exposed_seconds:.2f} s are not hidden behind decoding.".format(**figures)
-    )
-    harness.finish(arguments, choose_compute(RunConfig(device="cpu")), figures | {"rows": rows})
+    print(f"\nThe total is {total:.2f} s, of which {exposed:.2f} s are not hidden behind decoding.")
+    harness.print_footer(arguments, choose_compute(RunConfig(device="cpu")), results | {"rows": rows})
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
-"""The released recipe's update, written plainly: the rival of benchmarks.update.
+"""The released recipe's update, written plainly. It is the rival in benchmarks.update and benchmarks.cycle.
 
-It has an old-log-prob pass, a reference pass, every prompt repeated and whole logits, but no padding.
-It gets the same sharded model, layer kernels, attention kernel and optimizer as ours, and shares none of
-our packing, masks or loss.
+It makes an old-log-prob pass and a reference pass, repeats every prompt and materializes all the logits, but does not
+pad. It gets the same sharded model, layer kernels, attention kernel and optimizer as ours, and shares none of our
+packing, masks or loss.
 """
 
 from collections.abc import Callable, Sequence
@@ -23,12 +23,14 @@ from tango_fast.runtime.devices import Compute, upload
 from tango_fast.trainer.policy import Policy
 from tango_kernels import policy_loss, token_logprobs
 
-Sample = tuple[Tokens, Response]
+Sample = tuple[Tokens, Response]  # This is a prompt and one of its responses.
 
 
 class MicroBatch:
+    """Complete sequences, each with its own copy of the prompt, concatenated into one row on the device."""
+
     def __init__(self, samples: Sequence[Sample], compute: Compute) -> None:
-        def put(parts: Sequence[np.ndarray]) -> Tensor:
+        def upload_joined(parts: Sequence[np.ndarray]) -> Tensor:
             return upload(np.concatenate(parts).astype(np.int64), compute.device)
 
         sequences = [np.append(prompt, response.completion.tokens) for prompt, response in samples]
@@ -37,15 +39,17 @@ class MicroBatch:
         self._starts = np.cumsum([0, *map(len, sequences)], dtype=np.int32)
         self._device_starts = upload(self._starts, compute.device)
         self._longest = max(map(len, sequences))
-        self.tokens = put(sequences)
-        self.positions = put([np.arange(len(ids)) for ids in sequences])
+        self.tokens = upload_joined(sequences)
+        self.positions = upload_joined([np.arange(len(ids)) for ids in sequences])
         ends = zip(self._starts[1:], self.responses, strict=True)
-        self.rows = put([np.arange(end - len(response) - 1, end - 1) for end, response in ends])
-        self.following = self.tokens.roll(-1)
-        self.old: Tensor | None = None
-        self.ref: Tensor
+        # These are the positions whose next token belongs to a response.
+        self.rows = upload_joined([np.arange(end - len(response) - 1, end - 1) for end, response in ends])
+        self.next_tokens = self.tokens.roll(-1)
+        self.old_logprobs: Tensor | None = None
+        self.ref_logprobs: Tensor
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: None) -> Tensor:
+        """Compute causal attention within each sequence."""
         if self._compute.attention != "sdpa":
             layout = self._device_starts, self._device_starts, self._longest, self._longest
             return varlen_kernel(self._compute.attention)(q, k, v, *layout, scale=scale, window_size=(-1, 0))
@@ -56,45 +60,48 @@ class MicroBatch:
         return torch.cat([out.squeeze(0).transpose(0, 1) for out in outputs])
 
 
-def micro_batches(groups: Sequence[Group], budget: int) -> list[list[Sample]]:
-    """First fit, longest first."""
+def make_micro_batches(groups: Sequence[Group], policy: Policy) -> list[MicroBatch]:
+    """Pack the groups' sequences into micro-batches of the policy's size, by first fit and longest first."""
+    budget = policy.plan.micro_batch_tokens
     samples = [(group.prompt, response) for group in groups for response in group.responses]
     batches: list[list[Sample]] = []
 
-    def size(*samples: Sample) -> int:
+    def count_tokens(*samples: Sample) -> int:
         return sum(len(prompt) + len(response) for prompt, response in samples)
 
-    for sample in sorted(samples, key=size, reverse=True):
-        home = next((batch for batch in batches if size(*batch, sample) <= budget), None)
-        if home is None:
-            home = []
-            batches.append(home)
-        home.append(sample)
-    return batches
+    for sample in sorted(samples, key=count_tokens, reverse=True):
+        target = next((batch for batch in batches if count_tokens(*batch, sample) <= budget), None)
+        if target is None:
+            target = []
+            batches.append(target)
+        target.append(sample)
+    return [MicroBatch(batch, policy.world.compute) for batch in batches]
 
 
-def softmax_statistics(logits: Tensor, tokens: Tensor, temperature: float = 1.0) -> tuple[Tensor, Tensor]:
-    log_p = (logits.float() if temperature == 1 else logits.float() / temperature).log_softmax(-1)
+def softmax_statistics(logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each token's log-prob, and the entropy at its position."""
+    log_p = logits.float().log_softmax(-1)
     return log_p.gather(1, tokens[:, None])[:, 0], -(log_p.exp() * log_p).sum(-1)
 
 
-def only_logprobs(logits: Tensor, tokens: Tensor) -> Tensor:
+def logprobs_from_logits(logits: Tensor, tokens: Tensor) -> Tensor:
     return -torch.nn.functional.cross_entropy(logits.float(), tokens, reduction="none")
 
 
 @cache
-def tuned(function: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
-    """On a GPU the released code fuses its softmax work, so this does too."""
+def compile_on_gpu(function: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
+    """Return the function compiled on a GPU, where the released code fuses its softmax, and unchanged on a CPU."""
     return torch.compile(function, dynamic=True) if device.type == "cuda" else function
 
 
-def token_losses(
-    logp: Tensor, entropy: Tensor, old: Tensor, ref: Tensor, advantages: Tensor, a: AlgorithmConfig
+def compute_token_losses(
+    logp: Tensor, entropy: Tensor, old: Tensor, ref: Tensor, advantages: Tensor, algorithm: AlgorithmConfig
 ) -> Tensor:
+    """Return each token's clipped surrogate loss with its KL and entropy terms. `old` and `ref` are log-probs."""
     ratio = (logp - old).exp()
-    d = ref - logp
-    surrogate = torch.maximum(-advantages * ratio, -advantages * ratio.clamp(1 - a.clip, 1 + a.clip))
-    return surrogate + a.kl_coef * (d.exp() - d - 1).clamp(-10, 10) - a.entropy_coef * entropy
+    gap = ref - logp
+    surrogate = torch.maximum(-advantages * ratio, -advantages * ratio.clamp(1 - algorithm.clip, 1 + algorithm.clip))
+    return surrogate + algorithm.kl_coef * (gap.exp() - gap - 1).clamp(-10, 10) - algorithm.entropy_coef * entropy
 
 
 def plain_update(
@@ -106,38 +113,47 @@ def plain_update(
     old_pass: bool = True,
     fused_head: bool = False,
 ) -> float:
-    """One optimizer step at temperature 1; returns the gradient's norm. The flags switch on our first two savings."""
+    """Take one optimizer step at temperature 1, and return the gradient's norm.
+
+    `old_pass=False` and `fused_head=True` switch on the first two of our savings.
+    """
     compute = policy.world.compute
-    credit = advantage_params(groups, algorithm.estimator)
-    batches = [MicroBatch(samples, compute) for samples in micro_batches(groups, policy.plan.micro_batch_tokens)]
+    params = advantage_params(groups, algorithm.estimator)
+    batches = make_micro_batches(groups, policy)
 
     def logprobs(batch: MicroBatch, hidden: Tensor, weight: Tensor) -> Tensor:
         if fused_head:
-            return token_logprobs(hidden[batch.rows], weight, batch.following[batch.rows])[0]
-        return tuned(only_logprobs, compute.device)(hidden @ weight.T, batch.following)[batch.rows]
+            return token_logprobs(hidden[batch.rows], weight, batch.next_tokens[batch.rows])[0]
+        return compile_on_gpu(logprobs_from_logits, compute.device)(hidden @ weight.T, batch.next_tokens)[batch.rows]
 
     def loss(batch: MicroBatch, hidden: Tensor, weight: Tensor) -> Tensor:
-        advantages = token_advantages(batch.responses, credit, alpha, compute.device, compute.kernels)
-        weights = np.repeat([each.weight for each in batch.responses], list(map(len, batch.responses)))
-        advantages = advantages * upload(weights.astype(np.float32), compute.device)  # the class weight, w > 0
+        advantages = token_advantages(batch.responses, params, alpha, compute.device, compute.kernels)
+        weights = np.repeat([response.weight for response in batch.responses], list(map(len, batch.responses)))
+        advantages = advantages * upload(weights.astype(np.float32), compute.device)  # Class weights are positive.
         if fused_head:
             return policy_loss(
-                hidden[batch.rows], weight, batch.following[batch.rows], advantages, old_logprobs=batch.old,
-                ref_logprobs=batch.ref, kl_coef=algorithm.kl_coef, entropy_coef=algorithm.entropy_coef,
-            ).loss  # fmt: skip
-        logp, entropy = tuned(softmax_statistics, compute.device)(hidden @ weight.T, batch.following)
+                hidden[batch.rows],
+                weight,
+                batch.next_tokens[batch.rows],
+                advantages,
+                old_logprobs=batch.old_logprobs,
+                ref_logprobs=batch.ref_logprobs,
+                kl_coef=algorithm.kl_coef,
+                entropy_coef=algorithm.entropy_coef,
+            ).loss
+        logp, entropy = compile_on_gpu(softmax_statistics, compute.device)(hidden @ weight.T, batch.next_tokens)
         logp = logp[batch.rows]
         entropy = entropy[batch.rows]
-        old = logp.detach() if batch.old is None else batch.old
-        return token_losses(logp, entropy, old, batch.ref, advantages, algorithm).sum()
+        old = logp.detach() if batch.old_logprobs is None else batch.old_logprobs
+        return compute_token_losses(logp, entropy, old, batch.ref_logprobs, advantages, algorithm).sum()
 
     def run(model: Any, batch: MicroBatch, head: Callable[..., Tensor]) -> Tensor:
         return model(batch.tokens, batch.positions, batch.attend, partial(head, batch))
 
     with torch.no_grad():
         for batch in batches:
-            batch.old = run(policy.model, batch, logprobs) if old_pass else None
-            batch.ref = run(policy.reference, batch, logprobs)
+            batch.old_logprobs = run(policy.model, batch, logprobs) if old_pass else None
+            batch.ref_logprobs = run(policy.reference, batch, logprobs)
     for batch in batches:
         run(policy.model, batch, loss).backward()
-    return policy.step(sum(map(len, credit)))
+    return policy.step(sum(map(len, params)))

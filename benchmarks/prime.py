@@ -1,8 +1,8 @@
-"""A PRIME step's updates, ours against a plain form of PRIME's released recipe, both with full recomputation.
+"""Times the two updates of a PRIME step, ours against a plain form of PRIME's released recipe.
 
-The rival repeats every prompt and holds whole logits, but has no padding. It makes the released recipe's passes:
-the generator's old log-probs; the reward model and its reference for the rewards; both again for the reward model's
-update; then the generator's update.
+Both recompute every layer. The rival repeats every prompt and materializes all the logits, but does not pad. It makes
+the released recipe's passes: the generator's old log-probs; the reward model and its reference for the rewards; both
+again for the reward model's update; then the generator's update.
 """
 
 import tempfile
@@ -17,130 +17,121 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from benchmarks import harness
-from benchmarks.plain import MicroBatch, micro_batches, only_logprobs, tuned
-from benchmarks.update import STILL, drift, gradient_of, our_update
-from benchmarks.workload import workload_for
+from benchmarks.plain import MicroBatch, compile_on_gpu, logprobs_from_logits, make_micro_batches
+from benchmarks.update import STILL, capture_gradient, drift, our_update
+from benchmarks.workload import choose_workload, set_budget
 from tango_fast.algorithm.rewards import ClassAverages
 from tango_fast.config.schema import Config, RunConfig
-from tango_fast.records import (
-    Attempt,
-    Episode,
-    Grade,
-    Group,
-    ParsedSolution,
-    Problem,
-    Response,
-    Solution,
-    StepPlan,
-)
+from tango_fast.records import Attempt, Episode, Grade, Group, ParsedSolution, Problem, Response, Solution, StepPlan
 from tango_fast.runtime.distributed import single_process_world
 from tango_fast.scorers.prime import Prime
 from tango_fast.trainer.policy import Policy
 
+NO_TEXT = ParsedSolution("")
 CONFIG = Config().with_overrides({"verifier.kind": "prime", "algorithm.kl_coef": 0, "algorithm.entropy_coef": 0})
 
 
-def ours(generator: Policy, reward_model: Policy, groups: Sequence[Group]) -> None:
+def our_step(generator: Policy, reward_model: Policy, groups: Sequence[Group]) -> None:
+    """Update the reward model and the generator with the trainer's own scorer and update."""
     episodes = []
-    plan = StepPlan(1, "generator", 0, 0, 0.0)
     for group in groups:
-        attempts = tuple(
-            Attempt(Solution(r.completion, ParsedSolution(""), (), 0), Grade(r.reward)) for r in group.responses
-        )
-        episodes.append(Episode(group.index, Problem("", ""), group.prompt, attempts))
-    scorer = Prime(CONFIG, ClassAverages(), reward_model, prompter=None)  # type: ignore[arg-type]  # no text is read
-    our_update(
-        generator, scorer.score_batch(plan, episodes).groups, replace(CONFIG.algorithm, problems=len(groups)), 0.0
-    )
+        attempts = (Attempt(Solution(r.completion, NO_TEXT, (), 0), Grade(r.reward)) for r in group.responses)
+        episodes.append(Episode(group.index, Problem("", ""), group.prompt, tuple(attempts)))
+    scorer = Prime(CONFIG, ClassAverages(), reward_model, prompter=None)  # type: ignore[arg-type]  # It reads no text.
+    scores = scorer.score_batch(StepPlan(1, "generator", 0, 0, 0.0), episodes)
+    our_update(generator, scores.groups, replace(CONFIG.algorithm, problems=len(groups)), 0.0)
 
 
-def plain(generator: Policy, reward_model: Policy, groups: Sequence[Group]) -> None:
-    compute = generator.world.compute
-    batches = [MicroBatch(samples, compute) for samples in micro_batches(groups, generator.plan.micro_batch_tokens)]
+def plain_step(generator: Policy, reward_model: Policy, groups: Sequence[Group]) -> None:
+    """Update the reward model and the generator with the released recipe's passes."""
+    batches = make_micro_batches(groups, generator)
+    to_logprobs = compile_on_gpu(logprobs_from_logits, generator.world.compute.device)
 
     def logprobs(model: Any, batch: MicroBatch) -> Tensor:
         def head(hidden: Tensor, weight: Tensor) -> Tensor:
-            return tuned(only_logprobs, compute.device)(hidden @ weight.T, batch.following)[batch.rows]
+            return to_logprobs(hidden @ weight.T, batch.next_tokens)[batch.rows]
 
         return model(batch.tokens, batch.positions, batch.attend, head)
 
     def log_ratios(batch: MicroBatch) -> Sequence[Tensor]:
+        """Return each response's log-probs under the reward model, minus those under its reference."""
         with torch.no_grad():
             reference = logprobs(reward_model.reference, batch)
         return (logprobs(reward_model.model, batch) - reference).split(list(map(len, batch.responses)))
 
     with torch.no_grad():
-        olds = [logprobs(generator.model, batch) for batch in batches]
-        q = {r: each for batch in batches for r, each in zip(batch.responses, log_ratios(batch), strict=True)}
+        old_logprobs = [logprobs(generator.model, batch) for batch in batches]
+        token_rewards = dict(pair for batch in batches for pair in zip(batch.responses, log_ratios(batch), strict=True))
     for batch in batches:
-        sums = torch.stack([each.sum() for each in log_ratios(batch)])
+        sums = torch.stack([ratios.sum() for ratios in log_ratios(batch)])
         labels = sums.new_tensor([response.reward for response in batch.responses])
         binary_cross_entropy_with_logits(CONFIG.verifier.beta * sums, labels, reduction="sum").backward()
-    reward_model.step(len(q))
-    advantages = _advantages(groups, q)
-    for batch, old in zip(batches, olds, strict=True):
-        own = torch.cat([advantages[r] for r in batch.responses])
+    reward_model.step(len(token_rewards))
+    by_response = _compute_advantages(groups, token_rewards)
+    for batch, old in zip(batches, old_logprobs, strict=True):
+        advantages = torch.cat([by_response[response] for response in batch.responses])
         ratio = (logprobs(generator.model, batch) - old).exp()
-        torch.maximum(-own * ratio, -own * ratio.clamp(0.8, 1.2)).sum().backward()
-    generator.step(sum(map(len, q)))
+        torch.maximum(-advantages * ratio, -advantages * ratio.clamp(0.8, 1.2)).sum().backward()
+    generator.step(sum(map(len, token_rewards)))
 
 
-def _advantages(groups: Sequence[Group], q: dict[Response, Tensor]) -> dict[Response, Tensor]:
-    def later_sums(rewards: Tensor) -> Tensor:
+def _compute_advantages(groups: Sequence[Group], token_rewards: dict[Response, Tensor]) -> dict[Response, Tensor]:
+    """Return PRIME's advantages: leave-one-out returns of the outcome and token rewards, whitened over the batch."""
+
+    def returns_to_go(rewards: Tensor) -> Tensor:
         return rewards.flip(0).cumsum(0).flip(0)
 
-    largest = torch.stack([later_sums(each).abs().max() for each in q.values()]).max() + 1e-6
+    largest = torch.stack([returns_to_go(rewards).abs().max() for rewards in token_rewards.values()]).max() + 1e-6
     returns = {}
     for group in groups:
         n = len(group.responses)
         outcomes = sum(response.reward for response in group.responses)
-        means = sum(q[response].mean() / largest for response in group.responses)
+        means = sum(token_rewards[response].mean() / largest for response in group.responses)
         for r in group.responses:
-            returns[r] = (n * r.reward - outcomes + later_sums(n * q[r] / largest - means)) / (n - 1)
+            returns[r] = (n * r.reward - outcomes + returns_to_go(n * token_rewards[r] / largest - means)) / (n - 1)
     tokens = torch.cat(list(returns.values()))
-    return {response: (each - tokens.mean()) / (tokens.var() + 1e-8).sqrt() for response, each in returns.items()}
+    return {response: (returns[response] - tokens.mean()) / (tokens.var() + 1e-8).sqrt() for response in returns}
 
 
 def main() -> None:
-    arguments = harness.argument_parser(__doc__).parse_args()
+    arguments = harness.make_parser(__doc__).parse_args()
     with single_process_world(RunConfig()) as world, tempfile.TemporaryDirectory() as folder:
-        workload = workload_for(world.compute, arguments.quick)
+        workload = choose_workload(world.compute, arguments.quick)
         compute = world.compute
-        source = workload.model(Path(folder), compute)
+        source = workload.write_model(Path(folder), compute)
         policies = [Policy(source, STILL, world, with_reference=reference) for reference in (False, True)]
         drift(policies[1].model)
-        groups = [replace(group, responses=group.responses[:4]) for group in workload.batch("generator", 0)]
+        groups = [replace(group, responses=group.responses[:4]) for group in workload.make_batch("generator", 0)]
 
         def run(step: Any, budget: int) -> None:
             for policy in policies:
-                policy.plan = replace(policy.plan, micro_batch_tokens=budget)
+                set_budget(policy, budget)
             step(*policies, groups)
 
         error = 0.0
-        limit = 1e-3 if compute.dtype == torch.float32 else 0.1
+        tolerance = 1e-3 if compute.dtype == torch.float32 else 0.1
         for policy in policies:
-            found, expected = (gradient_of(policy, partial(run, step, workload.budgets[0])) for step in (ours, plain))
-            error = max(error, harness.require_same("the plain form", found, expected, limit))
+            actual = capture_gradient(policy, partial(run, our_step, workload.budgets[0]))
+            expected = capture_gradient(policy, partial(run, plain_step, workload.budgets[0]))
+            error = max(error, harness.require_same("the plain form", actual, expected, tolerance))
         sizes = workload.budgets[:2] if compute.device.type == "cuda" else workload.budgets
-        budgets = {}
-        for step in (plain, ours):
-            tried = {size: harness.seconds(partial(run, step, size), compute.device) for size in sizes}
-            budgets[step] = min(tried, key=tried.__getitem__)
-        entrants = {step.__name__: partial(run, step, budget) for step, budget in budgets.items()}
-        turns = [harness.race(entrants, compute.device, 1) for _ in range(1 if arguments.quick else harness.TURNS)]
+        forms = {"plain": partial(run, plain_step), "ours": partial(run, our_step)}
+        budgets = {name: harness.find_fastest_size(form, sizes, compute.device) for name, form in forms.items()}
+        entrants = {name: partial(form, budgets[name]) for name, form in forms.items()}
+        turns = harness.time_turns(entrants, compute.device, 1 if arguments.quick else harness.TURNS)
     rows = [
         {
             "form": name,
             "micro_batch": budget,
-            **harness.median_and_range("seconds", [turn[name] for turn in turns]),
-            **harness.median_and_range("time_ratio", [turn["plain"] / turn[name] for turn in turns]),
+            **harness.summarize("seconds", [turn[name] for turn in turns]),
+            **harness.summarize("time_ratio", [turn["plain"] / turn[name] for turn in turns]),
         }
-        for name, budget in zip(entrants, budgets.values(), strict=True)
+        for name, budget in budgets.items()
     ]
     harness.print_table(f"PRIME's two updates: {workload.name}, {workload.problems} problems x 4", rows)
     print(f"\nThe gradients differ by {error:.1e}.")
-    figures = {"model": workload.name, "rows": rows, "gradient_error": error}
-    harness.finish(arguments, compute, figures | harness.renamed(rows[-1], "time_ratio", "time_ratio"))
+    results = {"model": workload.name, "rows": rows, "gradient_error": error}
+    harness.print_footer(arguments, compute, results | harness.copy_time_ratio(rows[-1]))
 
 
 if __name__ == "__main__":

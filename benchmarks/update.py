@@ -1,4 +1,4 @@
-"""Three generator updates and one verifier update, ours against the released recipe.
+"""Times three generator updates and one verifier update, ours against the released recipe.
 
 Each row adds one saving to the row above, and runs at the micro-batch size that is fastest for it.
 """
@@ -18,7 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import harness
 from benchmarks.plain import plain_update
-from benchmarks.workload import QUICK, Workload, workload_for
+from benchmarks.workload import QUICK, Workload, choose_workload, set_budget
 from tango_fast.config.schema import AlgorithmConfig, RoleConfig, RunConfig
 from tango_fast.model.packing import pack
 from tango_fast.records import Group
@@ -29,11 +29,12 @@ from tango_fast.trainer.policy import Policy
 from tango_fast.trainer.update import Update
 
 ALPHA = 0.1
-# A full AdamW step that leaves every run the same weights.
+# These settings take a full AdamW step, but one too small to change a weight, so every run starts from the same ones.
 STILL = RoleConfig(lr=1e-30, grad_clip=1e9, micro_batch_tokens=16384)
 
 
 def our_update(policy: Policy, groups: Sequence[Group], algorithm: AlgorithmConfig, alpha: float) -> None:
+    """Take one optimizer step with the trainer's own update."""
     update = Update(policy, algorithm, alpha, Trace())
     update.add(groups)
     update.finish()
@@ -41,19 +42,22 @@ def our_update(policy: Policy, groups: Sequence[Group], algorithm: AlgorithmConf
 
 @dataclass(frozen=True)
 class Variant:
+    """One way to run the update, which is one row of the table."""
+
     name: str
     update: Callable[[Policy, Sequence[Group], AlgorithmConfig, float], object]
-    recompute: int
-    attention_passes: int  # in units of one forward; backward counts as 2
+    recompute_layers: int  # This is -1 for all of them.
+    attention_passes: int  # A forward pass counts as 1, and a backward pass as 2.
 
     def run(self, policy: Policy, budget: int, *batches: Sequence[Group]) -> None:
-        policy.plan = replace(policy.plan, micro_batch_tokens=budget)
-        policy.model.recompute(self.recompute)
+        """Take an optimizer step on each batch, in micro-batches of `budget` tokens."""
+        set_budget(policy, budget)
+        policy.model.recompute(self.recompute_layers)
         for groups in batches:
             self.update(policy, groups, AlgorithmConfig(problems=len(groups)), ALPHA)
 
 
-VARIANTS = PLAIN, _, _, EQUAL, OURS = (
+VARIANTS = PLAIN, _, _, EQUAL_RECOMPUTATION, OURS = (
     Variant("released recipe", plain_update, -1, 6),
     Variant("no old-log-prob pass", partial(plain_update, old_pass=False), -1, 5),
     Variant("fused head on responses", partial(plain_update, old_pass=False, fused_head=True), -1, 5),
@@ -63,115 +67,129 @@ VARIANTS = PLAIN, _, _, EQUAL, OURS = (
 
 
 def drift(model: Any) -> None:
-    """Move a policy off its reference, so that the KL term has a gradient."""
+    """Move a policy's weights away from its reference's, so that the KL term has a gradient."""
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             parameter.mul_(1.02 if "mlp" in name else 1)
 
 
-def gradient_of(policy: Policy, work: Callable[[], object]) -> list[Tensor]:
-    """What the optimizer is given at the last step of `work`."""
-    seen: list[Tensor] = []
+def capture_gradient(policy: Policy, work: Callable[[], object]) -> list[Tensor]:
+    """Call `work`, and return a copy of the gradient that the optimizer received in its last step."""
+    gradient: list[Tensor] = []
 
-    def keep(*_: object) -> None:
+    def record(*_: object) -> None:
         trained = (parameter for parameter in policy.model.parameters() if parameter.requires_grad)
-        seen[:] = [parameter.grad.to_local().to("cpu", copy=True) for parameter in trained]
+        gradient[:] = [parameter.grad.to_local().to("cpu", copy=True) for parameter in trained]
 
-    with policy.optimizer.register_step_pre_hook(keep):
+    with policy.optimizer.register_step_pre_hook(record):
         work()
-    return seen
+    return gradient
 
 
-def matmul_counter() -> FlopCounterMode:
-    def accumulating(_: object, a: Sequence[int], b: Sequence[int], *__: object, **___: object) -> int:
+def make_flop_counter() -> FlopCounterMode:
+    """Return a FLOP counter that also counts matmuls which accumulate in place."""
+
+    def count_addmm(_: object, a: Sequence[int], b: Sequence[int], *__: object, **___: object) -> int:
         return 2 * a[0] * a[1] * b[1]
 
     aten = torch.ops.aten
-    return FlopCounterMode(display=False, custom_mapping={aten.addmm_: accumulating, aten.addmm: accumulating})
+    return FlopCounterMode(display=False, custom_mapping={aten.addmm_: count_addmm, aten.addmm: count_addmm})
 
 
-def matmul_flops(counter: FlopCounterMode) -> int:
+def sum_matmul_flops(counter: FlopCounterMode) -> int:
     return sum(n for op, n in counter.get_flop_counts()["Global"].items() if "mm" in op.__name__)
 
 
-def flops(variant: Variant, policy: Policy, budget: int, cycle: Sequence[Sequence[Group]]) -> float:
-    """Matmuls are counted as they run. Attention, which the counter gets wrong, is its causal pairs."""
+def count_flops(variant: Variant, policy: Policy, budget: int, cycle: Sequence[Sequence[Group]]) -> float:
+    """Run the variant on the cycle's batches, and return its FLOPs.
 
-    with matmul_counter() as counter:
+    Matmuls are counted as they run. torch's counter gets attention wrong, so that comes from the number of causal
+    query-key pairs.
+    """
+    with make_flop_counter() as counter:
         variant.run(policy, budget, *cycle)
-    matmuls = matmul_flops(counter)
     if variant.update is our_update:
-        batches = [
-            pack(batch)
-            for groups in cycle
-            for (batch,) in balance_micro_batches(groups, 1, budget, policy.model_info.pair_cost)
-        ]
+        pair_cost = policy.model_info.pair_cost
+        batches = [pack(batch) for groups in cycle for (batch,) in balance_micro_batches(groups, 1, budget, pair_cost)]
         pairs = sum(int((batch.positions + 1).sum()) for batch in batches)
     else:
         lengths = [len(g.prompt) + len(response) for groups in cycle for g in groups for response in g.responses]
         pairs = sum(n * (n + 1) // 2 for n in lengths)
     config = policy.source.config
-    pair = 4 * config.num_hidden_layers * config.num_attention_heads * policy.model_info.head_dim
-    return matmuls + variant.attention_passes * pairs * pair
+    flops_per_pair = 4 * config.num_hidden_layers * config.num_attention_heads * policy.model_info.head_dim
+    return sum_matmul_flops(counter) + variant.attention_passes * pairs * flops_per_pair
 
 
-def fastest_budget(variant: Variant, policy: Policy, workload: Workload, groups: Sequence[Group]) -> int:
-    """A size is passed over if the last one's activations, scaled up, would not fit."""
+def find_fastest_budget(variant: Variant, policy: Policy, workload: Workload, groups: Sequence[Group]) -> int:
+    """Return the workload's micro-batch size at which the variant is fastest.
+
+    On a GPU the search stops at a size that would not fit, judging by the memory per token of the size before it.
+    """
     device = policy.world.compute.device
     times = {}
-    last = 0.0
+    bytes_per_token = 0.0
     for budget in workload.budgets:
+        run = partial(variant.run, policy, budget, groups)
         if device.type == "cuda":
             torch.cuda.empty_cache()
-            if last * budget > 0.9 * torch.cuda.mem_get_info()[0]:
+            if bytes_per_token * budget > 0.9 * torch.cuda.mem_get_info()[0]:
                 break
-            last = harness.peak_bytes(partial(variant.run, policy, budget, groups), device) / budget  # and warms up
-        times[budget] = harness.seconds(partial(variant.run, policy, budget, groups), device)
+            bytes_per_token = harness.peak_bytes(run, device) / budget  # This run is also the warm-up.
+        times[budget] = harness.time_call(run, device)
     return min(times, key=times.__getitem__)
 
 
-def scaling(policy: Policy, workload: Workload, budget: int) -> dict[str, float]:
-    """Ten times the batch, over one times."""
+def measure_scaling(policy: Policy, workload: Workload, budget: int) -> dict[str, float]:
+    """Return the factors by which time and peak memory grow when the batch is ten times as large."""
     device = policy.world.compute.device
-    small = workload.batch("generator", 0, 1 if workload is QUICK else None)
+    small = workload.make_batch("generator", 0, 1 if workload is QUICK else None)
     large = [replace(group, index=index) for index, group in enumerate(small * 10)]
     runs = {"small": partial(OURS.run, policy, budget, small), "large": partial(OURS.run, policy, budget, large)}
-    times = harness.race(runs, device, 1)
+    (times,) = harness.time_turns(runs, device, 1)
     memory = {name: harness.peak_bytes(run, device) for name, run in runs.items()}
     return {"time": times["large"] / times["small"], "memory": memory["large"] / memory["small"]}
 
 
-def measure(world: World, workload: Workload, folder: Path) -> dict[str, Any]:
-    compute = world.compute
-    policy = Policy(workload.model(folder, compute), STILL, world, with_reference=True)
-    drift(policy.model)
-    cycle = [*(workload.batch("generator", seed) for seed in range(3)), workload.batch("verifier", 3)]
-    turns = harness.TURNS
-    if workload is QUICK:  # one batch of each role shows that it runs
-        cycle = cycle[2:]
-        turns = 1
-    limit = 1e-5 if compute.dtype == torch.float32 else 0.1
+def check_gradients(policy: Policy, budget: int, batches: Sequence[Sequence[Group]]) -> dict[Variant, float]:
+    """Return each variant's gradient error against the first variant's, or exit if one is too large.
+
+    Three problems of each batch are enough to compare. This also warms up every variant.
+    """
+    tolerance = 1e-5 if policy.world.compute.dtype == torch.float32 else 0.1
     errors = {}
     expected = None
     for variant in VARIANTS:
-        # Three problems of each role are enough to compare, and it warms every path.
-        runs = (partial(variant.run, policy, workload.budgets[0], groups[:3]) for groups in cycle[-2:])
-        found = [tensor for run in runs for tensor in gradient_of(policy, run)]
-        expected = expected or found
-        errors[variant] = harness.require_same(variant.name, found, expected, limit)
-    budgets = {variant: fastest_budget(variant, policy, workload, cycle[0]) for variant in VARIANTS}
+        runs = (partial(variant.run, policy, budget, groups[:3]) for groups in batches)
+        actual = [tensor for run in runs for tensor in capture_gradient(policy, run)]
+        expected = expected or actual
+        errors[variant] = harness.require_same(variant.name, actual, expected, tolerance)
+    return errors
+
+
+def measure(world: World, workload: Workload, folder: Path) -> dict[str, Any]:
+    """Check, time and count every variant, and return the benchmark's results."""
+    compute = world.compute
+    policy = Policy(workload.write_model(folder, compute), STILL, world, with_reference=True)
+    drift(policy.model)
+    cycle = [*(workload.make_batch("generator", seed) for seed in range(3)), workload.make_batch("verifier", 3)]
+    turns = harness.TURNS
+    if workload is QUICK:  # One batch of each role is enough to show that it runs.
+        cycle = cycle[2:]
+        turns = 1
+    errors = check_gradients(policy, workload.budgets[0], cycle[-2:])
+    budgets = {variant: find_fastest_budget(variant, policy, workload, cycle[0]) for variant in VARIANTS}
     ceiling = 0.0
-    timed = [Counter[str]() for _ in range(turns)]  # each turn's seconds for the cycle
-    for groups in cycle:  # a race for each batch, so that a slow spell on the machine hits all alike
+    timed = [Counter[str]() for _ in range(turns)]  # These hold each variant's seconds for the complete cycle.
+    for groups in cycle:  # The variants alternate on every batch, so that a noisy machine slows them all alike.
         entrants = {v.name: partial(v.run, policy, budgets[v], groups) for v in VARIANTS}
-        for turn in timed:
-            turn.update(harness.race(entrants, compute.device, 1))
-        ceiling = max(ceiling, harness.ceilings(compute)[0])
+        for turn, seconds in zip(timed, harness.time_turns(entrants, compute.device, turns), strict=True):
+            turn.update(seconds)
+        ceiling = max(ceiling, harness.measure_ceilings(compute)[0])
     times = {variant.name: median(turn[variant.name] for turn in timed) for variant in VARIANTS}
-    # The counter turns torch.compile off, which costs memory; the rival's FLOPs are the same at any size.
-    counts = {
-        v: flops(v, policy, budgets[v] if v.update is our_update else workload.budgets[0], cycle) for v in VARIANTS
-    }
+    # The counter turns torch.compile off, which costs memory. So the rival, whose FLOPs are the same at any micro-batch
+    # size, is counted at the smallest.
+    sizes = {v: budgets[v] if v.update is our_update else workload.budgets[0] for v in VARIANTS}
+    flops = {variant: count_flops(variant, policy, size, cycle) for variant, size in sizes.items()}
 
     rows = []
     saved = times[PLAIN.name] - times[OURS.name]
@@ -181,9 +199,9 @@ def measure(world: World, workload: Workload, folder: Path) -> dict[str, Any]:
                 "variant": variant.name,
                 "micro_batch": budgets[variant],
                 "seconds": times[variant.name],
-                "tflop": counts[variant] / 1e12,
-                **harness.median_and_range("time_ratio", [turn[PLAIN.name] / turn[variant.name] for turn in timed]),
-                "flops_ratio": counts[PLAIN] / counts[variant],
+                "tflop": flops[variant] / 1e12,
+                **harness.summarize("time_ratio", [turn[PLAIN.name] / turn[variant.name] for turn in timed]),
+                "flops_ratio": flops[PLAIN] / flops[variant],
                 "share_of_time_saved": above and (times[above.name] - times[variant.name]) / saved,
                 "gradient_error": errors[variant],
             }
@@ -192,29 +210,26 @@ def measure(world: World, workload: Workload, folder: Path) -> dict[str, Any]:
         "model": workload.name,
         "rows": rows,
         "flops_ratio": rows[-1]["flops_ratio"],
-        **harness.renamed(rows[-1], "time_ratio", "time_ratio"),
-        "flops_ratio_equal_recomputation": rows[VARIANTS.index(EQUAL)]["flops_ratio"],
-        **harness.renamed(rows[VARIANTS.index(EQUAL)], "time_ratio", "time_ratio_equal_recomputation"),
+        **harness.copy_time_ratio(rows[-1]),
+        "flops_ratio_equal_recomputation": rows[VARIANTS.index(EQUAL_RECOMPUTATION)]["flops_ratio"],
+        **harness.copy_time_ratio(rows[VARIANTS.index(EQUAL_RECOMPUTATION)], "time_ratio_equal_recomputation"),
         "ceiling_tflops": ceiling / 1e12,
-        "share_of_ceiling": counts[OURS] / times[OURS.name] / ceiling,
-        "tenfold_batch": scaling(policy, workload, budgets[OURS]),
+        "share_of_ceiling": flops[OURS] / times[OURS.name] / ceiling,
+        "tenfold_batch": measure_scaling(policy, workload, budgets[OURS]),
     }
 
 
 def main() -> None:
-    arguments = harness.argument_parser(__doc__).parse_args()
+    arguments = harness.make_parser(__doc__).parse_args()
     with single_process_world(RunConfig()) as world, tempfile.TemporaryDirectory() as folder:
-        workload = workload_for(world.compute, arguments.quick)
-        figures = measure(world, workload, Path(folder))
+        workload = choose_workload(world.compute, arguments.quick)
+        results = measure(world, workload, Path(folder))
     title = f"A 3:1 cycle: {workload.name}, {workload.problems} problems a batch, lengths x {workload.scale:.3g}"
-    harness.print_table(title, figures["rows"])
-    print(f"\nUseful FLOPs reach {figures['share_of_ceiling']:.0%} of {figures['ceiling_tflops']:.3g} TFLOP/s.")
-    print(
-        "Ten times the batch takes {time:.1f} times the time and {memory:.2f} times the memory.".format(
-            **figures["tenfold_batch"]
-        )
-    )
-    harness.finish(arguments, world.compute, figures)
+    harness.print_table(title, results["rows"])
+    print(f"\nUseful FLOPs reach {results['share_of_ceiling']:.0%} of {results['ceiling_tflops']:.3g} TFLOP/s.")
+    growth = results["tenfold_batch"]
+    print("Ten times the batch takes {time:.1f} times the time and {memory:.2f} times the memory.".format(**growth))
+    harness.print_footer(arguments, world.compute, results)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,11 @@
-"""The recipe's shapes and lengths, at full size on a GPU and in proportion on a CPU."""
+"""Random models and batches with the recipe's dimensions and lengths: at full size on a GPU, scaled down on a CPU."""
 
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import NormalDist
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -19,62 +19,71 @@ from tango_fast.records import Completion, Group, ParsedSolution, Request, Respo
 from tango_fast.rollout.episodes import Sampler
 from tango_fast.runtime.devices import Compute
 from tango_fast.text.parsing import parse_solution
+from tango_fast.trainer.policy import Policy
+
+T = TypeVar("T")
 
 GROUP_SIZE = 5
-TEMPLATE_TOKENS = {role: expected_lengths(Config(), role).template for role in Config().roles}  # of the shipped ones
-# Log-normal (μ, σ), fitted to the token counts of ProcessBench's 1,790 solutions by 7B and 8B models.
-PROBLEM = (4.20, 0.66)
-SOLUTION = (6.40, 0.57)
-VERIFICATION = 6.23, 0.57  # an assumption: a solution's spread around a mean of 600
 STEPS_PER_SOLUTION = 8
+# These are the lengths of the default prompt templates.
+TEMPLATE_TOKENS = {role: expected_lengths(Config(), role).template for role in Config().roles}
+# Lengths are log-normal with these (μ, σ), fitted to ProcessBench's 1,790 solutions by 7B and 8B models.
+PROBLEM_FIT = (4.20, 0.66)
+SOLUTION_FIT = (6.40, 0.57)
+VERIFICATION_FIT = (6.23, 0.57)  # This one is an assumption: a solution's spread, around a mean of 600 tokens.
 
 
 @dataclass(frozen=True)
 class Workload:
-    name: str
-    shape: dict[str, Any]
-    scale: float  # of every length
-    problems: int
-    budgets: tuple[int, ...]  # the micro-batch sizes that each side may choose from
+    """The size of a benchmark's model and batches."""
 
-    def model(self, folder: Path, compute: Compute) -> ModelSource:
+    name: str
+    dimensions: dict[str, Any]  # These are fields of the model's transformers config.
+    scale: float  # Every length is multiplied by this.
+    problems: int
+    budgets: tuple[int, ...]  # Each entrant may choose from these micro-batch sizes, in tokens.
+
+    def write_model(self, folder: Path, compute: Compute) -> ModelSource:
+        """Write a Qwen2 model with random weights to the folder, and return it."""
         with torch.device(compute.device):
-            write_random_model(folder, "qwen2", 0, initializer_range=0.02, **self.shape)
+            write_random_model(folder, "qwen2", 0, initializer_range=0.02, **self.dimensions)
         return find_model(str(folder))
 
-    def config(self, ranks: int = 1) -> Config:
-        """The recipe, with this workload's batch on each rank and its lengths."""
+    def make_config(self, ranks: int) -> Config:
+        """Return the recipe's config, with this workload's problems on each rank and its length limits scaled."""
         values: dict[str, Any] = {"algorithm.problems": self.problems * ranks}
         for role, settings in Config().roles.items():
             limits = {key: getattr(settings, key) for key in ("max_prompt_tokens", "max_response_tokens")}
             values |= {f"{role}.{key}": round(limit * self.scale) for key, limit in limits.items()}
         return Config().with_overrides(values)
 
-    def lengths(self, fit: tuple[float, float], count: int, rng: np.random.Generator) -> list[int]:
-        """Evenly spaced quantiles, shuffled, so that even a small batch has the right mean and tail."""
+    def draw_lengths(self, fit: tuple[float, float], count: int, rng: np.random.Generator) -> list[int]:
+        """Return evenly spaced quantiles in random order, so that even a small batch has the right mean and tail."""
         logs = [NormalDist(*fit).inv_cdf((i + 0.5) / count) for i in rng.permutation(count)]
         return [max(2, round(min(2048, np.exp(log)) * self.scale)) for log in logs]
 
-    def batch(self, role: Role, seed: int, problems: int | None = None) -> list[Group]:
+    def make_batch(self, role: Role, seed: int, problems: int | None = None) -> list[Group]:
+        """Return groups for the role to train on, with random tokens, rewards and step judgements."""
         rng = np.random.default_rng(seed)
         count = problems or self.problems
 
-        def tokens(length: int) -> np.ndarray:
-            return rng.integers(0, self.shape["vocab_size"], length, np.int32)
+        def draw_tokens(length: int) -> np.ndarray:
+            return rng.integers(0, self.dimensions["vocab_size"], length, np.int32)
 
-        template = tokens(round(TEMPLATE_TOKENS[role] * self.scale))
-        own = np.array(self.lengths(PROBLEM, count, rng))
+        template = draw_tokens(round(TEMPLATE_TOKENS[role] * self.scale))
+        unshared = np.array(self.draw_lengths(PROBLEM_FIT, count, rng))
         if role == "verifier":
-            own += self.lengths(SOLUTION, count, rng)
-        lengths = self.lengths(SOLUTION if role == "generator" else VERIFICATION, count * GROUP_SIZE, rng)
+            unshared += self.draw_lengths(SOLUTION_FIT, count, rng)
+        lengths = self.draw_lengths(SOLUTION_FIT if role == "generator" else VERIFICATION_FIT, count * GROUP_SIZE, rng)
         responses = []
         for length in lengths:
             steps = min(length, STEPS_PER_SOLUTION) if role == "generator" else 0
             ends = tuple(sorted(rng.choice(length, steps, replace=False).tolist()))
             judgements = (tuple((rng.random(steps) < 0.7).tolist()) or None,)
-            completion = Completion(tokens(length), np.zeros(length, np.float32))
+            completion = Completion(draw_tokens(length), np.zeros(length, np.float32))
             responses.append(Response(completion, float(rng.random() < 0.5), 1.0, ends, judgements))
-        return [Group(i, np.append(template, tokens(own[i])), tuple(responses[i::count])) for i in range(count)]
+        prompts = [np.append(template, draw_tokens(length)) for length in unshared]
+        return [Group(index, prompt, tuple(responses[index::count])) for index, prompt in enumerate(prompts)]
 
 
 GPU = Workload("Qwen2.5-1.5B", QWEN_1_5B, 1.0, 8, (4096, 8192, 16384))
@@ -83,22 +92,33 @@ CPU = Workload("2.6M-parameter Qwen2", dimensions(3, 192, 1120, 3, 1, 2048), 1 /
 QUICK = Workload("toy Qwen2", dimensions(2, 64, 96, 2, 1, 384), 1 / 64, 2, (128, 256))
 
 
-def workload_for(compute: Compute, quick: bool) -> Workload:
-    return QUICK if quick else GPU if compute.device.type == "cuda" else CPU
+def choose_workload(compute: Compute, quick: bool) -> Workload:
+    if quick:
+        return QUICK
+    return GPU if compute.device.type == "cuda" else CPU
+
+
+def set_budget(policy: Policy, tokens: int) -> None:
+    """Set the policy's micro-batch size."""
+    policy.plan = replace(policy.plan, micro_batch_tokens=tokens)
 
 
 @dataclass(frozen=True)
 class ScriptedSampler(Sampler):
-    """Each request is given its length. It has no stop text to pay for, as a rival has none."""
+    """A sampler that fixes each response's length. It spends no time on a stop text, since the rivals have none."""
 
-    length: Callable[[int], int]  # from the request's seed
+    length: Callable[[int], int]  # This maps a request's seed to its length.
 
     def request(self, prompt: Tokens, seed: int, step: int, stop: str) -> Request:
         return Request(prompt, seed, self.length(seed), self.settings.temperature, priority=step)
 
 
+def make_done_future(value: T) -> Future[T]:
+    future = Future[T]()
+    future.set_result(value)
+    return future
+
+
 def parse_at_once(text: str) -> Future[ParsedSolution]:
     """Split a solution as `Graders.parse` does, for a benchmark that has no grader processes."""
-    future = Future[ParsedSolution]()
-    future.set_result(parse_solution(text, "tags"))
-    return future
+    return make_done_future(parse_solution(text, "tags"))

@@ -1,4 +1,7 @@
-"""Every rank balances the same groups alike. Real ranks do so at once; one process need do it only once."""
+"""A cache for micro-batch balancing, which every rank computes alike.
+
+Real ranks do that in parallel. The simulation's ranks take turns in one process, so they share one result.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,22 +12,23 @@ from tango_fast.trainer.micro_batches import Round, balance_micro_batches
 
 
 class SharedBalance:
-    """Stands for `balance`. A rank whose groups differ from the others' still gets the answer for its own."""
+    """A caching `balance_micro_batches`. A rank whose groups differ from the others' still gets its own result."""
 
     def __init__(self) -> None:
-        self._answers: dict[Any, list[Round]] = {}
+        self._cache: dict[Any, list[Round]] = {}
 
     def __call__(self, groups: Sequence[Group], *sizes: Any) -> list[Round]:
         key = (tuple(tuple(response.completion for response in group.responses) for group in groups), sizes)
-        if key not in self._answers:
-            self._answers[key] = balance_micro_batches(groups, *sizes)
-            return self._answers[key]
+        if key not in self._cache:
+            self._cache[key] = balance_micro_batches(groups, *sizes)
+            return self._cache[key]
         # The ranks share the completions, but each has made its own groups and responses of them.
-        whole = dict(zip(key[0], groups, strict=True))
+        local = dict(zip(key[0], groups, strict=True))
         responses = {response.completion: response for group in groups for response in group.responses}
 
-        def own(piece: Group) -> Group:
+        def to_local(piece: Group) -> Group:
+            """Return this rank's equivalent of a cached group, or of a piece of one."""
             completions = tuple(response.completion for response in piece.responses)
-            return whole.get(completions) or replace(piece, responses=tuple(map(responses.__getitem__, completions)))
+            return local.get(completions) or replace(piece, responses=tuple(map(responses.__getitem__, completions)))
 
-        return [[list(map(own, batch)) for batch in round_] for round_ in self._answers[key]]
+        return [[list(map(to_local, batch)) for batch in round_] for round_ in self._cache[key]]

@@ -1,4 +1,4 @@
-"""The real Trainer, Colocator, Rollout and Update of every rank, wired to the cost models."""
+"""A simulated cluster: the real Trainer, Colocator, Rollout and Update of every rank, wired to the cost models."""
 
 import math
 from collections.abc import Mapping
@@ -35,11 +35,13 @@ from tango_fast.runtime.trace import Trace
 from tango_fast.scorers.base import Scorer
 from tango_fast.scorers.verifier import VerifierScorer
 
-GRADING = 0.02  # seconds
+GRADING_SECONDS = 0.02
 
 
 @dataclass
 class Rank:
+    """One simulated rank's cost models, with the results and the virtual duration of its steps."""
+
     ledger: Ledger = field(default_factory=Ledger)
     engines: dict[Role, Any] = field(default_factory=dict)
     policies: dict[Role, Any] = field(default_factory=dict)
@@ -48,12 +50,16 @@ class Rank:
 
 
 class Cluster:
-    """Without a `plan`, the planner makes one. Response lengths are drawn, unless a `script` gives them."""
+    """Runs a config's steps on simulated ranks.
+
+    Without a `plan`, the planner makes one. Response lengths are drawn, unless a `script` gives them. `scale`
+    multiplies the expected lengths of prompts and responses.
+    """
 
     def __init__(
         self,
         config: Config,
-        shapes: Mapping[Role, ModelInfo],
+        model_infos: Mapping[Role, ModelInfo],
         hardware: Hardware,
         scale: float = 1.0,
         script: Script | None = None,
@@ -64,19 +70,19 @@ class Cluster:
         self.size = hardware.ranks
         self.clock = Clock()
         self._scale = scale
-        self.plan = plan or make_plan(config, shapes, hardware).plan
+        self.plan = plan or make_plan(config, model_infos, hardware).plan
         planned = config.with_overrides(self.plan.settings)
-        self.roles = {
-            r: PlacedRole(planned, r, shapes[r], hardware, self.plan.shard_ranks, self.plan.split) for r in config.roles
-        }
+        layout = self.plan.shard_ranks, self.plan.split
+        self.roles = {role: PlacedRole(planned, role, model_infos[role], hardware, *layout) for role in config.roles}
         self._network = Network(self.clock, range(self.size))
-        shards = min(self.size, self.plan.shard_ranks)  # one rank may play its part of a larger group
+        shards = min(self.size, self.plan.shard_ranks)  # A single rank may stand in for a larger shard group.
         self._shard_groups = [Network(self.clock, range(n, n + shards)) for n in range(0, self.size, shards)]
 
     def grade(self, problem: Problem, response: ParsedSolution) -> Any:
-        return self.clock.timer(GRADING, Grade(len(response.text) % 3 == 0))
+        return self.clock.timer(GRADING_SECONDS, Grade(len(response.text) % 3 == 0))
 
     def run(self, limit: float = 1e5) -> list[Rank]:
+        """Take every step on every rank, or raise `Deadlock` if that takes more than `limit` virtual seconds."""
         threads = torch.get_num_threads()
         try:
             with patch("tango_fast.trainer.update.balance_micro_batches", SharedBalance()):
@@ -85,11 +91,12 @@ class Cluster:
             torch.set_num_threads(threads)
 
     def _rank(self, number: int) -> Rank:
+        """Build one rank's trainer from cost models, and take all the steps. This runs on the rank's thread."""
         config = self.config
         clock = self.clock
         trace = Trace()
         rank = Rank(Ledger(self.roles["generator"].hardware.concurrent))
-        lengths = {r: Lengths._make(math.ceil(n * self._scale) for n in each.lengths) for r, each in self.roles.items()}
+        lengths = {r: Lengths._make(math.ceil(n * self._scale) for n in self.roles[r].lengths) for r in self.roles}
         collective = partial(self._network.collective, number)
         in_shard_group = partial(self._shard_groups[number // self.plan.shard_ranks].collective, number)
         world: Any = SimpleNamespace(rank=number, size=self.size, cores=1, gather=partial(collective, "gather"))
@@ -105,19 +112,16 @@ class Cluster:
             self._script.apply(samplers)
 
         def batch_at(step: int, refill: int) -> list[Any]:
-            return [
-                PROBLEMS[row]
-                for row in batch_rows(config.run.seed + refill, step, config.algorithm.problems, len(PROBLEMS))
-            ]
+            rows = batch_rows(config.run.seed + refill, step, config.algorithm.problems, len(PROBLEMS))
+            return [PROBLEMS[row] for row in rows]
 
         colocator = Colocator(self.plan, world, rank.engines, trace)
         for role, placed in self.roles.items():
             rank.policies[role] = VirtualPolicy(clock, placed, rank.ledger, world, in_shard_group)
             colocator.add_policy(role, rank.policies[role])
         graders: Any = SimpleNamespace(grade=self.grade, parse=parse_at_once)
-        rollouts = RolloutManager(
-            config, colocator, RolloutWorkers(samplers, graders, VirtualLoop(clock), batch_at), trace
-        )
+        workers = RolloutWorkers(samplers, graders, VirtualLoop(clock), batch_at)
+        rollouts = RolloutManager(config, colocator, workers, trace)
         scorer = (VerifierScorer if config.verifier.enabled else Scorer)(config, ClassAverages())
         trainer = Trainer(config, rank.policies, rollouts, scorer, trace)
         began = clock.now

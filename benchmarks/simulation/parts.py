@@ -1,7 +1,7 @@
-"""Cost models in the place of engines, policies and the network. They assert the rules that real ones live by.
+"""Cost models that replace the engines, the policies and the network. They assert the rules that the real ones need.
 
-Times are planning/timing.py's and bytes planning/memory.py's. Without MPS, those that are computing on a
-device share it equally; with it they do not slow each other, which is the best case.
+Times come from planning/timing.py, and sizes from planning/memory.py. Without MPS, the components that are computing
+on a device share it equally. With MPS they do not slow each other, which is the best case.
 """
 
 import asyncio
@@ -10,6 +10,7 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -27,64 +28,66 @@ from tango_fast.records import Completion, EngineWork, Request
 from tango_fast.rollout.event_loop import EventLoop
 from tango_kernels import PolicyLoss
 
-GATHER = 0.005  # seconds
+COLLECTIVE_SECONDS = 0.005
 
 
 @dataclass
 class Ledger:
-    """What one device holds, and who is computing on it."""
+    """The record of one device: the memory that each component holds, and which components are computing."""
 
-    concurrent: bool = True
+    concurrent: bool = True  # This is true if MPS runs.
     held: dict[str, float] = field(default_factory=dict)
-    working: set[str] = field(default_factory=set)
+    unpaused: set[str] = field(default_factory=set)  # These engines may allocate memory at any time.
     peak: float = 0.0
-    work: float = 0.0  # the seconds that all its passes and micro-batches would take, each alone
-    computing: dict[str, Callable[[], None]] = field(default_factory=dict)  # with how to tell each of a change
+    work: float = 0.0  # This sums the seconds that each pass and micro-batch would take if it had the device alone.
+    computing: dict[str, Callable[[], None]] = field(default_factory=dict)  # Each has a callback for a new slowdown.
 
     @property
     def slowdown(self) -> int:
         return 1 if self.concurrent else max(1, len(self.computing))
 
-    def compute(self, name: str, on_change: Callable[[], None] | None) -> None:
-        """Start computing, or with None stop."""
+    def set_computing(self, name: str, on_change: Callable[[], None] | None) -> None:
+        """Record that a component is computing, or with None that it is not, and notify the others of any change."""
         if (name in self.computing) == bool(on_change):
             return
-        others = [tell for other, tell in self.computing.items() if other != name]
+        callbacks = [callback for other, callback in self.computing.items() if other != name]
         if on_change:
             self.computing[name] = on_change
         else:
             del self.computing[name]
-        for tell in others:
-            tell()
+        for callback in callbacks:
+            callback()
 
     def hold(self, name: str, size: float) -> None:
+        """Set the number of bytes that a component holds."""
         self.held[name] = size
         self.peak = max(self.peak, sum(self.held.values()))
 
 
 class Network:
-    """Collectives among some ranks: all of them, or one shard group."""
+    """The collectives of a set of ranks, which is either the entire cluster or one shard group."""
 
     def __init__(self, clock: Clock, ranks: range) -> None:
         self._clock = clock
         self._ranks = ranks
         self._arrived: dict[int, tuple[str, Any]] = {}
-        self._all: Future[list[Any]] = Future()
+        self._result: Future[list[Any]] = Future()
 
     def collective(self, rank: int, kind: str, value: Any) -> list[Any]:
+        """Wait until every rank has called this with the same `kind`, and return all their values."""
         self._arrived[rank] = (kind, value)
-        done = self._all
+        done = self._result
         if len(self._arrived) == len(self._ranks):
             kinds, values = zip(*(self._arrived[rank] for rank in self._ranks), strict=True)
             assert len(set(kinds)) == 1, f"the ranks are in different collectives: {set(kinds)}"
             self._arrived = {}
-            self._all = Future()
-            self._clock.after(GATHER, lambda: done.set_result(list(values)))
+            self._result = Future()
+            self._clock.after(COLLECTIVE_SECONDS, lambda: done.set_result(list(values)))
         return self._clock.wait(done)
 
 
 class _ClockLoop(asyncio.BaseEventLoop):
-    """asyncio's callbacks, as the clock's events."""
+    """An asyncio loop that runs its callbacks as events of the virtual clock."""
 
     def __init__(self, clock: Clock) -> None:
         super().__init__()
@@ -103,10 +106,12 @@ class _ClockLoop(asyncio.BaseEventLoop):
     call_soon_threadsafe = call_soon  # type: ignore[assignment]
 
     def __del__(self) -> None:
-        """It holds nothing to close."""
+        """Do nothing, since this loop has no resources to close."""
 
 
 class VirtualLoop(EventLoop):
+    """The rollout's event loop, waiting in virtual time."""
+
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self._alarm = Future[None]()
@@ -130,11 +135,13 @@ class VirtualLoop(EventLoop):
 
 
 class VirtualEngine:
-    failure = None
-    """Continuous batching: each pass adds to every live request, and takes longer the more there are.
+    """A model of continuous batching: each pass extends every live request, and takes longer the more there are.
 
-    Drafts are accepted at their mean rate, so a response has the same length in every mode, in fewer passes.
+    Draft tokens are accepted at their mean rate, so with speculative decoding a response has the same length, and takes
+    fewer passes.
     """
+
+    failure = None
 
     def __init__(self, clock: Clock, role: PlacedRole, ledger: Ledger, version: int | None = None) -> None:
         self._clock = clock
@@ -142,21 +149,22 @@ class VirtualEngine:
         self._memory = MemoryEstimate(role)
         self._ledger = ledger
         self._name = f"{role.name} engine"
-        self._cache = role.settings.cache_gib * 2**30
-        self._most_live = max_live_requests(role, self._cache)
+        self._cache_bytes = role.settings.cache_gib * 2**30
+        self._max_live = max_live_requests(role, self._cache_bytes)
         self._waiting: list[tuple[int, int, Request, Future[Completion]]] = []
-        self._live: list[tuple[float, int, Request, Future[Completion]]] = []  # by where `_tokens` ends each
+        # This heap is ordered by the value of `_tokens` at which each request ends.
+        self._live: list[tuple[float, int, Request, Future[Completion]]] = []
         self._keys = itertools.count()
-        self._prompts: set[bytes] = set()
-        self._tokens = 0.0  # that a request would have by now, had it always been live
+        self._prompts: set[bytes] = set()  # These are in the prefix cache.
+        self._tokens = 0.0  # A request that had always been live would have this many tokens by now.
         self._passes = 0.0
-        self._context = 0.0  # the live requests' tokens, prompts included
-        self._since = 0.0
-        self._prefill = 0.0  # seconds of it that are still to do
-        self._pace: float | None = None  # seconds a token
-        self._version = version  # None while asleep
+        self._context = 0.0  # This counts the tokens of the live requests, their prompts included.
+        self._since = 0.0  # Time is accounted for up to this moment.
+        self._prefill = 0.0  # This many seconds of prefill remain to be done.
+        self._seconds_per_token: float | None = None  # This is None while nothing is being decoded.
+        self._version = version  # This is None while the engine is asleep.
         self._running = False
-        self._forecast = 0
+        self._event_id = 0  # This numbers the scheduled calls of `_advance`, of which only the latest is valid.
         self._slowdown = 1
         self.wakes = 0
         self.sampled: list[Completion] = []
@@ -172,47 +180,47 @@ class VirtualEngine:
 
     def wake(self, weights: Iterable[int], version: int) -> None:
         assert self._version is None, "woken while awake"
-        self._ledger.hold(self._name, self._memory.engine(self._cache))
+        self._ledger.hold(self._name, self._memory.engine(self._cache_bytes))
         assert list(weights) == [version], "the version is not that of the weights"
         self._clock.sleep(timing.wake_seconds(self._role))
         self._version = version
-        self.wakes = self.wakes + 1
+        self.wakes += 1
 
     def resume(self, threads: int) -> None:
         assert self._version is not None, "resumed while asleep"
         self._running = True
-        self._ledger.working.add(self._name)
+        self._ledger.unpaused.add(self._name)
         self._advance()
 
     def pause(self) -> None:
         self._running = False
-        self._ledger.working.discard(self._name)
+        self._ledger.unpaused.discard(self._name)
         self._advance()
 
     def sleep(self) -> None:
         self.pause()
         assert not self._live and not self._waiting, "put to sleep with requests"
-        assert not self._ledger.working, f"{self._ledger.working} may allocate while the {self._name} falls asleep"
+        assert not self._ledger.unpaused, f"{self._ledger.unpaused} may allocate while the {self._name} falls asleep"
         self._clock.sleep(timing.SLEEP_SECONDS)
         self._version = None
         self._prompts = set()
         self._ledger.hold(self._name, 0)
 
-    def _advance(self, forecast: int | None = None) -> None:
-        """Account for the time since the last call, and book the next request's end."""
-        if forecast not in (None, self._forecast):
+    def _advance(self, event_id: int | None = None) -> None:
+        """Account for the time since the last call, finish and admit requests, and schedule a call for the next end."""
+        if event_id not in (None, self._event_id):
             return
-        if self._pace:
+        if self._seconds_per_token:
             elapsed = (self._clock.now - self._since) / self._slowdown
             self._ledger.work += elapsed
-            gained = max(0, elapsed - self._prefill) / self._pace
+            gained = max(0, elapsed - self._prefill) / self._seconds_per_token
             self._tokens += gained
             self._context += gained * len(self._live)
             self._passes += gained / timing.tokens_per_pass(self._role, len(self._live))
             self._prefill = max(0, self._prefill - elapsed)
         self._since = self._clock.now
-        self._pace = None
-        self._forecast = self._forecast + 1
+        self._seconds_per_token = None
+        self._event_id += 1
         finished = []
         while self._live and self._live[0][0] <= self._tokens + 1e-6:
             _, _, request, future = heapq.heappop(self._live)
@@ -220,29 +228,30 @@ class VirtualEngine:
             finished.append((request, future))
         if self._running:
             self._admit()
-        self._ledger.compute(self._name, self._rebook if self._running and self._live else None)
+        self._ledger.set_computing(self._name, self._reschedule if self._running and self._live else None)
         self._slowdown = self._ledger.slowdown
         if self._running and self._live:
             ahead = self._live[0][0] - self._tokens
             context = self._context + len(self._live) * ahead / 2
-            self._pace = timing.seconds_per_token(self._role, len(self._live), context)
-            booked = self._forecast
-            self._clock.after((self._prefill + ahead * self._pace) * self._slowdown, lambda: self._advance(booked))
+            self._seconds_per_token = timing.seconds_per_token(self._role, len(self._live), context)
+            delay = (self._prefill + ahead * self._seconds_per_token) * self._slowdown
+            self._clock.after(delay, partial(self._advance, self._event_id))
         for request, future in finished:
             assert self._version is not None
             zeros = np.zeros(request.max_tokens, np.float32)
             self.sampled.append(Completion(zeros.astype(np.int32), zeros, version=self._version))
             future.set_result(self.sampled[-1])
 
-    def _rebook(self) -> None:
+    def _reschedule(self) -> None:
         self._clock.after(0, self._advance)
 
     def _admit(self) -> None:
-        while self._waiting and len(self._live) < self._most_live:
+        """Start waiting requests in order of priority, for as long as the KV cache has room."""
+        while self._waiting and len(self._live) < self._max_live:
             _, key, request, future = self._waiting[0]
-            template = min(len(request.prompt), self._role.lengths.template)  # it is cached once for all
+            template = min(len(request.prompt), self._role.lengths.template)  # All requests share it in the cache.
             held = self._context + len(request.prompt) - len(self._live) * template
-            if self._live and held * self._role.cache_bytes_per_token > self._cache:
+            if self._live and held * self._role.cache_bytes_per_token > self._cache_bytes:
                 break
             heapq.heappop(self._waiting)
             heapq.heappush(self._live, (self._tokens + request.max_tokens, key, request, future))
@@ -253,6 +262,8 @@ class VirtualEngine:
 
 
 class VirtualPolicy:
+    """A policy that computes nothing, but takes the time, memory and collectives that a real one would."""
+
     def __init__(
         self, clock: Clock, role: PlacedRole, ledger: Ledger, world: Any, collective: Callable[[str, Any], list[Any]]
     ) -> None:
@@ -269,7 +280,7 @@ class VirtualPolicy:
         self.offloader = SimpleNamespace(fetch=self._fetch, wait=lambda: None)
         self._offload = role.config.memory.offload
         self._name = f"{role.name} state"
-        self.version = 0  # whoever drives the steps counts it
+        self.version = 0  # The cluster increments this after each of the role's steps.
         self.trained: list[Completion] = []
         self.lr = role.settings.lr
         self._has_gradient = False
@@ -279,17 +290,15 @@ class VirtualPolicy:
         return batch
 
     def logprobs(self, batch: PackedBatch, of_reference: bool = False) -> Tensor:
-        self._compute("forward", 0.0)  # its time is part of backward's
+        self._compute("forward", 0.0)  # The time of this pass is included in that of `backward`.
         return torch.zeros(len(batch.targets))
 
     def clipped_loss(self, advantages: Tensor, loss_weights: Tensor, **_: Any) -> Tensor:
         return loss_weights
 
     def backward(self, batch: PackedBatch, loss_weights: Tensor) -> PolicyLoss:
-        seconds = timing.micro_batch_seconds(
-            self._role, len(batch.tokens), self.settings.recompute_layers, self._offload
-        )
-        self._compute("backward", seconds)
+        layers = self.settings.recompute_layers
+        self._compute("backward", timing.micro_batch_seconds(self._role, len(batch.tokens), layers, self._offload))
         self._has_gradient = True
         self.trained += [response.completion for response in batch.responses if loss_weights.any()]
         return PolicyLoss(torch.zeros(()), *torch.zeros(4, len(batch.targets)))
@@ -297,12 +306,12 @@ class VirtualPolicy:
     def step(self, count: float) -> float:
         assert self._has_gradient, "an optimizer step on a shard group that has made no backward pass"
         self._has_gradient = False
-        self.world.gather(None)  # the copies' gradients are summed
+        self.world.gather(None)  # The replicas sum their gradients here.
         self._compute("optimizer", timing.optimizer_seconds(self._role, self._offload))
         return 1.0
 
     def release(self) -> None:
-        """The update's working memory, once its step is over."""
+        """Free the update's working memory, once its step is over."""
         self._ledger.hold("trainer", 0)
 
     def weights(self, dtype: torch.dtype) -> list[int]:
@@ -317,17 +326,18 @@ class VirtualPolicy:
         self._ledger.hold(self._name, self._memory.state * (self._offload != "optimizer"))
 
     def _compute(self, kind: str, seconds: float) -> None:
+        """Spend this much device time in step with the shard group, and longer while engines share the device."""
         assert self._offload == "optimizer" or self._ledger.held[self._name], "computing with offloaded weights"
         working = self._memory.micro_batch(self.settings.micro_batch_tokens, self.settings.recompute_layers)
         self._ledger.hold("trainer", working + self._memory.gradients * (self._offload != "optimizer"))
         self._ledger.work += seconds
         changed: Future[None] = Future()
 
-        def tell() -> None:
+        def on_change() -> None:
             if not changed.done():
                 changed.set_result(None)
 
-        self._ledger.compute("trainer", tell)  # also while it waits for its peers, since NCCL's kernels spin
+        self._ledger.set_computing("trainer", on_change)  # Waiting for peers counts too, since NCCL's kernels spin.
         self._collective(f"{self._name}: {kind}", None)
         while seconds > 1e-9:
             began = self._clock.now
@@ -336,4 +346,4 @@ class VirtualPolicy:
             self._clock.wait(changed)
             seconds -= (self._clock.now - began) / slowdown
         self._collective(f"{self._name}: {kind} done", None)
-        self._ledger.compute("trainer", None)
+        self._ledger.set_computing("trainer", None)
