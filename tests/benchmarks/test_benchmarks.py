@@ -1,74 +1,111 @@
-"""The benchmarks run, and report what they promise. Speed is for them to measure, not for tests."""
+"""Tests that each benchmark runs at toy size and reports what it promises. None of them asserts a speed."""
 
 import json
 import sys
+from functools import cache
 from importlib import import_module
+from types import SimpleNamespace
 
 import pytest
 import torch
 from support import exits_with
 
-from benchmarks import cycles, gpu_check, harness, peers
+from benchmarks import cycles, drafts, gpu_check, harness, peers
+from benchmarks.peers_trl import StepTime
 from benchmarks.workload import GPU, QUICK
-
-pytestmark = pytest.mark.slow
-
-
-def figures(name, monkeypatch, capfd, *arguments):
-    monkeypatch.setattr(sys, "argv", [name, "--quick", "--json", *arguments])
-    import_module(f"benchmarks.{name}").main()
-    found = json.loads(capfd.readouterr().out.splitlines()[-1])
-    assert found["quick"] and found["machine"]["torch"] == torch.__version__
-    return found
+from tango_fast.commands.plan_measure import Cycle
 
 
-def test_update(monkeypatch, capfd):
-    found = figures("update", monkeypatch, capfd)
-    counts = [row["tflop"] for row in found["rows"]]
-    assert counts == sorted(set(counts), reverse=True)  # each saving removes work
-    assert found["flops_ratio"] == pytest.approx(counts[0] / counts[-1])
-    assert found["time_ratio"] == found["rows"][0]["seconds"] / found["rows"][-1]["seconds"]
-    assert max(row["gradient_error"] for row in found["rows"]) < 2e-6
+@pytest.fixture
+def run_benchmark(monkeypatch, capfd):
+    """Return a function that runs a benchmark at toy size, and returns its JSON output."""
+    monkeypatch.setattr(harness, "measure_ceilings", cache(harness.measure_ceilings))  # It is slow at any size.
+
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, "--quick", "--json", *arguments])
+        import_module(f"benchmarks.{name}").main()
+        results = json.loads(capfd.readouterr().out.splitlines()[-1])
+        assert results["quick"] and results["machine"]["torch"] == torch.__version__
+        return results
+
+    return run
 
 
-@pytest.mark.parametrize("engine", ["torch", pytest.param("vllm", marks=pytest.mark.vllm)])
-def test_peers(monkeypatch, capfd, engine):
-    found = figures("peers", monkeypatch, capfd, "--engine", engine)
-    theirs, ours = found["rows"]
-    assert (found["engine"], found["trl_ratio"]) == (engine, theirs["seconds"] / ours["seconds"])
-    assert 0 < found["gradient_error"] < 1e-3 and 1 < theirs["update_tflop"] / ours["update_tflop"] < 5
-    assert all(0 < row["sampling"] < row["seconds"] for row in found["rows"])
+@pytest.mark.slow
+def test_update(run_benchmark):
+    results = run_benchmark("update")
+    flops = [row["tflop"] for row in results["rows"]]
+    assert flops == sorted(set(flops), reverse=True)  # Each saving removes work.
+    assert 1 < results["flops_ratio_equal_recomputation"] < results["flops_ratio"]
+    released, *_, ours = results["rows"]
+    assert (results["time_ratio"] > 1) == (ours["seconds"] < released["seconds"])  # Above 1 means that ours is faster.
+    assert max(row["gradient_error"] for row in results["rows"]) < 2e-6
 
 
-def test_lora(monkeypatch, capfd):
-    assert 0 < figures("lora", monkeypatch, capfd)["gradient_error"] < 1e-5
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["torch", pytest.param("vllm", marks=[pytest.mark.vllm, pytest.mark.long])])
+def test_peers(run_benchmark, engine):
+    results = run_benchmark("peers", "--engine", engine)
+    theirs, ours = results["rows"]
+    assert results["engine"] == engine
+    assert 0 < results["gradient_error"] < 1e-3 and 1 < theirs["update_tflop"] / ours["update_tflop"] < 5
+    assert all(0 < row["sampling"] < row["seconds"] for row in results["rows"])
 
 
-def test_families(monkeypatch, capfd):
-    rows = figures("families", monkeypatch, capfd)["rows"]
+@pytest.mark.slow
+def test_lora(run_benchmark):
+    assert 0 < run_benchmark("lora")["gradient_error"] < 1e-5
+
+
+@pytest.mark.slow
+def test_families(run_benchmark):
+    rows = run_benchmark("families")["rows"]
     assert len(rows) == 6 and all(0 < row["gradient_error"] < 1e-4 for row in rows)
 
 
-def test_prime(monkeypatch, capfd):
-    assert 0 < figures("prime", monkeypatch, capfd)["gradient_error"] < 1e-3
+@pytest.mark.slow
+def test_prime(run_benchmark):
+    assert 0 < run_benchmark("prime")["gradient_error"] < 1e-3
 
 
-def test_cycle(monkeypatch, capfd):
-    found = figures("cycle", monkeypatch, capfd)
-    released, ours, trade, overlapped = found["rows"]
-    assert released["engine_passes"] > 1.5 * trade["engine_passes"]
-    assert found["time_ratio"] == pytest.approx(released["seconds_a_cycle"] / ours["seconds_a_cycle"])
-    assert found["cpu_overlap_ratio"] == pytest.approx(released["seconds_a_cycle"] / overlapped["seconds_a_cycle"])
-    assert ours["sharing"] == trade["sharing"] == released["sharing"] != overlapped["sharing"]
+@pytest.mark.slow
+@pytest.mark.parametrize("turns", [1, pytest.param(2, marks=pytest.mark.long)])
+def test_cycle(run_benchmark, monkeypatch, turns):
+    # The benchmark compares the entrants' samples and gradients in every turn, so a second turn checks a later cycle.
+    monkeypatch.setattr(cycles, "choose_size", lambda arguments: (QUICK, turns))
+    results = run_benchmark("cycle")
+    released, ours, four_steps, overlapped = results["rows"]
+    assert released["engine_passes"] > 1.5 * four_steps["engine_passes"]
+    assert ours["sharing"] == four_steps["sharing"] == released["sharing"] != overlapped["sharing"]
+    for name, row in {"time_ratio": ours, "four_steps_ratio": four_steps, "cpu_overlap_ratio": overlapped}.items():
+        low, high = results[f"{name}_range"]
+        assert results[name] == row["time_ratio"]
+        assert (low < results[name] < high) == (turns > 1)
 
 
-@pytest.mark.long
-def test_each_turn_is_a_further_cycle_of_the_same_work(monkeypatch, capfd):
-    monkeypatch.setattr(cycles, "sized", lambda arguments: (QUICK, 3))
-    found = figures("cycle", monkeypatch, capfd)  # it compares every turn's samples and gradients
-    for name in ("time_ratio", "four_steps_ratio", "cpu_overlap_ratio"):
-        low, high = found[f"{name}_range"]
-        assert low < found[name] < high
+def make_cycle(seconds, tokens):
+    solution = SimpleNamespace(completion=SimpleNamespace(tokens=[0] * tokens))
+    attempt = SimpleNamespace(solution=solution, verifications=[])
+    return Cycle(seconds, [SimpleNamespace(episodes=[SimpleNamespace(attempts=[attempt])], work={})])
+
+
+def test_cycles_are_compared_turn_by_turn_in_tokens_per_second():
+    turns = {
+        "first": [make_cycle(seconds, tokens=12) for seconds in (4, 8, 6)],
+        "second": [make_cycle(seconds, tokens=24) for seconds in (1, 2, 6)],
+    }
+    job = SimpleNamespace(plan=SimpleNamespace(sharing="none"))
+    first, second = cycles.make_rows(turns, dict.fromkeys(turns, job))
+    assert (first["time_ratio"], first["tokens_per_second"]) == (1, 2)
+    assert (second["time_ratio"], second["time_ratio_range"]) == (8, [2, 8])  # The ratio of the medians would be 6.
+
+
+def test_drafts_continue_a_match_in_the_request_or_in_a_finished_solution():
+    assert list(drafts.count_accepted_tokens([1, 2, 3, 4, 1, 2, 3, 9], 4, {})) == [0, 2, 1, 0]
+    response = list(range(10, 20))
+    assert {row["tokens_a_pass"] for row in drafts.replay([([1], response)])} == {1}
+    # The second copy takes two passes to find its match, and with 7 draft tokens one more to finish.
+    assert drafts.replay([([1], response)] * 2)[2] == {"drafts": 7, "tokens_a_pass": 20 / 13, "in_the_tail": 0}
 
 
 @pytest.mark.parametrize(("device", "expected"), [("cpu", "A a B b a b / /"), ("cuda", "A a a / B b b /")])
@@ -88,66 +125,74 @@ def test_entrants_start_once_and_only_a_cpu_holds_several(device, expected):
     assert events == expected.split()
 
 
-def turns(theirs, ours):
-    def of(trainer, sizes):
-        rows = zip(*sizes.values(), strict=True)
-        return [{(trainer, size): peers.Step(s, s / 4) for size, s in zip(sizes, row, strict=True)} for row in rows]
+def make_timings(theirs, ours):
+    """Return timings from each trainer's seconds in every turn, by micro-batch size. Sampling takes a quarter."""
 
-    return {"TRL": of("TRL", theirs), "ours": of("ours", ours)}
+    def make_turns(trainer, sizes):
+        turns = zip(*sizes.values(), strict=True)
+        return [{(trainer, size): StepTime(s, s / 4) for size, s in zip(sizes, turn, strict=True)} for turn in turns]
+
+    return {"TRL": make_turns("TRL", theirs), "ours": make_turns("ours", ours)}
 
 
 def test_trl_is_compared_turn_by_turn_at_each_sides_best_median():
-    found = peers.figures_of(turns({5: [6, 8, 10], 10: [1, 9, 9]}, {512: [2, 8, 5]}), {"TRL": 2, "ours": 1})
-    assert (found["trl_ratio"], found["trl_ratio_range"]) == (2, [1, 3])
-    assert (found["rows"][0]["update"], found["rows"][0]["seconds_range"]) == (6, [6, 10])
+    timings = make_timings({5: [6, 8, 10], 10: [1, 9, 9]}, {512: [2, 8, 5]})
+    results = peers.summarize_timings(timings, {"TRL": 2, "ours": 1})
+    assert (results["trl_ratio"], results["trl_ratio_range"]) == (2, [1, 3])
+    assert (results["rows"][0]["update"], results["rows"][0]["seconds_range"]) == (6, [6, 10])
 
 
-@pytest.mark.parametrize(("pair", "count", "settled"), [([1, 1], 3, False), ([1, 1.3], 4, False), ([1, 1.3], 25, True)])
-def test_turns_go_on_until_the_interval_is_narrow(pair, count, settled):
-    assert peers.settled(turns({5: pair * count}, {512: [1, 1] * count})) == settled
+@pytest.mark.parametrize(("pair", "count", "narrow"), [([1, 1], 3, False), ([1, 1.3], 4, False), ([1, 1.3], 25, True)])
+def test_turns_go_on_until_the_interval_is_narrow(pair, count, narrow):
+    assert peers.is_interval_narrow(make_timings({5: pair * count}, {512: [1, 1] * count})) == narrow
 
 
-def test_host(monkeypatch, capfd):
-    found = figures("host", monkeypatch, capfd)
-    assert found["groups_sampled"] == 8 and found["verification_usable"] == 1
-    assert 0 < found["exposed_seconds"] < found["seconds"]
+@pytest.mark.slow
+def test_host(run_benchmark):
+    results = run_benchmark("host")
+    assert results["groups_sampled"] == 8 and results["verification_usable"] == 1
+    assert 0 < results["exposed_seconds"] < results["seconds"]
 
 
+@pytest.mark.slow
 @pytest.mark.long
-def test_overlap(monkeypatch, capfd):
-    found = figures("overlap", monkeypatch, capfd)
-    serial, overlap, _ = found["rows"]
-    assert [row["mode"] for row in found["rows"]] == ["serial", "overlap", "async"]
-    assert found["time_ratio"] == pytest.approx(overlap["tokens_per_second"] / serial["tokens_per_second"])
+def test_overlap(run_benchmark):
+    results = run_benchmark("overlap")
+    assert [row["mode"] for row in results["rows"]] == ["serial", "overlap", "async"]
+    assert [1, results["time_ratio"], results["async_ratio"]] == [row["time_ratio"] for row in results["rows"]]
 
 
-def test_kernels(monkeypatch, capfd, tmp_path):
-    with torch.compiler.set_stance("force_eager"):  # compiling for every size would take minutes
-        found = figures("kernels", monkeypatch, capfd, "--plot", str(tmp_path / "plot.png"))
+@pytest.mark.slow
+def test_kernels(run_benchmark, tmp_path):
+    with torch.compiler.set_stance("force_eager"):  # Compiling for every size would take minutes.
+        results = run_benchmark("kernels", "--plot", str(tmp_path / "plot.png"))
     assert {"eager", "torch.compile", "Liger scaled cross-entropy", "TRL chunked log-probs"} < {
-        row["name"] for row in found["loss"]
+        row["name"] for row in results["loss"]
     }
-    assert {"torch linear_cross_entropy", "Liger GRPO loss"} < {row["name"] for row in found["without_entropy"]}
-    assert {"quack", "cut-cross-entropy", "Liger Hopper kernel"} <= found["absent"].keys()
-    assert found["scattering"][-1]["name"] == "per-sample loop"
-    tokens, _, vocabulary = found["size"]
-    peaks = {row["name"]: row["peak_mib"] * harness.MIB / (4 * tokens * vocabulary) for row in found["loss"]}
-    assert peaks["eager"] > 4 and 1 <= peaks["ours: policy_loss"] < peaks["eager"]  # in copies of the logits
+    assert {"torch linear_cross_entropy", "Liger GRPO loss"} < {row["name"] for row in results["without_entropy"]}
+    assert {"quack", "cut-cross-entropy", "Liger Hopper kernel"} <= results["absent"].keys()
+    assert results["scattering"][-1]["name"] == "per-sample loop"
+    tokens, _, vocabulary = results["size"]
+    peaks = {row["name"]: row["peak_mib"] * harness.MIB / (4 * tokens * vocabulary) for row in results["loss"]}
+    assert (
+        peaks["eager"] > 4 and 1 <= peaks["ours: policy_loss"] < peaks["eager"]
+    )  # The unit is one copy of the logits.
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_rival_that_computes_something_else_is_not_raced():
+def test_a_rival_that_computes_something_else_is_not_timed():
     with pytest.raises(SystemExit, match="rival computes something else"):
         harness.require_same("rival", [torch.ones(3)], [torch.tensor([1, 1, 1.01])], 1e-3)
 
 
 def test_the_workload_has_the_recipes_lengths():
     for role, prompt, response in (("generator", 271, 700), ("verifier", 1134, 600)):
-        groups = GPU.batch(role, 0, 256)
+        groups = GPU.make_batch(role, 0, 256)
         assert sum(len(group.prompt) for group in groups) / 256 == pytest.approx(prompt, rel=0.02)
         assert sum(len(r) for group in groups for r in group.responses) / 1280 == pytest.approx(response, rel=0.02)
 
 
+@pytest.mark.slow
 def test_gpu_check_keeps_every_part_in_one_file_and_fails_if_one_does(monkeypatch, tmp_path):
     parts = {
         "good": (None, ["-c", "print('a table'); print('{\"ratio\": 2}')"]),
@@ -166,13 +211,14 @@ def test_gpu_check_keeps_every_part_in_one_file_and_fails_if_one_does(monkeypatc
     assert results["good"]["figures"] == {"ratio": 2}
 
 
+@pytest.mark.slow
 @pytest.mark.long
 def test_a_quick_gpu_check_runs_at_toy_size_and_warm_starts_no_model(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(sys, "argv", ["gpu_check", "--quick", "prime", "plan", "--out", str(tmp_path / "results.json")])
+    monkeypatch.setattr(sys, "argv", ["gpu_check", "--quick", "plan", "--out", str(tmp_path / "results.json")])
     with exits_with(False):
         gpu_check.main()
     results = json.loads((tmp_path / "results.json").read_text())
-    assert results["prime"]["figures"]["quick"]
+    assert "--quick" in gpu_check.at_toy_size("prime")[1]
     assert results["plan"]["figures"]["candidates"][0]["measured_seconds"] > 0
     assert not list((tmp_path / "cache").rglob("*.safetensors"))
