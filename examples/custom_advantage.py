@@ -1,4 +1,7 @@
-"""Your own estimator: rewards less their group's median. Run: python examples/custom_advantage.py [FOLDER]"""
+"""Trains with a custom advantage estimator, which subtracts the group's median from each reward.
+
+Run: python examples/custom_advantage.py [FOLDER]
+"""
 
 import sys
 
@@ -8,7 +11,10 @@ import tango_fast
 
 
 def against_the_median(rewards: Tensor, token_rewards: Tensor, alpha: float) -> Tensor:
-    """Of one group: rewards [M], and the step rewards on their tokens [M, T]."""
+    """Return the advantages [M, T] of a group of M responses with up to T tokens.
+
+    `rewards` [M] has their outcome rewards, and `token_rewards` [M, T] has the step rewards, placed on their tokens.
+    """
     returns = token_rewards.flip(1).cumsum(1).flip(1)
     return (1 - alpha) * (rewards - rewards.median())[:, None] + alpha * returns
 

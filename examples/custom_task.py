@@ -1,6 +1,8 @@
-"""Your own task is a file of problems and a template. Run: python examples/custom_task.py [FOLDER]
+"""Trains on a custom task, which takes only a file of problems and a prompt template.
 
-This one is the last letters of three animals, which the tiny built-in models can attempt.
+Run: python examples/custom_task.py [FOLDER]
+
+This task asks for the last letters of three animals, which the tiny built-in models can attempt.
 For a real task, start from the `smoke` or `paper` config and name your own models.
 """
 
@@ -27,6 +29,6 @@ if __name__ == "__main__":
     (choice,) = tango_fast.solve(run, ["frog fish crab"], samples=16, votes=3)
     print("answer:", choice.answer)
     steps = "".join(f"<step>{step}</step>\n" for step in ("frog ends in g", "fish ends in a", "crab ends in b"))
-    solution = f"<think>\n{steps}</think>\n<answer>\\boxed{{gab}}</answer>"  # so tiny a model knows this form alone
+    solution = f"<think>\n{steps}</think>\n<answer>\\boxed{{gab}}</answer>"  # The tiny verifier knows only this format.
     (review,) = tango_fast.verify(run, [("frog fish crab", solution)], votes=45)
     print("first wrong step:", review.first_wrong_step)

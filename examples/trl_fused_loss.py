@@ -1,6 +1,7 @@
 """TRL's GRPOTrainer with tango_kernels' fused loss. Use `FusedGRPOTrainer` where you had `GRPOTrainer`.
 
-It has TRL's default loss, "dapo", for a model whose logits are its linear head's. It logs none of the loss's metrics.
+It implements TRL's default loss, "dapo", for models whose logits are the plain output of a linear head. It logs none
+of the loss's metrics.
 """
 
 from typing import Any
@@ -13,10 +14,12 @@ from tango_kernels import policy_loss
 
 
 class FusedGRPOTrainer(GRPOTrainer):
-    def __init__(self, *arguments: Any, **named: Any) -> None:
-        super().__init__(*arguments, **named)
+    """A GRPOTrainer whose loss is fused with the LM head. It refuses the settings that the fused loss lacks."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
         args = self.args
-        others = {
+        unsupported = {
             "loss_type": args.loss_type != "dapo",
             "importance_sampling_level": args.importance_sampling_level != "token",
             "use_bias_correction_kl": args.beta and args.use_bias_correction_kl,
@@ -27,8 +30,9 @@ class FusedGRPOTrainer(GRPOTrainer):
             "entropy_coef": self._entropy_bonus_enabled,
             "router_aux_loss_coef": self.aux_loss_enabled,
         }
-        if any(others.values()):
-            raise ValueError(f"the fused loss lacks this {max(others, key=lambda key: bool(others[key]))}: turn it off")
+        for name, is_set in unsupported.items():
+            if is_set:
+                raise ValueError(f"the fused loss does not support this value of {name}: turn the option off")
 
     def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> Tensor:
         tokens = inputs["completion_ids"]

@@ -1,11 +1,14 @@
-"""A trained verifier as the reward of TRL's GRPOTrainer. Run: python examples/trl_reward.py [FOLDER]
+"""Uses a trained verifier as the reward function of TRL's GRPOTrainer.
 
-It needs trl. The tiny models stand in for your own run, and no gold answer is used.
+Run: python examples/trl_reward.py [FOLDER]
+
+It needs trl. The tiny models stand in for your own run, and the reward uses no reference answer.
 """
 
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from datasets import Dataset
@@ -17,11 +20,13 @@ QUESTIONS = ["frog fish crab", "zebra lamb cloud", "apple leaf taxi", "wolf moth
 
 
 def verifier_reward(verifier: tango_fast.Loaded) -> Callable[..., list[float]]:
+    """Return a reward function for TRL that asks the verifier to review each completion."""
+
     def passed_steps(completions: list[str], question: list[str], **_: Any) -> list[float]:
-        """Half for the final verdict, and half for the share of steps that pass. TRL gives columns by name."""
+        """Average the final verdict and the share of steps that pass. TRL passes dataset columns by name."""
         solutions = [text if text.strip() else "(nothing)" for text in completions]
         reviews = verifier.verify(zip(question, solutions, strict=True))
-        shares = [sum(each.judgements) / len(each.judgements) if each.judgements else 0.0 for each in reviews]
+        shares = [fmean(review.judgements) if review.judgements else 0.0 for review in reviews]
         return [(review.approval + share) / 2 for review, share in zip(reviews, shares, strict=True)]
 
     return passed_steps

@@ -8,8 +8,8 @@ The vLLM wheel carries no CPU kernels, and its stock CPU build needs oneDNN's so
 triton-cpu. This compiles the dense-decoder subset of the sdist's CPU kernels instead and selects
 the Triton-free runner that vLLM uses on other processors. It is a test rig: the front end,
 scheduler, model code, prefix cache and weight loading are the real ones; the GPU runner, CUDA
-graphs and the sleep allocator are not exercised. Head sizes 32, 64 and 128 only.
-Needs g++ and Debian's libnuma-dev.
+graphs and the sleep allocator are not exercised. It supports only head sizes 32, 64 and 128.
+The build needs g++ and Debian's libnuma-dev.
 """
 
 import re
@@ -23,6 +23,7 @@ from pathlib import Path
 
 VLLM = "0.35.0"
 TORCH = "2.13.0"
+# Each inner list names the source files that are compiled together.
 UNITS = [
     ["cpu_attn"],
     ["dense_bindings"],
@@ -30,10 +31,11 @@ UNITS = [
     ["topk_topp_sampler", "sampling_kernels"],
     ["activation", "layernorm", "pos_encoding"],
 ]
-LEFT_OUT = re.compile("moe|dnn|int8|fp8_quant|mla_|gated_delta|gdn_|sigmoid_gating|conv1d|selective_state|mamba")
+# The bindings of these operators are removed, since the units above do not define them.
+EXCLUDED_OPS = re.compile("moe|dnn|int8|fp8_quant|mla_|gated_delta|gdn_|sigmoid_gating|conv1d|selective_state|mamba")
 FLAGS = ["-std=c++20", "-O1", "-fPIC", "-fopenmp", "-mavx2", "-mf16c", "-w", "-DVLLM_CPU_EXTENSION"]
 FLAGS += ["-DVLLM_STANDALONE_CPU_MRV2", "-DTORCH_EXTENSION_NAME=_C", "-DPy_LIMITED_API=3"]
-SETTINGS = """\
+ENV_SCRIPT = """\
 . "{root}/bin/activate"
 export VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 HF_HUB_DISABLE_TELEMETRY=1
 export VLLM_HOST_IP=127.0.0.1 MASTER_ADDR=127.0.0.1 GLOO_SOCKET_IFNAME=lo
@@ -43,20 +45,22 @@ unset PYTHONDONTWRITEBYTECODE
 
 
 def run(*command: object, cwd: Path | None = None) -> str:
+    """Run a command, and return its standard output."""
     words = [str(word) for word in command]
     return subprocess.run(words, cwd=cwd, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
 def substitute(path: Path, pattern: str, replacement: str) -> None:
+    """Replace every match of a pattern in a file, or exit if there is none."""
     text, count = re.subn(pattern, replacement, path.read_text())
     if not count:
         sys.exit(f"{path}: nothing matches {pattern!r}; this script fits vLLM {VLLM} only")
-    path.unlink()  # may be a hard link into the installer's cache
+    path.unlink()  # The file may be a hard link into the installer's cache.
     path.write_text(text)
 
 
 def install_packages(root: Path) -> Path:
-    """Install torch, vLLM and its needs; return the unpacked sdist."""
+    """Install torch, vLLM and its dependencies, and return the folder of vLLM's unpacked sdist."""
     tools = root / "bin"
     work = root / "build"
     run(tools / "pip", "install", "-q", f"torch=={TORCH}", "uv", "unearth")
@@ -72,9 +76,9 @@ def install_packages(root: Path) -> Path:
 
 
 def compile_kernels(python: Path, source: Path) -> Path:
-    """Build the kernel library into the installed package; return that package's folder."""
-    ask = "import sysconfig as s; print(s.get_path('platlib')); print(s.get_path('include'))"
-    site, headers = map(Path, run(python, "-c", ask).splitlines())
+    """Build the kernel library into the installed package, and return that package's folder."""
+    print_paths = "import sysconfig as s; print(s.get_path('platlib')); print(s.get_path('include'))"
+    site, headers = map(Path, run(python, "-c", print_paths).splitlines())
     cpu = source / "csrc/cpu"
     torch = site / "torch"
 
@@ -85,14 +89,9 @@ def compile_kernels(python: Path, source: Path) -> Path:
 
     bindings = (cpu / "torch_bindings.cpp").read_text()
     bindings = bindings.replace("#if !defined(__x86_64__) && !defined(_M_X64)", "#if 1")
-    (cpu / "dense_bindings.cpp").write_text(
-        re.sub(
-            r'ops\.(?:def|impl)\(\s*"(\w+).*?\);',
-            lambda op: "" if LEFT_OUT.search(op[1]) else op[0],
-            bindings,
-            flags=re.S,
-        )
-    )
+    registration = re.compile(r'ops\.(?:def|impl)\(\s*"(\w+).*?\);', re.S)
+    bindings = registration.sub(lambda match: "" if EXCLUDED_OPS.search(match[1]) else match[0], bindings)
+    (cpu / "dense_bindings.cpp").write_text(bindings)
     folders = (cpu.parent, cpu, torch / "include", torch / "include/torch/csrc/api/include", headers)
 
     def compile_unit(names: list[str]) -> Path:
@@ -124,7 +123,7 @@ def main() -> None:
     substitute(platform, r"== CpuArchEnum\.X86 and not HAS_TRITON:", "== CpuArchEnum.X86 and False:")
     substitute(platform, r"(return not HAS_TRITON) and cls\.get_cpu_architecture\(\) != CpuArchEnum\.X86", r"\1")
     shutil.rmtree(root / "build")
-    settings.write_text(SETTINGS.format(root=root))
+    settings.write_text(ENV_SCRIPT.format(root=root))
 
 
 if __name__ == "__main__":

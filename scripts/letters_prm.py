@@ -1,6 +1,6 @@
-"""Trains a small PRM on the rule's step labels of the hard last-letter task, with plain transformers.
+"""Trains a small PRM for the hard last-letter task with plain transformers, on step labels from the task's own rule.
 
-python scripts/letters_prm.py runs/letters_prm
+Run: python scripts/letters_prm.py runs/letters_prm
 """
 
 import sys
@@ -13,25 +13,26 @@ from tango_fast.data import letters
 from tango_fast.model.synthetic import random_model, tiny_tokenizer
 from tango_fast.text.parsing import parse_solution
 
-STEPS, BATCH, RATE = letters.TASKS["builtin:letters_hard"].warm_start  # what the generative verifier gets
+TASK = letters.TASKS["builtin:letters_hard"]
+STEPS, BATCH, LR = TASK.warm_start  # The generative verifier is warm-started with the same settings.
 IGNORED = -100
 
 
 def main(folder: str) -> None:
     tokenizer = tiny_tokenizer()
     model = AutoModelForTokenClassification.from_config(random_model("llama", 0, tokenizer).config)
-    optimizer = torch.optim.AdamW(model.parameters(), RATE, betas=(0.9, 0.95))
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, RATE, STEPS, pct_start=0.1, cycle_momentum=False)
+    optimizer = torch.optim.AdamW(model.parameters(), LR, betas=(0.9, 0.95))
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, LR, STEPS, pct_start=0.1, cycle_momentum=False)
 
-    def encoded(lesson: letters.Demonstration) -> torch.Tensor:
-        """[tokens, 2]: each one's id, and at the end of a step its label."""
-        pairs = [(token, IGNORED) for token in tokenizer.encode(f"{lesson.problem.question}\n\n")]
-        for step, label in zip(parse_solution(lesson.solution, "tags").step_texts, lesson.labels, strict=True):
+    def encode(example: letters.Demonstration) -> torch.Tensor:
+        """Return a [tokens, 2] tensor of ids and labels. Only the last token of each step has a label."""
+        pairs = [(token, IGNORED) for token in tokenizer.encode(f"{example.problem.question}\n\n")]
+        for step, label in zip(parse_solution(example.solution, "tags").step_texts, example.labels, strict=True):
             *tokens, last = tokenizer.encode(f"{step}\n", add_special_tokens=False)
             pairs += [*((token, IGNORED) for token in tokens), (last, int(label))]
         return torch.tensor(pairs)
 
-    examples = list(map(encoded, letters.TASKS["builtin:letters_hard"].demonstrations("sft", STEPS * BATCH)))
+    examples = list(map(encode, TASK.demonstrations("sft", STEPS * BATCH)))
     for start in range(0, len(examples), BATCH):
         ids, labels = pad_sequence(examples[start : start + BATCH], batch_first=True, padding_value=IGNORED).unbind(-1)
         loss = model(ids.clamp(min=0), labels=labels.contiguous()).loss

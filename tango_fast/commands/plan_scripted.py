@@ -1,4 +1,8 @@
-"""Whole steps on models that say nothing sensible: weights are random, and lengths and verdicts are drawn."""
+"""Scripted jobs, which do the work of real training steps without needing a real model or data.
+
+The weights are random, so their text means nothing. Response lengths are drawn from the expected distribution, and the
+verdicts follow from the lengths. `plan --measure` and the benchmarks time these jobs.
+"""
 
 import math
 import zlib
@@ -27,20 +31,23 @@ from tango_fast.rollout.episodes import Sampler
 from tango_fast.text.prompts import Prompter
 
 PROBLEMS = [Problem(str(number), "0") for number in range(10_000)]
-WARM_UP_SHARE = 1 / 8  # of a response's length, in a step that only compiles kernels and allocates state
+# A warm-up step only has to compile kernels and allocate state, so its responses have this share of their length.
+WARM_UP_SHARE = 1 / 8
 
 
 class RandomSource(ModelSource):
-    """A model with no weight files, and no stop tokens."""
+    """A model whose weights are generated as they are read. It has no weight files and no stop tokens."""
 
     @staticmethod
-    def of(shape: ModelInfo, folder: Path) -> "RandomSource":
-        shape.config.architectures = shape.config.architectures or [shape.architecture]
-        shape.config.save_pretrained(folder)
+    def of(info: ModelInfo, folder: Path) -> "RandomSource":
+        """Write the model's config and a tiny tokenizer to the folder, and return a source for them."""
+        info.config.architectures = info.config.architectures or [info.architecture]
+        info.config.save_pretrained(folder)
         tiny_tokenizer().save_pretrained(folder)
-        return RandomSource(folder, shape.config, (), {}, shape.parameters)
+        return RandomSource(folder, info.config, (), {}, info.parameters)
 
     def read(self, name: str, rows: slice = slice(None)) -> Tensor:
+        """Return these rows of a weight: ones for a norm, and otherwise noise seeded by the name and first row."""
         first, *rest = self.shapes[name]
         size = (len(range(first)[rows]), *rest)
         device = "cuda" if torch.cuda.is_initialized() else "cpu"
@@ -52,57 +59,58 @@ class RandomSource(ModelSource):
 
 @dataclass(frozen=True)
 class TimedSampler(Sampler):
-    """Random weights never stop by themselves, so each request is given its length."""
+    """A sampler that fixes each response's length, since random weights never stop by themselves."""
 
-    length: Callable[[int, int], int]  # from the request's step and seed
+    length: Callable[[int, int], int]  # This maps a request's step and seed to its length.
 
     def request(self, prompt: Tokens, seed: int, step: int, stop: str) -> Request:
-        # Single tokens of the tiny tokenizer hold the real text, which would cut lengths short. In capitals it costs
-        # the same to look for, and would have to be drawn byte by byte.
-        return Request(
-            prompt, seed, self.length(step, seed), self.settings.temperature, stop=stop.upper(), priority=step
-        )
+        # The tiny tokenizer has single tokens that hold the real stop text, so random sampling would end responses
+        # early. In capitals the text costs the same to search for, but would have to be sampled byte by byte.
+        length = self.length(step, seed)
+        return Request(prompt, seed, length, self.settings.temperature, stop=stop.upper(), priority=step)
 
 
 class Script:
-    """The response lengths of a timed run, whose `config` has every rank's problems.
+    """The response lengths of a timed run. `config` describes the full batch, with the problems of every rank.
 
-    One process may play a rank of `played_ranks`. A step waits for the longest response of any rank, so the played
-    rank's own longest is given that length.
+    One process may stand in for one of `played_ranks` ranks, and then samples only that rank's share of the problems.
+    A real step waits for the longest response on any rank, so this process's longest response is given that length.
     """
 
     def __init__(self, config: Config, played_ranks: int = 1, warm_up: range = range(0)) -> None:
-        self.problems = math.ceil(config.algorithm.problems / played_ranks)  # the first ones, which are sampled
+        self.problems = math.ceil(config.algorithm.problems / played_ranks)  # Only this many are sampled.
         self._config = config
         self._warm_up = warm_up
         self._lengths = {role: expected_lengths(config, role) for role in config.sampled_roles}
-        self._tails: dict[tuple[Role, int], dict[int, int]] = {}
+        self._longest: dict[tuple[Role, int], tuple[int, int]] = {}
 
     def apply(self, samplers: dict[Role, Sampler]) -> None:
+        """Replace the samplers, in place, by ones that use this script's lengths."""
         for role, sampler in samplers.items():
-            samplers[role] = TimedSampler(
-                sampler.settings, sampler.prompter, sampler.engine, partial(self.length, role)
-            )
+            length = partial(self.length, role)
+            samplers[role] = TimedSampler(sampler.settings, sampler.prompter, sampler.engine, length)
 
     def length(self, role: Role, step: int, seed: int) -> int:
+        """Return the response length of the request that has this seed."""
         drawn = self._lengths[role].sample(seed)
         if step in self._warm_up:
             return math.ceil(WARM_UP_SHARE * drawn)
         if self.problems == self._config.algorithm.problems:
             return drawn
-        if (role, step) not in self._tails:
-            self._tails[role, step] = self._tail(role, step)
-        return self._tails[role, step].get(seed, drawn)
+        if (role, step) not in self._longest:
+            self._longest[role, step] = self._find_longest(role, step)
+        longest_seed, longest_length = self._longest[role, step]
+        return longest_length if seed == longest_seed else drawn
 
-    def _tail(self, role: Role, step: int) -> dict[int, int]:
-        """The seed of the played rank's longest response, with the length of the whole step's longest."""
-        drawn = self._lengths[role].sample
-        own = self._seeds(role, step, self.problems)
-        everyones = self._seeds(role, step, self._config.algorithm.problems)
-        return {max(own, key=drawn): max(map(drawn, everyones))}
+    def _find_longest(self, role: Role, step: int) -> tuple[int, int]:
+        """Return the seed of this process's longest response in a step, and the length of the full batch's longest."""
+        draw_length = self._lengths[role].sample
+        local_seeds = self._seeds(role, step, self.problems)
+        all_seeds = self._seeds(role, step, self._config.algorithm.problems)
+        return max(local_seeds, key=draw_length), max(map(draw_length, all_seeds))
 
     def _seeds(self, role: Role, step: int, count: int) -> list[int]:
-        """Of the requests that a Rollout makes for the step's first `count` problems."""
+        """Return the seeds of the requests that a `Rollout` makes for the step's first `count` problems."""
         plan = plan_step(self._config, step)
         positions: Iterable[tuple[int, ...]] = product(range(count), range(plan.solutions))
         if role == "verifier":
@@ -112,7 +120,10 @@ class Script:
 
 
 class ScriptedPrompter(Prompter):
-    """Prompts of the given lengths. Every solution has one step, and its length decides all rewards."""
+    """A prompter whose prompts are random tokens of the expected lengths.
+
+    Every solution has one step. A response's format score or verdict depends only on whether its length is even.
+    """
 
     def __init__(self, lengths: Lengths, problem_tokens: int) -> None:
         self._template = np.zeros(lengths.template, np.int32)
@@ -145,12 +156,16 @@ class ScriptedPrompter(Prompter):
 
 
 def scripted_job(
-    config: Config, sources: Mapping[Role, ModelSource], engine: EngineKind, forecast: PlanEstimate
+    config: Config, sources: Mapping[Role, ModelSource], engine: EngineKind, estimate: PlanEstimate
 ) -> Job:
-    """The rates leave the weights as they are, and the format score gives every group advantages."""
-    still: dict[str, object] = {f"{role}.lr": 1e-30 for role in config.roles}
-    still |= {"generator.format_weight": 1.0, "grading.reward": "", "algorithm.keep_accuracy": (0.0, 1.0)}
+    """Return a job with dummy problems and scripted prompts, in which every step does a full update.
+
+    The learning rates are too small to change a weight. The format score varies within a group, which gives the group
+    non-zero advantages.
+    """
+    overrides: dict[str, object] = {f"{role}.lr": 1e-30 for role in config.roles}
+    overrides |= {"generator.format_weight": 1.0, "grading.reward": "", "algorithm.keep_accuracy": (0.0, 1.0)}
     problem_tokens = expected_lengths(config, "generator").unshared
     prompters = {role: ScriptedPrompter(expected_lengths(config, role), problem_tokens) for role in sources}
-    config = config.with_overrides(still)
-    return Job(config, Problems.store(PROBLEMS), Models(sources, prompters, engine, forecast), config.hooks)
+    config = config.with_overrides(overrides)
+    return Job(config, Problems.store(PROBLEMS), Models(sources, prompters, engine, estimate), config.hooks)
