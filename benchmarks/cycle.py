@@ -111,7 +111,7 @@ def main() -> None:
     with single_process_world(RunConfig()) as world, tempfile.TemporaryDirectory() as folder:
         variants = {name: {"run.processes": 1, **changes} for name, changes in VARIANTS.items()}
         if world.compute.device.type == "cuda":
-            del variants[CPU_OVERLAP]
+            variants = {name: variants[name] for name in (RELEASED, OURS)}
         jobs = cycles.plan_jobs(workload, arguments.engine, 1, Path(folder), variants)
         entrants: dict[str, cycles.Entrant] = {name: (timed_cycles, job) for name, job in jobs.items()}
         entrants[RELEASED] = (partial(time_released_cycles, workload.budgets), jobs[RELEASED])

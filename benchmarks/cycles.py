@@ -46,7 +46,7 @@ def choose_size(arguments: argparse.Namespace) -> tuple[Workload, int]:
     if compute.device.type == "cuda" and not arguments.quick:
         # On 8 GPUs the recipe gives each one 32 problems. The torch engine gets shorter lengths, so that three turns
         # fit the time limit of gpu_check.
-        workload = replace(workload, problems=32, scale=1.0 if arguments.engine == "vllm" else 1 / 20)
+        workload = replace(workload, problems=32, scale=1 / 4 if arguments.engine == "vllm" else 1 / 20)
     return workload, 1 if arguments.quick else harness.TURNS
 
 

@@ -19,7 +19,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
 
 from benchmarks import harness
-from benchmarks.update import ALPHA, OURS, STILL, capture_gradient, drift, find_fastest_budget
+from benchmarks.update import ALPHA, FIXED_WEIGHTS, OURS, capture_gradient, find_fastest_budget, perturb_weights
 from benchmarks.workload import Workload, choose_workload
 from tango_fast.algorithm.advantages import advantage_params, token_advantages
 from tango_fast.config.schema import AlgorithmConfig, RunConfig
@@ -56,7 +56,7 @@ class PlainTrainer:
         self._compute = compute
         self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(compute.device)
         self._reference = copy.deepcopy(self.model).to(compute.dtype).requires_grad_(False)
-        self._optimizer = torch.optim.AdamW(self.model.parameters(), STILL.lr, fused=True)
+        self._optimizer = torch.optim.AdamW(self.model.parameters(), FIXED_WEIGHTS.lr, fused=True)
 
     def update(self, groups: Sequence[Group], size: int) -> None:
         """Take one optimizer step, in micro-batches of `size` sequences, and leave the gradient in place."""
@@ -100,10 +100,10 @@ def measure_family(world: World, workload: Workload, family: str, folder: Path) 
     dimensions = workload.dimensions | family_overrides(workload.dimensions)[family]
     with torch.device(device):
         write_random_model(folder, family, 0, initializer_range=0.02, **dimensions)
-    policy = Policy(find_model(str(folder)), replace(STILL, recompute_layers=0), world, with_reference=True)
+    policy = Policy(find_model(str(folder)), replace(FIXED_WEIGHTS, recompute_layers=0), world, with_reference=True)
     plain = PlainTrainer(folder, world.compute)
-    drift(policy.model)
-    drift(plain.model)
+    perturb_weights(policy.model)
+    perturb_weights(plain.model)
     groups = workload.make_batch("generator", 0)
     actual = capture_gradient(policy, partial(OURS.run, policy, workload.budgets[0], groups[:2]))
     plain.update(groups[:2], 2)

@@ -57,7 +57,7 @@ from tango_fast.rollout.requests import RequestTable
 from tango_fast.runtime.devices import choose_compute, upload
 from tango_fast.runtime.trace import Trace
 from tango_fast.scorers.verifier import VerifierScorer
-from tango_fast.text.parsing import VERIFICATION_END, as_solution
+from tango_fast.text.parsing import VERIFICATION_END, join_steps
 from tango_fast.text.prompts import Prompter
 from tango_fast.trainer.update import Update
 from tango_kernels import PolicyLoss
@@ -97,7 +97,7 @@ def compose_texts(config: Config, prompter: Prompter, pool: Sequence[str], seed:
     checks = [f"<step>{step[:-60]} \\boxed{{{rng.choice(['correct', 'incorrect'])}}}</step>" for step in steps]
     final = "<final_verification>\\boxed{correct}" + VERIFICATION_END
     return {
-        "generator": as_solution([*steps[:-1], steps[-1] + " \\boxed{1}"], "tags"),
+        "generator": join_steps([*steps[:-1], steps[-1] + " \\boxed{1}"], "tags"),
         "verifier": f"<step_verification>{''.join(checks)}</step_verification>{final}",
     }
 

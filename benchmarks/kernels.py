@@ -15,7 +15,7 @@ from torch import Tensor
 
 from benchmarks import harness, heads
 from benchmarks.workload import GPU
-from tango_fast.algorithm.advantages import advantage_params, scatter_arguments
+from tango_fast.algorithm.advantages import advantage_params, step_advantage_arguments
 from tango_fast.config.schema import RunConfig
 from tango_fast.errors import first_line
 from tango_fast.runtime.devices import Compute, choose_compute
@@ -121,7 +121,7 @@ class Bench:
     def compare_step_advantages(self, problems: int) -> list[Row]:
         """Compare ways to turn the outcomes and step judgements of a batch into per-token advantages."""
         params = advantage_params(GPU.make_batch("generator", 0, problems), "grpo")
-        arguments: dict[str, Any] = scatter_arguments(list(params), params, self.compute.device) | {"alpha": 0.1}
+        arguments: dict[str, Any] = step_advantage_arguments(list(params), params, self.compute.device) | {"alpha": 0.1}
         starts = arguments["token_starts"].tolist()
         step_starts = arguments["step_starts"].tolist()
 
@@ -131,7 +131,9 @@ class Bench:
             for i, (outcome, _, scale, _) in enumerate(params.values()):
                 steps = slice(step_starts[i], step_starts[i + 1])
                 rewards = torch.zeros(starts[i + 1] - starts[i], device=self.compute.device)
-                centred = arguments["judgements"][steps, 0].float()  # `scatter_arguments` has subtracted the centre.
+                centred = arguments["judgements"][
+                    steps, 0
+                ].float()  # `step_advantage_arguments` has subtracted the centre.
                 rewards[arguments["step_ends"][steps]] = centred / len(centred) * scale
                 parts.append(0.9 * outcome + 0.1 * rewards.flip(0).cumsum(0).flip(0))
             return [torch.cat(parts)]

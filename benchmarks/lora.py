@@ -23,7 +23,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from benchmarks import harness
-from benchmarks.update import ALPHA, STILL, capture_gradient, our_update
+from benchmarks.update import ALPHA, FIXED_WEIGHTS, capture_gradient, our_update
 from benchmarks.workload import GPU, Workload, choose_workload, set_budget
 from tango_fast.config.schema import AlgorithmConfig, RunConfig
 from tango_fast.model.decoder import Decoder
@@ -34,7 +34,7 @@ from tango_fast.trainer.policy import Policy
 
 PEFT = "peft"
 OURS = "ours"
-SETTINGS = replace(STILL, lora_rank=32, recompute_layers=0)
+SETTINGS = replace(FIXED_WEIGHTS, lora_rank=32, recompute_layers=0)
 
 
 def _shard_everything(unit: nn.Module, *, ignored_params: object, **options: Any) -> None:

@@ -23,7 +23,14 @@ import torch
 
 from benchmarks import harness
 from benchmarks.peers_trl import BETA, MAX_TURNS, TRL, FirstStep, Setup, StepTime, Times, time_trl_steps
-from benchmarks.update import STILL, capture_gradient, drift, make_flop_counter, our_update, sum_matmul_flops
+from benchmarks.update import (
+    FIXED_WEIGHTS,
+    capture_gradient,
+    make_flop_counter,
+    our_update,
+    perturb_weights,
+    sum_matmul_flops,
+)
 from benchmarks.workload import (
     GROUP_SIZE,
     PROBLEM_FIT,
@@ -71,7 +78,9 @@ def make_job(setup: Setup) -> Job:
     """Return a job of outcome-only GRPO on the setup's prompts, whose model never stops a response by itself."""
     template = setup.folder / "template.txt"
     template.write_text("{problem}")
-    generator = GeneratorConfig(template=str(template), lr=STILL.lr, grad_clip=STILL.grad_clip, recompute_layers=0)
+    generator = GeneratorConfig(
+        template=str(template), lr=FIXED_WEIGHTS.lr, grad_clip=FIXED_WEIGHTS.grad_clip, recompute_layers=0
+    )
     longest_prompt = max(map(len, setup.prompts))
     generator = replace(generator, max_prompt_tokens=longest_prompt, max_response_tokens=max(setup.lengths))
     algorithm = AlgorithmConfig(problems=len(setup.prompts), kl_coef=BETA, entropy_coef=0.0)
@@ -97,7 +106,7 @@ def time_our_steps(
         policy = trainer.policies["generator"]
         samplers = trainer.rollouts.workers.samplers
         samplers["generator"] = ScriptedSampler(**vars(samplers["generator"]), length=lambda seed: next(lengths))
-        drift(policy.model)
+        perturb_weights(policy.model)
         set_budget(policy, budgets[0])
         check(policy, job.config.algorithm)
 

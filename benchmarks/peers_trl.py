@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from benchmarks import harness
-from benchmarks.update import STILL, drift, make_flop_counter, sum_matmul_flops
+from benchmarks.update import FIXED_WEIGHTS, make_flop_counter, perturb_weights, sum_matmul_flops
 from benchmarks.workload import GROUP_SIZE
 from tango_fast.engines.client import child_environment
 from tango_fast.engines.spec import EngineKind
@@ -169,8 +169,8 @@ def _build_trainer(setup: Setup, micro_batch: int, tokenizer: Any, reward: Calla
         beta=BETA,
         loss_type="dapo",  # This takes the mean over all the batch's tokens.
         use_bias_correction_kl=False,
-        learning_rate=STILL.lr,
-        max_grad_norm=STILL.grad_clip,
+        learning_rate=FIXED_WEIGHTS.lr,
+        max_grad_norm=FIXED_WEIGHTS.grad_clip,
         optim="adamw_torch_fused",
         gradient_checkpointing=False,
         use_liger_kernel=setup.compute.layers == "liger",
@@ -183,7 +183,7 @@ def _build_trainer(setup: Setup, micro_batch: int, tokenizer: Any, reward: Calla
         disable_tqdm=True,
     )
     model = AutoModelForCausalLM.from_pretrained(setup.source.folder, dtype=torch.float32)
-    drift(model)
+    perturb_weights(model)
     model.generate = partial(model.generate, logits_processor=LogitsProcessorList([force_lengths]))
     data = Dataset.from_dict({"prompt": setup.prompts * (1 + MAX_TURNS)})
     trainer = GRPOTrainer(model, reward, settings, train_dataset=data, processing_class=tokenizer, callbacks=[callback])

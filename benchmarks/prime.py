@@ -18,7 +18,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from benchmarks import harness
 from benchmarks.plain import MicroBatch, compile_on_gpu, logprobs_from_logits, make_micro_batches
-from benchmarks.update import STILL, capture_gradient, drift, our_update
+from benchmarks.update import FIXED_WEIGHTS, capture_gradient, our_update, perturb_weights
 from benchmarks.workload import choose_workload, set_budget
 from tango_fast.algorithm.rewards import ClassAverages
 from tango_fast.config.schema import Config, RunConfig
@@ -99,8 +99,8 @@ def main() -> None:
         workload = choose_workload(world.compute, arguments.quick)
         compute = world.compute
         source = workload.write_model(Path(folder), compute)
-        policies = [Policy(source, STILL, world, with_reference=reference) for reference in (False, True)]
-        drift(policies[1].model)
+        policies = [Policy(source, FIXED_WEIGHTS, world, with_reference=reference) for reference in (False, True)]
+        perturb_weights(policies[1].model)
         groups = [replace(group, responses=group.responses[:4]) for group in workload.make_batch("generator", 0)]
 
         def run(step: Any, budget: int) -> None:

@@ -30,7 +30,7 @@ from tango_fast.trainer.update import Update
 
 ALPHA = 0.1
 # These settings take a full AdamW step, but one too small to change a weight, so every run starts from the same ones.
-STILL = RoleConfig(lr=1e-30, grad_clip=1e9, micro_batch_tokens=16384)
+FIXED_WEIGHTS = RoleConfig(lr=1e-30, grad_clip=1e9, micro_batch_tokens=16384)
 
 
 def our_update(policy: Policy, groups: Sequence[Group], algorithm: AlgorithmConfig, alpha: float) -> None:
@@ -66,7 +66,7 @@ VARIANTS = PLAIN, _, _, EQUAL_RECOMPUTATION, OURS = (
 )
 
 
-def drift(model: Any) -> None:
+def perturb_weights(model: Any) -> None:
     """Move a policy's weights away from its reference's, so that the KL term has a gradient."""
     with torch.no_grad():
         for name, parameter in model.named_parameters():
@@ -169,8 +169,8 @@ def check_gradients(policy: Policy, budget: int, batches: Sequence[Sequence[Grou
 def measure(world: World, workload: Workload, folder: Path) -> dict[str, Any]:
     """Check, time and count every variant, and return the benchmark's results."""
     compute = world.compute
-    policy = Policy(workload.write_model(folder, compute), STILL, world, with_reference=True)
-    drift(policy.model)
+    policy = Policy(workload.write_model(folder, compute), FIXED_WEIGHTS, world, with_reference=True)
+    perturb_weights(policy.model)
     cycle = [*(workload.make_batch("generator", seed) for seed in range(3)), workload.make_batch("verifier", 3)]
     turns = harness.TURNS
     if workload is QUICK:  # One batch of each role is enough to show that it runs.

@@ -1,4 +1,5 @@
 import os
+import shutil
 from importlib.util import find_spec
 
 # Tests run side by side, and a thread that spins while it waits would take the other's core.
@@ -67,3 +68,11 @@ def world():
 
     with single_process_world(CPU) as world:
         yield world
+
+
+@pytest.fixture
+def format_1(tmp_path, monkeypatch):
+    """Work in a copy of tests/run/format_1: a config, a small model, problems, a reward, and a run saved at step 2."""
+    from support import ROOT
+
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/run/format_1", tmp_path / "copy"))

@@ -5,7 +5,7 @@ import re
 import pytest
 from support import ROOT
 
-from tango_fast.config.foreign_keys import THEIR_NAMES
+from tango_fast.config.foreign_keys import FOREIGN_KEYS
 from tango_fast.config.load import KEY_TYPES, load_config
 from tango_fast.config.schema import VERSION
 from tango_fast.errors import InputError
@@ -24,7 +24,7 @@ def migration_rows():
 
 def test_the_page_for_other_trainers_users_is_the_table_that_errors_use():
     documented = {ours: [name for cell in theirs for name in cell] for (ours,), *theirs in migration_rows()}
-    assert documented == THEIR_NAMES and documented.keys() <= KEY_TYPES.keys()
+    assert documented == FOREIGN_KEYS and documented.keys() <= KEY_TYPES.keys()
 
 
 def test_trl_has_the_keys_that_the_page_gives_it():
@@ -35,7 +35,7 @@ def test_trl_has_the_keys_that_the_page_gives_it():
 
 
 def test_each_of_their_keys_is_refused_with_the_name_of_ours():
-    cases = [(theirs, ours) for ours, names in THEIR_NAMES.items() for theirs in names]
+    cases = [(theirs, ours) for ours, names in FOREIGN_KEYS.items() for theirs in names]
     cases += [("actor_rollout_ref.actor.optim.lr", "generator.lr"), ("+trainer.save_freq", "checkpoint.every")]
     for theirs, ours in cases:
         with pytest.raises(InputError, match=f"here it is {ours};"):

@@ -16,7 +16,7 @@ from benchmarks.simulation.parts import Ledger, Network, VirtualEngine, VirtualL
 from benchmarks.workload import ScriptedSampler, parse_at_once
 from tango_fast.algorithm.rewards import ClassAverages
 from tango_fast.algorithm.schedule import batch_rows
-from tango_fast.commands.plan_scripted import PROBLEMS, Script, ScriptedPrompter
+from tango_fast.commands.plan_scripted import PROBLEMS, LengthScript, ScriptedPrompter
 from tango_fast.config.schema import Config, Role, RunConfig
 from tango_fast.model.info import ModelInfo
 from tango_fast.plan import Plan
@@ -62,7 +62,7 @@ class Cluster:
         model_infos: Mapping[Role, ModelInfo],
         hardware: Hardware,
         scale: float = 1.0,
-        script: Script | None = None,
+        script: LengthScript | None = None,
         plan: Plan | None = None,
     ) -> None:
         self._script = script

@@ -88,7 +88,9 @@ def token_advantages(
     if responses[0].advantages is not None:
         advantages = upload(np.concatenate([np.asarray(r.advantages, np.float32) for r in responses]), device)
     else:
-        advantages = step_advantages(**scatter_arguments(responses, params, device), alpha=alpha, backend=backend)
+        advantages = step_advantages(
+            **step_advantage_arguments(responses, params, device), alpha=alpha, backend=backend
+        )
     failed = [response.failed for response in responses]
     if not any(failed):
         return advantages
@@ -130,7 +132,7 @@ def has_signal(response: Response, params: AdvantageParams, alpha: float) -> boo
     return bool((1 - alpha) * params.outcome or alpha * (params.scale or params.offset))
 
 
-def scatter_arguments(
+def step_advantage_arguments(
     responses: Sequence[Response], params: Mapping[Response, AdvantageParams], device: torch.device
 ) -> dict[str, Any]:
     """Return the arguments of the `step_advantages` kernel for these responses, on the device."""

@@ -57,7 +57,7 @@ def changes_sampling(key: str) -> bool:
 def accepted_changes(earlier: RunRecord, now: RunRecord, reward: Hook) -> list[Difference]:
     """Return the changes that the resumed run must record. Raise `InputError` for any that are not allowed."""
     run = now.config.run
-    changes = list(differences(earlier, now, reward))
+    changes = list(find_differences(earlier, now, reward))
 
     def refuse(refused: Sequence[Difference], remedy: str) -> None:
         if refused:
@@ -81,7 +81,7 @@ def accepted_changes(earlier: RunRecord, now: RunRecord, reward: Hook) -> list[D
     return [Difference("version", upgrade, Rule.ALLOW_AND_RECORD), *recorded]
 
 
-def differences(earlier: RunRecord, now: RunRecord, reward: Hook = Hooks.reward) -> Iterator[Difference]:
+def find_differences(earlier: RunRecord, now: RunRecord, reward: Hook = Hooks.reward) -> Iterator[Difference]:
     """Yield every difference between two records in their settings, data, templates, models and functions.
 
     `reward` is the new run's reward function. Its parameters decide whether α and the data sources' names matter.

@@ -52,7 +52,7 @@ class Checkpointer:
         """Load the checkpoint's state into the policy, and include the policy in later checkpoints and exports."""
         is_in_checkpoint = role in self.state.optimizer_steps
         if is_in_checkpoint:
-            state = policy.to_restore(self.state.optimizer_steps[role], self.state.skipped_in_a_row[role])
+            state = policy.prepare_restore(self.state.optimizer_steps[role], self.state.skipped_in_a_row[role])
             tensors.load(self._store.path(self.state.step), {f"{role}/{name}": value for name, value in state.items()})
         if is_in_checkpoint or not policy.settings.frozen:
             self.policies[role] = policy

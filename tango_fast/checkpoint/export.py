@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from tango_fast.checkpoint import tensors
-from tango_fast.checkpoint.folder import check_empty, template_copy
+from tango_fast.checkpoint.folder import check_out_is_empty, template_copy_path
 from tango_fast.checkpoint.identity import model_fingerprint
 from tango_fast.checkpoint.record import RunRecord, read_record
 from tango_fast.checkpoint.store import CheckpointStore
@@ -48,11 +48,11 @@ def export(
     record = read_record(run)
     if role not in record.trained:
         raise InputError(f"the run in {run} does not train a {role}: choose the other --role")
-    check_empty(out)
+    check_out_is_empty(out)
     store = CheckpointStore(run, record.config.run.timeout)
     if not store.steps() or step not in (None, *store.steps()):
         raise InputError(f"{run} has checkpoints of steps {store.steps()[::-1]}: choose one, or wait for one")
-    fault = None if step is None else store.fault(step)
+    fault = None if step is None else store.find_fault(step)
     if fault:
         raise InputError(f"{fault.message}: choose another --step")
     state = store.read_newest_intact() if step is None else store.state(step)
@@ -66,7 +66,7 @@ def export(
     if not merge and not lora_rank:
         raise InputError(f"--no-merge, but the {role} has no LoRA adapters: leave it out")
     if role not in stage.templates:
-        raise InputError(f"{template_copy(run, role)} is missing: restore it")
+        raise InputError(f"{template_copy_path(run, role)} is missing: restore it")
     source = _find_model_with_tokenizer_code(record, role, model, trust_remote_code)
     sizes = lora.trained_shapes(ModelInfo(source.config), lora_rank)
     weights = {name: torch.empty(size) for name, size in sizes.items()}

@@ -35,7 +35,7 @@ _FAULT_WRITE_SECONDS = 3.0
 _VISIBLE_SECONDS = 90  # NFS may cache the absence of a file or folder for up to 60 seconds.
 
 
-def template_copy(folder: Path, role: str) -> Path:
+def template_copy_path(folder: Path, role: str) -> Path:
     """Return the path at which a run keeps its own copy of a role's prompt template."""
     return folder / f"{role}-template.txt"
 
@@ -58,7 +58,7 @@ def _nearest_existing(folder: Path) -> Path:
     return next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.exists(path))
 
 
-def check_empty(out: Path | None) -> None:
+def check_out_is_empty(out: Path | None) -> None:
     """Refuse an `--out` folder that is not writable or not empty. None stands for a new folder under runs/.
 
     The partial output of a killed command is ignored, and so is a new file system's `lost+found`.
@@ -67,7 +67,7 @@ def check_empty(out: Path | None) -> None:
     check_folder(out or Path("runs"), "--out", *sorted(names - {PARTIAL_SUFFIX, "lost+found"}))
 
 
-def check_room(config: Config, checkpoint_bytes: float, model_bytes: float) -> None:
+def check_disk_space(config: Config, checkpoint_bytes: float, model_bytes: float) -> None:
     """Refuse a run whose remaining checkpoints, snapshots, best models and final models would not fit on the disk.
 
     `checkpoint_bytes` is the size of one checkpoint, and `model_bytes` that of one export of all the trained roles.
@@ -189,12 +189,12 @@ def snapshot_folder(folder: Path, step: int) -> Path:
     return folder / "snapshots" / f"step-{step:06d}"
 
 
-def by_step(folder: Path) -> dict[int, Path]:
+def folders_by_step(folder: Path) -> dict[int, Path]:
     """Return the finished evaluations or snapshots in a folder, keyed by their step."""
     return {int(path.name[5:]): path for path in sorted(folder.glob("step-*")) if path.name[5:].isdecimal()}
 
 
-def new_folder(kind: str) -> Path:
+def make_numbered_folder(kind: str) -> Path:
     """Create and return the first unused `runs/KIND-N`. Creating it stops another command from taking the same name."""
     for number in itertools.count(1):
         folder = Path(f"runs/{kind}-{number}")

@@ -104,7 +104,7 @@ def was_refused(answer: Row) -> bool:
     return answer.get("fault", "").startswith("refused: ")
 
 
-def paid_replies(folder: Path) -> Iterator[tuple[int, Row]]:
+def read_paid_replies(folder: Path) -> Iterator[tuple[int, Row]]:
     """Yield the row index and the reply of each endpoint answer in an earlier version's `arrived.jsonl`.
 
     `distill` kept an endpoint's answers in that separate journal until all of them had arrived.

@@ -9,7 +9,7 @@ from typing import Literal
 from pydantic import TypeAdapter
 
 from tango_fast.algorithm.schedule import position_after
-from tango_fast.checkpoint.folder import RECORD, WARNINGS, template_copy
+from tango_fast.checkpoint.folder import RECORD, WARNINGS, template_copy_path
 from tango_fast.checkpoint.identity import Identity
 from tango_fast.checkpoint.migrate import migrate_record
 from tango_fast.checkpoint.store import CheckpointStore
@@ -71,7 +71,7 @@ class RunRecord:
         for stage in self.earlier_stages:
             if step <= stage.last_step:
                 return stage
-        copies = {role: template_copy(folder, role) for role in self.models}
+        copies = {role: template_copy_path(folder, role) for role in self.models}
         templates = {role: path.read_text(encoding="utf-8") for role, path in copies.items() if path.exists()}
         return Stage(step, self.config, self.identity, self.models, templates)
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from tango_fast.checkpoint.changes import Difference, changes_sampling, differences
+from tango_fast.checkpoint.changes import Difference, changes_sampling, find_differences
 from tango_fast.checkpoint.folder import (
     BEST,
     LAST_FAULT,
@@ -15,12 +15,12 @@ from tango_fast.checkpoint.folder import (
     TRACE,
     WARNINGS,
     append_rows,
-    by_step,
     check_folder,
     check_shared,
     evaluation_folder,
+    folders_by_step,
     read_log,
-    template_copy,
+    template_copy_path,
 )
 from tango_fast.checkpoint.record import Change, RunRecord, read_earlier_record, read_record
 from tango_fast.checkpoint.store import SAVED_MARKER, CheckpointStore, RunState, read_samples
@@ -66,7 +66,7 @@ class RunStart:
         """
         self.record_after(after_step).write()
         for role, text in self.templates.items():
-            write_text(template_copy(Path(self.record.config.run.dir), role), text)
+            write_text(template_copy_path(Path(self.record.config.run.dir), role), text)
         replay_log_messages(self.messages)
         for change in self.changes:
             warn("from step %d on, %s", after_step + 1, change.text)
@@ -80,7 +80,7 @@ def check_run_folder(config: Config, *outputs: str) -> None:
     """
     folder = Path(config.run.dir)
     written = [METRICS, SAMPLES, TRACE, WARNINGS, LAST_FAULT, BEST, PROFILE, "snapshots", "eval", *config.roles]
-    written = [*(outputs or written), *(template_copy(folder, role).name for role in config.roles)]
+    written = [*(outputs or written), *(template_copy_path(folder, role).name for role in config.roles)]
     if (folder / RECORD).exists():
         read_record(folder)  # This refuses a run.json that another program wrote.
     check_folder(folder, "run.dir", *(() if (folder / RECORD).exists() else [*written, "checkpoints"]))
@@ -160,14 +160,18 @@ def rewind(record: RunRecord, state: RunState) -> None:
     step = state.step
     folder = Path(record.config.run.dir)
     never_finished_a_step = (folder / RECORD).exists() and not read_earlier_record(folder)
-    if never_finished_a_step and any(differences(read_record(folder), record)):
+    if never_finished_a_step and any(find_differences(read_record(folder), record)):
         step = -1
     CheckpointStore(folder).clear_after(step)
     _supersede_stale_best(record, step)
     for name in (METRICS, SAMPLES, WARNINGS):
         _rewind_log(folder / name, step, state.unwritten_rows.get(name, ()))
     final_models = [(read_export_step(folder / role) or 0, folder / role) for role in ROLES if (folder / role).is_dir()]
-    for written_at, path in (*by_step(folder / "eval").items(), *by_step(folder / "snapshots").items(), *final_models):
+    for written_at, path in (
+        *folders_by_step(folder / "eval").items(),
+        *folders_by_step(folder / "snapshots").items(),
+        *final_models,
+    ):
         if written_at > step:
             mark_superseded(path)
     if (folder / LAST_FAULT).exists():  # After an automatic restart nobody has read it, so it is kept as a warning.

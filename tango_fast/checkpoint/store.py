@@ -122,7 +122,7 @@ class CheckpointStore:
         steps_by_rank = gather(self.steps())
         damaged: list[str] = []
         for step in sorted(set().union(*steps_by_rank), reverse=True):  # One node's view of the folder may be stale.
-            faults = [fault for fault in gather(self.fault(step, rank, len(steps_by_rank))) if fault]
+            faults = [fault for fault in gather(self.find_fault(step, rank, len(steps_by_rank))) if fault]
             for fault in faults:
                 if not fault.is_damage:
                     raise TransientError(
@@ -139,7 +139,7 @@ class CheckpointStore:
             raise InputError(f"{'; '.join(damaged)}. No checkpoint is intact: restore one, or choose another run.dir")
         return RunState()
 
-    def fault(self, step: int, rank: int = 0, ranks: int = 1) -> CheckpointFault | None:
+    def find_fault(self, step: int, rank: int = 0, ranks: int = 1) -> CheckpointFault | None:
         """Verify this rank's share of a checkpoint's files against the manifest, and return the first problem found."""
         folder = self.path(step)
         name = _MANIFEST

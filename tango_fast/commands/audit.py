@@ -16,7 +16,7 @@ from statistics import fmean
 
 import numpy as np
 
-from tango_fast.checkpoint.folder import check_empty, new_folder
+from tango_fast.checkpoint.folder import check_out_is_empty, make_numbered_folder
 from tango_fast.commands.startup.inputs import trial_solutions
 from tango_fast.commands.startup.service import prepare_inference
 from tango_fast.config.hooks import Hooks
@@ -24,7 +24,7 @@ from tango_fast.config.schema import ROLES, Config
 from tango_fast.data.load import RequiredColumns, load_problems
 from tango_fast.errors import InputError, RunError, log
 from tango_fast.evaluation.cases import Case, load_cases, spaced_indices
-from tango_fast.evaluation.client import InferenceClient, sampling_request
+from tango_fast.evaluation.client import InferenceClient, build_request
 from tango_fast.evaluation.figures import SUMMARY_FILE
 from tango_fast.evaluation.step_truth import Estimate, StepConfusion, step_estimates
 from tango_fast.grading.graders import StepLabellers, inspect_grading_hooks
@@ -66,7 +66,7 @@ class AuditSummary:
     continuations: int
 
 
-def estimated_labels(worth: Sequence[float | None], correct: bool) -> StepLabels:
+def estimate_step_labels(worth: Sequence[float | None], correct: bool) -> StepLabels:
     """Estimate a label for each step of a solution, from the worth of its start and of each step.
 
     Every step of a correct solution is right. In a wrong one, the steps are right up to the last from which the correct
@@ -112,7 +112,7 @@ def audit(client: InferenceClient, labellers: StepLabellers, cases: list[Case], 
         worth = tuple(next(worths) for _ in _step_prefixes(solution))
         if grade is not None:
             texts = case.problem.question, case.problem.answer, solution.text
-            estimate = estimated_labels(worth, bool(grade))
+            estimate = estimate_step_labels(worth, bool(grade))
             audited.append(AuditedSolution(*texts, bool(grade), worth, estimate, review.judgements, labels))
     return audited
 
@@ -134,7 +134,7 @@ def _complete_prefixes(
         prompt = np.concatenate([client.prompters["generator"].build_solve_prompt(case.problem.question), prefix])
         room = client.config.generator.max_response_tokens - len(prefix)
         for draw in draws:
-            request = sampling_request(client.config, "generator", prompt, draw)
+            request = build_request(client.config, "generator", prompt, draw)
             if request and room:
                 requests[index, draw] = replace(request, max_tokens=min(room, request.max_tokens))
     endings = dict(zip(requests, client.ask("generator", list(requests.values())), strict=True))
@@ -160,7 +160,7 @@ def print_audit(config: Config, problems: int, continuations: int, out: Path | N
         raise InputError(f"--problems {problems} and --continuations {continuations}: use 1 or more of each")
     if not config.scorer.judges_steps:
         raise InputError("audit needs a generative verifier or a PRM, to judge steps: these models have none")
-    check_empty(out)
+    check_out_is_empty(out)
     hooks = inspect_grading_hooks(config)
     with closing(StepLabellers(config)) as labellers:
         cases = _select_cases(config, problems, RequiredColumns.for_hooks(hooks.reward, labellers.hook))
@@ -168,7 +168,7 @@ def print_audit(config: Config, problems: int, continuations: int, out: Path | N
         with prepare_inference(config, ROLES, hooks).started() as (client, _):
             audited = audit(client, labellers, cases, continuations)
     summary = _summarise(audited, bool(config.eval.step_labels), continuations)
-    out = out or new_folder("audit")
+    out = out or make_numbered_folder("audit")
     with atomic_folder(out.resolve(), replaces=False) as partial:
         write_text(partial / "solutions.jsonl", json_lines(map(asdict, audited)))
         write_json(partial / SUMMARY_FILE, asdict(summary))

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from tango_fast.checkpoint.folder import METRICS, RECORD, check_folder, evaluation_folder, new_folder
+from tango_fast.checkpoint.folder import METRICS, RECORD, check_folder, evaluation_folder, make_numbered_folder
 from tango_fast.commands.startup.models import TINY_CONFIG, warm_start
 from tango_fast.commands.startup.preflight import warm_start_folders
 from tango_fast.commands.train import train
@@ -12,7 +12,7 @@ from tango_fast.config.load import SHIPPED_CONFIGS, load_config, parse_overrides
 from tango_fast.data import letters
 from tango_fast.errors import InputError, log
 from tango_fast.evaluation.figures import SUMMARY_FILE
-from tango_fast.reporting.charts import History
+from tango_fast.reporting.charts import RunHistory
 from tango_fast.reporting.report import report
 from tango_fast.runtime.files import write_json
 
@@ -47,7 +47,7 @@ def demo(out: Path | None, seed: int, overrides: Sequence[str]) -> None:
         warm_start(sft_config, out / "start")
     train(config)
 
-    scores = History.read(out).scores
+    scores = RunHistory.read(out).scores
     before = {name: scores[0][key] for name, key in _SCORES.items()}
     after = {name: scores[config.run.steps][key] for name, key in _SCORES.items()}
     write_json(out / SUMMARY_FILE, {"seed": seed, "before": before, "after": after})
@@ -68,4 +68,6 @@ def demo(out: Path | None, seed: int, overrides: Sequence[str]) -> None:
 def _choose_folder(seed: int) -> Path:
     """Return the folder of an unfinished demo with this seed, or a new folder."""
     started = (path.parents[1] for path in sorted(Path("runs").glob(f"demo-*/start/random-{seed}-generator")))
-    return next((folder for folder in started if not (folder / SUMMARY_FILE).exists()), None) or new_folder("demo")
+    return next((folder for folder in started if not (folder / SUMMARY_FILE).exists()), None) or make_numbered_folder(
+        "demo"
+    )

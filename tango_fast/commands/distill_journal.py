@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from tango_fast.checkpoint.folder import Row
-from tango_fast.checkpoint.migrate import PAID_REPLIES, paid_replies, was_refused
+from tango_fast.checkpoint.migrate import PAID_REPLIES, read_paid_replies, was_refused
 from tango_fast.commands.distill_endpoint import Reply, no_answer_error
 from tango_fast.commands.startup.job import Job
 from tango_fast.errors import InputError
@@ -40,7 +40,7 @@ class Journal:
         self.refused_before = {index for index, row in rows.items() if row.get("refused", was_refused(row))}
         rows = {index: row for index, row in rows.items() if index not in self.refused_before}
         self.saved_count = len(rows)
-        ungraded = {index: Reply(**reply) for index, reply in paid_replies(self._path.parent) if index not in rows}
+        ungraded = {index: Reply(**reply) for index, reply in read_paid_replies(self._path.parent) if index not in rows}
         ungraded |= {index: _as_reply(row) for index, row in rows.items() if row.get("failed") or row.get("regrade")}
         self.ungraded = ungraded
         self.answers = {index: row for index, row in rows.items() if index not in ungraded}

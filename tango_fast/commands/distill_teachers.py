@@ -14,7 +14,7 @@ from tango_fast.commands.distill_journal import Journal
 from tango_fast.commands.startup.job import Job
 from tango_fast.commands.startup.service import InferenceService
 from tango_fast.config.schema import Config
-from tango_fast.evaluation.client import sampling_request
+from tango_fast.evaluation.client import build_request
 from tango_fast.records import Completion, Problem
 from tango_fast.runtime import signals
 
@@ -45,7 +45,7 @@ def local_teacher(job: Job, service: InferenceService) -> Iterator[Teacher]:
         prompter = client.prompters[role]
 
         def submit(index: int, problem: Problem) -> Future[Reply]:
-            request = sampling_request(job.config, role, prompter.build_prompt(problem), index)
+            request = build_request(job.config, role, prompter.build_prompt(problem), index)
             reply = Future[Reply]()
 
             def set_reply(sampled: Future[Completion]) -> None:

@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import fmean
 
-from tango_fast.checkpoint.folder import check_empty, new_folder
+from tango_fast.checkpoint.folder import check_out_is_empty, make_numbered_folder
 from tango_fast.commands.startup.inputs import try_reward_on_benchmarks
 from tango_fast.commands.startup.service import prepare_inference
 from tango_fast.config.schema import Config, PaperRow, Role
@@ -34,7 +34,7 @@ def evaluate(config: Config, out: Path | None) -> Summary:
     """Score the models on `eval.benchmarks`, and save the summary and every sample in `out` or in a new folder."""
     if not config.eval.benchmarks:
         raise InputError("no benchmark is named: add some, as in `math out_of_domain processbench` or math500:FILE")
-    check_empty(out)
+    check_out_is_empty(out)
     with collect_log_messages() as messages, closing(Graders(config)) as graders:
         cases = load_cases(config, RequiredColumns.for_hooks(graders.hooks.reward), config.data.where)
         if config.grading.reward:
@@ -48,7 +48,7 @@ def evaluate(config: Config, out: Path | None) -> Summary:
         rows = score_cases(client, cases)
     summary = build_summary(config, rows)
     summary.warn_of_missing_scores()
-    out = out or new_folder("eval")
+    out = out or make_numbered_folder("eval")
     save_evaluation(out.resolve(), summary, rows)
     log.info("every sample is in %s", out)
     return summary

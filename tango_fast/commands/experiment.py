@@ -24,7 +24,7 @@ from tango_fast.config.scorer_kinds import SCORER_KINDS
 from tango_fast.config.unused import unused_in_training
 from tango_fast.data import letters
 from tango_fast.errors import InputError
-from tango_fast.reporting.charts import VERIFIER_ACCURACY, History
+from tango_fast.reporting.charts import VERIFIER_ACCURACY, RunHistory
 from tango_fast.reporting.comparison import TRAINING_ACCURACY, Score, format_table, plot_curves, read_curves
 from tango_fast.runtime.devices import choose_compute
 from tango_fast.runtime.files import atomic_file, write_text
@@ -39,7 +39,7 @@ _RESULT_FILES = ("results.md", "results.json", "results.png")
 _VERIFIER_METRICS = ("f1", "balanced_accuracy", "step_f1")
 
 
-def arms_of(config: Config) -> dict[str, dict[str, object]]:
+def builtin_arms(config: Config) -> dict[str, dict[str, object]]:
     """Return the overrides of each built-in arm, or nothing if the config has no generative verifier.
 
     An arm that trains only one role gives it as many updates as it gets in Tango.
@@ -112,7 +112,7 @@ def _select_arms(config: Config, names: Sequence[str], defined: Sequence[Sequenc
 
     A defined arm that has a built-in arm's name, such as `grpo` or `grpo-wide`, starts from that arm's overrides.
     """
-    built_in = arms_of(config)
+    built_in = builtin_arms(config)
     if not built_in and (names or not defined):
         raise InputError("the built-in arms need a generative verifier: give your own, as --arm NAME key=value")
     unknown = set(names) - built_in.keys()
@@ -162,7 +162,7 @@ def _find_scores(runs: Mapping[str, Sequence[Config]]) -> dict[str, Score]:
     """
     scores = {}
     for configs in runs.values():
-        evaluations = History.read(Path(configs[0].run.dir)).scores.values()
+        evaluations = RunHistory.read(Path(configs[0].run.dir)).scores.values()
         for key in (key for metrics in evaluations for key in metrics if "/accuracy_with" not in key):
             scores[key] = Score("verifier" if key.rpartition("/")[2] in _VERIFIER_METRICS else "generator", key)
         if not any(evaluations):

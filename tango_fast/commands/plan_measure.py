@@ -18,7 +18,7 @@ import psutil
 import torch
 
 from tango_fast.algorithm.schedule import plan_step
-from tango_fast.commands.plan_scripted import WARM_UP_SHARE, RandomSource, Script, scripted_job
+from tango_fast.commands.plan_scripted import WARM_UP_SHARE, LengthScript, RandomSource, scripted_job
 from tango_fast.commands.startup.build import build_trainer
 from tango_fast.commands.startup.job import Job
 from tango_fast.config.schema import Config, Role, Settings
@@ -106,14 +106,14 @@ def predicted_seconds(config: Config, model_infos: Mapping[Role, ModelInfo], har
     return total(config.with_overrides(short_responses), warm_up_steps(config)), total(config, timed_steps(config))
 
 
-def timed_cycles(world: World, job: Job, script: Script | None = None) -> Generator[Cycle, None, None]:
+def timed_cycles(world: World, job: Job, script: LengthScript | None = None) -> Generator[Cycle, None, None]:
     """Take the warm-up steps, and then time and yield one cycle after another, without end.
 
     The engines are idle at both ends of a cycle, so no mode can do part of a cycle's work outside its timing.
     """
     first_cycle = timed_steps(job.config)
     with build_trainer(world, job) as trainer:
-        (script or Script(job.config)).apply(trainer.rollouts.workers.samplers)
+        (script or LengthScript(job.config)).apply(trainer.rollouts.workers.samplers)
         for step in warm_up_steps(job.config):
             trainer.step(step)
         trainer.rollouts.drain()
@@ -124,7 +124,7 @@ def timed_cycles(world: World, job: Job, script: Script | None = None) -> Genera
             yield Cycle(time.perf_counter() - began, results)
 
 
-def _time_first_cycle(world: World, job: Job, script: Script) -> tuple[float, int]:
+def _time_first_cycle(world: World, job: Job, script: LengthScript) -> tuple[float, int]:
     """Return the seconds of the first cycle, and the peak bytes on the fullest device of any rank."""
     with closing(timed_cycles(world, job, script)) as cycles, _track_peak_memory(world.compute.device) as peak:
         return next(cycles).seconds, max(world.gather(peak[0]))
@@ -233,8 +233,8 @@ def _time_job(job: Job) -> tuple[float, int]:
     """
     config = job.config
     if job.plan.ranks == local_rank_count(config.run):
-        return launch(config.run, _time_first_cycle, job, Script(config, warm_up=warm_up_steps(config)))
-    script = Script(config, job.plan.ranks, warm_up_steps(config))
+        return launch(config.run, _time_first_cycle, job, LengthScript(config, warm_up=warm_up_steps(config)))
+    script = LengthScript(config, job.plan.ranks, warm_up_steps(config))
     rank_estimate = replace(job.models.estimate, plan=replace(job.plan, ranks=1, shard_ranks=1))
     rank_config = config.with_overrides({"algorithm.problems": script.problems})
     rank_job = replace(job, config=rank_config, models=replace(job.models, estimate=rank_estimate))

@@ -70,7 +70,7 @@ class TimedSampler(Sampler):
         return Request(prompt, seed, length, self.settings.temperature, stop=stop.upper(), priority=step)
 
 
-class Script:
+class LengthScript:
     """The response lengths of a timed run. `config` describes the full batch, with the problems of every rank.
 
     One process may stand in for one of `played_ranks` ranks, and then samples only that rank's share of the problems.

@@ -22,7 +22,7 @@ from tango_fast.commands.startup.preflight import (
     check_roles,
     detect_hardware,
     find_model_infos,
-    log_routing,
+    log_expert_routing,
 )
 from tango_fast.commands.startup.training_run import TrainingRun
 from tango_fast.commands.train_eval import PeriodicEval
@@ -34,7 +34,7 @@ from tango_fast.planning.advice import require_fitting_plan
 from tango_fast.records import StepResult
 from tango_fast.reporting import metrics
 from tango_fast.reporting.diagnostics import gather_phase_times, measure_step
-from tango_fast.reporting.health import Health
+from tango_fast.reporting.health import HealthMonitor
 from tango_fast.runtime import restarts, signals
 from tango_fast.runtime.devices import measure_matmul_flops
 from tango_fast.runtime.distributed import World, launch
@@ -87,7 +87,7 @@ def prepare_training(config: Config) -> tuple[Job, RunStart]:
         engine, hardware = detect_hardware(config)
         infos = find_model_infos(config, {role: config.roles[role].model for role in roles})
         config = adjust_defaults_for_models(config, infos)
-        log_routing(config, infos)
+        log_expert_routing(config, infos)
         estimate = require_fitting_plan(config, infos, hardware)
         check_disk(config, infos, hardware)
         job = Job(config, problems, find_models(config, roles, engine, estimate, trained), hooks, cases)
@@ -111,7 +111,7 @@ def take_rl_steps(world: World, job: Job, run: TrainingRun) -> int:
     config = job.config
     peak_flops = measure_matmul_flops(world.compute, repeats=4)
     torch.cuda.empty_cache()
-    health = Health(config, read_log(run.folder / METRICS), job.models.estimate.break_even_acceptance)
+    health = HealthMonitor(config, read_log(run.folder / METRICS), job.models.estimate.break_even_acceptance)
     with (
         build_trainer(world, job, run.checkpointer) as trainer,
         closing(StepLabellers(config, job.hooks.step_labels)) as labellers,
@@ -158,7 +158,7 @@ def _require_matching_logprobs(config: Config, result: StepResult) -> None:
         )
 
 
-def _label_steps(world: World, labellers: StepLabellers, result: StepResult) -> metrics.Labelled:
+def _label_steps(world: World, labellers: StepLabellers, result: StepResult) -> metrics.LabelsByAttempt:
     """Run `eval.step_labels` on the judged solutions, shared among the ranks.
 
     The update is over by now, so no label can reach a gradient.

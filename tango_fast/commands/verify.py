@@ -13,7 +13,7 @@ from tango_fast.data.load import RequiredColumns, read_problems
 from tango_fast.errors import InputError, log
 from tango_fast.evaluation.client import InferenceClient
 from tango_fast.records import ParsedSolution, Review
-from tango_fast.text.parsing import answer_boxes, as_solution, parse_solution, split_steps, thinking_end
+from tango_fast.text.parsing import answer_boxes, join_steps, parse_solution, split_steps, thinking_end
 
 
 def verify(
@@ -48,7 +48,7 @@ def _parse_solution(client: InferenceClient, solution: str | Sequence[str]) -> P
         if parsed.steps and style != "paragraphs" and (style != "thinking" or thinking_end(solution)):
             return parsed
         solution = split_steps(solution)
-    return parse_solution(as_solution(solution, style), style)
+    return parse_solution(join_steps(solution, style), style)
 
 
 def print_reviews(config: Config, pair: tuple[str, str], file: str | None, votes: int, as_json: bool) -> None:

@@ -5,7 +5,7 @@ They are used only to suggest our key in an error. docs/migrating.md says how th
 
 _VERL_PREFIX = "actor_rollout_ref."  # The table leaves this prefix out.
 
-THEIR_NAMES = {
+FOREIGN_KEYS = {
     "generator.model": ["model.path"],
     "generator.trust_remote_code": ["model.trust_remote_code", "trust_remote_code"],
     "generator.lora_rank": ["model.lora_rank"],
@@ -86,7 +86,7 @@ THEIR_NAMES = {
 }
 
 
-def our_name_for(key: str) -> str | None:
+def translate_foreign_key(key: str) -> str | None:
     """Return our config key for another trainer's key, or None if that key is not known."""
     name = key.lstrip("+-").removeprefix(_VERL_PREFIX)  # The key may come with Hydra's `+` or argparse's `--`.
-    return next((ours for ours, theirs in THEIR_NAMES.items() if name in theirs), None)
+    return next((ours for ours, theirs in FOREIGN_KEYS.items() if name in theirs), None)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from tango_fast.config.conflicts import refuse_conflicts
-from tango_fast.config.foreign_keys import our_name_for
+from tango_fast.config.foreign_keys import translate_foreign_key
 from tango_fast.config.schema import (
     REINFORCE_PP_DEFAULTS,
     Config,
@@ -102,7 +102,7 @@ def build_config(values: Settings) -> Config:
 
 def _suggest_key(key: str) -> str:
     """Return advice for an unknown key, which may be a typo or a key of another trainer."""
-    ours = our_name_for(key)
+    ours = translate_foreign_key(key)
     if ours:
         return f"here it is {ours}; docs/migrating.md says how the two differ"
     moved = [known for known in KEY_TYPES if known.split(".")[1] == key.split(".")[-1]]

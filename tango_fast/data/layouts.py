@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from tango_fast.data.options import OPTION_LIST_KEYS, has_options
 from tango_fast.data.rows import Cells, JsonNumber, check_literal_size, normalise_name
-from tango_fast.text.parsing import boxes, listed_gold
+from tango_fast.text.parsing import find_boxes, join_answer_list
 
 QUESTION_KEYS = ("question", "problem", "prompt", "messages", "conversations", "query")
 _FINAL_ANSWER_KEYS = ("answer", "final_answer", "ground_truth", "reward_model", "expected_answer", "gold", "target")
@@ -137,7 +137,7 @@ class Layout:
         marked = re.search(r"(?:\A|\s)####(.*+)", answer[answer.rfind("\n") + 1 :])
         if marked:
             return marked[1].strip()
-        boxed = boxes(answer) if self.answer == "solution" else []
+        boxed = find_boxes(answer) if self.answer == "solution" else []
         if boxed:
             return boxed[-1]
         return "" if self.answer == "solution" and (len(answer) > 100 or "\n" in answer) else answer
@@ -190,7 +190,7 @@ def _answer_text(value: object) -> str:
         return ""
     if isinstance(value, float):
         return format(Decimal(repr(value)), "f")
-    return str(value).lower() if isinstance(value, bool) else listed_gold(str(value).strip())
+    return str(value).lower() if isinstance(value, bool) else join_answer_list(str(value).strip())
 
 
 def parse_struct(value: Any) -> Any:

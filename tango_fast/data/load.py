@@ -24,7 +24,7 @@ from tango_fast.data.store import Problems
 from tango_fast.data.tables import DecimalCheck
 from tango_fast.errors import InputError, collect_log_messages, log, warn
 from tango_fast.records import Problem
-from tango_fast.text.parsing import as_solution, with_steps
+from tango_fast.text.parsing import ensure_steps, join_steps
 
 # JSON turns the start of \frac, \boxed, \times or \right into a control character if the backslash is not doubled.
 _BROKEN_ESCAPE = re.compile(
@@ -106,7 +106,7 @@ def load_examples(config: Config, cut: Callable[[str], str] = str) -> Problems:
             return
         for example in read_problems(source, config.data, needs):
             needs_steps = for_verifier and example.solution.strip()
-            yield replace(example, solution=with_steps(cut(example.solution), style)) if needs_steps else example
+            yield replace(example, solution=ensure_steps(cut(example.solution), style)) if needs_steps else example
 
     def hashed_fields(example: Problem) -> tuple[str, str, str]:
         input_and_target = [example.solution, example.verification] if for_verifier else ["", example.solution]
@@ -120,7 +120,7 @@ def load_solutions(config: Config, needs: RequiredColumns, cut: Callable[[str], 
     style = config.generator.step_style
     needs = replace(needs, solution=style, split="train")
     problems = _read_sources(config.data, lambda source: read_problems(source, config.data, needs))
-    in_steps = (replace(problem, solution=with_steps(cut(problem.solution), style)) for problem in problems)
+    in_steps = (replace(problem, solution=ensure_steps(cut(problem.solution), style)) for problem in problems)
     return Problems.store(
         in_steps, lambda problem: (problem.question, json.dumps([problem.answer, problem.solution]), problem.row)
     )
@@ -322,7 +322,7 @@ def _with_solution(problem: Problem, row: Cells, needs: RequiredColumns, where: 
         raise RowError(f"{where} has the columns {list(row)}: {hint}")
     solution = row[key]
     if key == "steps" and isinstance(solution, list) and needs.solution:
-        solution = solution and as_solution([_require_text(step, where) for step in solution], needs.solution)
+        solution = solution and join_steps([_require_text(step, where) for step in solution], needs.solution)
     verification = _require_text(row["verification"], where) if needs.verification else ""
     truncated = str(row.get("truncated")).lower() == "true"
     return replace(problem, solution=_require_text(solution, where), verification=verification, truncated=truncated)

@@ -17,7 +17,7 @@ from tango_fast.data.splits import source_folder
 from tango_fast.errors import InputError
 from tango_fast.evaluation.step_truth import find_first_wrong
 from tango_fast.records import Problem
-from tango_fast.text.parsing import as_solution
+from tango_fast.text.parsing import join_steps
 
 _BENCHMARKS = [name for name in NAMED_DATASETS if not name.startswith("eurus")]
 _LETTERS_CASES = 1000
@@ -154,7 +154,7 @@ def _read_processbench(location: str, config: Config) -> Iterator[Case]:
         check_text(row["problem"] + "".join(steps), where)
         subset = re.match(r"([a-z0-9]+)-\d", str(row.get("id")))
         name = f"processbench_{subset[1]}" if subset else "processbench"
-        solution = as_solution(steps, config.generator.step_style)
+        solution = join_steps(steps, config.generator.step_style)
         first_wrong_step = int(row["label"]) + 1 or None
         is_labelled = getattr(number, "file", None) in labelled_files
         labels = _check_step_labels(row.get("step_labels"), len(steps), first_wrong_step, where) if is_labelled else ()

@@ -40,7 +40,7 @@ class SampledText:
     too_long: bool = False  # The prompt left no room for a response, so nothing was sampled.
 
 
-def sampling_request(config: Config, role: Role, prompt: Tokens, draw: int | None) -> Request | None:
+def build_request(config: Config, role: Role, prompt: Tokens, draw: int | None) -> Request | None:
     """Return the request for one sample of a prompt, or None if the prompt leaves no room for a response.
 
     `draw` numbers the samples of a prompt, and None means greedy decoding. The seed is derived from the prompt and the
@@ -123,7 +123,7 @@ class InferenceClient:
 
     def _sample(self, role: Role, prompts: Sequence[Tokens], draws: Sequence[int | None]) -> list[list[SampledText]]:
         """Sample and decode a response to each prompt for each draw."""
-        rows = [[sampling_request(self.config, role, prompt, draw) for draw in draws] for prompt in prompts]
+        rows = [[build_request(self.config, role, prompt, draw) for draw in draws] for prompt in prompts]
         requests = [request for row in rows for request in row if request]
         completions = dict(zip(requests, self.ask(role, requests), strict=True))
         if role == "verifier" and not self.config.verifier.verdict:

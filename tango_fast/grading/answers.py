@@ -25,7 +25,7 @@ from tango_fast.grading.structure import (
 )
 from tango_fast.grading.text import is_formula, same_word
 from tango_fast.grading.values import INTEGRATION_VARIABLES, are_proportional, is_constant, rounds_to, same_value
-from tango_fast.text.parsing import answer_boxes, listed_gold
+from tango_fast.text.parsing import answer_boxes, join_answer_list
 
 _INEQUALITIES = {"<", ">", r"\le", r"\ge"}
 # An arbitrary constant has a subscript, as c_1 does, or is a factor of a solution, a numerator or a term by itself.
@@ -70,7 +70,7 @@ def is_correct(reference: str, boxes: list[str], question: str = "", tolerance: 
     reference = reference.strip()
     if answer == reference:
         return True
-    reference = listed_gold(reference)
+    reference = join_answer_list(reference)
     if max(len(reference), len(answer)) > _MAX_CHARACTERS:
         return False
     text_result = _same_text(reference, answer)

@@ -13,7 +13,7 @@ from tango_fast.grading.pool import Pool
 from tango_fast.grading.worker import Failure, HookCall, Reader, read_grade, read_labels, read_steps, read_user_verdict
 from tango_fast.records import NEEDS_CORRECT, Grade, ParsedSolution, Problem, StepLabels, Verdict
 from tango_fast.runtime.trace import Trace
-from tango_fast.text.parsing import answer_boxes, as_solution, parse_solution, read_verdict, solution_format
+from tango_fast.text.parsing import answer_boxes, join_steps, parse_solution, read_verdict, solution_format
 
 T = TypeVar("T")
 _LABELLING_TIMEOUT_SHARE = 0.25  # Labelling a batch may take this share of `run.timeout`, so no rank seems to hang.
@@ -66,7 +66,7 @@ class Graders:
         """Return a given solution with tags around the steps that the user's function finds, if it needs any."""
         if not self.hooks.step_style or parse_solution(text, "tags").steps:
             return text
-        return as_solution(self.parse(text).result().step_texts, self._style)
+        return join_steps(self.parse(text).result().step_texts, self._style)
 
     def read_verdict(self, verification: str, solution: ParsedSolution) -> Future[Verdict]:
         """Read the judgements from a verification of this solution, by the user's function or the built-in format."""

@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from tango_fast.checkpoint.folder import METRICS, Row, by_step, read_log
+from tango_fast.checkpoint.folder import METRICS, Row, folders_by_step, read_log
 from tango_fast.checkpoint.record import RunRecord, read_record
 from tango_fast.config.schema import ROLES
 from tango_fast.evaluation.figures import Summary
@@ -54,7 +54,7 @@ _TRAINER_PHASES = ("update", "waiting", "wake", "sleep", "offload")
 
 
 @dataclass(frozen=True)
-class History:
+class RunHistory:
     """A run's record, the rows of its metrics.jsonl, and its evaluations. The run may still be in progress."""
 
     folder: Path
@@ -63,12 +63,12 @@ class History:
     scores: dict[int, dict[str, float]]  # These are the benchmark metrics of each evaluation, by step.
 
     @staticmethod
-    def read(folder: Path) -> "History":
+    def read(folder: Path) -> "RunHistory":
         scores = {}
-        for step, path in by_step(folder / "eval").items():
+        for step, path in folders_by_step(folder / "eval").items():
             with suppress(OSError, ValueError):  # A run that is resuming may be removing this evaluation.
                 scores[step] = Summary.read(path).flat
-        return History(folder, read_record(folder), list(read_log(folder / METRICS)), scores)
+        return RunHistory(folder, read_record(folder), list(read_log(folder / METRICS)), scores)
 
     def curve(self, key: str, role: str | None = None) -> Curve:
         """Return a metric at each step that has it. With `role`, only the steps that train that role are included."""
@@ -106,7 +106,7 @@ def style_axes(axes: Axes, xlabel: str) -> None:
     axes.set_xlabel(xlabel)
 
 
-def learning_charts(runs: Mapping[str, History], align: str) -> Iterator[tuple[str, list[Chart]]]:
+def draw_learning_charts(runs: Mapping[str, RunHistory], align: str) -> Iterator[tuple[str, list[Chart]]]:
     """Draw the runs' learning curves, and yield each section's title with its charts.
 
     A run has the same colour in every chart. A chart for which no run has data is left out.
@@ -127,7 +127,7 @@ def learning_charts(runs: Mapping[str, History], align: str) -> Iterator[tuple[s
             yield section, drawn
 
 
-def draw_time_chart(run: History) -> str | None:
+def draw_time_chart(run: RunHistory) -> str | None:
     """Draw where each step's time went, and return the image's data URL, or None if no RL step has finished."""
     steps = [step for step, _ in run.curve("seconds_update")]
     if not steps:

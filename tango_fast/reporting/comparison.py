@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from tango_fast.algorithm.schedule import version_at
 from tango_fast.config.schema import Config, Role
-from tango_fast.reporting.charts import COLOURS, VERIFIER_ACCURACY, History, style_axes
+from tango_fast.reporting.charts import COLOURS, VERIFIER_ACCURACY, RunHistory, style_axes
 
 UPDATES, TFLOP, SCORE, TOKENS = range(4)  # These index the last axis of a curve, whose order results.json keeps.
 TRAINING_ACCURACY = "accuracy"  # This score comes from the training batches, so it needs no benchmark.
@@ -33,7 +33,7 @@ def read_curves(configs: Sequence[Config], scores: Mapping[str, Score]) -> dict[
 
     A curve has the steps at which every seed was scored, and is left out if there are none.
     """
-    runs = [History.read(Path(config.run.dir)) for config in configs]
+    runs = [RunHistory.read(Path(config.run.dir)) for config in configs]
     curves = {}
     for title, (role, key) in scores.items():
         values = [_values_by_step(run, key) for run in runs]
@@ -47,7 +47,7 @@ def read_curves(configs: Sequence[Config], scores: Mapping[str, Score]) -> dict[
     return curves
 
 
-def _values_by_step(run: History, key: str) -> dict[float, float]:
+def _values_by_step(run: RunHistory, key: str) -> dict[float, float]:
     """Return a score's values in one run.
 
     A benchmark metric must be in both the first and the last evaluation. If a resume has turned it off, an earlier
@@ -61,7 +61,7 @@ def _values_by_step(run: History, key: str) -> dict[float, float]:
     return values if values.keys() >= {min(run.scores, default=0), max(run.scores, default=0)} else {}
 
 
-def _make_point(config: Config, run: History, role: Role, step: int, score: float) -> tuple[float, ...]:
+def _make_point(config: Config, run: RunHistory, role: Role, step: int, score: float) -> tuple[float, ...]:
     """Return (updates, TFLOP, score, sampled tokens), where the costs are totals up to and including the step."""
     flops = sum(run.total(metric, 1, step) for metric in _FLOPS_METRICS)
     return version_at(config, role, step + 1), flops / 1e12, score, run.total("sampled_tokens", 1, step)

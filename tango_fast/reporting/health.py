@@ -48,7 +48,7 @@ _SYMPTOM_RISE = 0.15  # It is a symptom if the share of unverifiable solutions, 
 _SHRINK_RATIO = 0.8  # It is a symptom if solutions keep less than this share of their steps.
 
 
-class Health:
+class HealthMonitor:
     """A monitor that reads each step's metrics, and warns of signs that training is going wrong.
 
     `earlier_rows` are the metrics from before a resume. `break_even_acceptance` is the acceptance rate of draft tokens
@@ -59,7 +59,7 @@ class Health:
         self._break_even_acceptance = break_even_acceptance
         self._config = config
         self._rows = deque(earlier_rows, maxlen=_CHANCE_STEPS * 4)
-        self._gaming = GamingWatch(self._rows)
+        self._gaming = GamingDetector(self._rows)
         self._gaps: dict[tuple[str, int], list[float]] = defaultdict(list)
         self._pass_rates_and_accuracies: deque[tuple[float, float]] = deque(maxlen=_TREND_STEPS)
         self._steps_without_signal = Counter[str]()
@@ -180,7 +180,7 @@ def _check_hooks(row: Row) -> Findings:
         yield "step labels", f"{finding}, which step_f1 leaves out: fix it, or raise grading.timeout"
 
 
-class GamingWatch:
+class GamingDetector:
     """A detector of reward hacking, in which the generator earns step rewards without solving more problems.
 
     On a hard task, more steps become correct long before any answer does, so rising rewards prove nothing by

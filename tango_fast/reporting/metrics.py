@@ -17,7 +17,7 @@ from tango_fast.records import Attempt, EngineWork, Group, Response, StepLabels,
 from tango_fast.runtime.trace import PhaseTimes
 from tango_fast.trainer.micro_batches import forward_flops
 
-Labelled = Mapping[Attempt, StepLabels | None]  # The labels are None where `eval.step_labels` failed.
+LabelsByAttempt = Mapping[Attempt, StepLabels | None]  # The labels are None where `eval.step_labels` failed.
 _CPU = torch.device("cpu")
 
 # This maps the suffix of each `seconds_` metric to its phase in the trace. The first five add up to the trainer's
@@ -126,7 +126,7 @@ def _step_reward_metrics(attempts: Sequence[Attempt]) -> Row:
     }
 
 
-def step_label_metrics(labelled: Labelled) -> Row:
+def step_label_metrics(labelled: LabelsByAttempt) -> Row:
     """Return how well the judgements of steps agree with `eval.step_labels`, and how often that function failed."""
     confusions = [
         StepConfusion.of(labels, verdict.judgements)
@@ -174,7 +174,7 @@ def _sampled_groups(result: StepResult) -> dict[Role, list[Group]]:
     return groups
 
 
-def sample_rows(result: StepResult, config: Config, labelled: Labelled | None = None) -> Iterator[Row]:
+def sample_rows(result: StepResult, config: Config, labelled: LabelsByAttempt | None = None) -> Iterator[Row]:
     """Yield a row of samples.jsonl for each response in a selection of the step's groups.
 
     These are the first `log.samples` groups, and up to as many more in which the verifier and the grader disagree.

@@ -17,10 +17,17 @@ from tango_fast.config.load import flatten
 from tango_fast.config.schema import StepStyle
 from tango_fast.errors import InputError
 from tango_fast.evaluation.cases import spaced_indices
-from tango_fast.reporting.charts import COLOURS, VERIFIER_ACCURACY, X_LABELS, History, draw_time_chart, learning_charts
+from tango_fast.reporting.charts import (
+    COLOURS,
+    VERIFIER_ACCURACY,
+    X_LABELS,
+    RunHistory,
+    draw_learning_charts,
+    draw_time_chart,
+)
 from tango_fast.reporting.metrics import CONFUSION
 from tango_fast.runtime.files import write_text
-from tango_fast.text.parsing import blocks, parse_solution
+from tango_fast.text.parsing import find_blocks, parse_solution
 
 _MAX_SAMPLES = 600  # A page with this many samples is a few megabytes in size.
 _CONFUSION_STEPS = 10  # A confusion table covers at most this many steps.
@@ -33,7 +40,7 @@ def report(folders: Sequence[Path], out: Path | None, align: str | None = None) 
 
     `align` selects the x-axis. The default is steps, or generator updates if several runs all train the generator.
     """
-    runs = {str(folder): History.read(folder) for folder in folders}
+    runs = {str(folder): RunHistory.read(folder) for folder in folders}
     all_train_generator = all(any(row.get("role") == "generator" for row in run.rows) for run in runs.values())
     align = align or ("updates" if len(runs) > 1 and all_train_generator else "steps")
     out = out.resolve() if out and out.is_symlink() else out or folders[0] / "report.html"
@@ -48,7 +55,7 @@ def report(folders: Sequence[Path], out: Path | None, align: str | None = None) 
     colours = cycle(COLOURS)
     page = template.render(
         runs=[_describe_run(name, run, next(colours), _MAX_SAMPLES // len(runs)) for name, run in runs.items()],
-        sections=list(learning_charts(runs, align)),
+        sections=list(draw_learning_charts(runs, align)),
         axis=X_LABELS[align],
         differing=_differing_settings(list(runs.values())),
         final=_final_scores(list(runs.values())),
@@ -59,14 +66,14 @@ def report(folders: Sequence[Path], out: Path | None, align: str | None = None) 
     return out
 
 
-def _differing_settings(runs: Sequence[History]) -> dict[str, list[str]]:
+def _differing_settings(runs: Sequence[RunHistory]) -> dict[str, list[str]]:
     """Return each run's value, as JSON, for every setting other than `run.dir` on which the runs differ."""
     configs = [dict(flatten(asdict(run.record.config.without_secrets()))) for run in runs]
     values = {key: [json.dumps(config.get(key)) for config in configs] for key in dict.fromkeys(chain(*configs))}
     return {key: row for key, row in values.items() if len(set(row)) > 1 and key != "run.dir"}
 
 
-def _final_scores(runs: Sequence[History]) -> dict[str, list[str]]:
+def _final_scores(runs: Sequence[RunHistory]) -> dict[str, list[str]]:
     """Return the rows of the table of final scores, by title. A row has one cell for each run, in percent."""
     steps = [max(run.scores, default=None) for run in runs]
     finals = [{} if step is None else run.scores[step] for run, step in zip(runs, steps, strict=True)]
@@ -80,7 +87,7 @@ def _final_scores(runs: Sequence[History]) -> dict[str, list[str]]:
     return rows
 
 
-def _describe_run(name: str, run: History, colour: str, max_samples: int) -> dict[str, object]:
+def _describe_run(name: str, run: RunHistory, colour: str, max_samples: int) -> dict[str, object]:
     """Return everything that page.html shows about one run.
 
     The confusion tables cover its first and last steps. The samples are complete groups, spaced evenly over the run,
@@ -120,8 +127,8 @@ def _describe_sample(row: Row, style: StepStyle) -> Row:
     """
     steps = row.get("steps", [step.body for step in parse_solution(row["solution"], style).steps])
     judgements = row["judgements"] or []
-    checks = next(blocks(row["verification"] or "", "step_verification"), None)
-    reasons = [step.body for step in blocks(checks.body, "step")] if checks and judgements else []
+    checks = next(find_blocks(row["verification"] or "", "step_verification"), None)
+    reasons = [step.body for step in find_blocks(checks.body, "step")] if checks and judgements else []
     labels = row.get("step_labels") or []
     misjudged = [label == (not judgement) for label, judgement in zip(labels, judgements, strict=False)]
     matched = zip_longest(steps, judgements, reasons if len(reasons) == len(steps) else [], misjudged)

@@ -12,7 +12,7 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 from tango_fast.checkpoint.folder import METRICS, SAMPLES, WARNINGS, Row, append_rows, write_on_first_rank
 from tango_fast.config.schema import Config
 from tango_fast.errors import Fault, LogMessage, log
-from tango_fast.reporting.trackers import tracking
+from tango_fast.reporting.trackers import open_trackers
 from tango_fast.runtime.distributed import World
 
 _SHOWN = ("role", "accuracy", "loss")  # The terminal shows these metrics.
@@ -33,7 +33,7 @@ class RunLog:
         self._messages = messages
         self._stack = ExitStack()
         self._stack.enter_context(logging_redirect_tqdm())
-        self.track = self._stack.enter_context(tracking(config, last_step, world.rank))
+        self.track = self._stack.enter_context(open_trackers(config, last_step, world.rank))
         self.close = self._stack.close
 
     def remaining_steps(self) -> Iterator[int]:

@@ -23,7 +23,7 @@ def check_trackers(settings: LogConfig) -> None:
 
 
 @contextmanager
-def tracking(config: Config, last_step: int, rank: int) -> Iterator[Track]:
+def open_trackers(config: Config, last_step: int, rank: int) -> Iterator[Track]:
     """Start the enabled trackers on rank 0, and yield a function that logs a step's metrics to all of them.
 
     The run goes on after `last_step`, which is 0 for a new run. A tracker that raises is dropped with a warning.

@@ -45,7 +45,7 @@ _FENCE = re.compile(r"^[^\S\n]*+(?P<mark>`{3,}+|~{3,}+)(?P<language>[^`\n]*+)$",
 _MAX_THINKING_STEPS = 32  # The style "thinking" makes at most this many, so a verifier has about 128 tokens for each.
 
 
-def blocks(text: str, tag: str, position: int = 0) -> Iterator[Block]:
+def find_blocks(text: str, tag: str, position: int = 0) -> Iterator[Block]:
     """Yield each block that runs from a `<tag>` to the first `</tag>` after it, searching from `position` on."""
     opening = f"<{tag}>"
     closing = f"</{tag}>"
@@ -57,7 +57,7 @@ def blocks(text: str, tag: str, position: int = 0) -> Iterator[Block]:
         yield Block(start, position, text[start + len(opening) : close])
 
 
-def boxes(text: str) -> list[str]:
+def find_boxes(text: str) -> list[str]:
     r"""Return the contents of each outermost closed `\boxed{…}`."""
     spans: list[tuple[int, int]] = []
     open_braces: list[int | None] = []  # Each is the start of a box's contents, or None for a plain brace.
@@ -104,7 +104,7 @@ def thinking_end(text: str) -> int:
     return _outline(text)[0]
 
 
-def without_run_on(text: str) -> str:
+def strip_run_on(text: str) -> str:
     """Cut off any further example that a base model has written after its answer."""
     return text[: _outline(text)[1]]
 
@@ -123,13 +123,13 @@ def answer_boxes(text: str) -> list[str]:
 
     They are the boxes of the answer block if it has any, and otherwise all the boxes after the thinking.
     """
-    text = without_run_on(text)
-    text = text[_answer_search_start(text, boxes) :]
-    answer = next(blocks(text, "answer"), None)
-    return (boxes(answer.body) if answer else []) or boxes(text)
+    text = strip_run_on(text)
+    text = text[_answer_search_start(text, find_boxes) :]
+    answer = next(find_blocks(text, "answer"), None)
+    return (find_boxes(answer.body) if answer else []) or find_boxes(text)
 
 
-def listed_gold(answer: str) -> str:
+def join_answer_list(answer: str) -> str:
     """Join a reference answer with commas if it is a JSON list of strings, as in some data sets. Keep any other."""
     with suppress(ValueError, RecursionError):
         if re.match(r'\[\s*"', answer) and all(isinstance(item, str) for item in json.loads(answer)):
@@ -154,18 +154,18 @@ def solution_start(text: str, style: StepStyle) -> int:
     """
     start = thinking_end(text)
     is_papers_format = style == "tags" and _in_papers_format(text)
-    return 0 if is_papers_format and not any(blocks(text, "step", start)) else start
+    return 0 if is_papers_format and not any(find_blocks(text, "step", start)) else start
 
 
 def parse_solution(text: str, style: StepStyle) -> ParsedSolution:
     """Split a solution into steps by a built-in style. For a user's own style, this finds only tagged steps."""
-    return ParsedSolution(text, _find_steps(without_run_on(text), style))
+    return ParsedSolution(text, _find_steps(strip_run_on(text), style))
 
 
 def _find_steps(text: str, style: StepStyle) -> list[Block]:
     if style == "paragraphs":
         return _split(_PARAGRAPH, text, thinking_end(text))
-    tagged = list(blocks(text, "step", solution_start(text, "tags")))
+    tagged = list(find_blocks(text, "step", solution_start(text, "tags")))
     return tagged if style != "thinking" or (tagged and _STEPS_IN_THINKING.match(text)) else _thinking_steps(text)
 
 
@@ -228,17 +228,17 @@ def split_steps(text: str) -> list[str]:
     return tagged or (paragraphs if len(paragraphs) > 1 else lines)
 
 
-def with_steps(text: str, style: StepStyle) -> str:
+def ensure_steps(text: str, style: StepStyle) -> str:
     """Return a given solution unchanged if it has steps in this style, and otherwise rewritten so that it has."""
-    return text if parse_solution(text, style).steps else as_solution(split_steps(text), style)
+    return text if parse_solution(text, style).steps else join_steps(split_steps(text), style)
 
 
-def as_solution(steps: Sequence[str], style: StepStyle) -> str:
+def join_steps(steps: Sequence[str], style: StepStyle) -> str:
     """Join steps into a solution in which `parse_solution` finds exactly these steps, whatever they contain."""
     steps = [_MARKUP.sub(r"\g<0> ", step.strip()) for step in steps]
     if style == "paragraphs":
         return "\n\n".join(map(_as_paragraph, steps))
-    answer = "".join(f"\n<answer>\\boxed{{{box}}}</answer>" for box in boxes("\n".join(steps))[-1:])
+    answer = "".join(f"\n<answer>\\boxed{{{box}}}</answer>" for box in find_boxes("\n".join(steps))[-1:])
     return "<think>\n" + "".join(f"<step>{step}</step>\n" for step in steps) + "</think>" + answer
 
 
@@ -255,13 +255,13 @@ def solution_format(solution: ParsedSolution, style: StepStyle) -> float:
     It is 0 without an answer. Otherwise 0.8 is deducted if the answer is not in a box, 0.8 if there are no steps, and
     0.4 if there are only one or two.
     """
-    text = without_run_on(solution.text)
+    text = strip_run_on(solution.text)
     if style == "tags":
-        start = _answer_search_start(text, lambda rest: any(blocks(rest, "answer")))
-        block = next(blocks(text, "answer", start), None)
+        start = _answer_search_start(text, lambda rest: any(find_blocks(rest, "answer")))
+        block = next(find_blocks(text, "answer", start), None)
         answer = block.body.strip() if block else None
     else:  # These styles ask for no answer block, so the last box stands in for it.
-        answer = next((f"\\boxed{{{box}}}" for box in reversed(boxes(text[thinking_end(text) :]))), None)
+        answer = next((f"\\boxed{{{box}}}" for box in reversed(find_boxes(text[thinking_end(text) :]))), None)
     if answer is None:
         return 0.0
     boxed = answer.startswith("\\boxed{") and answer.endswith("}") and answer != "\\boxed{}"
@@ -277,9 +277,9 @@ def read_verdict(text: str, step_count: int, solution_format_score: float) -> Ve
     steps, or the wrong number of judgements for a well-formed solution, and 0.4 if there is text between the steps.
     """
     text = text[thinking_end(text) :].strip()
-    steps_block = next(blocks(text, "step_verification"), None)
-    final_block = next(blocks(text, "final_verification"), None)
-    steps = list(blocks(steps_block.body, "step")) if steps_block else []
+    steps_block = next(find_blocks(text, "step_verification"), None)
+    final_block = next(find_blocks(text, "final_verification"), None)
+    steps = list(find_blocks(steps_block.body, "step")) if steps_block else []
     step_matches = (_JUDGEMENT.search(step.body) for step in steps)
     judgements = tuple(not match[1] for match in step_matches if match)  # Group 1 is the "in" of "incorrect".
     final_match = _JUDGEMENT.match(final_block.body.lstrip()) if final_block else None

@@ -16,13 +16,13 @@ from tango_fast.text.parsing import (
     STEP_JUDGEMENTS_END,
     THINKING_OPENS,
     VERIFICATION_END,
-    blocks,
+    find_blocks,
     parse_solution,
     read_verdict,
     solution_format,
     solution_start,
+    strip_run_on,
     thinking_end,
-    without_run_on,
 )
 from tango_fast.text.tokenizer import Tokenizer
 
@@ -79,7 +79,7 @@ def _verifier_slots(solution: ParsedSolution, style: StepStyle) -> dict[str, str
 
 def _strip_thinking(solution: str, style: StepStyle) -> str:
     """Return the part of a solution that is judged, without its thinking or any run-on after its answer."""
-    solution = without_run_on(solution)
+    solution = strip_run_on(solution)
     start = solution_start(solution, style)
     return solution[start:].lstrip() if start else solution
 
@@ -212,9 +212,9 @@ class Prompter:
             return None
         text = self.read(so_far)
         start = thinking_end(text)
-        if any(blocks(text, "step_verification", start)):
+        if any(find_blocks(text, "step_verification", start)):
             return None
-        stop = STEP_JUDGEMENTS_END if any(blocks(text, "final_verification", start)) else VERIFICATION_END
+        stop = STEP_JUDGEMENTS_END if any(find_blocks(text, "final_verification", start)) else VERIFICATION_END
         return request.continuation(so_far, number, stop)
 
     def read_verification(self, completion: Completion, solution: Solution) -> Verification:

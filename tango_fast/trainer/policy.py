@@ -279,7 +279,7 @@ class Policy:
         saved = self.offloader.snapshot({name: _local(tensor) for name, tensor in state.items()})
         return {name: DTensor(saved[name], tensor._spec, requires_grad=False) for name, tensor in state.items()}
 
-    def to_restore(self, steps: int, skipped_in_a_row: int) -> dict[str, Tensor]:
+    def prepare_restore(self, steps: int, skipped_in_a_row: int) -> dict[str, Tensor]:
         """Set the step counters, allocate any optimizer state, and return the tensors to read a checkpoint into."""
         if self.settings.frozen:
             names = lora.trained_shapes(self.model_info, self.settings.lora_rank)

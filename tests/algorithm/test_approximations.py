@@ -8,7 +8,7 @@ import pytest
 from support import distance, random_groups, record_gradients
 
 from benchmarks.simulation.cluster import Cluster
-from benchmarks.update import STILL, drift, our_update
+from benchmarks.update import FIXED_WEIGHTS, our_update, perturb_weights
 from tango_fast.algorithm.rewards import ClassAverages
 from tango_fast.algorithm.schedule import kl_coef_at, seeded_chance
 from tango_fast.config.load import build_config
@@ -25,8 +25,8 @@ SHARE = 0.3
 
 @pytest.fixture
 def gradient(world, models):
-    policy = Policy(find_model(str(models["qwen2"])), STILL, world, with_reference=True)
-    drift(policy.model)
+    policy = Policy(find_model(str(models["qwen2"])), FIXED_WEIGHTS, world, with_reference=True)
+    perturb_weights(policy.model)
     seen = record_gradients(policy)
 
     def of(groups, algorithm):

@@ -16,7 +16,7 @@ from tango_fast.commands.plan_measure import (
     timed_steps,
     warm_up_steps,
 )
-from tango_fast.commands.plan_scripted import RandomSource, Script, scripted_job
+from tango_fast.commands.plan_scripted import LengthScript, RandomSource, scripted_job
 from tango_fast.commands.startup.preflight import detect_hardware
 from tango_fast.config.load import load_config
 from tango_fast.engines.client import Engine
@@ -62,7 +62,7 @@ def test_the_played_rank_makes_the_passes_of_the_clusters_slowest(changes):
     config, shapes = planned(
         load_config("paper", ["algorithm.problems=16", "engine.speculation=false", *changes]), four
     )
-    script = Script(config, played_ranks=4)
+    script = LengthScript(config, played_ranks=4)
     own = config.with_overrides({"algorithm.problems": script.problems})
     one = replace(four, ranks=1)
 
@@ -87,7 +87,7 @@ def test_the_played_rank_has_one_longer_response_and_the_others_as_drawn():
     one = replace(H100S, ranks=1)
     lengths = [
         sorted(len(each.completion.tokens) for each in verifications_of(simulated(own, shapes, one, 1, s).results[0]))
-        for s in (None, Script(config, played_ranks=8))
+        for s in (None, LengthScript(config, played_ranks=8))
     ]
     assert lengths[0][:-1] == lengths[1][:-1] and lengths[0][-1] < lengths[1][-1]
 
@@ -99,7 +99,7 @@ def test_the_gpu_checks_plan_part_fits_its_limit():
     warm_up, cycle = predicted_seconds(config, shapes, H100S)
     assert IMPORTS + 2 * VLLM_START + LOADING + warm_up + cycle < gpu_check.LIMIT_SECONDS < 590
 
-    script = Script(config, 8, warm_up_steps(config))
+    script = LengthScript(config, 8, warm_up_steps(config))
     own = config.with_overrides({"algorithm.problems": script.problems})
     rank = simulated(own, shapes, replace(H100S, ranks=1), timed_steps(config)[-1], script)
     assert rank.seconds == pytest.approx(warm_up + cycle, rel=0.1)  # the script is what was predicted
@@ -120,7 +120,9 @@ def test_timed_verifications_are_watched_for_a_stop_text_and_keep_their_lengths(
         submit_all(self, futures)
 
     monkeypatch.setattr(Engine, "submit_all", record)
-    _time_first_cycle(world, scripted_job(config, sources, engine, plan), Script(config, warm_up=warm_up_steps(config)))
+    _time_first_cycle(
+        world, scripted_job(config, sources, engine, plan), LengthScript(config, warm_up=warm_up_steps(config))
+    )
 
     assert all(len(future.result().tokens) == request.max_tokens for request, future in submitted.items())
     watched = [request for request in submitted if request.stop and request.priority in timed_steps(config)]

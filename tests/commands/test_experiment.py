@@ -3,7 +3,6 @@
 import json
 import os
 import runpy
-import shutil
 import signal
 import subprocess
 import sys
@@ -23,10 +22,7 @@ from tango_fast.config.load import load_config
 from tango_fast.evaluation.figures import BenchmarkScore, Summary, save_evaluation
 from tango_fast.reporting.comparison import Score, format_table, read_curves
 
-
-@pytest.fixture(autouse=True)
-def copy(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests/run/format_1", tmp_path / "copy"))
+pytestmark = pytest.mark.usefixtures("format_1")
 
 
 def test_arms_are_compared_where_all_have_come_as_far():

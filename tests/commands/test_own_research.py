@@ -1,14 +1,13 @@
 """Own tasks and rewards, the Python API, a teacher behind an endpoint, and choosing among weights."""
 
 import json
-import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from statistics import fmean
 
 import pytest
-from support import ROOT, distance, exits_with, plain_model, read_jsonl
+from support import distance, exits_with, plain_model, read_jsonl
 
 import tango_fast
 from tango_fast.cli import main
@@ -23,9 +22,7 @@ def compute_score(data_source, solution_str, ground_truth, extra_info=None):
 """
 
 
-@pytest.fixture(autouse=True)
-def copy(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests/run/format_1", tmp_path / "copy"))
+pytestmark = pytest.mark.usefixtures("format_1")
 
 
 def write_rows(name, rows):

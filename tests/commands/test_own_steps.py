@@ -1,7 +1,6 @@
 """A user's own steps, verdicts and step rewards, and mixtures of data sets."""
 
 import json
-import shutil
 from collections import Counter
 from contextlib import closing
 from pathlib import Path
@@ -23,8 +22,8 @@ from tango_fast.errors import InputError
 from tango_fast.grading.graders import Graders
 from tango_fast.planning.advice import describe_verifier_overflow
 from tango_fast.records import Attempt, Episode, Grade, ParsedSolution, Problem, Solution, Verdict, Verification
-from tango_fast.reporting.charts import History, learning_charts
-from tango_fast.text.parsing import as_solution, parse_solution, split_steps
+from tango_fast.reporting.charts import RunHistory, draw_learning_charts
+from tango_fast.text.parsing import join_steps, parse_solution, split_steps
 from tango_fast.text.prompts import render_prompt
 
 CODE = "```python\nx = 1\n\ny = 2\n```"
@@ -40,9 +39,7 @@ async def reward(steps, data_source):
 """
 
 
-@pytest.fixture(autouse=True)
-def copy(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests/run/format_1", tmp_path / "copy"))
+pytestmark = pytest.mark.usefixtures("format_1")
 
 
 def step_texts(text, style):
@@ -85,7 +82,7 @@ def test_no_style_cuts_a_code_fence(code):
 @pytest.mark.parametrize("style", ["paragraphs", "thinking", "own.py:f"])
 def test_given_steps_stay_as_they_are_cut(style):
     steps = ["```python\nx = 1", "y = 2\n```", CODE, *map(str, range(50))]
-    found = step_texts(as_solution(steps, style), style)
+    found = step_texts(join_steps(steps, style), style)
     assert len(found) == len(steps) and found[2:] == steps[2:]
 
 
@@ -102,7 +99,7 @@ def test_the_example_reads_think_prm():
     assert verdict(right + wrong, steps) == [True, False, False] and verdict(right, steps) is None
     config = build_config({"verifier.template": str(ROOT / "examples/think_prm.txt")})
     assert "Step 1: a\nStep 2: b" in render_prompt(
-        config, "verifier", Problem("q", "", solution=as_solution(steps, "tags"))
+        config, "verifier", Problem("q", "", solution=join_steps(steps, "tags"))
     )
 
 
@@ -201,7 +198,7 @@ def test_a_run_with_all_of_them_resumes_as_it_would_have_gone(verifier):
     for sample in (each for each in samples if each["steps"]):
         assert sample["step_rewards"] == [len(step) % 3 for step in sample["steps"]]
         assert sample["judgements"] == ([len(step) % 2 == 0 for step in sample["steps"]] if verifier else None)
-    charts = dict(learning_charts({"whole": History.read(Path("whole"))}, "steps"))
+    charts = dict(draw_learning_charts({"whole": RunHistory.read(Path("whole"))}, "steps"))
     assert len(charts["Accuracy by source"]) == 2 and len(charts["Parts of the reward"]) == 1
 
     for folder in ("whole", "whole/generator"):

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 from tango_fast.algorithm.schedule import lr_factor, version_at
 from tango_fast.checkpoint.store import CheckpointStore
 from tango_fast.cli import main
-from tango_fast.commands.experiment import arms_of
+from tango_fast.commands.experiment import builtin_arms
 from tango_fast.config.load import load_config
 from tango_fast.data.letters import NAME, TASKS
 from tango_fast.data.load import load_examples
@@ -222,7 +222,7 @@ def test_the_chain_on_a_real_model(tmp_path, monkeypatch, capfd):
 @pytest.mark.parametrize("name", ["letters_cpu", "letters_paper"])
 def test_the_arms_get_equal_updates_and_the_steps_true_labels(name):
     config = load_config(name)
-    counts = {arm: updates(config.with_overrides(changes)) for arm, changes in arms_of(config).items()}
+    counts = {arm: updates(config.with_overrides(changes)) for arm, changes in builtin_arms(config).items()}
     generator, verifier = counts.pop("tango")
     assert list(counts.values()) == [*[(generator, 0)] * 4, (0, verifier), *[(generator, verifier)] * 2]
     task = TASKS[config.data.train]

@@ -28,7 +28,7 @@ from tango_fast.evaluation.scoring import score_cases
 from tango_fast.grading.graders import Graders
 from tango_fast.model.synthetic import tiny_tokenizer
 from tango_fast.records import Completion, Problem
-from tango_fast.text.parsing import as_solution, parse_solution, split_steps
+from tango_fast.text.parsing import join_steps, parse_solution, split_steps
 from tango_fast.text.prompts import Prompter
 
 FILES = [  # Each has its number of usable rows, and the most that other problems' reference answers may score.
@@ -157,7 +157,7 @@ def test_processbench_by_its_official_metric(graders, tmp_path, style):
 
 
 def test_f1_is_the_harmonic_mean_and_step_f1_counts_steps(graders):
-    case, config = Case("b", 0, Problem("q", ""), "", as_solution(["x", "y"], "tags")), configured()
+    case, config = Case("b", 0, Problem("q", ""), "", join_steps(["x", "y"], "tags")), configured()
     wrong, sound = replace(case, first_wrong_step=2, labels=(True, False)), replace(case, labels=(True, True))
     texts = [
         *map(verification, ([True, False], [False, False], [True, True], [True, True])),
@@ -173,7 +173,7 @@ def test_f1_is_the_harmonic_mean_and_step_f1_counts_steps(graders):
 
 def test_step_f1_needs_no_sound_solution(graders):
     config = configured()
-    solution = as_solution(["x", "y"], "tags")
+    solution = join_steps(["x", "y"], "tags")
     cases = [Case("b", 0, Problem("q", ""), "", solution, first_wrong_step=2, labels=(True, False))] * 2
     texts = [verification([True, False]), verification([True, True])]
     figures = score_benchmark(score_cases(scripted(config, graders, verifier=texts), cases)).figures
@@ -209,7 +209,7 @@ def test_intervals_and_the_papers_row():
 @pytest.mark.parametrize("style", ["tags", "paragraphs"])
 def test_given_steps_stay_the_steps(style):
     steps = ["a\n\nb", "</step><step>", "", r"so \boxed{1}</answer>"]
-    assert len(parse_solution(as_solution(steps, style), style).steps) == 4
+    assert len(parse_solution(join_steps(steps, style), style).steps) == 4
     assert [split_steps(text) for text in ("a\nb", "a\nb\n\nc", "x<step>a</step>")] == [
         ["a", "b"],
         ["a\nb", "c"],

@@ -1,11 +1,10 @@
 """A score is of what the user meant, and no surer than its cases allow."""
 
 import json
-import shutil
 from pathlib import Path
 
 import pytest
-from support import ROOT, cached_model
+from support import cached_model
 from tokenizers import processors
 
 from tango_fast.commands import audit
@@ -15,7 +14,7 @@ from tango_fast.config.load import load_config
 from tango_fast.data.load import RequiredColumns
 from tango_fast.errors import InputError
 from tango_fast.evaluation.cases import load_cases
-from tango_fast.evaluation.client import sampling_request
+from tango_fast.evaluation.client import build_request
 from tango_fast.evaluation.step_truth import StepConfusion, step_estimates
 from tango_fast.model.find import find_model
 from tango_fast.model.synthetic import tiny_tokenizer
@@ -26,8 +25,7 @@ ROWS = [{"expr": f"q{n}", "answer": "long", "short": str(n), "split": "ab"[n % 2
 
 
 @pytest.fixture(autouse=True)
-def files(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests/run/format_1", tmp_path / "copy"))
+def files(format_1):
     Path("own.json").write_text(json.dumps(ROWS))
     Path("usual.json").write_text(json.dumps([{"question": "q0", "answer": "u"}] * 3))
 
@@ -94,4 +92,4 @@ def test_a_huge_question_is_too_long_without_being_tokenized_whole():
     config, source = load_config("tiny"), find_model(str(cached_model("generator")))
     prompter = Prompter(config, "generator", source.tokenizer(), source.stop_ids)
     prompt = prompter.build_solve_prompt("frog fish " * 1_600_000)
-    assert len(prompt) < 100_000 and sampling_request(config, "generator", prompt, None) is None
+    assert len(prompt) < 100_000 and build_request(config, "generator", prompt, None) is None

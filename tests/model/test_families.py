@@ -9,7 +9,7 @@ import torch
 from families import NEW, SETTINGS, stock, write_family
 from support import ORIGIN, distance, naive_update, plain_logprobs, random_groups, record_gradients
 
-from benchmarks.update import STILL, our_update
+from benchmarks.update import FIXED_WEIGHTS, our_update
 from tango_fast.checkpoint.models import save_model
 from tango_fast.checks.model import require_supported_model
 from tango_fast.config.schema import AlgorithmConfig, Config
@@ -38,10 +38,10 @@ def folder(request, tmp_path_factory):
 def test_the_gradient_matches_transformers(world, folder):
     groups = random_groups([[40, 3, 25], [18, 60]], template=20)
     algorithm = AlgorithmConfig(problems=2, entropy_coef=0.1)
-    policy = Policy(find_model(str(folder)), replace(STILL, recompute_layers=1), world, with_reference=True)
+    policy = Policy(find_model(str(folder)), replace(FIXED_WEIGHTS, recompute_layers=1), world, with_reference=True)
     gradients = record_gradients(policy)
     our_update(policy, groups, algorithm, 0.3)
-    ((_, _, expected),) = naive_update(stock(folder), stock(folder), groups, STILL, algorithm, 0.3)
+    ((_, _, expected),) = naive_update(stock(folder), stock(folder), groups, FIXED_WEIGHTS, algorithm, 0.3)
     assert distance(gradients[0], {name.replace("language_model.", ""): grad for name, grad in expected.items()}) < 1e-5
     plan = make_plan(Config(), dict.fromkeys(Config().roles, policy.model_info), Hardware(1, 1, 80 * GIB, 2**40))
     assert plan.fits and plan.plan.settings["generator.recompute_layers"] == 0
@@ -68,7 +68,7 @@ def test_the_family_passes_the_model_check(folder):
 
 
 def test_an_expert_that_a_batch_does_not_use_gets_a_gradient_of_0(world, tmp_path):
-    policy = Policy(find_model(str(write_family(tmp_path, "qwen3_moe"))), STILL, world, with_reference=True)
+    policy = Policy(find_model(str(write_family(tmp_path, "qwen3_moe"))), FIXED_WEIGHTS, world, with_reference=True)
     gradients = record_gradients(policy)
     our_update(policy, random_groups([[2, 3]], template=1), AlgorithmConfig(problems=1), 0.3)
     norms = gradients[0]["model.layers.0.mlp.experts.down_proj"].flatten(1).norm(dim=1)
@@ -80,7 +80,7 @@ def test_an_expert_that_a_batch_does_not_use_gets_a_gradient_of_0(world, tmp_pat
 def test_vllm_matches_transformers_after_a_weight_sync_and_on_an_export(world, tmp_path, kind):
     """Some families are left out, because vLLM's CPU build has no kernels for experts or recurrent layers."""
     source = replace(find_model(str(write_family(tmp_path / "start", kind))), stop_ids=())
-    policy = Policy(source, replace(STILL, lr=1e-2), world, with_reference=True)
+    policy = Policy(source, replace(FIXED_WEIGHTS, lr=1e-2), world, with_reference=True)
     our_update(policy, random_groups([[9, 12]]), AlgorithmConfig(problems=1), 0.3)
     save_model(policy, tmp_path / "trained", ORIGIN)
     spec = EngineSpec("vllm", source, CPU, torch.float32, 256, 4, 2**26)

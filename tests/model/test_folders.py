@@ -11,8 +11,8 @@ from peft import PeftModel
 from support import CASES, completion, plain_logprobs, plain_model, prepared, random_groups, tiny_config
 from transformers import AutoModelForCausalLM
 
-from tango_fast.checkpoint.changes import Rule, differences
-from tango_fast.commands.startup.preflight import find_model_infos, find_roles
+from tango_fast.checkpoint.changes import Rule, find_differences
+from tango_fast.commands.startup.preflight import find_model_files, find_model_infos
 from tango_fast.commands.startup.trained import config_for
 from tango_fast.commands.train import prepare_training
 from tango_fast.config.load import build_config
@@ -38,7 +38,7 @@ def load_role(folder, role="generator", **settings):
     """Return the config, the model source and the prompter of a role that uses the model in `folder`."""
     role_settings = {"model": str(folder), "max_prompt_tokens": 500, "max_response_tokens": 500} | settings
     config = build_config({"generator.step_style": "paragraphs", role: role_settings, "run.date": "2020-02-03"})
-    sources, prompters = find_roles(config, [role])
+    sources, prompters = find_model_files(config, [role])
     return config, sources[role], prompters[role]
 
 
@@ -106,7 +106,7 @@ def test_chat_arguments_reach_the_template_and_an_edit_of_it_is_a_difference(fol
     )
     before, path = prepare_training(config)[1].record, folders / "plain/tokenizer_config.json"
     path.write_text(path.read_text().replace("{% endfor %}", "{% endfor %}{{ enable_thinking }}!"))
-    ((_, text, rule),) = differences(before, prepare_training(config)[1].record)
+    ((_, text, rule),) = find_differences(before, prepare_training(config)[1].record)
     assert "chat prompt was" in text and rule is Rule.NEEDS_ALLOW_CHANGES
     assert load_role(folders / "plain", chat=True, chat_arguments={"enable_thinking": False})[2].rendered.endswith(
         "False!<bot>"
@@ -124,4 +124,4 @@ def test_an_export_keeps_its_tokenizer_head_and_prompt_and_has_uniform_permissio
     assert len({path.stat().st_mode for path in out.iterdir()}) == 1
     assert torch.equal(AutoModelForCausalLM.from_pretrained(out).lm_head.weight, weights["lm_head.weight"].bfloat16())
     assert json.loads((out / "tango_fast.json").read_text())["base_model"] == str(folders / name)
-    assert find_roles(config_for(out), ["generator"])[1]["generator"].rendered == "<s0><usr>Do {problem}<bot>"
+    assert find_model_files(config_for(out), ["generator"])[1]["generator"].rendered == "<s0><usr>Do {problem}<bot>"

@@ -9,7 +9,7 @@ from support import plain_model, read_jsonl, tiny_config, write_model
 
 from tango_fast.cli import main
 from tango_fast.commands.sft import encode_example, prepare_sft
-from tango_fast.commands.startup.preflight import find_roles
+from tango_fast.commands.startup.preflight import find_model_files
 from tango_fast.model.synthetic import tiny_tokenizer
 
 ASK = "{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
@@ -41,7 +41,7 @@ def chat_model(folder, template=CHAT):
 def test_which_token_ends_a_turn(tmp_path, template, chat, stops, ends):
     over, eos = chat_model(tmp_path, template)
     config = tiny_config(tmp_path / "run", f"generator.model={tmp_path}", f"generator.chat={str(chat).lower()}")
-    source = find_roles(config, ["generator"])[0]["generator"]
+    source = find_model_files(config, ["generator"])[0]["generator"]
     assert set(source.stop_ids) == ({eos, over} if stops else {eos})
     assert source.end_id == (over if ends else eos)
 

@@ -11,7 +11,7 @@ from support import read_jsonl
 
 from tango_fast import InputError, load_config
 from tango_fast.cli import main
-from tango_fast.reporting.trackers import tracking
+from tango_fast.reporting.trackers import open_trackers
 
 pytestmark = pytest.mark.usefixtures("format_1")
 
@@ -61,5 +61,5 @@ def test_wandb_is_given_a_limit_for_its_last_upload(monkeypatch):
 
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    with tracking(load_config("config.toml", ["log.wandb=test"]), 0, rank=0):
+    with open_trackers(load_config("config.toml", ["log.wandb=test"]), 0, rank=0):
         assert wandb.run.settings.finish_timeout == 60

@@ -118,7 +118,7 @@ def test_killed_at_random_moments_it_ends_as_the_unbroken_run(unbroken, tmp_path
         assert process.returncode == -signal.SIGKILL
         in_saves += any(store.folder.glob("*.partial"))
     main(arguments(folder, *settings))
-    assert list(run_folder.by_step(folder / "eval")) == [*range(0, STEPS, 3), STEPS]
+    assert list(run_folder.folders_by_step(folder / "eval")) == [*range(0, STEPS, 3), STEPS]
     assert read_jsonl(folder / "samples.jsonl") == read_jsonl(unbroken / "samples.jsonl")
     assert in_saves and distance(weights(folder), weights(unbroken)) == 0
     assert history(folder) == history(unbroken)

@@ -10,7 +10,7 @@ from support import ROOT, completion, exits_with, read_jsonl, tiny_config
 
 import tango_fast
 from tango_fast.cli import main
-from tango_fast.commands.audit import estimated_labels
+from tango_fast.commands.audit import estimate_step_labels
 from tango_fast.commands.startup.trained import config_for
 from tango_fast.config.schema import Config
 from tango_fast.data.load import RequiredColumns
@@ -30,7 +30,7 @@ from tango_fast.records import (
     Verdict,
     Verification,
 )
-from tango_fast.reporting.health import GamingWatch
+from tango_fast.reporting.health import GamingDetector
 from tango_fast.reporting.metrics import learning_metrics
 from tango_fast.text.parsing import parse_solution
 
@@ -137,7 +137,7 @@ def test_the_warning_of_gaming_also_across_a_resume(end, expected):
         {key: start[key] + (end[key] - start[key]) * n / 19 for key in start} | {"step": n + 1, "role": "generator"}
         for n in range(20)
     ]
-    warnings = [message for _, message in GamingWatch(rows[:-1]).warnings(rows[-1])]
+    warnings = [message for _, message in GamingDetector(rows[:-1]).warnings(rows[-1])]
     assert [expected in message for message in warnings] == ([True] if expected else [])
 
 
@@ -146,7 +146,7 @@ def test_the_warning_of_gaming_on_recorded_runs(run, first_warned):
     """The recordings are the generator steps of the runs in docs/results.md, "A gamed verifier"."""
     columns = json.loads(Path(__file__).with_name("gaming_runs.json").read_text())[run]
     rows = [dict(zip(columns, row, strict=True), role="generator") for row in zip(*columns.values(), strict=True)]
-    watch = GamingWatch([])
+    watch = GamingDetector([])
     assert next((row["step"] for row in rows for _ in watch.warnings(row)), None) == first_warned
 
 
@@ -163,7 +163,7 @@ def test_the_warning_of_gaming_on_recorded_runs(run, first_warned):
     ],
 )
 def test_labels_from_the_worth_of_steps(worth, correct, labels):
-    assert estimated_labels(worth, correct) == labels
+    assert estimate_step_labels(worth, correct) == labels
 
 
 @pytest.mark.slow

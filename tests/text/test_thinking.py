@@ -8,12 +8,12 @@ from tango_fast.model.synthetic import tiny_tokenizer
 from tango_fast.records import Verdict
 from tango_fast.text.parsing import (
     answer_boxes,
-    as_solution,
+    ensure_steps,
+    join_steps,
     parse_solution,
     read_verdict,
     solution_format,
     split_steps,
-    with_steps,
 )
 from tango_fast.text.prompts import Prompter, read_template
 
@@ -48,7 +48,7 @@ def test_no_thinking_is_shown_or_rewarded(text, style):
         assert step.body in asked
         assert "</think>" in generator.tokenizer.decode(solution.completion.tokens[:end])
     assert "SECRET" not in verifier.tokenizer.decode(verifier.build_score_prompt("q", parsed))
-    assert "SECRET" not in as_solution(split_steps(text), style)
+    assert "SECRET" not in join_steps(split_steps(text), style)
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_a_box_in_any_familys_thinking_is_no_answer(opens, closes):
     assert answer_boxes(opens + thought) == answer_boxes(f"{opens}{thought}{closes}I cannot tell.") == []
     assert answer_boxes(f"{opens}{thought}{closes}So \\boxed{{7}}.") == ["7"]
     assert answer_boxes(f"{thought}{closes}So \\boxed{{7}}.") == ["7"]  # The prompt has opened the thinking.
-    assert len(parse_solution(as_solution([opens, closes, "So."], "paragraphs"), "paragraphs").steps) == 3
+    assert len(parse_solution(join_steps([opens, closes, "So."], "paragraphs"), "paragraphs").steps) == 3
 
 
 @pytest.mark.parametrize("opens", ["<think>", "[THINK]", "<seed:think>", "◁think▷", "<|channel|>analysis<|message|>"])
@@ -106,7 +106,7 @@ def test_a_template_may_end_by_opening_any_familys_thinking(tmp_path, opens, end
 
 def test_a_given_solution_loses_its_thinking():
     text = "<think>Hm\nno</think>So 7."
-    assert with_steps(text, "tags") == as_solution(["So 7."], "tags")
+    assert ensure_steps(text, "tags") == join_steps(["So 7."], "tags")
 
 
 BLOCKS = (

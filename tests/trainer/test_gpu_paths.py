@@ -12,7 +12,7 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AutoConfig
 
-from benchmarks.update import STILL, our_update
+from benchmarks.update import FIXED_WEIGHTS, our_update
 from tango_fast.checks import numerics as selfcheck
 from tango_fast.checks.engine import speculation_checks
 from tango_fast.cli import main
@@ -101,12 +101,14 @@ def test_ligers_own_kernels_interpreted_give_the_naive_gradient(world, models, m
     monkeypatch.setattr("liger_kernel.ops.swiglu.float", KernelFloat, raising=False)
     world = replace(world, compute=replace(world.compute, layers="liger"))
     groups, algorithm = random_groups([[3, 2], [1, 2]], template=2), AlgorithmConfig(problems=2, kl_coef=0.0)
-    policy = Policy(find_model(str(models[kind])), replace(STILL, recompute_layers=1), world, with_reference=False)
+    policy = Policy(
+        find_model(str(models[kind])), replace(FIXED_WEIGHTS, recompute_layers=1), world, with_reference=False
+    )
     gradients = record_gradients(policy)
     with torch.autograd.profiler.profile() as profile:
         our_update(policy, groups, algorithm, 0.1)
     stock = plain_model(models[kind])
-    assert distance(gradients[0], naive_update(stock, stock, groups, STILL, algorithm, 0.1)[0][2]) < 1e-5
+    assert distance(gradients[0], naive_update(stock, stock, groups, FIXED_WEIGHTS, algorithm, 0.1)[0][2]) < 1e-5
     ran = {event.name for event in profile.function_events}
     assert {f"Liger{name}FunctionBackward" for name in ("RMSNorm", "SiLUMul", "Rope")} <= ran
 

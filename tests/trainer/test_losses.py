@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import DEVICE, completion, distance, plain_logprobs, plain_model, random_groups, record_gradients
 
-from benchmarks.update import STILL, drift
+from benchmarks.update import FIXED_WEIGHTS, perturb_weights
 from tango_fast.algorithm.rewards import generator_group, overlong_penalty
 from tango_fast.algorithm.schedule import lr_at
 from tango_fast.config.hooks import Hooks
@@ -94,7 +94,7 @@ def test_the_gradient_is_trls(world, models, tmp_path, ours, theirs):
     inputs |= {"completion_mask": torch.ones_like(responses), "advantages": advantages, "old_per_token_logps": old}
     (expected := trainer._compute_loss(model.eval(), inputs | {"num_items_in_batch": torch.tensor(48)})).backward()
 
-    policy, ones = Policy(source, STILL, world, with_reference=False), torch.ones(48)
+    policy, ones = Policy(source, FIXED_WEIGHTS, world, with_reference=False), torch.ones(48)
     terms = {"policy_weights": ones, "loss_weights": ones, "old_logprobs": old.flatten(), "ref_logprobs": None}
     algorithm, gradients = AlgorithmConfig(kl_coef=0, entropy_coef=0, **ours), record_gradients(policy)
     head = policy_head(
@@ -113,9 +113,9 @@ def loaded(hook, function):
 @pytest.fixture
 def learn(world, models):
     policy = Policy(
-        find_model(str(models["llama"])), replace(STILL, max_response_tokens=50), world, with_reference=True
+        find_model(str(models["llama"])), replace(FIXED_WEIGHTS, max_response_tokens=50), world, with_reference=True
     )
-    drift(policy.model)
+    perturb_weights(policy.model)
     gradients = record_gradients(policy)
 
     def learn(groups, loss=None, advantage=None, alpha=0.3, **settings):

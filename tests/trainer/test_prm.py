@@ -11,12 +11,12 @@ from transformers import AutoModel, AutoModelForTokenClassification
 import tango_fast
 from tango_fast.algorithm.rewards import ClassAverages
 from tango_fast.cli import main
-from tango_fast.commands.startup.preflight import find_model_infos, find_roles
+from tango_fast.commands.startup.preflight import find_model_files, find_model_infos
 from tango_fast.config.load import build_config, load_config
 from tango_fast.errors import InputError
 from tango_fast.model.synthetic import random_model, tiny_tokenizer
 from tango_fast.scorers import make_scorer
-from tango_fast.text.parsing import as_solution, parse_solution
+from tango_fast.text.parsing import join_steps, parse_solution
 from tango_fast.trainer.policy import Policy
 
 CHAT = "{% for m in messages %}<{{ m.role }}>{{ m.content }}<end>{% endfor %}"
@@ -37,10 +37,10 @@ def write_prm(folder, kind="qwen2", labels=2):
 
 
 def scores_of(world, config):
-    sources, prompters = find_roles(config, ["verifier"])
+    sources, prompters = find_model_files(config, ["verifier"])
     policy = Policy(sources["verifier"], config.verifier, world, with_reference=False)
     scorer = make_scorer(config, ClassAverages(), {"verifier": policy}, prompters)
-    texts = [(question, as_solution(steps, "tags")) for question, steps in [*SOLUTIONS, ("q", ["x" * 9000])]]
+    texts = [(question, join_steps(steps, "tags")) for question, steps in [*SOLUTIONS, ("q", ["x" * 9000])]]
     pairs = [(question, parse_solution(text, "tags")) for question, text in [*texts, ("q", "")]]
     *found, too_long, stepless = scorer.rate(pairs)
     assert too_long is stepless is None

@@ -9,11 +9,11 @@ from support import CPU, ORIGIN, completion, distance, plain_logprobs, plain_mod
 from torch.nn.functional import binary_cross_entropy_with_logits
 from transformers import AutoModelForSequenceClassification
 
-from benchmarks.update import drift
+from benchmarks.update import perturb_weights
 from tango_fast.algorithm.advantages import advantage_params, token_advantages
 from tango_fast.algorithm.rewards import ClassAverages
 from tango_fast.checkpoint.models import save_model
-from tango_fast.commands.startup.preflight import find_roles
+from tango_fast.commands.startup.preflight import find_model_files
 from tango_fast.config.load import build_config
 from tango_fast.records import Attempt, Episode, FinishedEpisodes, Grade, ParsedSolution, Problem, Solution, StepPlan
 from tango_fast.runtime.distributed import launch
@@ -31,7 +31,7 @@ def scorer_of(world, kind, folder, grades=None, **values):
     lengths = {"model": str(folder), "max_prompt_tokens": 1000, "max_response_tokens": 30}
     own = {"kind": kind, "micro_batch_tokens": 30, "grad_clip": 1e9, "lr": 1e-2}
     config = build_config({"generator": lengths | {"template": "builtin:letters"}, "verifier": lengths | own} | values)
-    sources, prompters = find_roles(config, config.roles)
+    sources, prompters = find_model_files(config, config.roles)
     policy = Policy(
         sources["verifier"], config.roles["verifier"], world, with_reference=config.holds_reference("verifier")
     )
@@ -61,8 +61,8 @@ def rewards(groups):
 def test_primes_rewards_and_gradient_come_from_one_forward_pass(world, models):
     scorer, episodes = scorer_of(world, "prime", models["qwen2"], **{"generator.temperature": 0.7})
     model, reference, passes = plain_model(models["qwen2"]), plain_model(models["qwen2"]), []
-    drift(scorer.policy.model)
-    drift(model)
+    perturb_weights(scorer.policy.model)
+    perturb_weights(model)
     scorer.policy.model.register_forward_pre_hook(lambda _, inputs: passes.append(len(inputs[0])))
     gradients = record_gradients(scorer.policy)
     groups, _, metrics = step(scorer, episodes)
@@ -122,7 +122,7 @@ def test_the_generators_kl_under_prime_is_to_the_starting_model(world, models):
     settings = replace(config.generator, micro_batch_tokens=100)
     generator = Policy(scorer.policy.source, settings, world, with_reference=config.holds_reference("generator"))
     for model in (scorer.policy.model, generator.model, moved):
-        drift(model)
+        perturb_weights(model)
     groups = step(scorer, episodes).groups
     update = Update(generator, replace(config.algorithm, problems=2, kl_kind="abs"), 0.0, Trace())
     update.add(groups)
@@ -160,9 +160,9 @@ def test_a_solution_too_long_for_the_orm_gets_its_groups_mean(world, models):
 def test_prime_rates_a_solution_by_its_summed_log_ratio(world, models):
     scorer, _ = scorer_of(world, "prime", models["qwen2"], **{"verifier.beta": 0.3})
     moved = plain_model(models["qwen2"])
-    drift(moved)
-    drift(scorer.policy.model)
-    _, prompters = find_roles(scorer.config, scorer.config.roles)
+    perturb_weights(moved)
+    perturb_weights(scorer.policy.model)
+    _, prompters = find_model_files(scorer.config, scorer.config.roles)
     prompt = prompters["generator"].build_solve_prompt("1 + 1?")
     tokens = np.append(prompters["generator"].tokenizer.encode(["It is 2."]), scorer.policy.source.end_id)
     ratio = plain_logprobs(moved, prompt, tokens)[0] - plain_logprobs(plain_model(models["qwen2"]), prompt, tokens)[0]

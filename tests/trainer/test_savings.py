@@ -23,7 +23,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.harness import peak_bytes
 from benchmarks.plain import plain_update
-from benchmarks.update import STILL, drift, our_update
+from benchmarks.update import FIXED_WEIGHTS, our_update, perturb_weights
 from tango_fast.commands.startup.build import build_trainer
 from tango_fast.config.schema import AlgorithmConfig
 from tango_fast.engines.spec import EngineSpec
@@ -42,15 +42,15 @@ BATCHES = st.lists(st.tuples(PROMPTS, st.lists(RESPONSES, min_size=2, max_size=4
 
 
 def policy_for(world, folder, with_reference=True, **changes):
-    return Policy(find_model(str(folder)), replace(STILL, **changes), world, with_reference=with_reference)
+    return Policy(find_model(str(folder)), replace(FIXED_WEIGHTS, **changes), world, with_reference=with_reference)
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3"])
 @pytest.mark.slow
 def test_gradients_equal_the_plain_ones_on_any_ragged_groups(world, models, kind):
     policy, model, reference = policy_for(world, models[kind]), plain_model(models[kind]), plain_model(models[kind])
-    drift(policy.model)
-    drift(model)
+    perturb_weights(policy.model)
+    perturb_weights(model)
     gradients = record_gradients(policy)
 
     @settings(max_examples=20, deadline=None, derandomize=True, database=None)
@@ -65,7 +65,7 @@ def test_gradients_equal_the_plain_ones_on_any_ragged_groups(world, models, kind
         policy.model.recompute(recompute)
         our_update(policy, groups, algorithm, 0.1)
         plain_update(policy, groups, algorithm, 0.1)
-        ((_, norm, stock),) = naive_update(model, reference, groups, STILL, algorithm, 0.1)
+        ((_, norm, stock),) = naive_update(model, reference, groups, FIXED_WEIGHTS, algorithm, 0.1)
         # With no advantage anywhere the gradient is so small that fp32 rounding alone reaches 1e-5 of it.
         assume(norm > 0.5)
         assert distance(gradients[-2], gradients[-1]) < 1e-5
@@ -91,7 +91,7 @@ def test_what_an_update_computes(world, models, recompute, passes):
 
 def test_logged_means_count_a_group_that_was_kept_by_chance_as_often_as_it_stands_for(world, models, monkeypatch):
     policy = policy_for(world, models["qwen2"])
-    drift(policy.model)
+    perturb_weights(policy.model)
     useful, level = random_groups([[5, 9], [12, 7]], verifications=1)
     useful = replace(useful, responses=tuple(replace(r, reward=n) for n, r in enumerate(useful.responses)))
     copies = [Group(n, level.prompt, tuple(Response(r.completion) for r in level.responses)) for n in range(1, 5)]

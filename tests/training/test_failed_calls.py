@@ -1,7 +1,6 @@
 """A failure of the user's function is never a score, and never costs a finished step or shows a key."""
 
 import json
-import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import ROOT, completion, distance, exits_with, prepared, read_jsonl
+from support import completion, distance, exits_with, prepared, read_jsonl
 
 import tango_fast
 from tango_fast import InputError, RunError, load_config
@@ -52,9 +51,7 @@ def loss(logprobs, advantages):
 """
 
 
-@pytest.fixture(autouse=True)
-def copy(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests/run/format_1", tmp_path / "copy"))
+pytestmark = pytest.mark.usefixtures("format_1")
 
 
 def train(settings, **functions):

@@ -13,7 +13,7 @@ from support import ROOT, alive, descendants, read_jsonl
 
 from tango_fast.checkpoint.store import CheckpointStore
 from tango_fast.config.schema import Config
-from tango_fast.reporting.health import Health
+from tango_fast.reporting.health import HealthMonitor
 from tango_fast.reporting.metrics import CONFUSION
 from tango_fast.runtime.processes import Worker
 
@@ -135,7 +135,7 @@ HEALTHY = {
     ],
 )
 def test_each_problem_is_warned_of_once(change, words):
-    health = Health(Config())
+    health = HealthMonitor(Config())
     warnings = [
         text
         for step in range(1, 30)
@@ -153,8 +153,8 @@ def test_a_verifier_that_stays_at_chance_is_warned_of_across_a_resume(passed, wa
         "wrong_failed": 5,
     }
     *earlier, last = (HEALTHY | counts | {"step": step} for step in range(1, 41))
-    assert any("no better than chance" in text for text in Health(Config(), earlier).warnings(last)) == warns
-    assert not any(Health(Config(), earlier[1:]).warnings(last))
+    assert any("no better than chance" in text for text in HealthMonitor(Config(), earlier).warnings(last)) == warns
+    assert not any(HealthMonitor(Config(), earlier[1:]).warnings(last))
 
 
 @pytest.mark.parametrize(
@@ -166,6 +166,6 @@ def test_a_verifier_that_stays_at_chance_is_warned_of_across_a_resume(passed, wa
     ],
 )
 def test_zero_advantages_are_given_their_true_cause(row, cause):
-    health = Health(Config().with_overrides({"algorithm.mask_truncated": True}))
+    health = HealthMonitor(Config().with_overrides({"algorithm.mask_truncated": True}))
     rows = (HEALTHY | row | {"step": step, "role": "generator", "advantage_abs": 0} for step in range(1, 9))
     assert [cause in text for row in rows for text in health.warnings(row) if "advantages" in text] == [True]

@@ -20,7 +20,7 @@ from tango_fast.commands.train import prepare_training
 from tango_fast.config.load import load_config
 from tango_fast.errors import InputError
 from tango_fast.reporting import run_log
-from tango_fast.reporting.trackers import tracking
+from tango_fast.reporting.trackers import open_trackers
 from tango_fast.runtime import signals
 from tango_fast.runtime.trace import append_events
 
@@ -192,7 +192,7 @@ def test_export_refuses_what_the_run_does_not_hold(capfd, models, words, message
 
 def test_a_tracker_that_fails_does_not_end_the_run(caplog):
     Path("run/tensorboard").touch()  # This file is in the way of the folder.
-    with tracking(load_config("config.toml", ["log.tensorboard=true"]), 0, rank=0) as track:
+    with open_trackers(load_config("config.toml", ["log.tensorboard=true"]), 0, rank=0) as track:
         track(1, {"loss": 0.5})
     assert "tensorboard failed" in caplog.text
 

@@ -22,7 +22,7 @@ from tango_fast.grading.graders import Graders, StepLabellers
 from tango_fast.planning.advice import describe_unused_sharing
 from tango_fast.records import Problem
 from tango_fast.runtime.files import once_per_node
-from tango_fast.text.parsing import as_solution
+from tango_fast.text.parsing import join_steps
 from tango_fast.trainer.losses import check_training_hooks
 
 _MAX_TOKEN_BYTES = 256
@@ -79,7 +79,7 @@ def trial_solutions(config: Config, problems: Iterable[Problem]) -> Iterator[tup
     task = letters.TASKS.get(str(config.data.train))
     if task:
         return ((lesson.problem, lesson.solution) for lesson in task.demonstrations("sft", 3))
-    steps = as_solution(["First this.", "Then that."], "tags")
+    steps = join_steps(["First this.", "Then that."], "tags")
     return ((problem, f"{steps}\n<answer>\\boxed{{{problem.answer}}}</answer>") for problem in islice(problems, 3))
 
 

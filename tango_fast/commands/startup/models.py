@@ -11,8 +11,8 @@ from tango_fast.commands.startup.job import Models
 from tango_fast.commands.startup.preflight import (
     builtin_folder,
     detect_sampling_hardware,
+    find_model_files,
     find_model_infos,
-    find_roles,
     warm_start_folders,
 )
 from tango_fast.config.schema import ROLES, Config, Role, RunConfig
@@ -38,9 +38,9 @@ def find_models(
     """
     other_roles = [role for role in roles if config.roles[role].model != letters.NAME]
     if len(other_roles) < len(roles) and not _builtin_models_exist():
-        find_roles(config, other_roles, trained)  # This reports a mistake in them before the slow warm start.
+        find_model_files(config, other_roles, trained)  # This reports a mistake in them before the slow warm start.
         make_builtin_models()
-    return Models(*find_roles(config, roles, trained), engine, estimate)
+    return Models(*find_model_files(config, roles, trained), engine, estimate)
 
 
 def find_sampling_models(config: Config, roles: Sequence[Role]) -> Models:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from tango_fast.checkpoint.folder import check_room
+from tango_fast.checkpoint.folder import check_disk_space
 from tango_fast.checks.machine import require_compiler
 from tango_fast.checks.model import require_supported_model
 from tango_fast.config.schema import ROLES, Config, EngineConfig, Role
@@ -74,6 +74,7 @@ def _describe_machine(config: Config) -> tuple[EngineKind, Hardware]:
         paged_cache=engine == "vllm",
         repeats_keys=repeats_keys(compute.attention),
         concurrent=not gpu or mps_is_running(),
+        liger=compute.layers == "liger",
     )
 
 
@@ -152,7 +153,7 @@ def adjust_defaults_for_models(config: Config, infos: dict[Role, ModelInfo]) -> 
     return config
 
 
-def find_roles(
+def find_model_files(
     config: Config, roles: Iterable[Role], trained: Container[Role] = ()
 ) -> tuple[dict[Role, ModelSource], dict[Role, Prompter]]:
     """Return each role's model files and prompter, after downloading the files if need be and checking them.
@@ -228,7 +229,7 @@ def _log_fallbacks(config: Config, role: Role, info: ModelInfo, compute: Compute
         log.info("the %s's adapters leave its experts and routers as they are", role)
 
 
-def log_routing(config: Config, infos: Mapping[Role, ModelInfo]) -> None:
+def log_expert_routing(config: Config, infos: Mapping[Role, ModelInfo]) -> None:
     """Log that an MoE model's sampler and trainer may route differently, and warn if nothing corrects for that."""
     for role in (role for role in config.sampled_roles if infos[role].expert_weights):
         note = f"the {role}'s sampler may route a token to other experts than its trainer, as logprob_gap shows"
@@ -244,4 +245,6 @@ def check_disk(config: Config, infos: Mapping[Role, ModelInfo], hardware: Hardwa
     A checkpoint takes 12 bytes per trained weight (its fp32 value and Adam's two moments), and a model 4 per weight.
     """
     trained = [PlacedRole(config, role, infos[role], hardware) for role in infos if not config.roles[role].frozen]
-    check_room(config, sum(12 * role.trained_weights for role in trained), sum(4 * role.weights for role in trained))
+    check_disk_space(
+        config, sum(12 * role.trained_weights for role in trained), sum(4 * role.weights for role in trained)
+    )

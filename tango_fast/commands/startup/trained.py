@@ -13,7 +13,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from tango_fast.checkpoint.export import export
-from tango_fast.checkpoint.folder import METRICS, RECORD, read_log, template_copy
+from tango_fast.checkpoint.folder import METRICS, RECORD, read_log, template_copy_path
 from tango_fast.checkpoint.record import read_record
 from tango_fast.checkpoint.store import CheckpointStore
 from tango_fast.config.load import Overrides, build_config, load_config, parse_overrides
@@ -104,7 +104,7 @@ def _export_checkpoint(run: Path, checkpoint: Path, overrides: Settings) -> Path
     out = Path(tempfile.mkdtemp(prefix="tango-export-", dir=run if os.access(run, os.W_OK) else None))
     atexit.register(shutil.rmtree, out, ignore_errors=True)
     store = CheckpointStore(run)
-    fault = store.fault(step)
+    fault = store.find_fault(step)
     if fault:
         raise InputError(f"{fault.message}: choose another checkpoint")
     for role in store.state(step).optimizer_steps:
@@ -128,7 +128,7 @@ def _run_settings(folder: Path, overrides: Settings) -> dict[str, object]:
             f"{role}.{key}": value for key, value in asdict(settings).items() if key in (*PROMPT_KEYS, "template")
         }
         if role in record.models:
-            values[f"{role}.template"] = str(template_copy(folder, role))
+            values[f"{role}.template"] = str(template_copy_path(folder, role))
         if role not in record.trained:
             values[f"{role}.model"] = record.models.get(role, settings.model)
         elif role not in stored.roles:  # A resume has disabled it, so only the checkpoints have its last weights.
