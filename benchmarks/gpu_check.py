@@ -16,7 +16,12 @@ from typing import Any
 import torch
 
 LIMIT_SECONDS = 580  # One part, with this script's start-up, must fit a job of 10 minutes.
-_TESTS = ["tests/test_golden.py", "tests/kernels/test_kernels.py", "tests/trainer/test_device.py"]
+_TESTS = [
+    "tests/test_golden.py",
+    "tests/kernels/test_kernels.py",
+    "tests/trainer/test_device.py",
+    "tests/engines/test_ipc.py",
+]
 _MEASURE = ["--gpus=8", "--measure", "--candidates=1", "--json"]
 # Each part has the optional package that it needs, if any, and its arguments to Python.
 PARTS = {

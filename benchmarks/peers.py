@@ -25,11 +25,10 @@ from benchmarks import harness
 from benchmarks.peers_trl import BETA, MAX_TURNS, TRL, FirstStep, Setup, StepTime, Times, time_trl_steps
 from benchmarks.update import (
     FIXED_WEIGHTS,
+    MatmulCounter,
     capture_gradient,
-    make_flop_counter,
     our_update,
     perturb_weights,
-    sum_matmul_flops,
 )
 from benchmarks.workload import (
     GROUP_SIZE,
@@ -140,9 +139,9 @@ class GradientCheck:
     def replay(self, policy: Policy, algorithm: AlgorithmConfig) -> None:
         """Train our policy on the recorded groups, and exit unless its gradient agrees with TRL's."""
         assert self.first_step
-        with make_flop_counter() as counter:
+        with MatmulCounter() as counter:
             gradient = capture_gradient(policy, partial(our_update, policy, self.first_step.groups, algorithm, 0.0))
-        self.flops[OURS] = sum_matmul_flops(counter)
+        self.flops[OURS] = counter.flops
         # In fp32, the remaining error comes from TRL adding 1e-4 to a group's std where the paper adds 1e-6.
         tolerance = 1e-3 if policy.world.compute.dtype == torch.float32 else 0.1
         self.error = harness.require_same(TRL, gradient, self.first_step.gradient, tolerance)

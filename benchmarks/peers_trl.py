@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from benchmarks import harness
-from benchmarks.update import FIXED_WEIGHTS, make_flop_counter, perturb_weights, sum_matmul_flops
+from benchmarks.update import FIXED_WEIGHTS, MatmulCounter, perturb_weights
 from benchmarks.workload import GROUP_SIZE
 from tango_fast.engines.client import child_environment
 from tango_fast.engines.spec import EngineKind
@@ -102,7 +102,7 @@ def _train(parent: Connection, setup: Setup, micro_batch: int) -> None:
     groups: list[Group] = []
     gradient: list[Tensor] = []
     sampling_seconds: list[float] = []
-    counter = make_flop_counter()
+    counter = MatmulCounter()
     counting = ExitStack()
 
     def timed_generate(prompts: list[Any]) -> Any:
@@ -131,7 +131,7 @@ def _train(parent: Connection, setup: Setup, micro_batch: int) -> None:
         def on_step_end(self, _: Any, state: Any, *__: Any, **___: Any) -> None:
             synchronize(setup.compute.device)
             is_first = state.global_step == 1
-            report = FirstStep(groups, gradient, sum_matmul_flops(counter)) if is_first else sampling_seconds[-1]
+            report = FirstStep(groups, gradient, counter.flops) if is_first else sampling_seconds[-1]
             parent.send_bytes(pickle.dumps(report))
             parent.recv()
 

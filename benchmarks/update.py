@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks import harness
 from benchmarks.plain import plain_update
@@ -86,27 +86,28 @@ def capture_gradient(policy: Policy, work: Callable[[], object]) -> list[Tensor]
     return gradient
 
 
-def make_flop_counter() -> FlopCounterMode:
-    """Return a FLOP counter that also counts matmuls which accumulate in place."""
+class MatmulCounter(TorchDispatchMode):
+    """Adds up the FLOPs of the matmuls that run inside its `with` block.
 
-    def count_addmm(_: object, a: Sequence[int], b: Sequence[int], *__: object, **___: object) -> int:
-        return 2 * a[0] * a[1] * b[1]
+    torch's FlopCounterMode also tracks modules, and so keeps every micro-batch's activations until the block ends.
+    """
 
-    aten = torch.ops.aten
-    return FlopCounterMode(display=False, custom_mapping={aten.addmm_: count_addmm, aten.addmm: count_addmm})
+    flops = 0
 
-
-def sum_matmul_flops(counter: FlopCounterMode) -> int:
-    return sum(n for op, n in counter.get_flop_counts()["Global"].items() if "mm" in op.__name__)
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = func.overloadpacket.__name__.removesuffix("_")
+        if name in ("mm", "bmm", "addmm", "baddbmm"):
+            left, right = args[1:3] if "add" in name else args[:2]
+            self.flops += 2 * left.numel() * right.shape[-1]
+        return func(*args, **kwargs or {})
 
 
 def count_flops(variant: Variant, policy: Policy, budget: int, cycle: Sequence[Sequence[Group]]) -> float:
     """Run the variant on the cycle's batches, and return its FLOPs.
 
-    Matmuls are counted as they run. torch's counter gets attention wrong, so that comes from the number of causal
-    query-key pairs.
+    Matmuls are counted as they run. Attention's FLOPs come from the number of causal query-key pairs.
     """
-    with make_flop_counter() as counter:
+    with MatmulCounter() as counter:
         variant.run(policy, budget, *cycle)
     if variant.update is our_update:
         pair_cost = policy.model_info.pair_cost
@@ -117,7 +118,7 @@ def count_flops(variant: Variant, policy: Policy, budget: int, cycle: Sequence[S
         pairs = sum(n * (n + 1) // 2 for n in lengths)
     config = policy.source.config
     flops_per_pair = 4 * config.num_hidden_layers * config.num_attention_heads * policy.model_info.head_dim
-    return sum_matmul_flops(counter) + variant.attention_passes * pairs * flops_per_pair
+    return counter.flops + variant.attention_passes * pairs * flops_per_pair
 
 
 def find_fastest_budget(variant: Variant, policy: Policy, workload: Workload, groups: Sequence[Group]) -> int:

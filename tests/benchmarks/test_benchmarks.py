@@ -10,10 +10,11 @@ import pytest
 import torch
 from support import exits_with
 
-from benchmarks import cycles, drafts, gpu_check, harness, peers
+from benchmarks import cycles, drafts, gpu_check, harness, peers, update
 from benchmarks.peers_trl import StepTime
 from benchmarks.workload import GPU, QUICK
 from tango_fast.commands.plan_measure import Cycle
+from tango_fast.trainer.policy import Policy
 
 
 @pytest.fixture
@@ -222,3 +223,12 @@ def test_a_quick_gpu_check_runs_at_toy_size_and_warm_starts_no_model(monkeypatch
     assert "--quick" in gpu_check.at_toy_size("prime")[1]
     assert results["plan"]["figures"]["candidates"][0]["measured_seconds"] > 0
     assert not list((tmp_path / "cache").rglob("*.safetensors"))
+
+
+def test_counting_flops_holds_no_more_memory_than_the_update_itself(world, tmp_path):
+    policy = Policy(QUICK.write_model(tmp_path, world.compute), update.FIXED_WEIGHTS, world, with_reference=True)
+    groups = QUICK.make_batch("generator", 0, 12)
+    update.PLAIN.run(policy, 128, groups)  # This allocates the optimizer's state.
+    plain = harness.peak_bytes(lambda: update.PLAIN.run(policy, 128, groups), world.compute.device)
+    counted = harness.peak_bytes(lambda: update.count_flops(update.PLAIN, policy, 128, [groups]), world.compute.device)
+    assert counted < 1.1 * plain

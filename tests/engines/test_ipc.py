@@ -18,6 +18,8 @@ from tango_fast.runtime.trace import Trace
 def test_the_weight_buffer_is_freed_once_its_engine_has_been_closed(models, tmp_path):
     source = find_model(str(models["qwen2"]))
     device = torch.device("cuda", 0)
+    gc.collect()  # Earlier tests may have left tensors to collect.
+    torch.cuda.ipc_collect()
     before = torch.cuda.memory_allocated()
     bucket = Bucket([ModelInfo(source.config)], torch.bfloat16, device)
     spec = EngineSpec("torch", source, device, torch.bfloat16, 64, 4, 2**24)

@@ -76,13 +76,16 @@ def _check(func, name, inputs, args, kwargs):
     elif not name.startswith(_ALLOCATES):
         counts["launches"] += 1
         use(name, list(filter(on_device, inputs)), written, thread.stream)
-    if indices:
-        needs_values = any(index.dtype == torch.bool or not on_device(index) for index in indices)
-    else:
-        needs_values = _NEEDS_VALUES.intersection(func.tags) and named.get("output_size") is None
-    if needs_values:
+    if _needs_values(func, indices, named):
         host_waits(thread.stream)
     return "device"
+
+
+def _needs_values(func, indices, named):
+    """Whether the host must read the operation's result to know its shape."""
+    if indices:
+        return any(index.dtype == torch.bool or not on_device(index) for index in indices)
+    return _NEEDS_VALUES.intersection(func.tags) and named.get("output_size") is None
 
 
 def _transfer(name, source, written, up, non_blocking):

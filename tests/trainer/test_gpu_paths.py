@@ -7,7 +7,17 @@ from itertools import pairwise
 import pytest
 import torch
 import triton.language as tl
-from support import CPU, ROOT, distance, exits_with, naive_update, plain_model, random_groups, record_gradients
+from support import (
+    CPU,
+    ROOT,
+    KernelFloat,
+    distance,
+    exits_with,
+    naive_update,
+    plain_model,
+    random_groups,
+    record_gradients,
+)
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AutoConfig
@@ -84,13 +94,6 @@ def test_the_gpu_matmul_that_sums_dw_in_fp32_is_a_valid_call():
     gradients = _head.HeadGradients(hidden, weight, (True, True, False))
     gradients.add(slice(0, 8), grad)
     assert (gradients.weight.dtype, gradients.weight.shape) == (torch.float32, weight.shape)
-
-
-class KernelFloat(float):
-    """Compiled kernels see a float argument as a tensor; the interpreter passes it as it is."""
-
-    def to(self, dtype):
-        return float(self)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="doctor runs Liger's compiled kernels")
