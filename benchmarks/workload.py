@@ -79,9 +79,9 @@ class Workload:
         for length in lengths:
             steps = min(length, STEPS_PER_SOLUTION) if role == "generator" else 0
             ends = tuple(sorted(rng.choice(length, steps, replace=False).tolist()))
-            judgements = (tuple((rng.random(steps) < 0.7).tolist()) or None,)
+            step_rewards = (tuple(np.where(rng.random(steps) < 0.7, 1.0, -1.0).tolist()) or None,)
             completion = Completion(draw_tokens(length), np.zeros(length, np.float32))
-            responses.append(Response(completion, float(rng.random() < 0.5), 1.0, ends, judgements))
+            responses.append(Response(completion, float(rng.random() < 0.5), 1.0, ends, step_rewards))
         prompts = [np.append(template, draw_tokens(length)) for length in unshared]
         return [Group(index, prompt, tuple(responses[index::count])) for index, prompt in enumerate(prompts)]
 

@@ -8,9 +8,8 @@ import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from importlib import import_module
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from tango_fast.config.load import build_config, parse_overrides, read_values
 from tango_fast.config.schema import VERSION, Config, EngineConfig, RunConfig, Settings
@@ -155,94 +154,121 @@ def _read_training_config(args: Namespace) -> Config:
     except InputError:
         if not under_torchrun():
             raise
-        with _import("runtime.cluster").cluster_job(RunConfig()):  # Nodes with a valid config would wait for this one.
+        from tango_fast.runtime.cluster import cluster_job
+
+        with cluster_job(RunConfig()):  # Nodes with a valid config would wait for this one.
             raise
 
 
-def _import(module: str) -> Any:
-    """Import one of this package's modules. Most import torch, so a command imports only what it needs, and late."""
+def _config_for_models(args: Namespace) -> Config:
     with fast_imports():
-        return import_module(f"tango_fast.{module}")
+        from tango_fast.commands.startup.trained import config_for
+    return config_for(args.models, args.words)
 
 
 def _config_for_scoring(args: Namespace) -> Config:
     overrides = _overrides_with_list("eval.benchmarks", args.words)
-    return _import("commands.startup.trained").config_for_scoring(args.models, overrides)
-
-
-def _config_for_models(args: Namespace) -> Config:
-    return _import("commands.startup.trained").config_for(args.models, args.words)
+    with fast_imports():
+        from tango_fast.commands.startup.trained import config_for_scoring
+    return config_for_scoring(args.models, overrides)
 
 
 def _demo(args: Namespace) -> None:
-    _import("commands.demo").demo(args.out, args.seed, args.words)
+    with fast_imports():
+        from tango_fast.commands.demo import demo
+    demo(args.out, args.seed, args.words)
 
 
 def _train(args: Namespace) -> None:
     config = _read_training_config(args)
-    _import("commands.train").train(config)
+    with fast_imports():
+        from tango_fast.commands.train import train
+    train(config)
 
 
 def _sft(args: Namespace) -> None:
     config = _read_training_config(args)
-    _import("commands.sft").sft(config)
+    with fast_imports():
+        from tango_fast.commands.sft import sft
+    sft(config)
 
 
 def _distill(args: Namespace) -> None:
     config = build_config(_read_settings(args))
-    _import("commands.distill").distill(config)
+    with fast_imports():
+        from tango_fast.commands.distill import distill
+    distill(config)
 
 
 def _eval(args: Namespace) -> None:
-    _import("commands.evaluate").print_scores(_config_for_scoring(args), args.out, args.json)
+    with fast_imports():
+        from tango_fast.commands.evaluate import print_scores
+    print_scores(_config_for_scoring(args), args.out, args.json)
 
 
 def _audit(args: Namespace) -> None:
     config = _config_for_scoring(args)
-    _import("commands.audit").print_audit(config, args.problems, args.continuations, args.out, args.json)
+    with fast_imports():
+        from tango_fast.commands.audit import print_audit
+    print_audit(config, args.problems, args.continuations, args.out, args.json)
 
 
 def _verify(args: Namespace) -> None:
-    pair = args.question, args.solution
-    _import("commands.verify").print_reviews(_config_for_models(args), pair, args.file, args.votes, args.json)
+    with fast_imports():
+        from tango_fast.commands.verify import print_reviews
+    print_reviews(_config_for_models(args), (args.question, args.solution), args.file, args.votes, args.json)
 
 
 def _solve(args: Namespace) -> None:
     config = _config_for_models(args)
-    _import("commands.solve").print_choices(config, args.question, args.file, args.samples, args.votes, args.json)
+    with fast_imports():
+        from tango_fast.commands.solve import print_choices
+    print_choices(config, args.question, args.file, args.samples, args.votes, args.json)
 
 
 def _report(args: Namespace) -> None:
-    print(_import("reporting.report").report(args.runs, args.out, args.align))
+    with fast_imports():
+        from tango_fast.reporting.report import report
+    print(report(args.runs, args.out, args.align))
 
 
 def _export(args: Namespace) -> None:
-    options = args.step, args.merge, args.model, args.dtype, args.trust_remote_code
-    _import("checkpoint.export").export(args.folder, args.role, args.out, *options)
+    with fast_imports():
+        from tango_fast.checkpoint.export import export
+    export(args.folder, args.role, args.out, args.step, args.merge, args.model, args.dtype, args.trust_remote_code)
 
 
 def _experiment(args: Namespace) -> None:
     settings = _read_settings(args)
-    _import("commands.experiment").experiment(settings, args.seeds, args.arms, args.arm)
+    with fast_imports():
+        from tango_fast.commands.experiment import experiment
+    experiment(settings, args.seeds, args.arms, args.arm)
 
 
 def _plan(args: Namespace) -> None:
     settings = _read_settings(args)
-    plan = _import("commands.plan")
-    target = plan.Target(args.gpus, args.gpus_per_node, args.card, args.mps)
-    plan.plan(settings, target, args.rows, args.candidates if args.measure else None, args.json)
+    with fast_imports():
+        from tango_fast.commands.plan import Target, plan
+    target = Target(args.gpus, args.gpus_per_node, args.card, args.mps)
+    plan(settings, target, args.rows, args.candidates if args.measure else None, args.json)
 
 
 def _doctor(args: Namespace) -> None:
-    _import("commands.doctor").doctor(EngineConfig(args.engine), args.json)
+    with fast_imports():
+        from tango_fast.commands.doctor import doctor
+    doctor(EngineConfig(args.engine), args.json)
 
 
 def _show_data(args: Namespace) -> None:
-    _import("commands.data").print_problems(build_config(_overrides_with_list("data.train", args.words)))
+    with fast_imports():
+        from tango_fast.commands.data import print_problems
+    print_problems(build_config(_overrides_with_list("data.train", args.words)))
 
 
 def _grade(args: Namespace) -> None:
-    _import("commands.grade").print_grades(args.file, build_config(parse_overrides(args.words)))
+    with fast_imports():
+        from tango_fast.commands.grade import print_grades
+    print_grades(args.file, build_config(parse_overrides(args.words)))
 
 
 def _parse_arguments(argv: Sequence[str] | None) -> Namespace:

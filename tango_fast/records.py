@@ -190,17 +190,6 @@ class Attempt:
         judgements = tuple(map(is_judged_correct, self.step_scores))
         return [Verdict(judgements, all(judgements), format_score=1.0)]
 
-    def step_rewards(self, verifications: int = 1) -> tuple[tuple[float, ...] | None, ...]:
-        """Return a reward for each step from each verdict: +1 or -1, or None for a verdict that is unusable.
-
-        If the user's reward function gives step rewards too, the two are averaged. Without verdicts, the result has
-        `verifications` entries.
-        """
-        judgements = [verdict.judgements for verdict in self.verdicts] or [None] * max(1, verifications)
-        signs = [tuple(2.0 * passed - 1 for passed in row) if row else None for row in judgements]
-        custom = self.grade.step_rewards
-        return tuple(tuple(np.add(row, custom) / 2) if row and custom else row or custom for row in signs)
-
 
 @dataclass(frozen=True, eq=False)
 class Episode:
@@ -233,6 +222,10 @@ class FinishedEpisodes:
         )
 
 
+# For each verification of a solution, this has a reward for each of its steps, or None if the verification is unusable.
+StepRewards = tuple[tuple[float, ...] | None, ...]
+
+
 @dataclass(frozen=True, eq=False)
 class Response:
     """A completion to train on, with its rewards."""
@@ -241,8 +234,8 @@ class Response:
     reward: float = 0.0
     weight: float = 1.0  # This is the weight of its class, for a verifier or a reward model.
     step_ends: tuple[int, ...] = ()
-    judgements: tuple[tuple[float, ...] | None, ...] = (None,)  # Each verification's step rewards. False counts as -1.
-    token_rewards: NDArray[np.floating] | None = None  # A reward model gives these in place of judgements.
+    step_rewards: StepRewards = (None,)
+    token_rewards: NDArray[np.floating] | None = None  # A reward model gives these in place of step rewards.
     advantages: NDArray[np.floating] | None = None  # PRIME and a user's estimator give one for every token.
     ref_logprobs: NDArray[np.floating] | None = None  # PRIME has computed these already.
     failed: bool = False  # The function that scores it failed, so its advantages are never positive.
@@ -264,7 +257,8 @@ class Group:
 class AdvantageParams(NamedTuple):
     """The numbers from which `step_advantages` computes the advantage of each token of a response.
 
-    `outcome` is the outcome advantage. The other three normalise the step rewards.
+    `outcome` is the outcome advantage. A step's reward r is normalised to (r - centre) · scale. `offset` is added to
+    the step advantage of every token: it holds REINFORCE++'s baseline, or the whole advantage from a reward model.
     """
 
     outcome: float

@@ -79,6 +79,11 @@ def completion(tokens):
     return Completion(np.array(tokens, np.int32), np.full(len(tokens), -6.0, np.float32))
 
 
+def signs(judgements):
+    """The step rewards of one verification's judgements, or None if it has none."""
+    return None if judgements is None else tuple(1.0 if passed else -1.0 for passed in judgements)
+
+
 def random_groups(lengths, seed=0, template=7, verifications=2):
     """One group for each list of response lengths, behind a common template."""
     rng = np.random.default_rng(seed)
@@ -87,12 +92,12 @@ def random_groups(lengths, seed=0, template=7, verifications=2):
         responses = []
         for length in group:
             ends = tuple(sorted(rng.choice(length, rng.integers(0, min(length, 4) + 1), replace=False).tolist()))
-            judgements = tuple(
-                tuple((rng.random(len(ends)) < 0.6).tolist()) if ends and rng.random() < 0.8 else None
+            step_rewards = tuple(
+                signs(rng.random(len(ends)) < 0.6) if ends and rng.random() < 0.8 else None
                 for _ in range(verifications)
             )
             sample = completion(rng.integers(0, VOCABULARY, length))
-            responses.append(Response(sample, float(rng.integers(2)), rng.uniform(0.5, 1.5), ends, judgements))
+            responses.append(Response(sample, float(rng.integers(2)), rng.uniform(0.5, 1.5), ends, step_rewards))
         prompt = np.concatenate([head, rng.integers(0, 256, rng.integers(1, 9))]).astype(np.int32)
         groups.append(Group(index, prompt, tuple(responses)))
     return groups
@@ -112,14 +117,14 @@ def naive_advantages(groups, estimator, alpha):
         return (np.array(values) - pool.mean()) * gain
 
     for group in groups:
-        rewards = {r: [[(2 * j - 1) / len(js) for j in js] for js in r.judgements if js] for r in group.responses}
+        rewards = {r: [[value / len(row) for value in row] for row in r.step_rewards if row] for r in group.responses}
         pool = [value for rows in rewards.values() for row in rows for value in row]
         for r in group.responses:
             outcome[r] = np.full(len(r), normalised(r.reward, [other.reward for other in group.responses]))
             step[r] = np.zeros(len(r))
             for row in rewards[r]:
                 for end, value in zip(r.step_ends, normalised(row, pool), strict=True):
-                    step[r][: end + 1] += value / len(r.judgements) * (10 if estimator == "rloo" else 1)
+                    step[r][: end + 1] += value / len(r.step_rewards) * (10 if estimator == "rloo" else 1)
     if estimator == "reinforce_pp":
         for part in (outcome, step):
             tokens = np.concatenate(list(part.values()))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import DEVICE, completion, read_jsonl
+from support import DEVICE, completion, read_jsonl, signs
 
 from tango_fast.algorithm.advantages import advantage_params, token_advantages
 from tango_fast.algorithm.rewards import ClassAverages
@@ -35,7 +35,13 @@ def test_advantages(case, backend):
     groups = []
     for index, members in groupby(samples, lambda sample: sample["group"]):
         responses = (
-            Response(completion([0] * s["length"]), s["outcome"], 1.0, tuple(s["step_ends"]), tuple(s["judgements"]))
+            Response(
+                completion([0] * s["length"]),
+                s["outcome"],
+                1.0,
+                tuple(s["step_ends"]),
+                tuple(map(signs, s["judgements"])),
+            )
             for s in members
         )
         groups.append(Group(index, completion([0]).tokens, tuple(responses)))

@@ -143,7 +143,7 @@ def step_advantage_arguments(
     token_starts = np.cumsum([0, *map(len, responses)])
     columns = to_device([params[response] for response in responses], np.float64).T
     # The kernel skips a judgement of 0, but 0 is a valid step reward. So the rewards are centred here, after which a 0
-    # adds nothing whether it is skipped or not.
+    # adds nothing whether it is skipped or not. The kernel divides by the number of steps itself, so that is undone.
     centred = [np.nan_to_num(_step_rewards(r) - params[r].centre) * len(r.step_ends) for r in responses]
     return dict(zip(AdvantageParams._fields, columns, strict=True)) | {
         "centre": torch.zeros_like(columns[0]),
@@ -157,10 +157,10 @@ def step_advantage_arguments(
 
 def _step_rewards(response: Response) -> np.ndarray:
     """Return rewards [K steps, R verifications]: ±1 or a user's reward, over K. An unusable verification has NaN."""
-    rewards = np.full((len(response.step_ends), len(response.judgements)), np.nan)
-    for column, judgements in enumerate(response.judgements):
-        if judgements is not None:
-            rewards[:, column] = [-1 if judgement is False else judgement for judgement in judgements]
+    rewards = np.full((len(response.step_ends), len(response.step_rewards)), np.nan)
+    for column, of_verification in enumerate(response.step_rewards):
+        if of_verification is not None:
+            rewards[:, column] = of_verification
     return rewards / max(1, len(response.step_ends))
 
 

@@ -1,10 +1,13 @@
-"""The generator's reward for a solution, and the class weights of whatever learns to judge solutions."""
+"""The generator's reward for a solution, and the class weights of whatever learns to judge solutions.
+
+The verifier's own reward is `verifier_reward`, in scorers/verifier.py.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tango_fast.config.schema import ClassWeighting, Config
-from tango_fast.records import Episode, Group, Response
+from tango_fast.records import Attempt, Episode, Group, Response, StepRewards
 
 
 def overlong_penalty(config: Config, tokens: int) -> float:
@@ -16,11 +19,28 @@ def overlong_penalty(config: Config, tokens: int) -> float:
     return config.algorithm.overlong_penalty * excess / span
 
 
+def step_rewards(attempt: Attempt, verifications: int = 1) -> StepRewards:
+    """Return a reward for each step of the solution from each verdict: +1 or -1, or None for an unusable verdict.
+
+    If the user's reward function gives step rewards too, the two are averaged. Without verdicts, the result has
+    `verifications` entries.
+    """
+    custom = attempt.grade.step_rewards
+
+    def rewards_from(judgements: Sequence[bool] | None) -> tuple[float, ...] | None:
+        if not judgements:
+            return custom
+        signs = tuple(1.0 if passed else -1.0 for passed in judgements)
+        return tuple((sign + reward) / 2 for sign, reward in zip(signs, custom, strict=True)) if custom else signs
+
+    return tuple(rewards_from(verdict.judgements) for verdict in attempt.verdicts) or (custom,) * max(1, verifications)
+
+
 def generator_group(episode: Episode, config: Config, verifications: int = 0, step_weight: float = 1.0) -> Group:
     """Return an episode's solutions as a group to train the generator on, with their outcome and step rewards.
 
-    The outcome reward is the grade, plus the format bonus, minus the length penalty. `verifications` is how many the
-    step asks for each solution, and `step_weight` multiplies the group's step advantages.
+    The outcome reward is the grade, plus the format bonus, minus the length penalty. `verifications` is how many were
+    requested for each solution. `step_weight` multiplies the advantages that come from the solutions' step rewards.
     """
     responses = []
     for attempt in episode.attempts:
@@ -28,8 +48,8 @@ def generator_group(episode: Episode, config: Config, verifications: int = 0, st
         reward = attempt.grade.reward + config.generator.format_weight * solution.format_score
         reward -= overlong_penalty(config, len(solution.completion.tokens))
         # At α₀ = 0 a run is outcome-only, so a user's own advantage gets no step rewards either.
-        judgements = attempt.step_rewards(verifications) if config.algorithm.alpha else (None,)
-        response = Response(solution.completion, reward, step_ends=solution.step_ends, judgements=judgements)
+        of_steps = step_rewards(attempt, verifications) if config.algorithm.alpha else (None,)
+        response = Response(solution.completion, reward, step_ends=solution.step_ends, step_rewards=of_steps)
         responses.append(response if attempt.grade.known else replace(response, failed=True))
     return Group(episode.index, episode.prompt, with_failures_lowest(responses), step_weight)
 

@@ -66,6 +66,7 @@ def version_at(config: Config, role: Role, step: int) -> int:
 def plan_step(config: Config, step: int, has_custom_step_rewards: bool = False, update_offset: int = 0) -> StepPlan:
     """Return the role that a step trains, what it samples, and its α.
 
+    `has_custom_step_rewards` can change only α, and never what is sampled, so the rollout code leaves it out.
     `update_offset` is how many more generator updates the run has made than this config would have. It is 0 unless a
     resume has changed the schedule or frozen a role, and keeps α and the learning rates from jumping when it has.
     """

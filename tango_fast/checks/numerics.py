@@ -113,9 +113,9 @@ def synthetic_groups(template_tokens: int, lengths: Mapping[int, Sequence[int]])
         responses = []
         for length in response_lengths:
             ends = tuple(range(0, length, 50))
-            judgements = tuple((rng.random(len(ends)) < 0.5).tolist()), None
+            step_rewards = tuple(np.where(rng.random(len(ends)) < 0.5, 1.0, -1.0).tolist()), None
             completion = Completion(rng.integers(0, 256, length, np.int32), np.zeros(length, np.float32))
-            responses.append(Response(completion, rng.random(), 1.0, ends, judgements))
+            responses.append(Response(completion, rng.random(), 1.0, ends, step_rewards))
         prompt = np.append(template, rng.integers(0, 256, prompt_length, np.int32))
         groups.append(Group(index, prompt, tuple(responses)))
     return groups
@@ -159,8 +159,8 @@ def _compare_advantages(compute: Compute) -> Pairs:
     expected = []
     for response, (outcome, centre, scale, _) in params.items():
         advantages = torch.full((len(response),), 0.5 * outcome, dtype=torch.float64)
-        for end, correct in zip(response.step_ends, response.judgements[0] or (), strict=True):
-            advantages[: end + 1] += 0.5 * scale * ((2 * correct - 1) / len(response.step_ends) - centre) / 2
+        for end, reward in zip(response.step_ends, response.step_rewards[0] or (), strict=True):
+            advantages[: end + 1] += 0.5 * scale * (reward / len(response.step_ends) - centre) / 2
         expected.append(advantages)
     yield token_advantages(list(params), params, 0.5, compute.device, compute.kernels).cpu(), torch.cat(expected)
 

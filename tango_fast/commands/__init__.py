@@ -1,1 +1,1 @@
-"""The commands that are built on the others, or only look: demo, experiment, plan, doctor, data and grade."""
+"""The commands of the command line, one file each. The steps that their start-up shares are in startup/."""

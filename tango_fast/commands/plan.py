@@ -89,6 +89,7 @@ def _ranks_per_node(gpus: int, per_node: int) -> int:
 
 
 def _target_hardware(config: Config, target: Target) -> Hardware:
+    """Describe the machines that --gpus and --card name, with the config's overrides of their memory and speed."""
     if target.gpus is None:
         raise InputError("give --gpus, or --measure to try this machine")
     card = parse_card(target.card)
@@ -136,6 +137,7 @@ def _predict_sft(config: Config, hardware: Hardware) -> _Prediction:
 
 
 def _predict_distillation(config: Config, hardware: Hardware, rows: int) -> _Prediction:
+    """Predict the memory and time that a local teacher needs to answer this many rows on one node."""
     if config.distill.endpoint or rows < 1:
         raise InputError("only a local teacher's answers are planned: remove distill.endpoint, and give --rows over 0")
     gpus = hardware.node_ranks
@@ -197,6 +199,7 @@ def _prediction_lines(prediction: _Prediction, rows: int) -> Iterator[str]:
 
 
 def _rl_assumptions(config: Config, hardware: Hardware) -> Iterator[str]:
+    """Yield a sentence for each assumption that the prediction of an RL run rests on."""
     if config.engine.speculation == "auto" and hardware.paged_cache:
         yield "Speculative decoding is assumed, which `train` checks first; engine.speculation=false plans without it."
     if config.algorithm.zero_advantage_share < 1:

@@ -101,8 +101,8 @@ def prepare_training(config: Config) -> tuple[Job, RunStart]:
 def _train_on_rank(world: World, job: Job, start: RunStart) -> int:
     """Resume the run on this rank, train until it ends or is stopped, and return the last step that finished."""
     job = check_ranks(world, job, start.record)
-    paths = f"{job.models.engine} engine, {world.compute}, {job.config.schedule.mode} schedule"
-    with open_run(world, job, start, paths) as run:
+    description = f"{job.models.engine} engine, {world.compute}, {job.config.schedule.mode} schedule"
+    with open_run(world, job, start, description) as run:
         return take_rl_steps(world, job, run)
 
 

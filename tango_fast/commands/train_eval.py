@@ -48,6 +48,7 @@ class PeriodicEval:
         return self.run.folder / BEST / "best.json"
 
     def _evaluate(self, step: int) -> None:
+        """Score the weights after this step on the benchmarks, log the result, and keep them if they are the best."""
         config = self.job.config
         world = self.world
         rollouts = self.trainer.rollouts

@@ -102,31 +102,31 @@ def _algorithm_conflicts(config: Config) -> Iterator[str]:
         yield "algorithm.alpha_min = 0 cannot be reached by the exp schedule: raise it, or use linear or cosine"
     if 0 < algorithm.importance_cap < 1:
         yield f"algorithm.importance_cap = {algorithm.importance_cap}: use 1 or more, or 0 for no importance weights"
-
-
-def _scorer_conflicts(config: Config) -> Iterator[str]:
-    algorithm = config.algorithm
-    kind = config.scorer
-    name = config.verifier.kind
     low, high = algorithm.keep_accuracy
     size = algorithm.group_size
     if not (0 <= low <= high <= 1 and any(low <= right / size <= high for right in range(size + 1))):
         yield f"algorithm.keep_accuracy = [{low}, {high}] would keep no group of {size}: widen it, within [0, 1]"
+
+
+def _scorer_conflicts(config: Config) -> Iterator[str]:
+    """Yield the settings that the reward model which `verifier.kind` selects cannot work with."""
+    algorithm = config.algorithm
+    kind = config.scorer
+    name = config.verifier.kind
     if kind.head == "step" and not (config.verifier.frozen and config.verifier.step_separator):
         yield "a PRM is read after each step and never trained: set verifier.frozen = true, and a step_separator"
     if kind.is_reward_model and (config.generator.frozen or config.sft.role == "verifier"):
         yield f"verifier.kind = {name!r} learns only in generator steps: unfreeze the generator, and use `train`"
     if kind.is_reward_model and (algorithm.verify_share < 1 or algorithm.verify_by_alpha or algorithm.shuffle_labels):
         yield f"verifier.kind = {name!r} has no engine: remove verify_share, verify_by_alpha and shuffle_labels"
-    if algorithm.advantage and algorithm.zero_advantage_share < 1:
-        yield "algorithm.zero_advantage_share needs the built-in advantages: set it to 1, or remove algorithm.advantage"
     if kind.copies_generator and config.verifier.frozen:
         yield "verifier.frozen = true leaves PRIME's model equal to its reference, so every reward 0: unfreeze it"
-    if kind.copies_generator and (size < 2 or algorithm.zero_advantage_share < 1):
+    if kind.copies_generator and (algorithm.group_size < 2 or algorithm.zero_advantage_share < 1):
         yield "PRIME leaves one out and whitens over the batch: use group_size 2 or more, and zero_advantage_share 1"
 
 
 def _approximation_conflicts(config: Config) -> Iterator[str]:
+    """Yield the conflicts of the options that give up exactness for speed."""
     algorithm = config.algorithm
     sharing = config.memory.sharing
     if (config.schedule.staleness or config.engine.fp8) and not algorithm.importance_cap:
@@ -142,9 +142,12 @@ def _approximation_conflicts(config: Config) -> Iterator[str]:
             yield f"algorithm.{key} below 1 would bias reinforce_pp, which whitens over the batch: use grpo or rloo"
     if algorithm.reference_share < 1 and config.hooks.loss:
         yield "algorithm.reference_share below 1 would give your own loss no ref_logprobs on some steps: set it to 1"
+    if algorithm.advantage and algorithm.zero_advantage_share < 1:
+        yield "algorithm.zero_advantage_share needs the built-in advantages: set it to 1, or remove algorithm.advantage"
 
 
 def _split_conflicts(config: Config) -> Iterator[str]:
+    """Yield the settings that `schedule.split`, which gives each role half of the GPUs, cannot work with."""
     if config.schedule.split is not True:
         return
     if "verifier" not in config.sampled_roles:

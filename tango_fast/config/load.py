@@ -48,6 +48,7 @@ def read_values(path: str | Path, overrides: Overrides) -> dict[str, object]:
 
 
 def _find_config_file(name: str, folder: Path) -> Path:
+    """Return the file at this path relative to `folder`, or else the shipped config of this name."""
     shipped = {path.stem: path for path in sorted(SHIPPED_CONFIGS.glob("*.toml"))}
     path = folder / Path(name).expanduser()
     stem = name.removeprefix("configs/").removesuffix(".toml")
@@ -59,6 +60,7 @@ def _find_config_file(name: str, folder: Path) -> Path:
 
 
 def _read_with_bases(path: Path, derived: tuple[Path, ...] = ()) -> dict[str, object]:
+    """Return a TOML file's settings on top of those of its `base`. `derived` has the files that led to this one."""
     if path.resolve() in derived:
         raise InputError(f"config {path} is its own base: name another file there")
     with open_text(path) as file:
@@ -127,6 +129,7 @@ def parse_overrides(overrides: Overrides) -> dict[str, object]:
 
 
 def _parse_override(override: str) -> tuple[str, object]:
+    """Split key=value. The value is read as TOML, but a key that takes text needs no quotes."""
     key, equals, text = override.partition("=")
     if not equals:
         raise InputError(f"override {override!r} has no '=': write key=value, as in run.steps=10")

@@ -67,6 +67,7 @@ def unused_in_distill(config: Config) -> dict[str, str]:
 
 
 def _lora_requirements(config: Config, *roles: Role) -> _Requirements:
+    """Return what each role's LoRA keys need in order to have an effect."""
     requirements: _Requirements = {}
     for role in roles:
         settings = getattr(config, role)

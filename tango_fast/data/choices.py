@@ -46,6 +46,7 @@ class _AnswerStats:
     first_mismatch: str = ""  # This describes the first answer that matches no option under any kind.
 
     def add(self, number: int, options: list[Option], answer: str) -> None:
+        """Count a multiple-choice row, and the ways of reading under which its answer names an option."""
         self.rows += 1
         self.worded_rows += any(_WORD.search(option.text) for option in options)
         self.max_options = max(self.max_options, len(options))

@@ -58,6 +58,7 @@ class LetterGuesser(NamedTuple):
     systematic: bool = False  # If set, the wrong letter for a hard word is always the same.
 
     def guess(self, word: str, rng: random.Random) -> str:
+        """Return the word's last letter with this guesser's accuracy, and otherwise a wrong letter."""
         if rng.random() < (self.hard_accuracy if word in self.hard_words else self.easy_accuracy):
             return word[-1]
         wrong_letters = [letter for letter in LETTERS if letter != word[-1]]

@@ -217,6 +217,7 @@ class _RowReader:
         self._backslash_rows: list[int] = []  # These rows were kept although they have lost a LaTeX backslash.
 
     def read_source(self, bad_rows: BadRows) -> Rows:
+        """Return the source's numbered rows as they are stored. A row that cannot be read is recorded in `bad_rows`."""
         if self._dataset:
             return self._dataset.rows(self._name, self._resolved_source, bad_rows)
         return read_rows(self._resolved_source, lambda header: bool(self._find_layout(header)), bad_rows)

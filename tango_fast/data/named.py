@@ -65,6 +65,7 @@ class HubDataset:
 
 
 def _format_boardgameqa(problem: Problem, row: Cells) -> Problem:
+    """Turn a row of the BoardgameQA benchmark into a question with a short answer."""
     answer = _BOARDGAME_ANSWERS.get(problem.answer.lower())
     if answer is None:
         raise RowError(f"boardgameqa has the label {problem.answer!r}: it needs proved, disproved or unknown")
@@ -72,17 +73,20 @@ def _format_boardgameqa(problem: Problem, row: Cells) -> Problem:
 
 
 def _format_cruxeval(problem: Problem, row: Cells) -> Problem:
+    """Turn a row of the CRUXEval benchmark into a question whose answer is the code's output."""
     question = f"{problem.question}\n\nAnswer with a Python literal."
     return replace(problem, question=question, answer=str(row["output"] or ""))
 
 
 def _format_strategyqa(problem: Problem, row: Cells) -> Problem:
+    """Put a StrategyQA row's facts before its question, and ask for True or False."""
     facts = "\n".join(map(str, row["facts"])) if isinstance(row["facts"], list) else row["facts"]
     question = f"{facts}\n\n{problem.question}\n\nAnswer True or False."
     return replace(problem, question=question, answer=problem.answer.capitalize())
 
 
 def _format_tablebench(problem: Problem, row: Cells) -> Problem:
+    """Add the expected form of the answer to a TableBench question."""
     request = "Answer with a number or a name; put commas between several."
     return replace(problem, question=f"{problem.question}\n\n{request}")
 

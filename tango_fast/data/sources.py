@@ -47,6 +47,7 @@ def read_rows(source: str, is_header: Callable[[list[str]], bool], bad_rows: Bad
 
 
 def _read_file(path: Path, is_header: Callable[[list[str]], bool], bad_rows: BadRows) -> Rows:
+    """Return the numbered rows of one file, in the format that its suffix names."""
     suffix = files.file_format(path)
     if not path.is_file():
         raise InputError(f"{str(path)!r} is not a file: check the path")
@@ -115,6 +116,7 @@ def _decode_values(text: str, path: Path, line: int) -> Iterator[Any]:
 
 
 def _read_jsonl(path: Path, bad_rows: BadRows) -> Rows:
+    """Yield the numbered rows of a JSON Lines file, or of a plain JSON file that has that suffix."""
     with files.open_lines(path) as file:
         if re.match(r"\s*(\[|\{\s*\n)", file.read(1000)):  # The file holds an array or indented objects.
             yield from _read_json(path, bad_rows)

@@ -140,6 +140,7 @@ class Engine:
         self._call("sleep")
 
     def close(self) -> None:
+        """Kill the engine's process, and release the weight buffer and the compile cache that it held."""
         self._worker.kill()
         if self._handle and self._worker.process.returncode < 0:
             self._handle.release_for_killed_child()

@@ -90,7 +90,7 @@ class EngineSpec:
         )
 
 
-class StepResult(NamedTuple):
+class EngineOutput(NamedTuple):
     """The requests that finished in one forward pass, and how many draft tokens were proposed and accepted."""
 
     finished: list[tuple[int, Completion]]
@@ -107,7 +107,7 @@ class EngineBackend(Protocol):
 
     def add(self, key: int, request: Request) -> None: ...
 
-    def step(self) -> StepResult: ...
+    def step(self) -> EngineOutput: ...
 
     def sleep(self) -> None:
         """Free the weights and all caches. No request may be unfinished."""

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, scaled_dot_product_attention
 
-from tango_fast.engines.spec import PREFILL_TOKENS, EngineSpec, StepResult, StopTexts
+from tango_fast.engines.spec import PREFILL_TOKENS, EngineOutput, EngineSpec, StopTexts
 from tango_fast.model.decoder import Decoder
 from tango_fast.model.info import ModelInfo
 from tango_fast.model.packing import common_prefix_length
@@ -82,7 +82,7 @@ class TorchEngine:
         self._waiting.append(_Sequence(key, request, draws))
 
     @torch.inference_mode()
-    def step(self) -> StepResult:
+    def step(self) -> EngineOutput:
         """Prefill the waiting requests that fit, and then sample one token for every live sequence."""
         prefilled = 0
         while self._waiting and prefilled < PREFILL_TOKENS and self._make_room(self._waiting[0].request):
@@ -90,7 +90,7 @@ class TorchEngine:
         for sequence, token, logprob in zip(self._live, *self._sample(self._decode()), strict=True):
             sequence.tokens.append(token)
             sequence.logprobs.append(logprob)
-        return StepResult(self._remove_finished())
+        return EngineOutput(self._remove_finished())
 
     def _new_cache(self, rows: int, length: int) -> Tensor:
         """Return a KV cache of zeros, with shape [attention layers, 2, rows, KV heads, length, head size]."""

@@ -21,7 +21,7 @@ from vllm.model_executor.model_loader.reload import finish_reload, start_reload
 from vllm.platforms import current_platform
 from vllm.v1.engine import FinishReason
 
-from tango_fast.engines.spec import PREFILL_TOKENS, EngineSpec, StepResult, StopTexts, with_decoding_graphs
+from tango_fast.engines.spec import PREFILL_TOKENS, EngineOutput, EngineSpec, StopTexts, with_decoding_graphs
 from tango_fast.model.find import write_text_model_config
 from tango_fast.model.info import ModelInfo, StoredNames
 from tango_fast.records import Completion, Request
@@ -135,6 +135,7 @@ class VllmEngine:
         self._llm.wake_up(["kv_cache"])
 
     def add(self, key: int, request: Request) -> None:
+        """Queue a request in vLLM. `step` returns its completion under this key."""
         parameters = SamplingParams(
             temperature=request.temperature,
             top_p=request.top_p,
@@ -152,7 +153,7 @@ class VllmEngine:
         engine.engine_core.add_request(processed)
         self._live[processed.request_id] = _Sequence(key, request.stop)
 
-    def step(self) -> StepResult:
+    def step(self) -> EngineOutput:
         """Run one step of vLLM's engine core, and return the requests that finished.
 
         This reads the core's raw outputs, because vLLM's output processor would build objects for every token, on the
@@ -181,7 +182,9 @@ class VllmEngine:
             finished.append((sample.key, Completion(tokens, np.array(sample.logprobs[:cut], np.float32), truncated)))
         stats = outputs.scheduler_stats and outputs.scheduler_stats.spec_decoding_stats
         return (
-            StepResult(finished, stats.num_draft_tokens, stats.num_accepted_tokens) if stats else StepResult(finished)
+            EngineOutput(finished, stats.num_draft_tokens, stats.num_accepted_tokens)
+            if stats
+            else EngineOutput(finished)
         )
 
 

@@ -46,6 +46,7 @@ def same_cells(reference: str, boxes: list[str]) -> bool:
 
 
 def _same_cell(reference: str, answer: str) -> bool:
+    """Compare two table cells as text, or as numbers to the precision that the reference is written with."""
     texts = [" ".join(re.sub("–|--|−", "-", text).casefold().split()).strip("\"'") for text in (reference, answer)]
     expected, actual = (_NUMBER.fullmatch(text.replace(",", "")) for text in texts)
     if not (expected and actual):

@@ -137,6 +137,7 @@ class Evaluation:
         return total
 
     def _read_product(self) -> Any:
+        """Evaluate a run of factors that are multiplied, divided or written side by side."""
         start = self._position
         total = self._read_signed()
         while self._next not in _ENDS_A_PRODUCT and not (self._next == "|" and self._in_bars):

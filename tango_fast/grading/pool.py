@@ -72,6 +72,7 @@ class Pool(Generic[T]):
         self._is_async = bool(self.hook.source and self.hook.source.is_async)
 
     def close(self) -> None:
+        """Cancel the calls that are still waiting, and kill the worker processes."""
         self._is_closed = True
         self._threads.shutdown(cancel_futures=True)
         for _, future in self._waiting:

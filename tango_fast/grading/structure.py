@@ -92,6 +92,7 @@ def inline_systems(tokens: Tokens) -> Tokens:
 
 
 def _inline_system(tokens: Tokens) -> Tokens:
+    """Rewrite a `cases` or `aligned` system of relations as one line. Anything else is returned unchanged."""
     name, rows = _parse_environment(tokens)
     if name not in ("cases", "aligned"):
         return tokens

@@ -41,6 +41,7 @@ class _AdaptedMatmul(torch.autograd.Function):
 
 
 def _adapted_linear(layer: Any, x: Tensor) -> Tensor:
+    """Apply a linear layer, with its LoRA adapter if that is switched on."""
     rows = x.flatten(0, -2)
     if layer.adapted:
         out = _AdaptedMatmul.apply(

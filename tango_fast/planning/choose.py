@@ -219,6 +219,7 @@ class _Search:
         return ["none", "idle_role", "optimizer"] if self._hardware.gpu else ["none"]
 
     def _sharings(self) -> Sequence[Sharing]:
+        """Return the values of `memory.sharing` that this schedule and layout leave to choose from."""
         schedule = self._config.schedule
         if schedule.mode == "serial" or self._layout.split or not self._engines:
             return ["none"]

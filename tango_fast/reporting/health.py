@@ -218,6 +218,7 @@ class GamingDetector:
         return rise > min_rise and accuracy_now - accuracy_before < _ACCURACY_SHARE * rise
 
     def _describe_symptoms(self) -> Iterator[str]:
+        """Yield a phrase for each trend that suggests how the generator is gaming the verifier."""
         before, now = self._trend("solution_steps")
         if now < _SHRINK_RATIO * before:
             yield f"solutions have {now:.1f} steps where they had {before:.1f}"

@@ -9,6 +9,7 @@ from statistics import fmean, pstdev
 import torch
 
 from tango_fast.algorithm.advantages import token_advantages
+from tango_fast.algorithm.rewards import step_rewards
 from tango_fast.checkpoint.folder import Row
 from tango_fast.config.schema import ROLES, Config, Role
 from tango_fast.evaluation.step_truth import StepConfusion, step_scores
@@ -119,7 +120,7 @@ def _step_reward_metrics(attempts: Sequence[Attempt]) -> Row:
     """
     judged = {attempt for attempt in attempts if attempt.was_sent_to_verifier or attempt.grade.step_rewards}
     due = [attempt for attempt in attempts if judged and (attempt in judged or not attempt.solution.step_ends)]
-    by_solution = [attempt.step_rewards() for attempt in due]
+    by_solution = [step_rewards(attempt) for attempt in due]
     return {
         "step_reward": _mean(fmean(fmean(rewards or [0]) for rewards in by_verdict) for by_verdict in by_solution),
         "unverifiable": _mean(not any(by_verdict) for by_verdict in by_solution),

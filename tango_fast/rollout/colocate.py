@@ -43,7 +43,10 @@ class Colocator:
 
     @contextmanager
     def training_on_device(self, role: Role) -> Iterator[None]:
-        """Wait until the role's training state is on the device. On leaving, the engines may have the update's room."""
+        """Wait until the role's training state is on the device, and keep it there for the block.
+
+        The end of the block also ends the reservation that `reserve_for_update` made, so the engines may wake again.
+        """
         self.prefetch(role)
         self.policies[role].offloader.wait()
         yield

@@ -66,13 +66,13 @@ class Decision(NamedTuple):
     busy: frozenset[Role]
     free_ranks: range = range(0)  # These ranks may run a micro-batch in this round.
     wait_seconds: float = 0.0  # If no micro-batch runs, a rank waits at most this long for more episodes.
-    is_last: bool = False  # Every episode has finished, and every device is free for the rest of the update.
+    is_last: bool = False  # Every episode has finished. The rest of the update follows this round, on all ranks.
 
 
-def decide(config: Config, plan: Plan, progress: Progress, reports: Sequence[Report]) -> tuple[Progress, Decision]:
+def decide(config: Config, placement: Plan, progress: Progress, reports: Sequence[Report]) -> tuple[Progress, Decision]:
     """Return the progress after this round, and what every rank is to do in it."""
     finished = FinishedEpisodes.merge([report.finished for report in reports])
-    starts, progress = _engines_to_start(config, plan, progress, reports)
+    starts, progress = _engines_to_start(config, placement, progress, reports)
     busy = busy_engines(reports) | {start.role for start in starts}
     progress = progress._replace(
         missing_episodes=progress.missing_episodes - len(finished.episodes),
@@ -81,10 +81,10 @@ def decide(config: Config, plan: Plan, progress: Progress, reports: Sequence[Rep
     )
     decision = Decision(batches_to_filter(config, reports), starts, finished, busy)
 
-    free_ranks = _free_ranks(plan, busy)
+    free_ranks = _free_ranks(placement, busy)
     is_sampling = progress.missing_episodes or busy_engines(reports, block_of(config, progress.step))
     has_unstarted = any(_due_steps(config, progress, role) for role in progress.last_started)
-    if not is_sampling and not has_unstarted and len(free_ranks) == plan.ranks:
+    if not is_sampling and not has_unstarted and len(free_ranks) == placement.ranks:
         return progress, decision._replace(is_last=True)
     awaits_grades = 0 < progress.idle_rounds <= _ROUNDS_FOR_GRADES
     if awaits_grades or config.schedule.mode == "serial":
@@ -94,16 +94,20 @@ def decide(config: Config, plan: Plan, progress: Progress, reports: Sequence[Rep
 
 
 def _engines_to_start(
-    config: Config, plan: Plan, progress: Progress, reports: Sequence[Report]
+    config: Config, placement: Plan, progress: Progress, reports: Sequence[Report]
 ) -> tuple[list[EngineStart], Progress]:
-    """Return the engines that have requests waiting and room to wake, and the progress once they have started."""
+    """Return the engines that have requests waiting and room to wake, and the progress once they have started.
+
+    An engine that wakes is also given the later steps that sample from the same weights, which saves their wakes.
+    """
     busy = busy_engines(reports)
     starts = []
     for role in progress.last_started:
         version = version_at(config, role, progress.step)
         due = _due_steps(config, progress, role)
-        if due and _can_wake(plan, reports[0], role, version, busy):
-            steps = _unstarted_steps(config, progress, role, steps_served(config, role, version, due[0])[-1])
+        if due and _can_wake(placement, reports[0], role, version, busy):
+            last_with_these_weights = steps_served(config, role, version, due[0])[-1]
+            steps = _unstarted_steps(config, progress, role, last_with_these_weights)
             starts.append(EngineStart(role, version, steps, busy))
             progress = progress._replace(last_started={**progress.last_started, role: steps[-1]})
             busy |= {role}
@@ -112,15 +116,17 @@ def _engines_to_start(
 
 def _due_steps(config: Config, progress: Progress, role: Role) -> list[int]:
     """Return the steps that the role's engine must start before this one ends. Async mode includes the next step."""
-    return _unstarted_steps(config, progress, role, progress.step + bool(config.schedule.async_staleness))
+    last_due = progress.step + 1 if config.schedule.async_staleness else progress.step
+    return _unstarted_steps(config, progress, role, last_due)
 
 
 def _unstarted_steps(config: Config, progress: Progress, role: Role, last: int) -> list[int]:
     """Return the steps up to `last` that need the role's engine, and that it could start now."""
-    last = min(last, progress.last_started["generator"] if role == "verifier" else config.run.steps)
-    steps = range(max(progress.step, progress.last_started[role] + 1), last + 1)
-    plans = (plan_step(config, step, update_offset=progress.update_offset) for step in steps)
-    return [plan.step for plan in plans if role == "generator" or plan.verifications]
+    # The verifier judges the generator's solutions, so it cannot start a step before the generator has.
+    last_possible = progress.last_started["generator"] if role == "verifier" else config.run.steps
+    steps = range(max(progress.step, progress.last_started[role] + 1), min(last, last_possible) + 1)
+    step_plans = (plan_step(config, step, update_offset=progress.update_offset) for step in steps)
+    return [step_plan.step for step_plan in step_plans if role == "generator" or step_plan.verifications]
 
 
 def batches_to_filter(config: Config, reports: Sequence[Report]) -> dict[int, Accuracies]:
@@ -144,18 +150,18 @@ def busy_engines(reports: Sequence[Report], steps: range | None = None) -> froze
     return frozenset(role for step, roles in by_step if steps is None or step in steps for role in roles)
 
 
-def _can_wake(plan: Plan, report: Report, role: Role, version: int, busy: frozenset[Role]) -> bool:
+def _can_wake(placement: Plan, report: Report, role: Role, version: int, busy: frozenset[Role]) -> bool:
     """Return whether the role's engine can take new requests for this version of its weights now."""
-    if plan.split:  # A step then begins with every device idle, and each engine has its devices to itself.
+    if placement.split:  # A step then begins with every device idle, and each engine has its devices to itself.
         return True
     if role in busy:  # An engine takes new weights only when it has finished.
         return report.awake.get(role) == version
-    return bool(plan.phases_with([role, *busy], report.training))
+    return bool(placement.phases_with([role, *busy], report.training))
 
 
-def _free_ranks(plan: Plan, busy: frozenset[Role]) -> range:
+def _free_ranks(placement: Plan, busy: frozenset[Role]) -> range:
     """Return the ranks whose devices have room for a micro-batch beside the busy engines."""
-    if not plan.split:
-        return range(plan.ranks if plan.phases_with(busy, training=True) else 0)
-    middle = plan.sampling_ranks("verifier").start
-    return range(middle if "generator" in busy else 0, middle if "verifier" in busy else plan.ranks)
+    if not placement.split:
+        return range(placement.ranks if placement.phases_with(busy, training=True) else 0)
+    middle = placement.sampling_ranks("verifier").start
+    return range(middle if "generator" in busy else 0, middle if "verifier" in busy else placement.ranks)

@@ -83,7 +83,11 @@ class _Candidate(NamedTuple):
 
 
 class Rollout:
-    """Samples the episodes of one step, for the problems that this rank owns. A rank that only verifies owns none."""
+    """Samples the episodes of one step, for the problems that this rank owns. A rank that only verifies owns none.
+
+    A problem has a `number` among the step's candidates, and once it is kept, an `index` in the batch. The two are
+    equal unless groups are filtered. `member` counts the solutions of one problem.
+    """
 
     def __init__(
         self, config: Config, step_plan: StepPlan, placement: Plan, workers: RolloutWorkers, requests: RequestTable
@@ -98,7 +102,7 @@ class Rollout:
         self._requests = requests
         self._batch = cache(partial(workers.batch_at, self._step))
         self._unsampled = dict.fromkeys(workers.samplers, 0)  # This many attempts may still need each role's engine.
-        self._labels: dict[int, Future[Grade]] = {}
+        self._grades: dict[int, Future[Grade]] = {}  # When the verifier trains, these are its labels, by batch index.
         self._finished: list[Episode] = []
         self._dropped: list[Episode] = []
         self._candidates: dict[int, _Candidate] = {}
@@ -108,8 +112,8 @@ class Rollout:
         """Request the solutions of the step's problems. Grading and verifying follow as each solution finishes."""
         self._request_solutions(range(self._config.algorithm.problems))
         if not self._is_filtering:
-            for index in self._candidates:
-                self._keep_candidate(index, index)
+            for number in self._candidates:
+                self._keep_candidate(number, index=number)
 
     def busy_roles(self) -> set[Role]:
         """Return the roles whose engines have started this step, and have or may yet get its requests."""
@@ -119,8 +123,8 @@ class Rollout:
     def take_finished(self) -> FinishedEpisodes:
         """Return the episodes that have finished since the last call."""
         labels = None
-        if not self._unsampled["generator"] and all(grade.done() for grade in self._labels.values()):
-            labels = {index: grade.result().correct for index, grade in self._labels.items() if grade.result().known}
+        if not self._unsampled["generator"] and all(grade.done() for grade in self._grades.values()):
+            labels = {index: grade.result().correct for index, grade in self._grades.items() if grade.result().known}
         finished = FinishedEpisodes(self._finished, labels, self._dropped)
         self._finished = []
         self._dropped = []
@@ -223,12 +227,13 @@ class Rollout:
             sampler = self._workers.samplers["verifier"]
             prompt = sampler.prompter.build_verify_prompt(candidate.problem.question, solution.parsed)
             if len(prompt) <= sampler.settings.max_prompt_tokens:  # A prompt is never truncated.
-                for number in range(self._step_plan.verifications):
-                    seed = request_seed(self._config, self._step, index, member, number)
+                for verification in range(self._step_plan.verifications):
+                    seed = request_seed(self._config, self._step, index, member, verification)
                     verifying.append(self._request_verification(index, prompt, seed, solution))
                 if self._step_plan.role == "verifier":
-                    self._labels[index] = grade
-        self._mark_sampled("generator")  # This comes only now, so that a verifier that starts next has the whole batch.
+                    self._grades[index] = grade
+        # The verifier's engine may wake as soon as the generator's is idle, so its requests must be made before this.
+        self._mark_sampled("generator")
         verifications = tuple(await asyncio.gather(*verifying))
         if "verifier" in self._unsampled:
             self._mark_sampled("verifier")

@@ -46,7 +46,7 @@ class RolloutManager:
         self.workers = workers
         self.update_offset = update_offset  # See `plan_step`.
         self._config = config
-        self._plan = colocator.plan
+        self._placement = colocator.plan
         self._world = colocator.world
         self._trace = trace
         self._loop = workers.loop
@@ -59,27 +59,28 @@ class RolloutManager:
         self._last_started: Mapping[Role, int] = dict.fromkeys(workers.samplers, 0)
         self._work_counted = {role: engine.work for role, engine in self._engines.items()}
 
-    def stream(self, plan: StepPlan) -> Iterator[Decision]:
+    def stream(self, step_plan: StepPlan) -> Iterator[Decision]:
         """Solve, grade and verify a step's problems, and yield the newly finished episodes of all ranks in each round.
 
         The engines keep decoding while the caller works. After each round the caller either trains on the free ranks,
         after `make_room_for_update`, or calls `wait`. When the stream ends, every device has room for the update.
         """
-        self._loop.call(partial(self._open_rollout, plan.step))
-        progress = Progress(plan.step, self._config.algorithm.problems, self._last_started, self.update_offset)
+        self._loop.call(partial(self._open_rollout, step_plan.step))
+        progress = Progress(step_plan.step, self._config.algorithm.problems, self._last_started, self.update_offset)
         while True:
-            progress, decision = decide(self._config, self._plan, progress, self._gather_reports(plan.step))
+            progress, decision = decide(self._config, self._placement, progress, self._gather_reports(step_plan.step))
             self._filter_batches(decision.to_filter)
             for start in decision.starts:
-                self._start_engine(start)
+                self._wake_and_submit(start)
             # A reward model runs before the update does, so its weights are the ones to bring to the device.
-            self.colocator.prefetch("verifier" if self._config.scorer.is_reward_model else plan.role)
+            self.colocator.prefetch("verifier" if self._config.scorer.is_reward_model else step_plan.role)
             yield decision
             if decision.is_last:
                 break
-        self.make_room_for_update(decision._replace(free_ranks=range(self._world.size)))
+        self.colocator.reserve_for_update(self._local_roles(decision.busy))
+        self.colocator.resume_engines(self._local_roles(decision.busy), with_trainer=True)
         self._last_started = progress.last_started
-        self._loop.call(partial(self._forget_rollout, plan.step))
+        self._loop.call(partial(self._forget_rollout, step_plan.step))
 
     def make_room_for_update(self, decision: Decision) -> None:
         """On the round's free ranks, put idle engines to sleep if the update needs their memory."""
@@ -90,7 +91,10 @@ class RolloutManager:
         self.colocator.resume_engines(busy, with_trainer=will_train)
 
     def wait(self, decision: Decision) -> None:
-        """Wait briefly for this rank's engines or graders to finish something. Other ranks' results need a round."""
+        """Let the engines use all cores, and wait briefly for this rank's engines or graders to finish something.
+
+        Other ranks' results arrive only with the next round.
+        """
         busy = self._local_roles(decision.busy)
         self.colocator.resume_engines(busy)
         is_only_elsewhere = decision.busy == {"verifier"} and not busy
@@ -174,9 +178,9 @@ class RolloutManager:
 
     def _local_roles(self, roles: Collection[Role]) -> set[Role]:
         """Return those of the roles for which this rank samples."""
-        return {role for role in roles if self._world.rank in self._plan.sampling_ranks(role)}
+        return {role for role in roles if self._world.rank in self._placement.sampling_ranks(role)}
 
-    def _start_engine(self, start: EngineStart) -> None:
+    def _wake_and_submit(self, start: EngineStart) -> None:
         """Send the engine its weights and then the whole batch, and only then let it run, so a serial run repeats."""
         if self._local_roles([start.role]):
             self.colocator.wake(start.role, start.version, self._local_roles(start.busy))
@@ -188,8 +192,8 @@ class RolloutManager:
     def _open_rollout(self, step: int) -> None:
         """Make the step's requests for solutions, unless that is done. They are held until their engine starts."""
         if step not in self._rollouts:
-            plan = plan_step(self._config, step, update_offset=self.update_offset)
-            self._rollouts[step] = Rollout(self._config, plan, self._plan, self.workers, self._requests)
+            step_plan = plan_step(self._config, step, update_offset=self.update_offset)
+            self._rollouts[step] = Rollout(self._config, step_plan, self._placement, self.workers, self._requests)
             self._rollouts[step].start()
 
     def _release_requests(self, role: Role, steps: Sequence[int]) -> None:
@@ -198,6 +202,7 @@ class RolloutManager:
         self._requests.release(role, steps)
 
     def _make_report(self, step: int | None) -> Report:
+        """Return this rank's report for a round, with the episodes of `step` that have finished since the last."""
         self._requests.release_next_wave()
         is_grading = any(rollout.is_grading_candidates() for rollout in self._rollouts.values())
         return Report(

@@ -146,6 +146,7 @@ class RequestTable:
             self._engines[role].submit_all(requests)
 
     def _dispatch(self, role: Role, requests: list[PendingRequest]) -> None:
+        """Submit the requests that this rank samples to its engine, and put the others in the outbox."""
         local = {}
         for pending in requests:
             if pending.rank == self.rank:

@@ -4,13 +4,13 @@
     overlap   | solve    |
                   | verify    |            as each solution finishes
                         | update  |        as each group finishes
-    split     | solve    | update     |       on half the ranks
-                  | verify        |           on the other half
     async     | solve n+1    |
                   | verify n+1    |
               | update n     |
 
 The modes differ only in how far ahead the engines sample, and in which ranks are free for backward passes meanwhile.
+In overlap mode, two phases run together only if `memory.sharing` lets them share a GPU (see `PHASES` in plan.py), or if
+`schedule.split` gives the generator's engines one half of the ranks and the verifier's engines the other half.
 decide.py works that out, manager.py carries it out, and colocate.py says who holds each GPU.
 """
 
@@ -50,14 +50,14 @@ class Trainer:
         update = self._begin_update(plan)
         parts = []
 
-        for ready in rollouts.stream(plan):  # The engines solve and verify, and the graders grade.
-            parts.append(ready.finished)
-            update.add(self.scorer.score(plan, ready.finished))  # This gives rewards, and then advantages.
-            if update.has_work_for(ready.free_ranks):
-                rollouts.make_room_for_update(ready)
-                update.backward_on(ready.free_ranks)  # This overlaps with the rest of the sampling.
+        for decision in rollouts.stream(plan):  # The engines solve and verify, and the graders grade.
+            parts.append(decision.finished)
+            update.add(self.scorer.score(plan, decision.finished))  # This gives rewards, and then advantages.
+            if update.has_work_for(decision.free_ranks):
+                rollouts.make_room_for_update(decision)
+                update.backward_on(decision.free_ranks)  # Any engine that is still busy decodes meanwhile.
             else:
-                rollouts.wait(ready)
+                rollouts.wait(decision)
 
         batch = FinishedEpisodes.merge(parts)
         require_working_hooks(self.config, number, count_calls([*batch.episodes, *batch.dropped]))

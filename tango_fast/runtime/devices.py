@@ -64,6 +64,7 @@ def choose_compute(run: RunConfig, local_rank: int = 0) -> Compute:
 
 
 def _choose_attention(run: RunConfig, device: torch.device, bf16: bool) -> AttentionKind:
+    """Return the attention kernel that `run.attention` names, or the fastest one that is installed."""
     if device.type != "cuda" or not bf16:
         if run.attention not in ("auto", "sdpa"):
             raise InputError(f"run.attention = {run.attention!r} needs a GPU and bfloat16: use 'auto'")

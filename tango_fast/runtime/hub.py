@@ -41,6 +41,7 @@ def fetch_from_hub(key: str, fetch: Callable[[], T]) -> T:
 
 @cache
 def _is_reachable(endpoint: str) -> bool:
+    """Return whether the Hugging Face Hub answers. It is asked once in each process, with a warning if it does not."""
     try:
         get_session().head(endpoint, timeout=_PROBE_SECONDS, follow_redirects=False)
     except Exception as error:  # The client's HTTP library has its own exception types.

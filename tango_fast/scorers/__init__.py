@@ -1,6 +1,7 @@
 """Scorers turn a step's episodes into groups with rewards: Tango's verifier, an ORM, a PRM or PRIME, one file each.
 
-To add one, subclass `Scorer` or `RewardModel` in a new file, and add an entry to config/scorer_kinds.py.
+To add one, subclass `Scorer` or `RewardModel` in a new file, and add an entry to config/scorer_kinds.py. Its model
+is the one in the config's `verifier` table, and any settings of its own go in `VerifierConfig`.
 """
 
 from collections.abc import Mapping

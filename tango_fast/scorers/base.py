@@ -33,6 +33,7 @@ class Scorer:
         """Return any rewards that needed the whole batch, with the scorer's metrics for this step.
 
         It is called once a step, when sampling has finished and the device is free. From then on the step is not
-        interrupted, so this is also where a scorer updates its own state or weights.
+        interrupted, so this is also where a scorer updates `averages` or its model's weights. A checkpoint stores those
+        two and nothing else of a scorer, so any other state must not outlive the step.
         """
         return BatchScores([], episodes, {})

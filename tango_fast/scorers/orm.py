@@ -31,6 +31,7 @@ class OutcomeRewardModel(RewardModel):
     """Rewards each solution with the ORM's probability that it is right, from before this step's update of the ORM."""
 
     def score_batch(self, plan: StepPlan, episodes: Sequence[Episode]) -> BatchScores:
+        """Score every solution, train the model on the grades unless it is frozen, and return the groups."""
         weights = self._update_class_weights(episodes)
         cases = []
         for episode in episodes:

@@ -58,6 +58,7 @@ class Prime(RewardModel):
     """
 
     def score_batch(self, plan: StepPlan, episodes: Sequence[Episode]) -> BatchScores:
+        """Give every token its implicit reward, train the model on the grades, and return the groups."""
         labelled = [_labelled_by_grade(episode) for episode in episodes]
         values, metrics = self._run_model(labelled, train=True)
         groups = []
@@ -85,6 +86,7 @@ class Prime(RewardModel):
         return [sigmoid(beta * values[response][0].sum()) if response in values else None for response in responses]
 
     def _with_advantages(self, groups: Sequence[Group]) -> list[Group]:
+        """Return the groups with PRIME's advantage for each token filled in."""
         compute = self.policy.world.compute
         advantages = iter(prime_advantages(groups, compute.device, compute.kernels))
         finished = []

@@ -19,6 +19,7 @@ class ProcessRewardModel(RewardModel):
     """Rewards the generator with a PRM's step scores, which count as a verifier's judgements do."""
 
     def score_batch(self, plan: StepPlan, episodes: Sequence[Episode]) -> BatchScores:
+        """Score every step of every solution, and return the groups with those scores as their step rewards."""
         attempts = [(episode.problem.question, attempt) for episode in episodes for attempt in episode.attempts]
         scores, metrics = self._score_steps([(question, attempt.solution.parsed) for question, attempt in attempts])
         scored = {

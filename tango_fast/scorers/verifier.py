@@ -29,16 +29,17 @@ def verifier_group(episode: Episode, label: bool, format_weight: float, class_we
 
 
 class VerifierScorer(Scorer):
-    """Scores the generator's steps and the verifier's steps of RL Tango."""
+    """Rewards the solutions when a training step updates the generator, and otherwise the verifications."""
 
     def __init__(self, config: Config, averages: ClassAverages) -> None:
         super().__init__(config, averages)
-        self._waiting: list[Episode] = []  # A verifier step's episodes wait until the class weights are known.
+        self._waiting: list[Episode] = []  # When the verifier trains, episodes wait until the class weights are known.
         self._next_averages = averages  # These include the current step's labels.
 
     def score(self, plan: StepPlan, finished: FinishedEpisodes) -> list[Group]:
         if plan.role == "verifier":
             return self._verifier_groups(plan, finished)
+        # If only some groups are verified, their step advantages are scaled up, so that the gradient stays unbiased.
         step_weight = 1 / self.config.algorithm.verify_share / plan.verify_chance
         return [generator_group(episode, self.config, plan.verifications, step_weight) for episode in finished.episodes]
 

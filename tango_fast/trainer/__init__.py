@@ -1,1 +1,1 @@
-"""The FSDP2 policies, their losses and their updates."""
+"""The FSDP2 policies, their losses and their updates. The training step that calls them is in rollout/step.py."""

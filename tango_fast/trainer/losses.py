@@ -60,8 +60,9 @@ def policy_head(
 ) -> Head[PolicyLoss]:
     """Return the head that computes one micro-batch's summed loss: the policy term, the KL term and the entropy bonus.
 
-    The tensors have one value for each token, and mean what they do in `policy_loss`. `lengths` has each response's
-    number of tokens. A user's loss runs inside `deferring_failure()`, which may swallow its error.
+    The tensors have one value for each token, as in `policy_loss`: `policy_weights` multiply the policy term alone,
+    and `loss_weights` multiply all three terms. `lengths` has each response's number of tokens. A user's loss runs
+    inside `deferring_failure()`, which may swallow its error.
     """
     fused = partial(
         policy.clipped_loss,
@@ -138,6 +139,7 @@ def _try_advantage(hook: Hook) -> None:
 
 
 def _try_loss(algorithm: AlgorithmConfig, hook: Hook) -> None:
+    """Call the user's loss on three made-up tokens, and raise an error if its result cannot be trained on."""
     arguments: dict[str, object] = dict.fromkeys(hook.arguments, torch.ones(3))
     arguments |= {"logprobs": torch.ones(3, requires_grad=True), "lengths": [1, 2]}
     if not algorithm.kl_coef:

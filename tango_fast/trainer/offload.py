@@ -40,7 +40,7 @@ class Offloader:
             if is_new:
                 self._buffers[name] = self._allocate_buffer(tensor.untyped_storage().nbytes())
             if is_new or name in changing:
-                self._buffers[name].copy_(_storage_bytes(tensor), non_blocking=True)
+                self._buffers[name].copy_(_storage_as_uint8(tensor), non_blocking=True)
         synchronize(self._device)
         for tensor in resident.values():
             tensor.untyped_storage().resize_(0)
@@ -53,7 +53,7 @@ class Offloader:
         self._stream.wait_stream(self._api.current_stream())  # The memory's last user may still be running.
         with self._api.stream(self._stream):
             for name, tensor in self._offloaded.items():
-                _storage_bytes(tensor).copy_(self._buffers[name], non_blocking=True)
+                _storage_as_uint8(tensor).copy_(self._buffers[name], non_blocking=True)
         self._offloaded = {}
 
     def wait(self) -> None:
@@ -150,5 +150,6 @@ def accumulate_on_device(unit: Any, ranks: int) -> None:
     unit.register_forward_hook(install_hook)  # FSDP2 makes its streams in the first forward pass.
 
 
-def _storage_bytes(tensor: Tensor) -> Tensor:
+def _storage_as_uint8(tensor: Tensor) -> Tensor:
+    """Return a flat view of the bytes of the tensor's whole storage."""
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())

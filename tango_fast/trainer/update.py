@@ -1,8 +1,8 @@
 """The policy update of one batch, which accepts its groups in whatever order they finish.
 
-Every rank is given the same groups and balances them alike, so each shard group runs the same rounds of collectives.
-A round is one micro-batch on each rank that trains. The result does not depend on the order or the packing, up to
-rounding, because
+Every rank is given the same groups and balances them alike, so each shard group issues the same collectives. A round
+is one micro-batch on each rank that trains. While sampling goes on, at most one runs after each exchange of the ranks'
+reports (see rollout/decide.py). The result does not depend on the order or the packing, up to rounding, because
   - gradients are sums over tokens, divided by the mini-batch's count only at the optimizer step;
   - a group's mini-batch follows from its index;
   - no weight changes until every group has been added and has its old log-probs.
@@ -144,7 +144,7 @@ class Update:
         first, *later = self._balance(waiting[:count], ranks)
         waiting[:count] = [group for round_ in later for groups in round_ for group in groups]
         with self._trace.span("update", phase="update"):
-            self._run_rounds(mini_batch, [first], ranks)
+            self._run_micro_batches(mini_batch, [first], ranks)
 
     def finish(self) -> UpdateStats:
         """Run the remaining backward passes on all ranks, take the optimizer steps, and return the metrics."""
@@ -154,13 +154,14 @@ class Update:
             if self._needs_whole_batch:
                 self.params = advantage_params(self.groups, self._algorithm.estimator)
             for mini_batch in self._mini_batches:
-                self._run_rounds(mini_batch, self._balance(mini_batch.waiting, all_ranks), all_ranks)
+                self._run_micro_batches(mini_batch, self._balance(mini_batch.waiting, all_ranks), all_ranks)
                 if mini_batch.groups and not mini_batch.micro_batches:  # The optimizer needs a gradient, if only of 0.
-                    self._run_rounds(mini_batch, [[[] for _ in all_ranks]], all_ranks)
+                    fillers_only: Round = [[] for _ in all_ranks]
+                    self._run_micro_batches(mini_batch, [fillers_only], all_ranks)
             for epoch in range(self._algorithm.epochs):
                 for mini_batch in (mini_batch for mini_batch in self._mini_batches if mini_batch.micro_batches):
                     for micro_batch in mini_batch.micro_batches:
-                        if micro_batch.backward_passes == epoch:
+                        if micro_batch.backward_passes == epoch:  # Otherwise this epoch's pass has run already.
                             self._backward(micro_batch, self._policy.to_device(micro_batch.packed))
                     steps.append(self._optimizer_step(mini_batch))
             return self._make_stats(steps)
@@ -201,8 +202,12 @@ class Update:
         in_order = sorted(groups, key=lambda group: group.index)
         return balance_micro_batches(in_order, len(ranks), policy.plan.micro_batch_tokens, policy.model_info.pair_cost)
 
-    def _run_rounds(self, mini_batch: _MiniBatch, rounds: Sequence[Round], ranks: range) -> None:
-        """Do all that can be done for this rank's new micro-batches while the weights are still those that sampled."""
+    def _run_micro_batches(self, mini_batch: _MiniBatch, rounds: Sequence[Round], ranks: range) -> None:
+        """Run this rank's new micro-batches, while the weights are still those that sampled.
+
+        Each gets the reference's log-probs. Those of the first mini-batch then run their backward pass, unless the
+        advantages need the whole batch. Those of later mini-batches get their old log-probs, and wait for `finish`.
+        """
         policy = self._policy
         is_first = mini_batch.index == 0
         runs_reference = policy.has_reference and self._algorithm.kl_coef > 0
@@ -291,6 +296,7 @@ class Update:
         return loss, norm
 
     def _make_stats(self, steps: list[tuple[float, float]]) -> UpdateStats:
+        """Combine all ranks' token sums with the loss and the gradient norm of each optimizer step."""
         world = self._policy.world
         sums = dict(zip(_TOKEN_MEANS, (world.sum(self._token_sums) / self._algorithm.epochs).tolist(), strict=True))
         # A group that was trained by chance stands for 1/share groups. Those left out have no advantage, so that mean

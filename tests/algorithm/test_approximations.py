@@ -69,9 +69,9 @@ def test_verifying_a_share_of_groups(gradient, monkeypatch, estimator):
 def test_training_on_a_share_of_zero_advantage_groups(gradient, monkeypatch, loss_mean, count):
     groups = random_groups([[5, 9], [12, 2], [3, 7], [8, 6]])[:count]
     for index in range(count):  # the fourth group's step rewards differ, so it is always kept
-        judged = [((True,), None), ((index < 3,), None)]
+        judged = [((1.0,), None), ((1.0 if index < 3 else -1.0,), None)]
         level = (
-            replace(r, reward=1.0, step_ends=(1,), judgements=j)
+            replace(r, reward=1.0, step_ends=(1,), step_rewards=j)
             for r, j in zip(groups[index].responses, judged, strict=True)
         )
         groups[index] = replace(groups[index], responses=tuple(level))

@@ -47,7 +47,7 @@ def test_by_default_a_solution_at_the_limit_earns_its_grade_and_its_format():
     group = generator_group(episode(0, tokens=config.generator.max_response_tokens), config)
     (response,) = group.responses
     assert response.reward == pytest.approx(1.2)
-    assert response.judgements == (None,)
+    assert response.step_rewards == (None,)
     assert group.step_weight == 1
 
 

@@ -180,9 +180,9 @@ def test_step_advantages_of_an_empty_batch(backend):
 @pytest.mark.parametrize("step_ends", [(), (8,) * 5])
 def test_equal_rewards_and_no_steps_give_exactly_zero(estimator, step_ends, backend):
     (original,) = random_groups([[9] * 7])
-    judgements = ((True,) * len(step_ends) or None,)
+    step_rewards = ((1.0,) * len(step_ends) or None,)
     group = Group(
-        0, original.prompt, tuple(Response(r.completion, 0.2, 1, step_ends, judgements) for r in original.responses)
+        0, original.prompt, tuple(Response(r.completion, 0.2, 1, step_ends, step_rewards) for r in original.responses)
     )
     assert not token_advantages(group.responses, advantage_params([group], estimator), 0.5, DEVICE, backend).any()
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
-from support import distance, naive_update, plain_model, prepared, record_gradients, tiny_config
+from support import distance, naive_update, plain_model, prepared, record_gradients, signs, tiny_config
 from variants import run_variant, tokens
 
 from tango_fast.commands.startup.build import build_trainer
@@ -104,9 +104,9 @@ def test_a_generator_step_is_the_papers(run):
         responses = []
         for a in episode.attempts:
             right = f"\\boxed{{{problem.answer}}}" in a.solution.text
-            judgements = tuple(sample.verdict.judgements for sample in a.verifications)
-            assert len(judgements) == 4 * bool(a.solution.step_ends)
-            responses.append(Response(a.solution.completion, float(right), 1, a.solution.step_ends, judgements))
+            step_rewards = tuple(signs(sample.verdict.judgements) for sample in a.verifications)
+            assert len(step_rewards) == 4 * bool(a.solution.step_ends)
+            responses.append(Response(a.solution.completion, float(right), 1, a.solution.step_ends, step_rewards))
         groups.append(Group(episode.index, episode.prompt, tuple(responses)))
     assert distance(step.grads, expected_gradient(run, step, groups)) < 1e-4
 

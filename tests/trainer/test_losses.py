@@ -150,9 +150,9 @@ def test_a_users_advantage_sees_the_step_rewards_on_their_tokens(learn):
         return token_rewards.sum(1)
 
     (group,), seen = random_groups([[3, 2]]), []
-    judged = zip(group.responses, [(0, 2), ()], [((True, False),), (None,)], strict=True)
+    judged = zip(group.responses, [(0, 2), ()], [((1.0, -1.0),), (None,)], strict=True)
     learn(
-        [replace(group, responses=tuple(replace(r, step_ends=e, judgements=j) for r, e, j in judged))],
+        [replace(group, responses=tuple(replace(r, step_ends=e, step_rewards=j) for r, e, j in judged))],
         advantage=summed,
     )
     assert seen == [[0.5, 0, -0.5, 0, 0]]

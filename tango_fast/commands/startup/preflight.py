@@ -55,6 +55,7 @@ def detect_sampling_hardware(config: Config) -> tuple[EngineKind, Hardware]:
 
 
 def _describe_machine(config: Config) -> tuple[EngineKind, Hardware]:
+    """Return the engine that this machine will use, and its hardware as the planner needs it."""
     compute = choose_compute(config.run)
     engine = choose_engine(config.engine, compute)
     require_compiler(compute, engine)
