@@ -22,7 +22,7 @@ from tango_fast.planning.role import PlacedRole
 _PEAK_FLOPS = 798 / 989  # A large bf16 matmul reaches this.
 _PEAK_BANDWIDTH = 3.0 / 3.35
 
-# Real kernels reach these shares of those peaks, which agree with Qwen2.5-7B's times on an H100 (see docs/memory.md).
+# Real kernels reach these shares of those peaks, which agree with Qwen2.5-7B's times on an H100 (docs/performance.md).
 # The factor 1e12 converts a card's TB/s and TFLOP/s.
 _BANDWIDTH = 0.8 * _PEAK_BANDWIDTH * 1e12
 _ENGINE_FLOPS = 0.75 * _PEAK_FLOPS * 1e12  # This covers the matmuls alone.
