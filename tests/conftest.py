@@ -72,7 +72,7 @@ def world():
 
 @pytest.fixture
 def format_1(tmp_path, monkeypatch):
-    """Work in a copy of tests/checkpoint/format_1: a config, a small model, problems, a reward, and a run saved at step 2."""
+    """Work in a copy of tests/checkpoint/format_1: a config, a model, problems, a reward, and a run saved at step 2."""
     from support import ROOT
 
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/checkpoint/format_1", tmp_path / "copy"))
