@@ -77,13 +77,16 @@ class RolloutManager:
             yield decision
             if decision.is_last:
                 break
-        self.colocator.reserve_for_update(self._local_roles(decision.busy))
-        self.colocator.resume_engines(self._local_roles(decision.busy), with_trainer=True)
+        all_ranks = range(self._world.size)  # Every rank takes part in the rest of the update.
+        self.make_room_for_update(decision._replace(free_ranks=all_ranks))
         self._last_started = progress.last_started
         self._loop.call(partial(self._forget_rollout, step_plan.step))
 
     def make_room_for_update(self, decision: Decision) -> None:
-        """On the round's free ranks, put idle engines to sleep if the update needs their memory."""
+        """Reserve device memory for the update if this rank is free to train, and let its busy engines keep decoding.
+
+        Idle engines are put to sleep if the update needs their memory.
+        """
         busy = self._local_roles(decision.busy)
         will_train = self._world.rank in decision.free_ranks
         if will_train:

@@ -99,7 +99,7 @@ class RequestTable:
         self._dispatch(role, [pending for pending in requests if pending.role == role and pending.state is State.HELD])
 
     def release_next_wave(self) -> None:
-        """In serial mode, once nothing is decoding, send the requests that have been held meanwhile."""
+        """Send the held requests to their engines. This acts only in serial mode, when nothing is decoding."""
         if self._in_waves and not self.is_decoding():
             for role in ROLES:
                 self.release(role, sorted(step for released, step in self._released if released == role))
