@@ -3,7 +3,7 @@
 It runs in a process of its own, since TRL's vLLM takes the default process group and never gives its memory back.
 """
 
-import pickle
+import os
 import socket
 import time
 from collections.abc import Callable, Sequence
@@ -76,7 +76,7 @@ def time_trl_steps(setup: Setup, micro_batch: int, on_first_step: Callable[[Firs
     offline = {"USE_HUB_KERNELS": "NO"}  # On a GPU transformers would download kernels. TRL uses Liger's instead.
     worker = Worker(_train, setup, micro_batch, env=child_environment(setup.compute.device) | rendezvous | offline)
     try:
-        on_first_step(worker.connection.recv())
+        on_first_step(torch.load(worker.connection.recv(), weights_only=False, mmap=True))
         while True:
             began = time.perf_counter()
             worker.connection.send(None)
@@ -91,7 +91,8 @@ def time_trl_steps(setup: Setup, micro_batch: int, on_first_step: Callable[[Firs
 def _train(parent: Connection, setup: Setup, micro_batch: int) -> None:
     """Run TRL's training loop, and after each step report to the parent and wait until it asks for the next.
 
-    The first report is a `FirstStep`, and each later one is the seconds that the step spent sampling.
+    The first report is the path of a saved `FirstStep`, whose gradient is too large to send through a socket quickly.
+    Each later one is the seconds that the step spent sampling.
     """
     redirect_output(setup.folder / "trl.log")
     if setup.engine == "vllm" and setup.compute.device.type == "cpu":
@@ -130,9 +131,12 @@ def _train(parent: Connection, setup: Setup, micro_batch: int) -> None:
 
         def on_step_end(self, _: Any, state: Any, *__: Any, **___: Any) -> None:
             synchronize(setup.compute.device)
-            is_first = state.global_step == 1
-            report = FirstStep(groups, gradient, counter.flops) if is_first else sampling_seconds[-1]
-            parent.send_bytes(pickle.dumps(report))
+            if state.global_step == 1:
+                path = setup.folder / f"first-step-{os.getpid()}.pt"
+                torch.save(FirstStep(groups, gradient, counter.flops), path)
+                parent.send(path)
+            else:
+                parent.send(sampling_seconds[-1])
             parent.recv()
 
     trainer = _build_trainer(setup, micro_batch, tokenizer, reward, Reporter())
@@ -162,6 +166,7 @@ def _build_trainer(setup: Setup, micro_batch: int, tokenizer: Any, reward: Calla
         gradient_accumulation_steps=len(setup.lengths) // micro_batch,
         use_vllm=setup.engine == "vllm",
         vllm_mode="colocate",
+        vllm_gpu_memory_utilization=0.15,  # This holds the whole batch, and leaves room for larger micro-batches.
         vllm_max_model_length=longest_prompt + max(setup.lengths),
         vllm_importance_sampling_correction=False,  # It would cost TRL a pass that ours does not make.
         num_generations=GROUP_SIZE,
