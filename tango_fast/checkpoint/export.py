@@ -2,7 +2,9 @@
 
 import os
 import re
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -69,16 +71,16 @@ def export(
         raise InputError(f"{template_copy_path(run, role)} is missing: restore it")
     source = _find_model_with_tokenizer_code(record, role, model, trust_remote_code)
     sizes = lora.trained_shapes(ModelInfo(source.config), lora_rank)
-    weights = {name: torch.empty(size) for name, size in sizes.items()}
-    tensors.load(store.path(step), {f"{role}/weights/{name}": weight for name, weight in weights.items()})
+    read_tensor = tensors.tensor_reader(store.path(step))
+    trained = {name: partial(read_tensor, f"{role}/weights/{name}", size) for name, size in sizes.items()}
     origin = Origin(role, stage.templates[role], config, step)
     base = model or (record.models[role] if origin.base_model.startswith(BUILTIN) else origin.base_model)
-    with atomic_folder(out.resolve(), replaces=False) as partial:
+    with atomic_folder(out.resolve(), replaces=False) as unfinished:
         if merge:
-            _save_merged(source, weights, partial, origin, getattr(torch, record.dtype), dtype)
+            _save_merged(source, trained, unfinished, origin, getattr(torch, record.dtype), dtype)
         else:
-            adapters = {key: value.bfloat16() if dtype == "bfloat16" else value for key, value in weights.items()}
-            _save_adapters(source, adapters, partial, origin, base)
+            adapters = {key: read().bfloat16() if dtype == "bfloat16" else read() for key, read in trained.items()}
+            _save_adapters(source, adapters, unfinished, origin, base)
     log.info("wrote the %s of step %d to %s", role, step, out)
 
 
@@ -115,26 +117,37 @@ def _find_initial_model(record: RunRecord, role: Role, moved_to: str | None, tru
 
 
 def _save_merged(
-    source: ModelSource, weights: dict[str, Tensor], out: Path, origin: Origin, compute_dtype: torch.dtype, dtype: str
+    source: ModelSource,
+    trained: Mapping[str, Callable[[], Tensor]],
+    out: Path,
+    origin: Origin,
+    compute_dtype: torch.dtype,
+    dtype: str,
 ) -> None:
-    """Write a complete model: the trained `weights`, with the rest read from `source` and any adapters merged in."""
+    """Write a complete model: the trained weights, with the rest read from `source` and any adapters merged in.
+
+    `trained` maps each trained weight's name to a function that reads it, so that only one is read at a time.
+    """
     settings = origin.config.roles[origin.role]
     default_dtype = source.saving_dtype(settings.lora_rank, compute_dtype)
     save_dtype = default_dtype if dtype == "auto" else getattr(torch, dtype)
     if save_dtype == torch.float32 != default_dtype:
         warn("loaded in bf16, this exact merge loses most of what the adapters learned")
-    for key in ModelInfo(source.config).parameters:
-        weight = weights[key] if key in weights else source.read(key).to(compute_dtype)
+
+    def read_merged(key: str) -> Tensor:
+        weight = trained[key]() if key in trained else source.read(key).to(compute_dtype)
         down, up = lora.adapter_names(key)
-        adapted = down in weights
+        adapted = down in trained
         if adapted:
-            weight = lora.merge_weight(weight, weights.pop(down), weights.pop(up), settings.lora_alpha)
+            weight = lora.merge_weight(weight, trained[down](), trained[up](), settings.lora_alpha)
         # Stochastic rounding keeps updates that are smaller than bf16's spacing. A full weight that was trained in bf16
         # is the exception: every forward pass rounded it to the nearest value, so that value is the trained policy.
         if save_dtype == torch.bfloat16 and (adapted or (not settings.lora_rank and compute_dtype == torch.float32)):
             weight = round_stochastically(key, weight)
-        weights[key] = weight
-    source.save_like(weights, out, origin, save_dtype)
+        return weight.to(save_dtype)
+
+    weights = ((key, read_merged(key)) for key in ModelInfo(source.config).parameters)
+    source.save_like(weights, out, origin, save_dtype, origin.config.run.timeout)
 
 
 def _save_adapters(source: ModelSource, weights: dict[str, Tensor], out: Path, origin: Origin, base: str) -> None:

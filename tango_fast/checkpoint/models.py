@@ -2,23 +2,34 @@
 
 import os
 from collections.abc import Iterable
-from functools import partial
 from pathlib import Path
 
-from tango_fast.checkpoint.folder import snapshot_folder, write_on_first_rank
+from tango_fast.checkpoint.folder import snapshot_folder
 from tango_fast.config.schema import Role, RunConfig
-from tango_fast.errors import Fault
+from tango_fast.errors import Fault, RunError, TransientError, wrap_os_error
 from tango_fast.model.origin import Origin, read_export_step
 from tango_fast.runtime.files import mark_superseded
 from tango_fast.trainer.policy import Policy
 
 
 def save_model(policy: Policy, folder: Path, origin: Origin, timeout: float = RunConfig.timeout) -> Fault | None:
-    """Gather a policy's weights and have rank 0 write them. If that fails, return the fault on every rank."""
+    """Gather a policy's weights one at a time while rank 0 writes them. If that fails, return the fault on every rank.
+
+    While rank 0 writes a shard, the others wait in the next gather, and its writes count as the whole job's progress.
+    """
     world = policy.world
     dtype = policy.source.saving_dtype(policy.settings.lora_rank, world.compute.dtype)
-    weights = {name: tensor.to("cpu", copy=True) for name, tensor in policy.weights(dtype) if world.rank == 0}
-    return write_on_first_rank(world, partial(policy.source.save_like, weights, folder, origin, dtype), timeout)
+    weights = policy.weights(dtype)
+    fault = None
+    try:
+        if world.rank == 0:
+            policy.source.save_like(weights, folder, origin, dtype, timeout)
+    except (OSError, RunError) as raised:
+        error = wrap_os_error(raised) if isinstance(raised, OSError) else raised
+        fault = Fault(str(error), transient=isinstance(error, TransientError))
+    for _ in weights:  # Every rank takes part in every gather, including rank 0 after a failed write.
+        pass
+    return world.gather(fault)[0]
 
 
 def keep_earlier_models(run_folder: Path, roles: Iterable[Role], step: int) -> None:

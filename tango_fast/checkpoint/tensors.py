@@ -3,8 +3,9 @@
 import pickle
 import socket
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,11 @@ class _SafeReader(dcp.FileSystemReader):
     """
 
     def read_metadata(self, *args: object, **kwargs: object) -> dcp.Metadata:
+        return self._metadata
+
+    @cached_property
+    def _metadata(self) -> dcp.Metadata:
+        """The metadata, which lists every rank's part of every tensor, and so is too slow to read for each tensor."""
         with Path(self.path, ".metadata").open("rb") as file:
             return _RestrictedUnpickler(file).load()
 
@@ -47,17 +53,34 @@ class _SafeReader(dcp.FileSystemReader):
 def load(folder: Path, tensors: Mapping[str, Tensor]) -> None:
     """Fill the given tensors in place from a checkpoint.
 
-    Each rank reads its shards without any collective, however the tensors were sharded when they were saved.
+    Each rank reads its shards without any collective, however the tensors were sharded when they were saved. Besides
+    its own shards, it holds one saved shard of one tensor at a time.
     """
-    stored = stored_shapes(folder)
-    # If the checkpoint lacks an LM head, that head was tied to the embedding when it was saved.
-    heads = {name: head for name, head in tensors.items() if name.endswith("/lm_head.weight") and name not in stored}
+    _fill(_SafeReader(folder), tensors)
+
+
+def tensor_reader(folder: Path) -> Callable[[str, tuple[int, ...]], Tensor]:
+    """Return a function that reads one complete tensor from a checkpoint into host memory, given its name and shape."""
+    reader = _SafeReader(folder)
+
+    def read(name: str, shape: tuple[int, ...]) -> Tensor:
+        tensor = torch.empty(shape, device="cpu")
+        _fill(reader, {name: tensor})
+        return tensor
+
+    return read
+
+
+def _fill(reader: _SafeReader, tensors: Mapping[str, Tensor]) -> None:
     # torch warns that it is loading in a single process, which is intended.
-    with _explain_errors(folder), warnings.catch_warnings(action="ignore", category=UserWarning):
-        others = {name: tensors[name] for name in tensors if name not in heads}
-        dcp.load(others, storage_reader=_SafeReader(folder), no_dist=True)
-        for name, head in heads.items():
-            head.copy_(tensors[name.replace("lm_head", "model.embed_tokens")])
+    with _explain_errors(Path(reader.path)), warnings.catch_warnings(action="ignore", category=UserWarning):
+        stored = reader.read_metadata().state_dict_metadata
+        # If the checkpoint lacks an LM head, that head was tied to the embedding when it was saved.
+        heads = [name for name in tensors if name.endswith("/lm_head.weight") and name not in stored]
+        embeddings = {name.replace("lm_head", "model.embed_tokens"): tensors[name] for name in heads}
+        others = {name: tensor for name, tensor in tensors.items() if name not in heads}
+        for targets in filter(None, (others, embeddings)):
+            dcp.load(targets, storage_reader=reader, no_dist=True)
 
 
 @contextmanager

@@ -2,23 +2,25 @@
 
 import json
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import groupby
+from functools import cached_property, partial
+from itertools import chain, groupby
 from pathlib import Path
+from typing import Any
 
 import torch
-from huggingface_hub import save_torch_state_dict
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerFast
 
-from tango_fast.errors import RunError, first_line
+from tango_fast.config.schema import RunConfig
 from tango_fast.model.decoder import SCORE_HEAD, as_classifier, is_classifier
 from tango_fast.model.info import ModelInfo, StoredNames
 from tango_fast.model.origin import ORIGIN_FILE, Origin
-from tango_fast.runtime.files import atomic_folder, read_json
+from tango_fast.model.writer import write_model_folder
+from tango_fast.runtime.files import read_json
+from tango_fast.runtime.progress import run_file_io
 
 TOKENIZER_FILES = (
     "tokenizer*",
@@ -53,7 +55,10 @@ class ModelSource:
         return load_tokenizer(self.folder, self.trusted)
 
     def read(self, name: str, rows: slice = slice(None)) -> Tensor:
-        """Read a parameter, or some rows of it, by its name in memory. A new scalar head is read as zeros."""
+        """Read a parameter, or some rows of it, by its name in memory. A new scalar head is read as zeros.
+
+        The result may be a view of the mapped file, whose pages then stay resident for as long as it is alive.
+        """
         if name == SCORE_HEAD and name not in self.files:
             return torch.zeros(self.shapes[name])[rows]
         names = self.stored.names(name)
@@ -82,14 +87,32 @@ class ModelSource:
         return torch.bfloat16 if lora_rank and on_bf16 else torch.float32
 
     def save_like(
-        self, weights: dict[str, Tensor], folder: Path, origin: Origin, dtype: torch.dtype = torch.float32
+        self,
+        weights: Iterable[tuple[str, Tensor]],
+        folder: Path,
+        origin: Origin,
+        dtype: torch.dtype = torch.float32,
+        timeout: float = RunConfig.timeout,
     ) -> None:
-        """Export the weights with this model's config and tokenizer. The folder appears only when it is complete."""
-        settings = read_json(self.folder / "config.json")
-        if self.wrapped and is_classifier(self.config):  # An outcome reward model is the text model alone.
-            settings = self.config.to_dict()
-        else:
-            weights = dict(self.stored.as_stored(weights.items())) | self._read_wrapper_weights()
+        """Export the named weights with this model's config and tokenizer, as `write_model_folder` describes."""
+        weights = ((name, weight.to(dtype)) for name, weight in weights)
+        if not self._exports_text_model_alone:
+            weights = chain(self.stored.as_stored(weights), self._read_wrapper_weights(dtype, timeout))
+
+        def add_files(unfinished: Path) -> None:
+            (unfinished / "config.json").write_text(json.dumps(self._exported_config(dtype), indent=2))
+            self.finish_export(unfinished, origin)
+
+        write_model_folder(folder, weights, add_files, timeout)
+
+    @property
+    def _exports_text_model_alone(self) -> bool:
+        """Whether an export leaves out the multimodal wrapper, as that of an outcome reward model does."""
+        return self.wrapped and is_classifier(self.config)
+
+    def _exported_config(self, dtype: torch.dtype) -> dict[str, Any]:
+        """Return the contents of config.json for an export in `dtype`."""
+        settings = self.config.to_dict() if self._exports_text_model_alone else read_json(self.folder / "config.json")
         for table in (settings, settings.get("text_config", {})):
             table["dtype"] = str(dtype).removeprefix("torch.")
             table.pop("torch_dtype", None)
@@ -97,24 +120,21 @@ class ModelSource:
             settings |= {key: getattr(self.config, key) for key in ("architectures", "id2label", "label2id")}
         if self.wrapped or settings.get("tie_word_embeddings"):
             settings["tie_word_embeddings"] = self.config.tie_word_embeddings
-        with atomic_folder(folder) as partial:
-            try:
-                save_torch_state_dict(_unshare(weights, dtype), partial, metadata={"format": "pt"})
-            except SafetensorError as error:
-                raise RunError(
-                    f"{folder} was not written ({first_line(error)}): fix that, and run the same command again"
-                ) from None
-            (partial / "config.json").write_text(json.dumps(settings, indent=2))
-            self.finish_export(partial, origin)
+        return settings
 
-    def _read_wrapper_weights(self) -> dict[str, Tensor]:
-        """Read the tensors that a multimodal wrapper holds besides its text model. They are never trained."""
+    def _read_wrapper_weights(self, dtype: torch.dtype, timeout: float) -> Iterator[tuple[str, Tensor]]:
+        """Yield the tensors that a multimodal wrapper holds besides its text model. They are never trained."""
         if not self.wrapped:
-            return {}
+            return
+
+        def read_into_memory(name: str) -> Tensor:
+            return self._read_stored(name).to(dtype, copy=True)  # A mapped file is read only when it is touched.
+
         info = ModelInfo(self.config)
         text_names = [*info.parameters, f"{info.skeleton.head_name}.weight"]
         wrapper_names = self.files.keys() - {part for name in text_names for part in self.stored.names(name)}
-        return {name: self._read_stored(name) for name in sorted(wrapper_names)}
+        for name in sorted(wrapper_names):
+            yield name, run_file_io(partial(read_into_memory, name), timeout)
 
     def finish_export(self, folder: Path, origin: Origin) -> None:
         """Add the generation config, the tokenizer, any processor files and the origin to an exported folder."""
@@ -127,14 +147,6 @@ class ModelSource:
         origin.write(folder)
         for path in folder.glob("*.safetensors"):  # safetensors makes its files readable only by their owner.
             shutil.copymode(folder / ORIGIN_FILE, path)
-
-
-def _unshare(weights: Mapping[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
-    """Cast the weights to `dtype`, and copy those that are views of a larger tensor, such as stacked experts.
-
-    safetensors refuses tensors that share memory.
-    """
-    return {name: w.to(dtype, copy=w.untyped_storage().nbytes() > w.nbytes) for name, w in weights.items()}
 
 
 def copy_tokenizer(source: Path, target: Path, with_code: bool = False) -> None:

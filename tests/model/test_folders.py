@@ -119,7 +119,7 @@ def test_chat_arguments_reach_the_template_and_an_edit_of_it_is_a_difference(fol
 def test_an_export_keeps_its_tokenizer_head_and_prompt_and_has_uniform_permissions(folders, tmp_path, name):
     config, source, _ = load_role(folders / name, chat=True)
     weights, out = {key: source.read(key) for key in source.files}, tmp_path / "out"
-    source.save_like(weights, out, Origin("generator", "Do {problem}", config), torch.bfloat16)
+    source.save_like(weights.items(), out, Origin("generator", "Do {problem}", config), torch.bfloat16)
     assert (out / "tokenizer_config.json").read_bytes() == (folders / name / "tokenizer_config.json").read_bytes()
     assert len({path.stat().st_mode for path in out.iterdir()}) == 1
     assert torch.equal(AutoModelForCausalLM.from_pretrained(out).lm_head.weight, weights["lm_head.weight"].bfloat16())
