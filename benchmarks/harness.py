@@ -54,8 +54,21 @@ def time_turns(
 
 
 def find_fastest_size(work: Callable[[int], object], sizes: Iterable[int], device: torch.device) -> int:
-    """Call `work` once with each size, and return the size that took the least time."""
-    return min(sizes, key=lambda size: time_call(partial(work, size), device))
+    """Call `work` once with each size, from the smallest, and return the size that took the least time.
+
+    On a GPU the search stops at a size that would not fit, judging by the memory that the size before it took. Each
+    size is also run once untimed there, to measure that memory and to compile its kernels.
+    """
+    times = {}
+    bytes_per_unit = 0.0
+    for size in sorted(sizes):
+        if device.type == "cuda":
+            torch.cuda.empty_cache()
+            if bytes_per_unit * size > 0.9 * torch.cuda.mem_get_info()[0]:
+                break
+            bytes_per_unit = peak_bytes(partial(work, size), device) / size
+        times[size] = time_call(partial(work, size), device)
+    return min(times, key=times.__getitem__)
 
 
 def take_turns(

@@ -67,6 +67,11 @@ class FirstStep:
     gradient: list[Tensor]
     flops: int  # This counts the matmuls of the update.
 
+    def save(self, folder: Path) -> Path:
+        path = folder / f"first-step-{os.getpid()}.pt"
+        torch.save(self, path)
+        return path
+
 
 def time_trl_steps(setup: Setup, micro_batch: int, on_first_step: Callable[[FirstStep], None]) -> harness.Turns[Times]:
     """Start TRL with micro-batches of this many sequences, report its first step, and time one more step per turn."""
@@ -131,12 +136,9 @@ def _train(parent: Connection, setup: Setup, micro_batch: int) -> None:
 
         def on_step_end(self, _: Any, state: Any, *__: Any, **___: Any) -> None:
             synchronize(setup.compute.device)
-            if state.global_step == 1:
-                path = setup.folder / f"first-step-{os.getpid()}.pt"
-                torch.save(FirstStep(groups, gradient, counter.flops), path)
-                parent.send(path)
-            else:
-                parent.send(sampling_seconds[-1])
+            is_first = state.global_step == 1
+            first_step = FirstStep(groups, gradient, counter.flops)
+            parent.send(first_step.save(setup.folder) if is_first else sampling_seconds[-1])
             parent.recv()
 
     trainer = _build_trainer(setup, micro_batch, tokenizer, reward, Reporter())
@@ -202,9 +204,8 @@ def _configure_cpu_vllm() -> None:
     """Give vLLM the kernels and options that its CPU build needs, for which TRL has no settings."""
     import vllm
 
-    from tango_fast.engines.vllm_engine import load_cpu_kernels
+    import tango_fast.engines.vllm_worker  # noqa: F401  Importing it loads the kernels.
 
-    load_cpu_kernels()
     vllm.LLM = partial(vllm.LLM, dtype="float32", enforce_eager=True, kv_cache_memory_bytes=2**28)
 
 

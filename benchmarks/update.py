@@ -122,22 +122,9 @@ def count_flops(variant: Variant, policy: Policy, budget: int, cycle: Sequence[S
 
 
 def find_fastest_budget(variant: Variant, policy: Policy, workload: Workload, groups: Sequence[Group]) -> int:
-    """Return the workload's micro-batch size at which the variant is fastest.
-
-    On a GPU the search stops at a size that would not fit, judging by the memory per token of the size before it.
-    """
+    """Return the workload's micro-batch size at which the variant is fastest."""
     device = policy.world.compute.device
-    times = {}
-    bytes_per_token = 0.0
-    for budget in workload.budgets:
-        run = partial(variant.run, policy, budget, groups)
-        if device.type == "cuda":
-            torch.cuda.empty_cache()
-            if bytes_per_token * budget > 0.9 * torch.cuda.mem_get_info()[0]:
-                break
-            bytes_per_token = harness.peak_bytes(run, device) / budget  # This run is also the warm-up.
-        times[budget] = harness.time_call(run, device)
-    return min(times, key=times.__getitem__)
+    return harness.find_fastest_size(lambda budget: variant.run(policy, budget, groups), workload.budgets, device)
 
 
 def measure_scaling(policy: Policy, workload: Workload, budget: int) -> dict[str, float]:

@@ -119,6 +119,14 @@ def _build_parser() -> ArgumentParser:
 
     doctor = command("doctor", _doctor, "check this machine's kernels, attention and engine")
     doctor.add_argument("--engine", choices=["auto", "vllm", "torch"], default="auto")
+    doctor.add_argument(
+        "--tensor-parallel",
+        type=int,
+        choices=range(1, 17),
+        default=0,
+        metavar="N",
+        help="also check a vLLM engine that spans N devices (default: 2 on a machine with several GPUs)",
+    )
 
     data = command("data", None, "look at problem files").add_subparsers(required=True, metavar="COMMAND")
     show = data.add_parser("show", help="print each problem as it is read; counts go to stderr")
@@ -256,7 +264,7 @@ def _plan(args: Namespace) -> None:
 def _doctor(args: Namespace) -> None:
     with fast_imports():
         from tango_fast.commands.doctor import doctor
-    doctor(EngineConfig(args.engine), args.json)
+    doctor(EngineConfig(args.engine, tensor_parallel=args.tensor_parallel), args.json)
 
 
 def _show_data(args: Namespace) -> None:

@@ -26,7 +26,7 @@ class RolePlan:
 
     micro_batch_tokens: int = 0  # This is 0 if the role only samples.
     recompute_layers: int = 0
-    cache_gib: float = 0.0  # This is the size of the engine's KV cache, or 0 if the role has no engine.
+    cache_gib: float = 0.0  # This is the size of the KV cache on each device, or 0 if the role has no engine.
     live_requests: int = 0  # The engine runs at most this many requests at once.
 
 
@@ -40,6 +40,7 @@ class Plan:
     sharing: Sharing = "none"
     offload: Offload = "none"
     roles: Mapping[Role, RolePlan] = field(default_factory=dict, hash=False)
+    tensor_parallel: int = 1  # Each engine spans the devices of this many consecutive ranks, and the first leads it.
 
     @property
     def settings(self) -> dict[str, object]:
@@ -49,6 +50,7 @@ class Plan:
             "memory.offload": self.offload,
             "schedule.split": self.split,
             "memory.shard_ranks": self.shard_ranks,
+            "engine.tensor_parallel": self.tensor_parallel,
             "engine.max_sequences": max((role_plan.live_requests for role_plan in self.roles.values()), default=0),
         }
         for role, role_plan in self.roles.items():
@@ -65,7 +67,7 @@ class Plan:
         return [phase for phase in PHASES[self.sharing] if phase.issuperset(needed)]
 
     def sampling_ranks(self, role: Role) -> range:
-        """Return the ranks that sample for a role.
+        """Return the ranks whose devices sample for a role.
 
         Each half of a split consists of complete shard groups, so no collective in one half waits for the other.
         """
@@ -74,7 +76,11 @@ class Plan:
         middle = self.ranks // self.shard_ranks // 2 * self.shard_ranks
         return range(middle) if role == "generator" else range(middle, self.ranks)
 
+    def leaders(self, role: Role) -> range:
+        """Return the ranks that lead an engine of this role, and so make its requests."""
+        return self.sampling_ranks(role)[:: self.tensor_parallel]
+
     def rank_for(self, role: Role, problem: int) -> int:
         """Return the rank that gets all of a problem's requests for a role, so that its prefix cache hits."""
-        ranks = self.sampling_ranks(role)
-        return ranks[problem % len(ranks)]
+        leaders = self.leaders(role)
+        return leaders[problem % len(leaders)]

@@ -28,7 +28,8 @@ class CriticalPath:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._clock = Clock()
-        # Each version of a role's weights has its own engines, one per rank, which are ready once they have woken.
+        self._engine_count = cluster.size // cluster.plan.tensor_parallel
+        # Each version of a role's weights has its own engines, on all the ranks, which are ready once they have woken.
         self._engines: dict[tuple[Role, int], Future[list[VirtualEngine]]] = defaultdict(Future)
         self._solved_at: dict[int, float] = {}  # This is when each step's last solution ended.
         self._finished_at: dict[Attempt, Future[float]] = defaultdict(Future)
@@ -52,7 +53,7 @@ class CriticalPath:
 
     def _wake(self, role: Role, version: int) -> None:
         placed = self._cluster.roles[role]
-        engines = [VirtualEngine(self._clock, placed, Ledger(), version) for _ in range(self._cluster.size)]
+        engines = [VirtualEngine(self._clock, placed, Ledger(), version) for _ in range(self._engine_count)]
         for engine in engines:
             engine.resume(1)
         self._clock.after(timing.wake_seconds(placed), partial(self._engines[role, version].set_result, engines))
@@ -65,7 +66,7 @@ class CriticalPath:
 
     async def _sample(self, step: int, episode: Episode, attempt: Attempt) -> None:
         """Decode an attempt's solution and then its verifications, and record when each ended."""
-        rank = episode.index % self._cluster.size
+        rank = episode.index % self._engine_count
         await self._decode("generator", step, rank, episode.prompt, [len(attempt.solution.completion.tokens)])
         self._solved_at[step] = self._clock.now
         if attempt.verifier_prompt is not None:

@@ -72,8 +72,9 @@ class Cluster:
         self._scale = scale
         self.plan = plan or make_plan(config, model_infos, hardware).plan
         planned = config.with_overrides(self.plan.settings)
-        layout = self.plan.shard_ranks, self.plan.split
-        self.roles = {role: PlacedRole(planned, role, model_infos[role], hardware, *layout) for role in config.roles}
+        self.roles = {
+            role: PlacedRole.in_plan(planned, role, model_infos[role], hardware, self.plan) for role in config.roles
+        }
         self._network = Network(self.clock, range(self.size))
         shards = min(self.size, self.plan.shard_ranks)  # A single rank may stand in for a larger shard group.
         self._shard_groups = [Network(self.clock, range(n, n + shards)) for n in range(0, self.size, shards)]
@@ -84,18 +85,35 @@ class Cluster:
     def run(self, limit: float = 1e5) -> list[Rank]:
         """Take every step on every rank, or raise `Deadlock` if that takes more than `limit` virtual seconds."""
         threads = torch.get_num_threads()
+        self._ranks = self._make_ranks()
         try:
             with patch("tango_fast.trainer.update.balance_micro_batches", SharedBalance()):
                 return self.clock.run([partial(self._rank, number) for number in range(self.size)], limit)
         finally:
             torch.set_num_threads(threads)
 
+    def _make_ranks(self) -> list[Rank]:
+        """Return the ranks with their engines, which are joined into groups of the plan's tensor parallel size."""
+        ranks = [Rank(Ledger(self.roles["generator"].hardware.concurrent)) for _ in range(self.size)]
+        size = self.plan.tensor_parallel
+        for leader in range(0, self.size, size):
+            members = range(leader, leader + size)
+            network = Network(self.clock, members)
+            for role, placed in self.roles.items():
+                group = [VirtualEngine(self.clock, placed, ranks[number].ledger) for number in members]
+                for number, engine in zip(members, group, strict=True):
+                    ranks[number].engines[role] = engine
+                    engine.group = group
+                    if size > 1:
+                        engine.barrier = partial(network.collective, number, f"{role} engine", None)
+        return ranks
+
     def _rank(self, number: int) -> Rank:
         """Build one rank's trainer from cost models, and take all the steps. This runs on the rank's thread."""
         config = self.config
         clock = self.clock
         trace = Trace()
-        rank = Rank(Ledger(self.roles["generator"].hardware.concurrent))
+        rank = self._ranks[number]
         lengths = {r: Lengths._make(math.ceil(n * self._scale) for n in self.roles[r].lengths) for r in self.roles}
         collective = partial(self._network.collective, number)
         in_shard_group = partial(self._shard_groups[number // self.plan.shard_ranks].collective, number)
@@ -104,7 +122,6 @@ class Cluster:
         world.sum = partial(World.sum, world)
         samplers: dict[Role, Sampler] = {}
         for role, placed in self.roles.items():
-            rank.engines[role] = VirtualEngine(clock, placed, rank.ledger)
             prompter = ScriptedPrompter(lengths[role], lengths["generator"].unshared)
             length = lengths[role].sample
             samplers[role] = ScriptedSampler(placed.settings, prompter, rank.engines[role], length)

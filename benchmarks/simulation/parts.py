@@ -139,6 +139,9 @@ class VirtualEngine:
 
     Draft tokens are accepted at their mean rate, so with speculative decoding a response has the same length, and takes
     fewer passes.
+
+    Under tensor parallelism every rank of a group has one of these, for its own device. `group` lists them all, and
+    only the first gets requests. `barrier` waits for the group's ranks.
     """
 
     failure = None
@@ -166,6 +169,8 @@ class VirtualEngine:
         self._running = False
         self._event_id = 0  # This numbers the scheduled calls of `_advance`, of which only the latest is valid.
         self._slowdown = 1
+        self.group = [self]
+        self.barrier: Callable[[], object] = lambda: None
         self.wakes = 0
         self.sampled: list[Completion] = []
 
@@ -174,6 +179,7 @@ class VirtualEngine:
         return EngineWork(round(self._passes))
 
     def submit_all(self, futures: Mapping[Request, Future[Completion]]) -> None:
+        assert self is self.group[0] or not futures, "requests for a rank that does not lead its engine"
         for request, future in futures.items():
             heapq.heappush(self._waiting, (request.priority, next(self._keys), request, future))
         self._advance()
@@ -182,8 +188,10 @@ class VirtualEngine:
         assert self._version is None, "woken while awake"
         self._ledger.hold(self._name, self._memory.engine(self._cache_bytes))
         assert list(weights) == [version], "the version is not that of the weights"
+        self.barrier()
         self._clock.sleep(timing.wake_seconds(self._role))
         self._version = version
+        self.barrier()
         self.wakes += 1
 
     def resume(self, threads: int) -> None:
@@ -198,6 +206,7 @@ class VirtualEngine:
         self._advance()
 
     def sleep(self) -> None:
+        self.barrier()
         self.pause()
         assert not self._live and not self._waiting, "put to sleep with requests"
         assert not self._ledger.unpaused, f"{self._ledger.unpaused} may allocate while the {self._name} falls asleep"
@@ -205,6 +214,7 @@ class VirtualEngine:
         self._version = None
         self._prompts = set()
         self._ledger.hold(self._name, 0)
+        self.barrier()
 
     def _advance(self, event_id: int | None = None) -> None:
         """Account for the time since the last call, finish and admit requests, and schedule a call for the next end."""
@@ -212,7 +222,8 @@ class VirtualEngine:
             return
         if self._seconds_per_token:
             elapsed = (self._clock.now - self._since) / self._slowdown
-            self._ledger.work += elapsed
+            for shard in self.group:
+                shard._ledger.work += elapsed
             gained = max(0, elapsed - self._prefill) / self._seconds_per_token
             self._tokens += gained
             self._context += gained * len(self._live)
@@ -228,8 +239,7 @@ class VirtualEngine:
             finished.append((request, future))
         if self._running:
             self._admit()
-        self._ledger.set_computing(self._name, self._reschedule if self._running and self._live else None)
-        self._slowdown = self._ledger.slowdown
+        self._occupy_devices()
         if self._running and self._live:
             ahead = self._live[0][0] - self._tokens
             context = self._context + len(self._live) * ahead / 2
@@ -241,6 +251,14 @@ class VirtualEngine:
             zeros = np.zeros(request.max_tokens, np.float32)
             self.sampled.append(Completion(zeros.astype(np.int32), zeros, version=self._version))
             future.set_result(self.sampled[-1])
+
+    def _occupy_devices(self) -> None:
+        """Record on all the group's devices whether the engine is computing. The busiest device sets its pace."""
+        if self is self.group[0]:
+            for shard in self.group:
+                assert not self._live or shard._version == self._version, "decoding with a worker's other weights"
+                shard._ledger.set_computing(self._name, self._reschedule if self._running and self._live else None)
+            self._slowdown = max(shard._ledger.slowdown for shard in self.group)
 
     def _reschedule(self) -> None:
         self._clock.after(0, self._advance)

@@ -32,12 +32,15 @@ def _from_format_2(old: dict[str, Any]) -> dict[str, Any]:
     """Convert a record from format 2 to format 3.
 
     A resume could then neither freeze a role nor change a setting that moves the position in the data, so the stored
-    config holds for the entire run.
+    config holds for the entire run. A large adapter was merged into other files, whose fingerprint cannot be reproduced
+    once they have left the cache.
     """
     config = old["config"]
     contents = {key: value["as_read"] for key, value in old["identity"]["contents"].items()}
+    merged = {role for role, folder in old["models"].items() if Path(folder).parent.name == "merged"}
+    misread = sorted(merged.union(old["identity"].get("misread_models", ())))
     return old | {
-        "identity": old["identity"] | {"contents": contents},
+        "identity": old["identity"] | {"contents": contents, "misread_models": misread},
         "trained": [role for role in old["models"] if old["command"] != "distill" and not config[role]["frozen"]],
     }
 
@@ -74,7 +77,7 @@ def _was_misread(old: Mapping[str, Any], role: str) -> bool:
     """
     settings = old["config"][role]
     model_path = Path(settings["model"]).expanduser()
-    if (model_path / ADAPTER_CONFIG).exists() or Path(old["models"][role]).parent.name == "merged":
+    if (model_path / ADAPTER_CONFIG).exists():
         return True
     return bool(old.get("defaults_as_released", True) and (settings["chat"] or any(model_path.glob("*.index.json"))))
 

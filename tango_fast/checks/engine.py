@@ -1,13 +1,15 @@
 """Checks of a real engine process against the trainer, on a tiny model.
 
-They cover weight transfer, sleeping and waking, the sampling distribution, and speculative decoding.
+They cover weight transfer, sleeping and waking, the sampling distribution, and speculative decoding. In a world of
+several ranks, one tensor-parallel engine spans them all, and every rank must run the checks.
 """
 
 import json
 import math
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from concurrent.futures import Future, wait
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -24,6 +26,7 @@ from tango_fast.checks.machine import shareable_bucket
 from tango_fast.checks.numerics import Check
 from tango_fast.config.schema import VERSION, Config, EngineConfig, RoleConfig, RunConfig, Settings
 from tango_fast.engines.client import Engine, child_environment
+from tango_fast.engines.shard import EngineGroup, EngineShard
 from tango_fast.engines.spec import EngineKind, EngineSpec, vllm_options
 from tango_fast.errors import RunError, log, warn
 from tango_fast.model.find import find_model
@@ -32,7 +35,7 @@ from tango_fast.model.synthetic import random_model, tiny_tokenizer
 from tango_fast.records import Completion, Group, Request, Response
 from tango_fast.runtime.calls import Call, call_in_subprocesses
 from tango_fast.runtime.devices import Compute, describe_machine
-from tango_fast.runtime.distributed import World, single_process_world
+from tango_fast.runtime.distributed import World, launch
 from tango_fast.runtime.files import cache_folder, fingerprint, read_json, write_json
 from tango_fast.runtime.processes import START_TIMEOUTS, env_without_torchrun
 from tango_fast.runtime.trace import Trace
@@ -67,7 +70,7 @@ def engine_checks(world: World, kind: EngineKind) -> Iterator[Check]:
     path = f"{kind}, {'CUDA IPC' if gpu else 'shared memory'}"
     remedy = "try the other engine.kind"
     check = Check("weight transfer", path, math.nan, _gap_limit(world), remedy)
-    model = random_model("qwen2", 0, tiny_tokenizer(), head_dim=128)
+    model = tiny_model(world.size)
     try:
         first, second = _run_two_rounds(world, kind, model, np.arange(_PROMPT_LENGTH, dtype=np.int32), {}, lr=0.02)
     except RunError as error:
@@ -86,7 +89,7 @@ def engine_checks(world: World, kind: EngineKind) -> Iterator[Check]:
 def speculation_checks(world: World, options: Settings) -> Iterator[Check]:
     """Start one vLLM engine with these arguments, and yield the results of checking its speculative decoding."""
     check = partial(Check, path="vllm, suffix drafts", remedy="leave engine.speculation off")
-    model, prompt = predictable_model_and_prompt()
+    model, prompt = predictable_model_and_prompt(world.size)
     try:
         # This update moves log-probs by about 0.5. A larger one could make the text unpredictable, or certain.
         rounds = _run_two_rounds(world, "vllm", model, prompt, options, lr=0.001)
@@ -100,14 +103,22 @@ def speculation_checks(world: World, options: Settings) -> Iterator[Check]:
     yield check("drafts: tokens not from drafts", error=min(result.passes_per_token for result in rounds), limit=0.99)
 
 
+def tiny_model(devices: int, **settings: object) -> PreTrainedModel:
+    """Return a random model whose heads and MLP can be divided among this many devices."""
+    if devices > 1:
+        settings |= {"num_attention_heads": 2 * devices, "num_key_value_heads": devices}
+        settings |= {"intermediate_size": 64 * devices, "vocab_size": math.lcm(64 * devices, 384)}
+    return random_model("qwen2", 0, tiny_tokenizer(), head_dim=128, **settings)
+
+
 @torch.no_grad()
-def predictable_model_and_prompt() -> tuple[PreTrainedModel, np.ndarray]:
+def predictable_model_and_prompt(devices: int = 1) -> tuple[PreTrainedModel, np.ndarray]:
     """Return a model and a prompt for which draft tokens are often accepted and often rejected.
 
     The model nearly always draws one of a few tokens. A low temperature would also get draft tokens accepted, but it
     magnifies rounding errors and leaves little randomness to test.
     """
-    model = random_model("qwen2", 0, tiny_tokenizer(), head_dim=128, tie_word_embeddings=False)
+    model = tiny_model(devices, tie_word_embeddings=False)
     model.model.embed_tokens.weight *= 16  # Otherwise the constant below would drown out the text.
     # This puts a constant in every hidden state, which the head uses as a bias.
     model.model.embed_tokens.weight[:, 0] = 4
@@ -159,47 +170,61 @@ def _run_two_rounds(
 ) -> list[_RoundResult]:
     """Start an engine and a trainer for the model, and run two rounds, so that the second follows a weight update."""
     compute = world.compute
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         disable_progress_bar()
         model.save_pretrained(scratch)
         tiny_tokenizer().save_pretrained(scratch)
         source = replace(find_model(scratch), stop_ids=())
         policy = Policy(source, RoleConfig(lr=lr, temperature=_TEMPERATURE), world, with_reference=False)
-        spec = EngineSpec(
-            kind, source, compute.device, compute.dtype, 256, _SAMPLES, _CACHE_BYTES, vllm_options=options
-        )
+        spec = EngineSpec(kind, source, compute.device, compute.dtype, 256, _SAMPLES, _CACHE_BYTES)
+        spec = replace(spec, vllm_options=options, devices=world.size)
         log_file = Path(scratch) / "engine.log"
-        with (
-            closing(shareable_bucket([policy.model_info], compute)) as bucket,
-            closing(Engine("engine", spec, bucket, log_file, Trace())) as engine,
-        ):
-            try:
-                return [_run_round(engine, policy, prompt, range(first, first + _SAMPLES)) for first in (0, _SAMPLES)]
-            except RunError:
+        bucket = stack.enter_context(closing(shareable_bucket([policy.model_info], compute)))
+        group = EngineGroup.of(world, world.size, bucket)
+        engine = EngineShard("engine", source, group)
+        if group.is_leader:
+            engine = stack.enter_context(closing(Engine("engine", spec, group, log_file, Trace())))
+        engine.on_failure = lambda: None  # `_sample` raises a failure, on all ranks together.
+        try:
+            return [_run_round(engine, policy, prompt, range(first, first + _SAMPLES)) for first in (0, _SAMPLES)]
+        except RunError:
+            if group.is_leader:
                 print(log_file.read_text())  # The log's folder is about to be deleted.
-                raise
+            raise
 
 
-def _run_round(engine: Engine, policy: Policy, prompt: np.ndarray, seeds: range) -> _RoundResult:
+def _run_round(engine: EngineShard, policy: Policy, prompt: np.ndarray, seeds: range) -> _RoundResult:
     """Wake the engine, sample once per seed, put it to sleep, then compare with the trainer and update the weights."""
-    compute = policy.world.compute
-    gpu = compute.device.type == "cuda"
+    world = policy.world
+    gpu = world.compute.device.type == "cuda"
     requests = [Request(prompt, seed, _LENGTH, _TEMPERATURE) for seed in seeds]
-    engine.wake(policy.weights(compute.dtype))
+    engine.wake(policy.weights(world.compute.dtype))
     passes_before = engine.work.passes
     engine.resume(1)
     # The first requests go one at a time, so that their passes can be counted.
-    completions = [engine.submit(request).result() for request in requests[:_SOLO_SAMPLES]]
-    passes_per_token = (engine.work.passes - passes_before) / (_SOLO_SAMPLES * _LENGTH)
-    futures = [engine.submit(request) for request in requests[_SOLO_SAMPLES:]]
-    completions += [future.result() for future in futures]
+    completions = [sample for request in requests[:_SOLO_SAMPLES] for sample in _sample(world, engine, [request])]
+    passes_per_token = world.gather(engine.work.passes - passes_before)[0] / (_SOLO_SAMPLES * _LENGTH)
+    completions += _sample(world, engine, requests[_SOLO_SAMPLES:])
     engine.pause()  # Its memory use must not change while it is measured.
     free_while_awake = torch.cuda.mem_get_info()[0] if gpu else 0
     engine.sleep()
-    freed_bytes = torch.cuda.mem_get_info()[0] - free_while_awake if gpu else 0
+    freed_bytes = min(world.gather(torch.cuda.mem_get_info()[0] - free_while_awake)) if gpu else 0
     gap, evidence = _compare_and_update(policy, prompt, completions)
-    cache_bytes = _SAMPLES * 256 * policy.model_info.cache_values * compute.dtype.itemsize
+    cache_bytes = _SAMPLES * 256 * policy.model_info.cache_values * world.compute.dtype.itemsize
     return _RoundResult(gap, evidence, passes_per_token, freed_bytes, cache_bytes)
+
+
+def _sample(world: World, engine: EngineShard, requests: Sequence[Request]) -> list[Completion]:
+    """Sample on the engine's leader. Every rank returns the completions, or raises the engine's failure."""
+    futures = {request: Future[Completion]() for request in requests if world.rank == 0}
+    engine.submit_all(futures)
+    while wait(futures.values(), timeout=0.1).not_done and not engine.failure:
+        pass
+    completions = [future.result() for future in futures.values() if future.done()]
+    completions, failure = world.gather((completions, engine.failure))[0]
+    if failure:
+        raise failure
+    return completions
 
 
 def _compare_and_update(policy: Policy, prompt: np.ndarray, completions: Sequence[Completion]) -> tuple[float, float]:
@@ -216,20 +241,21 @@ def _compare_and_update(policy: Policy, prompt: np.ndarray, completions: Sequenc
     return gap, evidence_of_bias(expected, batch.targets.cpu(), reported, drafts)
 
 
-def should_try_speculation(config: Config, compute: Compute, engine: EngineKind) -> bool:
+def should_try_speculation(config: Config, compute: Compute, engine: EngineKind, devices: int = 1) -> bool:
     """Return whether `engine.speculation = "auto"` turns speculative decoding on, and warn if its check fails.
 
-    That requires vLLM on a GPU, and a check that has passed on this GPU model with these library versions.
+    That requires vLLM on a GPU, and a check that has passed on this GPU model with these library versions, with an
+    engine that spans as many `devices`.
     """
     if config.engine.speculation != "auto" or engine != "vllm" or compute.device.type != "cuda":
         return False
-    failure = cached_check_failure(config, compute)
+    failure = cached_check_failure(config, compute, devices)
     if failure:
         warn("sampling without speculative decoding, which is slower: %s", failure)
     return not failure
 
 
-def cached_check_failure(config: Config, compute: Compute) -> str:
+def cached_check_failure(config: Config, compute: Compute, devices: int = 1) -> str:
     """Return why speculative decoding cannot be trusted on this machine, or "" if it can.
 
     The first node to arrive runs the check, and the others wait. Only a finished check's result is cached, since a
@@ -238,13 +264,15 @@ def cached_check_failure(config: Config, compute: Compute) -> str:
     user_options = {key: value for key, value in config.engine.vllm.items() if key == "speculative_config"}
     options = vllm_options(EngineConfig(vllm=user_options, speculation=True))
     setup = describe_machine(compute.device) | {"tango_fast": VERSION, "dtype": str(compute.dtype), "options": options}
+    setup["tensor_parallel"] = str(devices)
     del setup["cpu"]
     path = cache_folder() / "drafts" / f"{fingerprint(json.dumps(setup))}.json"
     try:
         with FileLock(path.with_suffix(".lock")):
             if not path.exists():
                 log.info("checking speculative decoding on this GPU and these versions; this happens once")
-                write_json(path, setup | {"fault": _check_in_subprocess(config.run, compute, options)})
+                run = replace(config.run, processes=devices)
+                write_json(path, setup | {"fault": _check_in_subprocess(run, compute, options)})
             failure = read_json(path)["fault"]
             return failure and f"{failure}. To check again, remove {path}"
     except RunError as error:
@@ -271,18 +299,18 @@ def start_with_speculation(start: Callable[[Config], Engine], config: Config) ->
 def _check_in_subprocess(run: RunConfig, compute: Compute, options: Settings) -> str:
     """Run the checks of speculative decoding, and return a description of the failures, or "" if there are none.
 
-    They run in a separate process, which leaves nothing on the device and needs no other rank.
+    They run on `run.processes` ranks of their own, which leave nothing on the devices and need none of this job's.
     """
-    device = {name: value for name, value in child_environment(compute.device).items() if "VISIBLE_DEVICES" in name}
+    child_env = child_environment(compute.device, run.processes)
+    devices = {name: value for name, value in child_env.items() if "VISIBLE_DEVICES" in name}
     timeout = 2 * START_TIMEOUTS * run.timeout  # It starts a rank, and then an engine.
-    call = Call("the check", partial(_list_failures, run, options), env_without_torchrun() | device, timeout=timeout)
-    return call_in_subprocesses([call])[0]
+    check = partial(launch, run, _list_failures, options)
+    return call_in_subprocesses([Call("the check", check, env_without_torchrun() | devices, timeout=timeout)])[0]
 
 
-def _list_failures(run: RunConfig, options: Settings) -> str:
-    """Run the checks in this process, and return the failed ones as one string. Raise `RunError` if one crashed."""
-    with single_process_world(run) as world:
-        failed = [check for check in speculation_checks(world, options) if not check.passed]
+def _list_failures(world: World, options: Settings) -> str:
+    """Run the checks, and return the failed ones as one string. Raise `RunError` if one crashed."""
+    failed = [check for check in speculation_checks(world, options) if not check.passed]
     if any(check.crash for check in failed):
         raise RunError("; ".join(map(str, failed)))
     return "; ".join(map(str, failed))

@@ -61,7 +61,7 @@ def _probe_ipc(bucket: Bucket, compute: Compute, timeout: float) -> str:
     handle = None
     failure = ""
     try:
-        handle = bucket.handle()
+        handle = bucket.handle
     except RuntimeError as error:
         failure = first_line(error)
     env = child_environment(compute.device)

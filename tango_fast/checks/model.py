@@ -81,7 +81,7 @@ def _check_sampling(stock: PreTrainedModel) -> None:
     source = ModelSource(Path(), stock.config, (), {}, {})
     engine = TorchEngine(EngineSpec("torch", source, _CPU_FP32.device, _CPU_FP32.dtype, POSITIONS, 2, 2**30))
     engine.start_load()
-    engine.load((name, parameter.detach()) for name, parameter in stock.named_parameters())
+    engine.load(lambda _: ((name, parameter.detach()) for name, parameter in stock.named_parameters()))
     prompts = [group.prompt for group in _GROUPS]
     for key, prompt in enumerate(prompts):
         engine.add(key, Request(prompt, key, 3 + key))

@@ -31,8 +31,8 @@ from tango_fast.data.load import RequiredColumns, load_problems, load_solutions
 from tango_fast.data.store import Problems
 from tango_fast.errors import Fault, InputError, RunError, Stopped, collect_log_messages, log, warn
 from tango_fast.grading.graders import Graders
-from tango_fast.planning.choose import plan_sampling
 from tango_fast.planning.hardware import Hardware
+from tango_fast.planning.sampling import plan_sampling
 from tango_fast.records import NEEDS_CORRECT, Problem, mostly_failed
 from tango_fast.runtime import signals
 from tango_fast.runtime.files import json_lines, write_text

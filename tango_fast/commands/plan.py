@@ -18,9 +18,17 @@ from tango_fast.errors import InputError, RunError, log
 from tango_fast.model.attention import repeats_keys
 from tango_fast.model.info import ModelInfo
 from tango_fast.planning import advice
-from tango_fast.planning.choose import PlanEstimate, as_overrides, make_plan, may_split, plan_sampling
+from tango_fast.planning.choose import (
+    MIN_TENSOR_PARALLEL_SPEEDUP,
+    PlanEstimate,
+    as_overrides,
+    make_plan,
+    may_split,
+    rank_plans,
+)
 from tango_fast.planning.hardware import GIB, Hardware, parse_card
 from tango_fast.planning.lengths import expected_lengths
+from tango_fast.planning.sampling import plan_sampling
 from tango_fast.planning.steps import NO_SIGNAL_SHARE
 from tango_fast.planning.timing import ASSUMED_GBIT
 from tango_fast.runtime.devices import choose_compute, describe_machine
@@ -28,6 +36,9 @@ from tango_fast.runtime.processes import under_torchrun
 
 _HOST_GIB_PER_GPU = 128
 _NO_SPLIT = "schedule.split = true cannot be timed by playing one rank, since its halves wait for each other"
+_NO_TENSOR_PARALLEL = (
+    "engine.tensor_parallel above 1 cannot be timed by playing one rank, since an engine spans several"
+)
 
 
 class Target(NamedTuple):
@@ -47,6 +58,7 @@ class _Prediction(NamedTuple):
     estimate: PlanEstimate
     assumptions: Iterable[str] = ()
     savings: Sequence[advice.Saving] = ()
+    suggestion: PlanEstimate | None = None  # This tensor-parallel plan is faster, but by too little to be chosen.
 
 
 def plan(values: Settings, target: Target, rows: int, to_measure: int | None, as_json: bool) -> None:
@@ -60,8 +72,6 @@ def plan(values: Settings, target: Target, rows: int, to_measure: int | None, as
     distills = non_rl_key.startswith("distill.")
     if not non_rl_key:
         refuse_unused(config, unused_in_training(config))
-    if config.engine.tensor_parallel > 1 and not distills:
-        raise InputError("engine.tensor_parallel is for commands that only sample: set it to 1 for training")
     if to_measure is not None:
         if non_rl_key:
             raise InputError(f"--measure times only RL, but this config sets {non_rl_key}: leave out --measure")
@@ -126,9 +136,11 @@ def _read_models(config: Config, roles: Iterable[Role]) -> dict[Role, ModelInfo]
 def _predict_rl(config: Config, hardware: Hardware) -> _Prediction:
     model_infos = _read_models(config, config.roles)
     config = adjust_defaults_for_models(config, model_infos)
-    estimate = make_plan(config, model_infos, hardware)
+    ranked = rank_plans(config, model_infos, hardware)
+    estimate = ranked[0]
     savings = list(advice.predict_savings(config, model_infos, estimate)) if estimate.fits else []
-    return _Prediction(config, model_infos, estimate, _rl_assumptions(config, hardware), savings)
+    suggestion = advice.suggest_tensor_parallel(ranked)
+    return _Prediction(config, model_infos, estimate, _rl_assumptions(config, hardware), savings, suggestion)
 
 
 def _predict_sft(config: Config, hardware: Hardware) -> _Prediction:
@@ -140,15 +152,12 @@ def _predict_distillation(config: Config, hardware: Hardware, rows: int) -> _Pre
     """Predict the memory and time that a local teacher needs to answer this many rows on one node."""
     if config.distill.endpoint or rows < 1:
         raise InputError("only a local teacher's answers are planned: remove distill.endpoint, and give --rows over 0")
-    gpus = hardware.node_ranks
-    if gpus % config.engine.tensor_parallel:
-        raise InputError(f"engine.tensor_parallel does not divide {gpus} GPUs: change it, or ask an endpoint")
     model_infos = _read_models(config, [config.distill.role])
     return _Prediction(config, model_infos, plan_sampling(config, model_infos, hardware, rows))
 
 
 def _prediction_json(prediction: _Prediction) -> dict[str, object]:
-    config, model_infos, estimate, _, savings = prediction
+    config, model_infos, estimate, _, savings, suggestion = prediction
     hardware = estimate.hardware
     return {
         "fits": estimate.fits,
@@ -164,6 +173,8 @@ def _prediction_json(prediction: _Prediction) -> dict[str, object]:
         "would_fit_with": [] if estimate.fits else advice.find_remedies(config, model_infos, hardware),
         "models": {role: _model_name(config, role) for role in model_infos},
         "network_gbit": (config.memory.network_gbit or ASSUMED_GBIT) if hardware.ranks > hardware.node_ranks else None,
+        "suggestion": suggestion
+        and {"overrides": [_suggested_override(suggestion)], "gpu_hours": suggestion.gpu_hours},
         "trades": [saving._asdict() for saving in savings],
         "warnings": list(advice.length_warnings(config, model_infos)),
     }
@@ -171,7 +182,7 @@ def _prediction_json(prediction: _Prediction) -> dict[str, object]:
 
 def _prediction_lines(prediction: _Prediction, rows: int) -> Iterator[str]:
     """Yield the lines that `plan` prints without `--json`."""
-    config, model_infos, estimate, assumptions, savings = prediction
+    config, model_infos, estimate, assumptions, savings, suggestion = prediction
     hardware = estimate.hardware
     for role in model_infos:
         note = "" if config.roles[role].model else "not set, so taken to have the shape of "
@@ -193,9 +204,19 @@ def _prediction_lines(prediction: _Prediction, rows: int) -> Iterator[str]:
     yield f"\nA rough prediction for {hardware.card.name}: {work}; {total}."
     yield _describe_lengths(config)
     yield from assumptions
+    if suggestion:
+        yield (
+            f"\n{_suggested_override(suggestion)} is predicted to take {suggestion.gpu_hours} GPU-hours, with the same "
+            f"update. It has not run on several GPUs, so it is chosen only for a gain over "
+            f"{MIN_TENSOR_PARALLEL_SPEEDUP - 1:.0%}."
+        )
     if savings:
         yield "\nThese approximations give up the exact update. Each alone is predicted to save"
         yield from map(_describe_saving, savings)
+
+
+def _suggested_override(suggestion: PlanEstimate) -> str:
+    return f"engine.tensor_parallel={suggestion.plan.tensor_parallel}"
 
 
 def _rl_assumptions(config: Config, hardware: Hardware) -> Iterator[str]:
@@ -238,11 +259,8 @@ def _measure_plans(config: Config, target: Target, count: int, as_json: bool) ->
     if plays_one_rank:
         host_bytes = hardware.host_bytes / hardware.node_ranks * node_ranks  # Each rank gets as much as one has here.
         hardware = replace(hardware, ranks=gpus, node_ranks=node_ranks, host_bytes=host_bytes)
-        if config.schedule.split is True:
-            raise InputError(f"{_NO_SPLIT}: measure it on {gpus} ranks, or set schedule.split=false")
-        if may_split(config, hardware):
-            left_out = f"{_NO_SPLIT}, so it is left out: `plan --gpus {gpus}` predicts whether it pays."
-        config = config.with_overrides({"schedule.split": False})
+        left_out = _describe_unplayable(config, model_infos, hardware)
+        config = config.with_overrides({"schedule.split": False, "engine.tensor_parallel": 1})
     elif gpus < hardware.ranks:
         config = config.with_overrides({"run.processes": gpus})
         _, hardware = detect_hardware(config)
@@ -269,6 +287,22 @@ def _measure_plans(config: Config, target: Target, count: int, as_json: bool) ->
     print(*_measurement_table(measurements), "\nThe fastest has", " ".join(as_overrides(fastest.settings)), sep="\n")
     if left_out:
         print(left_out)
+
+
+def _describe_unplayable(config: Config, model_infos: Mapping[Role, ModelInfo], hardware: Hardware) -> str | None:
+    """Say which choices cannot be timed by playing one rank, or raise an InputError if the run needs one of them."""
+    gpus = hardware.ranks
+    if config.schedule.split is True:
+        raise InputError(f"{_NO_SPLIT}: measure it on {gpus} ranks, or set schedule.split=false")
+    fitting = [estimate.plan for estimate in rank_plans(config, model_infos, hardware) if estimate.fits]
+    sizes = {plan.tensor_parallel for plan in fitting}
+    if sizes and 1 not in sizes:
+        raise InputError(f"{_NO_TENSOR_PARALLEL}: leave out --gpus to measure on this machine's own ranks")
+    reasons = [_NO_SPLIT] if may_split(config, hardware) else []
+    if len(sizes) > 1:
+        reasons.append(_NO_TENSOR_PARALLEL)
+    lines = [f"{reason}, so it is left out: `plan --gpus {gpus}` predicts whether it pays." for reason in reasons]
+    return "\n".join(lines) or None
 
 
 def _measure_candidates(

@@ -163,26 +163,33 @@ def choose_candidates(
 ) -> list[Candidate]:
     """Return up to `count` distinct plans that fit in memory and are worth timing.
 
-    The first is the planner's best. Each of the others is the best that differs from it in the split, speculative
-    decoding, sharing, the micro-batch size or recomputation.
+    The first is the planner's best. Each of the others is the best that differs from it in the split, tensor
+    parallelism, speculative decoding, sharing, the micro-batch size or recomputation.
     """
     may_draft = config.engine.speculation == "auto" and hardware.gpu and hardware.paged_cache
     config = config.with_overrides({"engine.speculation": may_draft or config.engine.speculation is True})
     ranked = [estimate.plan for estimate in rank_plans(config, model_infos, hardware) if estimate.fits]
     best = ranked[0]
-    fixed = {"schedule.split": best.split, "memory.sharing": best.sharing}
-    other_sharings = dict.fromkeys(plan.sharing for plan in ranked if plan.sharing != best.sharing)
-    sharings = [{"memory.sharing": sharing} for sharing in other_sharings]
+    same_size = {"engine.tensor_parallel": best.tensor_parallel}
+    fixed = same_size | {"schedule.split": best.split, "memory.sharing": best.sharing}
+    other_sizes = dict.fromkeys(plan.tensor_parallel for plan in ranked if plan.tensor_parallel != best.tensor_parallel)
+    sizes = [{"engine.tensor_parallel": size} for size in other_sizes]
+    of_same_size = [plan for plan in ranked if plan.tensor_parallel == best.tensor_parallel]
+    other_sharings = dict.fromkeys(plan.sharing for plan in of_same_size if plan.sharing != best.sharing)
+    sharings = [same_size | {"memory.sharing": sharing} for sharing in other_sharings]
+    can_split = may_split(config, hardware) and hardware.ranks % (2 * best.tensor_parallel) == 0
     trained = {role: settings for role, settings in config.roles.items() if not settings.frozen}
     budgets = {role: best.roles[role].micro_batch_tokens for role in trained if not trained[role].micro_batch_tokens}
     changes: list[Settings] = [
         {},
-        {"schedule.split": not best.split} if may_split(config, hardware) else {},
+        same_size | {"schedule.split": not best.split} if can_split else {},
+        *sizes[:1],
         fixed | {"engine.speculation": False} if may_draft else {},
         fixed | _speculation_override(config, num_speculative_tokens=_SHORT_DRAFT_TOKENS) if may_draft else {},
         *sharings[:1],
         fixed | {f"{role}.micro_batch_tokens": budget * 2 for role, budget in budgets.items()},
         *sharings[1:],
+        *sizes[1:],
         fixed | {f"{role}.micro_batch_tokens": budget // 2 for role, budget in budgets.items()},
         fixed | {f"{role}.recompute_layers": 0 for role, settings in trained.items() if settings.recompute_layers < 0},
     ]

@@ -28,9 +28,9 @@ from tango_fast.commands.startup.training_run import TrainingRun
 from tango_fast.commands.train_eval import PeriodicEval
 from tango_fast.config.schema import Command, Config, as_tuple
 from tango_fast.config.unused import unused_in_training
-from tango_fast.errors import InputError, RunError, StepFailed, collect_log_messages, log
+from tango_fast.errors import InputError, RunError, StepFailed, collect_log_messages, log, warn
 from tango_fast.grading.graders import StepLabellers
-from tango_fast.planning.advice import require_fitting_plan
+from tango_fast.planning.advice import describe_loss_to_shm, require_fitting_plan
 from tango_fast.records import StepResult
 from tango_fast.reporting import metrics
 from tango_fast.reporting.diagnostics import gather_phase_times, measure_step
@@ -89,6 +89,9 @@ def prepare_training(config: Config) -> tuple[Job, RunStart]:
         config = adjust_defaults_for_models(config, infos)
         log_expert_routing(config, infos)
         estimate = require_fitting_plan(config, infos, hardware)
+        loss_to_shm = describe_loss_to_shm(config, infos, estimate)
+        if loss_to_shm:
+            warn("%s", loss_to_shm)
         check_disk(config, infos, hardware)
         job = Job(config, problems, find_models(config, roles, engine, estimate, trained), hooks, cases)
 

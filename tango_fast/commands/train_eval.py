@@ -56,7 +56,9 @@ class PeriodicEval:
         rate = partial(self._rate, scorer) if isinstance(scorer, RewardModel) else None
         sample = partial(rollouts.generate, step)
         client = InferenceClient(config, self.job.models.prompters, rollouts.workers.graders, sample, rate)
-        rows = list(chain(*world.gather(score_cases(client, self.job.cases[world.rank :: world.size]))))
+        leaders = range(0, world.size, self.job.plan.tensor_parallel)  # Only these ranks can send requests.
+        cases = self.job.cases[leaders.index(world.rank) :: len(leaders)] if world.rank in leaders else []
+        rows = list(chain(*world.gather(score_cases(client, cases))))
         summary = build_summary(config, rows, step)
         if config.checkpoint.best in summary.flat:
             self._keep_if_best(step, summary.flat[config.checkpoint.best])

@@ -253,7 +253,7 @@ class MemoryConfig(_Table):
 class EngineConfig(_Table):
     kind: Literal["auto", "vllm", "torch"] = "auto"
     max_sequences: int = _ranged(0, ge=0)
-    tensor_parallel: int = _ranged(1, ge=1)
+    tensor_parallel: int = _ranged(0, ge=0)
     fp8: bool = False
     vllm: dict[str, Any] = field(default_factory=dict)
     speculation: Literal["auto", True, False] = "auto"
@@ -263,7 +263,7 @@ class EngineConfig(_Table):
 RESERVED_VLLM_OPTIONS = {
     *("model", "dtype", "quantization", "load_format", "skip_tokenizer_init", "trust_remote_code", "enable_lora"),
     *("generation_config", "override_generation_config", "logprobs_mode", "weight_transfer_config"),
-    *("max_model_len", "max_num_seqs", "kv_cache_memory_bytes", "enable_sleep_mode"),
+    *("max_model_len", "max_num_seqs", "kv_cache_memory_bytes", "enable_sleep_mode", "worker_extension_cls"),
     *("distributed_executor_backend", "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
 }
 

@@ -3,23 +3,22 @@
 import contextlib
 import itertools
 import socket
+import tempfile
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
 from queue import SimpleQueue
 
 import torch
-from torch import Tensor
 
 from tango_fast.engines.compile_cache import CompileCache
 from tango_fast.engines.server import DecodeReport, serve
+from tango_fast.engines.shard import EngineGroup, EngineShard
 from tango_fast.engines.spec import EngineSpec
-from tango_fast.engines.weight_sync import Bucket
 from tango_fast.errors import RunError, TransientError
-from tango_fast.model.info import ModelInfo
-from tango_fast.records import Completion, EngineWork, Request
+from tango_fast.records import Completion, Request
 from tango_fast.runtime.files import node_folder
 from tango_fast.runtime.processes import START_TIMEOUTS, STOPPED_SECONDS, Worker, env_without_torchrun, is_stopped
 from tango_fast.runtime.progress import note_progress
@@ -27,11 +26,16 @@ from tango_fast.runtime.trace import Trace
 
 # vLLM's sleep allocator refuses expandable segments, and the kernels' test interpreter is not for it.
 _NOT_INHERITED = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "TRITON_INTERPRET")
+# A Unix socket's path holds 107 bytes, and vLLM's workers name theirs with 36 characters in the temporary folder.
+_LONGEST_SOCKET_FOLDER = 70
 _CHILD_SETTINGS = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # A forked worker would keep the child's socket open.
     "TORCHINDUCTOR_COMPILE_THREADS": "1",  # vLLM sets this too, but only after inductor has read it.
     "VLLM_USE_FLASHINFER_SAMPLER": "0",  # Seeded requests never use it, and it would download or compile kernels.
+    # FlashInfer's all-reduce would also compile kernels, and it sums in no fixed order.
+    "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
+    "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "604800",  # `run.timeout` limits a pass instead.
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -48,47 +52,34 @@ def child_environment(device: torch.device, count: int = 1) -> dict[str, str]:
         indices = range(device.index, device.index + count)
         env["CUDA_VISIBLE_DEVICES"] = ",".join(visible.split(",")[n] if visible else str(n) for n in indices)
         env["TRITON_CACHE_DIR"] = f"{env.get('TRITON_CACHE_DIR', node_folder() / 'triton')}/engine-{device.index}"
+    if len(tempfile.gettempdir()) > _LONGEST_SOCKET_FOLDER:
+        env.setdefault("VLLM_RPC_BASE_PATH", "/dev/shm")
     return env | _CHILD_SETTINGS
 
 
-class Engine:
+class Engine(EngineShard):
     """The client of one inference engine, which runs in a child process.
 
     The engine starts asleep, which means that it holds no weights and no cache. Requests may be submitted at any time,
     and wait while it is asleep or paused.
     """
 
-    def __init__(self, name: str, spec: EngineSpec, bucket: Bucket | None, log: Path, trace: Trace) -> None:
-        self._name = name
+    def __init__(self, name: str, spec: EngineSpec, group: EngineGroup | None, log: Path, trace: Trace) -> None:
+        super().__init__(name, spec.source, group)
         self._spec = spec
-        self._bucket = bucket
         self._log = log
         self._trace = trace
-        self._shapes = ModelInfo(spec.source.config).parameters
-        handle = self._handle = bucket.handle() if bucket else None
         # On a GPU, vLLM chooses the number of threads.
         threads = {"OMP_NUM_THREADS": str(spec.threads)} if spec.device.type == "cpu" else {}
         env = child_environment(spec.device, spec.devices) | threads
         self._compile_cache = CompileCache() if spec.kind == "vllm" else None
         if self._compile_cache:
             env["VLLM_CACHE_ROOT"] = str(self._compile_cache.folder)
-        self._worker = Worker(
-            serve,
-            replace(spec, device=torch.device(spec.device.type)),
-            handle,
-            log,
-            env=env,
-            fds=(handle.descriptor,) if handle and handle.descriptor is not None else (),
-            has_subprocesses=spec.devices > 1,
-        )
-        self.work = EngineWork()  # This is the total since the engine started.
+        in_child = replace(spec, device=torch.device(spec.device.type))
+        self._worker = Worker(serve, in_child, log, env=env, has_subprocesses=spec.devices > 1)
         self._keys = itertools.count()
         self._futures: dict[int, Future[Completion]] = {}
         self._replies: SimpleQueue[None] = SimpleQueue()
-        self.failure: RunError | None = None
-        # If this callback is set, a failure calls it instead of raising, and later commands do nothing. That keeps the
-        # ranks in step, so that they can save a checkpoint.
-        self.on_failure: Callable[[], None] | None = None
         self._send_lock = threading.Lock()
         self._started = False
         self._running = False
@@ -110,61 +101,22 @@ class Engine:
         return future
 
     def submit_all(self, futures: Mapping[Request, Future[Completion]]) -> None:
-        """Send the requests to the engine in one message. Each future will receive its request's completion."""
         requests = [(next(self._keys), request) for request in futures]
         self._futures.update((key, futures[request]) for key, request in requests)
         self._send("submit", requests)
 
-    def wake(self, weights: Iterable[tuple[str, Tensor]], version: int = 0) -> None:
-        """Load all the weights and start with empty caches. The engine then stays paused until `resume`.
-
-        Every completion that is sampled from these weights is stamped with `version`.
-        """
-        assert self._bucket
-        self._call("start_load")
-        for slots in self._bucket.fill(self._validate_weights(weights)):
-            self._call("load", slots)
-        self._call("finish_load", version)
-
     def resume(self, threads: int) -> None:
-        """Start or continue decoding. `threads` matters only on a CPU."""
         self._running = True
         self._send("resume", threads)
 
-    def pause(self) -> None:
-        """Stop decoding. Once this returns, the engine neither computes nor allocates."""
-        self._call("pause")
-
-    def sleep(self) -> None:
-        """Free the engine's weights and caches. No request may be in the middle of decoding."""
-        self._call("sleep")
-
     def close(self) -> None:
-        """Kill the engine's process, and release the weight buffer and the compile cache that it held."""
         self._worker.kill()
-        if self._handle and self._worker.process.returncode < 0:
-            self._handle.release_for_killed_child()
-        self._handle = None
         self._reader.join()
         self._worker.connection.close()
         if self._compile_cache:
             self._compile_cache.close()
 
-    def _validate_weights(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-        """Yield the weights, and raise unless each of the model's parameters comes once, with the right shape.
-
-        vLLM accepts an update that leaves a weight out, and would then sample from garbage.
-        """
-        missing = dict(self._shapes)
-        for name, tensor in weights:
-            if missing.pop(name, None) != tensor.shape:
-                raise RunError(f"the {self._name} has no weight {name} of shape {tuple(tensor.shape)} left to load")
-            yield name, tensor
-        if missing:
-            raise RunError(f"the {self._name} was not sent {', '.join(missing)}")
-
     def _call(self, *command: object) -> None:
-        """Send a command, and wait until the engine has carried it out."""
         self.wait_until_started()
         self._running = False
         self._awaiting_reply = True
@@ -206,7 +158,7 @@ class Engine:
         try:
             while not isinstance(message := self._receive(), str):
                 if isinstance(message, DecodeReport):
-                    self._trace.record(self._name, "decode", message.start, message.end)
+                    self._trace.record(self._name, "decode", message.start, message.end, ranks=self._spec.devices)
                     self.work += message.work
                     for key, completion in message.completions:
                         self._futures.pop(key).set_result(completion)

@@ -9,11 +9,9 @@ from typing import NamedTuple
 
 import torch
 
-from tango_fast.engines.spec import EngineBackend, EngineSpec
-from tango_fast.engines.weight_sync import BucketHandle, Slot
+from tango_fast.engines.spec import EngineBackend, EngineSpec, WeightReader
 from tango_fast.errors import describe_error
 from tango_fast.records import Completion, EngineWork, Request
-from tango_fast.runtime.devices import synchronize
 from tango_fast.runtime.processes import redirect_output
 
 
@@ -32,9 +30,8 @@ class _Server:
     Its public methods are the commands. All but `submit` and `resume` are answered with None when they are done.
     """
 
-    def __init__(self, spec: EngineSpec, bucket: BucketHandle | None) -> None:
+    def __init__(self, spec: EngineSpec) -> None:
         self._device = spec.device
-        self._buffer = bucket.open() if bucket else torch.empty(0)
         self._backend = _make_backend(spec)
         self._pending: list[tuple[int, Request]] = []  # The backend has not received these yet.
         self._running = False
@@ -62,8 +59,8 @@ class _Server:
     def start_load(self) -> None:
         self._backend.start_load()
 
-    def load(self, slots: Sequence[Slot]) -> None:
-        self._backend.load((slot.name, slot.view(self._buffer)) for slot in slots)
+    def load(self, read: WeightReader) -> None:
+        self._backend.load(read)
 
     def finish_load(self, version: int) -> None:
         self._backend.finish_load()
@@ -78,7 +75,7 @@ class _Server:
                 command, *arguments = parent.recv()
                 getattr(self, command)(*arguments)
                 if command not in ("submit", "resume"):
-                    synchronize(self._device)
+                    self._backend.synchronize()
                     parent.send(None)
                     start = None
             for key, request in sorted(self._pending, key=lambda item: _admission_order(item[1])):
@@ -110,11 +107,11 @@ def _make_backend(spec: EngineSpec) -> EngineBackend:
     return TorchEngine(spec)
 
 
-def serve(parent: Connection, spec: EngineSpec, bucket: BucketHandle | None, log: Path) -> None:
+def serve(parent: Connection, spec: EngineSpec, log: Path) -> None:
     """Run an engine in this process, with its output in `log`. An error is sent to the parent as a string."""
     redirect_output(log)
     try:
-        server = _Server(spec, bucket)
+        server = _Server(spec)
         parent.send(None)
         server._serve(parent)
     except Exception as error:

@@ -1,6 +1,6 @@
 """The settings that an engine starts with, and the interface that each kind of engine implements."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, Protocol
@@ -9,12 +9,15 @@ import torch
 from torch import Tensor
 
 from tango_fast.config.schema import Config, EngineConfig, Role
+from tango_fast.model.info import ModelInfo
 from tango_fast.model.source import ModelSource
-from tango_fast.plan import RolePlan
+from tango_fast.plan import Plan
 from tango_fast.records import Completion, Request
 from tango_fast.runtime.devices import Compute
 
 EngineKind = Literal["vllm", "torch"]
+# Given the index of one of an engine's devices, this returns named weights for it. It is pickled for vLLM's workers.
+WeightReader = Callable[[int], Iterable[tuple[str, Tensor]]]
 PREFILL_TOKENS = 8192  # One engine step prefills about this many tokens at most, which bounds its memory and time.
 
 # Each entry is (fewest live sequences, most live sequences, draft tokens per sequence) for speculative decoding.
@@ -47,17 +50,19 @@ def vllm_options(settings: EngineConfig) -> dict[str, Any]:
     return options
 
 
-def with_decoding_graphs(options: Mapping[str, Any], max_sequences: int) -> dict[str, Any]:
-    """Return the options, extended so that vLLM captures a CUDA graph for every decoding pass, draft tokens included.
+def with_compilation_defaults(options: Mapping[str, Any], max_sequences: int) -> dict[str, Any]:
+    """Return the options with this project's defaults for `compilation_config`. The user's settings take precedence.
 
-    vLLM's default ends at 512 tokens. Capture sizes that the user has set take precedence.
+    vLLM then captures a CUDA graph for every decoding pass, draft tokens included, where its default ends at 512
+    tokens. It also leaves out the fused all-reduce, which is FlashInfer's (see `_CHILD_SETTINGS` in client.py).
     """
     compilation = options.get("compilation_config", {})
     if isinstance(compilation, int):
         compilation = {"mode": compilation}
-    if _TOKEN_GRAPH_SIZES & {*options, *compilation}:
-        return dict(options)
-    return {**options, "compilation_config": {"max_decode_cudagraph_capture_requests": max_sequences} | compilation}
+    if not _TOKEN_GRAPH_SIZES & {*options, *compilation}:
+        compilation = {"max_decode_cudagraph_capture_requests": max_sequences} | compilation
+    passes = {"fuse_allreduce_rms": False} | compilation.get("pass_config", {})
+    return {**options, "compilation_config": compilation | {"pass_config": passes}}
 
 
 @dataclass(frozen=True)
@@ -70,24 +75,35 @@ class EngineSpec:
     dtype: torch.dtype
     max_length: int  # This limits the prompt and the response together.
     max_sequences: int
-    cache_bytes: int
+    cache_bytes: int  # This is the size of the KV cache on each device.
     threads: int = 1  # On a CPU, vLLM keeps the number of threads that it starts with.
     # A busy engine may be silent for this many seconds, and for three times as long while it starts.
     timeout: float = 300.0
     vllm_options: Mapping[str, Any] = field(default_factory=dict)
     from_files: bool = False  # If true, the engine reads its weights from the model's files and never sleeps.
-    devices: int = 1  # An engine with `from_files` may be sharded over this many GPUs, starting at `device`.
+    devices: int = 1  # This is the tensor parallel size. The devices are consecutive, starting at `device`.
 
     @staticmethod
     def of(
-        config: Config, role: Role, kind: EngineKind, source: ModelSource, compute: Compute, plan: RolePlan
+        config: Config, role: Role, kind: EngineKind, source: ModelSource, compute: Compute, plan: Plan
     ) -> "EngineSpec":
         """Return the spec for a role's engine, with the sizes that the memory plan chose."""
-        sizes = config.roles[role].max_length, plan.live_requests, int(plan.cache_gib * 2**30)
-        options = vllm_options(config.engine)
         return EngineSpec(
-            kind, source, compute.device, compute.dtype, *sizes, timeout=config.run.timeout, vllm_options=options
+            kind,
+            source,
+            compute.device,
+            compute.dtype,
+            max_length=config.roles[role].max_length,
+            max_sequences=plan.roles[role].live_requests,
+            cache_bytes=int(plan.roles[role].cache_gib * 2**30),
+            timeout=config.run.timeout,
+            vllm_options=vllm_options(config.engine),
+            devices=plan.tensor_parallel,
         )
+
+    def read_files(self, device_index: int) -> Iterator[tuple[str, Tensor]]:
+        """Yield the model's weights from its files. This is a `WeightReader`."""
+        return ((name, self.source.read(name)) for name in ModelInfo(self.source.config).parameters)
 
 
 class EngineOutput(NamedTuple):
@@ -114,10 +130,13 @@ class EngineBackend(Protocol):
 
     def start_load(self) -> None: ...
 
-    def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        """Copy in these weights. The caller overwrites the tensors as soon as this returns."""
+    def load(self, read: WeightReader) -> None:
+        """Copy in the weights that `read` gives each device. The caller overwrites them as soon as this returns."""
 
     def finish_load(self) -> None: ...
+
+    def synchronize(self) -> None:
+        """Wait until all the engine's devices have finished their queued work."""
 
 
 class StopTexts:

@@ -6,7 +6,6 @@ row is refilled from the last, so decoding reads the cache in place and never co
 
 import math
 from collections import deque
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -15,13 +14,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, scaled_dot_product_attention
 
-from tango_fast.engines.spec import PREFILL_TOKENS, EngineOutput, EngineSpec, StopTexts
+from tango_fast.engines.spec import PREFILL_TOKENS, EngineOutput, EngineSpec, StopTexts, WeightReader
 from tango_fast.model.decoder import Decoder
 from tango_fast.model.info import ModelInfo
 from tango_fast.model.packing import common_prefix_length
 from tango_fast.model.recurrent import CachedRecurrence
 from tango_fast.records import Completion, Request, Tokens
-from tango_fast.runtime.devices import avoid_cudnn_attention, upload
+from tango_fast.runtime.devices import avoid_cudnn_attention, synchronize, upload
 
 
 @dataclass
@@ -55,7 +54,7 @@ class TorchEngine:
         self.sleep()
         if spec.from_files:
             self.start_load()
-            self.load((name, spec.source.read(name)) for name in self._info.parameters)
+            self.load(spec.read_files)
 
     def sleep(self) -> None:
         self._model.materialise(torch.device("meta"))
@@ -70,12 +69,15 @@ class TorchEngine:
     def start_load(self) -> None:
         self._model.materialise(self._spec.device)
 
-    def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        for name, tensor in weights:
+    def load(self, read: WeightReader) -> None:
+        for name, tensor in read(0):
             self._model.get_parameter(name).copy_(tensor)
 
     def finish_load(self) -> None:
         pass
+
+    def synchronize(self) -> None:
+        synchronize(self._spec.device)
 
     def add(self, key: int, request: Request) -> None:
         draws = np.random.default_rng(request.seed).random(request.max_tokens, np.float32)

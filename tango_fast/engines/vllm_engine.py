@@ -1,60 +1,29 @@
 """The vLLM backend, driven step by step. A process can hold only one, because vLLM's sleep allocator is a singleton."""
 
-from collections.abc import Iterable
+import multiprocessing.connection
+import os
+import threading
 from dataclasses import dataclass, field
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 from transformers import PreTrainedConfig
 from vllm import LLM, SamplingParams
-from vllm.distributed.weight_transfer.base import (
-    WeightTransferEngine,
-    WeightTransferInitInfo,
-    WeightTransferUpdateInfo,
-)
-from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 from vllm.inputs import tokens_input
-from vllm.model_executor.model_loader.reload import finish_reload, start_reload
-from vllm.platforms import current_platform
 from vllm.v1.engine import FinishReason
 
-from tango_fast.engines.spec import PREFILL_TOKENS, EngineOutput, EngineSpec, StopTexts, with_decoding_graphs
+from tango_fast.engines.spec import (
+    PREFILL_TOKENS,
+    EngineOutput,
+    EngineSpec,
+    StopTexts,
+    WeightReader,
+    with_compilation_defaults,
+)
+from tango_fast.engines.vllm_worker import TRANSFER_BACKEND, WorkerExtension
 from tango_fast.model.find import write_text_model_config
 from tango_fast.model.info import ModelInfo, StoredNames
 from tango_fast.records import Completion, Request
-
-_TRANSFER_BACKEND = "tango_bucket"
-
-
-@dataclass
-class _Weights(WeightTransferUpdateInfo):
-    tensors: Iterable[tuple[str, Tensor]]
-
-
-class _InProcessTransfer(WeightTransferEngine):
-    """A weight transfer whose updates carry the tensors themselves, since vLLM's worker lives in this process."""
-
-    init_info_cls = WeightTransferInitInfo
-    update_info_cls = _Weights
-
-    def init_transfer_engine(self, init_info: Any) -> None:
-        pass
-
-    def start_weight_update(self) -> None:
-        start_reload(self.model)
-
-    def receive_weights(self, update_info: _Weights) -> None:
-        # A layerwise reload keeps its inputs until the layer is complete, and by then the bucket is refilled.
-        self.model.load_weights((name, tensor.to(self.device, copy=True)) for name, tensor in update_info.tensors)
-
-    def finish_weight_update(self) -> None:
-        finish_reload(self.model, self.model_config, self.device)
-
-    def shutdown(self) -> None:
-        pass
 
 
 @dataclass
@@ -70,13 +39,10 @@ class VllmEngine:
 
     def __init__(self, spec: EngineSpec) -> None:
         gpu = spec.device.type == "cuda"
-        if not gpu:
-            load_cpu_kernels()
         source = spec.source
         # vLLM's multimodal classes import image libraries and need a processor, so it receives only the text model.
-        unwrapped = source.wrapped and spec.devices == 1
-        reads_files = spec.from_files and not unwrapped
-        self._stored_names = StoredNames({}) if unwrapped else source.stored
+        reads_files = spec.from_files and not source.wrapped
+        self._stored_names = StoredNames({}) if source.wrapped else source.stored
         self._stop_ids = list(source.stop_ids)
         self._stops = StopTexts(source)
         self._live: dict[str, _Sequence] = {}  # The keys are vLLM's request ids.
@@ -88,36 +54,37 @@ class VllmEngine:
             # The stats count the accepted draft tokens.
             "disable_log_stats": "speculative_config" not in spec.vllm_options,
             "config_format": "hf",  # Mistral's folders also hold a config in Mistral's own format.
-            "hf_overrides": _config_overrides(source.config, source.wrapped and not unwrapped),
-            "language_model_only": source.wrapped and not unwrapped,
+            "hf_overrides": _config_overrides(source.config),
         }
-        loading: dict[str, Any] = {"tensor_parallel_size": spec.devices}
+        loading: dict[str, Any] = {}
         if not reads_files:
-            WeightTransferEngineFactory.register_engine(_TRANSFER_BACKEND, _InProcessTransfer)
             loading = {
                 "load_format": "dummy",
                 "enable_sleep_mode": gpu,
-                "weight_transfer_config": {"backend": _TRANSFER_BACKEND},
+                "weight_transfer_config": {"backend": TRANSFER_BACKEND},
             }
         self._llm = LLM(
-            model=str(write_text_model_config(source.config) if unwrapped else source.folder),
+            model=str(write_text_model_config(source.config) if source.wrapped else source.folder),
             dtype=str(spec.dtype).removeprefix("torch."),
             skip_tokenizer_init=True,
+            tensor_parallel_size=spec.devices,
             distributed_executor_backend="uni" if spec.devices == 1 else "mp",
+            worker_extension_cls=f"{WorkerExtension.__module__}.{WorkerExtension.__name__}",
             generation_config="vllm",  # This ignores the model's own top-k and penalties.
             logprobs_mode="processed_logprobs",  # The default log-probs ignore the temperature.
             max_model_len=spec.max_length,
             max_num_seqs=spec.max_sequences,
             kv_cache_memory_bytes=spec.cache_bytes,
-            **{**defaults, **loading, **with_decoding_graphs(spec.vllm_options, spec.max_sequences)},
+            **{**defaults, **loading, **with_compilation_defaults(spec.vllm_options, spec.max_sequences)},
         )
+        if spec.devices > 1:
+            threading.Thread(target=_exit_with_any_worker, name="worker watcher", daemon=True).start()
         if not reads_files:
             self._llm.init_weight_transfer_engine({"init_info": {}})
             self.sleep()
-        if spec.from_files and unwrapped:
+        if spec.from_files and source.wrapped:
             self.start_load()
-            names = ModelInfo(source.config).parameters
-            self.load((name, source.read(name).to(spec.device, spec.dtype)) for name in names)
+            self.load(spec.read_files)
             self.finish_load()
 
     def sleep(self) -> None:
@@ -127,12 +94,15 @@ class VllmEngine:
         self._llm.wake_up(["weights"])
         self._llm.start_weight_update()
 
-    def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        self._llm.update_weights({"update_info": {"tensors": self._stored_names.as_stored(weights)}})
+    def load(self, read: WeightReader) -> None:
+        self._llm.update_weights({"update_info": {"read": read, "names": self._stored_names}})
 
     def finish_load(self) -> None:
         self._llm.finish_weight_update()
         self._llm.wake_up(["kv_cache"])
+
+    def synchronize(self) -> None:
+        self._llm.collective_rpc("synchronize_device")
 
     def add(self, key: int, request: Request) -> None:
         """Queue a request in vLLM. `step` returns its completion under this key."""
@@ -188,28 +158,31 @@ class VllmEngine:
         )
 
 
-def _config_overrides(config: PreTrainedConfig, wrapped: bool) -> dict[str, Any]:
+def _exit_with_any_worker() -> None:
+    """Wait until one of vLLM's worker processes ends, and then end this process in the same way.
+
+    The rank then learns of it at once, as of any dead engine. vLLM itself would say nothing until its next command.
+    """
+    workers = multiprocessing.active_children()
+    ready = multiprocessing.connection.wait([worker.sentinel for worker in workers])
+    ended = next(worker for worker in workers if worker.sentinel in ready)
+    ended.join()
+    status = ended.exitcode or 1
+    print(f"{ended.name} ended with status {status}, so its engine ends too", flush=True)
+    if status < 0:
+        os.kill(os.getpid(), -status)
+    os._exit(max(1, status))
+
+
+def _config_overrides(config: PreTrainedConfig) -> dict[str, Any]:
     """Return the `hf_overrides` that make vLLM build the same model as the trainer."""
     # This follows the stored weights, which config.json may contradict.
-    tied = {"tie_word_embeddings": config.tie_word_embeddings}
-    text = dict(tied)
+    overrides = {"tie_word_embeddings": config.tie_word_embeddings}
     rope = ModelInfo(config).ropes[0]
     # Ministral scales its queries, and vLLM reads that setting only from this key.
     if rope.get("llama_4_scaling_beta"):
-        text["llama_4_scaling"] = {
+        overrides["llama_4_scaling"] = {
             "beta": rope["llama_4_scaling_beta"],
             "original_max_position_embeddings": rope["original_max_position_embeddings"],
         }
-    return tied | {"text_config": text} if wrapped else text
-
-
-def load_cpu_kernels() -> None:
-    """Load vLLM's CPU kernels, falling back on the AVX2 ones.
-
-    On an AVX-512 processor vLLM overlooks a build that has only AVX2 kernels, though they run there.
-    """
-    current_platform.import_kernels()
-    avx2 = find_spec("vllm._C_AVX2")
-    if avx2 and not hasattr(torch.ops._C, "init_cpu_memory_env"):
-        print("using vLLM's AVX2 kernels, the only ones in this build")
-        torch.ops.load_library(avx2.origin)
+    return overrides

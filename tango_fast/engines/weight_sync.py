@@ -6,6 +6,7 @@ import os
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -15,10 +16,10 @@ from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 from tango_fast.model.info import ModelInfo
 from tango_fast.runtime.devices import allocator_settings, synchronize
 
-_TARGET_VALUES = 1 << 26  # A buffer of this many elements makes the round trips to the child negligible.
+_TARGET_VALUES = 1 << 26  # A buffer of this many elements makes the round trips to the engine negligible.
 _ALIGNMENT = 64
 _DEVICE_ARGUMENT = 6  # This is the position of the device among `rebuild_cuda_tensor`'s arguments.
-_COUNTER_ARGUMENTS = slice(11, 13)  # These two locate the counter by which torch knows that a child holds the memory.
+_COUNTER_ARGUMENTS = slice(11, 13)  # These two locate the counter by which torch tracks a reader of the memory.
 
 
 class Slot(NamedTuple):
@@ -34,27 +35,32 @@ class Slot(NamedTuple):
 
 @dataclass(frozen=True)
 class BucketHandle:
-    """A picklable reference to a `Bucket`: a file descriptor for host memory, or the arguments for CUDA IPC."""
+    """A picklable reference to a `Bucket`, which any number of processes on its node may open while the bucket lives.
+
+    It holds either a path to host memory, or the arguments for CUDA IPC.
+    """
 
     dtype: torch.dtype
-    descriptor: int | None = None
+    path: str = ""
     ipc: tuple[Any, ...] = ()
 
     def open(self) -> Tensor:
-        """Map the buffer into this process."""
-        if self.descriptor is not None:
-            return torch.frombuffer(mmap.mmap(self.descriptor, 0), dtype=self.dtype)
+        """Map the buffer into this process. If it is on a GPU, that must be the current device."""
+        if self.path:
+            with open(self.path, "r+b") as file:
+                return torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=self.dtype)
         arguments = list(self.ipc)
-        arguments[_DEVICE_ARGUMENT] = 0  # The child sees only its rank's GPU.
+        arguments[_DEVICE_ARGUMENT] = torch.cuda.current_device()  # An engine numbers its GPUs from 0.
         return rebuild_cuda_tensor(*arguments)
 
-    def release_for_killed_child(self) -> None:
-        """Tell torch that the child no longer holds the GPU memory, which a killed process cannot do itself.
 
-        Otherwise torch would never free the buffer, and would print a warning when this process exits.
-        """
-        if self.ipc:
-            torch.UntypedStorage._release_ipc_counter_cuda(*self.ipc[_COUNTER_ARGUMENTS])
+_open_once = cache(BucketHandle.open)
+
+
+def read_slots(handles: Sequence[BucketHandle], slots: Sequence[Slot], device_index: int) -> list[tuple[str, Tensor]]:
+    """Return the weights in these slots of one device's bucket. With the first two bound, this is a `WeightReader`."""
+    buffer = _open_once(handles[device_index])
+    return [(slot.name, slot.view(buffer)) for slot in slots]
 
 
 class Bucket:
@@ -74,18 +80,27 @@ class Bucket:
             with tempfile.TemporaryFile() as file:
                 self._descriptor = os.dup(file.fileno())
             os.ftruncate(self._descriptor, length * dtype.itemsize)
-            self._buffer = BucketHandle(dtype, self._descriptor).open()
+            self._path = f"/proc/{os.getpid()}/fd/{self._descriptor}"  # The file has no other name.
+            self._buffer = BucketHandle(dtype, self._path).open()
 
+    @cached_property
     def handle(self) -> BucketHandle:
-        """Return a handle for one child process, which must inherit the file descriptor if there is one."""
-        if self._descriptor is None:
-            return BucketHandle(self._buffer.dtype, ipc=reduce_tensor(self._buffer)[1])
-        return BucketHandle(self._buffer.dtype, self._descriptor)
+        """Return the handle by which engines read this buffer. The bucket must outlive them.
+
+        torch would keep GPU memory until exactly one reader has released it, but there may be several, and they end by
+        being killed. So torch's counter is released here, and the readers are not told where it is.
+        """
+        if self._descriptor is not None:
+            return BucketHandle(self._buffer.dtype, self._path)
+        arguments = list(reduce_tensor(self._buffer)[1])
+        torch.UntypedStorage._release_ipc_counter_cuda(*arguments[_COUNTER_ARGUMENTS])
+        arguments[_COUNTER_ARGUMENTS] = b"", 0
+        return BucketHandle(self._buffer.dtype, ipc=tuple(arguments))
 
     def fill(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[list[Slot]]:
         """Copy the weights into the buffer, and yield their slots each time it is full, and at the end.
 
-        The child must have read the buffer before the iterator is advanced.
+        The engine must have read the buffer before the iterator is advanced.
         """
         slots: list[Slot] = []
         used = 0

@@ -150,6 +150,8 @@ def dimensions(layers: int, hidden: int, mlp: int, heads: int, kv_heads: int, vo
 
 QWEN_1_5B = dimensions(28, 1536, 8960, 12, 2, 151936) | {"tie_word_embeddings": True}
 QWEN_7B = dimensions(28, 3584, 18944, 28, 4, 152064)
+QWEN_32B = dimensions(64, 5120, 27648, 40, 8, 152064)
+QWEN_72B = dimensions(80, 8192, 29568, 64, 8, 152064)
 # These models can be planned without a download. Each pattern maps to (model type, dimensions, maximum positions).
 _KNOWN_MODELS: dict[str, tuple[str, Mapping[str, object], int]] = {
     r"Qwen/Qwen2\.5-Math-1\.5B(-Instruct)?": ("qwen2", QWEN_1_5B, 4096),
@@ -158,6 +160,11 @@ _KNOWN_MODELS: dict[str, tuple[str, Mapping[str, object], int]] = {
     r"Qwen/Qwen2\.5-7B": ("qwen2", QWEN_7B, 131072),
     r"Qwen/Qwen2\.5-1\.5B-Instruct": ("qwen2", QWEN_1_5B, 32768),
     r"Qwen/Qwen2\.5-7B-Instruct": ("qwen2", QWEN_7B, 32768),
+    r"Qwen/Qwen2\.5-32B": ("qwen2", QWEN_32B, 131072),
+    r"Qwen/Qwen2\.5-32B-Instruct": ("qwen2", QWEN_32B, 32768),
+    r"Qwen/Qwen2\.5-72B": ("qwen2", QWEN_72B, 131072),
+    r"Qwen/Qwen2\.5-72B-Instruct": ("qwen2", QWEN_72B, 32768),
+    r"Qwen/Qwen2\.5-Math-72B(-Instruct)?": ("qwen2", QWEN_72B, 4096),
     r"Qwen/Qwen2\.5-Math-PRM-7B": ("qwen2", QWEN_7B | {"architectures": ["Qwen2ForProcessRewardModel"]}, 4096),
     r"meta-llama/Llama-3\.1-8B(-Instruct)?": ("llama", dimensions(32, 4096, 14336, 32, 8, 128256), 131072),
     r"meta-llama/Llama-3\.1-70B(-Instruct)?": ("llama", dimensions(80, 8192, 28672, 64, 8, 128256), 131072),

@@ -1,7 +1,7 @@
 """The planner's advice: what would make a run fit, what each approximation saves, and which settings are suspect."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from tango_fast.planning.choose import USABLE_SHARE, PlanEstimate, as_overrides,
 from tango_fast.planning.hardware import GIB, Hardware
 from tango_fast.planning.lengths import expected_lengths
 from tango_fast.planning.steps import NO_SIGNAL_SHARE
+from tango_fast.planning.tensor_parallel import describe_shm_shortage, shm_bytes_needed
 
 _LORA_RANK = 32
 _MAX_HALVINGS = 3  # A remedy may halve the limits on response length this many times.
@@ -65,11 +66,42 @@ def find_remedies(config: Config, model_infos: Mapping[Role, ModelInfo], hardwar
     gpus = next((n for n in larger_counts if fits({"memory.shard_ranks": 0}, _with_more_gpus(hardware, n))), None)
     if gpus:
         remedies.append(f"{gpus} GPUs")
+    if _lacks_shm(config, hardware) and fits({}, replace(hardware, shm_bytes=math.inf)):
+        remedies.append(f"{shm_bytes_needed(len(config.sampled_roles), hardware) >> 20} MiB free in /dev/shm")
     device_bytes = hardware.device_bytes if hardware.gpu else math.inf
     unlimited_host = make_plan(config, model_infos, replace(hardware, host_bytes=math.inf, device_bytes=device_bytes))
     if unlimited_host.fits:
         remedies.append(f"{math.ceil(unlimited_host.host / USABLE_SHARE / GIB)} GiB of host memory")
     return remedies
+
+
+def _lacks_shm(config: Config, hardware: Hardware) -> bool:
+    return hardware.shm_bytes < shm_bytes_needed(len(config.sampled_roles), hardware)
+
+
+def describe_loss_to_shm(config: Config, model_infos: Mapping[Role, ModelInfo], estimate: PlanEstimate) -> str:
+    """Return a message if a small /dev/shm kept the planner from tensor parallelism, or else an empty string."""
+    hardware = estimate.hardware
+    if not _lacks_shm(config, hardware):
+        return ""
+    unlimited = make_plan(config, model_infos, replace(hardware, shm_bytes=math.inf))
+    if unlimited.plan.tensor_parallel == 1:
+        return ""
+    return (
+        f"each engine has one GPU, which is predicted to take {estimate.gpu_hours} GPU-hours. With "
+        f"engine.tensor_parallel={unlimited.plan.tensor_parallel} it would take {unlimited.gpu_hours}, but that "
+        f"{describe_shm_shortage(len(config.sampled_roles), hardware)}"
+    )
+
+
+def suggest_tensor_parallel(ranked: Sequence[PlanEstimate]) -> PlanEstimate | None:
+    """Return the best tensor-parallel plan if it is faster than the chosen one, but by too little to have been chosen.
+
+    `ranked` is the result of `rank_plans`.
+    """
+    chosen = ranked[0]
+    best = next((estimate for estimate in ranked if estimate.plan.tensor_parallel > 1 and estimate.fits), None)
+    return best if best and chosen.plan.tensor_parallel == 1 and best.gpu_hours < chosen.gpu_hours else None
 
 
 def _lora_settings(config: Config, roles: Iterable[Role]) -> dict[str, object]:

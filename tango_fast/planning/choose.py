@@ -20,18 +20,19 @@ from tango_fast.planning.hardware import GIB, Hardware
 from tango_fast.planning.memory import MemoryEstimate, max_live_requests
 from tango_fast.planning.role import VLLM_MAX_SEQUENCES, PlacedRole
 from tango_fast.planning.steps import StepTimer, Workload, count_workload
+from tango_fast.planning.tensor_parallel import candidate_sizes, suits_layout
 
 USABLE_SHARE = 0.95  # The rest of the memory is left for fragmentation.
 _TOKEN_BUDGETS = (32768, 24576, 16384, 12288, 8192, 6144, 5120, 4096, 2048)  # A micro-batch gets one of these.
-_CPU_TOKEN_BUDGET = 4096  # A larger micro-batch is slower on a CPU, since it outgrows the caches.
+CPU_TOKEN_BUDGET = 4096  # A larger micro-batch is slower on a CPU, since it outgrows the caches.
 # A split, or sharing a GPU without MPS, must be this much faster than taking turns. A smaller gain is within the error
 # of the prediction.
 _MIN_SPEEDUP = 1.05
-# In a command that only samples, an engine runs this many requests at once unless the config says otherwise.
-_SAMPLING_MAX_SEQUENCES = 256
-_SAMPLING_USABLE_SHARE = 0.88  # The rest of such a command's GPU is left for CUDA contexts and graphs.
+# Engines on several GPUs must be this much faster than engines on one, since they have not run on real GPUs yet.
+MIN_TENSOR_PARALLEL_SPEEDUP = 1.25
 # A process holds this much besides its tensors. On a GPU that is a CUDA context, graphs and NCCL's buffers.
 _PROCESS_GPU_BYTES = 2 * GIB  # A rank and its two sleeping vLLM engines were measured at 6.0 GiB together.
+_ALL_REDUCE_GPU_BYTES = GIB  # A tensor-parallel worker is assumed to hold this much more, asleep too.
 _PROCESS_HOST_BYTES = 4 * GIB
 _CPU_PROCESS_BYTES = 0.3 * GIB
 _COMPONENTS: tuple[Component, ...] = ("generator", "verifier", "trainer")
@@ -99,7 +100,7 @@ def auto_settings(config: Config) -> dict[str, object]:
     settings = {f"memory.{key}": getattr(MemoryConfig, key) for key in ("sharing", "offload", "shard_ranks")}
     for role in config.roles:
         settings |= {f"{role}.micro_batch_tokens": 0, f"{role}.recompute_layers": -1, f"{role}.cache_gib": 0.0}
-    return settings | {"schedule.split": "auto", "engine.max_sequences": 0}
+    return settings | {"schedule.split": "auto", "engine.max_sequences": 0, "engine.tensor_parallel": 0}
 
 
 def make_plan(config: Config, model_infos: Mapping[Role, ModelInfo], hardware: Hardware) -> PlanEstimate:
@@ -109,18 +110,27 @@ def make_plan(config: Config, model_infos: Mapping[Role, ModelInfo], hardware: H
 
 def rank_plans(config: Config, model_infos: Mapping[Role, ModelInfo], hardware: Hardware) -> list[PlanEstimate]:
     """Return all the plans that were considered, best first. An optimizer on the host is the last resort."""
+    if hardware.engines:
+        workload = count_workload(config)
+    else:
+        workload = Workload({}, {}, dict.fromkeys(model_infos, config.run.steps), dict.fromkeys(model_infos, 1.0))
+    layouts = list(_layouts(config, hardware))
+    estimates: list[PlanEstimate] = []
+    for size, layout in product(candidate_sizes(config, model_infos, hardware, layouts), layouts):
+        if suits_layout(size, layout):
+            estimates += _Search(config, model_infos, hardware, workload, replace(layout, tensor_parallel=size)).plans()
 
     def sort_key(estimate: PlanEstimate) -> tuple[float, bool, float]:
         plan = estimate.plan
         margin = _MIN_SPEEDUP if plan.split or (plan.sharing != "none" and not hardware.concurrent) else 1
         return estimate.excess, plan.offload == "optimizer", margin * estimate.total_seconds
 
-    if hardware.engines:
-        workload = count_workload(config)
-    else:
-        workload = Workload({}, {}, dict.fromkeys(model_infos, config.run.steps), dict.fromkeys(model_infos, 1.0))
-    searches = (_Search(config, model_infos, hardware, workload, layout) for layout in _layouts(config, hardware))
-    return sorted((estimate for search in searches for estimate in search.plans()), key=sort_key)
+    estimates.sort(key=sort_key)
+    on_one_gpu = next((estimate for estimate in estimates if estimate.plan.tensor_parallel == 1), None)
+    if on_one_gpu and on_one_gpu.fits:
+        limit = on_one_gpu.total_seconds / MIN_TENSOR_PARALLEL_SPEEDUP
+        estimates.sort(key=lambda e: (e.excess, e.plan.tensor_parallel > 1 and e.total_seconds >= limit))
+    return estimates
 
 
 def may_split(config: Config, hardware: Hardware) -> bool:
@@ -188,11 +198,9 @@ class _Search:
         self._workload = workload
         self._layout = layout
         self._engines = config.sampled_roles if hardware.engines else ()
-        roles = {
-            name: PlacedRole(config, name, infos[name], hardware, layout.shard_ranks, layout.split) for name in infos
-        }
+        roles = {name: PlacedRole.in_plan(config, name, infos[name], hardware, layout) for name in infos}
         rollouts = [(roles[engine], phase) for (engine, _), phases in workload.rollouts.items() for phase in phases]
-        self._max_requests = max((role.busiest_rank_share(phase.requests) for role, phase in rollouts), default=0)
+        self._max_requests = max((role.busiest_engine_share(phase.requests) for role, phase in rollouts), default=0)
         max_sequences = min(self._max_requests, VLLM_MAX_SEQUENCES)
         self._roles = {name: replace(role, default_max_sequences=max_sequences) for name, role in roles.items()}
         self._memory = {name: MemoryEstimate(role) for name, role in self._roles.items()}
@@ -227,6 +235,9 @@ class _Search:
             return ["all"]
         if self._config.memory.sharing != "auto":
             return [self._config.memory.sharing]
+        # Each all-reduce needs all of an engine's GPUs at once, and would spin while another process holds one of them.
+        if self._layout.tensor_parallel > 1 and self._hardware.gpu:
+            return ["none"]
         return list(PHASES) if "verifier" in self._engines else ["none", "all"]
 
     def _search_cache_sizes(self, offload: Offload, sharing: Sharing) -> Iterator[PlanEstimate]:
@@ -256,7 +267,7 @@ class _Search:
     def _estimate(self, offload: Offload, sharing: Sharing, caches: Mapping[Role, float]) -> PlanEstimate:
         """Complete a plan with the micro-batches that these choices leave room for, and predict its memory and time."""
         roles = self._roles
-        plans = {name: _plan_engine(roles[name], caches[name]) if name in caches else RolePlan() for name in roles}
+        plans = {name: plan_engine(roles[name], caches[name]) if name in caches else RolePlan() for name in roles}
         engines: dict[Component, float] = {name: self._memory[name].engine(size) for name, size in caches.items()}
         together = PHASES[sharing if self._hardware.gpu else "all"]  # On a CPU, a sleeping vLLM frees nothing.
         colocated = max(sum(engines.get(part, 0) for part in phase) for phase in together if "trainer" in phase)
@@ -300,7 +311,7 @@ class _Search:
         role = self._roles[name]
         configured = role.settings.recompute_layers
         counts = range(role.layers + 1) if configured < 0 else [min(role.layers, configured)]
-        budgets = [budget for budget in _TOKEN_BUDGETS if self._hardware.gpu or budget <= _CPU_TOKEN_BUDGET]
+        budgets = [budget for budget in _TOKEN_BUDGETS if self._hardware.gpu or budget <= CPU_TOKEN_BUDGET]
         budgets = [role.settings.micro_batch_tokens] if role.settings.micro_batch_tokens else budgets
         fitting = []
         for budget in budgets:
@@ -321,10 +332,13 @@ class _Search:
         if offload == "optimizer":  # torch pins all but Adam's moments, and rounds each size up to a power of two.
             gradients = [memory.gradients for memory in memories]
             offloaded = 2 * (offloaded + max(gradients)) - 2 * sum(gradients)
-        processes = _processes_per_rank(self._config, hardware) * _PROCESS_HOST_BYTES if hardware.gpu else device_peak
-        # A checkpoint's buffers are kept after it is written. At the end of the run, a model is gathered in fp32.
+        size = self._layout.tensor_parallel
+        per_engine = 1 + 1 / size if size > 1 else 1  # With several workers, vLLM's scheduler has a process of its own.
+        count = 1 + per_engine * _engines_per_rank(self._config, hardware)
+        processes = count * _PROCESS_HOST_BYTES if hardware.gpu else device_peak
+        # A checkpoint's buffers are kept after it is written. At the end of the run, each model is exported.
         saving = hardware.node_ranks * sum(memory.checkpoint for memory in memories)
-        saving += 4 * max(role.weights for role in self._roles.values())
+        saving += max(memory.export for memory in memories)
         if not hardware.gpu and not self._config.checkpoint.may_save_before(self._config.run.steps):
             saving = max(0, saving - hardware.node_ranks * largest_update)  # The only save comes after the last update.
         return hardware.node_ranks * (processes + offloaded) + saving
@@ -348,7 +362,7 @@ def _cache_sizes(role: PlacedRole, requests: int) -> list[float]:
     return [math.ceil(100 * count * sequence / GIB) / 100 * GIB for count in counts]
 
 
-def _plan_engine(role: PlacedRole, cache_bytes: float) -> RolePlan:
+def plan_engine(role: PlacedRole, cache_bytes: float) -> RolePlan:
     """Return the plan of an engine with this KV cache. The torch engine admits only what fits, so it needs no cap."""
     live = max_live_requests(role, cache_bytes) if role.hardware.paged_cache else role.max_sequences
     return RolePlan(cache_gib=cache_bytes / GIB, live_requests=live)
@@ -359,50 +373,10 @@ def overhead_bytes(roles: Mapping[Role, PlacedRole]) -> float:
     any_role = next(iter(roles.values()))
     per_process = _PROCESS_GPU_BYTES if any_role.hardware.gpu else _CPU_PROCESS_BYTES
     buffer = max(MemoryEstimate(role).largest_tensor for role in roles.values())
-    return buffer + _processes_per_rank(any_role.config, any_role.hardware) * per_process
+    engines = _engines_per_rank(any_role.config, any_role.hardware)
+    all_reduce = _ALL_REDUCE_GPU_BYTES if any_role.tensor_parallel > 1 and any_role.hardware.gpu else 0
+    return buffer + per_process + engines * (per_process + all_reduce)
 
 
-def _processes_per_rank(config: Config, hardware: Hardware) -> int:
-    return 1 + len(config.sampled_roles) if hardware.engines else 1
-
-
-def plan_sampling(
-    config: Config, model_infos: Mapping[Role, ModelInfo], hardware: Hardware, rows: int = 0
-) -> PlanEstimate:
-    """Plan a command that only samples. Given `rows`, also predict the time to answer that many prompts.
-
-    On each device, the engines' KV caches share equally the memory that the weights leave.
-    """
-    devices = config.engine.tensor_parallel
-    roles = [
-        PlacedRole(config, name, info, hardware, default_max_sequences=_SAMPLING_MAX_SEQUENCES)
-        for name, info in model_infos.items()
-    ]
-    engines = [role for role in roles if role.name in config.sampled_roles]
-    used = sum(MemoryEstimate(role).decoding_buffers(role.max_sequences) for role in engines)
-    plans = {}
-    for role in roles:
-        if role in engines:
-            used += role.weights * hardware.value_bytes * (1 / devices)
-        else:  # A reward model has no cache, but PRIME's has a reference.
-            used += role.weights * hardware.value_bytes * (2 if role.has_reference else 1)
-            plans[role.name] = RolePlan(role.settings.micro_batch_tokens or _CPU_TOKEN_BUDGET)
-    free = _SAMPLING_USABLE_SHARE * hardware.device_bytes - used
-    room = free / max(1, len(engines)) / (1 if hardware.paged_cache else 2)
-    seconds = 0.0
-    for role in engines:
-        if role.model_info.config.num_attention_heads % devices:
-            raise InputError(f"engine.tensor_parallel = {devices} does not divide the {role.name}'s heads: change it")
-        parts = min(devices, role.model_info.kv_heads)  # A sequence's cache is divided among this many devices.
-        sequence = MemoryEstimate(role).sequence_cache / parts
-        wanted = role.max_sequences * sequence if hardware.gpu else max(sequence, GIB)
-        cache_bytes = role.settings.cache_gib * GIB or min(room, wanted)
-        if cache_bytes < sequence:
-            raise InputError(
-                f"the {role.name} leaves no room for one sequence in {hardware.device_bytes / GIB:.0f} GiB: raise "
-                f"engine.tensor_parallel, or leave {role.name}.cache_gib at 0"
-            )
-        plans[role.name] = replace(_plan_engine(role, cache_bytes * parts), cache_gib=cache_bytes / GIB)
-        used += cache_bytes
-        seconds += timing.sampling_seconds(role, cache_bytes * parts, rows) if rows else 0
-    return PlanEstimate(Plan(hardware.ranks, devices, roles=plans), hardware, {"engines": used}, 0, 0, {}, seconds, 0)
+def _engines_per_rank(config: Config, hardware: Hardware) -> int:
+    return len(config.sampled_roles) if hardware.engines else 0

@@ -71,6 +71,7 @@ class Hardware:
         concurrent: Whether two processes can compute at once, as they do under CUDA MPS or on a CPU's cores.
         card: The GPU that times are predicted for.
         liger: Whether the model families that Liger supports run on its layers.
+        shm_bytes: The free space in a node's /dev/shm, through which a tensor-parallel engine's workers communicate.
     """
 
     ranks: int
@@ -85,3 +86,4 @@ class Hardware:
     concurrent: bool = False
     card: Card = H100
     liger: bool = False
+    shm_bytes: float = math.inf

@@ -15,6 +15,7 @@ from tango_fast.model.info import LENGTH_DEPENDENT_ROPE, ModelInfo
 from tango_fast.model.packing import Segment
 from tango_fast.model.recurrent import TreeRecurrence
 from tango_fast.model.synthetic import truncate_layers
+from tango_fast.model.writer import SHARD_BYTES
 from tango_fast.planning.role import PlacedRole
 from tango_fast.trainer.micro_batches import KEYS_PER_TOKEN
 from tango_kernels import tuning
@@ -34,6 +35,7 @@ class MemoryEstimate:
         gradients: The rank's shard of the fp32 gradients.
         state: What stays between steps: the fp32 weights, Adam's two moments, and any frozen or reference weights.
         checkpoint: The rank's part of a checkpoint. The model's replicas divide the tensors among themselves.
+        engine_weights: The rank's part of the weights of an engine that is awake.
         recurrent_state: The state of one sequence's recurrent layers in the engine. It counts three times in vLLM,
             which keeps a second state to share a prefix, and makes its blocks of keys as large as a state.
         sequence_cache: The engine's cache for one sequence of the greatest length.
@@ -46,7 +48,9 @@ class MemoryEstimate:
         self.gradients = 4 * role.trained_weights / role.shard_ranks
         self.state = 3 * self.gradients + frozen_weights * hardware.value_bytes / role.shard_ranks
         self.checkpoint = 3 * self.gradients * role.shard_ranks / hardware.ranks
-        self.recurrent_state = 4 * role.model_info.state_values * (3 if hardware.paged_cache else 1)
+        self.engine_weights = role.weights * hardware.value_bytes / role.tensor_parallel
+        state_values = role.model_info.state_values / role.tensor_parallel
+        self.recurrent_state = 4 * state_values * (3 if hardware.paged_cache else 1)
         tokens = role.settings.max_length + (_PAGED_SLACK if hardware.paged_cache else _DENSE_SLACK)
         self.sequence_cache = tokens * role.cache_bytes_per_token + self.recurrent_state
 
@@ -55,10 +59,25 @@ class MemoryEstimate:
         """Return the size of the model's largest parameter, in the compute dtype."""
         return max(map(math.prod, self._role.model_info.parameters.values())) * self._role.hardware.value_bytes
 
+    @cached_property
+    def export(self) -> float:
+        """Return the host memory that a node needs to write the model in fp32, which it does one file at a time.
+
+        On a CPU, each rank also gathers every tensor in host memory.
+        """
+        hardware = self._role.hardware
+        largest = 4 * self.largest_tensor / hardware.value_bytes
+        one_file = min(4 * self._role.weights, max(SHARD_BYTES, largest))
+        return one_file + (0 if hardware.gpu else 3 * largest * hardware.node_ranks)
+
     def decoding_buffers(self, live: int) -> float:
-        """Return an engine's working memory with `live` requests: prefill activations and the sampler's logits."""
+        """Return an engine's working memory with `live` requests: prefill activations and the sampler's logits.
+
+        Under tensor parallelism every worker samples from all the logits.
+        """
         role = self._role
-        prefill_values = PREFILL_TOKENS * (3 * role.model_info.mlp_width + 4 * role.model_info.config.hidden_size)
+        mlp_width = role.model_info.mlp_width / role.tensor_parallel
+        prefill_values = PREFILL_TOKENS * (3 * mlp_width + 4 * role.model_info.config.hidden_size)
         rows = max(min(live, most) * (1 + min(drafted, role.max_draft_tokens)) for _, most, drafted in DRAFTS)
         # vLLM keeps a table of token counts for its penalties.
         token_counts = 4 * live * role.vocab_size if role.hardware.paged_cache else 0
@@ -72,7 +91,7 @@ class MemoryEstimate:
         role = self._role
         cache = cache_bytes * (1 if role.hardware.paged_cache else 2)
         decoding = cache + self.decoding_buffers(max_live_requests(role, cache_bytes))
-        return role.weights * role.hardware.value_bytes + max(decoding, 3 * self.largest_tensor)
+        return self.engine_weights + max(decoding, 3 * self.largest_tensor)
 
     def micro_batch(self, budget: int, recompute: int, on_host: bool = False) -> float:
         """Return the peak of a micro-batch's forward and backward passes, on top of the state and the gradients.

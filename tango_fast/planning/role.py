@@ -24,6 +24,7 @@ class PlacedRole:
     Attributes:
         shard_ranks: The number of ranks that share one copy of the model.
         split: Whether half of the ranks solve while the other half verifies.
+        tensor_parallel: The number of devices that one engine spans.
         default_max_sequences: The most requests that an engine runs at once, unless `engine.max_sequences` is set.
     """
 
@@ -33,7 +34,13 @@ class PlacedRole:
     hardware: Hardware
     shard_ranks: int = 1
     split: bool = False
+    tensor_parallel: int = 1
     default_max_sequences: int = VLLM_MAX_SEQUENCES
+
+    @staticmethod
+    def in_plan(config: Config, name: Role, model_info: ModelInfo, hardware: Hardware, plan: Plan) -> "PlacedRole":
+        """Return the role in a plan's layout of the ranks."""
+        return PlacedRole(config, name, model_info, hardware, plan.shard_ranks, plan.split, plan.tensor_parallel)
 
     @cached_property
     def settings(self) -> RoleConfig:
@@ -72,7 +79,9 @@ class PlacedRole:
 
     @cached_property
     def cache_bytes_per_token(self) -> int:
-        return self.model_info.cache_values * self.hardware.value_bytes
+        """Return the size of one token's keys and values on each of an engine's devices, which divide the heads."""
+        parts = min(self.tensor_parallel, self.model_info.kv_heads)
+        return self.model_info.cache_values * self.hardware.value_bytes // parts
 
     @cached_property
     def has_reference(self) -> bool:
@@ -94,12 +103,16 @@ class PlacedRole:
         return self.config.engine.max_sequences or self.default_max_sequences
 
     @cached_property
-    def engine_count(self) -> int:
-        """Return the number of ranks that sample for this role."""
+    def sampling_ranks(self) -> int:
+        """Return the number of ranks whose devices sample for this role."""
         return len(Plan(self.hardware.ranks, self.shard_ranks, self.split).sampling_ranks(self.name))
 
-    def busiest_rank_share(self, count: int) -> int:
-        """Return how many of `count` prompts or requests the busiest rank gets. One problem's all go to one rank."""
+    @cached_property
+    def engine_count(self) -> int:
+        return self.sampling_ranks // self.tensor_parallel
+
+    def busiest_engine_share(self, count: int) -> int:
+        """Return how many of `count` prompts or requests the busiest engine gets. A problem's all go to one engine."""
         problems = self.config.algorithm.problems
         return math.ceil(count * math.ceil(problems / self.engine_count) / problems)
 
@@ -111,4 +124,4 @@ class PlacedRole:
             group_tokens = self.settings.max_prompt_tokens + algorithm.group_size * self.settings.max_response_tokens
         else:
             group_tokens = algorithm.group_size * self.settings.max_length
-        return math.ceil(algorithm.problems / self.engine_count) * group_tokens
+        return math.ceil(algorithm.problems / self.sampling_ranks) * group_tokens

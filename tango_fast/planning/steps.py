@@ -187,5 +187,5 @@ class StepTimer:
         last_verification = verifier.lengths.response * timing.seconds_per_token(verifier, 1, verifier.lengths.prompt)
         verified_at = max(began_at + verifying.total, solved_at + last_verification)
         head_start = verified_at - max(solved_at, began_at + verifying.median)
-        done_early = head_start * self._roles["generator"].engine_count / self._hardware.ranks
+        done_early = head_start * self._roles["generator"].sampling_ranks / self._hardware.ranks
         return verified_at + update.total - min(update.overlappable, done_early)

@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tango_fast.config.schema import AUTO_CHECKPOINT_SECONDS, Offload
-from tango_fast.engines.spec import ACCEPTANCE, DRAFTS
+from tango_fast.engines.spec import ACCEPTANCE, DRAFTS, PREFILL_TOKENS
 from tango_fast.planning.hardware import PCIE_BANDWIDTH
 from tango_fast.planning.memory import MemoryEstimate, max_live_requests
 from tango_fast.planning.role import PlacedRole
@@ -27,12 +27,19 @@ _PEAK_BANDWIDTH = 3.0 / 3.35
 _BANDWIDTH = 0.8 * _PEAK_BANDWIDTH * 1e12
 _ENGINE_FLOPS = 0.75 * _PEAK_FLOPS * 1e12  # This covers the matmuls alone.
 _TRAINING_FLOPS = 0.6 * _PEAK_FLOPS * 1e12  # This also covers the attention, norms and loss between them.
-_TENSOR_PARALLEL_EFFICIENCY = 0.8  # The all-reduces leave this share of each device's rates.
 _ATTENTION_COST = 2  # A FLOP in a prompt's attention costs as much as this many in a matmul.
 
 # In GPUStack's performance lab, FP8 takes a pass of Qwen3-8B on an H100 from 7.04 to 5.39 ms. All of the gain is
 # credited to the matmuls.
 _FP8_SPEEDUP = 1.35
+
+# These follow NVIDIA's timings of vLLM on H100s, with 2, 4 and 8 workers (docs/memory.md cites them).
+_ALL_REDUCE_SECONDS = 5e-6  # This is the latency of an all-reduce inside a CUDA graph.
+_ALL_REDUCE_TRAFFIC = 1.6  # It also takes as long as sending this many times its bytes over the link.
+# Whole passes were slower than their bytes and all-reduces explain. Each time that a layer is halved, it loses the
+# first of these, and the second for each live request.
+_NARROWING_SECONDS = 8e-6
+_NARROWING_SECONDS_PER_REQUEST = 0.2e-6
 
 _DISK_BANDWIDTH = 2e9  # A checkpoint is assumed to be written at this many bytes per second.
 # If `memory.network_gbit` is 0, each node is assumed to have one InfiniBand card. That is too slow for sharding a
@@ -98,13 +105,35 @@ def decode_pass_seconds(role: PlacedRole, rows: float, context: float) -> float:
     reading = (info.layer_weights - unused_experts + info.head_weights) * role.hardware.value_bytes / bandwidth
     computing = 2 * role.matmul_weights * rows / _ENGINE_FLOPS / role.hardware.card.tflops
     streamed = context * role.cache_bytes_per_token + rows * role.vocab_size * _SAMPLING_BYTES
-    streamed += rows * 2 * 4 * info.state_values  # The recurrent state is read and written, in fp32.
-    return max(reading, computing) / _matmul_speedup(role) + streamed / bandwidth + role.layers * _SMALL_KERNEL_SECONDS
+    streamed += rows * 2 * 4 * info.state_values / role.tensor_parallel  # The fp32 state is read and written.
+    matmuls = max(reading, computing) / _matmul_speedup(role) / role.tensor_parallel
+    small_kernels = role.layers * _SMALL_KERNEL_SECONDS
+    return matmuls + streamed / bandwidth + small_kernels + _exchange_seconds(role, rows, sampled_rows=rows)
+
+
+def all_reduce_seconds(role: PlacedRole, size: float) -> float:
+    """Predict one all-reduce of `size` bytes among an engine's workers."""
+    return _ALL_REDUCE_SECONDS + _ALL_REDUCE_TRAFFIC * size / role.hardware.card.link
+
+
+def _exchange_seconds(role: PlacedRole, rows: float, sampled_rows: float) -> float:
+    """Predict what a tensor-parallel engine's workers spend communicating in a pass over `rows` tokens.
+
+    They sum the hidden states after the embedding and twice in each layer, and then gather the logits.
+    """
+    if role.tensor_parallel == 1:
+        return 0.0
+    size = role.hardware.value_bytes
+    summing = (1 + 2 * role.layers) * all_reduce_seconds(role, rows * role.model_info.config.hidden_size * size)
+    return summing + sampled_rows * role.vocab_size * size * (1 - 1 / role.tensor_parallel) / role.hardware.card.link
 
 
 def seconds_per_token(role: PlacedRole, live: float, context: float) -> float:
     """Predict the time in which every live request gains one token."""
-    return decode_pass_seconds(role, live * (1 + _draft_tokens(role, live)), context) / tokens_per_pass(role, live)
+    seconds = decode_pass_seconds(role, live * (1 + _draft_tokens(role, live)), context)
+    per_halving = _NARROWING_SECONDS + live * _NARROWING_SECONDS_PER_REQUEST
+    seconds += role.layers * math.log2(role.tensor_parallel) * per_halving
+    return seconds / tokens_per_pass(role, live)
 
 
 def break_even_acceptance(role: PlacedRole) -> float:
@@ -126,7 +155,10 @@ def prefill_seconds(role: PlacedRole, tokens: float, cached: float) -> float:
     """Predict the prefill of `tokens` prompt tokens, which follow `cached` tokens that are in the prefix cache."""
     matmul_flops = 2 * role.model_info.active_weights * tokens
     attention = _ATTENTION_COST * (cached + tokens / 2) * role.model_info.pair_cost
-    return matmul_flops * (1 / _matmul_speedup(role) + attention) / _ENGINE_FLOPS / role.hardware.card.tflops
+    computing = matmul_flops * (1 / _matmul_speedup(role) + attention) / _ENGINE_FLOPS / role.hardware.card.tflops
+    # A pass is shared with other prompts, and with them the latency of its all-reduces.
+    exchanging = _exchange_seconds(role, PREFILL_TOKENS, sampled_rows=0) * tokens / PREFILL_TOKENS
+    return computing / role.tensor_parallel + exchanging
 
 
 def _matmul_speedup(role: PlacedRole) -> float:
@@ -138,7 +170,7 @@ def rollout_time(role: PlacedRole, cache_bytes: float, phase: RolloutPhase) -> R
 
     A cache that keeps requests waiting never counts as a gain, although a smaller batch gets more draft tokens.
     """
-    allowed = min(role.busiest_rank_share(phase.requests), role.max_sequences)
+    allowed = min(role.busiest_engine_share(phase.requests), role.max_sequences)
     fitting = max_live_requests(role, cache_bytes)
     unlimited = _rollout_time_at(role, phase, allowed)
     if allowed <= fitting:
@@ -152,10 +184,10 @@ def _rollout_time_at(role: PlacedRole, phase: RolloutPhase, live: float) -> Roll
     The batch stays full while other requests wait for room. Then it shrinks until the longest response has ended.
     """
     lengths = role.lengths
-    requests = role.busiest_rank_share(phase.requests)
+    requests = role.busiest_engine_share(phase.requests)
     per_prompt = prefill_seconds(role, lengths.unshared, lengths.template)
     per_request = lengths.response / live * seconds_per_token(role, live, live * lengths.mean_context)
-    total = role.busiest_rank_share(phase.prompts) * per_prompt + (requests - live) * per_request
+    total = role.busiest_engine_share(phase.prompts) * per_prompt + (requests - live) * per_request
     median = total * min(1, requests / 2 / max(1, requests - live))
     for remaining, seconds in _tail_intervals(role, live):
         total += seconds
@@ -181,17 +213,10 @@ def _tail_intervals(role: PlacedRole, live: float) -> Iterator[tuple[float, floa
 
 
 def sampling_seconds(role: PlacedRole, cache_bytes: float, rows: int) -> float:
-    """Predict the time to sample one response to each of `rows` prompts, in a command that does not train.
-
-    The cards that share an engine under `engine.tensor_parallel` count as one faster card.
-    """
-    hardware = role.hardware
-    engine = role.config.engine
-    speedup = max(1, engine.tensor_parallel * _TENSOR_PARALLEL_EFFICIENCY)
-    card = hardware.card._replace(terabytes=hardware.card.terabytes * speedup, tflops=hardware.card.tflops * speedup)
-    merged = replace(hardware, ranks=hardware.ranks // engine.tensor_parallel, card=card)
-    config = role.config.with_overrides({"algorithm.problems": rows, "engine.speculation": engine.speculation is True})
-    return rollout_time(replace(role, config=config, hardware=merged), cache_bytes, RolloutPhase(rows, rows)).total
+    """Predict the time to sample one response to each of `rows` prompts, in a command that does not train."""
+    speculates = role.config.engine.speculation is True
+    config = role.config.with_overrides({"algorithm.problems": rows, "engine.speculation": speculates})
+    return rollout_time(replace(role, config=config), cache_bytes, RolloutPhase(rows, rows)).total
 
 
 def checkpoint_seconds(roles: Sequence[PlacedRole], training_seconds: float) -> float:

@@ -1,7 +1,8 @@
 """Decides what holds a rank's GPU: which engines are awake, and whose training state is on the device.
 
 The planner has checked that every set of components in `PHASES[memory.sharing]` fits in memory, and this class lets no
-other set occur. All ranks of a shard group must call it with the same arguments, since waking gathers weights.
+other set occur. All ranks of a shard group, and all that share an engine, must call it with the same arguments, since
+waking gathers weights.
 """
 
 from collections.abc import Collection, Iterator, Mapping
@@ -10,7 +11,7 @@ from contextlib import contextmanager
 import torch
 
 from tango_fast.config.schema import Role
-from tango_fast.engines.client import Engine
+from tango_fast.engines.shard import EngineShard
 from tango_fast.plan import Component, Plan
 from tango_fast.runtime.devices import synchronize
 from tango_fast.runtime.distributed import World
@@ -24,7 +25,7 @@ class Colocator:
     In every method, `busy` is the roles whose engines have requests, here or on a peer, and so cannot sleep.
     """
 
-    def __init__(self, plan: Plan, world: World, engines: Mapping[Role, Engine], trace: Trace) -> None:
+    def __init__(self, plan: Plan, world: World, engines: Mapping[Role, EngineShard], trace: Trace) -> None:
         self.plan = plan
         self.world = world
         self.policies: dict[Role, Policy] = {}
@@ -72,7 +73,6 @@ class Colocator:
         with self._trace.span(f"wake {role}", phase="wake"):
             torch.cuda.empty_cache()  # An engine is another process, and cannot use the memory that we cache.
             self._engines[role].wake(self.policies[role].weights(self.world.compute.dtype), version)
-            torch.cuda.empty_cache()
         self.awake[role] = version
 
     def sleep(self, role: Role) -> None:

@@ -17,7 +17,7 @@ from typing import NamedTuple
 from tango_fast.algorithm import group_filter
 from tango_fast.algorithm.schedule import is_verified, request_seed
 from tango_fast.config.schema import Config, Role, RoleConfig
-from tango_fast.engines.client import Engine
+from tango_fast.engines.shard import EngineShard
 from tango_fast.grading.graders import Graders
 from tango_fast.plan import Plan
 from tango_fast.records import (
@@ -46,7 +46,7 @@ class Sampler:
 
     settings: RoleConfig
     prompter: Prompter
-    engine: Engine | None  # Under `schedule.split` a rank may have only the other role's engine.
+    engine: EngineShard | None  # Under `schedule.split` a rank may have only the other role's engine.
 
     def request(self, prompt: Tokens, seed: int, step: int, stop: str) -> Request:
         """Return a request with this role's sampling settings. Earlier steps have priority."""
@@ -66,7 +66,7 @@ class RolloutWorkers:
     stored: Mapping[int, Completion] = field(default_factory=dict)  # A checkpoint had sampled these ahead.
 
     @property
-    def engines(self) -> dict[Role, Engine]:
+    def engines(self) -> dict[Role, EngineShard]:
         return {role: sampler.engine for role, sampler in self.samplers.items() if sampler.engine}
 
 
@@ -83,7 +83,7 @@ class _Candidate(NamedTuple):
 
 
 class Rollout:
-    """Samples the episodes of one step, for the problems that this rank owns. A rank that only verifies owns none.
+    """Samples the episodes of one step, for the problems that this rank owns, if it leads a generator engine.
 
     A problem has a `number` among the step's candidates, and once it is kept, an `index` in the batch. The two are
     equal unless groups are filtered. `member` counts the solutions of one problem.

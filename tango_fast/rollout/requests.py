@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from tango_fast.algorithm.schedule import derive_seed
 from tango_fast.config.schema import ROLES, Role
-from tango_fast.engines.client import Engine
+from tango_fast.engines.shard import EngineShard
 from tango_fast.records import Completion, Request
 
 
@@ -62,7 +62,7 @@ class RequestTable:
     def __init__(
         self,
         rank: int,
-        engines: Mapping[Role, Engine],
+        engines: Mapping[Role, EngineShard],
         stored: Mapping[int, Completion],
         notify: Callable[[], None],
         in_waves: bool = False,

@@ -68,6 +68,17 @@ class World:
         """Sum a small tensor elementwise over all ranks, and return the result as float64 on the CPU."""
         return torch.tensor(self.gather(values.tolist()), dtype=torch.float64).sum(0)
 
+    def make_barrier(self, size: int) -> Callable[[], None]:
+        """Return a barrier over the CPU for this rank's group of `size` consecutive ranks. All ranks must call this."""
+        group, _ = dist.new_subgroups(size, timeout=NO_TIMEOUT, backend="gloo")
+
+        def barrier() -> None:
+            note_progress()
+            with self.wait_timer.running():
+                dist.all_reduce(torch.zeros(1), group=group)
+
+        return barrier
+
     def network_gbit(self) -> float:
         """Measure the network bandwidth into one node, in Gbit/s. All ranks must call this.
 

@@ -47,10 +47,13 @@ class Trace:
         self._events: list[Event] = []
         self._add_event(ph="M", name="process_name", args={"name": f"rank {rank}"})
 
-    def record(self, lane: str, name: str, start: float, end: float, phase: str = "") -> None:
-        """Add a span to a lane of the timeline, and its time to the total of `phase`, which defaults to the lane."""
+    def record(self, lane: str, name: str, start: float, end: float, phase: str = "", ranks: int = 1) -> None:
+        """Add a span to a lane of the timeline, and its time to the total of `phase`, which defaults to the lane.
+
+        A span that this rank records on behalf of several `ranks` counts once for each, so that their mean is right.
+        """
         with self._lock:
-            self._seconds[phase or lane] += end - start
+            self._seconds[phase or lane] += ranks * (end - start)
             if lane not in self._lanes:
                 self._lanes[lane] = len(self._lanes) + 1
                 self._add_event(tid=self._lanes[lane], ph="M", name="thread_name", args={"name": lane})

@@ -20,6 +20,7 @@ import torch
 from support import plain_model, prepared, read_jsonl
 
 from tango_fast.algorithm import advantages
+from tango_fast.checkpoint.export import export
 from tango_fast.cli import main
 from tango_fast.commands.sft import prepare_sft
 from tango_fast.commands.train import prepare_training
@@ -129,6 +130,19 @@ def test_a_checkpoint_of_a_tied_model_opens_where_its_adapter_now_unties_it(rele
     assert len(read_jsonl("run/metrics.jsonl")) == 2 and "generator.model was" in changes()[-1]
     moved = plain_model("run/generator").lm_head.weight - exported.lm_head.weight
     assert 0 < moved.abs().max() < 0.02  # It took one step from the checkpoint, at a rate of at most 0.01.
+
+
+def test_a_run_of_0_4_on_a_merged_adapter_exports_although_the_merge_now_has_other_files(released):
+    released("defaults_of_0_4")
+    stored = json.loads(Path("run/run.json").read_text())
+    stored["identity"]["contents"]["generator.model"]["as_read"] = "files with fingerprint 0123456789abcdef"
+    Path("run/run.json").write_text(json.dumps(stored))
+    with pytest.raises(InputError, match="is not the model that the generator started from"):
+        export(Path("run"), "generator", Path("refused"))
+    stored["models"]["generator"] = "cache/merged/0123-2-bf16"
+    Path("run/run.json").write_text(json.dumps(stored))
+    export(Path("run"), "generator", Path("exported"))
+    assert Path("exported/model.safetensors").exists()
 
 
 @pytest.mark.parametrize("name", ["format_1", "lora_of_0_3", "defaults_of_0_4"])

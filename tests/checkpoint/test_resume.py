@@ -304,10 +304,9 @@ def test_lora_resumes_and_exports_merged_or_for_peft(exports):
 
 IN_VLLM = """
 import json, sys
-from tango_fast.engines.vllm_engine import LLM, SamplingParams, load_cpu_kernels
+from tango_fast.engines.vllm_engine import LLM, SamplingParams  # This also loads the CPU kernels.
 from vllm.lora.peft_helper import PEFTHelper
 from vllm.lora.lora_model import LoRAModel
-load_cpu_kernels()
 llm = LLM(sys.argv[1] + "/merged", dtype="float32", max_model_len=256, kv_cache_memory_bytes=2**26, enforce_eager=True,
           gpu_memory_utilization=0.05, distributed_executor_backend="uni")
 (output,) = llm.generate(["Last letters of: cat fish"], SamplingParams(temperature=0, max_tokens=40))

@@ -173,7 +173,7 @@ def files(tmp_path, models, monkeypatch):
         ("engine.vllm.dtype=float16", "is set by the trainer"),
         ("engine.vllm.speculative_config.model=draft", "would lose its weights"),
         ("engine.vllm.a=1 engine.vllm.a.b=2", "so is a itself"),
-        ("engine.tensor_parallel=2", "set it to 1 for training"),
+        ("engine.tensor_parallel=2", "engine.tensor_parallel = 2 needs vLLM"),
         ("run.dir=", "name a folder"),
         ("run.date=31.1.2026", "write it as 2026-01-31"),
         ("schedule.max_staleness=4", "has no effect without schedule.mode=async"),

@@ -19,8 +19,9 @@ from tango_fast.data.load import load_examples
 from tango_fast.errors import InputError
 from tango_fast.evaluation.cases import published_scores
 from tango_fast.model.find import find_model_info
-from tango_fast.planning.choose import make_plan, plan_sampling
+from tango_fast.planning.choose import make_plan
 from tango_fast.planning.hardware import GIB, Hardware
+from tango_fast.planning.sampling import plan_sampling
 
 CPU = "run.device=cpu", "engine.kind=torch"
 
@@ -81,8 +82,11 @@ def test_a_70b_teacher_needs_tensor_parallel():
     assert (
         20 < plan_sampling(load_config("distill"), {"generator": source}, node).plan.roles["generator"].cache_gib < 40
     )
-    with pytest.raises(InputError, match=r"raise engine\.tensor_parallel"):
+    with pytest.raises(InputError, match=r"leave engine\.tensor_parallel"):
         plan_sampling(load_config("distill", ["engine.tensor_parallel=1"]), {"generator": source}, node)
+    chosen = load_config("distill", ["engine.tensor_parallel=0"])
+    assert plan_sampling(chosen, {"generator": source}, node).plan.tensor_parallel in (4, 8)
+    assert plan_sampling(chosen, {"generator": find_model_info("Qwen/Qwen2.5-7B")}, node).plan.tensor_parallel == 1
 
 
 def test_sft_is_planned_without_an_engine():
@@ -140,8 +144,7 @@ def test_distill_resumes_and_keeps_what_is_asked(tmp_path, problems, capfd):
 @pytest.mark.vllm
 def test_a_teacher_split_over_two_devices_answers_as_transformers_does(tmp_path, problems):
     split = "engine.kind=vllm", "engine.tensor_parallel=2", "generator.temperature=0.01", "generator.top_p=0.01"
-    kernels = "engine.vllm.worker_extension_cls=vllm_worker.Extension"
-    main(["distill", "tiny", f"data.train={problems}", f"run.dir={tmp_path}/run", *split, kernels])
+    main(["distill", "tiny", f"data.train={problems}", f"run.dir={tmp_path}/run", *split])
     model, tokenizer = plain_model(cached_model("generator")), AutoTokenizer.from_pretrained(cached_model("generator"))
     for row in read_jsonl(tmp_path / "run/distilled.jsonl")[:8]:
         prompt = torch.tensor([tokenizer.encode(f"Last letters of: {row['question']} ?")])

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from tango_fast.config.schema import EngineConfig
-from tango_fast.engines.spec import PREFILL_TOKENS, vllm_options, with_decoding_graphs
+from tango_fast.engines.spec import PREFILL_TOKENS, vllm_options, with_compilation_defaults
 
 pytestmark = pytest.mark.vllm
 
@@ -47,7 +47,7 @@ ALWAYS_THREE = {"speculative_config": {"num_speculative_tokens": 3, "num_specula
 )
 def test_every_decoding_pass_has_a_graph_which_vllms_default_does_not_give(models, settings, covered):
     options = vllm_options(settings)
-    with_graphs = with_decoding_graphs(options, settings.max_sequences)
+    with_graphs = with_compilation_defaults(options, settings.max_sequences)
     assert widest_graphs(models["qwen2"], settings.max_sequences, with_graphs) == covered
     assert widest_graphs(models["qwen2"], settings.max_sequences, options | {"compilation_config": {}}) != covered
 
@@ -64,9 +64,11 @@ def test_every_decoding_pass_has_a_graph_which_vllms_default_does_not_give(model
     ],
 )
 def test_the_users_own_sizes_win(models, compilation, widest):
-    options = with_decoding_graphs({"compilation_config": compilation}, 1024)
+    options = with_compilation_defaults({"compilation_config": compilation}, 1024)
     assert widest_graphs(models["qwen2"], 1024, options) == {1: widest}
 
 
 def test_sizes_given_outside_the_compilation_config_win_too():
-    assert with_decoding_graphs({"max_cudagraph_capture_size": 64}, 1024) == {"max_cudagraph_capture_size": 64}
+    options = with_compilation_defaults({"max_cudagraph_capture_size": 64}, 1024)
+    assert options["max_cudagraph_capture_size"] == 64
+    assert "max_decode_cudagraph_capture_requests" not in options["compilation_config"]

@@ -16,6 +16,7 @@ from support import plain_logprobs, plain_model, write_model
 
 from tango_fast.engines import weight_sync
 from tango_fast.engines.client import Engine, child_environment
+from tango_fast.engines.shard import EngineGroup
 from tango_fast.engines.spec import EngineSpec
 from tango_fast.errors import RunError, describe_error
 from tango_fast.model.find import find_model
@@ -34,7 +35,10 @@ def start_engine(kind, folder):
         patch.setattr(weight_sync, "_TARGET_VALUES", 1)  # An update then fills the bucket several times.
         bucket = weight_sync.Bucket([ModelInfo(source.config)], torch.float32, CPU)
     spec = EngineSpec(kind, source, CPU, torch.float32, max_length=512, max_sequences=16, cache_bytes=2**27)
-    with closing(bucket), closing(Engine("engine", spec, bucket, folder / "engine.log", Trace())) as engine:
+    with (
+        closing(bucket),
+        closing(Engine("engine", spec, EngineGroup.alone(bucket), folder / "engine.log", Trace())) as engine,
+    ):
         yield engine
 
 

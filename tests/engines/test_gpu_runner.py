@@ -11,6 +11,7 @@ from support import plain_logprobs, plain_model, write_model
 
 from tango_fast.config.schema import EngineConfig
 from tango_fast.engines.client import Engine
+from tango_fast.engines.shard import EngineGroup
 from tango_fast.engines.spec import EngineSpec, vllm_options
 from tango_fast.engines.weight_sync import Bucket
 from tango_fast.model.find import find_model
@@ -38,7 +39,7 @@ def rig(tmp_path_factory):
     with (
         gpu_runner(),
         closing(Bucket([ModelInfo(source.config)], torch.float32, CPU)) as bucket,
-        closing(Engine("engine", spec, bucket, folder / "engine.log", Trace())) as engine,
+        closing(Engine("engine", spec, EngineGroup.alone(bucket), folder / "engine.log", Trace())) as engine,
     ):
         yield SimpleNamespace(engine=engine, folder=folder)
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tango_fast.engines.client import Engine
+from tango_fast.engines.shard import EngineGroup
 from tango_fast.engines.spec import EngineSpec
 from tango_fast.engines.weight_sync import Bucket
 from tango_fast.model.find import find_model
@@ -23,7 +24,7 @@ def test_the_weight_buffer_is_freed_once_its_engine_has_been_closed(models, tmp_
     before = torch.cuda.memory_allocated()
     bucket = Bucket([ModelInfo(source.config)], torch.bfloat16, device)
     spec = EngineSpec("torch", source, device, torch.bfloat16, 64, 4, 2**24)
-    with closing(Engine("engine", spec, bucket, tmp_path / "engine.log", Trace())) as engine:
+    with closing(Engine("engine", spec, EngineGroup.alone(bucket), tmp_path / "engine.log", Trace())) as engine:
         engine.wait_until_started()
         assert torch.cuda.memory_allocated() > before
     del engine, bucket

@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 import tango_fast
 from tango_fast.config.schema import RoleConfig
 from tango_fast.engines.client import Engine
+from tango_fast.engines.shard import EngineGroup
 from tango_fast.engines.spec import EngineSpec
 from tango_fast.engines.weight_sync import Bucket
 from tango_fast.model.find import find_model
@@ -69,7 +70,7 @@ def test_the_samplers_log_probs_move_as_far_as_the_trainers(base, tmp_path, kind
         policy = Policy(source, RoleConfig(lora_rank=8, lr=1e-5), world, with_reference=False)
         with (
             closing(Bucket([policy.model_info], BF16, spec.device)) as bucket,
-            closing(Engine("engine", spec, bucket, tmp_path / "log", Trace())) as engine,
+            closing(Engine("engine", spec, EngineGroup.alone(bucket), tmp_path / "log", Trace())) as engine,
         ):
 
             def sample(dtype):

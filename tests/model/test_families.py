@@ -14,6 +14,7 @@ from tango_fast.checkpoint.models import save_model
 from tango_fast.checks.model import require_supported_model
 from tango_fast.config.schema import AlgorithmConfig, Config
 from tango_fast.engines.client import Engine
+from tango_fast.engines.shard import EngineGroup
 from tango_fast.engines.spec import EngineSpec
 from tango_fast.engines.torch_engine import TorchEngine
 from tango_fast.engines.weight_sync import Bucket
@@ -86,7 +87,7 @@ def test_vllm_matches_transformers_after_a_weight_sync_and_on_an_export(world, t
     spec = EngineSpec("vllm", source, CPU, torch.float32, 256, 4, 2**26)
     with (
         closing(Bucket([policy.model_info], torch.float32, CPU)) as bucket,
-        closing(Engine("engine", spec, bucket, tmp_path / "engine.log", Trace())) as engine,
+        closing(Engine("engine", spec, EngineGroup.alone(bucket), tmp_path / "engine.log", Trace())) as engine,
     ):
         engine.wake(policy.weights(torch.float32))
         engine.resume(1)

@@ -1,5 +1,7 @@
 """Tests of the time model, against published runs on H100s and against FLOPs that are counted independently."""
 
+from dataclasses import replace
+
 import pytest
 from support import ROOT
 from transformers import AutoConfig
@@ -73,6 +75,49 @@ def test_the_docs_give_the_error_for_a_server_of_long_prompts():
     decoding = 500 * 200 / live * timing.seconds_per_token(role, live, live * 4100)
     prompts = 500 * timing.prefill_seconds(role, 4000, cached=0)
     check_documented_ratio("performance-lab/qwen3-14b/h100.md", prompts + decoding, 227.57)
+
+
+# NVIDIA's aiconfigurator-core 0.12.0 has these timings of vLLM on H100s. The first table has the microseconds of an
+# all-reduce in a CUDA graph on 2, 4 and 8 GPUs, by its KiB. The second has Qwen3-32B's milliseconds per output token on
+# as many GPUs, by the number of requests, each with 1,024 tokens of input and of output.
+ALL_REDUCE_MICROSECONDS = {
+    16: (4.49, 4.83, 5.31),
+    1024: (8.34, 12.76, 14.97),
+    4096: (20.24, 30.25, 30.81),
+    65536: (306.72, 329.94, 343.96),
+}
+QWEN3_32B_MILLISECONDS = {8: (15.90, 10.60, 7.96), 32: (20.06, 13.69, 10.45), 128: (37.84, 25.63, 19.28)}
+
+
+def check_documented_range(source, ratios):
+    """Check that docs/memory.md gives the range of these ratios in the row that has `source`."""
+    print(source, " ".join(f"{ratio:.2f}" for ratio in ratios))
+    (row,) = (line for line in (ROOT / "docs/memory.md").read_text().splitlines() if source in line)
+    assert f"| {min(ratios):.2f} to {max(ratios):.2f} |" in row
+
+
+def test_vllms_all_reduce():
+    ratios = [
+        timing.all_reduce_seconds(on_h100s(QWEN), 1024 * kib) / (1e-6 * published)
+        for kib, by_size in ALL_REDUCE_MICROSECONDS.items()
+        for published in by_size
+    ]
+    check_documented_range("custom_allreduce_perf", ratios)
+    assert all(0.7 < ratio < 1.4 for ratio in ratios)
+
+
+def test_vllm_with_tensor_parallelism():
+    """Compare with a server's time per output token, which includes the prefill of the other requests."""
+    sizes = dimensions(64, 5120, 25600, 64, 8, 151936) | {"head_dim": 128}
+    on_one_gpu = on_h100s(ModelInfo(AutoConfig.for_model("qwen3", **sizes)), ranks=8)
+    ratios = []
+    for live, by_size in QWEN3_32B_MILLISECONDS.items():
+        for size, published in zip((2, 4, 8), by_size, strict=True):
+            role = replace(on_one_gpu, tensor_parallel=size)
+            prefill = (live - 1) * timing.prefill_seconds(role, 1024, cached=0) / 1024
+            ratios.append((timing.seconds_per_token(role, live, live * 1536) + prefill) / (1e-3 * published))
+    check_documented_range("silicon_sample", ratios)
+    assert all(0.85 < ratio < 1.15 for ratio in ratios)
 
 
 def test_the_docs_give_the_error_for_a_step_of_nemo_rl():

@@ -45,7 +45,7 @@ def seeds(quick, total):
 
 def cluster_for(values, ranks, infos=(SMALL, SMALL), gib=80, mps=False):
     small = {"algorithm.problems": 6, "run.steps": 9, "schedule.verifier_warmup": 1, "schedule.split": False}
-    config = build_config(small | values)
+    config = build_config(small | {"engine.tensor_parallel": 1} | values)
     infos, hardware = (
         dict(zip(config.roles, infos, strict=False)),
         Hardware(ranks, ranks, gib * GIB, 2**41, concurrent=mps),
@@ -101,11 +101,22 @@ def random_split(rng):
     return values, ranks
 
 
+def random_colocated(rng):
+    return random_values(rng), rng.choice([1, 2, 3, 5, 8])
+
+
+def random_tensor_parallel(rng):
+    """Return the values and the number of ranks, with engines that span several ranks and sometimes with a split."""
+    ranks, shard_ranks, size = rng.choice([(2, 2, 2), (4, 1, 2), (4, 2, 2), (4, 2, 4), (6, 2, 2), (8, 2, 4), (8, 4, 2)])
+    values = random_values(rng) | {"memory.shard_ranks": shard_ranks, "engine.tensor_parallel": size}
+    return values | (SPLIT | {"verifier.enabled": True} if ranks > size and rng.random() < 0.5 else {}), ranks
+
+
 @pytest.mark.parametrize("seed", seeds(25, 60))
-@pytest.mark.parametrize("split", [False, True])
-def test_no_deadlock_and_no_sample_lost_used_twice_or_too_stale(split, seed):
+@pytest.mark.parametrize("draw", [random_colocated, random_split, random_tensor_parallel])
+def test_no_deadlock_and_no_sample_lost_used_twice_or_too_stale(draw, seed):
     rng = random.Random(seed)
-    values, count = random_split(rng) if split else (random_values(rng), rng.choice([1, 2, 3, 5, 8]))
+    values, count = draw(rng)
     cluster, _ = cluster_for(values, count)  # often more ranks than problems
     cluster.grade = lambda *case: cluster.clock.timer(rng.expovariate(rng.choice([1, 100])), Grade(rng.random() < 0.5))
     config, ranks = cluster.config, cluster.run(limit=2000)
@@ -169,6 +180,14 @@ def test_a_split_has_serials_samples_and_each_half_samples_only_for_its_role(see
     solvers = count // values["memory.shard_ranks"] // 2 * values["memory.shard_ranks"]
     assert not any(rank.engines["verifier"].wakes for rank in ranks[:solvers])
     assert not any(rank.engines["generator"].wakes for rank in ranks[solvers:])
+
+
+@pytest.mark.parametrize("seed", seeds(6, 12))
+def test_engines_that_span_ranks_give_the_samples_of_engines_on_one(seed):
+    values, count = random_tensor_parallel(random.Random(seed))
+    values |= {"schedule.mode": "overlap"} if values["schedule.mode"] == "async" else {}  # Its staleness may vary.
+    alone = cluster_for(values | {"engine.tensor_parallel": 1}, count)[0].run()
+    assert trained_on(cluster_for(values, count)[0].run()) == trained_on(alone)
 
 
 def test_in_a_split_the_solvers_do_most_of_the_training_and_a_problem_has_one_verifying_rank():

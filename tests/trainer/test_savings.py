@@ -151,7 +151,7 @@ def test_the_torch_engine_computes_a_shared_prefix_once_and_no_finished_sequence
     source = replace(find_model(str(models["llama"])), stop_ids=())
     sampler = TorchEngine(EngineSpec("torch", source, torch.device("cpu"), torch.float32, 512, 4, 2**27))
     sampler.start_load()
-    sampler.load((name, source.read(name)) for name in source.files)
+    sampler.load(sampler._spec.read_files)
     rows, lengths = rows_through(sampler._model.model.embed_tokens), [2, 9, 3, 9, 4, 5]
     for key, length in enumerate(lengths):  # two problems of 11 tokens behind a template of 100
         sampler.add(key, Request(np.array([1] * 100 + [2 + key // 3] * 11, np.int32), key, length))

@@ -16,8 +16,8 @@ from tango_fast.checks.machine import shareable_bucket
 from tango_fast.commands.startup.job import Job
 from tango_fast.config.schema import Config, Role
 from tango_fast.engines.client import Engine
+from tango_fast.engines.shard import EngineGroup, EngineShard
 from tango_fast.engines.spec import EngineSpec
-from tango_fast.engines.weight_sync import Bucket
 from tango_fast.errors import log
 from tango_fast.grading.graders import Graders
 from tango_fast.records import START_POSITION, Problem
@@ -49,7 +49,9 @@ def build_trainer(world: World, job: Job, checkpointer: Checkpointer | None = No
         return job.batch(seed, step, config.algorithm.problems, position)
 
     with ExitStack() as stack:
-        graders = stack.enter_context(closing(Graders(config, job.hooks, trace)))
+        # An engine's leader grades for all the ranks of its group. A pool starts only the workers that it uses.
+        grading = config.with_overrides({"grading.workers": config.grading.workers * job.plan.tensor_parallel})
+        graders = stack.enter_context(closing(Graders(grading, job.hooks, trace)))
         engines = _start_engines(world, job, trace, stack)
         colocator = Colocator(job.plan, world, engines, trace)
         for role in job.plan.roles:
@@ -88,28 +90,33 @@ def load_policy(world: World, job: Job, role: Role, with_reference: bool) -> Pol
     )
 
 
-def _start_engines(world: World, job: Job, trace: Trace, stack: ExitStack) -> dict[Role, Engine]:
+def _start_engines(world: World, job: Job, trace: Trace, stack: ExitStack) -> dict[Role, EngineShard]:
     """Start this rank's engines, asleep, and have `stack` close them. On a CPU they may still be starting."""
     config = job.config
     infos = [job.models.infos[role] for role in config.sampled_roles]
     bucket = stack.enter_context(closing(shareable_bucket(infos, world.compute, config.run.timeout)))
-    passed_check = world.local_rank == 0 and should_try_speculation(config, world.compute, job.models.engine)
+    size = job.plan.tensor_parallel
+    group = EngineGroup.of(world, size, bucket)
+    passed_check = world.local_rank == 0 and should_try_speculation(config, world.compute, job.models.engine, size)
     speculates = world.gather(passed_check)[world.rank - world.local_rank]  # One rank checks for its whole node.
     engines = {}
     for role in config.sampled_roles:
         # Under a split a rank samples for one role only, except in an evaluation, which uses every rank for both.
         if job.cases or world.rank in job.plan.sampling_ranks(role):
-            start = partial(_start_engine, world, job, role, bucket, trace)
-            engine = start_with_speculation(start, config) if speculates else start(config)
+            engine = EngineShard(f"{role} engine", job.models.sources[role], group)
+            if group.is_leader:
+                start = partial(_start_engine, world, job, role, group, trace)
+                engine = start_with_speculation(start, config) if speculates else start(config)
             engines[role] = stack.enter_context(closing(engine))
             if world.compute.device.type == "cuda":
                 engine.wait_until_started()  # vLLM measures free memory as it starts and falls asleep.
+                group.barrier()
     return engines
 
 
-def _start_engine(world: World, job: Job, role: Role, bucket: Bucket, trace: Trace, config: Config) -> Engine:
+def _start_engine(world: World, job: Job, role: Role, group: EngineGroup, trace: Trace, config: Config) -> Engine:
     if config.engine.speculation is True and world.rank == 0:
         log.info("starting the %s engine with speculative decoding", role)
-    spec = EngineSpec.of(config, role, job.models.engine, job.models.sources[role], world.compute, job.plan.roles[role])
+    spec = EngineSpec.of(config, role, job.models.engine, job.models.sources[role], world.compute, job.plan)
     spec = replace(spec, threads=max(1, world.cores // (1 if job.plan.sharing == "none" else 2)))
-    return Engine(f"{role} engine", spec, bucket, Path(config.run.dir, f"logs/{role}-engine-{world.rank}.log"), trace)
+    return Engine(f"{role} engine", spec, group, Path(config.run.dir, f"logs/{role}-engine-{world.rank}.log"), trace)

@@ -106,12 +106,16 @@ def _require_same_inputs(world: World, record: RunRecord) -> None:
 
 
 def _replan_for_measured_links(world: World, job: Job) -> Job:
-    """Redo the plan with the measured bandwidths within a node and between nodes. The first plan assumed NVLink."""
+    """Redo the plan with the measured bandwidths within a node and between nodes. The first plan assumed NVLink.
+
+    It is also redone for the smallest /dev/shm of any node.
+    """
     hardware = job.models.estimate.hardware
     config = job.config
     if hardware.gpu and any(world.gather(world.local_rank)):
         gbit = world.node_link_gbit()
-        hardware = replace(hardware, card=hardware.card._replace(link=gbit * 1e9 / 8))
+        card = hardware.card._replace(link=gbit * 1e9 / 8)
+        hardware = replace(hardware, card=card, shm_bytes=min(world.gather(hardware.shm_bytes)))
         if world.rank == 0:
             log.info("the link between a node's GPUs carries %g Gbit/s", gbit)
     if hardware.ranks > hardware.node_ranks and not config.memory.network_gbit:

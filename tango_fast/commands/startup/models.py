@@ -20,7 +20,8 @@ from tango_fast.data import letters
 from tango_fast.engines.spec import EngineKind
 from tango_fast.errors import Stopped, progress_log
 from tango_fast.model.synthetic import write_random_model
-from tango_fast.planning.choose import PlanEstimate, plan_sampling
+from tango_fast.planning.choose import PlanEstimate
+from tango_fast.planning.sampling import plan_sampling
 from tango_fast.runtime import signals
 from tango_fast.runtime.calls import Call, call_in_subprocesses
 from tango_fast.runtime.processes import env_without_torchrun

@@ -1,6 +1,7 @@
 """Checks of a command's machine and models, which all run before any weights are loaded."""
 
 import os
+import shutil
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import replace
 from importlib.metadata import version
@@ -32,30 +33,20 @@ from tango_fast.runtime.files import cache_folder
 from tango_fast.runtime.processes import under_torchrun
 from tango_fast.text.prompts import Prompter, load_template
 
-
-def detect_hardware(config: Config) -> tuple[EngineKind, Hardware]:
-    """Choose the engine, and describe this job's ranks and their memory, for a command that trains."""
-    if config.engine.tensor_parallel > 1:
-        raise InputError("engine.tensor_parallel is for commands that only sample: set it to 1 for training")
-    return _describe_machine(config)
+_SHM = Path("/dev/shm")
 
 
 def detect_sampling_hardware(config: Config) -> tuple[EngineKind, Hardware]:
     """Choose the engine, and describe this machine's devices, for a command that only samples."""
-    engine, hardware = _describe_machine(config)
-    tp_size = config.engine.tensor_parallel
+    engine, hardware = detect_hardware(config)
     if under_torchrun():
         raise InputError("this command uses one machine's devices by itself: run it without torchrun")
-    if tp_size > 1 and engine != "vllm":
-        raise InputError(f"engine.tensor_parallel = {tp_size} needs vLLM: install the vllm extra, or set it to 1")
-    ranks = hardware.ranks if hardware.gpu else config.run.processes or tp_size
-    if ranks % tp_size:
-        raise InputError(f"engine.tensor_parallel = {tp_size} does not divide {ranks} devices: change it")
-    return engine, replace(hardware, ranks=ranks)
+    ranks = hardware.ranks if hardware.gpu else config.run.processes or config.engine.tensor_parallel or 1
+    return engine, replace(hardware, ranks=ranks, node_ranks=ranks)
 
 
-def _describe_machine(config: Config) -> tuple[EngineKind, Hardware]:
-    """Return the engine that this machine will use, and its hardware as the planner needs it."""
+def detect_hardware(config: Config) -> tuple[EngineKind, Hardware]:
+    """Choose the engine, and describe this job's ranks and their memory as the planner needs them."""
     compute = choose_compute(config.run)
     engine = choose_engine(config.engine, compute)
     require_compiler(compute, engine)
@@ -76,6 +67,7 @@ def _describe_machine(config: Config) -> tuple[EngineKind, Hardware]:
         repeats_keys=repeats_keys(compute.attention),
         concurrent=not gpu or mps_is_running(),
         liger=compute.layers == "liger",
+        shm_bytes=shutil.disk_usage(_SHM).free if _SHM.is_dir() else 0,
     )
 
 

@@ -65,7 +65,7 @@ class InferenceService:
         self._reference = _find_prime_reference(config) if uses_prime else None
         plan = models.estimate.plan
         device = choose_compute(config.run).device.type
-        self.description = f"{models.engine} engine, device {device}, {plan.ranks // plan.shard_ranks} of each"
+        self.description = f"{models.engine} engine, device {device}, {plan.ranks // plan.tensor_parallel} of each"
 
     @contextmanager
     def started(self) -> Iterator[tuple[InferenceClient, EnginePool]]:
@@ -79,10 +79,10 @@ class InferenceService:
         with ExitStack() as stack:
             pool = EnginePool({role: [] for role in models.sources if role in config.sampled_roles})
             for role, engines in pool.engines.items():
-                for first_device in range(0, plan.ranks, plan.shard_ranks):
+                for first_device in range(0, plan.ranks, plan.tensor_parallel):
                     compute = choose_compute(config.run, first_device)
-                    spec = EngineSpec.of(config, role, models.engine, models.sources[role], compute, plan.roles[role])
-                    spec = replace(spec, threads=threads, from_files=True, devices=plan.shard_ranks)
+                    spec = EngineSpec.of(config, role, models.engine, models.sources[role], compute, plan)
+                    spec = replace(spec, threads=threads, from_files=True)
                     engine = Engine(f"{role} engine", spec, None, logs / f"{role}-{first_device}.log", Trace())
                     engines.append(stack.enter_context(closing(engine)))
                     engine.resume(threads)
