@@ -172,9 +172,10 @@ def _run_two_rounds(
     compute = world.compute
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         disable_progress_bar()
-        model.save_pretrained(scratch)
-        tiny_tokenizer().save_pretrained(scratch)
-        source = replace(find_model(scratch), stop_ids=())
+        if world.rank == 0:
+            model.save_pretrained(scratch)
+            tiny_tokenizer().save_pretrained(scratch)
+        source = replace(find_model(world.gather(scratch)[0]), stop_ids=())
         policy = Policy(source, RoleConfig(lr=lr, temperature=_TEMPERATURE), world, with_reference=False)
         spec = EngineSpec(kind, source, compute.device, compute.dtype, 256, _SAMPLES, _CACHE_BYTES)
         spec = replace(spec, vllm_options=options, devices=world.size)

@@ -41,5 +41,5 @@ def install():
         return group
 
     dist.init_process_group = with_gloo_for_nccl
-    dist.new_group = noting_host_groups
+    dist.new_group = dist.distributed_c10d.new_group = noting_host_groups
     device_mesh.get_backend = lambda group=None: state.backend
