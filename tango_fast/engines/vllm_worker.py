@@ -9,7 +9,6 @@ import os
 import signal
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -33,7 +32,6 @@ from tango_fast.runtime.signals import STOP_SIGNALS
 
 TRANSFER_BACKEND = "tango_bucket"
 _COLLECTIVE_METHODS = ("execute_model", "sample_tokens", "update_weights", "finish_weight_update")
-_ORPHAN_SECONDS = 2  # A worker has this long to exit by itself after its engine's process has ended.
 
 
 @dataclass
@@ -102,14 +100,14 @@ def _exiting_on_error(method: Callable[..., object]) -> Callable[..., object]:
 
 
 def _exit_with_parent() -> None:
-    """End this process after its parent. vLLM's own watcher cannot interrupt an all-reduce with a dead peer.
+    """End this process as soon as its parent has ended. Python's resource tracker then removes its shared memory.
 
+    vLLM's own shutdown cannot interrupt an all-reduce with a dead peer, and it stalls on a GPU while the engine sleeps.
     Linux's parent-death signal would not do, since vLLM starts its GPU workers from threads that end at once.
     """
     parent = multiprocessing.parent_process()
     assert parent
     parent.join()
-    time.sleep(_ORPHAN_SECONDS)
     os._exit(1)
 
 

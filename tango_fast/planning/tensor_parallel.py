@@ -12,7 +12,7 @@ from tango_fast.planning.hardware import Hardware
 _MIB = 2**20
 # vLLM refuses to create a message queue unless this much of /dev/shm is free, though it writes to little of it.
 _QUEUE_BYTES = 241 * _MIB
-_WORKER_SHM_BYTES = 32 * _MIB  # This allows for what each worker's queues and NCCL do write.
+_NCCL_SHM_BYTES = 33 * _MIB  # Each rank and each worker was measured to take this much, beside an H100.
 _VOCABULARY_PADDING = 64  # vLLM pads the vocabulary to a multiple of this before it divides it.
 # vLLM divides each of these sizes among an engine's workers, if the model's config has it.
 _DIVIDED_SIZES = (
@@ -52,7 +52,7 @@ def suits_layout(size: int, layout: Plan) -> bool:
 
 def shm_bytes_needed(engines: int, hardware: Hardware) -> int:
     """Return the free space that a node needs in /dev/shm, if each of its devices has this many vLLM workers."""
-    return _QUEUE_BYTES + engines * hardware.node_ranks * _WORKER_SHM_BYTES
+    return _QUEUE_BYTES + (1 + engines) * hardware.node_ranks * _NCCL_SHM_BYTES
 
 
 def describe_shm_shortage(engines: int, hardware: Hardware) -> str:

@@ -109,7 +109,7 @@ class Worker:
         if self._leads_process_group:
             self._leads_process_group = False
             with contextlib.suppress(ProcessLookupError):
-                for _ in range(50):  # Healthy subprocesses get time to exit and remove their shared memory.
+                for _ in range(50):  # The subprocesses get time to exit, and to have their shared memory removed.
                     os.killpg(self.process.pid, 0)
                     time.sleep(0.1)
                 os.killpg(self.process.pid, signal.SIGKILL)

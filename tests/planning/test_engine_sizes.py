@@ -93,7 +93,7 @@ def test_a_device_holds_its_share_of_the_weights_and_at_least_one_head_of_the_ca
         (7, ["engine.tensor_parallel=7"], {}, "intermediate_size of 18944: set it to 1, or"),
         (4, ["engine.tensor_parallel=4", "schedule.split=true"], {}, "both halves .*: set it to 1 or 2, or"),
         (8, ["engine.tensor_parallel=2"], {"paged_cache": False}, "needs vLLM.*: set it to 1, or"),
-        (8, ["engine.tensor_parallel=2"], {"shm_bytes": DOCKERS_SHM}, "753 MiB in /dev/shm, which has 64 free"),
+        (8, ["engine.tensor_parallel=2"], {"shm_bytes": DOCKERS_SHM}, "1033 MiB in /dev/shm, which has 64 free"),
     ],
     ids=str,
 )
@@ -117,7 +117,7 @@ def test_a_small_dev_shm_keeps_engines_on_one_gpu_and_says_what_that_costs():
     assert "--ipc=host" in advice.describe_loss_to_shm(config, infos, estimate)
     config, infos, hardware = on_h100s(8, ("7B", "7B"), shm_bytes=DOCKERS_SHM)
     assert not advice.describe_loss_to_shm(config, infos, make_plan(config, infos, hardware))
-    with pytest.raises(InputError, match="753 MiB free in /dev/shm"):
+    with pytest.raises(InputError, match="1033 MiB free in /dev/shm"):
         advice.require_fitting_plan(*on_h100s(64, ("72B", "7B"), shm_bytes=DOCKERS_SHM))
 
 
