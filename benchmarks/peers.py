@@ -206,9 +206,10 @@ def main() -> None:
     trl_sizes = [5] if arguments.quick else [2, 5, 10, 20]
     budgets = workload.budgets
     if compute.device.type == "cuda" and not arguments.quick:
-        # Neither side could hold more without recomputation, and gpu_check limits the time.
+        # Neither side could hold more without recomputation, and gpu_check limits the time. On an H100, TRL was slower
+        # with 5 sequences, and took 75 GiB with 10.
         workload = replace(workload, problems=8, scale=1 / 3)
-        trl_sizes = [5, 10]
+        trl_sizes = [10]
         budgets = budgets[:2]
     check = GradientCheck()
     with single_process_world(RunConfig()) as world, tempfile.TemporaryDirectory() as folder:

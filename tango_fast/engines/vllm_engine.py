@@ -2,8 +2,10 @@
 
 import multiprocessing.connection
 import os
+import re
 import threading
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -78,6 +80,7 @@ class VllmEngine:
             **{**defaults, **loading, **with_compilation_defaults(spec.vllm_options, spec.max_sequences)},
         )
         if spec.devices > 1:
+            _unlink_message_queues()
             threading.Thread(target=_exit_with_any_worker, name="worker watcher", daemon=True).start()
         if not reads_files:
             self._llm.init_weight_transfer_engine({"init_info": {}})
@@ -156,6 +159,13 @@ class VllmEngine:
             if stats
             else EngineOutput(finished)
         )
+
+
+def _unlink_message_queues() -> None:
+    """Remove the names of the queues in /dev/shm, which every worker has opened, so that no kill can leave them."""
+    for pid in (os.getpid(), *(worker.pid for worker in multiprocessing.active_children())):
+        for path in re.findall(rb"/dev/shm/psm_\w+", Path(f"/proc/{pid}/maps").read_bytes()):
+            Path(path.decode()).unlink(missing_ok=True)
 
 
 def _exit_with_any_worker() -> None:

@@ -100,7 +100,7 @@ def _exiting_on_error(method: Callable[..., object]) -> Callable[..., object]:
 
 
 def _exit_with_parent() -> None:
-    """End this process as soon as its parent has ended. Python's resource tracker then removes its shared memory.
+    """End this process as soon as its parent has ended.
 
     vLLM's own shutdown cannot interrupt an all-reduce with a dead peer, and it stalls on a GPU while the engine sleeps.
     Linux's parent-death signal would not do, since vLLM starts its GPU workers from threads that end at once.

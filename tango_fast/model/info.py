@@ -131,7 +131,7 @@ class ModelInfo:
             return round(self.routed_share * experts * width)
         return getattr(self.config, "intermediate_size", None) or 4 * self.config.hidden_size
 
-    @property
+    @cached_property
     def head_weights(self) -> int:
         return (1 if is_classifier(self.config) else self.config.vocab_size) * self.config.hidden_size
 

@@ -77,7 +77,7 @@ class MemoryEstimate:
         """
         role = self._role
         mlp_width = role.model_info.mlp_width / role.tensor_parallel
-        prefill_values = PREFILL_TOKENS * (3 * mlp_width + 4 * role.model_info.config.hidden_size)
+        prefill_values = PREFILL_TOKENS * (3 * mlp_width + 4 * role.hidden_size)
         rows = max(min(live, most) * (1 + min(drafted, role.max_draft_tokens)) for _, most, drafted in DRAFTS)
         # vLLM keeps a table of token counts for its penalties.
         token_counts = 4 * live * role.vocab_size if role.hardware.paged_cache else 0

@@ -74,6 +74,10 @@ class PlacedRole:
         return self.model_info.config.num_hidden_layers
 
     @cached_property
+    def hidden_size(self) -> int:
+        return self.model_info.config.hidden_size
+
+    @cached_property
     def vocab_size(self) -> int:
         return self.model_info.config.vocab_size
 

@@ -124,7 +124,7 @@ def _exchange_seconds(role: PlacedRole, rows: float, sampled_rows: float) -> flo
     if role.tensor_parallel == 1:
         return 0.0
     size = role.hardware.value_bytes
-    summing = (1 + 2 * role.layers) * all_reduce_seconds(role, rows * role.model_info.config.hidden_size * size)
+    summing = (1 + 2 * role.layers) * all_reduce_seconds(role, rows * role.hidden_size * size)
     return summing + sampled_rows * role.vocab_size * size * (1 - 1 / role.tensor_parallel) / role.hardware.card.link
 
 

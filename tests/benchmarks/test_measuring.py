@@ -35,7 +35,7 @@ LOADING = 30  # both roles' random shards, and pinning the host's copies
 
 
 def planned(config, hardware):
-    config = config.with_overrides({"schedule.split": False})  # one played rank cannot time it
+    config = config.with_overrides({"schedule.split": False, "engine.tensor_parallel": 1})  # as for one played rank
     shapes = dict.fromkeys(config.roles, find_model_info(config.verifier.model))
     (plan,) = choose_candidates(config, shapes, hardware, 1)
     return in_steady_state(config).with_overrides(plan.settings), shapes

@@ -90,7 +90,7 @@ def test_a_70b_teacher_needs_tensor_parallel():
 
 
 def test_sft_is_planned_without_an_engine():
-    config = load_config("sft", ["generator.lora_rank=32"])
+    config = load_config("sft", ["generator.lora_rank=32", "engine.tensor_parallel=1"])
     shapes, node = (
         {"generator": find_model_info("meta-llama/Llama-3.1-70B-Instruct")},
         Hardware(8, 8, 80 * GIB, 2048 * GIB),

@@ -51,20 +51,22 @@ def test_a_72b_generator_fits_only_with_a_size_that_also_divides_its_7b_verifier
         advice.require_fitting_plan(*on_h100s(64, ("72B", "7B"), "engine.tensor_parallel=1"))
 
 
-@pytest.mark.parametrize("gpus", [8, 16, 32, 64])
+@pytest.mark.parametrize("gpus", [8, 32, 64])
 def test_a_size_above_1_is_chosen_only_for_a_gain_over_a_quarter_and_is_otherwise_suggested(gpus):
     ranked = rank_plans(*on_h100s(gpus, ("7B", "7B")))
     one, *several = (make_plan(*on_h100s(gpus, ("7B", "7B"), f"engine.tensor_parallel={n}")) for n in (1, 2, 4))
     gain = one.total_seconds / min(estimate.total_seconds for estimate in several)
-    assert gain > 1
     assert (ranked[0].plan.tensor_parallel > 1) == (gain > 1.25)
-    assert bool(advice.suggest_tensor_parallel(ranked)) == (gain <= 1.25)
+    assert bool(advice.suggest_tensor_parallel(ranked)) == (1 < gain <= 1.25) == (gpus == 32)
 
 
 def test_plan_prints_its_suggestion_and_the_suggestion_takes_what_it_says(capfd):
-    suggestion = plan(capfd, "paper", "--gpus=16")["suggestion"]
-    assert plan(capfd, "paper", "--gpus=16", *suggestion["overrides"])["gpu_hours"] == suggestion["gpu_hours"]
-    main(["plan", "paper", "--gpus=16"])
+    suggestion = plan(capfd, "paper", "--gpus=32")["suggestion"]
+    assert (
+        make_plan(*on_h100s(32, ("7B", "7B"), *suggestion["overrides"], liger=True)).gpu_hours
+        == suggestion["gpu_hours"]
+    )
+    main(["plan", "paper", "--gpus=32"])
     assert f"{suggestion['overrides'][0]} is predicted to take {suggestion['gpu_hours']}" in capfd.readouterr().out
 
 

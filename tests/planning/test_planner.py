@@ -134,7 +134,7 @@ def settings(*arguments, **keys):
 
 
 @pytest.mark.parametrize(
-    ("name", "gpus"), [("paper", 8), ("paper", 32), ("paper_fast", 8), ("one_gpu_fast", 1), ("one_gpu_1.5b", 1)]
+    ("name", "gpus"), [("paper", 8), ("paper_32b", 32), ("paper_fast", 8), ("one_gpu_fast", 1), ("one_gpu_1.5b", 1)]
 )
 def test_the_shipped_configs_fit_in_80_gib(capfd, name, gpus):
     result = plan(capfd, f"{name}.toml", f"--gpus={gpus}")
@@ -145,7 +145,7 @@ def test_the_shipped_configs_fit_in_80_gib(capfd, name, gpus):
     assert result["hours"] == pytest.approx(result["gpu_hours"] / gpus, abs=0.06)
     assert result["settings"]["memory.offload"] != "optimizer"
     chosen = [f"{key}={value}" for key, value in result["settings"].items()]  # These must be valid overrides.
-    assert plan(capfd, f"{name}.toml", f"--gpus={gpus}", *chosen) == result
+    assert plan(capfd, f"{name}.toml", f"--gpus={gpus}", *chosen) == result | {"suggestion": None}
 
 
 @pytest.mark.slow
@@ -249,7 +249,9 @@ def test_each_of_paper_fasts_approximations_pays():
 def test_auto_splits_where_that_predicts_5_percent(gpus):
     lora = ["generator.lora_rank=32", "verifier.lora_rank=32"] if gpus == 2 else []
     overrides = (f"schedule.split={value}" for value in ("auto", "true", "false"))
-    auto, split, colocated = (make_plan(*on_h100s(gpus, override, *lora)) for override in overrides)
+    auto, split, colocated = (
+        make_plan(*on_h100s(gpus, override, "engine.tensor_parallel=1", *lora)) for override in overrides
+    )
     assert split.fits
     assert 0 < split.plan.settings["engine.max_sequences"] <= 2 * colocated.plan.settings["engine.max_sequences"]
     assert auto == (split if colocated.total_seconds > 1.05 * split.total_seconds else colocated)
@@ -312,7 +314,7 @@ def test_the_first_candidates_to_measure_try_the_split_and_speculation_both_ways
         chosen = [candidate.settings for candidate in choose_candidates(*on_h100s(*arguments, **keys), count=3)]
         return [(overrides["schedule.split"], overrides["engine.speculation"]) for overrides in chosen]
 
-    assert tried(16) == [(True, True), (False, True), (True, False)]
+    assert tried(16, "engine.tensor_parallel=1") == [(True, True), (False, True), (True, False)]
     assert set(tried(16, "schedule.split=true", "engine.speculation=false")) == {(True, False)}
     assert tried(2, "generator.lora_rank=8", "verifier.lora_rank=8", gpu=False)[:2] == [(False, False), (True, False)]
 

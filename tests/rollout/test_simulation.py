@@ -12,7 +12,7 @@ from benchmarks.simulation.clock import Deadlock
 from benchmarks.simulation.cluster import Cluster
 from benchmarks.simulation.parts import VirtualEngine
 from tango_fast.algorithm.schedule import oldest_version, version_at
-from tango_fast.config.load import build_config
+from tango_fast.config.load import build_config, load_config
 from tango_fast.config.schema import ROLES
 from tango_fast.engines.spec import ACCEPTANCE
 from tango_fast.errors import StepFailed
@@ -317,6 +317,16 @@ def test_no_phase_order_exceeds_the_budget(seed):
     infos = rng.choice([(LARGE, LARGE), (LARGE, SMALL), (SMALL, LARGE)])
     cluster, plan = next(pair for gib in range(30, 130, 5) if (pair := cluster_for(values, 8, infos, gib))[1].fits)
     assert ledger_peak(cluster) <= plan.peak * (1 + 1e-9) < plan.hardware.device_bytes
+
+
+@pytest.mark.parametrize(("sizes", "ranks"), [(("32B", "32B"), 32), (("72B", "7B"), 64)], ids=str)
+def test_large_models_stay_within_their_plan_with_engines_on_four_gpus(sizes, ranks):
+    config = build_config({"run.steps": 2, "schedule.verifier_warmup": 1, "algorithm.problems": 16})
+    infos = {role: find_model_info(f"Qwen/Qwen2.5-{size}") for role, size in zip(ROLES, sizes, strict=True)}
+    hardware = Hardware(ranks, 8, 80 * GIB, 2**40)
+    estimate = make_plan(load_config("paper"), infos, hardware)
+    assert estimate.fits and estimate.plan.tensor_parallel == 4
+    assert ledger_peak(Cluster(config, infos, hardware, scale=0.05, plan=estimate.plan)) == pytest.approx(estimate.peak)
 
 
 def test_the_ledger_reaches_the_plan_and_catches_a_broken_rule(monkeypatch):
