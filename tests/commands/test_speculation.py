@@ -8,7 +8,7 @@ import torch
 from support import CPU, read_jsonl, tiny_config
 
 import tango_fast
-from tango_fast.checks import engine as speculation
+from tango_fast.checks import speculation
 from tango_fast.checks.numerics import Check
 from tango_fast.commands.startup import build as training
 from tango_fast.config.schema import Config
@@ -34,6 +34,8 @@ def test_the_check_runs_once_for_each_card_and_its_versions(monkeypatch, caplog)
         machine |= change
         found.append(speculation.should_try_speculation(Config(), GPU, "vllm"))
     assert found == [True, True, False, False, True]
+    faults.append("drafts differ between workers")
+    assert not speculation.should_try_speculation(Config(), GPU, "vllm", devices=2)
     assert caplog.text.count("speculative decoding, which is slower: drafts are biased. To check again, remove") == 2
 
 
@@ -59,8 +61,11 @@ def test_only_auto_with_vllm_on_a_gpu_is_checked(tmp_path, setting, compute, eng
 
 
 @pytest.mark.vllm
-def test_the_real_check_fails_where_vllm_has_no_drafts():
-    assert "suffix drafts) failed its check" in speculation.cached_check_failure(Config(run=CPU), choose_compute(CPU))
+@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.long)])
+def test_the_real_check_fails_where_vllm_has_no_drafts(tmp_path, devices):
+    config = Config(run=replace(CPU, dir=str(tmp_path / "run")))
+    assert "suffix drafts) failed its check" in speculation.cached_check_failure(config, choose_compute(CPU), devices)
+    assert not (tmp_path / "run").exists()
 
 
 @pytest.mark.vllm

@@ -4,6 +4,7 @@ import json
 import pickle
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -73,6 +74,13 @@ def max_logprob_gap(model, requests, completions):
         expected, _ = plain_logprobs(model, request.prompt, completion.tokens, request.temperature)
         worst = max(worst, np.abs(expected.detach().numpy() - completion.logprobs).max())
     return worst
+
+
+def test_a_long_temporary_folder_is_not_used_for_vllms_sockets(monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", "/tmp")
+    assert "VLLM_RPC_BASE_PATH" not in child_environment(CPU)
+    monkeypatch.setattr(tempfile, "tempdir", "/" + 70 * "x")
+    assert child_environment(CPU)["VLLM_RPC_BASE_PATH"] == "/dev/shm"
 
 
 def test_waking_gives_the_trainers_weights_not_the_base_ones(rig):

@@ -156,6 +156,7 @@ def test_a_killed_rank_leaves_no_worker(tmp_path, rank):
         ["schedule.mode=serial"],
         ["memory.shard_ranks=1", "memory.sharing=verifier", "memory.offload=idle_role"],
         ["run.processes=4", "schedule.split=true"],
+        ["run.processes=4", "engine.tensor_parallel=4"],  # Each key-value head is then on two workers.
     ],
     ids=str,
 )

@@ -9,6 +9,7 @@ from support import tiny_config
 from transformers import AutoConfig
 
 from tango_fast.cli import main
+from tango_fast.commands.plan import _describe_unplayable
 from tango_fast.commands.plan_measure import choose_candidates
 from tango_fast.commands.startup.preflight import detect_hardware
 from tango_fast.config.load import load_config
@@ -57,7 +58,7 @@ def test_a_size_above_1_is_chosen_only_for_a_gain_over_a_quarter_and_is_otherwis
     one, *several = (make_plan(*on_h100s(gpus, ("7B", "7B"), f"engine.tensor_parallel={n}")) for n in (1, 2, 4))
     gain = one.total_seconds / min(estimate.total_seconds for estimate in several)
     assert (ranked[0].plan.tensor_parallel > 1) == (gain > 1.25)
-    assert bool(advice.suggest_tensor_parallel(ranked)) == (1 < gain <= 1.25) == (gpus == 32)
+    assert bool(advice.suggest_tensor_parallel(ranked)) == (1 < gain <= 1.25)
 
 
 def test_plan_prints_its_suggestion_and_the_suggestion_takes_what_it_says(capfd):
@@ -140,6 +141,13 @@ def test_measuring_tries_another_size_early_and_only_sizes_that_can_work():
     assert not any(
         candidate.settings["schedule.split"] for candidate in choose_candidates(whole_node, infos, on_four, 20)
     )
+
+
+def test_playing_one_rank_leaves_tensor_parallelism_out_and_is_refused_if_the_run_needs_it():
+    assert "tensor_parallel above 1 cannot be timed" in _describe_unplayable(*on_h100s(8, ("7B", "7B")))
+    for arguments in ((8, ("7B", "7B"), "engine.tensor_parallel=2"), (64, ("72B", "7B"))):
+        with pytest.raises(InputError, match="leave out --gpus"):
+            _describe_unplayable(*on_h100s(*arguments))
 
 
 def test_sft_has_no_engines_and_so_ignores_the_size(capfd):

@@ -358,11 +358,14 @@ def test_the_measured_peak_counts_a_child_process_and_outlasts_it():
         while not condition() and time.monotonic() < deadline:
             time.sleep(0.05)
 
+    # The child starts first, because until it has called exec it shows this process's memory as its own.
+    code = f"import sys; input(); held = b'x' * {size}; sys.stdin.read()"
+    child = subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, bufsize=0)
     with _track_peak_memory(torch.device("cpu")) as peak:
         wait_until(lambda: peak[0])
         before = peak[0]
-        code = f"import sys; held = b'x' * {size}; sys.stdin.read()"
-        with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE):
+        with child:
+            child.stdin.write(b"\n")
             wait_until(lambda: peak[0] - before > size)
         time.sleep(0.2)  # This allows a few more polls, after the child has gone.
     assert peak[0] - before == pytest.approx(size, rel=0.2)

@@ -11,8 +11,8 @@ from tango_fast.algorithm.schedule import derive_seed, update_offset_of
 from tango_fast.checkpoint.checkpointer import Checkpointer
 from tango_fast.checkpoint.resume import load_samples_made_ahead
 from tango_fast.checkpoint.store import RunState
-from tango_fast.checks.engine import should_try_speculation, start_with_speculation
 from tango_fast.checks.machine import shareable_bucket
+from tango_fast.checks.speculation import should_try_speculation, start_with_speculation
 from tango_fast.commands.startup.job import Job
 from tango_fast.config.schema import Config, Role
 from tango_fast.engines.client import Engine
