@@ -136,14 +136,17 @@ def check_shared(folder: Path, world: World) -> None:
 
 def write_on_first_rank(world: World, work: Callable[[], object], timeout: float) -> Fault | None:
     """Run the write `work` on rank 0. If it fails or stalls, return the fault on every rank, and otherwise None."""
-    fault = None
+    return world.gather(try_write(lambda: run_file_io(work, timeout)) if world.rank == 0 else None)[0]
+
+
+def try_write(work: Callable[[], object]) -> Fault | None:
+    """Run the write `work`, and return its failure as a fault, or None if it succeeds."""
     try:
-        if world.rank == 0:
-            run_file_io(work, timeout)
+        work()
     except (OSError, RunError) as raised:
         error = wrap_os_error(raised) if isinstance(raised, OSError) else raised
-        fault = Fault(str(error), transient=isinstance(error, TransientError))
-    return world.gather(fault)[0]
+        return Fault(str(error), transient=isinstance(error, TransientError))
+    return None
 
 
 def fault_recorder(folder: Path) -> Callable[[str], None]:

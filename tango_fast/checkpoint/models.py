@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
-from tango_fast.checkpoint.folder import snapshot_folder
+from tango_fast.checkpoint.folder import snapshot_folder, try_write
 from tango_fast.config.schema import Role, RunConfig
-from tango_fast.errors import Fault, RunError, TransientError, wrap_os_error
+from tango_fast.errors import Fault
 from tango_fast.model.origin import Origin, read_export_step
 from tango_fast.runtime.files import mark_superseded
 from tango_fast.trainer.policy import Policy
@@ -20,13 +21,8 @@ def save_model(policy: Policy, folder: Path, origin: Origin, timeout: float = Ru
     world = policy.world
     dtype = policy.source.saving_dtype(policy.settings.lora_rank, world.compute.dtype)
     weights = policy.weights(dtype)
-    fault = None
-    try:
-        if world.rank == 0:
-            policy.source.save_like(weights, folder, origin, dtype, timeout)
-    except (OSError, RunError) as raised:
-        error = wrap_os_error(raised) if isinstance(raised, OSError) else raised
-        fault = Fault(str(error), transient=isinstance(error, TransientError))
+    write = partial(policy.source.save_like, weights, folder, origin, dtype, timeout)
+    fault = try_write(write) if world.rank == 0 else None
     for _ in weights:  # Every rank takes part in every gather, including rank 0 after a failed write.
         pass
     return world.gather(fault)[0]

@@ -176,9 +176,12 @@ def _run_two_rounds(
         log_file = Path(scratch) / "engine.log"
         bucket = stack.enter_context(closing(shareable_bucket([policy.model_info], compute)))
         group = EngineGroup.of(world, world.size, bucket)
-        engine = EngineShard("engine", source, group)
-        if group.is_leader:
-            engine = stack.enter_context(closing(Engine("engine", spec, group, log_file, Trace())))
+        engine = (
+            Engine("engine", spec, group, log_file, Trace())
+            if group.is_leader
+            else EngineShard("engine", source, group)
+        )
+        stack.enter_context(closing(engine))
         engine.on_failure = lambda: None  # `_sample` raises a failure, on all ranks together.
         try:
             return [_run_round(engine, policy, prompt, range(first, first + _SAMPLES)) for first in (0, _SAMPLES)]

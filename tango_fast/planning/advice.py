@@ -66,8 +66,9 @@ def find_remedies(config: Config, model_infos: Mapping[Role, ModelInfo], hardwar
     gpus = next((n for n in larger_counts if fits({"memory.shard_ranks": 0}, _with_more_gpus(hardware, n))), None)
     if gpus:
         remedies.append(f"{gpus} GPUs")
-    if _lacks_shm(config, hardware) and fits({}, replace(hardware, shm_bytes=math.inf)):
-        remedies.append(f"{shm_bytes_needed(len(config.sampled_roles), hardware) >> 20} MiB free in /dev/shm")
+    engines = len(config.sampled_roles)
+    if describe_shm_shortage(engines, hardware) and fits({}, replace(hardware, shm_bytes=math.inf)):
+        remedies.append(f"{shm_bytes_needed(engines, hardware) >> 20} MiB free in /dev/shm")
     device_bytes = hardware.device_bytes if hardware.gpu else math.inf
     unlimited_host = make_plan(config, model_infos, replace(hardware, host_bytes=math.inf, device_bytes=device_bytes))
     if unlimited_host.fits:
@@ -75,14 +76,11 @@ def find_remedies(config: Config, model_infos: Mapping[Role, ModelInfo], hardwar
     return remedies
 
 
-def _lacks_shm(config: Config, hardware: Hardware) -> bool:
-    return hardware.shm_bytes < shm_bytes_needed(len(config.sampled_roles), hardware)
-
-
 def describe_loss_to_shm(config: Config, model_infos: Mapping[Role, ModelInfo], estimate: PlanEstimate) -> str:
     """Return a message if a small /dev/shm kept the planner from tensor parallelism, or else an empty string."""
     hardware = estimate.hardware
-    if not _lacks_shm(config, hardware):
+    shortage = describe_shm_shortage(len(config.sampled_roles), hardware)
+    if not shortage:
         return ""
     unlimited = make_plan(config, model_infos, replace(hardware, shm_bytes=math.inf))
     if unlimited.plan.tensor_parallel == 1:
@@ -90,7 +88,7 @@ def describe_loss_to_shm(config: Config, model_infos: Mapping[Role, ModelInfo], 
     return (
         f"each engine has one GPU, which is predicted to take {estimate.gpu_hours} GPU-hours. With "
         f"engine.tensor_parallel={unlimited.plan.tensor_parallel} it would take {unlimited.gpu_hours}, but that "
-        f"{describe_shm_shortage(len(config.sampled_roles), hardware)}"
+        f"{shortage}"
     )
 
 

@@ -84,5 +84,6 @@ def _obstacles(
         for name, value in sizes.items():
             if isinstance(value, int) and value % size:
                 yield f"does not divide the {role}'s {name} of {value}"
-    if describe_shm_shortage(len(model_infos), hardware):
-        yield describe_shm_shortage(len(model_infos), hardware)
+    shortage = describe_shm_shortage(len(model_infos), hardware)
+    if shortage:
+        yield shortage

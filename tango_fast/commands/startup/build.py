@@ -103,10 +103,12 @@ def _start_engines(world: World, job: Job, trace: Trace, stack: ExitStack) -> di
     for role in config.sampled_roles:
         # Under a split a rank samples for one role only, except in an evaluation, which uses every rank for both.
         if job.cases or world.rank in job.plan.sampling_ranks(role):
-            engine = EngineShard(f"{role} engine", job.models.sources[role], group)
+            engine: EngineShard
             if group.is_leader:
                 start = partial(_start_engine, world, job, role, group, trace)
                 engine = start_with_speculation(start, config) if speculates else start(config)
+            else:
+                engine = EngineShard(f"{role} engine", job.models.sources[role], group)
             engines[role] = stack.enter_context(closing(engine))
             if world.compute.device.type == "cuda":
                 engine.wait_until_started()  # vLLM measures free memory as it starts and falls asleep.
