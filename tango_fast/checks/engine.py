@@ -182,7 +182,7 @@ def _run_two_rounds(
             else EngineShard("engine", source, group)
         )
         stack.enter_context(closing(engine))
-        engine.on_failure = lambda: None  # `_sample` raises a failure, on all ranks together.
+        engine.on_failure = lambda: None  # See `_raise_if_failed`.
         try:
             return [_run_round(engine, policy, prompt, range(first, first + _SAMPLES)) for first in (0, _SAMPLES)]
         except RunError:
@@ -206,6 +206,7 @@ def _run_round(engine: EngineShard, policy: Policy, prompt: np.ndarray, seeds: r
     engine.pause()  # Its memory use must not change while it is measured.
     free_while_awake = torch.cuda.mem_get_info()[0] if gpu else 0
     engine.sleep()
+    _raise_if_failed(world, engine)
     freed_bytes = min(world.gather(torch.cuda.mem_get_info()[0] - free_while_awake)) if gpu else 0
     gap, evidence = _compare_and_update(policy, prompt, completions)
     cache_bytes = _SAMPLES * 256 * policy.model_info.cache_values * world.compute.dtype.itemsize
@@ -218,11 +219,15 @@ def _sample(world: World, engine: EngineShard, requests: Sequence[Request]) -> l
     engine.submit_all(futures)
     while wait(futures.values(), timeout=0.1).not_done and not engine.failure:
         pass
-    completions = [future.result() for future in futures.values() if future.done()]
-    completions, failure = world.gather((completions, engine.failure))[0]
+    _raise_if_failed(world, engine)
+    return world.gather([future.result() for future in futures.values()])[0]
+
+
+def _raise_if_failed(world: World, engine: EngineShard) -> None:
+    """Raise the failure of the leader's engine, if it has one, on all ranks together."""
+    failure = world.gather(engine.failure)[0]
     if failure:
         raise failure
-    return completions
 
 
 def _compare_and_update(policy: Policy, prompt: np.ndarray, completions: Sequence[Completion]) -> tuple[float, float]:

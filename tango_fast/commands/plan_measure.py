@@ -177,7 +177,7 @@ def choose_candidates(
     of_same_size = [plan for plan in ranked if plan.tensor_parallel == best.tensor_parallel]
     other_sharings = dict.fromkeys(plan.sharing for plan in of_same_size if plan.sharing != best.sharing)
     sharings = [same_size | {"memory.sharing": sharing} for sharing in other_sharings]
-    can_split = may_split(config, hardware) and hardware.ranks % (2 * best.tensor_parallel) == 0
+    can_split = may_split(config, hardware, best.tensor_parallel)
     trained = {role: settings for role, settings in config.roles.items() if not settings.frozen}
     budgets = {role: best.roles[role].micro_batch_tokens for role in trained if not trained[role].micro_batch_tokens}
     changes: list[Settings] = [

@@ -133,10 +133,11 @@ def rank_plans(config: Config, model_infos: Mapping[Role, ModelInfo], hardware: 
     return estimates
 
 
-def may_split(config: Config, hardware: Hardware) -> bool:
+def may_split(config: Config, hardware: Hardware, tensor_parallel: int = 1) -> bool:
     """Return whether `schedule.split="auto"` may choose a split.
 
-    It may if nothing in the config rules one out, and the update can start before the batch is complete.
+    It may if nothing in the config rules one out, the update can start before the batch is complete, and engines of
+    this size fit in the halves.
     """
     algorithm = config.algorithm
     return (
@@ -149,6 +150,7 @@ def may_split(config: Config, hardware: Hardware) -> bool:
         and algorithm.epochs == algorithm.mini_batches == 1
         and not needs_whole_batch(algorithm.estimator)
         and not algorithm.filters_groups  # With this filter, nothing is verified until the batch is full.
+        and any(suits_layout(tensor_parallel, layout) for layout in _split_layouts(config, hardware))
     )
 
 
@@ -162,11 +164,12 @@ def _layouts(config: Config, hardware: Hardware) -> Iterator[Plan]:
         sizes = [configured] if configured else sorted({hardware.node_ranks, ranks})
         yield from (Plan(ranks, size) for size in sizes if ranks % size == 0)
     if hardware.engines and (config.schedule.split is True or (hardware.gpu and may_split(config, hardware))):
-        yield from (Plan(ranks, size, split=True) for size in _shard_sizes_for_split(configured, hardware))
+        yield from _split_layouts(config, hardware)
 
 
-def _shard_sizes_for_split(configured: int, hardware: Hardware) -> list[int]:
-    """Return the shard group sizes that give each half of a split at least one group."""
+def _split_layouts(config: Config, hardware: Hardware) -> list[Plan]:
+    """Return the layouts of a split, whose shard group sizes give each half at least one group."""
+    configured = config.memory.shard_ranks
     if hardware.ranks < 2:
         raise InputError("schedule.split = true needs two ranks or more: raise run.processes, or use 'auto'")
     if configured == hardware.ranks:
@@ -175,7 +178,8 @@ def _shard_sizes_for_split(configured: int, hardware: Hardware) -> list[int]:
             "rank: halve it, or leave it at 0"
         )
     largest = max(size for size in range(1, hardware.ranks) if hardware.ranks % size == 0)
-    return [configured] if configured else sorted({min(largest, hardware.node_ranks), largest})
+    sizes = [configured] if configured else sorted({min(largest, hardware.node_ranks), largest})
+    return [Plan(hardware.ranks, size, split=True) for size in sizes]
 
 
 class _MicroBatching(NamedTuple):

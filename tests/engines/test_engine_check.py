@@ -117,3 +117,18 @@ def test_vllms_gpu_runner_passes_unless_it_accepts_drafts_too_readily(world, mon
     print(*(f"{check.name}: {check.error:.2g}" for check in checks), sep="\n")
     assert len(checks) == 5
     assert [check.name for check in checks if not check.passed] == failed
+
+
+def test_an_engine_that_dies_in_its_last_sleep_fails_the_check(world, monkeypatch):
+    sleep = engine_check.Engine.sleep
+    sleeps = []
+
+    def die_in_the_second(engine):
+        sleeps.append(engine)
+        if len(sleeps) == 2:
+            engine._worker.process.kill()
+        sleep(engine)
+
+    monkeypatch.setattr(engine_check.Engine, "sleep", die_in_the_second)
+    (check,) = engine_check.engine_checks(world, "torch")
+    assert not check.passed and "killed by signal 9" in check.crash

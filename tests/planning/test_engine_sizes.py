@@ -143,6 +143,13 @@ def test_measuring_tries_another_size_early_and_only_sizes_that_can_work():
     )
 
 
+@pytest.mark.parametrize(("gpus", "size", "splits"), [(3, 1, {False, True}), (6, 2, {False}), (8, 2, {False, True})])
+def test_measuring_tries_a_split_exactly_where_the_engines_fit_in_its_halves(gpus, size, splits):
+    config, infos, hardware = on_h100s(gpus, ("1.5B", "1.5B"), f"engine.tensor_parallel={size}", "algorithm.problems=4")
+    candidates = choose_candidates(config, infos, replace(hardware, gpu=False, device_bytes=2**40, host_bytes=2**50), 2)
+    assert {candidate.settings["schedule.split"] for candidate in candidates} == splits
+
+
 def test_playing_one_rank_leaves_tensor_parallelism_out_and_is_refused_if_the_run_needs_it():
     assert "tensor_parallel above 1 cannot be timed" in _describe_unplayable(*on_h100s(8, ("7B", "7B")))
     for arguments in ((8, ("7B", "7B"), "engine.tensor_parallel=2"), (64, ("72B", "7B"))):
