@@ -1,8 +1,8 @@
-"""Measures each kernel's time, peak memory and share of the measured roofline, beside its rivals'."""
+"""Measures each kernel's time, peak memory, error and share of the measured roofline, beside its rivals'."""
 
-import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -19,11 +19,14 @@ from tango_fast.algorithm.advantages import advantage_params, step_advantage_arg
 from tango_fast.config.schema import RunConfig
 from tango_fast.errors import first_line
 from tango_fast.runtime.devices import Compute, choose_compute
-from tango_kernels import _tuning, step_advantages, token_logprobs, token_returns
+from tango_kernels import _tuning, step_advantages, token_returns
 
 FULL_SIZE = 16384, 3584, 152064  # These are the tokens, and the hidden size and vocabulary of Qwen2.5-7B.
-FUSED = "ours: policy_loss"
-UNFUSED = "ours: token_logprobs"
+CPU_SIZE = 2048, 3584, 19008
+QUICK_SIZE = 128, 64, 1188
+TABLES = "loss", "cross_entropy", "padded", "logprobs", "tunings", "advantages", "sweeps"
+# A result may be this far from the right one in bf16, or if its entrant is an approximation.
+LOOSE_TOLERANCE = 0.1
 LOOP = "per-sample loop"
 Size = tuple[int, int, int]
 Row = dict[str, Any]
@@ -39,29 +42,36 @@ class Bench:
     def __init__(self, compute: Compute) -> None:
         self.compute = compute
         self.flop_rate, self.byte_rate = harness.measure_ceilings(compute)
-        self.tolerance = 1e-4 if compute.dtype == torch.float32 else 0.05  # This bounds a rival's relative error.
+        self.tolerance = 1e-4 if compute.dtype == torch.float32 else LOOSE_TOLERANCE
         self.absent: dict[str, str] = {}  # This holds the reason why each of them was left out.
+
+    @contextmanager
+    def recording_absence(self, name: str) -> Iterator[None]:
+        """Record why a library's entrant cannot run here or gives another result. For our own code that is an error."""
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            if name.startswith(("ours", "eager", LOOP)) and not isinstance(error, torch.OutOfMemoryError):
+                raise
+            self.absent.setdefault(name, f"{type(error).__name__}: {first_line(error)[:150]}")
 
     def compare(
         self, entrants: Mapping[str, Work], floor: Callable[[], float], tolerance: float, turns: int = 5
     ) -> list[Row]:
         """Check every entrant's output against the first's, which is ours, and measure those that agree.
 
-        A library's entrant that cannot run here, or whose output differs, is recorded in `absent`. For code written
-        here that is an error. `floor` returns the seconds that the work would take at the roofline.
+        `floor` returns the seconds that the work would take at the roofline.
         """
         expected = next(iter(entrants.values()))()
         running = {}
         device = self.compute.device
         for name, work in entrants.items():
-            try:
+            with self.recording_absence(name):
                 for theirs, ours in zip(work(), expected, strict=True):
-                    harness.require_same(name, [theirs], [ours], tolerance)
+                    harness.require_same(
+                        name, [theirs], [ours], LOOSE_TOLERANCE if name in heads.APPROXIMATE else tolerance
+                    )
                 running[name] = work
-            except (Exception, SystemExit) as error:
-                if name.startswith(("ours", "eager", LOOP)) and not isinstance(error, torch.OutOfMemoryError):
-                    raise
-                self.absent.setdefault(name, f"{type(error).__name__}: {first_line(error)[:150]}")
         times = harness.time_turns(running, device, turns)
         # A shared machine's speed varies, so each ceiling is the best that was seen at any point of the run.
         flop_rate, byte_rate = harness.measure_ceilings(self.compute)
@@ -71,52 +81,66 @@ class Bench:
             {
                 "name": name,
                 **harness.summarize("ms", [1e3 * turn[name] for turn in times]),
+                "turns": [turn[name] for turn in times],
                 "peak_mib": harness.peak_bytes(work, device) / harness.MIB,
                 "share_of_roofline": floor() / median(turn[name] for turn in times),
             }
             for name, work in running.items()
         ]
 
-    def compare_heads(self, size: Size, rivals: Sequence[str], backward: bool = True, turns: int = 5) -> list[Row]:
-        """Compare the policy loss's forward and backward passes, or without `backward`, log-probs and entropy alone."""
-        x = heads.Inputs.random(*size, self.compute)
-        loaded: dict[str, heads.Statistics] = {UNFUSED: token_logprobs}
-
-        def run(name: str) -> Sequence[Tensor]:
-            head = loaded[name] = loaded.get(name) or heads.RIVALS[name]()
-            with torch.set_grad_enabled(backward):
-                return heads.unfused_gradients(head, x) if backward else head(x.hidden, x.weight, x.tokens)
-
-        entrants: dict[str, Work] = {FUSED: partial(heads.fused_gradients, x)} if backward else {}
-        entrants |= {name: partial(run, name) for name in (UNFUSED, *rivals)}
+    def time_heads(
+        self, entrants: Mapping[str, heads.Entrant], x: heads.Inputs, matmuls: int, turns: int = 5
+    ) -> list[Row]:
+        """Compare heads on the same inputs. The roofline is `matmuls` matmuls over the tokens that are not padding."""
         torch.compiler.reset()  # Each size is compiled afresh, rather than once with dynamic shapes.
-        flops = (3 if backward else 1) * 2 * math.prod(size)
-        return self.compare(entrants, lambda: flops / self.flop_rate, self.tolerance, turns)
+        flops = matmuls * 2 * int((x.tokens != -100).sum()) * x.weight.numel()
+        calls = {name: partial(entrant, x) for name, entrant in entrants.items()}
+        return self.compare(calls, lambda: flops / self.flop_rate, self.tolerance, turns)
 
-    def compare_cross_entropy(self, size: Size) -> list[Row]:
-        """Compare the forward and backward passes of the plain cross-entropy, for rivals that compute no entropy."""
-        x = heads.Inputs.random(*size, self.compute)
-        loaded: dict[str, heads.Loss] = {FUSED: heads.our_cross_entropy}
+    def compare_heads(self, entrants: Mapping[str, heads.Entrant], x: heads.Inputs, backward: bool = True) -> list[Row]:
+        """Time the heads, and add the error of each in bf16 against eager torch in fp32, whatever dtype was timed.
 
-        def run(name: str) -> Sequence[Tensor]:
-            loss = loaded[name] = loaded.get(name) or heads.WITHOUT_ENTROPY[name]()
-            return x.gradients(loss(x.hidden, x.weight, x.tokens))
+        The error is relative for the two gradients, and the mean and the largest difference for the log-probs.
+        """
+        rows = self.time_heads(entrants, x, 3 if backward else 1)
+        expected = heads.compute_in_fp32(entrants["eager"], x, backward)
+        narrow = x.to(torch.bfloat16)
+        columns = ("bf16_dx_error", "bf16_dw_error") if backward else ("bf16_mean_error", "bf16_worst_error")
+        for row in rows:
+            row |= dict.fromkeys(columns)
+            with self.recording_absence(f"{row['name']}, in bf16"):
+                pairs = zip(entrants[row["name"]](narrow), expected, strict=True)
+                gaps = [(found.float() - right).abs_() for found, right in pairs]
+                relative = [gap.norm() / right.norm() for gap, right in zip(gaps, expected, strict=True)]
+                errors = relative if backward else [gaps[0].mean(), gaps[0].max()]
+                row |= dict(zip(columns, map(float, errors), strict=True))
+                del pairs, gaps
+        return rows
 
-        entrants: dict[str, Work] = {name: partial(run, name) for name in (FUSED, *heads.WITHOUT_ENTROPY)}
-        return self.compare(entrants, lambda: 6 * math.prod(size) / self.flop_rate, self.tolerance)
-
-    def compare_tunings(self, size: Size, grid: Sequence[_tuning.Tuning]) -> list[Row]:
+    def compare_tunings(self, x: heads.Inputs, grid: Sequence[_tuning.Tuning]) -> list[Row]:
         """Compare our policy loss under each tuning of the grid, and put the fastest first."""
-        x = heads.Inputs.random(*size, self.compute)
 
-        def run_tuned(text: str) -> Sequence[Tensor]:
+        def run_tuned(text: str, x: heads.Inputs) -> Sequence[Tensor]:
             with patch.dict(os.environ, {_tuning.VARIABLE: text}):
-                return heads.fused_gradients(x)
+                return heads.policy_loss_entrants([])[heads.EXACT](x)
 
         texts = (",".join(map(str, tuning)) for tuning in grid)
-        entrants: dict[str, Work] = {text: partial(run_tuned, text) for text in texts}
-        rows = self.compare(entrants, lambda: 6 * math.prod(size) / self.flop_rate, self.tolerance)
-        return sorted(rows, key=lambda row: row["ms"])
+        return sorted(
+            self.time_heads({text: partial(run_tuned, text) for text in texts}, x, 3), key=lambda row: row["ms"]
+        )
+
+    def sweep(self, size: Size, full: list[Row]) -> dict[str, dict[int, list[Row]]]:
+        """Time the policy loss with a quarter and a half of the tokens, and of the vocabulary. `full` is for all."""
+        tokens, width, vocabulary = size
+        rivals = [name for name in heads.RIVALS if name not in self.absent]
+
+        def run(*size: int) -> list[Row]:
+            return self.time_heads(heads.policy_loss_entrants(rivals), heads.Inputs.peaked(size, self.compute), 3, 3)
+
+        return {
+            "tokens": {tokens // n: run(tokens // n, width, vocabulary) for n in (4, 2)} | {tokens: full},
+            "vocabulary": {vocabulary // n: run(tokens, width, vocabulary // n) for n in (4, 2)} | {vocabulary: full},
+        }
 
     def compare_step_advantages(self, problems: int) -> list[Row]:
         """Compare ways to turn the outcomes and step judgements of a batch into per-token advantages."""
@@ -175,63 +199,104 @@ def plot(sweeps: Mapping[str, Mapping[int, list[Row]]], title: str, path: Path) 
     figure.savefig(path, dpi=90)
 
 
+def show(title: str, rows: list[Row]) -> list[Row]:
+    """Print a table, without the time of each turn, and return it."""
+    harness.print_table(title, [{key: value for key, value in row.items() if key != "turns"} for row in rows])
+    return rows
+
+
+def compare_with_fastest_rival(prefix: str, rows: list[Row]) -> dict[str, Any]:
+    """Print and return how many times as fast as the table's fastest rival our exact and sampled losses are."""
+    rivals = [row for row in rows if not row["name"].startswith("ours")]
+    results: dict[str, Any] = {}
+    for row in rows if rivals else ():
+        if row["name"] in (heads.EXACT, heads.SAMPLED):
+            rival = min(rivals, key=lambda row: row["ms"])
+            ratios = [theirs / ours for theirs, ours in zip(rival["turns"], row["turns"], strict=True)]
+            spread = f"{median(ratios):.2f} times as fast ({min(ratios):.2f} to {max(ratios):.2f})"
+            print(f"{row['name']} is {spread} as {rival['name']}")
+            results |= harness.summarize(
+                f"{prefix}_{'exact' if row['name'] == heads.EXACT else 'sampled'}_ratio", ratios
+            )
+    return results
+
+
+def measure_heads(bench: Bench, size: Size, tables: Sequence[str], quick: bool) -> dict[str, Any]:
+    """Print the chosen tables about the head, and return their rows and ratios."""
+    x = heads.Inputs.peaked(size, bench.compute)
+    losses = heads.policy_loss_entrants(list(heads.RIVALS))
+    print("The head has {:,} tokens, a hidden size of {:,} and a vocabulary of {:,}.".format(*size))
+    comparisons = {
+        "loss": ("Policy loss, forward and backward; the roofline is 3 matmuls", losses, x),
+        "cross_entropy": ("Cross-entropy without entropy, forward and backward", heads.cross_entropy_entrants(), x),
+        "padded": (
+            "Policy loss with half of the batch as padding, which is removed for the rivals",
+            losses,
+            x.padded(),
+        ),
+    }
+    results: dict[str, Any] = {}
+    for name, (title, entrants, inputs) in comparisons.items():
+        if name in tables:
+            results[name] = show(title, bench.compare_heads(entrants, inputs))
+            results |= compare_with_fastest_rival(name, results[name])
+    if "logprobs" in tables:
+        rows = bench.compare_heads(heads.logprob_entrants(), x, backward=False)
+        results["logprobs"] = show("Log-probs and entropy, forward only; the roofline is 1 matmul", rows)
+    if "tunings" in tables and bench.compute.kernels == "triton":
+        grid = [_tuning.Tuning(rows, *launch) for rows in (2048, 4096, 8192) for launch in _tuning.LAUNCHES]
+        rows = bench.compare_tunings(x, grid[:2] if quick else grid)
+        results["tunings"] = show("Our policy loss, by the chunk's rows, block and warps", rows)
+        print(f"The best is {_tuning.VARIABLE}={rows[0]['name']}")
+    return results
+
+
+def measure_advantages(bench: Bench, problems: int) -> dict[str, Any]:
+    """Print the tables about the advantage kernels, and return their rows and ratio."""
+    scattering = bench.compare_step_advantages(problems)
+    show(f"Step advantages of {5 * problems:,} solutions; the roofline is writing them", scattering)
+    returns = bench.compare_returns(problems)
+    show("Returns of their dense token rewards; the roofline is one read and one write", returns)
+    return {
+        "scattering": scattering,
+        "returns": returns,
+        "scattering_ratio": scattering[-1]["ms"] / scattering[0]["ms"],
+    }
+
+
 def main() -> None:
     parser = harness.make_parser(__doc__)
+    parser.add_argument("--tables", nargs="+", choices=TABLES, default=TABLES, help="run only these; default: all")
+    parser.add_argument("--size", nargs=3, type=int, metavar=("TOKENS", "HIDDEN", "VOCABULARY"))
     parser.add_argument("--plot", type=Path, default=Path("runs/benchmarks/kernels.png"))
     arguments = parser.parse_args()
     compute = choose_compute(RunConfig())
     on_gpu = compute.device.type == "cuda"
-    shrink = 128 if arguments.quick else 1 if on_gpu else 8
-    tokens, width, vocabulary = (n // shrink for n in FULL_SIZE)
-    size = tokens, width, vocabulary
+    size = arguments.size or (QUICK_SIZE if arguments.quick else FULL_SIZE if on_gpu else CPU_SIZE)
+    if min(size) < 4 or size[0] % (4 * heads.SEQUENCES):
+        parser.error(f"--size needs a multiple of {4 * heads.SEQUENCES} tokens, and other sizes of at least 4")
+    tables = [*arguments.tables, "loss"] if "sweeps" in arguments.tables else arguments.tables
     bench = Bench(compute)
-    shape = f"{tokens:,} tokens, hidden {width:,}, vocabulary {vocabulary:,}"
-    problems = 2 if arguments.quick else 256
-
-    loss = bench.compare_heads(size, list(heads.RIVALS))
-    harness.print_table(f"Policy loss, forward and backward: {shape}; the roofline is 3 matmuls", loss)
-    cross_entropy = bench.compare_cross_entropy(size)
-    harness.print_table("Without entropy: cross-entropy, forward and backward", cross_entropy)
-    tunings = []
-    if compute.kernels == "triton":
-        grid = [_tuning.Tuning(rows, *launch) for rows in (2048, 4096, 8192) for launch in _tuning.LAUNCHES]
-        tunings = bench.compare_tunings(size, grid[:2] if arguments.quick else grid)
-        harness.print_table("Our policy loss, by the chunk's rows, block and warps", tunings)
-        print(f"The best is {_tuning.VARIABLE}={tunings[0]['name']}")
-    logprobs = bench.compare_heads(size, list(heads.RIVALS), backward=False)
-    harness.print_table("Log-probs and entropy, forward only; the roofline is 1 matmul", logprobs)
-    scattering = bench.compare_step_advantages(problems)
-    harness.print_table(f"Step advantages of {5 * problems:,} solutions; the roofline is writing them", scattering)
-    returns = bench.compare_returns(problems)
-    harness.print_table("Returns of their dense token rewards; the roofline is one read and one write", returns)
-    rivals = [name for name in heads.RIVALS if name not in bench.absent]
-    sweeps: dict[str, dict[int, list[Row]]] = {"tokens": {}, "vocabulary": {}}
-    for n in (4, 2):
-        sweeps["tokens"][tokens // n] = bench.compare_heads((tokens // n, width, vocabulary), rivals, turns=3)
-        sweeps["vocabulary"][vocabulary // n] = bench.compare_heads((tokens, width, vocabulary // n), rivals, turns=3)
-    sweeps["tokens"][tokens] = sweeps["vocabulary"][vocabulary] = loss
-    if find_spec("matplotlib"):
-        machine = torch.cuda.get_device_name() if on_gpu else f"{os.cpu_count()} CPU cores"
-        title = f"Policy loss and gradients, hidden {width}\non {machine}: {compute.kernels} kernels, {compute.dtype}"
-        plot(sweeps, title, arguments.plot)
-        print(f"\nThe plot is in {arguments.plot}")
-    else:
-        bench.absent["the plot"] = "matplotlib is not installed; its points are in the JSON"
+    results: dict[str, Any] = {"size": size} | measure_heads(bench, size, tables, arguments.quick)
+    if "advantages" in tables:
+        results |= measure_advantages(bench, 2 if arguments.quick else 256)
+    if "sweeps" in tables:
+        results["sweeps"] = bench.sweep(size, results["loss"])
+        if find_spec("matplotlib"):
+            machine = torch.cuda.get_device_name() if on_gpu else f"{os.cpu_count()} CPU cores"
+            title = (
+                f"Policy loss and gradients, hidden {size[1]}\non {machine}: {compute.kernels} kernels, {compute.dtype}"
+            )
+            plot(results["sweeps"], title, arguments.plot)
+            print(f"\nThe plot is in {arguments.plot}")
+        else:
+            bench.absent["the plot"] = "matplotlib is not installed; its points are in the JSON"
     for name, reason in bench.absent.items():
         print(f"Absent: {name} ({reason})")
     print(f"Ceilings: {bench.flop_rate / 1e12:.3g} TFLOP/s, {bench.byte_rate / 1e9:,.0f} GB/s")
-
-    eager = next((row for row in loss if row["name"] == "eager"), None)
-    results = {
-        "size": size,
-        "loss_over_floor": 1 / loss[0]["share_of_roofline"],
-        "loss_memory_over_eager": eager and loss[0]["peak_mib"] / eager["peak_mib"],
-        "scattering_ratio": scattering[-1]["ms"] / scattering[0]["ms"],
-        "ceiling_tflops": bench.flop_rate / 1e12,
-    }
-    tables = {"loss": loss, "logprobs": logprobs, "scattering": scattering, "sweeps": sweeps, "absent": bench.absent}
-    tables |= {"returns": returns, "without_entropy": cross_entropy, "tunings": tunings}
-    harness.print_footer(arguments, compute, results | tables)
+    harness.print_footer(
+        arguments, compute, results | {"absent": bench.absent, "ceiling_tflops": bench.flop_rate / 1e12}
+    )
 
 
 if __name__ == "__main__":

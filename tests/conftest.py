@@ -10,6 +10,7 @@ import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when the kernels are imported
+    os.environ.setdefault("TANGO_KERNELS_TUNING", "4096,16384,4")  # The interpreter is faster with fewer tiles.
 pytest.register_assert_rewrite("support")
 
 

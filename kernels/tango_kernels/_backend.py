@@ -1,10 +1,11 @@
-"""Backend selection, operator registration and the argument checks that all kernels share."""
+"""Backend selection, kernel launches, operator registration and the argument checks that all kernels share."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import torch
 import triton
+import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
@@ -20,6 +21,28 @@ def uses_triton(backend: Backend | None, tensor: Tensor) -> bool:
     if backend == "triton" and not tensor.is_cuda and not _INTERPRETED:
         raise ValueError("backend 'triton' needs CUDA tensors, or TRITON_INTERPRET=1 set before import")
     return tensor.is_cuda if backend is None else backend == "triton"
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+    """Launch a Triton kernel on the device of its first argument. Triton itself would use the current device."""
+    with torch.cuda.device_of(arguments[0]):
+        kernel[grid](*arguments, **constants)
+
+
+def assert_starts(name: str, starts: Tensor, total: int) -> None:
+    """Raise an error unless `starts` is a running sum from 0 to `total`. On a GPU the host does not wait for it."""
+    is_valid = (starts[0] == 0) & (starts[-1] == total) & (starts.diff() >= 0).all()
+    torch._assert_async(is_valid, f"{name} must be a running sum of lengths, from 0 to {total}")
+
+
+@triton.jit
+def load_range(starts: tl.tensor, total: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Return where this program's sequence starts and ends, and whether it lies in a running sum from 0 to `total`."""
+    s = tl.program_id(0).to(tl.int64)
+    start = tl.load(starts + s)
+    end = tl.load(starts + s + 1)
+    has_right_ends = (tl.load(starts) == 0) & (tl.load(starts + tl.num_programs(0)) == total)
+    return start, end, has_right_ends & (start >= 0) & (start <= end) & (end <= total)
 
 
 def check_vectors(shape: Sequence[int], like: Tensor, **vectors: Tensor | None) -> None:

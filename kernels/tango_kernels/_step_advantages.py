@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tango_kernels._backend import Backend, check_vectors, register, uses_triton
+from tango_kernels._backend import Backend, assert_starts, check_vectors, launch, load_range, register, uses_triton
 
 LAUNCH = {"BLOCK": 1024, "num_warps": 4}
 
@@ -30,6 +30,8 @@ def _run_torch(
     scale: Tensor,
     tokens: int,
 ) -> Tensor:
+    assert_starts("token_starts", token_starts, tokens)
+    assert_starts("step_starts", step_starts, len(step_ends))
     counts = step_starts.diff()
     step_sequence = torch.repeat_interleave(counts, output_size=len(step_ends))  # This maps steps to sequences.
     rewards = judgements.double() / counts[step_sequence, None] - centre[step_sequence, None]
@@ -44,7 +46,7 @@ def _run_torch(
     return advantages.float().repeat_interleave(edges.diff(), output_size=tokens)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["total_tokens", "total_steps"])
 def step_advantages_kernel(
     token_starts: tl.tensor,
     step_starts: tl.tensor,
@@ -54,15 +56,17 @@ def step_advantages_kernel(
     centre: tl.tensor,
     scale: tl.tensor,
     out: tl.tensor,
+    total_tokens: tl.tensor,
+    total_steps: tl.tensor,
     R: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Write the token advantages, one sequence per program. `base` and `scale` already include α and 1/R."""
     s = tl.program_id(0).to(tl.int64)
-    first_token = tl.load(token_starts + s)
-    first_step = tl.load(step_starts + s)
-    length = tl.load(token_starts + s + 1) - first_token
-    count = tl.load(step_starts + s + 1) - first_step
+    first_token, end_token, has_valid_tokens = load_range(token_starts, total_tokens)
+    first_step, end_step, has_valid_steps = load_range(step_starts, total_steps)
+    length = tl.where(has_valid_tokens & has_valid_steps, end_token - first_token, 0)
+    count = end_step - first_step
     seq_centre = tl.load(centre + s)
     seq_scale = tl.load(scale + s)
     seq_base = tl.load(base + s)
@@ -96,9 +100,10 @@ def _forward(
     arguments = token_starts, step_starts, step_ends, judgements, base, centre, scale
     if not fused:
         return _run_torch(*arguments, tokens)
-    out = base.new_empty(tokens, dtype=torch.float32)
+    out = base.new_full((tokens,), torch.nan, dtype=torch.float32)
     if tokens:
-        step_advantages_kernel[(len(base),)](*arguments, out, R=judgements.shape[1], **LAUNCH)
+        sizes = tokens, len(step_ends)
+        launch(step_advantages_kernel, (len(base),), *arguments, out, *sizes, R=judgements.shape[1], **LAUNCH)
     return out
 
 
@@ -125,6 +130,9 @@ def step_advantages(
     step_ends [n]: each step's last token, counted within its sequence, in order.
     judgements [n, R]: +1, -1 or another reward; 0 for none.
     outcome, centre, scale, offset [S]. `total_tokens` is token_starts[-1], passed to avoid a host sync.
+
+    The result has no gradient. Starts that do not run from 0 to their total give NaN with Triton, and an error with
+    torch.
     """
     if judgements.ndim != 2 or judgements.shape[1] < 1:
         raise ValueError(f"judgements has shape {tuple(judgements.shape)}: expected [steps, R ≥ 1]")
@@ -139,4 +147,4 @@ def step_advantages(
         centre.double().contiguous(),
         scale.double() * (alpha / repeats),
     )
-    return _operator(*arguments, total_tokens, uses_triton(backend, outcome))
+    return _operator(*(argument.detach() for argument in arguments), total_tokens, uses_triton(backend, outcome))

@@ -13,12 +13,13 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from tango_kernels._backend import Backend, check_vectors, register, uses_triton
+from tango_kernels._backend import Backend, assert_starts, check_vectors, launch, load_range, register, uses_triton
 
 LAUNCH = {"BLOCK": 1024, "num_warps": 4}
 
 
 def _run_torch(token_starts: Tensor, rewards: Tensor, offset: Tensor, centre: Tensor, scale: Tensor) -> Tensor:
+    assert_starts("token_starts", token_starts, len(rewards))
     lengths = token_starts.diff()
     padded = pad_sequence(list(rewards.double().split(lengths.tolist())), batch_first=True)
     mask = torch.arange(padded.shape[1], device=rewards.device) < lengths[:, None]
@@ -26,7 +27,7 @@ def _run_torch(token_starts: Tensor, rewards: Tensor, offset: Tensor, centre: Te
     return (offset[:, None] + scale[:, None] * sums)[mask].to(rewards.dtype)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["total"])
 def token_returns_kernel(
     token_starts: tl.tensor,
     rewards: tl.tensor,
@@ -34,12 +35,13 @@ def token_returns_kernel(
     centre: tl.tensor,
     scale: tl.tensor,
     out: tl.tensor,
+    total: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     """Write the token returns, one sequence per program."""
     s = tl.program_id(0).to(tl.int64)
-    first = tl.load(token_starts + s)
-    end = tl.load(token_starts + s + 1)
+    first, end, is_valid = load_range(token_starts, total)
+    end = tl.where(is_valid, end, first)
     seq_centre = tl.load(centre + s)
     seq_scale = tl.load(scale + s)
     seq_base = tl.load(base + s)
@@ -56,9 +58,9 @@ def token_returns_kernel(
 def _forward(token_starts: Tensor, rewards: Tensor, base: Tensor, centre: Tensor, scale: Tensor, fused: bool) -> Tensor:
     if len(rewards) and not fused:
         return _run_torch(token_starts, rewards, base, centre, scale)
-    out = torch.empty_like(rewards)
+    out = torch.full_like(rewards, torch.nan)
     if len(rewards):
-        token_returns_kernel[(len(base),)](token_starts, rewards, base, centre, scale, out, **LAUNCH)
+        launch(token_returns_kernel, (len(base),), token_starts, rewards, base, centre, scale, out, len(out), **LAUNCH)
     return out
 
 
@@ -78,6 +80,8 @@ def token_returns(
 
     token_starts [S + 1]: the running sum of the sequences' lengths, from 0 to N.
     offset, centre, scale [S]: by default 0, 0 and 1, which gives the plain sums.
+
+    The result has no gradient. Starts that do not run from 0 to N give NaN with Triton, and an error with torch.
     """
     if rewards.ndim != 1 or rewards.dtype not in (torch.float32, torch.float64):
         raise ValueError(f"rewards is {rewards.dtype} of shape {tuple(rewards.shape)}: expected [N] in fp32 or float64")
@@ -88,4 +92,5 @@ def token_returns(
         rewards.new_full((count,), default, dtype=torch.float64) if term is None else term.double().contiguous()
         for term, default in ((offset, 0), (centre, 0), (scale, 1))
     )
-    return _operator(token_starts.long().contiguous(), rewards.contiguous(), *terms, uses_triton(backend, rewards))
+    vectors = (vector.detach() for vector in (rewards.contiguous(), *terms))
+    return _operator(token_starts.long().contiguous(), *vectors, uses_triton(backend, rewards))

@@ -8,13 +8,17 @@ import triton
 
 VARIABLE = "TANGO_KERNELS_TUNING"
 # These pairs of a block size and a warp count are known not to spill registers.
-LAUNCHES = (2048, 8), (4096, 8), (4096, 16), (8192, 16), (8192, 32)
+LAUNCHES = (1024, 1), (2048, 1), (2048, 2), (4096, 4), (4096, 16)
+# The vocabulary is divided among up to this many programs, so that even a small chunk fills the GPU.
+VOCABULARY_PARTS = 256
+# Each of a warp's 32 threads takes 8 tokens, which is one 128-bit load in bf16.
+_TOKENS_PER_WARP = 256
 
 
 class Tuning(NamedTuple):
-    rows: int = 4096  # A chunk has this many rows. From about 4096, cuBLAS hides the reading and writing of dW.
-    block: int = 4096  # A row's program loads this many logits at once.
-    warps: int = 16  # With 16 warps each thread takes 8 logits, which is one 128-bit load in bf16.
+    rows: int = 4096  # A chunk has this many tokens. From about 4096, cuBLAS hides the reading and writing of dW.
+    block: int = 1024  # A program loads this many logits at once.
+    warps: int = 1  # A program of one warp needs no barrier.
 
 
 def tuning() -> Tuning:
@@ -22,19 +26,22 @@ def tuning() -> Tuning:
     setting = os.environ.get(VARIABLE)
     if not setting:
         return Tuning()
-    match = re.fullmatch(r"([1-9]\d*),(1024|2048|4096|8192|16384),(4|8|16|32)", setting)
+    match = re.fullmatch(r"([1-9]\d*),(1024|2048|4096|8192|16384),(1|2|4|8|16|32)", setting)
     if not match:
         raise ValueError(
-            f"{VARIABLE} is {setting!r}: give rows, a block of 1024 to 16384 and 4 to 32 warps, as in 4096,4096,16"
+            f"{VARIABLE} is {setting!r}: give rows, a block of 1024 to 16384 and 1 to 32 warps, as in 4096,1024,1"
         )
     return Tuning(*map(int, match.groups()))
 
 
-def row_launch(vocabulary: int) -> dict[str, int]:
-    """Return the launch arguments of a kernel that runs one program for each row of logits.
+def tile_launch(count: int, width: int) -> tuple[tuple[int, int], dict[str, int]]:
+    """Return the grid and the launch arguments of a kernel that reads `count` rows of logits for `width` tokens.
 
-    A small vocabulary gets a smaller block, and proportionally fewer warps.
+    Each program reads SPAN rows of COLUMNS tokens, in tiles of ROWS rows.
     """
-    _, max_block, warps = tuning()
-    block = min(max_block, triton.next_power_of_2(vocabulary))
-    return {"V": vocabulary, "BLOCK": block, "num_warps": max(1, warps * block // max_block)}
+    _, block, warps = tuning()
+    columns = min(block, _TOKENS_PER_WARP * warps, triton.next_power_of_2(width))
+    rows = block // columns
+    span = rows * triton.cdiv(count, rows * VOCABULARY_PARTS)
+    grid = triton.cdiv(width, columns), triton.cdiv(count, span)
+    return grid, {"SPAN": span, "ROWS": rows, "COLUMNS": columns, "num_warps": warps}

@@ -24,7 +24,8 @@ _IGNORED = {"trust_remote_code", "mode", "split", "max_batches", "mean_response_
 _IGNORED |= {"micro_batch_tokens", "recompute_layers", "cache_gib"}
 # These approximations leave the expected gradient as it is.
 _UNBIASED = {
-    f"algorithm.{key}" for key in ("verify_share", "verify_by_alpha", "zero_advantage_share", "reference_share")
+    f"algorithm.{key}"
+    for key in ("verify_share", "verify_by_alpha", "zero_advantage_share", "reference_share", "vocab_share")
 }
 _LEARNING_RATE = (".lr", ".lr_schedule", ".lr_warmup")
 _TABLES = {Command.TRAIN: ("algorithm", "schedule"), Command.SFT: ("sft",), Command.DISTILL: ()}

@@ -194,6 +194,7 @@ class AlgorithmConfig(_Table):
     verify_share: float = _ranged(1.0, gt=0, le=1)
     zero_advantage_share: float = _ranged(1.0, gt=0, le=1)
     reference_share: float = _ranged(1.0, gt=0, le=1)
+    vocab_share: float = _ranged(1.0, gt=0, le=1)
     shuffle_labels: bool = False
     verify_by_alpha: bool = False
     keep_accuracy: tuple[float, float] = (0.0, 1.0)
@@ -211,6 +212,10 @@ class AlgorithmConfig(_Table):
     def filters_groups(self) -> bool:
         """Whether groups are dropped by their accuracy, as in DAPO's dynamic sampling."""
         return tuple(self.keep_accuracy) != (0.0, 1.0)
+
+    def skipped_head_passes(self, role: RoleConfig) -> float:
+        """Return how many of the head's matmuls `vocab_share` saves for each token, over all epochs."""
+        return self.epochs * (role.passes_to_train - 1) * (1 - self.vocab_share)
 
 
 REINFORCE_PP_DEFAULTS = {"alpha": 0.5, "kl_kind": "mse", "entropy_coef": 0.0}
@@ -401,6 +406,9 @@ class Config(_Table):
             f"verifying {verified:g} of groups": verified < 1,
             f"keeping {kept:g} of zero-advantage groups": kept < 1,
             f"the KL term on {referenced:g} of steps": referenced < 1,
+            f"the head's backward pass on {self.algorithm.vocab_share:g} of the vocabulary": (
+                self.algorithm.vocab_share < 1
+            ),
             "FP8 rollouts": self.engine.fp8,
             f"vLLM options {self.without_secrets().engine.vllm}": self.engine.vllm,
             **{f"LoRA for the {role}": settings.lora_rank for role, settings in self.roles.items()},

@@ -175,6 +175,8 @@ def _unused_approximations(config: Config) -> Iterator[tuple[dict[str, object], 
     if algorithm.zero_advantage_share == 1:
         price = f"noisier KL and entropy terms, if {NO_SIGNAL_SHARE:.0%} of groups have no signal"
         yield {"algorithm.zero_advantage_share": 0.25}, price
+    if algorithm.vocab_share == 1:
+        yield {"algorithm.vocab_share": 0.125}, "a slightly noisier gradient"
     if config.engine.kind != "torch" and not config.engine.fp8:
         yield {"engine.fp8": True}, "samples from rounded weights"
     lora = _lora_settings(config, config.roles)

@@ -1,15 +1,16 @@
 """Builds the policy loss that a config asks for, as a head for `Policy.backward`. Every loss uses the fused kernel.
 
-PPO's and CISPO's terms are computed in that kernel. A term that couples tokens, as GSPO's or a user's may, cannot be.
-For those, a first pass over the head gives the log-probs, and autograd gives the term's gradient with respect to each
-(its slope). The kernel then takes the negated slopes as its advantages. That costs one more matmul, and the full logits
-are still never materialised.
+PPO and CISPO use `policy_loss`. A term that couples tokens, as GSPO's or a user's may, runs inside `fused_loss`. GSPO
+sees a chunk of whole responses at a time. A user's loss sees the whole micro-batch, so the head computes the logits of
+all but its last chunk twice.
 """
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -23,7 +24,7 @@ from tango_fast.records import LARGEST_REWARD, Group, Response
 from tango_fast.runtime.functions import call_hook, load_hook
 from tango_fast.runtime.redaction import describe_user_error
 from tango_fast.trainer.policy import Head, Policy
-from tango_kernels import PolicyLoss, token_logprobs
+from tango_kernels import PolicyLoss, fused_loss, kl_penalty
 
 
 def gspo(
@@ -57,64 +58,70 @@ def policy_head(
     old_logprobs: Tensor | None,
     ref_logprobs: Tensor | None,
     sampler_logprobs: Tensor | None,
+    seed: int = 0,
 ) -> Head[PolicyLoss]:
     """Return the head that computes one micro-batch's summed loss: the policy term, the KL term and the entropy bonus.
 
     The tensors have one value for each token, as in `policy_loss`: `policy_weights` multiply the policy term alone,
     and `loss_weights` multiply all three terms. `lengths` has each response's number of tokens. A user's loss runs
-    inside `deferring_failure()`, which may swallow its error.
+    inside `deferring_failure()`, which may swallow its error. `seed` is for `algorithm.vocab_share`.
     """
-    fused = partial(
-        policy.clipped_loss,
-        loss_weights=loss_weights,
-        ref_logprobs=ref_logprobs,
-        kl_kind=algorithm.kl_kind,
-        kl_coef=algorithm.kl_coef,
-        entropy_coef=algorithm.entropy_coef,
-    )
+    sampling = {"vocab_share": algorithm.vocab_share, "seed": seed}
     if not loss_hook and algorithm.loss != "gspo":
-        return fused(
+        return policy.clipped_loss(
             advantages,
             policy_weights=policy_weights,
+            loss_weights=loss_weights,
             old_logprobs=old_logprobs,
+            ref_logprobs=ref_logprobs,
             sampler_logprobs=sampler_logprobs,
+            importance_cap=algorithm.importance_cap,
             clip=algorithm.clip,
             clip_high=algorithm.clip_high or None,
             dual_clip=algorithm.dual_clip,
             cispo=algorithm.loss == "cispo",
-            importance_cap=algorithm.importance_cap,
+            kl_kind=algorithm.kl_kind,
+            kl_coef=algorithm.kl_coef,
+            entropy_coef=algorithm.entropy_coef,
+            **sampling,
         )
+    starts = list(accumulate(lengths, initial=0))
+    kl, clipped = advantages.new_zeros(2, len(advantages))
 
-    def token_losses(logprobs: Tensor, old: Tensor, entropy: Tensor) -> Tensor:
-        if not loss_hook:
-            return gspo(logprobs, old, advantages, lengths, algorithm)
-        values = {"logprobs": logprobs, "old_logprobs": old, "ref_logprobs": ref_logprobs, "entropy": entropy}
-        return call_hook(loss_hook, **values, advantages=advantages, lengths=lengths)
-
-    def head(hidden: Tensor, weight: Tensor, tokens: Tensor) -> PolicyLoss:
-        with torch.no_grad():
-            logprobs, entropy = policy.kernel(token_logprobs)(hidden, weight, tokens)
-        old = logprobs.clone() if old_logprobs is None else old_logprobs
-        weights = policy_weights
+    def policy_term(logprobs: Tensor, entropy: Tensor, rows: slice) -> Tensor:
+        """Return the summed policy term of these tokens, and record which of them it leaves without a gradient."""
+        old = logprobs.detach().clone() if old_logprobs is None else old_logprobs[rows]
+        weights = loss_weights[rows] * policy_weights[rows]
         if sampler_logprobs is not None:
-            weights = weights * (old - sampler_logprobs).exp().clamp(max=algorithm.importance_cap)
-        logprobs.requires_grad_()
-        total = logprobs.new_zeros(())
-        slopes = torch.zeros_like(logprobs)
+            weights = weights * (old - sampler_logprobs[rows]).exp().clamp(max=algorithm.importance_cap)
+        if loss_hook:
+            values = {"logprobs": logprobs, "old_logprobs": old, "ref_logprobs": ref_logprobs, "entropy": entropy}
+            losses = call_hook(loss_hook, **values, advantages=advantages, lengths=lengths)
+        else:
+            responses = slice(bisect_left(starts, rows.start), bisect_left(starts, rows.stop))
+            losses = gspo(logprobs, old, advantages[rows], lengths[responses], algorithm)
+        total = (weights * losses).sum()
+        (slopes,) = torch.autograd.grad(total, logprobs, retain_graph=True)
+        is_checked = loss_hook and logprobs.isfinite().all()  # Log-probs that are not finite are the model's error.
+        if is_checked and not (total.isfinite() & (slopes.abs() <= LARGEST_REWARD * loss_weights[rows]).all()):
+            raise ValueError("its value or its gradient is NaN, infinite or huge")
+        clipped[rows] = (slopes == 0) & (advantages[rows] != 0)
+        return total
+
+    def chunk_loss(logprobs: Tensor, entropy: Tensor, rows: slice) -> Tensor:
+        regularisers = -algorithm.entropy_coef * entropy
+        if ref_logprobs is not None:
+            penalty = kl_penalty(logprobs, ref_logprobs[rows], algorithm.kl_kind)
+            kl[rows] = penalty.detach()
+            regularisers = regularisers + algorithm.kl_coef * penalty
+        total = (loss_weights[rows] * regularisers).sum()
         # After a failure of the user's function the pass goes on, since the other ranks are in its collectives.
         with deferring_failure() if loss_hook else nullcontext():
-            total = (loss_weights * weights * token_losses(logprobs, old, entropy)).sum()
-            slopes = torch.autograd.grad(total, logprobs)[0] / loss_weights.where(loss_weights > 0, 1)
-            is_checked = loss_hook and logprobs.isfinite().all()  # Log-probs that are not finite are the model's error.
-            if is_checked and not (total.isfinite() & (slopes.abs() <= LARGEST_REWARD).all()):
-                raise ValueError("its value or its gradient is NaN, infinite or huge")
-        result = fused(-slopes)(hidden, weight, tokens)
-        # The kernel's loss holds the sum of the slopes, which is replaced by the term's real value.
-        loss = result.loss + total.detach() - (loss_weights * slopes).sum()
-        clipped = ((slopes == 0) & (advantages != 0)).float()
-        return result._replace(loss=loss, clipped=clipped)
+            total = total + policy_term(logprobs, entropy.detach().clone(), rows)
+        return total
 
-    return head
+    fused = policy.kernel(fused_loss, loss_fn=chunk_loss, lengths=[starts[-1]] if loss_hook else lengths, **sampling)
+    return lambda hidden, weight, tokens: PolicyLoss(*fused(hidden, weight, tokens), kl, clipped)
 
 
 def check_training_hooks(hooks: Hooks, algorithm: AlgorithmConfig) -> Hooks:

@@ -179,6 +179,7 @@ class Policy:
     def kernel(self, function: Callable[..., T], **arguments: Any) -> Head[T]:
         """Return a `tango_kernels` function as a head, by default with this role's logit settings and temperature."""
         defaults = {"temperature": self.settings.temperature, "backend": self.world.compute.kernels}
+        defaults["skip_ignored"] = False  # A packed batch has no padding, and looking for it would make the host wait.
         return partial(function, **self.model_info.logit_settings | defaults | arguments)
 
     def clipped_loss(self, advantages: Tensor, **terms: Any) -> Head[PolicyLoss]:

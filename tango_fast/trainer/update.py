@@ -8,6 +8,7 @@ reports (see rollout/decide.py). The result does not depend on the order or the 
   - no weight changes until every group has been added and has its old log-probs.
 """
 
+import itertools
 import math
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
@@ -28,7 +29,7 @@ from tango_fast.algorithm.advantages import (
     token_advantages,
     with_custom_advantages,
 )
-from tango_fast.algorithm.schedule import seeded_chance
+from tango_fast.algorithm.schedule import derive_seed, seeded_chance
 from tango_fast.config.hooks import Hook, Hooks
 from tango_fast.config.schema import AlgorithmConfig
 from tango_fast.errors import Fault, StepFailed, log
@@ -98,6 +99,7 @@ class Update:
         self._mini_batches = [_MiniBatch(index) for index in range(algorithm.mini_batches)]
         self._loss_weights: dict[Response, float] = {}  # Only the responses that are trained on are here.
         self._flops = 0.0
+        self._backward_numbers = itertools.count()
         self._hook_failure: Fault | None = None
         self._loss = torch.zeros((), dtype=torch.float64, device=policy.world.compute.device)
         self._token_sums = self._loss.new_zeros(len(_TOKEN_MEANS))
@@ -212,11 +214,13 @@ class Update:
         is_first = mini_batch.index == 0
         runs_reference = policy.has_reference and self._algorithm.kl_coef > 0
         passes = runs_reference + (not is_first) + self._algorithm.epochs * policy.settings.passes_to_train
+        skipped_flops = 2 * policy.model_info.head_weights * self._algorithm.skipped_head_passes(policy.settings)
         for groups, packed in micro_batches_for_rank(rounds, policy.world.rank, ranks):
             batch = policy.to_device(packed)
             micro_batch = _MicroBatch(packed, not groups, self._reference_logprobs(packed, batch))
             mini_batch.micro_batches.append(micro_batch)
             self._flops += passes * forward_flops(groups, policy.model_info)
+            self._flops -= skipped_flops * sum(len(response) for group in groups for response in group.responses)
             if not is_first:  # The first mini-batch gets its old log-probs from its own forward pass.
                 with self._trace.span("old log-probs"):
                     micro_batch.old_logprobs = policy.logprobs(batch)
@@ -262,6 +266,7 @@ class Update:
                 old_logprobs=micro_batch.old_logprobs,
                 ref_logprobs=micro_batch.ref_logprobs,
                 sampler_logprobs=sampler_logprobs if algorithm.importance_cap else None,
+                seed=derive_seed(self._seed, "vocabulary", self._policy.world.rank, next(self._backward_numbers)),
             )
             result = self._policy.backward(batch, loss)
         micro_batch.backward_passes += 1

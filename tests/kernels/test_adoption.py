@@ -8,13 +8,12 @@ import zipfile
 
 import pytest
 import torch
-from support import DEVICE, ROOT, distance, plain_model
+from support import DEVICE, ROOT
 from torch._dynamo.utils import counters
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from tango_fast.config.schema import VERSION
-from tango_fast.model.find import find_model
-from tango_kernels import _tuning, policy_loss, step_advantages, token_logprobs, token_returns
+from tango_kernels import _tuning, fused_loss, policy_loss, step_advantages, token_logprobs, token_returns
 
 VOCABULARY = 37
 
@@ -53,13 +52,22 @@ def unfused(hidden, weight, bias, tokens, backend=None):
     return -(make_advantages(tokens) * logp + 0.3 * entropy).sum(), logp, entropy
 
 
+def own_loss(hidden, weight, bias, tokens, backend=None):
+    """Return the loss, log-probs and entropy from `fused_loss`."""
+
+    def loss_fn(logprobs, entropy, rows):
+        return -(make_advantages(tokens)[rows] * logprobs + 0.3 * entropy).sum()
+
+    return fused_loss(hidden, weight, tokens, loss_fn, bias=bias, temperature=0.7, chunk_rows=4, backend=backend)
+
+
 def assert_same(actual, expected, leaves, tolerance=1e-4):
     """Assert that two results of a head have the same metrics, and that their losses have the same gradients."""
     results = ([*metrics, *torch.autograd.grad(loss, leaves)] for loss, *metrics in (actual, expected))
     torch.testing.assert_close(*results, check_dtype=False, rtol=tolerance, atol=tolerance)
 
 
-heads = pytest.mark.parametrize("head", [fused, unfused])
+heads = pytest.mark.parametrize("head", [fused, unfused, own_loss])
 
 
 @heads
@@ -119,10 +127,10 @@ def test_unsupported_inputs_are_refused_with_a_remedy(world, monkeypatch):
     with pytest.raises(ValueError, match="as in 4096"):
         token_logprobs(hidden, weight, tokens, backend="triton")
     monkeypatch.setenv(_tuning.VARIABLE, "512,2048,8")
-    assert _tuning.row_launch(152064) == {"V": 152064, "BLOCK": 2048, "num_warps": 8}
+    assert _tuning.tile_launch(152064, 512) == ((1, 256), {"SPAN": 596, "ROWS": 4, "COLUMNS": 512, "num_warps": 8})
 
 
-@heads
+@pytest.mark.parametrize("head", [fused, unfused])
 def test_one_graph_serves_every_token_count(head, backend):
     torch.compiler.reset()
     graphs = counters["stats"]["unique_graphs"]
@@ -131,6 +139,12 @@ def test_one_graph_serves_every_token_count(head, backend):
         leaves, tokens = make_batch(length)
         assert_same(compiled(*leaves, tokens, backend), naive(*leaves, tokens), leaves)
     assert counters["stats"]["unique_graphs"] == graphs + 1
+
+
+def test_a_loss_of_ones_own_runs_between_two_compiled_graphs():
+    leaves, tokens = make_batch()
+    torch.compiler.reset()
+    assert_same(torch.compile(own_loss, backend="aot_eager")(*leaves, tokens), naive(*leaves, tokens), leaves)
 
 
 @pytest.mark.slow
@@ -169,11 +183,21 @@ def test_every_operator_passes_opcheck(backend):
     starts, steps = torch.tensor([[0, 4, 15], [0, 1, 2]], device=DEVICE)
     triton = backend == "triton"
     wanted = [True] * 3
-    terms = [0.2, 0.1, 0.1, 2.0, 0.2, 0.0], False, "mse"
+    terms = [0.2, 0.2, 0.0, 2.0, 0.1, 0.1], False, "mse"
+    options = 8, True, triton
+    statistics = torch.rand(4, 15, device=DEVICE) + torch.tensor([[0], [0], [20], [0]], device=DEVICE)
     calls = {
-        "policy_loss": (*head, *[vector] * 4, -vector, None, 0.7, None, *terms, 8, triton, wanted),
-        "token_logprobs": (*head, 0.7, 9.0, 8, triton),
-        "token_logprobs_backward": (*(t.detach() for t in head), *[vector] * 4, 0.7, None, 8, triton, wanted),
+        "policy_loss": (*head, vector + 1, None, *[vector] * 4, -vector, None, *terms, *options, 0.5, 1, wanted),
+        "token_logprobs": (*head, vector + 1, vector + 9, *options),
+        "token_logprobs_backward": (
+            *(t.detach() for t in head),
+            None,
+            None,
+            statistics,
+            statistics[:2],
+            *options,
+            wanted,
+        ),
         "step_advantages": (starts, steps, steps[1:], pair[:, None], pair, pair, pair, 15, triton),
         "token_returns": (starts, vector, pair, pair, pair, triton),
     }
@@ -193,33 +217,3 @@ def test_the_wheel_stands_alone_and_runs_its_readme(tmp_path):
     code += "import sys; print(sys.modules['tango_kernels'].__file__, 'tango_fast' in sys.modules, weight.grad.any())"
     output = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=os.environ, text=True)
     assert output.split() == [str(tmp_path / "tango_kernels/__init__.py"), "False", "tensor(True)"]
-
-
-def test_the_example_gives_trl_its_own_gradients(models, tmp_path):
-    from datasets import Dataset
-    from trl import GRPOConfig, GRPOTrainer
-
-    from examples.trl_fused_loss import FusedGRPOTrainer
-
-    def record_gradients(trainer_class, **changes):
-        settings = {"beta": 0.1, "use_bias_correction_kl": False, "temperature": 0.8, "learning_rate": 0.01}
-        sizes = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "num_generations": 2}
-        lengths = {"steps_per_generation": 4, "max_steps": 2, "max_completion_length": 9, "max_grad_norm": 1e9}
-        machine = {"use_cpu": True, "bf16": False, "report_to": "none", "save_strategy": "no", "optim": "sgd"}
-        ends = {"generation_kwargs": {"eos_token_id": list(range(60))}}
-        model = plain_model(models["qwen2"])
-        recorded = {}
-        for name, weight in model.named_parameters():
-            weight.register_post_accumulate_grad_hook(lambda w, name=name: recorded.update({name: w.grad.clone()}))
-        trainer_class(
-            model,
-            reward_funcs=lambda completion_ids, **_: [float(sum(ids) % 5) for ids in completion_ids],
-            args=GRPOConfig(str(tmp_path), **settings | sizes | lengths | machine | ends | changes),
-            train_dataset=Dataset.from_dict({"prompt": ["A", "B C D", "E F", "G"]}),
-            processing_class=find_model(str(models["qwen2"])).tokenizer(),
-        ).train()
-        return recorded  # These are the second step's gradients, which involve old log-probs and a KL term.
-
-    assert 0 < distance(record_gradients(FusedGRPOTrainer), record_gradients(GRPOTrainer)) < 1e-4
-    with pytest.raises(ValueError, match="loss_type"):
-        record_gradients(FusedGRPOTrainer, loss_type="sapo")

@@ -198,7 +198,57 @@ def test_bad_arguments_are_named():
         token_logprobs(hidden.half(), weight.half(), tokens)
 
 
-def test_triton_reads_nothing_outside_the_row():
-    hidden, weight, _ = make_inputs(3, 8, 11)
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("clip", -0.2), ("clip_high", -0.1), ("dual_clip", 0.5), ("dual_clip", -3.0), ("importance_cap", -1.0),
+        ("clip", torch.nan), ("vocab_share", 0), ("vocab_share", 1.5), ("chunk_rows", 0), ("temperature", 0),
+    ],
+)  # fmt: skip
+def test_a_setting_outside_its_range_is_refused(name, value):
+    with pytest.raises(ValueError, match=f"{name} is {value}: it must"):
+        policy_loss(*make_inputs(4, 8, 11), torch.ones(4, device=DEVICE), **{name: value})
+
+
+def test_an_importance_cap_of_zero_turns_the_weight_off():
+    inputs = make_inputs(4, 8, 11)
+    ones = torch.ones(4, device=DEVICE)
+    losses = (policy_loss(*inputs, ones, importance_cap=0, sampler_logprobs=sampler).loss for sampler in (-ones, None))
+    assert_close(*(torch.autograd.grad(loss, inputs[:2]) for loss in losses), 0)
+
+
+@pytest.mark.parametrize("starts", [[0, 4, 2000], [0, 4, 6], [-900, 4, 8], [0, 2000, 8]], ids=str)
+def test_starts_that_do_not_match_the_tokens_write_nothing(starts, backend):
+    if backend == "torch" and DEVICE.type == "cuda":
+        pytest.skip("a failed assertion on the device would end the CUDA context")
+    starts, right = torch.tensor([starts, [0, 4, 8]], device=DEVICE)
+    ones = torch.ones(8, device=DEVICE)
+    terms = dict.fromkeys(("outcome", "centre", "scale", "offset"), ones[:2])
+    terms |= {"alpha": 0.5, "total_tokens": 8, "backend": backend}
+    calls = [
+        lambda: token_returns(starts, ones, backend=backend),
+        lambda: step_advantages(starts, right, ones, ones[:, None], **terms),
+        lambda: step_advantages(right, starts, ones, ones[:, None], **terms),
+    ]
+    for call in calls:
+        if backend == "triton":
+            assert call().isnan().all()
+        else:
+            with pytest.raises(RuntimeError, match="running sum of lengths, from 0 to 8"):
+                call()
+
+
+def test_returns_and_advantages_have_no_gradient_in_either_form(backend):
+    starts = torch.tensor([0, 2], device=DEVICE)
+    ones = torch.ones(2, device=DEVICE, requires_grad=True)
+    terms = dict.fromkeys(("centre", "scale", "offset"), ones[:1]) | {"backend": backend}
+    assert not token_returns(starts, ones, **terms).requires_grad
+    steps = starts, torch.arange(2, device=DEVICE), ones[:, None]
+    assert not step_advantages(starts, *steps, outcome=ones[:1], alpha=0.5, total_tokens=2, **terms).requires_grad
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_triton_reads_nothing_outside_the_vocabulary(dtype):
+    hidden, weight, _ = make_inputs(3, 8, 11, dtype)
     logprobs, _ = token_logprobs(hidden, weight, torch.tensor([-1, 3, 11], device=DEVICE), backend="triton")
     assert logprobs.isnan().tolist() == [True, False, True]

@@ -38,7 +38,7 @@ from tango_fast.runtime.devices import choose_compute, trainer_memory_cap
 from tango_fast.runtime.distributed import World
 from tango_fast.runtime.processes import Worker
 from tango_fast.trainer.policy import Policy, _local
-from tango_kernels import _head, _policy_loss, tuning
+from tango_kernels import _gradient, _head, _spans, tuning
 
 
 def tracked_bytes(role, tokens):
@@ -92,12 +92,11 @@ def tracked_bytes(role, tokens):
 )
 @pytest.mark.slow
 def test_the_memory_estimate_is_within_4_percent_of_the_tracker(monkeypatch, size, ranks, tokens, recompute, lora):
-    def add(gradients, rows, grad_logits):  # On a GPU, this allocates nothing.
-        pass
-
     monkeypatch.setattr("tango_fast.trainer.policy.Decoder", unset_fake_temporarily()(Decoder))
-    monkeypatch.setattr(_head.HeadGradients, "add", add)
-    monkeypatch.setattr(_policy_loss, "_torch_rows", lambda *_: None)  # The Triton kernel works in place.
+    # On a GPU, these three allocate nothing large.
+    monkeypatch.setattr(_head, "_multiply_into", lambda total, *_, **__: total)
+    monkeypatch.setattr(_head, "compute_statistics", lambda chunk, _: torch.empty(4, chunk.count))
+    monkeypatch.setattr(_gradient.LogitGradient, "_iter_slices", lambda *_: ())
     config = Config().with_overrides({"generator.recompute_layers": recompute, "generator.lora_rank": lora})
     hardware = Hardware(ranks, min(ranks, 8), 80 * GIB, 2**40, repeats_keys=repeats_keys("varlen"))
     if size.endswith("B"):
@@ -105,7 +104,7 @@ def test_the_memory_estimate_is_within_4_percent_of_the_tracker(monkeypatch, siz
     else:  # The model has its family's default widths.
         depth = {"num_hidden_layers": 2, "full_attention_interval": 2} if "3_5" in size else {"num_hidden_layers": 8}
         info = ModelInfo(AutoConfig.for_model(size, **depth))
-    monkeypatch.setattr(_head, "CPU_CHUNK_LOGITS", tuning().rows * info.config.vocab_size)
+    monkeypatch.setattr(_spans, "CPU_CHUNK_ROWS", tuning().rows)
     role = PlacedRole(config, "generator", info, hardware, ranks)
     resting, peak = tracked_bytes(role, tokens)
     memory = MemoryEstimate(role)

@@ -163,6 +163,14 @@ def test_a_trained_token_costs_the_flops_of_each_of_its_passes(changes, recomput
     assert (long - short) / 4000 == pytest.approx(flops / (0.6 * H100_MATMUL_FLOPS), rel=1e-3)
 
 
+@pytest.mark.parametrize(("lora_rank", "backward_matmuls"), [(0, 2), (8, 1)])
+def test_a_sampled_vocabulary_saves_its_share_of_the_heads_backward_matmuls(lora_rank, backward_matmuls):
+    roles = (on_h100s(LLAMA, changes={"generator.lora_rank": lora_rank, "algorithm.vocab_share": s}) for s in (1, 0.25))
+    exact, sampled = (timing.micro_batch_seconds(role, 8000, 0, "none") for role in roles)
+    flops = 0.75 * backward_matmuls * HEAD_FLOPS_PER_TOKEN
+    assert (exact - sampled) / 8000 == pytest.approx(flops / (0.6 * H100_MATMUL_FLOPS), rel=1e-3)
+
+
 def test_rows_are_nearly_free_up_to_about_250():
     single, few, many = (timing.decode_pass_seconds(on_h100s(QWEN), rows, context=0) for rows in (1, 240, 1000))
     assert few < 1.1 * single

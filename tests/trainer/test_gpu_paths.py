@@ -34,7 +34,7 @@ from tango_fast.model.find import find_model
 from tango_fast.model.packing import pack
 from tango_fast.runtime.devices import choose_compute
 from tango_fast.trainer.policy import Policy
-from tango_kernels import _head
+from tango_kernels import _policy_loss, policy_loss
 
 COMPUTE = choose_compute(CPU)
 CONFIGS = [AutoConfig.for_model("qwen3", num_attention_heads=4, num_key_value_heads=2, head_dim=128)]
@@ -89,11 +89,14 @@ def test_torchs_own_varlen_function_takes_our_call():
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="the older meta kernel does not know out_dtype")
-def test_the_gpu_matmul_that_sums_dw_in_fp32_is_a_valid_call():
-    hidden, weight, grad = (torch.empty(size, dtype=torch.bfloat16, device="meta") for size in [(8, 4), (9, 4), (8, 9)])
-    gradients = _head.HeadGradients(hidden, weight, (True, True, False))
-    gradients.add(slice(0, 8), grad)
-    assert (gradients.weight.dtype, gradients.weight.shape) == (torch.float32, weight.shape)
+def test_the_gpu_matmul_that_sums_dw_in_fp32_is_a_valid_call(monkeypatch):
+    monkeypatch.setattr(torch, "is_autocast_enabled", lambda _: False)  # It refuses the meta device.
+    shapes = [(8, 4), (9, 4)]
+    hidden, weight = (torch.empty(size, dtype=torch.bfloat16, device="meta", requires_grad=True) for size in shapes)
+    tokens = torch.empty(8, dtype=torch.int64, device="meta")
+    for share in (1, 0.5):
+        loss = policy_loss(hidden, weight, tokens, tokens, vocab_share=share, chunk_rows=4, skip_ignored=False).loss
+        assert [gradient.shape for gradient in torch.autograd.grad(loss, (hidden, weight))] == shapes
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="doctor runs Liger's compiled kernels")
@@ -132,10 +135,13 @@ def test_right_bf16_paths_pass_with_room_to_spare(kernels, small_vocabulary):
 
 
 def test_a_wrong_entropy_gradient_and_a_kernel_that_cannot_run_are_caught(monkeypatch, small_vocabulary):
-    def without_entropy(logits, tokens, scaling, entropy, d_logp, d_entropy):
-        _head.torch_gradient(logits, tokens, scaling, entropy, d_logp, 0 * d_entropy)
+    def without_entropy(*arguments):
+        results = token_losses(*arguments)
+        results[-1] = 0
+        return results
 
-    monkeypatch.setattr("tango_kernels._policy_loss.torch_gradient", without_entropy)
+    token_losses = _policy_loss._token_losses
+    monkeypatch.setattr(_policy_loss, "_token_losses", without_entropy)
     found = failures(replace(COMPUTE, dtype=torch.bfloat16, attention="flash-attn-4"))
     assert found == ["policy loss", "attention, 4/2 heads of 128", "qwen3 decoder"]
 
