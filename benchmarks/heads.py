@@ -50,7 +50,7 @@ class Inputs:
         """Return random inputs whose logits are as large and peaked as a trained model's, with tokens drawn from them.
 
         The first feature gives the ids a power-law prior, and the others add noise and raise one id for each token.
-        The top logit is then about 30, and the entropy about 1. Every value is exact in bf16.
+        The top logit is then about 30, and the entropy about 1.2, as in SmolLM2-135M. Every value is exact in bf16.
         """
         rows, width, vocabulary = size
         torch.manual_seed(0)
@@ -58,12 +58,12 @@ class Inputs:
             ranks = torch.randperm(vocabulary) + 1.0
             weight = torch.randn(vocabulary, width) * width**-0.5
             favourites = torch.multinomial(1 / ranks, rows, replacement=True)
-            boosts = 2 * ranks[favourites].log() + 4 + 2 * torch.randn(rows)
+            boosts = 1.6 * ranks[favourites].log() + 3 + 2 * torch.randn(rows)
             directions = weight[favourites, 1:]
             hidden = 1.5 * torch.randn(rows, width)
             hidden[:, 1:] += directions * (boosts / directions.square().sum(1))[:, None]
             hidden[:, 0] = 16
-            weight[:, 0] = (26 - 2 * ranks.log()) / 16
+            weight[:, 0] = (26 - 1.6 * ranks.log()) / 16
             hidden, weight = hidden.bfloat16().float(), weight.bfloat16().float()
             tokens, logprobs = [], []
             for part in hidden.split(REFERENCE_ROWS):

@@ -45,6 +45,7 @@ def second_micro_batch(folder, algorithm=None, on_host=False, **settings):
         {"recompute_layers": 0},
         {"lora_rank": 8},
         {"algorithm": {"loss": "gspo"}},
+        {"algorithm": {"vocab_share": 0.125}},
         {"algorithm": {"loss": "cispo", "importance_cap": 2.0}},
     ],
     ids=str,

@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import DEVICE, completion, distance, plain_logprobs, plain_model, random_groups, record_gradients
 
-from benchmarks.update import FIXED_WEIGHTS, perturb_weights
+from benchmarks.update import FIXED_WEIGHTS, MatmulCounter, perturb_weights
 from tango_fast.algorithm.rewards import generator_group, overlong_penalty
 from tango_fast.algorithm.schedule import lr_at
 from tango_fast.config.hooks import Hooks
@@ -118,7 +118,8 @@ def learn(world, models):
     perturb_weights(policy.model)
     gradients = record_gradients(policy)
 
-    def learn(groups, loss=None, advantage=None, alpha=0.3, **settings):
+    def learn(groups, loss=None, advantage=None, alpha=0.3, builtin_loss="ppo", **settings):
+        settings["loss"] = builtin_loss
         algorithm = AlgorithmConfig(problems=len(groups), **{"kl_coef": 0.3, "entropy_coef": 0.1} | settings)
         hooks = Hooks(loss=loaded(Hooks.loss, loss), advantage=loaded(Hooks.advantage, advantage))
         update = Update(policy, algorithm, alpha, Trace(), hooks=hooks)
@@ -135,6 +136,53 @@ def test_a_users_loss_that_spells_out_ppo_gives_ppos_update(learn):
     groups, settings = random_groups([[5, 9, 2], [12, 3, 7]]), {"loss_mean": "sequence", "importance_cap": 1.5}
     (stats, found), (usual, expected) = learn(groups, loss=ppo, **settings), learn(groups, **settings)
     assert distance(found, expected) < 1e-5 and stats.loss == pytest.approx(usual.loss, abs=1e-6)
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    monkeypatch.setattr("tango_kernels._spans.CPU_CHUNK_LOGITS", 0)
+    return lambda: monkeypatch.setattr("tango_kernels._spans.CPU_CHUNK_ROWS", 14)
+
+
+def count_flops(learn, *arguments, **settings):
+    with MatmulCounter() as counter:
+        stats, gradient = learn(*arguments, **settings)
+    return counter.flops, stats, gradient
+
+
+def test_gspo_takes_as_few_matmuls_as_ppo_and_does_not_depend_on_the_chunks(learn, small_chunks):
+    groups = random_groups([[5, 9, 2], [12, 3, 7]])
+    settings = {"importance_cap": 1.5, "epochs": 2, "loss_mean": "sequence"}
+    ppo_flops, ppo_stats, expected = count_flops(learn, groups, **settings)
+    small_chunks()
+    flops, stats, found = count_flops(learn, groups, builtin_loss="gspo", **settings)
+    assert flops == ppo_flops and distance(found, expected) < 1e-5  # At a ratio of 1 the two losses agree.
+    assert (stats.loss, stats.kl, stats.entropy) == pytest.approx(
+        (ppo_stats.loss, ppo_stats.kl, ppo_stats.entropy), abs=1e-6
+    )
+
+
+def test_a_users_loss_sees_the_whole_micro_batch_even_if_it_spans_several_chunks(learn, small_chunks):
+    def centred(logprobs, advantages, entropy, lengths):
+        seen.append((len(logprobs), sorted(lengths), entropy.requires_grad))
+        return -advantages * (logprobs - logprobs.mean())
+
+    groups, seen = random_groups([[5, 9, 2], [12, 3, 7]]), []
+    _, expected = learn(groups, loss=centred)
+    small_chunks()
+    assert distance(learn(groups, loss=centred)[1], expected) < 1e-5
+    assert seen == [(38, [2, 3, 5, 7, 9, 12], False)] * 2
+
+
+@pytest.mark.parametrize("loss", ["ppo", "gspo"])
+def test_a_sampled_vocabulary_saves_the_flops_that_it_reports_and_keeps_the_metrics(learn, loss):
+    groups = random_groups([[5, 9, 2], [12, 3, 7]])
+    exact_flops, exact, expected = count_flops(learn, groups, builtin_loss=loss)
+    flops, stats, found = count_flops(learn, groups, builtin_loss=loss, vocab_share=0.5)
+    assert exact_flops - flops == pytest.approx(exact.flops - stats.flops) and flops < exact_flops
+    assert (stats.loss, stats.kl, stats.entropy) == (exact.loss, exact.kl, exact.entropy)
+    assert 1e-4 < distance(found, expected) < 0.5
+    assert distance(learn(groups, builtin_loss=loss, vocab_share=0.5)[1], found) < 1e-6  # The seed fixes the draw.
 
 
 def test_dr_grpo_is_rewards_less_their_mean_over_a_constant_length(learn):
