@@ -10,7 +10,7 @@ INSTALLED := .venv/installed-$(EXTRAS)
 WITH_VLLM := $(findstring vllm,$(EXTRAS))$(wildcard $(BIN)/vllm)
 TORCH ?= $(if $(WITH_VLLM)$(shell command -v nvidia-smi),torch,torch==2.13.0)
 
-.PHONY: install flash-attn demo test test-slow test-standin test-vllm test-cluster test-long test-install lint gpu-check
+.PHONY: install flash-attn demo test test-slow test-standin test-vllm test-cluster test-long test-install lint gpu-check bench-verl
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml
@@ -62,6 +62,21 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# verl's environment also sees the project's, so both sides of the race run on the same torch and transformers.
+# verl asks for an older transformers than ours, so it is installed without its requirements, and those that its
+# training engine imports are listed here. Ray is imported, but never started.
+.venv-verl/installed: $(INSTALLED)
+	$(BIN)/python -m venv --clear .venv-verl
+	$(BIN)/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
+		> "$$(.venv-verl/bin/python -c 'import site; print(site.getsitepackages()[0])')/project.pth"
+	.venv-verl/bin/pip install --quiet codetiming hydra-core pylatexenc ray tensordict==0.10.0 torchdata
+	.venv-verl/bin/pip install --quiet --no-deps verl==0.9.1
+	touch $@
+
+# Races our update against verl's, and prints JSON on the last line. For toy sizes: make bench-verl ARGS=--quick
+bench-verl: .venv-verl/installed
+	@.venv-verl/bin/python -m benchmarks.verl_race --json $(ARGS)
 
 # Installs nothing, so that it runs without a network. For one part: make gpu-check PARTS=update
 gpu-check:

@@ -19,7 +19,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
 
 from benchmarks import harness
-from benchmarks.update import ALPHA, FIXED_WEIGHTS, OURS, capture_gradient, find_fastest_budget, perturb_weights
+from benchmarks.update import ALPHA, FIXED_WEIGHTS, capture_gradient, perturb_weights, run_update
 from benchmarks.workload import Workload, choose_workload
 from tango_fast.algorithm.advantages import advantage_params, token_advantages
 from tango_fast.config.schema import AlgorithmConfig, RunConfig
@@ -105,13 +105,14 @@ def measure_family(world: World, workload: Workload, family: str, folder: Path) 
     perturb_weights(policy.model)
     perturb_weights(plain.model)
     groups = workload.make_batch("generator", 0)
-    actual = capture_gradient(policy, partial(OURS.run, policy, workload.budgets[0], groups[:2]))
+    actual = capture_gradient(policy, partial(run_update, policy, groups[:2], workload.budgets[0]))
     plain.update(groups[:2], 2)
     expected = [parameter.grad for parameter in plain.model.parameters()]
     error = harness.require_same(family, actual, expected, 1e-4 if world.compute.dtype == torch.float32 else 0.2)
 
     size = harness.find_fastest_size(partial(plain.update, groups), _BATCH_SIZES, device)
-    ours = partial(OURS.run, policy, find_fastest_budget(OURS, policy, workload, groups), groups)
+    budget = harness.find_fastest_size(partial(run_update, policy, groups), workload.budgets, device)
+    ours = partial(run_update, policy, groups, budget)
     rival = partial(plain.update, groups, size)
     ratios = [harness.time_call(rival, device) / harness.time_call(ours, device) for _ in range(harness.TURNS)]
     return {"family": family, **harness.summarize("time_ratio", ratios), "gradient_error": error}

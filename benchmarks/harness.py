@@ -53,8 +53,10 @@ def time_turns(
     return [{name: time_call(work, device) for name, work in entrants.items()} for _ in range(turns)]
 
 
-def find_fastest_size(work: Callable[[int], object], sizes: Iterable[int], device: torch.device) -> int:
-    """Call `work` once with each size, from the smallest, and return the size that took the least time.
+def find_fastest_size(
+    work: Callable[[int], object], sizes: Iterable[int], device: torch.device, rounds: int = 1
+) -> int:
+    """Call `work` with each size, from the smallest, `rounds` times over. Return the size that took the least time.
 
     On a GPU the search stops at a size that would not fit, judging by the memory that the size before it took. Each
     size is also run once untimed there, to measure that memory and to compile its kernels.
@@ -68,6 +70,8 @@ def find_fastest_size(work: Callable[[int], object], sizes: Iterable[int], devic
                 break
             bytes_per_unit = peak_bytes(partial(work, size), device) / size
         times[size] = time_call(partial(work, size), device)
+    for _ in range(rounds - 1):
+        times = {size: min(seconds, time_call(partial(work, size), device)) for size, seconds in times.items()}
     return min(times, key=times.__getitem__)
 
 

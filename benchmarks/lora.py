@@ -102,7 +102,7 @@ def measure(world: World, workload: Workload, folder: Path, turns: int) -> dict[
     """Check that both kinds of adapter give the same gradient, then time them and return the results."""
     source = workload.write_model(folder, world.compute)
     groups = workload.make_batch("generator", 0)
-    runs: dict[str, Callable[[], None]] = {}
+    runs: dict[str, Callable[[], object]] = {}
     gradients = {}
     for name in (PEFT, OURS):
         policy = build_policy(name, source, world)

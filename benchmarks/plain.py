@@ -1,4 +1,4 @@
-"""The released recipe's update, written plainly. It is the rival in benchmarks.update and benchmarks.cycle.
+"""The released recipe's update, written plainly. It is the rival in benchmarks.cycle.
 
 It makes an old-log-prob pass and a reference pass, repeats every prompt and materializes all the logits, but does not
 pad. It gets the same sharded model, layer kernels, attention kernel and optimizer as ours, and shares none of our
@@ -7,7 +7,6 @@ packing, masks or loss.
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -21,9 +20,26 @@ from tango_fast.model.attention import varlen_kernel
 from tango_fast.records import Group, Response, Tokens
 from tango_fast.runtime.devices import Compute, upload
 from tango_fast.trainer.policy import Policy
-from tango_kernels import policy_loss, token_logprobs
 
 Sample = tuple[Tokens, Response]  # This is a prompt and one of its responses.
+
+
+class SequenceAttention:
+    """Causal attention within each of the sequences that are concatenated in one row."""
+
+    def __init__(self, lengths: Sequence[int], compute: Compute) -> None:
+        self._lengths = list(lengths)
+        self._kind = compute.attention
+        starts = upload(np.cumsum([0, *lengths], dtype=np.int32), compute.device)
+        self._layout = starts, starts, max(lengths), max(lengths)
+
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: None) -> Tensor:
+        if self._kind != "sdpa":
+            return varlen_kernel(self._kind)(q, k, v, *self._layout, scale=scale, window_size=(-1, 0))
+        parts = zip(*(heads.transpose(0, 1)[None].split(self._lengths, dim=2) for heads in (q, k, v)), strict=True)
+        causal = partial(scaled_dot_product_attention, is_causal=True, scale=scale, enable_gqa=True)
+        outputs = [causal(*part) for part in parts]
+        return torch.cat([out.squeeze(0).transpose(0, 1) for out in outputs])
 
 
 class MicroBatch:
@@ -34,30 +50,17 @@ class MicroBatch:
             return upload(np.concatenate(parts).astype(np.int64), compute.device)
 
         sequences = [np.append(prompt, response.completion.tokens) for prompt, response in samples]
+        lengths = [len(ids) for ids in sequences]
         self.responses = [response for _, response in samples]
-        self._compute = compute
-        self._starts = np.cumsum([0, *map(len, sequences)], dtype=np.int32)
-        self._device_starts = upload(self._starts, compute.device)
-        self._longest = max(map(len, sequences))
+        self.attend = SequenceAttention(lengths, compute)
         self.tokens = upload_joined(sequences)
-        self.positions = upload_joined([np.arange(len(ids)) for ids in sequences])
-        ends = zip(self._starts[1:], self.responses, strict=True)
+        self.positions = upload_joined([np.arange(length) for length in lengths])
+        ends = zip(np.cumsum(lengths), self.responses, strict=True)
         # These are the positions whose next token belongs to a response.
         self.rows = upload_joined([np.arange(end - len(response) - 1, end - 1) for end, response in ends])
         self.next_tokens = self.tokens.roll(-1)
-        self.old_logprobs: Tensor | None = None
+        self.old_logprobs: Tensor
         self.ref_logprobs: Tensor
-
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: None) -> Tensor:
-        """Compute causal attention within each sequence."""
-        if self._compute.attention != "sdpa":
-            layout = self._device_starts, self._device_starts, self._longest, self._longest
-            return varlen_kernel(self._compute.attention)(q, k, v, *layout, scale=scale, window_size=(-1, 0))
-        lengths = [int(end - start) for start, end in pairwise(self._starts)]
-        parts = zip(*(heads.transpose(0, 1)[None].split(lengths, dim=2) for heads in (q, k, v)), strict=True)
-        causal = partial(scaled_dot_product_attention, is_causal=True, scale=scale, enable_gqa=True)
-        outputs = [causal(*part) for part in parts]
-        return torch.cat([out.squeeze(0).transpose(0, 1) for out in outputs])
 
 
 def make_micro_batches(groups: Sequence[Group], policy: Policy) -> list[MicroBatch]:
@@ -104,55 +107,30 @@ def compute_token_losses(
     return surrogate + algorithm.kl_coef * (gap.exp() - gap - 1).clamp(-10, 10) - algorithm.entropy_coef * entropy
 
 
-def plain_update(
-    policy: Policy,
-    groups: Sequence[Group],
-    algorithm: AlgorithmConfig,
-    alpha: float,
-    *,
-    old_pass: bool = True,
-    fused_head: bool = False,
-) -> float:
-    """Take one optimizer step at temperature 1, and return the gradient's norm.
-
-    `old_pass=False` and `fused_head=True` switch on the first two of our savings.
-    """
+def plain_update(policy: Policy, groups: Sequence[Group], algorithm: AlgorithmConfig, alpha: float) -> float:
+    """Take one optimizer step at temperature 1, and return the gradient's norm."""
     compute = policy.world.compute
     params = advantage_params(groups, algorithm.estimator)
     batches = make_micro_batches(groups, policy)
 
     def logprobs(batch: MicroBatch, hidden: Tensor, weight: Tensor) -> Tensor:
-        if fused_head:
-            return token_logprobs(hidden[batch.rows], weight, batch.next_tokens[batch.rows])[0]
         return compile_on_gpu(logprobs_from_logits, compute.device)(hidden @ weight.T, batch.next_tokens)[batch.rows]
 
     def loss(batch: MicroBatch, hidden: Tensor, weight: Tensor) -> Tensor:
         advantages = token_advantages(batch.responses, params, alpha, compute.device, compute.kernels)
         weights = np.repeat([response.weight for response in batch.responses], list(map(len, batch.responses)))
         advantages = advantages * upload(weights.astype(np.float32), compute.device)  # Class weights are positive.
-        if fused_head:
-            return policy_loss(
-                hidden[batch.rows],
-                weight,
-                batch.next_tokens[batch.rows],
-                advantages,
-                old_logprobs=batch.old_logprobs,
-                ref_logprobs=batch.ref_logprobs,
-                kl_coef=algorithm.kl_coef,
-                entropy_coef=algorithm.entropy_coef,
-            ).loss
         logp, entropy = compile_on_gpu(softmax_statistics, compute.device)(hidden @ weight.T, batch.next_tokens)
         logp = logp[batch.rows]
         entropy = entropy[batch.rows]
-        old = logp.detach() if batch.old_logprobs is None else batch.old_logprobs
-        return compute_token_losses(logp, entropy, old, batch.ref_logprobs, advantages, algorithm).sum()
+        return compute_token_losses(logp, entropy, batch.old_logprobs, batch.ref_logprobs, advantages, algorithm).sum()
 
     def run(model: Any, batch: MicroBatch, head: Callable[..., Tensor]) -> Tensor:
         return model(batch.tokens, batch.positions, batch.attend, partial(head, batch))
 
     with torch.no_grad():
         for batch in batches:
-            batch.old_logprobs = run(policy.model, batch, logprobs) if old_pass else None
+            batch.old_logprobs = run(policy.model, batch, logprobs)
             batch.ref_logprobs = run(policy.reference, batch, logprobs)
     for batch in batches:
         run(policy.model, batch, loss).backward()

@@ -43,6 +43,9 @@ class Workload:
     problems: int
     budgets: tuple[int, ...]  # Each entrant may choose from these micro-batch sizes, in tokens.
 
+    def describe(self) -> str:
+        return f"{self.name}, {self.problems} problems a batch, lengths x {self.scale:.3g}"
+
     def write_model(self, folder: Path, compute: Compute) -> ModelSource:
         """Write a Qwen2 model with random weights to the folder, and return it."""
         with torch.device(compute.device):
@@ -84,6 +87,10 @@ class Workload:
             responses.append(Response(completion, float(rng.random() < 0.5), 1.0, ends, step_rewards))
         prompts = [np.append(template, draw_tokens(length)) for length in unshared]
         return [Group(index, prompt, tuple(responses[index::count])) for index, prompt in enumerate(prompts)]
+
+    def make_cycle(self) -> list[list[Group]]:
+        """Return the batches of one cycle of the recipe: three for the generator, and then one for the verifier."""
+        return [*(self.make_batch("generator", seed) for seed in range(3)), self.make_batch("verifier", 3)]
 
 
 GPU = Workload("Qwen2.5-1.5B", QWEN_1_5B, 1.0, 8, (4096, 8192, 16384))

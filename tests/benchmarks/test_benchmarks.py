@@ -2,7 +2,8 @@
 
 import json
 import sys
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 from importlib import import_module
 from types import SimpleNamespace
 
@@ -12,8 +13,11 @@ from support import exits_with
 
 from benchmarks import cycles, drafts, gpu_check, harness, peers, update
 from benchmarks.peers_trl import StepTime
-from benchmarks.workload import GPU, QUICK
+from benchmarks.plain import plain_update
+from benchmarks.workload import GPU, QUICK, set_budget
 from tango_fast.commands.plan_measure import Cycle
+from tango_fast.config.schema import AlgorithmConfig
+from tango_fast.model.packing import pack
 from tango_fast.trainer.policy import Policy
 
 
@@ -35,12 +39,8 @@ def run_benchmark(monkeypatch, capfd):
 @pytest.mark.slow
 def test_update(run_benchmark):
     results = run_benchmark("update")
-    flops = [row["tflop"] for row in results["rows"]]
-    assert flops == sorted(set(flops), reverse=True)  # Each saving removes work.
-    assert 1 < results["flops_ratio_equal_recomputation"] < results["flops_ratio"]
-    released, *_, ours = results["rows"]
-    assert (results["time_ratio"] > 1) == (ours["seconds"] < released["seconds"])  # Above 1 means that ours is faster.
-    assert max(row["gradient_error"] for row in results["rows"]) < 2e-6
+    assert results["useful_tflops"] == pytest.approx(results["tflop"] / results["seconds"])
+    assert results["share_of_ceiling"] > 0 and results["tenfold_batch"].keys() == {"time", "memory"}
 
 
 @pytest.mark.slow
@@ -181,6 +181,12 @@ def test_kernels(run_benchmark, tmp_path):
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_one_slow_call_does_not_rule_out_the_fastest_size(monkeypatch):
+    seconds = iter([3, 9, 3, 2])  # Size 2 is disturbed in the first round.
+    monkeypatch.setattr(harness, "time_call", lambda *_: next(seconds))
+    assert harness.find_fastest_size(print, [1, 2], torch.device("cpu"), rounds=2) == 2
+
+
 def test_a_rival_that_computes_something_else_is_not_timed():
     with pytest.raises(SystemExit, match="rival computes something else"):
         harness.require_same("rival", [torch.ones(3)], [torch.tensor([1, 1, 1.01])], 1e-3)
@@ -228,7 +234,25 @@ def test_a_quick_gpu_check_runs_at_toy_size_and_warm_starts_no_model(monkeypatch
 def test_counting_flops_holds_no_more_memory_than_the_update_itself(world, tmp_path):
     policy = Policy(QUICK.write_model(tmp_path, world.compute), update.FIXED_WEIGHTS, world, with_reference=True)
     groups = QUICK.make_batch("generator", 0, 12)
-    update.PLAIN.run(policy, 128, groups)  # This allocates the optimizer's state.
-    plain = harness.peak_bytes(lambda: update.PLAIN.run(policy, 128, groups), world.compute.device)
-    counted = harness.peak_bytes(lambda: update.count_flops(update.PLAIN, policy, 128, [groups]), world.compute.device)
-    assert counted < 1.1 * plain
+    set_budget(policy, 128)
+    run = partial(plain_update, policy, groups, AlgorithmConfig(), update.ALPHA)
+    run()  # This allocates the optimizer's state.
+    counted = harness.peak_bytes(partial(count_flops, run), world.compute.device)
+    assert counted < 1.1 * harness.peak_bytes(run, world.compute.device)
+
+
+def count_flops(work):
+    with update.MatmulCounter() as counter:
+        work()
+    return counter.flops
+
+
+def test_the_flop_counter_sees_every_matmul_of_our_update(world, tmp_path):
+    # A matmul that the counter missed, such as one inside a custom operator, would flatter our FLOP ratios.
+    settings = replace(update.FIXED_WEIGHTS, recompute_layers=0)
+    policy = Policy(QUICK.write_model(tmp_path, world.compute), settings, world, with_reference=True)
+    groups = QUICK.make_batch("generator", 0)
+    batch = pack(groups)
+    matrices = sum(weight.numel() for weight in policy.model.layers.parameters() if weight.ndim == 2)
+    forward = 2 * (matrices * len(batch.tokens) + policy.model.head.weight.numel() * len(batch.targets))
+    assert count_flops(partial(update.run_update, policy, groups, 4096)) == 4 * forward
