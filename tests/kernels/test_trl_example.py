@@ -250,21 +250,21 @@ def count_flops(trainer, batch):
     return counter.flops
 
 
-def test_a_half_padded_batch_takes_less_work_and_memory_than_in_trl(folder, monkeypatch):
-    """TRL drops padding only on a GPU, so it is made to drop it here. Its tile is shrunk to the size of this batch."""
-    vocabulary, width, lengths = 4096, 64, (64, 8, 40, 16) * 2
+@pytest.mark.parametrize(("width", "repeats"), [(16, 8)])
+def test_a_half_padded_batch_takes_less_work_and_memory_than_in_trl(folder, monkeypatch, width, repeats):
+    """TRL drops padding only on a GPU, so it is made to drop it here. Its tile is shrunk to one completion's logits."""
+    vocabulary, lengths = 32768, (16, 2, 10, 4) * repeats
     monkeypatch.setattr("trl.trainer.utils._use_triton", lambda _: True)
-    monkeypatch.setattr("trl.trainer.utils._CHUNKED_LOGPROB_CHUNK_SIZE", vocabulary // 4)
+    monkeypatch.setattr("trl.trainer.utils._CHUNKED_LOGPROB_CHUNK_SIZE", vocabulary * max(lengths) // sum(lengths))
     for module in ("trl.kernels.chunked_logprob", "examples.trl_fused_loss"):
         monkeypatch.setattr(f"{module}.TOKEN_CHUNK_SIZE", sum(lengths))
-    model = folder(vocab_size=vocabulary, hidden_size=width, num_hidden_layers=8)
+    model = folder(vocab_size=vocabulary, hidden_size=width)
     fused, stock = (make_trainer(name, model, chunk_rows=None) for name in TRAINERS)
     batch = make_batch(lengths)
     one_matmul = 2 * sum(lengths) * width * vocabulary
     assert count_flops(stock, batch) - count_flops(fused, batch) == pytest.approx(one_matmul, rel=0.01)
 
-    def peak(trainer):
-        trainer.model.zero_grad()
+    def peak(trainer):  # The gradients exist already, as they do from the second micro-batch on.
         trainer.model.activation_checkpointing_enable()  # This is TRL's default, which `train` would apply.
         return peak_bytes(lambda: trainer.compute_loss(trainer.model, batch).backward(), torch.device("cpu"))
 
