@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.autograd.graph import saved_tensors_hooks
 
 from tango_kernels._backend import Backend
 from tango_kernels._head import Gradients, Head, per_token, scale_gradients
@@ -36,7 +37,7 @@ class _AttachGradients(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
-        return d_loss, None, *scale_gradients(ctx.saved_tensors, ctx.dtypes, d_loss)
+        return d_loss, None, *scale_gradients(ctx.saved_tensors, ctx.dtypes, d_loss, is_eager=True)
 
 
 def fused_loss(
@@ -64,7 +65,8 @@ def fused_loss(
     Args:
         loss_fn: This is called as `loss_fn(logprobs, entropy, rows)` on each chunk, and returns the chunk's summed
             loss. `rows` is a slice of the first dimension that holds whole sequences, and the two tensors have the
-            shape of `tokens[rows]`. Any other tensor that the function uses also gets its gradient.
+            shape of `tokens[rows]`. They have a gradient only during that call. Any other tensor that the function uses
+            also gets its gradient.
         lengths: The lengths of the sequences that are packed along the first dimension. By default each element of
             that dimension stands alone, which is a sequence of [B, T] tokens, or a single token of [N] tokens.
     """
@@ -88,6 +90,20 @@ def _find_starts(lengths: Sequence[int] | Tensor | None, count: int, row_size: i
     return [row_size * start for start in accumulate(sizes, initial=0)]
 
 
+def _reaches_other_leaves(loss: Tensor, own_leaf: Tensor) -> bool:
+    """Return whether the loss depends on a tensor that needs a gradient, other than `own_leaf`."""
+    pending = [loss.grad_fn]
+    seen: set[object] = {None}
+    while pending:
+        node: Any = pending.pop()
+        if node not in seen:
+            if getattr(node, "variable", own_leaf) is not own_leaf:
+                return True
+            seen.add(node)
+            pending += [parent for parent, _ in node.next_functions]
+    return loss.is_leaf and loss.requires_grad
+
+
 def _run(
     inputs: HeadInputs,
     options: HeadOptions,
@@ -103,20 +119,21 @@ def _run(
 
     def differentiate(logprobs: Tensor, entropy: Tensor, span: slice) -> Tensor:
         leaves = torch.stack([logprobs, entropy]).requires_grad_(any(wanted))
-        with torch.set_grad_enabled(is_grad_enabled):
+        # The hooks shield this small graph from activation checkpointing, which would run the caller again for it.
+        with torch.set_grad_enabled(is_grad_enabled), saved_tensors_hooks(Tensor.detach, lambda saved: saved):
             logprobs, entropy = (leaf.view(-1, *shape[1:]).clone() for leaf in leaves)
             loss = loss_fn(logprobs, entropy, slice(span.start // row_size, span.stop // row_size))
         if not isinstance(loss, Tensor) or loss.ndim:
             found = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
             raise ValueError(f"loss_fn returned {found}: return the sum of the chunk's losses, as a scalar tensor")
-        losses.append(loss)
+        is_retained = _reaches_other_leaves(loss, leaves)
+        losses.append((loss if is_retained else loss.detach()).to(leaves.device))
         if not (leaves.requires_grad and loss.requires_grad):
             return torch.zeros_like(leaves)
-        # The graph is retained for any other tensors that the function used.
-        return torch.autograd.grad(loss, leaves, retain_graph=True, materialize_grads=True)[0]
+        return torch.autograd.grad(loss, leaves, retain_graph=is_retained, materialize_grads=True)[0]
 
     with torch.no_grad():
         head = Head(inputs, options, wanted, starts)
-        logprobs, entropy, *_ = head.forward(differentiate)
+        statistics = head.forward(differentiate)
     loss = _AttachGradients.apply(torch.stack(losses).sum(), head.gradients(), *inputs[:3])
-    return FusedLoss(loss, logprobs.view(shape), entropy.view(shape))
+    return FusedLoss(loss, statistics[0].view(shape), statistics[1].view(shape))

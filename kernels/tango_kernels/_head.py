@@ -6,7 +6,7 @@ and two more matmuls give the gradients of the hidden states and the weight.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -39,14 +39,18 @@ def allocate_gradients(hidden: Tensor, weight: Tensor, wanted: Sequence[bool]) -
 
 
 def scale_gradients(
-    gradients: Sequence[Tensor], dtypes: Sequence[torch.dtype | None], d_loss: Tensor
-) -> list[Tensor | None]:
-    """Multiply each gradient by the loss's and cast it, in one pass. A dtype of None marks an unwanted gradient."""
+    gradients: Sequence[Tensor], dtypes: Sequence[torch.dtype | None], d_loss: Tensor, is_eager: bool
+) -> Iterator[Tensor | None]:
+    """Yield each saved gradient, multiplied by the loss's and cast. A dtype of None marks an unwanted gradient."""
     factor = d_loss.view(1)  # CUDA would round a factor without dimensions to the gradient's dtype.
-    return [
-        None if dtype is None else torch.mul(gradient, factor, out=torch.empty_like(gradient, dtype=dtype))
-        for gradient, dtype in zip(gradients, dtypes, strict=True)
-    ]
+    is_last_use = is_eager and not torch._C._autograd._get_current_graph_task_keep_graph()
+    for gradient, dtype in zip(gradients, dtypes, strict=True):
+        if dtype is None:
+            yield None
+        elif is_last_use and (dtype == gradient.dtype or gradient.is_cpu):  # This saves a copy of dW in fp32.
+            yield gradient.mul_(factor).to(dtype)
+        else:  # A GPU multiplies and casts in one pass, with no temporary.
+            yield torch.mul(gradient, factor, out=torch.empty_like(gradient, dtype=dtype))
 
 
 def _multiply_into(total: Tensor, left: Tensor, right: Tensor, beta: int) -> Tensor:
@@ -81,7 +85,7 @@ class Head:
         self._is_ignored = inputs.tokens == IGNORED
         self._gradients = allocate_gradients(inputs.hidden, inputs.weight, wanted)
         self._has_weight_gradient = False
-        self._generator = None if options.seed is None else torch.Generator().manual_seed(options.seed)
+        self._generator = None if options.seed is None else torch.Generator().manual_seed(int(options.seed))
 
     def forward(self, differentiate: Differentiate | None = None) -> Tensor:
         """Return `compute_statistics` for all the tokens, which is 0 at an ignored one.
@@ -129,7 +133,13 @@ class Head:
             d_logits = gradient.write_in_place()
         d_hidden, d_weight, d_bias = self._gradients
         if self._wanted[0]:
-            d_hidden[rows] = (d_logits.T @ (weight if kept is None else weight.index_select(0, kept)))[: chunk.count]
+            part = torch.empty_like(chunk.hidden)  # With `out`, an autocast around the backward pass has no effect.
+            torch.mm(d_logits.T, weight if kept is None else weight.index_select(0, kept), out=part)
+            if kept is not None and chunk.bound is None:
+                # A token's exact gradient sums to 0 over the vocabulary, so what all rows of the weight share cancels
+                # out. Cancelling it in the sample too lowers the noise, and leaves the mean as it is.
+                part -= d_logits.sum(0, dtype=d_bias.dtype)[:, None] * self._buffer.mean_row
+            d_hidden[rows] = part[: chunk.count]
         if self._wanted[1]:
             hidden = chunk.hidden.masked_fill(gradient.is_unused[:, None], 0)  # Otherwise 0 · NaN would spoil it.
             if kept is None:

@@ -92,13 +92,14 @@ def _fold_scaling(
     tokens: Tensor, dtype: torch.dtype, temperature: float | Tensor, logit_scale: float, softcap: float | None
 ) -> tuple[Tensor | None, Tensor | None]:
     """Check that the settings are positive, and fold them into a scale and a bound for each token."""
-    for name, value in {"temperature": temperature, "logit_scale": logit_scale, "softcap": softcap}.items():
-        if value is not None and not isinstance(value, Tensor) and not value > 0:
+    single = None if isinstance(temperature, Tensor) else temperature
+    for name, value in {"temperature": single, "logit_scale": logit_scale, "softcap": softcap}.items():
+        if value is not None and not value > 0:
             raise ValueError(f"{name} is {value}: it must be above 0")
     if isinstance(temperature, Tensor):
         if any(needs_gradients(temperature)):
             raise ValueError("temperature requires a gradient, and would get none: divide hidden by it, or detach it")
-        each = temperature if temperature.ndim else temperature.to(tokens.device).expand(tokens.shape)
+        each = temperature.to(tokens.device).view(()).expand(tokens.shape) if temperature.numel() == 1 else temperature
         each = flatten_vector("temperature", each, tokens, dtype)
         each = each.where(each > 0, torch.nan)  # Raising an error here would make the host wait for the device.
     elif temperature == logit_scale and softcap is None:

@@ -10,6 +10,7 @@ the whole buffer. The layout also keeps the rows aligned for any vocabulary, and
 """
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -27,7 +28,7 @@ Rows = slice | Tensor
 MIN_LOGIT = tl.constexpr(-1e30)
 # For Triton a chunk is padded to a multiple of this many tokens, which gives 128-bit loads and aligned matmuls.
 ALIGNMENT = 16
-# The mean logit is estimated from about this many evenly spaced rows of the weight.
+# The mean of the weight's rows is estimated from about this many evenly spaced ones.
 MEAN_SAMPLE_ROWS = 128
 # The torch backend's temporaries are as large as its input, so it reads a chunk in slices. On a CPU they stay in cache.
 CPU_SLICE_LOGITS = 1 << 18
@@ -71,10 +72,11 @@ class LogitBuffer:
         self._triton = use_triton
         self._buffer = self.weight.new_empty(len(self.weight) * self._padded(max_tokens))
         self._bias = None if inputs.bias is None else inputs.bias.to(at_least_fp32(self.weight.dtype)).contiguous()
-        self._mean_row = None
-        if self.weight.element_size() < 4:
-            step = max(1, len(self.weight) // MEAN_SAMPLE_ROWS)
-            self._mean_row = self.weight[::step].mean(0, dtype=torch.float32)
+
+    @cached_property
+    def mean_row(self) -> Tensor:
+        """An estimate of the mean of the weight's rows, in fp32."""
+        return self.weight[:: max(1, len(self.weight) // MEAN_SAMPLE_ROWS)].mean(0).float()
 
     def _padded(self, count: int) -> int:
         return triton.cdiv(count, ALIGNMENT) * ALIGNMENT if self._triton else count
@@ -89,11 +91,11 @@ class LogitBuffer:
         hidden = pad_to(width, inputs.hidden[rows])
         logits = self._buffer[: len(self.weight) * width].view(-1, width)
         exact_logit = negated_centre = None
-        if self._mean_row is None:
+        if hidden.element_size() >= 4:
             torch.mm(self.weight, hidden.T, out=logits)
         else:
             find_centres = _triton_centres if self._triton else _torch_centres
-            exact_logit, negated_centre = find_centres(hidden, self.weight, self._mean_row, tokens)
+            exact_logit, negated_centre = find_centres(hidden, self.weight, self.mean_row, tokens)
             torch.addmm(negated_centre, self.weight, hidden.T, out=logits)
         scale, bound = (None if x is None else pad_to(width, x[rows], 1) for x in (inputs.scale, inputs.bound))
         return Chunk(rows, count, hidden, tokens, logits, exact_logit, negated_centre, scale, bound, self._bias)

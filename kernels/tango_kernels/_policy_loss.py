@@ -181,7 +181,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 
 
 def _backward(ctx: Any, d_loss: Tensor, *_: None) -> tuple[Any, ...]:
-    return *scale_gradients(ctx.saved_tensors, ctx.dtypes, d_loss), *[None] * 18
+    return *scale_gradients(ctx.saved_tensors, ctx.dtypes, d_loss, hasattr(ctx, "eager")), *[None] * 18
 
 
 _operator = register("policy_loss", _forward, _fake, _save, _backward)
@@ -233,7 +233,8 @@ def policy_loss(
         dual_clip: The largest ratio that counts where the advantage is negative. 0 turns dual clipping off.
         vocab_share: Below 1, the two backward matmuls run on a weighted sample of this share of the vocabulary. The
             loss and the metrics stay exact, and the gradient is unbiased.
-        seed: The seed of that sample, which should differ from call to call. By default, torch's CPU generator is used.
+        seed: The seed of that sample, which should differ from call to call. By default the device's random generator
+            draws it. Leave it at that in a CUDA graph, which would repeat a seed's draw at each replay.
     """
     inputs = prepare_inputs(hidden, weight, bias, tokens, temperature, logit_scale, softcap)
     options = prepare_options(hidden, chunk_rows, skip_ignored, backend, vocab_share, seed)

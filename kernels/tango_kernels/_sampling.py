@@ -15,7 +15,8 @@ _MIN_NORM = 1e-30
 def sample_vocabulary(norms: Tensor, count: int, generator: torch.Generator | None) -> tuple[Tensor, Tensor]:
     """Return `count` ids in increasing order, and the inverse of the probability of each.
 
-    `generator` is on the CPU, and None stands for torch's default one. If a norm is NaN, every weight is NaN.
+    `generator` is on the CPU, and None stands for the device's default one, which a CUDA graph advances at each replay.
+    If a norm is NaN, every weight is NaN.
     """
     sizes = norms.double() + _MIN_NORM
     steps = torch.arange(count, dtype=sizes.dtype, device=sizes.device)
@@ -24,6 +25,8 @@ def sample_vocabulary(norms: Tensor, count: int, generator: torch.Generator | No
     others = sizes.sort().values.cumsum(0)[-count:].flip(0)
     factor = ((count - steps) / others).max()
     probabilities = (factor * sizes).clamp(max=1)
-    offset = torch.rand((), dtype=sizes.dtype, device="cpu", generator=generator)
+    offset = torch.rand(
+        (), dtype=sizes.dtype, device=generator.device if generator else sizes.device, generator=generator
+    )
     kept = torch.searchsorted(probabilities.cumsum(0), steps + offset, right=True).clamp(max=len(sizes) - 1)
     return kept, (1 / probabilities[kept]).to(norms.dtype)

@@ -52,7 +52,8 @@ def split_into_spans(
         # The short chunk comes first, because only the last one escapes a second pass.
         parts = [slice(max(begin, stop - size), stop) for stop in reversed(range(end, begin, -size))]
         chunks = [part if positions is None else positions[part] for part in parts]
-        spans.append(Span(slice(starts[first], starts[last]), chunks))
+        if starts[first] < starts[last]:
+            spans.append(Span(slice(starts[first], starts[last]), chunks))
         largest = max(largest, min(size, end - begin))
         first = last
     return spans, largest

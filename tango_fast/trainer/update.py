@@ -6,6 +6,7 @@ reports (see rollout/decide.py). The result does not depend on the order or the 
   - gradients are sums over tokens, divided by the mini-batch's count only at the optimizer step;
   - a group's mini-batch follows from its index;
   - no weight changes until every group has been added and has its old log-probs.
+With `algorithm.vocab_share` that holds for the mean over its draws, since each micro-batch draws its own sample.
 """
 
 import itertools

@@ -5,6 +5,7 @@ from itertools import accumulate
 import pytest
 import torch
 from support import DEVICE
+from torch.utils.checkpoint import checkpoint
 
 from benchmarks.update import MatmulCounter
 from tango_kernels import fused_loss, kl_penalty, policy_loss, token_logprobs
@@ -58,7 +59,7 @@ def packed_loss(lengths, seen):
 
 
 @pytest.mark.parametrize("skip_ignored", [True, False])
-@pytest.mark.parametrize("lengths", [[3, 4, 1, 8, 2], [2, 0, 19, 3], [17]], ids=str)
+@pytest.mark.parametrize("lengths", [[3, 4, 1, 8, 2], [2, 0, 19, 3], [0, 17, 0]], ids=str)
 def test_a_loss_that_couples_tokens_sees_whole_sequences(lengths, skip_ignored, backend):
     hidden, weight, tokens = make_inputs(sum(lengths))
     tokens[4::5] = -100
@@ -109,7 +110,7 @@ def test_a_batch_without_a_trained_token_has_zero_gradients(name, shape, backend
 
 
 @pytest.mark.parametrize("softcap", [None, 4.0])
-@pytest.mark.parametrize("shape", [(3, 5), (3, 1), ()], ids=str)
+@pytest.mark.parametrize("shape", [(3, 5), (3, 1), (1,), ()], ids=str)
 def test_each_token_may_have_its_own_temperature(shape, softcap, backend):
     hidden, weight, tokens = make_inputs(3, 5)
     tokens[0, 2:] = -100
@@ -164,6 +165,42 @@ def test_a_parameter_of_the_loss_function_gets_its_gradient():
     found = fused_loss(hidden, weight, tokens, loss_fn, chunk_rows=4).loss
     derived = coefficient.exp()
     assert_same_gradients(found, loss_fn(*naive_statistics(hidden, weight, tokens)), (hidden, weight, coefficient))
+
+
+@pytest.mark.parametrize("name", HEADS)
+def test_a_retained_graph_gives_the_same_gradients_again(name):
+    inputs = make_inputs(9)
+    loss = 0.5 * HEADS[name](*inputs)
+    first = [gradient.clone() for gradient in torch.autograd.grad(loss, inputs[:2], retain_graph=True)]
+    torch.testing.assert_close(first, list(torch.autograd.grad(loss, inputs[:2])), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", HEADS)
+def test_autocast_around_the_backward_pass_changes_nothing(name):
+    hidden, weight, tokens = make_inputs(9)
+    tokens[0] = -100
+    losses = [HEADS[name](hidden, weight, tokens) for _ in range(2)]
+    expected = torch.autograd.grad(losses[0], (hidden, weight))
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        torch.testing.assert_close(torch.autograd.grad(losses[1], (hidden, weight)), expected, rtol=0, atol=0)
+
+
+def test_activation_checkpointing_runs_the_loss_only_twice():
+    inputs = make_inputs(9)
+
+    def work():
+        checkpoint(HEADS["fused_loss"], *inputs, chunk_rows=2, backend="torch", use_reentrant=False).backward()
+
+    assert count_matmuls(work, 9) == 6
+
+
+def test_the_loss_function_may_be_compiled():
+    inputs = make_inputs(12)
+    lengths = [5, 3, 4]
+    compiled = torch.compile(sequence_loss, backend="aot_eager")
+    found = fused_loss(*inputs, lambda logp, entropy, _: compiled(logp, entropy), lengths=lengths, chunk_rows=5).loss
+    expected = sum(map(sequence_loss, *(values.split(lengths) for values in naive_statistics(*inputs))))
+    assert_same_gradients(found, expected, inputs[:2])
 
 
 def test_without_gradients_the_loss_takes_one_matmul():

@@ -250,7 +250,7 @@ def count_flops(trainer, batch):
     return counter.flops
 
 
-@pytest.mark.parametrize(("width", "repeats"), [(16, 8)])
+@pytest.mark.parametrize(("width", "repeats"), [(16, 8), (256, 1)])
 def test_a_half_padded_batch_takes_less_work_and_memory_than_in_trl(folder, monkeypatch, width, repeats):
     """TRL drops padding only on a GPU, so it is made to drop it here. Its tile is shrunk to one completion's logits."""
     vocabulary, lengths = 32768, (16, 2, 10, 4) * repeats

@@ -25,14 +25,15 @@ def make_loss(rows=12, vocabulary=64, dtype=torch.float32):
     return run
 
 
-def test_the_mean_over_the_draws_is_the_exact_gradient(monkeypatch):
+@pytest.mark.parametrize("softcap", [None, 3.0])
+def test_the_mean_over_the_draws_is_the_exact_gradient(monkeypatch, softcap):
     """Average over an even grid of the one random number that a chunk draws, which leaves no sampling noise."""
     run = make_loss()
-    exact = run(chunk_rows=6)[1]
+    exact = run(chunk_rows=6, softcap=softcap)[1]
     draws = []
     for offset in (torch.arange(500) + 0.5) / 500:
         monkeypatch.setattr(torch, "rand", lambda *_, offset=offset, **__: offset)
-        draws.append(run(chunk_rows=6, vocab_share=0.125, backend="torch")[1])
+        draws.append(run(chunk_rows=6, softcap=softcap, vocab_share=0.125, backend="torch")[1])
     errors = [(draw - exact).norm() / exact.norm() for draw in draws]
     assert min(errors) > 0.1 and (torch.stack(draws).mean(0) - exact).norm() / exact.norm() < 0.005
 
@@ -55,6 +56,15 @@ def test_the_forward_pass_is_exact_and_a_seed_repeats_its_draw(backend):
         gradient, run(**options, vocab_share=0.25, seed=1, backend="torch")[1], rtol=1e-4, atol=1e-4
     )
     assert not torch.allclose(gradient, run(**options, vocab_share=0.25, seed=2, backend="torch")[1], atol=0.01)
+
+
+def test_what_all_rows_of_the_weight_share_adds_no_noise():
+    torch.manual_seed(0)
+    hidden = torch.randn(12, 4, device=DEVICE, requires_grad=True)
+    weight = torch.randn(64, 4, device=DEVICE)
+    tokens = torch.arange(12, device=DEVICE)
+    losses = (policy_loss(hidden, weight + shift, tokens, tokens, vocab_share=0.25, seed=0).loss for shift in (0, 5))
+    torch.testing.assert_close(*(torch.autograd.grad(loss, hidden) for loss in losses), rtol=1e-3, atol=1e-3)
 
 
 def test_without_a_seed_torchs_generator_draws():
