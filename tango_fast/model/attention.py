@@ -21,7 +21,7 @@ from tango_fast.model.packing import Segment
 from tango_fast.runtime.devices import AttentionKind, Compute, upload
 
 # Padding a bucket by this many query-key pairs costs about as much as one more SDPA call.
-_CALL_COST = 20_000
+_CALL_COST = 4_000
 # flash-attn 4 compiles another backward kernel when the longest sequence fits in one tile, as a filler batch's does.
 # It needs only an upper bound on the lengths, so it is never given one below two tiles.
 _FLASH_4_MIN_LENGTH = 256
