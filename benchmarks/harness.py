@@ -54,19 +54,19 @@ def time_turns(
 
 
 def find_fastest_size(
-    work: Callable[[int], object], sizes: Iterable[int], device: torch.device, rounds: int = 1
+    work: Callable[[int], object], sizes: Iterable[int], device: torch.device, rounds: int = 1, known_to_fit: int = 0
 ) -> int:
     """Call `work` with each size, from the smallest, `rounds` times over. Return the size that took the least time.
 
-    On a GPU the search stops at a size that would not fit, judging by the memory that the size before it took. Each
-    size is also run once untimed there, to measure that memory and to compile its kernels.
+    On a GPU the search stops at a size above `known_to_fit` that would not fit, judging by the memory that the size
+    before it took. Each size is also run once untimed there, to measure that memory and to compile its kernels.
     """
     times = {}
     bytes_per_unit = 0.0
     for size in sorted(sizes):
         if device.type == "cuda":
             torch.cuda.empty_cache()
-            if bytes_per_unit * size > 0.9 * torch.cuda.mem_get_info()[0]:
+            if size > known_to_fit and bytes_per_unit * size > 0.9 * torch.cuda.mem_get_info()[0]:
                 break
             bytes_per_unit = peak_bytes(partial(work, size), device) / size
         times[size] = time_call(partial(work, size), device)

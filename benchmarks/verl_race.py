@@ -10,6 +10,7 @@ equal_recomputation_verl_ratio  verl's defaults against ours with every layer re
 tuned_verl_ratio                verl's fastest settings against ours without recomputation.
 """
 
+import gc
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -99,6 +100,7 @@ class Race:
 
     @contextmanager
     def load_ours(self, recompute_layers: int) -> Iterator[Entrant]:
+        gc.collect()  # An earlier entrant's models are in reference cycles, and a GPU needs their memory.
         settings = replace(FIXED_WEIGHTS, recompute_layers=recompute_layers)
         policy = Policy(self._source, settings, self._world, with_reference=True)
         perturb_weights(policy.model)
@@ -106,6 +108,7 @@ class Race:
 
     @contextmanager
     def load_verl(self, settings: VerlSettings) -> Iterator[Entrant]:
+        gc.collect()
         with open_verl(self._folder, settings, self._world.compute) as verl:
             yield Entrant(verl, [partial(verl.update, verl.prepare(groups)) for groups in self._batches])
 
@@ -155,7 +158,9 @@ class Race:
                 update(budget)
 
         rounds = min(self._turns, 3)
-        return harness.find_fastest_size(update_both_roles, self._workload.budgets, self._device, rounds)
+        return harness.find_fastest_size(
+            update_both_roles, self._workload.budgets, self._device, rounds, self._trial_budget
+        )
 
     def _count_tflop(self, entrant: Entrant, budget: int) -> float:
         # Nothing is compiled while it is counted, which costs memory. verl's count is the same at any size.
