@@ -18,7 +18,7 @@ import torch
 LIMIT_SECONDS = 580  # One part, with this script's start-up, must fit a job of 10 minutes.
 _TESTS = [
     "tests/test_golden.py",
-    "tests/kernels/test_kernels.py",
+    *(f"tests/kernels/test_{name}.py" for name in ("kernels", "accuracy", "fused_loss", "vocab_share")),
     "tests/trainer/test_device.py",
     "tests/engines/test_ipc.py",
 ]
@@ -26,7 +26,7 @@ _MEASURE = ["--gpus=8", "--measure", "--candidates=1", "--json"]
 # Each part has the optional package that it needs, if any, and its arguments to Python.
 PARTS = {
     "doctor": (None, ["-m", "tango_fast", "doctor", "--json"]),
-    "tests": ("pytest", ["-m", "pytest", "-q", *_TESTS]),
+    "tests": ("pytest", ["-m", "pytest", "-q", "-m", "not long", *_TESTS]),
     "kernels": (None, ["-m", "benchmarks.kernels", "--json"]),
     "update": (None, ["-m", "benchmarks.update", "--json"]),
     "lora": (None, ["-m", "benchmarks.lora", "--json"]),

@@ -23,7 +23,7 @@ from tango_kernels import _tuning, step_advantages, token_returns
 
 FULL_SIZE = 16384, 3584, 152064  # These are the tokens, and the hidden size and vocabulary of Qwen2.5-7B.
 CPU_SIZE = 2048, 3584, 19008
-QUICK_SIZE = 128, 64, 1188
+QUICK_SIZE = 64, 64, 8192
 TABLES = "loss", "cross_entropy", "padded", "logprobs", "tunings", "advantages", "sweeps"
 # A result may be this far from the right one in bf16, or if its entrant is an approximation.
 LOOSE_TOLERANCE = 0.1

@@ -11,7 +11,7 @@ import pytest
 import torch
 from support import exits_with
 
-from benchmarks import cycles, drafts, gpu_check, harness, peers, update
+from benchmarks import cycles, drafts, gpu_check, harness, heads, peers, update
 from benchmarks.peers_trl import StepTime
 from benchmarks.plain import plain_update
 from benchmarks.workload import GPU, QUICK, set_budget
@@ -170,7 +170,10 @@ def test_kernels(run_benchmark, tmp_path):
     assert {"eager", "torch.compile", "Liger scaled cross-entropy", "TRL chunked log-probs"} < {
         row["name"] for row in results["loss"]
     }
-    assert {"torch linear_cross_entropy", "Liger GRPO loss"} < {row["name"] for row in results["without_entropy"]}
+    assert {"torch linear_cross_entropy", "Liger GRPO loss"} < {row["name"] for row in results["cross_entropy"]}
+    errors = {row["name"]: row["bf16_dw_error"] for row in results["loss"]}
+    assert errors["ours: policy_loss"] < errors["eager"] / 3 and errors["ours: policy_loss"] < errors[heads.SAMPLED]
+    assert {row["name"] for row in results["padded"]} == set(errors) and results["loss_sampled_ratio"] > 0
     assert {"quack", "cut-cross-entropy", "Liger Hopper kernel"} <= results["absent"].keys()
     assert results["scattering"][-1]["name"] == "per-sample loop"
     tokens, _, vocabulary = results["size"]

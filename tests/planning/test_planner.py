@@ -65,7 +65,7 @@ def tracked_bytes(role, tokens):
             with tracker:
                 tracker.track_inputs(unsharded)  # The tracker finds only FSDP2's parameters by itself.
                 resting = tracker.get_tracker_snapshot()[compute.device]["Total"]
-                policy.backward(staged, policy.clipped_loss(advantages))
+                policy.backward(staged, policy.clipped_loss(advantages, vocab_share=role.config.algorithm.vocab_share))
             frozen = policy.reference.parameters() if policy.reference else []
             reference = sum(_local(weight).untyped_storage().nbytes() for weight in frozen)
             return reference + resting, reference + tracker.get_tracker_snapshot("peak")[compute.device]["Total"]
@@ -83,6 +83,7 @@ def tracked_bytes(role, tokens):
         ("7B", 8, 8192, 19, 0),
         ("7B", 32, 32768, 28, 0),
         ("7B", 1, 8192, 20, 32),
+        ("sampled 1.5B", 8, 8192, 28, 32),
         ("qwen3_moe", 8, 16384, 0, 0),
         ("qwen3_moe", 8, 8192, 8, 0),
         ("qwen3_5_text", 8, 4096, 0, 0),
@@ -93,14 +94,16 @@ def tracked_bytes(role, tokens):
 @pytest.mark.slow
 def test_the_memory_estimate_is_within_4_percent_of_the_tracker(monkeypatch, size, ranks, tokens, recompute, lora):
     monkeypatch.setattr("tango_fast.trainer.policy.Decoder", unset_fake_temporarily()(Decoder))
-    # On a GPU, these three allocate nothing large.
+    # On a GPU, these allocate nothing large.
     monkeypatch.setattr(_head, "_multiply_into", lambda total, *_, **__: total)
     monkeypatch.setattr(_head, "compute_statistics", lambda chunk, _: torch.empty(4, chunk.count))
     monkeypatch.setattr(_gradient.LogitGradient, "_iter_slices", lambda *_: ())
+    monkeypatch.setattr(_gradient.LogitGradient, "compute_norms", lambda _: torch.empty(info.config.vocab_size))
     config = Config().with_overrides({"generator.recompute_layers": recompute, "generator.lora_rank": lora})
+    config = config.with_overrides({"algorithm.vocab_share": 0.5 if size.startswith("sampled") else 1.0})
     hardware = Hardware(ranks, min(ranks, 8), 80 * GIB, 2**40, repeats_keys=repeats_keys("varlen"))
     if size.endswith("B"):
-        info = find_model_info(f"Qwen/Qwen2.5-{size}")
+        info = find_model_info(f"Qwen/Qwen2.5-{size.split()[-1]}")
     else:  # The model has its family's default widths.
         depth = {"num_hidden_layers": 2, "full_attention_interval": 2} if "3_5" in size else {"num_hidden_layers": 8}
         info = ModelInfo(AutoConfig.for_model(size, **depth))
