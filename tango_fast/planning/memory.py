@@ -117,9 +117,8 @@ class MemoryEstimate:
             layer = root = 0  # The frozen weights are used in place, so nothing is gathered.
 
         logits: float = min(tokens, tuning().rows) * role.vocab_size * size
-        share = role.config.algorithm.vocab_share
-        if share < 1:  # The sampled rows of the logits' gradient are copied, and so are those of the weight or of dW.
-            logits += share * (logits + max(size * info.head_weights, 4 * head_grad))
+        if role.samples_vocabulary:  # The sampled rows of the logits are copied, and so are those of the weight or dW.
+            logits += role.config.algorithm.vocab_share * (logits + max(size * info.head_weights, 4 * head_grad))
         in_head = activations + hidden * (4 + 3 * size) + layer * size + 4 * head_grad + max(logits, size * head_grad)
         temporaries = tokens * 2 * info.mlp_width * size + (max(by_layer) if recompute == role.layers else 0)
         in_layer = activations + temporaries + layer * 3 * size + (layer_grad * (size + 4) + head_grad * size)

@@ -78,6 +78,11 @@ class PlacedRole:
         return self.model_info.config.hidden_size
 
     @cached_property
+    def samples_vocabulary(self) -> bool:
+        """Return whether `algorithm.vocab_share` applies to this role. A reward model's update ignores it."""
+        return self.config.algorithm.vocab_share < 1 and self.name in self.config.sampled_roles
+
+    @cached_property
     def vocab_size(self) -> int:
         return self.model_info.config.vocab_size
 

@@ -274,7 +274,8 @@ def micro_batch_seconds(role: PlacedRole, tokens: float, recompute: int, offload
         passes += 1 if role.config.scorer.copies_generator else role.config.algorithm.reference_share
     info = role.model_info
     flops_per_token = 2 * (role.matmul_weights + info.active_weights * role.lengths.mean_context * info.pair_cost)
-    skipped_per_token = 2 * info.head_weights * role.config.algorithm.skipped_head_passes(role.settings)
+    skipped_passes = role.config.algorithm.skipped_head_passes(role.settings) if role.samples_vocabulary else 0
+    skipped_per_token = 2 * info.head_weights * skipped_passes
     computing = (passes * flops_per_token - skipped_per_token) * tokens / _TRAINING_FLOPS / role.hardware.card.tflops
     moved_bytes = epochs * (3 * role.weights * role.hardware.value_bytes + 4 * role.trained_weights)
     moving = _all_gather_seconds(role, moved_bytes)

@@ -171,6 +171,12 @@ def test_a_sampled_vocabulary_saves_its_share_of_the_heads_backward_matmuls(lora
     assert (exact - sampled) / 8000 == pytest.approx(flops / (0.6 * H100_MATMUL_FLOPS), rel=1e-3)
 
 
+def test_a_sampled_vocabulary_saves_nothing_for_primes_model():
+    roles = (on_h100s(LLAMA, changes={"verifier.kind": "prime", "algorithm.vocab_share": s}) for s in (1, 0.25))
+    exact, sampled = (timing.micro_batch_seconds(replace(role, name="verifier"), 8000, 0, "none") for role in roles)
+    assert exact == sampled
+
+
 def test_rows_are_nearly_free_up_to_about_250():
     single, few, many = (timing.decode_pass_seconds(on_h100s(QWEN), rows, context=0) for rows in (1, 240, 1000))
     assert few < 1.1 * single
