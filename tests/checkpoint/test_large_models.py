@@ -103,6 +103,9 @@ def measure_peaks(world, model, adapter, out):
 
 def measure_after_warm_up(world, root):
     writer.SHARD_BYTES = 16 * MB
+    # glibc returns a real model's freed tensors to the system at once, as they exceed 32 MB. It would keep these small
+    # ones in whichever thread's arena they came from, so its M_MMAP_THRESHOLD is scaled down with them.
+    assert ctypes.CDLL(None).mallopt(-3, 128 * 1024)
     for size in ("tiny", "large"):  # The tiny model pages in the libraries' code, which would otherwise be counted.
         peaks = measure_peaks(world, root / size / "model", root / size / "adapter", root / size)
     return world.gather(peaks)
