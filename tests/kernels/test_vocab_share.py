@@ -90,4 +90,4 @@ def test_a_sample_has_distinct_ids_and_keeps_every_large_one(nonzero):
     largest = norms.topk(min(nonzero, 1000)).indices
     assert torch.isin(largest, kept[weights == 1]).all()
     # The probabilities are proportional to the norms, so this estimate has no variance at all.
-    assert (norms[kept].double() * weights).sum() == pytest.approx(norms.double().sum().item(), rel=1e-5)
+    assert (norms[kept].double() * weights).sum().item() == pytest.approx(norms.double().sum().item(), rel=1e-5)

@@ -152,7 +152,7 @@ def test_each_part_of_gpu_check_passes_at_toy_size(part):
     command = [sys.executable, "-m", "standin", module, *arguments]
     if part == "tests":  # those left out take minutes under the interpreter, and have smaller forms in this folder
         command = [sys.executable, "-m", module, "--standin", *arguments]
-        command += ["-m", "not gpu", "-k", "not whole_steps and not is_level and not near_the_naive"]
+        command += ["-m", "not gpu and not long", "-k", "not whole_steps and not is_level and not near_the_naive"]
     env = os.environ | {
         "PYTHONPATH": os.pathsep.join(sys.path),
         "STANDIN_WITHOUT_LIGER": "" if part == "doctor" else "1",
