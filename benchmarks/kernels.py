@@ -25,8 +25,7 @@ FULL_SIZE = 16384, 3584, 152064  # These are the tokens, and the hidden size and
 CPU_SIZE = 2048, 3584, 19008
 QUICK_SIZE = 64, 64, 8192
 TABLES = "loss", "cross_entropy", "padded", "logprobs", "tunings", "advantages", "sweeps"
-# A result may be this far from the right one in bf16, or if its entrant is an approximation.
-LOOSE_TOLERANCE = 0.1
+APPROXIMATE_TOLERANCE = 0.1  # This bounds the relative error of an entrant that is an approximation.
 LOOP = "per-sample loop"
 Size = tuple[int, int, int]
 Row = dict[str, Any]
@@ -42,7 +41,7 @@ class Bench:
     def __init__(self, compute: Compute) -> None:
         self.compute = compute
         self.flop_rate, self.byte_rate = harness.measure_ceilings(compute)
-        self.tolerance = 1e-4 if compute.dtype == torch.float32 else LOOSE_TOLERANCE
+        self.tolerance = 1e-4 if compute.dtype == torch.float32 else 0.05  # This bounds an exact one's relative error.
         self.absent: dict[str, str] = {}  # This holds the reason why each of them was left out.
 
     @contextmanager
@@ -66,11 +65,10 @@ class Bench:
         running = {}
         device = self.compute.device
         for name, work in entrants.items():
+            limit = APPROXIMATE_TOLERANCE if name in heads.APPROXIMATE else tolerance
             with self.recording_absence(name):
                 for theirs, ours in zip(work(), expected, strict=True):
-                    harness.require_same(
-                        name, [theirs], [ours], LOOSE_TOLERANCE if name in heads.APPROXIMATE else tolerance
-                    )
+                    harness.require_same(name, [theirs], [ours], limit)
                 running[name] = work
         times = harness.time_turns(running, device, turns)
         # A shared machine's speed varies, so each ceiling is the best that was seen at any point of the run.
