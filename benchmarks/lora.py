@@ -23,9 +23,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from benchmarks import harness
-from benchmarks.update import ALPHA, FIXED_WEIGHTS, capture_gradient, our_update
-from benchmarks.workload import GPU, Workload, choose_workload, set_budget
-from tango_fast.config.schema import AlgorithmConfig, RunConfig
+from benchmarks.update import FIXED_WEIGHTS, capture_gradient, run_update
+from benchmarks.workload import GPU, Workload, choose_workload
+from tango_fast.config.schema import RunConfig
 from tango_fast.model.decoder import Decoder
 from tango_fast.model.find import find_model_info
 from tango_fast.model.packing import pack
@@ -106,8 +106,7 @@ def measure(world: World, workload: Workload, folder: Path, turns: int) -> dict[
     gradients = {}
     for name in (PEFT, OURS):
         policy = build_policy(name, source, world)
-        set_budget(policy, workload.budgets[1])
-        runs[name] = partial(our_update, policy, groups, AlgorithmConfig(problems=len(groups)), ALPHA)
+        runs[name] = partial(run_update, policy, groups, workload.budgets[1])
         gradients[name] = capture_gradient(policy, runs[name])
     tolerance = 1e-5 if world.compute.dtype == torch.float32 else 0.1
     error = harness.require_same(PEFT, gradients[PEFT], gradients[OURS], tolerance)
