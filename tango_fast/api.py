@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from tango_fast.config.hooks import Hook, Hooks
-from tango_fast.config.load import build_config
-from tango_fast.config.schema import ROLES, Config, Role, Settings
+from tango_fast.config.load import Overrides, build_config, flatten, parse_overrides
+from tango_fast.config.schema import ROLES, Config, Role
 from tango_fast.errors import InputError
 from tango_fast.records import Choice, Review
 
 Models = Config | str | Path  # A path leads to a run's folder, a checkpoint, a model or a config file.
 Function = Callable[..., object]
+Question = str | Mapping[str, object]  # A data row can stand in for its question.
+Pairs = Iterable[tuple[Question, str | Sequence[str]]]
 
 
 def train(
@@ -25,6 +27,8 @@ def train(
     advantage: Function | None = None,
     loss: Function | None = None,
     step_labels: Function | None = None,
+    verdict: Function | None = None,
+    verifier_reward: Function | None = None,
     on_step: Callable[[dict[str, Any]], None] | None = None,
 ) -> Path:
     """Train, or resume the run that `run.dir` holds, and return that folder.
@@ -38,10 +42,10 @@ def train(
     if not isinstance(config, Config):
         raise InputError(f"train needs a Config, not {config!r}: pass it through load_config")
     functions = {Hooks.reward: reward, Hooks.advantage: advantage, Hooks.loss: loss, Hooks.step_labels: step_labels}
-    with _overrides_for_functions(functions) as overrides:
-        if data is not None:
-            overrides["data.train"] = str(save_rows(data))
-        train.train(_resolve_config(config, overrides), on_step)
+    functions |= {Hooks.verdict: verdict, Hooks.verifier_reward: verifier_reward}
+    overrides = {} if data is None else {"data.train": str(save_rows(data))}
+    with _resolve_config(config, overrides, functions) as resolved:
+        train.train(resolved, on_step)
     return Path(config.run.dir)
 
 
@@ -51,14 +55,14 @@ def evaluate(
     *,
     reward: Function | None = None,
     out: str | Path | None = None,
+    overrides: Overrides = (),
 ) -> dict[str, Any]:
     """Score the models, by default on their own `eval.benchmarks`, and return what `summary.json` holds."""
     from tango_fast.commands import evaluate
 
-    with _overrides_for_functions({Hooks.reward: reward}) as overrides:
-        if benchmarks:
-            overrides["eval.benchmarks"] = benchmarks
-        summary = evaluate.evaluate(_resolve_config(models, overrides, for_scoring=True), Path(out) if out else None)
+    overrides = parse_overrides(overrides) | ({"eval.benchmarks": benchmarks} if benchmarks else {})
+    with _resolve_config(models, overrides, {Hooks.reward: reward}, for_scoring=True) as config:
+        summary = evaluate.evaluate(config, Path(out) if out else None)
     return json.loads(json.dumps(asdict(summary)))
 
 
@@ -85,23 +89,24 @@ class Loaded:
     The thread that creates this object must outlive it, because the engines' processes end with that thread.
     """
 
-    def __init__(self, models: Models, roles: Sequence[Role] = ("verifier",)) -> None:
+    def __init__(self, models: Models, roles: Sequence[Role] = ("verifier",), overrides: Overrides = ()) -> None:
         from tango_fast.commands.startup.service import prepare_inference
 
         if not roles or not set(roles) <= set(ROLES):
             raise InputError(f"roles = {roles!r}: give a list of generator, verifier or both")
-        self._config = _resolve_config(models)
-        self._stack = ExitStack()
-        self._client, _ = self._stack.enter_context(prepare_inference(self._config, roles).started())
+        with ExitStack() as stack:
+            self._config = stack.enter_context(_resolve_config(models, overrides))
+            self._client, _ = stack.enter_context(prepare_inference(self._config, roles).started())
+            self._stack = stack.pop_all()
         self._closed = False
 
-    def verify(self, pairs: Iterable[tuple[str, str | Sequence[str]]], *, votes: int = 1) -> list[Review]:
+    def verify(self, pairs: Pairs, *, votes: int = 1) -> list[Review]:
         """Judge each (question, solution) step by step, as `tango_fast.verify` does."""
         from tango_fast.commands import verify
 
         return verify.verify(self._config, pairs, votes, self._open_client())
 
-    def solve(self, questions: Iterable[str], *, samples: int = 8, votes: int = 1) -> list[Choice]:
+    def solve(self, questions: Iterable[Question], *, samples: int = 8, votes: int = 1) -> list[Choice]:
         """Sample solutions to each question and pick one, as `tango_fast.solve` does."""
         from tango_fast.commands import solve
 
@@ -124,18 +129,22 @@ class Loaded:
         return self._client
 
 
-def verify(models: Models, pairs: Iterable[tuple[str, str | Sequence[str]]], *, votes: int = 1) -> list[Review]:
+def verify(models: Models, pairs: Pairs, overrides: Overrides = (), *, votes: int = 1) -> list[Review]:
     """Judge each (question, solution) step by step. A solution is a text, or a list of its steps."""
     from tango_fast.commands import verify
 
-    return verify.verify(_resolve_config(models), pairs, votes)
+    with _resolve_config(models, overrides) as config:
+        return verify.verify(config, pairs, votes)
 
 
-def solve(models: Models, questions: Iterable[str], *, samples: int = 8, votes: int = 1) -> list[Choice]:
+def solve(
+    models: Models, questions: Iterable[Question], overrides: Overrides = (), *, samples: int = 8, votes: int = 1
+) -> list[Choice]:
     """Sample solutions to each question, and pick one by the verifier's votes, or by majority if `votes` is 0."""
     from tango_fast.commands import solve
 
-    return solve.solve(_resolve_config(models), questions, samples, votes)
+    with _resolve_config(models, overrides) as config:
+        return solve.solve(config, questions, samples, votes)
 
 
 def grade(response: str, answer: str) -> bool:
@@ -149,21 +158,23 @@ def grade(response: str, answer: str) -> bool:
     return check_response(Problem("", str(answer)), response)
 
 
-def _resolve_config(models: Models, overrides: Settings | None = None, for_scoring: bool = False) -> Config:
-    """Return a validated config for the models, with the overrides applied."""
-    from tango_fast.commands.startup.trained import config_for, config_for_scoring
-
-    overrides = overrides or {}
-    if isinstance(models, Config):  # `dataclasses.replace` checks nothing, so a Config is validated again.
-        return build_config(asdict(models.with_overrides(overrides)))
-    return config_for_scoring(models, overrides) if for_scoring else config_for(models, overrides)
-
-
 @contextmanager
-def _overrides_for_functions(functions: Mapping[Hook, Function | None]) -> Iterator[dict[str, object]]:
-    """Yield config overrides by which other processes can load these callables, for as long as the block lasts."""
+def _resolve_config(
+    models: Models, overrides: Overrides, functions: Mapping[Hook, Function | None] = {}, for_scoring: bool = False
+) -> Iterator[Config]:
+    """Yield a validated config for the models, with the overrides and the given functions applied.
+
+    A hook's override may be a callable too. Other processes can load the callables for as long as the block lasts.
+    """
+    from tango_fast.commands.startup.trained import config_for, config_for_scoring
     from tango_fast.runtime.functions import named_callable
 
-    given = {hook.key: function for hook, function in functions.items() if function is not None}
+    values = parse_overrides(overrides)
+    callables: dict[str, Any] = {hook.key: values[hook.key] for hook in Hooks() if callable(values.get(hook.key))}
+    callables |= {hook.key: function for hook, function in functions.items() if function is not None}
     with ExitStack() as stack:
-        yield {key: stack.enter_context(named_callable(function, key)) for key, function in given.items()}
+        values |= {key: stack.enter_context(named_callable(function, key)) for key, function in callables.items()}
+        if isinstance(models, Config):  # `dataclasses.replace` checks nothing, so a Config is validated again.
+            yield build_config(dict(flatten(asdict(models))) | values)
+        else:
+            yield config_for_scoring(models, values) if for_scoring else config_for(models, values)

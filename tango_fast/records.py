@@ -4,9 +4,10 @@ A `Problem` is sampled into an `Episode`, which has one `Attempt` for each solut
 `Verification`s. A scorer turns an episode into a `Group` of `Response`s with rewards, and the update trains on groups.
 """
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +23,7 @@ NEEDS_CORRECT = (
     "and on such a scale the score does not tell which solutions are right: return a dict with `correct`, as in "
     '{"score": 7.0, "correct": False}'
 )
+REFERENCE_ASSISTED = "the verifier's scores are reference-assisted: it or verifier.verdict sees the reference answer"
 LARGEST_REWARD = 1e15  # It also limits an advantage. Its square is still finite in float32.
 
 
@@ -31,7 +33,7 @@ def mostly_failed(failed: int, calls: int) -> bool:
 
 
 def is_judged_correct(probability: float) -> bool:
-    """Turn a reward model's probability into a judgement."""
+    """Turn the probability that a solution or a step is right into a judgement."""
     return probability > 0.5
 
 
@@ -41,13 +43,19 @@ class Problem:
 
     question: str
     answer: str
-    row: str = ""  # The row and its answer as stored, in JSON, if the reward asks for more than the two fields above.
+    row: str = ""  # The row and its answer as stored, in JSON, if a function asks for more than the two fields above.
     # These three are read for `sft`, `verify`, `grade` and a teacher that verifies.
     solution: str = ""
     verification: str = ""
     truncated: bool = False
     source: str = field(default="", compare=False)  # This is the name of the data set.
     options: str = field(default="", compare=False)  # A multiple-choice row's options, as JSON, for the grader.
+    cells: Mapping[str, str] = field(default_factory=dict, hash=False)  # This has the columns that templates name.
+    shows_answer: bool = False  # The verifier's template names a column that holds the reference answer.
+
+    def read_row(self) -> dict[str, Any]:
+        """Return the complete row, for a user's function. It is empty if no function asked for it."""
+        return json.loads(self.row)["row"] if self.row else {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,7 +97,7 @@ class Completion:
 
 @dataclass(frozen=True)
 class Grade:
-    """The outcome reward of a solution, from the built-in grader or the user's reward function."""
+    """The reward of a solution, from the built-in grader or `grading.reward`, or a result of `verifier.reward`."""
 
     reward: float
     status: Literal["graded", "no_answer", "timeout", "error"] = "graded"
@@ -156,6 +164,19 @@ class Verdict:
     final: bool | None
     format_score: float
     failed: bool = False  # The user's function for reading a verification failed.
+    # That function may give probabilities of being right. The judgements above then say which of them exceed 0.5.
+    step_probabilities: tuple[float, ...] | None = None
+    probability: float | None = None
+
+    @property
+    def soft_judgements(self) -> tuple[float, ...] | None:
+        """The steps' probabilities if there are any, and otherwise their judgements, which count as 1 and 0."""
+        return self.step_probabilities or self.judgements
+
+    @property
+    def soft_final(self) -> float | None:
+        """The solution's probability if there is one, and otherwise the final judgement, which counts as 1 or 0."""
+        return self.final if self.probability is None else self.probability
 
 
 @dataclass(frozen=True, eq=False)
@@ -165,6 +186,7 @@ class Verification:
     completion: Completion
     text: str
     verdict: Verdict
+    grade: Grade | None = None  # This comes from `verifier.reward`, in a step that trains the verifier.
 
 
 @dataclass(frozen=True, eq=False)
@@ -239,6 +261,7 @@ class Response:
     advantages: NDArray[np.floating] | None = None  # PRIME and a user's estimator give one for every token.
     ref_logprobs: NDArray[np.floating] | None = None  # PRIME has computed these already.
     failed: bool = False  # The function that scores it failed, so its advantages are never positive.
+    text: str = ""
 
     def __len__(self) -> int:
         return len(self.completion.tokens)
@@ -252,6 +275,7 @@ class Group:
     prompt: Tokens
     responses: tuple[Response, ...]
     step_weight: float = 1.0  # This multiplies the step advantages.
+    problem: Problem = Problem("", "")
 
 
 class AdvantageParams(NamedTuple):
@@ -350,11 +374,12 @@ class Review:
     judgements: tuple[bool, ...] | None  # This is None if no verification judged exactly these steps.
     first_wrong_step: int | None  # Steps count from 1. This is None if none is wrong, or there are no judgements.
     correct: bool | None  # This is None if no final judgement was readable.
-    approval: float  # This is the share of all the votes that say "correct".
+    approval: float  # This is the share of all the votes that say "correct". A probability counts as a part.
     verifications: tuple[str, ...]  # This is empty if the solution was too long to verify.
-    score: float | None = None  # A reward model's probability that the solution is right, or a PRM's lowest.
-    step_scores: tuple[float, ...] = ()  # A PRM gives one for each step.
+    score: float | None = None  # This is the probability that the solution is right, if the verifier gives one.
+    step_scores: tuple[float, ...] = ()  # A PRM or `verifier.verdict` may give one for each step.
     failed: bool = False  # `verifier.verdict` failed on most of the verifications.
+    reference_assisted: bool = False  # The verifier or `verifier.verdict` saw the reference answer.
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,8 @@ from tango_fast.commands.startup.preflight import builtin_folder, warm_start_fol
 from tango_fast.commands.train import prepare_training
 from tango_fast.config.load import load_config
 from tango_fast.config.schema import Config, GradingConfig, RunConfig
-from tango_fast.data.load import RequiredColumns, load_problems
+from tango_fast.data.columns import RequiredColumns
+from tango_fast.data.load import load_problems
 from tango_fast.errors import collect_log_messages, log
 from tango_fast.grading.graders import Graders
 from tango_fast.model.origin import Origin

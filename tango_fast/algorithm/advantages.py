@@ -99,10 +99,11 @@ def token_advantages(
     return torch.where(token_failed, advantages.clamp(max=0), advantages)
 
 
-def with_custom_advantages(group: Group, hook: Hook, alpha: float) -> Group:
+def with_custom_advantages(group: Group, hook: Hook, **step_values: object) -> Group:
     """Call the user's estimator on one group, and return the group with each response's token advantages filled in.
 
     The function sees M responses padded to T tokens. It returns one advantage for each response [M] or token [M, T].
+    `step_values` are the arguments that all of a step's groups share: `alpha`, `role` and `step`.
     """
     lengths = torch.tensor([len(response) for response in group.responses])
     mask = torch.arange(int(lengths.max())) < lengths[:, None]
@@ -114,7 +115,9 @@ def with_custom_advantages(group: Group, hook: Hook, alpha: float) -> Group:
             ends = torch.tensor(response.step_ends, dtype=torch.int64)
             row.index_add_(0, ends, torch.from_numpy(_mean_step_rewards(response) * group.step_weight))
     rewards = torch.tensor([response.reward for response in group.responses], dtype=torch.float64)
-    result = torch.as_tensor(call_hook(hook, rewards=rewards, token_rewards=token_rewards, mask=mask, alpha=alpha))
+    values = {"rewards": rewards, "token_rewards": token_rewards, "mask": mask, "row": group.problem.read_row()}
+    texts = [response.text for response in group.responses]
+    result = torch.as_tensor(call_hook(hook, **values, responses=texts, **step_values))
     if result.shape not in (mask.shape, rewards.shape):
         needed = f"{list(rewards.shape)} or {list(mask.shape)}"
         raise ValueError(f"it returned the shape {list(result.shape)}, where {needed} is needed")

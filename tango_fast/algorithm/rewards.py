@@ -20,20 +20,21 @@ def overlong_penalty(config: Config, tokens: int) -> float:
 
 
 def step_rewards(attempt: Attempt, verifications: int = 1) -> StepRewards:
-    """Return a reward for each step of the solution from each verdict: +1 or -1, or None for an unusable verdict.
+    """Return a reward for each step of the solution from each verdict, or None for an unusable verdict.
 
-    If the user's reward function gives step rewards too, the two are averaged. Without verdicts, the result has
-    `verifications` entries.
+    A judgement gives +1 or -1, and a probability p gives 2p - 1. If the user's reward function gives step rewards
+    too, the two are averaged. Without verdicts, the result has `verifications` entries.
     """
     custom = attempt.grade.step_rewards
 
-    def rewards_from(judgements: Sequence[bool] | None) -> tuple[float, ...] | None:
+    def rewards_from(judgements: Sequence[float] | None) -> tuple[float, ...] | None:
         if not judgements:
             return custom
-        signs = tuple(1.0 if passed else -1.0 for passed in judgements)
-        return tuple((sign + reward) / 2 for sign, reward in zip(signs, custom, strict=True)) if custom else signs
+        judged = tuple(2.0 * probability - 1.0 for probability in judgements)
+        return tuple((first + second) / 2 for first, second in zip(judged, custom, strict=True)) if custom else judged
 
-    return tuple(rewards_from(verdict.judgements) for verdict in attempt.verdicts) or (custom,) * max(1, verifications)
+    by_verdict = tuple(rewards_from(verdict.soft_judgements) for verdict in attempt.verdicts)
+    return by_verdict or (custom,) * max(1, verifications)
 
 
 def generator_group(episode: Episode, config: Config, verifications: int = 0, step_weight: float = 1.0) -> Group:
@@ -50,8 +51,8 @@ def generator_group(episode: Episode, config: Config, verifications: int = 0, st
         # At α₀ = 0 a run is outcome-only, so a user's own advantage gets no step rewards either.
         of_steps = step_rewards(attempt, verifications) if config.algorithm.alpha else (None,)
         response = Response(solution.completion, reward, step_ends=solution.step_ends, step_rewards=of_steps)
-        responses.append(response if attempt.grade.known else replace(response, failed=True))
-    return Group(episode.index, episode.prompt, with_failures_lowest(responses), step_weight)
+        responses.append(replace(response, failed=not attempt.grade.known, text=solution.text))
+    return Group(episode.index, episode.prompt, with_failures_lowest(responses), step_weight, episode.problem)
 
 
 def with_failures_lowest(responses: Sequence[Response]) -> tuple[Response, ...]:

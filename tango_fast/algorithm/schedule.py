@@ -74,7 +74,9 @@ def plan_step(config: Config, step: int, has_custom_step_rewards: bool = False, 
     warmup = config.schedule.generator_warmup
     earlier = _generator_updates(config, step - 1)
     if _generator_updates(config, step) == earlier:
-        return StepPlan(step, "verifier", solutions=1, verifications=algorithm.group_size, alpha=0.0)
+        return StepPlan(
+            step, "verifier", solutions=1, verifications=config.algorithm_of("verifier").group_size, alpha=0.0
+        )
     alpha = 0.0
     done = earlier + update_offset - warmup
     if (config.scorer.uses_alpha or has_custom_step_rewards) and done >= 0:
@@ -85,14 +87,15 @@ def plan_step(config: Config, step: int, has_custom_step_rewards: bool = False, 
     return StepPlan(step, "generator", algorithm.group_size, algorithm.verifications if verified else 0, alpha, share)
 
 
-def kl_coef_at(config: Config, step: int) -> float:
-    """Return a step's KL coefficient: β / share on `algorithm.reference_share` of the steps, and 0 on the others.
+def kl_coef_at(config: Config, role: Role, step: int) -> float:
+    """Return a role's KL coefficient: β / share on `algorithm.reference_share` of the steps, and 0 on the others.
 
     Its mean is β. The steps are drawn at random, since a fixed period would always meet the same place in the cycle of
     generator and verifier steps.
     """
     share = config.algorithm.reference_share
-    return config.algorithm.kl_coef / share if seeded_chance(share, config.run.seed, "reference", step) else 0.0
+    has_term = seeded_chance(share, config.run.seed, "reference", step)
+    return config.algorithm_of(role).kl_coef / share if has_term else 0.0
 
 
 def lr_at(config: Config, role: Role, step: int, update_offset: int = 0) -> float:
@@ -174,8 +177,10 @@ def _epoch_order(seed: int, epoch: int, rows: int) -> np.ndarray:
     return np.random.default_rng(derive_seed(seed, "order", epoch)).permutation(rows)
 
 
-def _shuffled_rows(seed: int, positions: range, rows: int) -> list[int]:
-    """Return the row numbers at these positions of an endless stream of shuffled epochs."""
+def _rows_at(seed: int, positions: range, rows: int, shuffle: bool) -> list[int]:
+    """Return the row numbers at these positions of an endless stream of epochs, which are shuffled or in order."""
+    if not shuffle:
+        return [position % rows for position in positions]
     return [int(_epoch_order(seed, position // rows, rows)[position % rows]) for position in positions]
 
 
@@ -214,6 +219,7 @@ def batch_rows(
     rows: int,
     mixture: Sequence[tuple[int, float]] = (),
     start: DataPosition = START_POSITION,
+    shuffle: bool = True,
 ) -> list[int]:
     """Return the rows of a step's batch, which go on from `start` whatever the batch size was before it.
 
@@ -221,11 +227,12 @@ def batch_rows(
     """
     drawn = start.problems + (step - 1 - start.step) * batch
     if not mixture:
-        return _shuffled_rows(seed, range(drawn, drawn + batch), rows)
+        return _rows_at(seed, range(drawn, drawn + batch), rows, shuffle)
     sizes, weights = zip(*mixture, strict=True)
     spans = map(range, _source_positions(start, drawn, weights), _source_positions(start, drawn + batch, weights))
     chosen = []
     for source, positions in enumerate(spans):
         first = sum(sizes[:source])
-        chosen += [first + row for row in _shuffled_rows(derive_seed(seed, "source", source), positions, sizes[source])]
+        in_source = _rows_at(derive_seed(seed, "source", source), positions, sizes[source], shuffle)
+        chosen += [first + row for row in in_source]
     return np.random.default_rng(derive_seed(seed, "mixture", step)).permutation(chosen).tolist()

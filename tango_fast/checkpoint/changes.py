@@ -18,7 +18,7 @@ from tango_fast.runtime import restarts
 from tango_fast.runtime.fingerprints import FunctionFingerprint
 
 # These settings name a model, a template or a function. Its contents are compared instead, so its file may move.
-_COMPARED_BY_CONTENTS = {"model", "template", "advantage", "step_style", "verdict"}
+_COMPARED_BY_CONTENTS = {"model", "template", "advantage", "step_style", "verdict", "reward"}
 # These settings do not affect what an update computes.
 _IGNORED = {"trust_remote_code", "mode", "split", "max_batches", "mean_response_tokens"}
 _IGNORED |= {"micro_batch_tokens", "recompute_layers", "cache_gib"}
@@ -52,26 +52,34 @@ class Difference(NamedTuple):
 def changes_sampling(key: str) -> bool:
     """Return whether changing this key invalidates the samples that were generated before the change."""
     concerns_engines = any(word in key for word in ("generator", "verifier", "schedule.", "engine."))
-    return concerns_engines and not key.endswith((*_LEARNING_RATE, ".step_style", ".verdict"))
+    return concerns_engines and not key.endswith((*_LEARNING_RATE, ".step_style", ".verdict", ".reward", ".kl_coef"))
 
 
-def accepted_changes(earlier: RunRecord, now: RunRecord, reward: Hook) -> list[Difference]:
-    """Return the changes that the resumed run must record. Raise `InputError` for any that are not allowed."""
+def accepted_changes(earlier: RunRecord, now: RunRecord, reward: Hook, is_new_branch: bool = False) -> list[Difference]:
+    """Return the changes that the resumed run must record. Raise `InputError` for any that are not allowed.
+
+    A new branch is compared with its parent, and accepts whatever `--allow-changes` would.
+    """
     run = now.config.run
     changes = list(find_differences(earlier, now, reward))
+    holder = f"run.branch_from = {run.branch_from!r} is of" if is_new_branch else f"{run.dir} holds"
 
     def refuse(refused: Sequence[Difference], remedy: str) -> None:
         if refused:
-            raise InputError(f"{run.dir} holds a run in which {'; '.join(change.text for change in refused)}: {remedy}")
+            raise InputError(f"{holder} a run in which {'; '.join(change.text for change in refused)}: {remedy}")
 
     impossible = [change for change in changes if change.rule is Rule.REFUSE]
+    if is_new_branch:
+        refuse(impossible, "a branch cannot make such a change, so undo it, or start from `tango-fast export`'s model")
     refuse(impossible, "a run cannot be resumed with such a change, so undo it, or choose another run.dir")
-    if restarts.is_automatic_restart():
+    if restarts.is_automatic_restart() and not is_new_branch:
         refuse(changes, "an automatic restart accepts no changes, so undo that, or start the job again yourself")
     allowed = {Rule.ALLOW, Rule.ALLOW_AND_RECORD}
     if run.allow_lr_change:
         allowed.add(Rule.NEEDS_ALLOW_LR_CHANGE)
-    unconfirmed = [change for change in changes if change.rule not in allowed and not run.allow_changes]
+    unconfirmed = [
+        change for change in changes if change.rule not in allowed and not (run.allow_changes or is_new_branch)
+    ]
     only_lr_changed = all(change.rule is Rule.NEEDS_ALLOW_LR_CHANGE for change in unconfirmed)
     flag = "--allow-lr-change or --allow-changes" if only_lr_changed else "--allow-changes"
     refuse(unconfirmed, f"undo that, add {flag} to resume with the change, or choose another run.dir")
@@ -155,6 +163,8 @@ def _relevant_settings(record: RunRecord) -> dict[str, object]:
         items = asdict(getattr(config, table)).items()
         settings |= {f"{table}.{key}": value for key, value in items if key not in _COMPARED_BY_CONTENTS | _IGNORED}
     settings["generator.step_style"] = config.generator.step_style
+    if record.command is not Command.DISTILL:
+        settings["data.shuffle"] = config.data.shuffle
     if record.command is not Command.SFT:
         settings["grading.tolerance"] = config.grading.tolerance
     if record.command is Command.TRAIN:
@@ -175,7 +185,7 @@ def _compare_run_length(earlier: RunRecord, now: RunRecord, reward_takes_steps: 
     new_steps = now.config.run.steps
     if old_steps == new_steps or now.command is Command.DISTILL:
         return
-    last_saved = max(CheckpointStore(Path(now.config.run.dir)).steps(), default=0)
+    last_saved = max(CheckpointStore(Path(now.config.run.dir)).steps(), default=now.config.run.branch_step)
     remaining = range(last_saved + 1, new_steps + 1) if new_steps < old_steps else ()
 
     def list_schedules(config: Config) -> dict[str, object]:

@@ -40,6 +40,11 @@ def template_copy_path(folder: Path, role: str) -> Path:
     return folder / f"{role}-template.txt"
 
 
+def rendered_prompt_path(folder: Path, role: str) -> Path:
+    """Return the path at which a run keeps one of a role's prompts, as the model received it."""
+    return folder / f"{role}-rendered-prompt.txt"
+
+
 def check_folder(folder: Path, key: str, *outputs: str) -> None:
     """Refuse a folder that is not writable, or that already holds one of the `outputs`.
 
@@ -77,11 +82,12 @@ def check_disk_space(config: Config, checkpoint_bytes: float, model_bytes: float
     folder = Path(config.run.dir)
     steps = config.run.steps
     saved = CheckpointStore(folder).steps()
-    last_saved = max(saved, default=0)
+    last_saved = max(saved, default=config.run.branch_step)
     if saved and last_saved >= steps:
         return
     every = config.checkpoint.every
     saves_left = 2 if every == "auto" else math.ceil((steps - last_saved) / (every or steps))
+    saves_left += bool(last_saved and not saved)  # A new branch first copies its parent's checkpoint.
     needed = checkpoint_bytes * max(0, min(saves_left, max(2, config.checkpoint.keep) - len(saved)))
     interval = config.checkpoint.snapshots or steps + 1
     snapshots_left = steps // interval - last_saved // interval

@@ -12,6 +12,7 @@ from tango_fast.model.info import ModelInfo
 from tango_fast.model.source import ModelSource
 from tango_fast.runtime.files import fingerprint
 from tango_fast.runtime.fingerprints import FunctionFingerprint
+from tango_fast.text.template import DataSlots
 
 _BLOCK_BYTES = 2**20
 _BLOCKS_PER_FILE = 64
@@ -34,6 +35,12 @@ def data_fingerprint(problems: Problems) -> str:
 
 def text_fingerprint(text: str) -> str:
     return f"text with fingerprint {fingerprint(text)}"
+
+
+def template_fingerprint(role: Role, template: str) -> str:
+    """Fingerprint a template's text, and name the slots that it fills from the data, since those decide its meaning."""
+    slots = DataSlots.of(role, template).describe()
+    return text_fingerprint(template) + (f", which fills {slots}" if slots else "")
 
 
 def model_fingerprint(source: ModelSource) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+from tango_fast.checkpoint.branch import Parent, copy_from_parent, read_parent_state
 from tango_fast.checkpoint.changes import Difference, changes_sampling, find_differences
 from tango_fast.checkpoint.folder import (
     BEST,
@@ -20,6 +21,7 @@ from tango_fast.checkpoint.folder import (
     evaluation_folder,
     folders_by_step,
     read_log,
+    rendered_prompt_path,
     template_copy_path,
 )
 from tango_fast.checkpoint.record import Change, RunRecord, read_earlier_record, read_record
@@ -48,6 +50,7 @@ class RunStart:
     templates: Mapping[Role, str]  # This has the text of each role's prompt template.
     messages: Sequence[LogMessage]  # These were held back while the inputs were being checked.
     weight_shapes: Mapping[Role, Sizes]  # These are the shapes of the trained weights of each role whose model changed.
+    is_new_branch: bool = False  # If set, the run starts from the checkpoint that `run.branch_from` names.
 
     def record_after(self, step: int) -> RunRecord:
         """Return the record for a run that continues after `step`, with the new changes added.
@@ -80,7 +83,10 @@ def check_run_folder(config: Config, *outputs: str) -> None:
     """
     folder = Path(config.run.dir)
     written = [METRICS, SAMPLES, TRACE, WARNINGS, LAST_FAULT, BEST, PROFILE, "snapshots", "eval", *config.roles]
-    written = [*(outputs or written), *(template_copy_path(folder, role).name for role in config.roles)]
+    texts = (
+        path_of(folder, role).name for role in config.roles for path_of in (template_copy_path, rendered_prompt_path)
+    )
+    written = [*(outputs or written), *texts]
     if (folder / RECORD).exists():
         read_record(folder)  # This refuses a run.json that another program wrote.
     check_folder(folder, "run.dir", *(() if (folder / RECORD).exists() else [*written, "checkpoints"]))
@@ -102,13 +108,18 @@ def check_run_folder(config: Config, *outputs: str) -> None:
 def resume(world: World, start: RunStart) -> tuple[RunRecord, RunState]:
     """Rewind the run's folder to its newest intact checkpoint, and write the run's metadata. All ranks must call this.
 
-    Return the run's record and that checkpoint's state, which for a new run is the state before the first step.
+    Return the run's record and that checkpoint's state, which for a new run is the state before the first step. A new
+    branch first copies its parent's checkpoint.
     """
     config = start.record.config
     folder = Path(config.run.dir)
     check_shared(folder, world)
-    store = CheckpointStore(folder, config.run.timeout)
-    state = store.read_newest_intact(world.gather, world.rank)
+    store = CheckpointStore(Parent.of(config.run).folder if start.is_new_branch else folder, config.run.timeout)
+    state = (
+        read_parent_state(world, config.run)
+        if start.is_new_branch
+        else store.read_newest_intact(world.gather, world.rank)
+    )
     if state.step > config.run.steps:
         raise InputError(f"run.steps = {config.run.steps}, but {folder} is already at step {state.step}: raise it")
     for role in start.weight_shapes.keys() & state.optimizer_steps.keys():
@@ -118,6 +129,12 @@ def resume(world: World, start: RunStart) -> tuple[RunRecord, RunState]:
     start = replace(start, record=replace(start.record, trained=trained))
     state = replace(state, position=state.position or start.record.position_after(state.step, None))
     record = start.record_after(state.step)
+    if start.is_new_branch:
+        if world.rank == 0:
+            rewind(record, RunState())
+            record.write()  # A folder that has checkpoints and no run.json would be refused.
+        world.gather(None)
+        copy_from_parent(world, config.run, state)
     if world.rank == 0:
         rewind(record, state)
         start.write_run_metadata(state.step)
@@ -125,7 +142,8 @@ def resume(world: World, start: RunStart) -> tuple[RunRecord, RunState]:
         if config.approximations:
             log.info("approximations, which depart from the paper's exact update: %s", "; ".join(config.approximations))
         if state.step:
-            log.info("resuming after step %d of %d", state.step, config.run.steps)
+            action = f"branching from {config.run.branch_from}" if start.is_new_branch else "resuming"
+            log.info("%s after step %d of %d", action, state.step, config.run.steps)
     world.gather(None)
     return record, state
 

@@ -18,7 +18,7 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.filesystem import FileSystem
 
-from tango_fast.checkpoint.store import CheckpointStore, RunState, checksum, write_samples
+from tango_fast.checkpoint.store import CheckpointStore, ChunkedFile, RunState, checksum, write_samples
 from tango_fast.checkpoint.tensors import root_cause
 from tango_fast.errors import RunError, TransientError, first_line, is_disk_full
 from tango_fast.records import Completion
@@ -30,31 +30,14 @@ T = TypeVar("T")
 
 _CLOSE_WAIT_SECONDS = 30  # A run that is failing still waits this long for a save in progress.
 _CLEAN_UP_SECONDS = 3.0
-_WRITE_BYTES = 2**23
-_SYNC_BYTES = 2**26
-
-
-class _ChunkedFile(io.BufferedWriter):
-    """A file that writes and syncs in chunks, since one fsync of a large shard could show no progress for minutes."""
-
-    unsynced_bytes = 0
-
-    def write(self, data: Any) -> int:
-        view = memoryview(data).cast("B")
-        for start in range(0, len(view), _WRITE_BYTES):
-            self.unsynced_bytes += super().write(view[start : start + _WRITE_BYTES])
-            if self.unsynced_bytes >= _SYNC_BYTES:
-                os.fdatasync(self.fileno())
-                self.unsynced_bytes = 0
-        return len(view)
 
 
 class _ChunkedFileSystem(FileSystem):
-    """The file system through which torch.distributed.checkpoint opens its files as `_ChunkedFile`s."""
+    """The file system through which torch.distributed.checkpoint opens its files as `ChunkedFile`s."""
 
     @contextmanager
     def create_stream(self, path: str | os.PathLike[str], mode: str) -> Iterator[io.IOBase]:
-        with _ChunkedFile(io.FileIO(path, mode)) as stream:
+        with ChunkedFile(io.FileIO(path, mode)) as stream:
             yield stream
 
 

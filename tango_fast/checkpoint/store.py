@@ -1,6 +1,8 @@
 """Lists, verifies, commits and deletes a run's checkpoints on disk. docs/checkpoints.md describes the format."""
 
+import io
 import json
+import os
 import re
 import shutil
 import socket
@@ -28,6 +30,8 @@ SAVED_MARKER = "saved"
 _STATE = "state.json"
 _MANIFEST = "manifest.json"
 _SAMPLES = "samples.safetensors"
+_BLOCK_BYTES = 2**23  # Files are read and written in blocks of this size.
+_SYNC_BYTES = 2**26
 
 
 @dataclass(frozen=True)
@@ -50,12 +54,27 @@ class CheckpointFault(NamedTuple):
     is_damage: bool  # If true, a file's bytes are wrong. If false, they could not be read, and may well be right.
 
 
+class ChunkedFile(io.BufferedWriter):
+    """A file that writes and syncs in chunks, since one fsync of a large shard could show no progress for minutes."""
+
+    unsynced_bytes = 0
+
+    def write(self, data: Any) -> int:
+        view = memoryview(data).cast("B")
+        for start in range(0, len(view), _BLOCK_BYTES):
+            self.unsynced_bytes += super().write(view[start : start + _BLOCK_BYTES])
+            if self.unsynced_bytes >= _SYNC_BYTES:
+                os.fdatasync(self.fileno())
+                self.unsynced_bytes = 0
+        return len(view)
+
+
 def checksum(path: Path) -> list[int]:
     """Return a file's size and CRC-32, as a list like those in the manifest."""
     size = 0
     crc = 0
     with path.open("rb") as file:
-        while block := file.read(2**24):
+        while block := file.read(_BLOCK_BYTES):
             size += len(block)
             crc = zlib.crc32(block, crc)
     return [size, crc]
@@ -90,6 +109,19 @@ class CheckpointStore:
             self._delete(step)
         with suppress(OSError):
             self.folder.with_name(SAVED_MARKER).touch()
+
+    def data_checksums(self, step: int) -> dict[str, list[int]]:
+        """Return the checksums of all of a checkpoint's files but its state, by their names."""
+        checksums = json.loads((self.path(step) / _MANIFEST).read_bytes())
+        return {name: value for name, value in sorted(checksums.items()) if name != _STATE}
+
+    def copy_files(self, source: "CheckpointStore", step: int, rank: int, ranks: int) -> None:
+        """Copy this rank's share of another run's verified checkpoint into a `.partial` folder, for `commit`."""
+        folder = self.path(step, ".partial")
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in list(source.data_checksums(step))[rank::ranks]:
+            with (source.path(step) / name).open("rb") as original, ChunkedFile(io.FileIO(folder / name, "wb")) as copy:
+                shutil.copyfileobj(original, copy, _BLOCK_BYTES)
 
     def make_room(self, size: float, keep: int) -> None:
         """Delete old checkpoints early, if a save of `size` bytes needs their space and would then fit.

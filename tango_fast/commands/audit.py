@@ -19,17 +19,19 @@ import numpy as np
 from tango_fast.checkpoint.folder import check_out_is_empty, make_numbered_folder
 from tango_fast.commands.startup.inputs import trial_solutions
 from tango_fast.commands.startup.service import prepare_inference
-from tango_fast.config.hooks import Hooks
+from tango_fast.config.hooks import Hook, Hooks
 from tango_fast.config.schema import ROLES, Config
-from tango_fast.data.load import RequiredColumns, load_problems
+from tango_fast.data.columns import RequiredColumns
+from tango_fast.data.load import load_problems
 from tango_fast.errors import InputError, RunError, log
 from tango_fast.evaluation.cases import Case, load_cases, spaced_indices
 from tango_fast.evaluation.client import InferenceClient, build_request
 from tango_fast.evaluation.figures import SUMMARY_FILE
 from tango_fast.evaluation.step_truth import Estimate, StepConfusion, step_estimates
 from tango_fast.grading.graders import StepLabellers, inspect_grading_hooks
-from tango_fast.records import Completion, Solution, StepLabels, Tokens, mostly_failed
+from tango_fast.records import REFERENCE_ASSISTED, Completion, Solution, StepLabels, Tokens, mostly_failed
 from tango_fast.runtime.files import atomic_folder, json_lines, write_json, write_text
+from tango_fast.text.template import load_data_slots
 
 _COMPARISON_TITLES = {
     "verifier_against_estimate": "The verifier, against the estimate",
@@ -51,6 +53,7 @@ class AuditedSolution:
     estimate: StepLabels  # These labels are estimated from `worth`.
     judgements: tuple[bool, ...] | None
     step_labels: StepLabels | None = None  # These come from the user's `eval.step_labels` function.
+    reference_assisted: bool = False
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,7 @@ class AuditSummary:
     step_label_errors: int
     figures: Mapping[str, Mapping[str, Estimate]]  # These are the metrics of each comparison in `_COMPARISON_TITLES`.
     continuations: int
+    reference_assisted: bool
 
 
 def estimate_step_labels(worth: Sequence[float | None], correct: bool) -> StepLabels:
@@ -96,7 +100,7 @@ def audit(client: InferenceClient, labellers: StepLabellers, cases: list[Case], 
     solutions = [prompter.read_solution(row[0], steps) for row, steps in zip(sampled, parsed, strict=True)]
     grades = [_share_correct(client, case, row) for case, row in zip(cases, sampled, strict=True)]
     pairs = list(zip(cases, solutions, strict=True))
-    reviews = client.verify([(case.problem.question, solution.parsed) for case, solution in pairs], votes=1)
+    reviews = client.verify([(case.problem, solution.parsed) for case, solution in pairs], votes=1)
     failures = {Hooks.reward.key: grades.count(None), Hooks.verdict.key: sum(review.failed for review in reviews)}
     for key, failed in failures.items():
         if mostly_failed(failed, len(cases)):
@@ -113,7 +117,11 @@ def audit(client: InferenceClient, labellers: StepLabellers, cases: list[Case], 
         if grade is not None:
             texts = case.problem.question, case.problem.answer, solution.text
             estimate = estimate_step_labels(worth, bool(grade))
-            audited.append(AuditedSolution(*texts, bool(grade), worth, estimate, review.judgements, labels))
+            audited.append(
+                AuditedSolution(
+                    *texts, bool(grade), worth, estimate, review.judgements, labels, review.reference_assisted
+                )
+            )
     return audited
 
 
@@ -131,7 +139,7 @@ def _complete_prefixes(
     """
     requests = {}
     for index, (case, prefix) in enumerate(prefixes):
-        prompt = np.concatenate([client.prompters["generator"].build_solve_prompt(case.problem.question), prefix])
+        prompt = np.concatenate([client.prompters["generator"].build_solve_prompt(case.problem), prefix])
         room = client.config.generator.max_response_tokens - len(prefix)
         for draw in draws:
             request = build_request(client.config, "generator", prompt, draw)
@@ -163,7 +171,7 @@ def print_audit(config: Config, problems: int, continuations: int, out: Path | N
     check_out_is_empty(out)
     hooks = inspect_grading_hooks(config)
     with closing(StepLabellers(config)) as labellers:
-        cases = _select_cases(config, problems, RequiredColumns.for_hooks(hooks.reward, labellers.hook))
+        cases = _select_cases(config, problems, RequiredColumns.for_hooks(hooks.reward, labellers.hook), hooks.verdict)
         labellers.try_hook(trial_solutions(config, (case.problem for case in cases)))
         with prepare_inference(config, ROLES, hooks).started() as (client, _):
             audited = audit(client, labellers, cases, continuations)
@@ -176,9 +184,10 @@ def print_audit(config: Config, problems: int, continuations: int, out: Path | N
     log.info("the results for every step are in %s", out)
 
 
-def _select_cases(config: Config, count: int, needs: RequiredColumns) -> list[Case]:
+def _select_cases(config: Config, count: int, needs: RequiredColumns, verdict: Hook = Hooks.verdict) -> list[Case]:
     """Return up to `count` problems, shared evenly among the benchmarks, or from `data.train` if they have none."""
-    cases = load_cases(config.with_overrides({"eval.limit": 0}), needs, config.data.where)
+    every_case_verified = config.with_overrides({"eval.limit": 0, "eval.votes": 1})
+    cases = load_cases(every_case_verified, needs, config.data.where, verdict)
     solvable = (case for case in cases if case.solution is None)
     # The smallest benchmark comes first, so that the larger ones can make up for the problems that it lacks.
     benchmarks = sorted((list(group) for _, group in groupby(solvable, lambda case: case.benchmark)), key=len)
@@ -191,7 +200,7 @@ def _select_cases(config: Config, count: int, needs: RequiredColumns) -> list[Ca
     if not config.data.train:
         raise InputError("audit has no problems: name a benchmark or a file of problems after the models")
     log.info("no benchmark is named, so the problems are from data.train")
-    problems = load_problems(config, needs)
+    problems = load_problems(config, needs.with_slots(load_data_slots(config, ROLES), verdict))
     return [Case("train", n, problems[n]) for n in spaced_indices(len(problems), count)]
 
 
@@ -211,6 +220,7 @@ def _summarise(rows: Sequence[AuditedSolution], has_labels: bool, continuations:
         step_label_errors=sum(has_labels and row.step_labels is None for row in rows),
         figures={name: step_estimates(matrices) for name, matrices in confusions.items()},
         continuations=continuations,
+        reference_assisted=any(row.reference_assisted for row in rows),
     )
 
 
@@ -221,6 +231,8 @@ def _format_summary(summary: AuditSummary) -> Iterator[str]:
     yield f"By their continuations, {step_counts}."
     if not summary.steps["wrong"]:
         yield "No step is known to be wrong: use problems that the generator solves only sometimes."
+    if summary.reference_assisted:
+        yield f"Note that {REFERENCE_ASSISTED}."
     for name, metrics in summary.figures.items():
         yield f"\n{_COMPARISON_TITLES[name]}, with 95% intervals"
         for metric, (value, low, high) in metrics.items():

@@ -13,7 +13,7 @@ from threading import Event
 
 from tqdm import tqdm
 
-from tango_fast.checkpoint.folder import Row, lock_run_folder
+from tango_fast.checkpoint.folder import Row, lock_run_folder, rendered_prompt_path
 from tango_fast.checkpoint.record import read_record
 from tango_fast.checkpoint.resume import RunStart
 from tango_fast.commands.distill_endpoint import Reply
@@ -27,7 +27,9 @@ from tango_fast.commands.startup.service import InferenceService
 from tango_fast.config.hooks import Hooks
 from tango_fast.config.schema import Command, Config
 from tango_fast.config.unused import unused_in_distill
-from tango_fast.data.load import RequiredColumns, load_problems, load_solutions
+from tango_fast.data.columns import RequiredColumns
+from tango_fast.data.load import load_problems, load_solutions
+from tango_fast.data.rows import normalise_name
 from tango_fast.data.store import Problems
 from tango_fast.errors import Fault, InputError, RunError, Stopped, collect_log_messages, log, warn
 from tango_fast.grading.graders import Graders
@@ -37,8 +39,13 @@ from tango_fast.records import NEEDS_CORRECT, Problem, mostly_failed
 from tango_fast.runtime import signals
 from tango_fast.runtime.files import json_lines, write_text
 from tango_fast.text.parsing import WELL_FORMED, parse_solution, solution_format
+from tango_fast.text.prompts import render_prompt
+from tango_fast.text.template import load_data_slots
 
 _MIN_ANSWERS_TO_STOP = 32  # Failures of a user's function stop a run early only after this many answers.
+# An answer's row has these columns, besides its question, its reference answer and those that the templates name.
+_OWN_COLUMNS = {"index", "response", "truncated", "regrade", "well_formed", "right", "verification", "agrees"}
+_OWN_COLUMNS |= {"failed", "fault", "reasoning", "refused", "all"}
 
 
 def distill(config: Config) -> None:
@@ -51,6 +58,7 @@ def distill(config: Config) -> None:
     with lock_run_folder(folder), signals.handle_stop_signals(*signals.STOP_SIGNALS):
         journal = Journal(job, changed_keys={change.key for change in start.changes})
         replace(start, record=record).write_run_metadata(journal.saved_count)
+        write_text(rendered_prompt_path(folder, config.distill.role), _show_first_prompt(job))
         _collect_answers(job, service, journal)
         _write_selection(config, journal.finish())
 
@@ -71,18 +79,34 @@ def prepare_distillation(config: Config) -> tuple[Job, RunStart]:
         return job, compare_with_earlier_run(Command.DISTILL, job, [role], earlier, messages)
 
 
+def _show_first_prompt(job: Job) -> str:
+    role = job.config.distill.role
+    prompter = job.models.prompters.get(role)
+    return prompter.show_prompt(job.problems[0]) if prompter else render_prompt(job.config, role, job.problems[0])
+
+
 def _read_problems(config: Config, graders: Graders) -> Problems:
     """Read the problems for a teacher to solve, or with their solutions for it to verify."""
     reward = graders.hooks.reward
     columns = RequiredColumns.for_hooks(reward)
+    verdict = graders.hooks.verdict
     if config.distill.role == "generator":
         if columns.answer == "required":  # A teacher can solve a problem that cannot be graded.
             columns = replace(columns, answer="optional")
-        problems = load_problems(config, columns)
+        # The verifier's columns are copied to the answers too, so that a teacher can go on to verify those.
+        problems = load_problems(config, replace(columns, slots=tuple(load_data_slots(config, config.roles))))
+    elif verdict.takes("logprobs", "tokens"):
+        raise InputError(
+            "verifier.verdict takes logprobs or tokens, but distill keeps only texts: name another function"
+        )
     elif config.scorer.generative:
+        columns = columns.with_slots(load_data_slots(config, ["verifier"]), verdict)
         problems = load_solutions(config, columns, graders.tag_steps)
     else:
         raise InputError("distill.role = 'verifier' writes verifications: leave verifier.kind at generative")
+    taken = _OWN_COLUMNS.intersection(map(normalise_name, problems[0].cells))
+    if taken:
+        raise InputError(f"a template has {{row.{min(taken)}}}, but distill writes a column of that name: rename yours")
     if config.distill.keep == "right" and reward.needs_reference_answer and not any(p.answer for p in problems):
         raise InputError(
             "distill.keep = 'right', but no problem has a reference answer: set data.answer, or use distill.keep=all"
@@ -143,6 +167,7 @@ def _grade_reply(config: Config, graders: Graders, index: int, problem: Problem,
     can_grade = problem.answer or not graders.hooks.reward.needs_reference_answer
     grade = graders.grade(problem, solution).result() if can_grade else None
     row: Row = {"index": index, "question": problem.question, "answer": problem.answer, "response": solution.text}
+    row = {normalise_name(column): cell for column, cell in problem.cells.items()} | row
     row["truncated"] = reply.truncated
     failed_key = Hooks.reward.key if grade and not grade.known else ""
     failed_key = Hooks.step_style.key if solution.failed else failed_key
@@ -153,7 +178,7 @@ def _grade_reply(config: Config, graders: Graders, index: int, problem: Problem,
         row["well_formed"] = not reply.truncated and solution_format(solution, style) >= WELL_FORMED
         row["right"] = correct and not reply.truncated
     else:
-        verdict = graders.read_verdict(reply.text, solution).result()
+        verdict = graders.read_verdict(problem, solution, reply.text).result()
         failed_key = failed_key or (Hooks.verdict.key if verdict.failed else "")
         row["verification"] = reply.text
         row["well_formed"] = not reply.truncated and verdict.format_score >= WELL_FORMED

@@ -11,12 +11,13 @@ from tango_fast.checkpoint.folder import check_out_is_empty, make_numbered_folde
 from tango_fast.commands.startup.inputs import try_reward_on_benchmarks
 from tango_fast.commands.startup.service import prepare_inference
 from tango_fast.config.schema import Config, PaperRow, Role
-from tango_fast.data.load import RequiredColumns
+from tango_fast.data.columns import RequiredColumns
 from tango_fast.errors import InputError, collect_log_messages, log, replay_log_messages
 from tango_fast.evaluation.cases import MEAN_GROUPS, load_cases, published_scores
 from tango_fast.evaluation.figures import Summary, build_summary, save_evaluation
 from tango_fast.evaluation.scoring import score_cases
 from tango_fast.grading.graders import Graders
+from tango_fast.records import REFERENCE_ASSISTED
 
 _PUBLISHED_METRICS = ("pass@1", "f1")  # The paper reports only these.
 
@@ -36,7 +37,9 @@ def evaluate(config: Config, out: Path | None) -> Summary:
         raise InputError("no benchmark is named: add some, as in `math out_of_domain processbench` or math500:FILE")
     check_out_is_empty(out)
     with collect_log_messages() as messages, closing(Graders(config)) as graders:
-        cases = load_cases(config, RequiredColumns.for_hooks(graders.hooks.reward), config.data.where)
+        cases = load_cases(
+            config, RequiredColumns.for_hooks(graders.hooks.reward), config.data.where, graders.hooks.verdict
+        )
         if config.grading.reward:
             log.info("answers are graded by %s, not by the benchmarks' own checks", config.grading.reward)
             cases = [replace(case, check="") for case in cases]
@@ -47,7 +50,7 @@ def evaluate(config: Config, out: Path | None) -> Summary:
     with service.started() as (client, _):
         rows = score_cases(client, cases)
     summary = build_summary(config, rows)
-    summary.warn_of_missing_scores()
+    summary.warn_about_scores()
     out = out or make_numbered_folder("eval")
     save_evaluation(out.resolve(), summary, rows)
     log.info("every sample is in %s", out)
@@ -83,3 +86,5 @@ def format_table(summary: Summary, paper_row: PaperRow) -> Iterator[str]:
         errors = [f"{count} {cause.replace('_', ' ')}" for cause, count in benchmark.counts.items() if count]
         if errors:
             yield f"{name}: {', '.join(errors)}"
+        if benchmark.reference_assisted:
+            yield f"{name}: {REFERENCE_ASSISTED}"

@@ -24,6 +24,7 @@ from tango_fast.config.scorer_kinds import SCORER_KINDS
 from tango_fast.config.unused import unused_in_training
 from tango_fast.data import letters
 from tango_fast.errors import InputError
+from tango_fast.records import REFERENCE_ASSISTED
 from tango_fast.reporting.charts import VERIFIER_ACCURACY, RunHistory
 from tango_fast.reporting.comparison import TRAINING_ACCURACY, Score, format_table, plot_curves, read_curves
 from tango_fast.runtime.devices import choose_compute
@@ -42,23 +43,30 @@ _VERIFIER_METRICS = ("f1", "balanced_accuracy", "step_f1")
 def builtin_arms(config: Config) -> dict[str, dict[str, object]]:
     """Return the overrides of each built-in arm, or nothing if the config has no generative verifier.
 
-    An arm that trains only one role gives it as many updates as it gets in Tango.
+    An arm that trains only one role gives it as many updates as it gets in Tango. A branch keeps the kind of its
+    parent's verifier, so it has no ORM and no PRIME.
     """
     if not config.scorer.generative:
         return {}
-    generator_updates, verifier_updates = (version_at(config, role, config.run.steps + 1) for role in ROLES)
+    first = config.run.branch_step
+    generator_steps, verifier_steps = (
+        first + version_at(config, role, config.run.steps + 1) - version_at(config, role, first + 1) for role in ROLES
+    )
     cycle = config.schedule.generator_steps + config.schedule.verifier_steps
     eval_every = math.ceil(config.eval.every * config.schedule.generator_steps / cycle)
     prime_defaults = {f"verifier.{key}": value for key, value in SCORER_KINDS["prime"].defaults.items()}
-    generator_only: dict[str, object] = {"run.steps": generator_updates, "eval.every": eval_every}
+    generator_only: dict[str, object] = {"run.steps": generator_steps, "eval.every": eval_every}
+    reward_models = {
+        "orm": generator_only | {"verifier.kind": "orm"},
+        "prime": generator_only | {"verifier.kind": "prime"} | prime_defaults,
+    }
     return {
         "tango": {},
         # α = 0 also turns off the step rewards of a user's reward function.
         "grpo": generator_only | {"verifier.enabled": False, "eval.votes": 0, "algorithm.alpha": 0.0},
-        "orm": generator_only | {"verifier.kind": "orm"},
-        "prime": generator_only | {"verifier.kind": "prime"} | prime_defaults,
+        **({} if first else reward_models),
         "frozen_verifier": generator_only | {"verifier.frozen": True, "verifier.lora_rank": 0},
-        "frozen_generator": {"run.steps": verifier_updates, "generator.frozen": True, "generator.lora_rank": 0},
+        "frozen_generator": {"run.steps": verifier_steps, "generator.frozen": True, "generator.lora_rank": 0},
         "no_class_weights": {"algorithm.class_weights": "none"},
         "constant_alpha": {"algorithm.alpha_schedule": "constant"},
     }
@@ -68,7 +76,8 @@ def experiment(values: Settings, seeds: Sequence[int], names: Sequence[str], def
     """Train every arm on every seed, and write the comparison into `run.dir`.
 
     `values` are the settings that the arms share. `names` selects built-in arms, and each item of `defined` is an
-    arm's name followed by its overrides. On a last-letter task, each seed first warm-starts both models.
+    arm's name followed by its overrides. On a last-letter task, each seed first warm-starts both models for the
+    arms that do not branch from a checkpoint.
     """
     config = build_config(values)
     folder = Path(config.run.dir)
@@ -91,15 +100,18 @@ def experiment(values: Settings, seeds: Sequence[int], names: Sequence[str], def
     on_cpu = choose_compute(config.run).device.type == "cpu" and config.run.threads
     at_once = max(1, len(os.sched_getaffinity(0)) // config.run.threads) if on_cpu else 1
 
+    warm_started = [name for name, arm in arms.items() if on_letters and not arm.run.branch_from]
     runs: dict[str, list[Config]] = {name: [] for name in arms}
     for seed in seeds:
         seed_dir = folder / f"seed-{seed}"
-        if on_letters:
+        if warm_started:
             # This resumes an earlier warm start, and refuses one that was made from other models.
             warm_start(config.with_overrides({"run.seed": seed}), seed_dir, at_once)
         for name, arm in arms.items():
             unchanged = [role for role in ROLES if getattr(arm, role).model == getattr(config, role).model]
-            start = {f"{role}.model": str(warm_start_folders(seed_dir)[role]) for role in unchanged if on_letters}
+            start = {
+                f"{role}.model": str(warm_start_folders(seed_dir)[role]) for role in unchanged if name in warm_started
+            }
             runs[name].append(arm.with_overrides(start | {"run.seed": seed, "run.dir": str(seed_dir / name)}))
     for configs in runs.values():
         prepare_training(configs[0])  # A mistake in any arm is then reported before the first one trains.
@@ -136,7 +148,7 @@ def _select_arms(config: Config, names: Sequence[str], defined: Sequence[Sequenc
 
 def _build_arm(values: Settings, name: str, overrides: Settings) -> Config:
     """Return an arm's config. ProcessBench is dropped from its benchmarks if the arm has nothing that judges steps."""
-    if overrides.get("run.steps") == 0:
+    if overrides.get("run.steps") == build_config(values).run.branch_step:
         raise InputError(f"the arm {name} would have no steps: raise run.steps, and freeze no role")
     try:
         arm = build_config({**values, **overrides})
@@ -180,9 +192,14 @@ def _write_results(
     scores = {title: score for title, score in scores.items() if any(title in arm for arm in curves.values())}
     text = "\n".join(format_table(curves, list(scores)))
     text += f" Mean ± standard deviation over seeds {', '.join(map(str, seeds))}.\n"
+    assisted = [name for name, configs in runs.items() if RunHistory.read(Path(configs[0].run.dir)).reference_assisted]
+    text += f"\nIn {', '.join(assisted)}, {REFERENCE_ASSISTED}.\n" if assisted else ""
     table_file, json_file, plot_file = (folder / name for name in _RESULT_FILES)
     write_text(table_file, text)
-    write_text(json_file, json.dumps({"seeds": seeds, "arms": curves}, default=np.ndarray.tolist) + "\n")
+    write_text(
+        json_file,
+        json.dumps({"seeds": seeds, "arms": curves, "reference_assisted": assisted}, default=np.ndarray.tolist) + "\n",
+    )
     with atomic_file(plot_file) as partial:
         plot_curves(curves, scores).savefig(partial, dpi=100, format="png")
     print(f"{text}The table, its curves and the plot are in {folder}/results.md, .json and .png")

@@ -7,7 +7,8 @@ from contextlib import closing
 from dataclasses import replace
 
 from tango_fast.config.schema import Config
-from tango_fast.data.load import RequiredColumns, read_problems
+from tango_fast.data.columns import RequiredColumns
+from tango_fast.data.load import read_problems
 from tango_fast.errors import collect_log_messages
 from tango_fast.grading.graders import Graders
 

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from tango_fast.algorithm.schedule import is_verified, plan_step, request_seed
 from tango_fast.commands.startup.job import Job, Models
+from tango_fast.config.hooks import Hooks
 from tango_fast.config.schema import Config, Role
 from tango_fast.data.store import Problems
 from tango_fast.engines.spec import EngineKind
@@ -129,16 +130,17 @@ class ScriptedPrompter(Prompter):
         self._template = np.zeros(lengths.template, np.int32)
         self._problem_tokens = problem_tokens
 
-    def build_solve_prompt(self, question: str) -> Tokens:
-        return self.build_verify_prompt(question, ParsedSolution(""))
+    def build_solve_prompt(self, problem: Problem) -> Tokens:
+        return self.build_verify_prompt(problem, ParsedSolution(""))
 
-    def build_verify_prompt(self, question: str, solution: ParsedSolution) -> Tokens:
+    def build_verify_prompt(self, problem: Problem, solution: ParsedSolution) -> Tokens:
+        question = problem.question
         parts = (question, self._problem_tokens), (question + solution.text, len(solution.text))
         ids = [np.random.default_rng(zlib.crc32(text.encode())).integers(1, 256, n, np.int32) for text, n in parts]
         return np.concatenate([self._template, *ids])
 
-    def build_score_prompt(self, question: str, solution: ParsedSolution) -> Tokens:
-        return self.build_verify_prompt(question, solution)
+    def build_score_prompt(self, problem: Problem, solution: ParsedSolution) -> Tokens:
+        return self.build_verify_prompt(problem, solution)
 
     def read(self, completion: Completion) -> str:
         return "x" * len(completion.tokens)
@@ -164,7 +166,9 @@ def scripted_job(
     non-zero advantages.
     """
     overrides: dict[str, object] = {f"{role}.lr": 1e-30 for role in config.roles}
-    overrides |= {"generator.format_weight": 1.0, "grading.reward": "", "algorithm.keep_accuracy": (0.0, 1.0)}
+    overrides |= {"generator.format_weight": 1.0, "algorithm.keep_accuracy": (0.0, 1.0)}
+    # These functions may read a row or a text, and the scripted ones mean nothing.
+    overrides |= {hook.key: "" for hook in (Hooks.reward, Hooks.verdict, Hooks.verifier_reward, Hooks.advantage)}
     problem_tokens = expected_lengths(config, "generator").unshared
     prompters = {role: ScriptedPrompter(expected_lengths(config, role), problem_tokens) for role in sources}
     config = config.with_overrides(overrides)

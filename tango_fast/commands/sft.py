@@ -52,7 +52,9 @@ def prepare_sft(config: Config) -> tuple[Job, RunStart]:
     )  # It is for sampling, but would scale these logits too.
     with collect_log_messages() as messages:
         config, earlier = find_earlier_run(config, unused_in_sft(config))
-        with closing(Graders(config, replace(config.hooks, reward=Hooks.reward))) as graders:  # Nothing is graded.
+        with closing(
+            Graders(config, replace(config.hooks.for_inference(), reward=Hooks.reward))
+        ) as graders:  # Nothing is graded.
             examples = once_per_node("examples", partial(load_examples, config, graders.tag_steps))
 
         check_roles(config, [role])
@@ -76,11 +78,10 @@ def _fine_tune_on_rank(world: World, job: Job, start: RunStart) -> int:
     with open_run(world, job, start, paths=str(world.compute)) as run:
         policy = load_policy(world.sharded_over(job.plan.shard_ranks), job, role, with_reference=False)
         run.checkpointer.restore(role, policy)
+        run.save_prompts(job.models.prompters, job.problems[0])
         with suppress(signals.Interrupted):
             for step in run.log.remaining_steps():
-                examples = job.batch(
-                    config.run.seed, step, config.sft.batch, run.checkpointer.state.position or START_POSITION
-                )
+                examples = job.batch(step, config.sft.batch, run.checkpointer.state.position or START_POSITION)
                 lr = policy.settings.lr * lr_factor("cosine", warmup, step - 1, config.run.steps)
                 with measure_step(world, config.run, step) as measured:
                     metrics = sft_step(policy, [encode_example(job, example) for example in examples], lr)

@@ -1,49 +1,57 @@
 """`tango-fast solve`: samples solutions to each question, and picks one by the verifier's votes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 
-from tango_fast.commands.startup.questions import check_count, check_item, print_result
-from tango_fast.commands.startup.service import inference_client
+from tango_fast.commands.startup.questions import InferenceCall, Question, check_count, print_result
 from tango_fast.config.schema import Config
-from tango_fast.data.load import RequiredColumns, read_problems
+from tango_fast.data.load import read_problems
 from tango_fast.errors import InputError
 from tango_fast.evaluation.client import InferenceClient
-from tango_fast.records import Choice
+from tango_fast.records import REFERENCE_ASSISTED, Choice, Problem
 
 
 def solve(
-    config: Config, questions: Iterable[str], samples: int, votes: int, loaded: InferenceClient | None = None
+    config: Config, questions: Iterable[Question], samples: int, votes: int, loaded: InferenceClient | None = None
 ) -> list[Choice]:
     """Return a choice among `samples` solutions to each question. The models are loaded unless `loaded` has them."""
-    if isinstance(questions, str):
-        raise InputError("questions is one string: give a list of them")
+    if isinstance(questions, str | Mapping):
+        raise InputError(f"questions is one {'string' if isinstance(questions, str) else 'row'}: give a list of them")
+    call = _prepare_call(config, samples, votes, loaded)
+    return _choose_solutions(call, call.read_questions(list(questions)), samples, votes)
+
+
+def _prepare_call(config: Config, samples: int, votes: int, loaded: InferenceClient | None = None) -> InferenceCall:
     check_count("samples", samples, 1)
     check_count("votes", votes, 0)
-    stripped = []
-    for number, question in enumerate(questions, 1):
-        check_item(number, question)
-        stripped.append(question.strip())
-    with inference_client(config, ["generator", "verifier"] if votes else ["generator"], loaded) as client:
-        texts = [[sample.text for sample in row] for row in client.solve(stripped, range(samples))]
+    return InferenceCall(config, ["generator", "verifier"] if votes else ["generator"], loaded)
+
+
+def _choose_solutions(call: InferenceCall, problems: Sequence[Problem], samples: int, votes: int) -> list[Choice]:
+    with call.client() as client:
+        texts = [[sample.text for sample in row] for row in client.solve(problems, range(samples))]
         parsed = client.parse(texts) if votes else []
-        pairs = [(question, solution) for question, row in zip(stripped, parsed, strict=False) for solution in row]
+        pairs = [(problem, solution) for problem, row in zip(problems, parsed, strict=False) for solution in row]
         reviews = client.verify(pairs, votes) if votes else []
-        return [client.choose(q, texts[n], reviews[n * samples : (n + 1) * samples]) for n, q in enumerate(stripped)]
+        return [
+            client.choose(problem.question, texts[n], reviews[n * samples : (n + 1) * samples])
+            for n, problem in enumerate(problems)
+        ]
 
 
 def print_choices(config: Config, question: str, file: str | None, samples: int, votes: int, as_json: bool) -> None:
     """Solve one question, or every question in a file, and print each chosen solution."""
-    questions = [question]
-    if file:
-        questions = [problem.question for problem in read_problems(file, config.data, RequiredColumns("unread"))]
-    for choice in solve(config, questions, samples, votes):
+    call = _prepare_call(config, samples, votes)
+    problems = list(read_problems(file, config.data, call.needs)) if file else call.read_questions([question])
+    for choice in _choose_solutions(call, problems, samples, votes):
         best = choice.candidates[choice.chosen]
         majority = choice.candidates[choice.majority].answer
         count = sum(candidate.answer == best.answer for candidate in choice.candidates)
         approval = f", and {best.review.approval:.0%} of the verifier's votes pass it" if best.review else ""
         if best.review and best.review.score is not None:
-            approval = f", and the reward model scores it {best.review.score:.3f}"
+            judge = "verifier" if best.review.verifications else "reward model"
+            approval = f", and the {judge} scores it {best.review.score:.3f}"
         verdict = f"Answer: {best.answer} ({count} of {samples} solutions give it{approval}); majority vote: {majority}"
         lines = [choice.question, best.solution, verdict if best.answer else "No solution has a \\boxed{} answer."]
+        lines += [f"Note that {REFERENCE_ASSISTED}."] if best.review and best.review.reference_assisted else []
         print_result({"answer": choice.answer, "solution": choice.solution, **asdict(choice)}, lines, as_json)

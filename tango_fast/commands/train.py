@@ -2,7 +2,7 @@
 
 import math
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import astuple, replace
 
@@ -29,9 +29,10 @@ from tango_fast.commands.train_eval import PeriodicEval
 from tango_fast.config.schema import Command, Config, as_tuple
 from tango_fast.config.unused import unused_in_training
 from tango_fast.errors import InputError, RunError, StepFailed, collect_log_messages, log, warn
+from tango_fast.evaluation.client import is_reference_assisted
 from tango_fast.grading.graders import StepLabellers
 from tango_fast.planning.advice import describe_loss_to_shm, require_fitting_plan
-from tango_fast.records import StepResult
+from tango_fast.records import REFERENCE_ASSISTED, Problem, StepResult
 from tango_fast.reporting import metrics
 from tango_fast.reporting.diagnostics import gather_phase_times, measure_step
 from tango_fast.reporting.health import HealthMonitor
@@ -75,7 +76,8 @@ def prepare_training(config: Config) -> tuple[Job, RunStart]:
         raise InputError("verifier.reference is for using a trained PRIME model: remove it for training")
     roles = list(config.roles)
     with collect_log_messages() as messages:
-        config, earlier = find_earlier_run(config, unused_in_training(config))
+        config, earlier_run = find_earlier_run(config, unused_in_training(config))
+        earlier = earlier_run.record
         trained = earlier.trained if earlier else ()
         if earlier and "verifier" in trained and not config.verifier.enabled:  # Its checkpoints need these settings.
             config = replace(config, verifier=replace(earlier.config.verifier, enabled=False))
@@ -94,11 +96,18 @@ def prepare_training(config: Config) -> tuple[Job, RunStart]:
             warn("%s", loss_to_shm)
         check_disk(config, infos, hardware)
         job = Job(config, problems, find_models(config, roles, engine, estimate, trained), hooks, cases)
+        if _is_reference_assisted(job, [problems[0]]):
+            warn("%s", REFERENCE_ASSISTED)
 
-        start = compare_with_earlier_run(Command.TRAIN, job, roles, earlier, messages)
+        start = compare_with_earlier_run(Command.TRAIN, job, roles, earlier_run, messages)
         prompt = job.models.prompters["generator"].build_solve_prompt
         limit = config.generator.max_prompt_tokens
-        return drop_long_problems(job, limit, lambda p: len(prompt(p.question)), "generator.max_prompt_tokens"), start
+        return drop_long_problems(job, limit, lambda p: len(prompt(p)), "generator.max_prompt_tokens"), start
+
+
+def _is_reference_assisted(job: Job, problems: Iterable[Problem]) -> bool:
+    prompters = job.models.prompters
+    return "verifier" in prompters and any(is_reference_assisted(prompters, job.hooks, problem) for problem in problems)
 
 
 def _train_on_rank(world: World, job: Job, start: RunStart) -> int:
@@ -121,6 +130,7 @@ def take_rl_steps(world: World, job: Job, run: TrainingRun) -> int:
     ):
         infos = {role: policy.model_info for role, policy in trainer.policies.items()}
         evaluation = PeriodicEval(world, job, trainer, run)
+        first_step = run.last_step + 1
         try:
             evaluation.evaluate_if_due(run.last_step, at_start=True)
             for step in run.log.remaining_steps():
@@ -131,6 +141,9 @@ def take_rl_steps(world: World, job: Job, run: TrainingRun) -> int:
                 row = metrics.learning_metrics(result)
                 row |= metrics.speed_metrics(result, infos, measured["seconds"], times, peak_flops) | measured
                 row |= metrics.source_metrics(result) if len(as_tuple(config.data.train)) > 1 else {}
+                row["reference_assisted"] = _is_reference_assisted(
+                    job, (episode.problem for episode in result.episodes)
+                )
                 labels = _label_steps(world, labellers, result) if config.eval.step_labels else None
                 row |= {} if labels is None else metrics.step_label_metrics(labels)
                 for warning in health.warnings(row) if world.rank == 0 else ():
@@ -139,6 +152,9 @@ def take_rl_steps(world: World, job: Job, run: TrainingRun) -> int:
                 _require_matching_logprobs(config, result)
 
                 run.finish_step(step, astuple(trainer.scorer.averages), trainer.rollouts.samples_made_ahead())
+                if step == first_step:
+                    episode = result.episodes[0]
+                    run.save_prompts(job.models.prompters, episode.problem, episode.attempts[0].solution.parsed)
                 evaluation.evaluate_if_due(step)
                 if world.rank == 0:
                     world.notify_listener(row)

@@ -13,7 +13,7 @@ from tango_fast.errors import log
 from tango_fast.evaluation.client import InferenceClient
 from tango_fast.evaluation.figures import build_summary, save_evaluation
 from tango_fast.evaluation.scoring import score_cases
-from tango_fast.records import ParsedSolution, Rating
+from tango_fast.records import ParsedSolution, Problem, Rating
 from tango_fast.reporting.diagnostics import gather_phase_times
 from tango_fast.rollout.step import Trainer
 from tango_fast.runtime.distributed import World
@@ -31,12 +31,14 @@ class PeriodicEval:
     run: TrainingRun
 
     def evaluate_if_due(self, step: int, at_start: bool = False) -> None:
-        """Score the models at step 0, every `eval.every` steps and at the end, unless the folder has those scores.
+        """Score the models at the start, every `eval.every` steps and at the end, unless the folder has those scores.
 
         A run that is to keep its best models, and has none, is also scored as it starts or resumes.
         """
         config = self.job.config
-        is_due = step == config.run.steps or step % (config.eval.every or config.run.steps) == 0
+        is_due = (
+            step in (config.run.branch_step, config.run.steps) or step % (config.eval.every or config.run.steps) == 0
+        )
         lacks_best = at_start and bool(config.checkpoint.best) and not self._best_file.exists()
         is_scored = evaluation_folder(self.run.folder, step).exists()
         if self.job.cases and self.world.gather(lacks_best or (is_due and not is_scored))[0]:
@@ -63,7 +65,7 @@ class PeriodicEval:
         if config.checkpoint.best in summary.flat:
             self._keep_if_best(step, summary.flat[config.checkpoint.best])
         if world.rank == 0:
-            summary.warn_of_missing_scores()
+            summary.warn_about_scores()
         if world.rank == 0 and summary.flat:
             log.info("step %d: %s", step, ", ".join(f"{name} {value:.3f}" for name, value in summary.flat.items()))
         self.run.log.track(step, {f"eval/{name}": value for name, value in summary.flat.items()})
@@ -78,7 +80,7 @@ class PeriodicEval:
             self.run.stop_if(self.run.export(self._best_file.parent))
             self.run.stop_if(self.run.write(partial(write_json, self._best_file, about)))
 
-    def _rate(self, scorer: RewardModel, pairs: Sequence[tuple[str, ParsedSolution]]) -> list[Rating]:
+    def _rate(self, scorer: RewardModel, pairs: Sequence[tuple[Problem, ParsedSolution]]) -> list[Rating]:
         """Score this rank's solutions. The reward model is sharded, so all ranks score all ranks' together."""
         by_rank = self.world.gather(pairs)
         self.trainer.rollouts.drain()

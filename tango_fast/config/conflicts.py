@@ -9,8 +9,8 @@ from tango_fast.errors import InputError
 
 def refuse_conflicts(config: Config) -> None:
     """Raise an InputError for the first conflict. Each check yields messages that give the setting and a remedy."""
-    checks = [_run_conflicts, _hook_conflicts, _role_conflicts, _algorithm_conflicts, _eval_conflicts]
-    checks += [_scorer_conflicts, _approximation_conflicts, _engine_conflicts, _split_conflicts]
+    checks = [_run_conflicts, _hook_conflicts, _role_conflicts, _algorithm_conflicts, _verifier_conflicts]
+    checks += [_eval_conflicts, _scorer_conflicts, _approximation_conflicts, _engine_conflicts, _split_conflicts]
     for check in checks:
         for message in check(config):
             raise InputError(message)
@@ -19,6 +19,11 @@ def refuse_conflicts(config: Config) -> None:
 def _run_conflicts(config: Config) -> Iterator[str]:
     if not config.run.dir:
         yield "run.dir is empty: name a folder for the run"
+    if config.run.branch_from and not config.run.branch_step:
+        yield f"run.branch_from = {config.run.branch_from!r}: give one checkpoint, as in RUN/checkpoints/step-40"
+    if config.run.branch_step > config.run.steps:
+        step = config.run.branch_step
+        yield f"run.steps = {config.run.steps} also counts the {step} steps before run.branch_from: raise it"
     if config.checkpoint.every != "auto" and config.checkpoint.every < 0:
         yield f"checkpoint.every = {config.checkpoint.every}: give a number of steps, 0 for none, or 'auto'"
     if config.run.profile_step > config.run.steps:
@@ -57,6 +62,18 @@ def _role_conflicts(config: Config) -> Iterator[str]:
             )
     if all(settings.frozen for settings in config.roles.values()):
         yield "generator.frozen = true and the verifier is frozen or off, so nothing would train: unfreeze one"
+
+
+def _verifier_conflicts(config: Config) -> Iterator[str]:
+    """Yield the invalid settings among those that change how a generative verifier is trained."""
+    algorithm = config.algorithm_of("verifier")
+    smallest = 1 if algorithm.estimator == "reinforce_pp" else 2
+    if algorithm.group_size < smallest:
+        yield f"verifier.group_size = {algorithm.group_size}: use {smallest} or more with {algorithm.estimator}"
+    if algorithm.kl_coef < 0:
+        yield f"verifier.kl_coef = {algorithm.kl_coef}: use 0 or more, or 'auto' for algorithm.kl_coef"
+    if algorithm.shuffle_labels and config.hooks.verifier_reward:
+        yield "algorithm.shuffle_labels permutes the labels of the paper's reward only: remove it, or verifier.reward"
 
 
 def _eval_conflicts(config: Config) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """The functions that a user may supply, and the arguments that each may name. docs/research.md describes them."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -14,6 +14,12 @@ STEP_STYLES = ("tags", "paragraphs", "thinking")
 _TEXT_ARGUMENTS = ("response", "text", "solution_str")
 _ROW_ARGUMENTS = ("row", "data_source", "ground_truth", "extra_info")
 _REWARD_ARGUMENTS = ("question", "answer", *_TEXT_ARGUMENTS, "steps", *_ROW_ARGUMENTS)
+_POSITIONAL_ARGUMENTS = ("question", "answer", "response")
+_PROBLEM_ARGUMENTS = ("question", "answer", "row")
+_VERDICT_ARGUMENTS = (*_TEXT_ARGUMENTS, "steps", "logprobs", "tokens", *_PROBLEM_ARGUMENTS)
+_VERIFICATION_ARGUMENTS = ("text", "judgements", "final", "format_score")
+_VERIFIER_REWARD_ARGUMENTS = (*_VERIFICATION_ARGUMENTS, "label", "solution", "steps", *_PROBLEM_ARGUMENTS)
+_ADVANTAGE_ARGUMENTS = ("rewards", "token_rewards", "mask", "alpha", "role", "step", "row", "responses")
 _LOSS_ARGUMENTS = ("logprobs", "old_logprobs", "ref_logprobs", "entropy", "advantages", "lengths")
 
 
@@ -25,6 +31,7 @@ class Hook:
         key: The config key.
         arguments: The arguments that the function may name. It receives only those that it names.
         builtins: The values of the key that select built-in behaviour, and so name no function.
+        positional: The arguments that a function gets, in this order, if its parameters have other names.
         name: The user's function, as FILE.py:function or module:function.
         source: Its code and parameters as they were when the command started, once it has been inspected.
         function: The function itself, in a process that has loaded it.
@@ -33,6 +40,7 @@ class Hook:
     key: str
     arguments: tuple[str, ...]
     builtins: tuple[str, ...] = ("",)
+    positional: tuple[str, ...] = ()
     name: str | None = None
     source: "FunctionSource | None" = None
     function: Callable[..., Any] | None = None
@@ -59,19 +67,24 @@ class Hook:
 class Hooks:
     """Every hook. `Config.hooks` fills in the functions that a config names.
 
-    The first four run in grader processes, and the last two in the ranks. The functions that split a solution or read a
-    verification may run where there is no problem, and must never see its answer.
+    The first five run in grader processes, and the last two in the ranks. The function that splits a solution may run
+    where there is no problem, and must never see its answer.
     """
 
-    reward: Hook = Hook("grading.reward", _REWARD_ARGUMENTS)
-    step_labels: Hook = Hook("eval.step_labels", _REWARD_ARGUMENTS)
+    reward: Hook = Hook("grading.reward", _REWARD_ARGUMENTS, positional=_POSITIONAL_ARGUMENTS)
+    step_labels: Hook = Hook("eval.step_labels", _REWARD_ARGUMENTS, positional=_POSITIONAL_ARGUMENTS)
     step_style: Hook = Hook("generator.step_style", _TEXT_ARGUMENTS, STEP_STYLES)
-    verdict: Hook = Hook("verifier.verdict", (*_TEXT_ARGUMENTS, "steps"))
-    advantage: Hook = Hook("algorithm.advantage", ("rewards", "token_rewards", "mask", "alpha"))
+    verdict: Hook = Hook("verifier.verdict", _VERDICT_ARGUMENTS)
+    verifier_reward: Hook = Hook("verifier.reward", _VERIFIER_REWARD_ARGUMENTS)
+    advantage: Hook = Hook("algorithm.advantage", _ADVANTAGE_ARGUMENTS)
     loss: Hook = Hook("algorithm.loss", _LOSS_ARGUMENTS, LOSSES)
 
     def __iter__(self) -> Iterator[Hook]:
         return (getattr(self, field.name) for field in fields(self))
+
+    def for_inference(self) -> "Hooks":
+        """Return the hooks without the verifier's reward, which only RL training needs to load."""
+        return replace(self, verifier_reward=Hooks.verifier_reward)
 
     @property
     def named(self) -> dict[str, str]:

@@ -86,7 +86,7 @@ def build_config(values: Settings) -> Config:
     for key, value in values.items():
         if key not in KEY_TYPES and not key.startswith(_OPEN_TABLES):
             raise InputError(f"unknown key {key!r}: {_suggest_key(key)}")
-        if key.endswith(("run.dir", ".template")) and isinstance(value, str | Path):
+        if key.endswith(("run.dir", "run.branch_from", ".template")) and isinstance(value, str | Path):
             value = os.path.expanduser(value)  # A shell does not expand the tilde in key=~/x.
         *path, name = key.split(".")
         table: Any = tables

@@ -45,6 +45,8 @@ else:
 Settings = Mapping[str, object]  # Config values by dotted key, such as {"run.steps": 4}.
 VERSION = "0.5.0"
 BUILTIN = "builtin:"  # This prefix marks the models, data and templates that need no download.
+# This matches the end of a path that leads to one of a run's checkpoints, or to something inside it.
+CHECKPOINT_PATH = re.compile(r"(?<![^/])checkpoints/+step-(?P<step>\d{1,18})(?:/+(?P<inside>.*))?$")
 
 
 class Command(StrEnum):
@@ -87,6 +89,13 @@ class RunConfig(_Table):
     allow_lr_change: bool = False
     allow_changes: bool = False
     date: str = ""  # Chat templates receive this date. A run defaults to the day on which it began.
+    branch_from: str = ""
+
+    @property
+    def branch_step(self) -> int:
+        """The step of the checkpoint that `branch_from` names, or 0 if it names none."""
+        match = CHECKPOINT_PATH.search(self.branch_from)
+        return int(match["step"]) if match and not match["inside"] else 0
 
 
 @dataclass(frozen=True)
@@ -98,6 +107,8 @@ class DataConfig(_Table):
     where: str = ""
     keep_context: bool = False
     weights: tuple[float, ...] = ()
+    shuffle: bool = True
+    limit: int = _ranged(0, ge=0)
 
 
 @dataclass(frozen=True)
@@ -167,6 +178,10 @@ class VerifierConfig(RoleConfig):
     format_weight: float = _ranged(0.8, ge=0)
     kind: ScorerName = "generative"
     verdict: str = ""
+    reward: str = ""
+    # At "auto", these two take their values from the algorithm's table.
+    group_size: int | Literal["auto"] = "auto"
+    kl_coef: float | Literal["auto"] = "auto"
     step_separator: str = "\n"  # Only a PRM reads this.
     beta: float = _ranged(0.05, gt=0)  # Only PRIME reads this.
     reference: str = ""  # This is the reference model of a trained PRIME model.
@@ -370,7 +385,20 @@ class Config(_Table):
         """The hooks, with the names of the user's functions that this config gives."""
         values = ((hook, attrgetter(hook.key)(self)) for hook in Hooks())
         hooks = Hooks(*(hook if value in hook.builtins else replace(hook, name=value) for hook, value in values))
+        hooks = hooks if self.trains_verifier_by_rl else hooks.for_inference()
         return hooks if self.scorer.generative else replace(hooks, verdict=Hooks.verdict)
+
+    @property
+    def trains_verifier_by_rl(self) -> bool:
+        """Whether some of the run's steps train a generative verifier."""
+        return self.scorer.generative and not self.verifier.frozen
+
+    def algorithm_of(self, role: Role) -> AlgorithmConfig:
+        """Return the algorithm of the role's updates. A generative verifier may have its own group size and KL term."""
+        if role == "generator" or not self.scorer.generative:
+            return self.algorithm
+        own = {key: getattr(self.verifier, key) for key in ("group_size", "kl_coef")}
+        return replace(self.algorithm, **{key: value for key, value in own.items() if value != "auto"})
 
     @property
     def sampled_roles(self) -> tuple[Role, ...]:
@@ -390,7 +418,12 @@ class Config(_Table):
         """Return whether the role keeps a frozen reference model, for the KL term or for PRIME's rewards."""
         if self.scorer.copies_generator:
             return role == "verifier"
-        return self.algorithm.kl_coef > 0 and role in self.sampled_roles
+        return self.algorithm_of(role).kl_coef > 0 and role in self.sampled_roles
+
+    @property
+    def has_kl_term(self) -> bool:
+        """Whether the loss of any role has a KL term."""
+        return any(self.algorithm_of(role).kl_coef for role in self.sampled_roles)
 
     @property
     def approximations(self) -> list[str]:

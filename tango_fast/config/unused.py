@@ -33,12 +33,12 @@ def unused_in_training(config: Config) -> dict[str, str]:
         "algorithm.clip_high": (not config.hooks.loss, "a built-in algorithm.loss"),
         "algorithm.estimator": (uses_estimator or sets_defaults, "the built-in advantages"),
         "algorithm.divide_by_std": (uses_estimator and algorithm.estimator == "grpo", "the built-in GRPO advantages"),
-        "algorithm.kl_kind": (algorithm.kl_coef or is_default_kl_kind, "algorithm.kl_coef"),
+        "algorithm.kl_kind": (config.has_kl_term or is_default_kl_kind, "algorithm.kl_coef"),
         "algorithm.overlong_penalty": (algorithm.overlong_tokens, "algorithm.overlong_tokens"),
         "algorithm.max_batches": (algorithm.filters_groups, "algorithm.keep_accuracy"),
         "algorithm.verifications": (kind.generative, "a generative verifier"),
         "algorithm.verify_share": (kind.generative, "a generative verifier"),
-        "algorithm.shuffle_labels": (kind.generative and not config.verifier.frozen, "a verifier that trains"),
+        "algorithm.shuffle_labels": (config.trains_verifier_by_rl, "a verifier that trains"),
         "algorithm.class_decay": (algorithm.class_weights != "none", "algorithm.class_weights"),
         "eval.every": (config.eval.benchmarks, "eval.benchmarks"),
     }
@@ -50,7 +50,10 @@ def unused_in_training(config: Config) -> dict[str, str]:
             "verifier.step_separator": (kind.head == "step", "verifier.kind=prm"),
             "verifier.verdict": (kind.generative, "verifier.kind=generative"),
             "verifier.top_p": (kind.generative, "verifier.kind=generative"),
+            "verifier.format_weight": (not config.hooks.verifier_reward, "the paper's reward, verifier.reward=''"),
         }
+        for key in ("verifier.reward", "verifier.group_size", "verifier.kl_coef"):
+            requirements[key] = config.trains_verifier_by_rl, "a generative verifier that trains"
     return _unmet(requirements)
 
 

@@ -101,7 +101,7 @@ class Layout:
 
     def read_context(self, row: Cells) -> tuple[list[str], list[str]]:
         """Return the system messages, and the other chat turns before the question in the form "role: text"."""
-        chat = parse_struct(_look_up(row, self.question))
+        chat = parse_struct(look_up(row, self.question))
         turns = [_role_and_text(turn) for turn in chat if isinstance(turn, dict)] if isinstance(chat, list) else []
         turns = [("user", chat)] if isinstance(chat, str) else turns
         turns = [inner for turn in turns for inner in _parse_rendered_turns(turn[1]) or [turn]]
@@ -113,9 +113,9 @@ class Layout:
 
     def _read_question_column(self, row: Cells) -> str:
         """Return the question as its own column gives it, plus the `input` of CRUXEval or the `table` of TableBench."""
-        value = _look_up(row, self.question)
+        value = look_up(row, self.question)
         if self.question in ("prompt", "messages", "conversations"):
-            return _extract_question(parse_struct(value), _look_up(row, "extra_info.question"))
+            return _extract_question(parse_struct(value), look_up(row, "extra_info.question"))
         if not isinstance(value, str) or (value.startswith("<") and _parse_rendered_turns(value)):
             return _extract_question(value, None)
         if self.question == "code" and "input" in row:
@@ -131,7 +131,7 @@ class Layout:
         If the last line has `####`, as in GSM8K, the answer is what follows it. A `solution` column gives its last
         `\boxed{}`, or all of its text if that is one short line.
         """
-        answer = _answer_text(_look_up(row, self.answer))
+        answer = _answer_text(look_up(row, self.answer))
         if _PLACEHOLDER_ANSWER.fullmatch(answer):
             return ""
         marked = re.search(r"(?:\A|\s)####(.*+)", answer[answer.rfind("\n") + 1 :])
@@ -144,7 +144,7 @@ class Layout:
 
     def read_raw_answer(self, row: Cells) -> object:
         """Return the reference answer as it is stored. For verl's `reward_model`, return its `ground_truth` field."""
-        value = parse_struct(_look_up(row, self.answer)) if self.answer else None
+        value = parse_struct(look_up(row, self.answer)) if self.answer else None
         return value.get("ground_truth", value) if self.answer == "reward_model" and isinstance(value, dict) else value
 
 
@@ -165,15 +165,15 @@ def _choice_answer_column(columns: Collection[str]) -> str:
     return next((name for name in _CHOICE_ANSWER_KEYS if name in filled), "")
 
 
-def _look_up(row: Cells, path: str) -> object:
-    """Return the value in a column or at a dotted path, or None if there is none. Fields may be in any letter case."""
+def look_up(row: Cells, path: str, default: object = None) -> object:
+    """Return the value in a column or at a dotted path, or else `default`. Fields may be in any letter case."""
     if path in row:
         return row[path]
     value: object = row
     for key in path.split("."):
         value = parse_struct(value)
         fields = value.items() if isinstance(value, dict) else ()
-        value = next((field for name, field in fields if str(name).casefold() == key), None)
+        value = next((field for name, field in fields if str(name).casefold() == key), default)
     return value
 
 

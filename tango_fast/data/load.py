@@ -5,19 +5,18 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Literal
 
-from tango_fast.config.hooks import Hook
-from tango_fast.config.schema import BUILTIN, Config, DataConfig, StepStyle, as_tuple
+from tango_fast.config.schema import BUILTIN, Config, DataConfig, as_tuple
 from tango_fast.data import letters, rows
 from tango_fast.data.choices import MultipleChoiceReader
+from tango_fast.data.columns import RequiredColumns, with_cells, with_row
 from tango_fast.data.files import JSON_FORMATS, TABLE_FORMATS, file_format
-from tango_fast.data.layouts import ANSWER_KEYS, QUESTION_KEYS, SOLUTION_KEYS, Layout, has_column, parse_struct
+from tango_fast.data.layouts import ANSWER_KEYS, QUESTION_KEYS, SOLUTION_KEYS, Layout, has_column
 from tango_fast.data.named import NAMED_DATASETS
-from tango_fast.data.rows import BadRows, Cells, JsonNumber, RowError, Rows, format_rows, normalise_name
+from tango_fast.data.rows import BadRows, Cells, RowError, Rows, format_rows, normalise_name
 from tango_fast.data.sources import read_rows
 from tango_fast.data.splits import with_split
 from tango_fast.data.store import Problems
@@ -25,6 +24,7 @@ from tango_fast.data.tables import DecimalCheck
 from tango_fast.errors import InputError, collect_log_messages, log, warn
 from tango_fast.records import Problem
 from tango_fast.text.parsing import ensure_steps, join_steps
+from tango_fast.text.template import load_data_slots
 
 # JSON turns the start of \frac, \boxed, \times or \right into a control character if the backslash is not doubled.
 _BROKEN_ESCAPE = re.compile(
@@ -35,28 +35,6 @@ _BROKEN_ESCAPE = re.compile(
 _BLANK = "blank or a title"
 _INCOMPLETE = "with no "
 _BUILTIN_PROBLEMS = 20_000  # A built-in task generates this many problems.
-
-
-@dataclass(frozen=True)
-class RequiredColumns:
-    """A description of what a command needs from each row of a source."""
-
-    # An "unread" reference answer is not used by the command, so it is neither validated nor resolved to an option.
-    answer: Literal["required", "optional", "unread"] = "required"
-    row: bool = False  # If set, the complete row is kept for a user's function.
-    solution: StepStyle | None = None  # If set, a written solution is needed. A list of steps is joined in this style.
-    verification: bool = False
-    question: bool = True
-    # If set, `data.question` and `data.answer` were meant for another file, so they apply only if those columns exist.
-    other_file: bool = False
-    every_row: bool = False  # If set, each row has a line in the output, so a bad or incomplete row is an error.
-    split: str = ""  # This split is read from a source that has several. If it is empty, such a source is refused.
-
-    @staticmethod
-    def for_hooks(reward: Hook, *others: Hook) -> "RequiredColumns":
-        """Return the columns that the reward and the user's other functions read."""
-        needs_row = any(hook.needs_row for hook in (reward, *others))
-        return RequiredColumns("required" if reward.needs_reference_answer else "unread", needs_row)
 
 
 _DEFAULT_NEEDS = RequiredColumns()
@@ -75,10 +53,10 @@ def load_problems(config: Config, needs: RequiredColumns = _DEFAULT_NEEDS, finge
     """
 
     def hashed_fields(problem: Problem) -> tuple[str, str, str]:
-        return problem.question, problem.answer, problem.row if fingerprint_rows else ""
+        return problem.question, problem.answer, (problem.row if fingerprint_rows else "") + _hashed_cells(problem)
 
     data = config.data
-    read = partial(read_problems, data=data, needs=replace(needs, split="train"))
+    read = partial(read_problems, data=data, needs=replace(needs, split="train"), limit=data.limit)
     problems = Problems.store(_read_sources(data, read), hashed_fields)
     counts = Counter(map(_question_hash, problems))
     log.info("%d problems in all, of which %d repeat an earlier question", len(problems), len(problems) - len(counts))
@@ -97,20 +75,24 @@ def load_examples(config: Config, cut: Callable[[str], str] = str) -> Problems:
     style = config.generator.step_style
     for_verifier = config.sft.role == "verifier"
     needs = RequiredColumns("unread", solution=style, verification=for_verifier, split="train")
+    needs = needs.with_slots(load_data_slots(config, [config.sft.role]))
+    limit = config.data.limit
 
     def read_examples(source: str) -> Iterator[Problem]:
         task = letters.TASKS.get(source)
         if task:
-            for problem, solution, verification, _ in task.demonstrations("sft", _BUILTIN_PROBLEMS, config.run.seed):
+            count = _count_builtin_problems(source, needs, limit)
+            for problem, solution, verification, _ in task.demonstrations("sft", count, config.run.seed):
                 yield replace(problem, solution=solution, verification=verification)
             return
-        for example in read_problems(source, config.data, needs):
+        for example in read_problems(source, config.data, needs, limit):
             needs_steps = for_verifier and example.solution.strip()
             yield replace(example, solution=ensure_steps(cut(example.solution), style)) if needs_steps else example
 
     def hashed_fields(example: Problem) -> tuple[str, str, str]:
         input_and_target = [example.solution, example.verification] if for_verifier else ["", example.solution]
-        return example.question, json.dumps([*input_and_target, not example.truncated], ensure_ascii=False), ""
+        in_template = _hashed_cells(example) + (example.answer if needs.answer_reader else "")
+        return example.question, json.dumps([*input_and_target, not example.truncated], ensure_ascii=False), in_template
 
     return Problems.store(_read_sources(config.data, read_examples), hashed_fields)
 
@@ -119,11 +101,25 @@ def load_solutions(config: Config, needs: RequiredColumns, cut: Callable[[str], 
     """Load the problems of `data.train` with their solutions, divided into steps, for a teacher model to verify."""
     style = config.generator.step_style
     needs = replace(needs, solution=style, split="train")
-    problems = _read_sources(config.data, lambda source: read_problems(source, config.data, needs))
-    in_steps = (replace(problem, solution=ensure_steps(cut(problem.solution), style)) for problem in problems)
-    return Problems.store(
-        in_steps, lambda problem: (problem.question, json.dumps([problem.answer, problem.solution]), problem.row)
+    problems = _read_sources(
+        config.data, partial(read_problems, data=config.data, needs=needs, limit=config.data.limit)
     )
+    in_steps = (replace(problem, solution=ensure_steps(cut(problem.solution), style)) for problem in problems)
+
+    def hashed_fields(problem: Problem) -> tuple[str, str, str]:
+        return problem.question, json.dumps([problem.answer, problem.solution]), problem.row + _hashed_cells(problem)
+
+    return Problems.store(in_steps, hashed_fields)
+
+
+def _hashed_cells(problem: Problem) -> str:
+    return json.dumps(problem.cells) if problem.cells else ""
+
+
+def _count_builtin_problems(source: str, needs: RequiredColumns, limit: int) -> int:
+    """Return how many problems of a built-in task to generate, once it is checked that no template needs a column."""
+    needs.refuse_named_columns(source, "give a file in data.train, or change the template")
+    return min(limit or _BUILTIN_PROBLEMS, _BUILTIN_PROBLEMS)
 
 
 def _source_names(data: DataConfig) -> list[str]:
@@ -161,13 +157,16 @@ def _question_hash(problem: Problem) -> int:
     return hash(" ".join(problem.question.casefold().split()))
 
 
-def read_problems(source: str, data: DataConfig, needs: RequiredColumns = _DEFAULT_NEEDS) -> Iterator[Problem]:
+def read_problems(
+    source: str, data: DataConfig, needs: RequiredColumns = _DEFAULT_NEEDS, limit: int = 0
+) -> Iterator[Problem]:
     """Yield the problems of one source, and then log how many rows were read and why any were left out.
 
-    Raise an `InputError` at the end if no row was usable, or if too many were bad.
+    With `limit`, reading stops after that many problems. Raise an `InputError` at the end if no row was usable, or if
+    too many were bad.
     """
     if source in letters.TASKS and not needs.solution:
-        yield from letters.TASKS[source].problems("train", _BUILTIN_PROBLEMS)
+        yield from letters.TASKS[source].problems("train", _count_builtin_problems(source, needs, limit))
         return
     reader = _RowReader(source, data, needs)
     bad_rows = BadRows(source, strict=needs.every_row)
@@ -182,6 +181,9 @@ def read_problems(source: str, data: DataConfig, needs: RequiredColumns = _DEFAU
         except _SkippedRow as reason:
             skipped[str(reason)] += 1
             first_skipped.setdefault(str(reason), number)
+        if limit and kept == limit:
+            log.info("%s: only its first %d problems are read, as data.limit asks", source, limit)
+            break
     bad_rows.report(kept + skipped.total() - skipped[_BLANK])
     reasons = [f"{count} {reason} (first: row {first_skipped[reason]})" for reason, count in skipped.items()]
     reasons += [f"{len(bad_rows.errors)} bad"] if bad_rows.errors else []
@@ -240,7 +242,7 @@ class _RowReader:
             self._decimals.add(file, row.get(layout.answer), problem.answer, where)
         if not dataset and layout.question:
             problem = self._choices.with_options(problem, row, resolve_answer=needs.answer != "unread")
-        problem = _with_row(problem, row, layout) if needs.row else problem
+        problem = with_row(problem, row, layout) if needs.row else problem
         problem = _with_solution(problem, row, needs, where) if needs.solution else problem
         error = needs.question and _backslash_error(problem, row, layout, where)
         if error and file_format(file) in JSON_FORMATS and not needs.every_row:
@@ -249,11 +251,13 @@ class _RowReader:
             self._backslash_rows.append(number)
         self._require_parts(problem, where)
         problem = dataset.reformat(problem, row) if dataset else problem
+        problem = with_cells(problem, row, layout, needs.slots, where)
         system_messages, turns = layout.read_context(row)
         self._system_rows += bool(system_messages)
         context = system_messages + turns if self._data.keep_context else turns
         problem = replace(problem, question="\n\n".join([*context, problem.question]))
         check_text(problem.question + problem.answer + problem.solution + problem.verification, where)
+        check_text("".join(problem.cells.values()), where)
         return problem
 
     def report(self, kept: int, left_out: str) -> None:
@@ -297,6 +301,8 @@ class _RowReader:
             required = (self._data.question or " or ".join(QUESTION_KEYS[:3])) if self._needs.question else "response"
             if self._needs.answer == "required":
                 required += f", and {self._data.answer or ' or '.join(ANSWER_KEYS[:3])}"
+            if self._needs.answer_reader:
+                required += f" (the reference answer for {self._needs.answer_reader})"
             remedy = "set data.question and data.answer to use other columns"
             raise RowError(f"{where} has the columns {list(row)}: it needs {required}; {remedy}")
         self._first_layouts.setdefault(file, layout)
@@ -334,26 +340,6 @@ def _require_text(value: object, where: str) -> str:
     if value and not isinstance(value, str):
         raise RowError(f"{where} has a {type(value).__name__} where text is needed: give a string")
     return str(value or "")
-
-
-def _with_row(problem: Problem, row: Cells, layout: Layout) -> Problem:
-    """Return the problem with its complete row and its raw reference answer as JSON, for the user's functions.
-
-    If the reference answer is a struct or a list that has no text form, its JSON becomes `Problem.answer`.
-    """
-    raw = _restore_types(layout.read_raw_answer(row))
-    answer = problem.answer or (json.dumps(raw, default=str) if raw and isinstance(raw, dict | list) else "")
-    return replace(problem, answer=answer, row=json.dumps({"row": _restore_types(row), "gold": raw}, default=str))
-
-
-def _restore_types(value: object) -> object:
-    """Return the value with each `JsonNumber` converted to a number, and each struct in a string parsed."""
-    value = parse_struct(value)
-    if isinstance(value, dict):
-        return {str(name): _restore_types(field) for name, field in value.items()}
-    if isinstance(value, list):
-        return list(map(_restore_types, value))
-    return json.loads(value) if isinstance(value, JsonNumber) else value
 
 
 def _backslash_error(problem: Problem, row: Cells, layout: Layout, where: str) -> str:

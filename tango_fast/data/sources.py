@@ -68,14 +68,8 @@ def save_rows(rows: Iterable[Mapping[str, object]]) -> Path:
     folder = cache_folder() / "rows"
     folder.mkdir(parents=True, exist_ok=True)
     digest = hashlib.sha256()
-    types = _narrow_float_types(getattr(getattr(rows, "features", None), "arrow_schema", ()))
     with tempfile.NamedTemporaryFile(dir=folder) as file:
-        for number, row in enumerate(rows, 1):
-            if not isinstance(row, Mapping):
-                raise InputError(
-                    f"data's row {number} is a {type(row).__name__}: give dicts, or one split of a data set"
-                )
-            line = json.dumps(_shorten_row(row, types), default=_to_jsonable).encode() + b"\n"
+        for line in encode_rows(rows):
             digest.update(line)
             file.write(line)
         file.flush()
@@ -83,6 +77,15 @@ def save_rows(rows: Iterable[Mapping[str, object]]) -> Path:
         with suppress(FileExistsError):
             os.link(file.name, path)
     return path
+
+
+def encode_rows(rows: Iterable[Mapping[str, object]]) -> Iterator[bytes]:
+    """Yield a line of JSON for each of the rows that were given in Python."""
+    types = _narrow_float_types(getattr(getattr(rows, "features", None), "arrow_schema", ()))
+    for number, row in enumerate(rows, 1):
+        if not isinstance(row, Mapping):
+            raise InputError(f"data's row {number} is a {type(row).__name__}: give dicts, or one split of a data set")
+        yield json.dumps(_shorten_row(row, types), default=_to_jsonable).encode() + b"\n"
 
 
 def _unique_fields(pairs: list[tuple[str, object]]) -> Cells:

@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tango_fast.config.schema import BUILTIN, Check, Config, DataConfig, PaperRow, as_tuple
+from tango_fast.config.hooks import Hook, Hooks
+from tango_fast.config.schema import BUILTIN, ROLES, Check, Config, DataConfig, PaperRow, as_tuple
 from tango_fast.data import letters
+from tango_fast.data.columns import RequiredColumns
 from tango_fast.data.files import without_compression
-from tango_fast.data.load import RequiredColumns, check_text, read_problems
+from tango_fast.data.load import check_text, read_problems
 from tango_fast.data.named import NAMED_DATASETS
 from tango_fast.data.rows import BadRows
 from tango_fast.data.splits import source_folder
@@ -18,6 +20,7 @@ from tango_fast.errors import InputError
 from tango_fast.evaluation.step_truth import find_first_wrong
 from tango_fast.records import Problem
 from tango_fast.text.parsing import join_steps
+from tango_fast.text.template import load_data_slots
 
 _BENCHMARKS = [name for name in NAMED_DATASETS if not name.startswith("eurus")]
 _LETTERS_CASES = 1000
@@ -60,18 +63,19 @@ class Case:
     labels: tuple[bool, ...] = ()  # These say whether each step is correct, if the benchmark labels all steps.
 
 
-def load_cases(config: Config, needs: RequiredColumns, where: str = "") -> list[Case]:
+def load_cases(config: Config, needs: RequiredColumns, where: str = "", verdict: Hook = Hooks.verdict) -> list[Case]:
     """Load the cases of all benchmarks in `eval.benchmarks`, at most `eval.limit` of each.
 
     `data.question` and `data.answer` apply to a benchmark file if it has those columns. `data.where` is meant for the
-    training data, so rows are filtered by the argument `where` instead.
+    training data, so rows are filtered by the argument `where` instead. A benchmark is refused if it lacks what a
+    template or the inspected `verdict` function would read from it.
     """
     data = replace(config.data, where=where)
     needs = replace(needs, other_file=bool(config.data.train), split="test")
     benchmarks: dict[str, list[Case]] = {}
     for source in _benchmark_sources(config):
         loaded: dict[str, list[Case]] = {}
-        for case in _read_cases(os.path.expanduser(source), config, needs, data):
+        for case in _read_cases(os.path.expanduser(source), config, needs, data, verdict):
             loaded.setdefault(case.benchmark, []).append(case)
         duplicates = loaded.keys() & benchmarks.keys()
         if duplicates:
@@ -103,11 +107,13 @@ def spaced_indices(size: int, count: int) -> list[int]:
     return [n * size // count for n in range(count)]
 
 
-def _read_cases(source: str, config: Config, needs: RequiredColumns, data: DataConfig) -> Iterator[Case]:
+def _read_cases(source: str, config: Config, needs: RequiredColumns, data: DataConfig, verdict: Hook) -> Iterator[Case]:
     """Yield the cases of one source, which is a built-in task, a named benchmark, a file or a folder."""
     name, _, location = source.partition(":")
     task = letters.TASKS.get(source)
+    remedy = "leave that benchmark out"
     if task:
+        needs.with_slots(load_data_slots(config, ROLES)).refuse_named_columns(source, remedy)
         name = source.removeprefix(BUILTIN)
         examples = task.demonstrations("test", _LETTERS_CASES, config.run.seed)
         for n, (problem, solution, _, labels) in enumerate(examples):
@@ -117,11 +123,13 @@ def _read_cases(source: str, config: Config, needs: RequiredColumns, data: DataC
     elif name == "processbench":
         if not config.scorer.judges_steps:
             raise InputError("processbench needs the verifier to be enabled, and generative or a PRM: leave it out")
+        needs.with_slots(load_data_slots(config, ["verifier"]), verdict).refuse_bare_questions(name, remedy)
         yield from _read_processbench(location, config)
     elif name in _BENCHMARKS or os.path.exists(source) or source_folder(source):
         check = NAMED_DATASETS[name].check if name in _BENCHMARKS else ""
         name = name if name in _BENCHMARKS else without_compression(Path(source).resolve()).stem
-        problems = read_problems(source, data, needs)
+        slots = load_data_slots(config, ROLES if config.eval.votes else ["generator"])
+        problems = read_problems(source, data, needs.with_slots(slots, verdict))
         yield from (Case(name, n, replace(problem, source=name), check) for n, problem in enumerate(problems))
     else:
         suggestions = difflib.get_close_matches(name.lower(), _BENCHMARKS, 1) or _BENCHMARKS

@@ -5,8 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from statistics import fmean
+from typing import NamedTuple
 
 from tango_fast.algorithm.schedule import derive_seed
+from tango_fast.config.hooks import Hooks
 from tango_fast.config.schema import Check, Config, Role
 from tango_fast.evaluation.step_truth import find_first_wrong
 from tango_fast.grading.graders import Graders
@@ -28,7 +30,7 @@ from tango_fast.text.parsing import VERIFICATION_END, answer_boxes
 from tango_fast.text.prompts import Prompter
 
 Ask = Callable[[Role, Sequence[Request]], list[Completion]]
-Rate = Callable[[Sequence[tuple[str, ParsedSolution]]], list[Rating]]
+Rate = Callable[[Sequence[tuple[Problem, ParsedSolution]]], list[Rating]]
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,16 @@ class SampledText:
     text: str = ""
     truncated: bool = False
     too_long: bool = False  # The prompt left no room for a response, so nothing was sampled.
+
+
+class _Vote(NamedTuple):
+    text: str
+    verdict: Future[Verdict]
+
+
+def is_reference_assisted(prompters: Mapping[Role, Prompter], hooks: Hooks, problem: Problem) -> bool:
+    """Return whether the verifier, or the function that reads its verdicts, sees this problem's reference answer."""
+    return prompters["verifier"].shows_answer(problem) or hooks.verdict.takes("answer", "row")
 
 
 def build_request(config: Config, role: Role, prompt: Tokens, draw: int | None) -> Request | None:
@@ -61,7 +73,7 @@ def build_request(config: Config, role: Role, prompt: Tokens, draw: int | None) 
 class InferenceClient:
     """The generator, the verifier and the graders, behind one interface for evaluation and inference.
 
-    `ask` samples a completion for each request from a role's engine. `rate` scores (question, solution) pairs, and is
+    `ask` samples a completion for each request from a role's engine. `rate` scores (problem, solution) pairs, and is
     given only if the verifier is a reward model. During training both are collectives, so they are called even when
     this rank has nothing to send.
     """
@@ -72,27 +84,45 @@ class InferenceClient:
     ask: Ask
     rate: Rate | None = None
 
-    def solve(self, questions: Sequence[str], draws: Sequence[int | None]) -> list[list[SampledText]]:
-        """Sample a solution to each question for each draw. A draw of None is greedy."""
-        return self._sample("generator", list(map(self.prompters["generator"].build_solve_prompt, questions)), draws)
+    def solve(self, problems: Sequence[Problem], draws: Sequence[int | None]) -> list[list[SampledText]]:
+        """Sample a solution to each problem for each draw. A draw of None is greedy."""
+        prompter = self.prompters["generator"]
+        rows = self._sample("generator", list(map(prompter.build_solve_prompt, problems)), draws)
+
+        def decode(completion: Completion | None) -> SampledText:
+            return (
+                SampledText(prompter.read(completion), completion.truncated)
+                if completion
+                else SampledText(too_long=True)
+            )
+
+        return [list(map(decode, row)) for row in rows]
 
     def parse(self, texts: Sequence[Sequence[str]]) -> list[list[ParsedSolution]]:
         """Split each solution into steps. All are submitted first, so that an async function has many in flight."""
         futures = [[self.graders.parse(text) for text in row] for row in texts]
         return [[future.result() for future in row] for row in futures]
 
-    def verify(self, pairs: Sequence[tuple[str, ParsedSolution]], votes: int, greedy: bool = True) -> list[Review]:
-        """Judge each (question, solution) pair by `votes` verifications. `greedy` applies only to a single vote."""
+    def verify(self, pairs: Sequence[tuple[Problem, ParsedSolution]], votes: int, greedy: bool = True) -> list[Review]:
+        """Judge each (problem, solution) pair by `votes` verifications. `greedy` applies only to a single vote."""
         solutions = [solution for _, solution in pairs]
         if self.rate:
-            return list(map(_review_from_rating, solutions, self.rate(pairs)))
-        prompts = [self.prompters["verifier"].build_verify_prompt(*pair) for pair in pairs]
-        samples = self._sample("verifier", prompts, [None] if greedy and votes == 1 else range(votes))
-        futures = [
-            [self.graders.read_verdict(sample.text, solution) for sample in row]
-            for solution, row in zip(solutions, samples, strict=True)
-        ]
-        return list(map(_review_from_votes, solutions, samples, futures))
+            reviews = list(map(_review_from_rating, solutions, self.rate(pairs)))
+        else:
+            prompts = [self.prompters["verifier"].build_verify_prompt(*pair) for pair in pairs]
+            rows = self._sample("verifier", prompts, [None] if greedy and votes == 1 else range(votes))
+            ballots = [
+                [self._read_vote(*pair, vote) for vote in row if vote] for pair, row in zip(pairs, rows, strict=True)
+            ]
+            reviews = list(map(_review_from_votes, solutions, ballots))
+        assisted = (is_reference_assisted(self.prompters, self.graders.hooks, problem) for problem, _ in pairs)
+        return [replace(review, reference_assisted=flag) for review, flag in zip(reviews, assisted, strict=True)]
+
+    def _read_vote(self, problem: Problem, solution: ParsedSolution, vote: Completion) -> _Vote:
+        prompter = self.prompters["verifier"]
+        text = prompter.read(vote)
+        per_token = prompter.describe_tokens(vote, self.graders.hooks.verdict)
+        return _Vote(text, self.graders.read_verdict(problem, solution, text, per_token))
 
     def choose(self, question: str, texts: Sequence[str], reviews: Sequence[Review], check: Check = "math") -> Choice:
         """Choose among the solutions in `texts`, by the verifier's approval or, without reviews, by majority vote.
@@ -121,20 +151,16 @@ class InferenceClient:
             canonical[answer] = next((other for other, grade in grades.items() if grade.result().correct), answer)
         return [canonical.get(answer, "") for answer in answers]
 
-    def _sample(self, role: Role, prompts: Sequence[Tokens], draws: Sequence[int | None]) -> list[list[SampledText]]:
-        """Sample and decode a response to each prompt for each draw."""
+    def _sample(
+        self, role: Role, prompts: Sequence[Tokens], draws: Sequence[int | None]
+    ) -> list[list[Completion | None]]:
+        """Sample a response to each prompt for each draw. A prompt that is too long gets None."""
         rows = [[build_request(self.config, role, prompt, draw) for draw in draws] for prompt in prompts]
         requests = [request for row in rows for request in row if request]
         completions = dict(zip(requests, self.ask(role, requests), strict=True))
         if role == "verifier" and not self.config.verifier.verdict:
             self._continue_verifications(completions)
-
-        def decode(request: Request | None) -> SampledText:
-            if not request:
-                return SampledText(too_long=True)
-            return SampledText(self.prompters[role].read(completions[request]), completions[request].truncated)
-
-        return [list(map(decode, row)) for row in rows]
+        return [[completions[request] if request else None for request in row] for row in rows]
 
     def _continue_verifications(self, completions: dict[Request, Completion]) -> None:
         """Extend, in place, the verifications that met their stop text before they had judged their steps.
@@ -170,21 +196,25 @@ def _review_from_rating(solution: ParsedSolution, rating: Rating) -> Review:
     )
 
 
-def _review_from_votes(solution: ParsedSolution, votes: list[SampledText], futures: list[Future[Verdict]]) -> Review:
-    """Combine the verifications of a solution, whose verdicts are in `futures`, into one review.
+def _review_from_votes(solution: ParsedSolution, votes: Sequence[_Vote]) -> Review:
+    """Combine the verifications of a solution into one review.
 
-    A step, or the solution, is judged correct if more than half of the readable votes say so.
+    A step, or the solution, is judged correct if the mean of the readable votes is over 0.5. A vote is a probability,
+    or else 1 or 0.
     """
-    verdicts = [future.result() for future in futures]
-    step_votes = [verdict.judgements for verdict in verdicts if verdict.judgements]
-    final_votes = [verdict.final for verdict in verdicts if verdict.final is not None]
-    judgements = tuple(fmean(column) > 0.5 for column in zip(*step_votes, strict=True))
+    verdicts = [vote.verdict.result() for vote in votes]
+    step_votes = [verdict.soft_judgements for verdict in verdicts if verdict.soft_judgements]
+    final_votes = [verdict.soft_final for verdict in verdicts if verdict.soft_final is not None]
+    step_means = tuple(map(fmean, zip(*step_votes, strict=True)))
+    judgements = tuple(map(is_judged_correct, step_means))
     return Review(
         solution.step_texts,
         judgements or None,
         first_wrong_step=find_first_wrong(judgements),
-        correct=fmean(final_votes) > 0.5 if final_votes else None,
-        approval=sum(final_votes) / len(votes),
-        verifications=tuple(vote.text for vote in votes if not vote.too_long),
+        correct=is_judged_correct(fmean(final_votes)) if final_votes else None,
+        approval=sum(final_votes) / max(1, len(votes)),
+        verifications=tuple(vote.text for vote in votes),
+        score=fmean(final_votes) if any(verdict.probability is not None for verdict in verdicts) else None,
+        step_scores=step_means if any(verdict.step_probabilities for verdict in verdicts) else (),
         failed=mostly_failed(sum(verdict.failed for verdict in verdicts), len(verdicts)),
     )

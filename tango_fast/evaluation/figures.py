@@ -18,7 +18,7 @@ from tango_fast.evaluation.cases import Case
 from tango_fast.evaluation.scoring import GeneratorRow, VerifierRow
 from tango_fast.evaluation.step_truth import RESAMPLES, Estimate, StepConfusion, step_estimates, with_interval
 from tango_fast.model.origin import read_export_step
-from tango_fast.records import FAILED_STATUSES, NEEDS_CORRECT, mostly_failed
+from tango_fast.records import FAILED_STATUSES, NEEDS_CORRECT, REFERENCE_ASSISTED, mostly_failed
 from tango_fast.runtime.files import atomic_folder, json_lines, write_json, write_text
 
 FORMAT = 1
@@ -38,6 +38,7 @@ class BenchmarkScore:
     figures: Mapping[str, Estimate]  # The keys are metric names, such as pass@1.
     counts: Mapping[str, int]  # These count the samples that went wrong, by cause.
     unscored: str = ""  # If some or all of the metrics are missing, this gives the reason.
+    reference_assisted: bool = False  # The verifier saw the reference answers, which helps the metrics that use it.
 
 
 @dataclass(frozen=True)
@@ -57,10 +58,13 @@ class Summary:
         benchmarks = {name: BenchmarkScore(**fields) for name, fields in stored["benchmarks"].items()}
         return Summary(stored["models"], stored.get("run"), stored.get("step"), stored["settings"], benchmarks)
 
-    def warn_of_missing_scores(self) -> None:
+    def warn_about_scores(self) -> None:
+        """Warn of each benchmark that has no score, or on which the verifier saw the reference answers."""
         for name, benchmark in self.benchmarks.items():
             if benchmark.unscored:
                 warn("%s has no score, because %s", name, benchmark.unscored)
+            if benchmark.reference_assisted:
+                warn("on %s, %s", name, REFERENCE_ASSISTED)
 
     @property
     def flat(self) -> dict[str, float]:
@@ -168,7 +172,8 @@ def _score_generator(rows: Sequence[GeneratorRow]) -> BenchmarkScore:
     if any(sample.status == "ambiguous" for sample in samples):
         ungraded = f"{Hooks.reward.key} gave a score of 2 or more, {NEEDS_CORRECT}"
     metrics = {name: wilson_interval(values) for name, values in scores.items() if values and not ungraded}
-    return BenchmarkScore(len(rows), "generator", metrics, counts, ungraded or unscored)
+    assisted = any(sample.review.reference_assisted for sample in samples if sample.review)
+    return BenchmarkScore(len(rows), "generator", metrics, counts, ungraded or unscored, assisted)
 
 
 def _unscored_reason(key: str, failed: Sequence[bool]) -> str:
@@ -201,7 +206,8 @@ def _score_verifier(rows: Sequence[VerifierRow]) -> BenchmarkScore:
     too_long = sum(not row.review.verifications and row.review.score is None for row in rows)
     counts = {"unreadable": int((~readable).sum()), "too_long": too_long}
     unscored = _unscored_reason(Hooks.verdict.key, [row.review.failed for row in rows])
-    return BenchmarkScore(len(rows), "verifier", {} if unscored else metrics, counts, unscored)
+    assisted = any(row.review.reference_assisted for row in rows)
+    return BenchmarkScore(len(rows), "verifier", {} if unscored else metrics, counts, unscored, assisted)
 
 
 def _bootstrap(combine: Callable[[Any, Any], Any], hits: np.ndarray, correct: np.ndarray) -> Estimate:

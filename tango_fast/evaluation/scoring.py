@@ -60,10 +60,10 @@ def _solve_cases(client: InferenceClient, cases: Sequence[Case]) -> Iterator[Gen
     settings = client.config.eval
     draws: list[int | None] = [None, *range(settings.samples)] if settings.greedy else [*range(settings.samples)]
     first_sampled = int(settings.greedy)
-    texts = client.solve([case.problem.question for case in cases], draws)
+    texts = client.solve([case.problem for case in cases], draws)
     parsed = list(zip(cases, client.parse([[sample.text for sample in row] for row in texts]), strict=True))
     grades = [[client.graders.grade(case.problem, solution, case.check) for solution in row] for case, row in parsed]
-    to_verify = [(case.problem.question, solution) for case, row in parsed for solution in row[first_sampled:]]
+    to_verify = [(case.problem, solution) for case, row in parsed for solution in row[first_sampled:]]
     all_reviews = iter(client.verify(to_verify, settings.votes) if settings.votes else ())
     for case, row, futures in zip(cases, texts, grades, strict=True):
         graded = [_with_grade(sample, future.result()) for sample, future in zip(row, futures, strict=True)]
@@ -85,7 +85,9 @@ def _with_grade(sample: SampledText, grade: Grade) -> GradedSample:
 def _judge_cases(client: InferenceClient, cases: Sequence[Case]) -> Iterator[VerifierRow]:
     """Verify each labelled solution with a single vote."""
     style = client.config.generator.step_style
-    pairs = [(case.problem.question, parse_solution(case.solution or "", style)) for case in cases]
+    pairs = [(case.problem, parse_solution(case.solution or "", style)) for case in cases]
     reviews = client.verify(pairs, 1, client.config.eval.greedy) if client.config.scorer.judges_steps else []
-    for case, (question, parsed), review in zip(cases, pairs, reviews, strict=True):
-        yield VerifierRow(case.benchmark, case.index, question, parsed.text, case.first_wrong_step, case.labels, review)
+    for case, (problem, parsed), review in zip(cases, pairs, reviews, strict=True):
+        yield VerifierRow(
+            case.benchmark, case.index, problem.question, parsed.text, case.first_wrong_step, case.labels, review
+        )

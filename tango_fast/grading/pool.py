@@ -16,7 +16,8 @@ from typing import Any, Generic, TypeVar
 from tango_fast.config.hooks import Hook
 from tango_fast.config.schema import GradingConfig
 from tango_fast.errors import InputError, log
-from tango_fast.grading.worker import Failure, HookCall, Reader, serve
+from tango_fast.grading.hook_calls import HookCall, Reader
+from tango_fast.grading.worker import Failure, serve
 from tango_fast.runtime.processes import Worker
 from tango_fast.runtime.progress import note_progress
 from tango_fast.runtime.redaction import OutputRelay

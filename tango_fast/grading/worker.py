@@ -2,19 +2,17 @@
 
 import asyncio
 import inspect
-import json
 import os
 import resource
 import sys
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from multiprocessing.connection import Connection
-from numbers import Real
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 
 from tango_fast.config.hooks import Hook, Hooks
-from tango_fast.config.schema import Check, GradingConfig
+from tango_fast.config.schema import GradingConfig
 from tango_fast.grading.checks import check_response
-from tango_fast.records import LARGEST_REWARD, Grade, ParsedSolution, Problem, StepLabels, Verdict
+from tango_fast.grading.hook_calls import HookCall, Reader, available_arguments
 from tango_fast.runtime.functions import (
     FunctionSource,
     RecordedModules,
@@ -23,19 +21,6 @@ from tango_fast.runtime.functions import (
 )
 from tango_fast.runtime.processes import end_descendants_with_this_process
 from tango_fast.runtime.redaction import RedactingWriter, describe_user_error
-from tango_fast.text.parsing import spans_to_steps
-
-T = TypeVar("T")
-_POSITIONAL = ("question", "answer", "response")
-
-
-class HookCall(NamedTuple):
-    """The inputs of one call. If `check` is set, that built-in check of a benchmark runs instead of the function."""
-
-    problem: Problem
-    response: str
-    check: Check = ""
-    steps: Sequence[str] = ()
 
 
 class Failure(NamedTuple):
@@ -45,133 +30,37 @@ class Failure(NamedTuple):
     cause: str = ""
 
 
-# A reader validates what a user's function returned, and converts it to our type. It raises on a bad value.
-Reader = Callable[[Any, HookCall], T]
-
-
-def _available_arguments(call: HookCall) -> dict[str, object]:
-    """Return every argument that a user's function may name. The last four are those of verl's reward functions."""
-    problem = call.problem
-    stored = json.loads(problem.row or "{}")
-    row = stored.get("row", {})
-    return {
-        "question": problem.question,
-        "answer": problem.answer,
-        "response": call.response,
-        "text": call.response,
-        "steps": list(call.steps),
-        "row": row,
-        "data_source": row.get("data_source") or problem.source or None,
-        "solution_str": call.response,
-        "ground_truth": stored.get("gold", problem.answer),
-        "extra_info": row.get("extra_info"),
-    }
-
-
 def _load_user_function(hook: Hook) -> tuple[Callable[[HookCall], object], FunctionSource]:
     """Load the hook's function, and return a wrapper that passes it the arguments that it names, with its source.
 
-    A reward whose parameters have other names gets the question, the answer and the response, in that order.
+    A function whose parameters have other names gets the hook's `positional` arguments, if it has any.
     """
     hook = load_hook(hook)
     function = hook.function
     assert function and hook.source
     try:
         names = requested_arguments(function, hook.arguments)
-        withheld = [name for name in requested_arguments(function, Hooks.reward.arguments) if name not in names]
+        known = (*hook.arguments, *Hooks.reward.arguments)
+        withheld = [name for name in requested_arguments(function, known) if name not in names]
         if withheld:  # With a default such as `answer=None`, it would run and never get that argument.
             raise TypeError(f"it takes {', '.join(withheld)}, but may ask only for {', '.join(hook.arguments)}")
     except (TypeError, ValueError) as name_error:
-        if "answer" not in hook.arguments:
+        if not hook.positional:
             raise
         try:
-            inspect.signature(function).bind(*_POSITIONAL)
+            inspect.signature(function).bind(*hook.positional)
         except TypeError:
             raise name_error from None
         names = ()
 
     def wrapper(call: HookCall) -> object:
-        values = _available_arguments(call)
-        return function(**{name: values[name] for name in names}) if names else function(*map(values.get, _POSITIONAL))
+        values = available_arguments(call)
+        if names:
+            return function(**{name: values[name] for name in names})
+        return function(*(values[name] for name in hook.positional))
 
     is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
-    return wrapper, hook.source._replace(parameters=names or _POSITIONAL, is_async=is_async)
-
-
-def _as_list(value: object) -> list[Any]:
-    """Convert a list, tuple, array or tensor to a list of Python values."""
-    if isinstance(value, str | Mapping) or not isinstance(value, Iterable):
-        raise TypeError(f"it returned {type(value).__name__}, not a list")
-    return [item.item() if hasattr(item, "item") else item for item in value]
-
-
-def _as_step_list(value: object, call: HookCall, what: str) -> list[Any]:
-    """Convert a value to a list, which must have one item for each step. `what` names the items in the error."""
-    values = _as_list(value)
-    if len(values) != len(call.steps):
-        raise ValueError(f"it returned {len(values)} {what} for {len(call.steps)} steps")
-    return values
-
-
-def _as_reward(value: Any) -> float:
-    if not abs(float(value)) <= LARGEST_REWARD:
-        raise ValueError(f"the reward is {float(value):g}, but must be a number within ±{LARGEST_REWARD:g}")
-    return float(value)
-
-
-def read_grade(value: Any, call: HookCall) -> Grade:
-    """Read a reward function's result, which is a number or a dict with a `score`.
-
-    A dict may also have `correct` and `step_rewards`, in which False means -1. Its other numbers are logged as parts.
-    """
-    parts = {}
-    step_rewards = []
-    if isinstance(value, Mapping):
-        numbers = ((str(name), part) for name, part in value.items() if isinstance(part, Real) and name != "score")
-        parts = {name: float(part) for name, part in numbers if abs(float(part)) <= LARGEST_REWARD}
-        if value.get("correct") is not None:
-            if value["correct"] not in (True, False):
-                raise TypeError(f"its correct is {value['correct']!r:.40}, not true or false")
-            parts["correct"] = float(value["correct"])
-        if value.get("step_rewards") is not None:
-            step_rewards = _as_step_list(value["step_rewards"], call, "step_rewards (name `steps` to be given them)")
-        value = value["score"]
-    signed = tuple(-1.0 if reward is False else _as_reward(reward) for reward in step_rewards)
-    return Grade(_as_reward(value), parts=parts, step_rewards=signed or None)
-
-
-def read_labels(value: object, call: HookCall) -> StepLabels:
-    """Read one label for each step: True, False, or None if it is not known."""
-    labels = _as_step_list(value, call, "labels")
-    for label in labels:
-        if label not in (True, False, None):
-            raise TypeError(f"it returned the label {label!r:.40}")
-    return tuple(None if label is None else bool(label) for label in labels)
-
-
-def read_user_verdict(value: Any, call: HookCall) -> Verdict:
-    """Read a verdict function's result, which is the steps' judgements, or a dict of `judgements` and `final`.
-
-    Without a final judgement, a solution is correct if all its steps are.
-    """
-    fields = value if isinstance(value, Mapping) else {"judgements": value}
-    labels = read_labels(fields["judgements"], call) if fields["judgements"] else ()
-    judgements = tuple(map(bool, labels)) if labels and None not in labels else None
-    final = fields.get("final", all(judgements) if judgements else None)
-    if final not in (True, False, None):
-        raise TypeError(f"its final is {final!r:.40}, not true or false")
-    return Verdict(judgements, None if final is None else bool(final), float(bool(judgements)))
-
-
-def read_steps(value: object, call: HookCall) -> ParsedSolution:
-    """Read a step function's result, which is a list of parts of the response in order, and locate each part."""
-    spans = [(0, 0)]
-    for step in filter(None, map(str.strip, _as_list(value))):
-        start = call.response.find(step, spans[-1][1])
-        if start < 0:
-            raise ValueError(f"its step {step!r:.40} is not in the response, after the step before")
-        spans.append((start, start + len(step)))
-    return ParsedSolution(call.response, spans_to_steps(call.response, spans[1:]))
+    return wrapper, hook.source._replace(parameters=names or hook.positional, is_async=is_async)
 
 
 def serve(parent: Connection, hook: Hook, read: Reader[object], limits: GradingConfig, output: int) -> None:

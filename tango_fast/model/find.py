@@ -23,7 +23,7 @@ from transformers import (
     PreTrainedConfig,
 )
 
-from tango_fast.config.schema import BUILTIN
+from tango_fast.config.schema import BUILTIN, CHECKPOINT_PATH
 from tango_fast.data import letters
 from tango_fast.errors import InputError, first_line, warn
 from tango_fast.model.adapters import ADAPTER_CONFIG, merge_into_cache, read_base_model_name
@@ -83,6 +83,12 @@ def _read_model(name: str, key: str, files: list[str], reader: Callable[[Path, s
     """
     where = f"{key} = {name!r}"
     folder = Path(name).expanduser()
+    is_model = any((folder / file).is_file() for file in ("config.json", ADAPTER_CONFIG))
+    if not is_model and (CHECKPOINT_PATH.search(name) or (folder / ".metadata").is_file()):
+        raise InputError(
+            f"{where} is a checkpoint, not a model: give it as run.branch_from to start a new run from it, with its "
+            "optimizer state, or write its weights as a model with `tango-fast export RUN --role ROLE --out FOLDER`"
+        )
     if not folder.is_dir():
         if name.startswith(("/", ".", "~")) or name.count("/") > 1 or folder.exists():
             raise InputError(f"{where} is not a folder: give a model's folder or its Hugging Face name")

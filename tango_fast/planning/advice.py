@@ -170,7 +170,7 @@ def _unused_approximations(config: Config) -> Iterator[tuple[dict[str, object], 
         yield {"algorithm.verify_by_alpha": True}, "noisier step rewards, late in the run"
     if "verifier" in config.sampled_roles and algorithm.verify_share == 1:
         yield {"algorithm.verify_share": 0.5}, "noisier step rewards"
-    if algorithm.kl_coef and algorithm.reference_share == 1:
+    if config.has_kl_term and algorithm.reference_share == 1:
         yield {"algorithm.reference_share": 0.125}, "a noisier KL term"
     if algorithm.zero_advantage_share == 1:
         price = f"noisier KL and entropy terms, if {NO_SIGNAL_SHARE:.0%} of groups have no signal"

@@ -6,7 +6,7 @@ from statistics import NormalDist
 from typing import NamedTuple
 
 from tango_fast.config.schema import Config, Role
-from tango_fast.text.prompts import load_template
+from tango_fast.text.template import load_template
 
 _CHARACTERS_PER_TOKEN = 3.12  # This is the ratio in the shipped templates.
 # These are the mean lengths in the paper's recipe. That of a verification is an assumption.

@@ -128,7 +128,7 @@ class PlacedRole:
     @cached_property
     def max_batch_tokens(self) -> int:
         """Return the most tokens that one rank can train on in a step."""
-        algorithm = self.config.algorithm
+        algorithm = self.config.algorithm_of(self.name)
         if self.name in self.config.sampled_roles:
             group_tokens = self.settings.max_prompt_tokens + algorithm.group_size * self.settings.max_response_tokens
         else:

@@ -309,7 +309,7 @@ def optimizer_seconds(role: PlacedRole, offload: Offload) -> float:
 
 def update_time(role: PlacedRole, budget: int, recompute: int, offload: Offload, trained_share: float) -> UpdateTime:
     """Predict one step's update, which trains on `trained_share` of the batch's groups."""
-    algorithm = role.config.algorithm
+    algorithm = role.config.algorithm_of(role.name)
     groups, size = (algorithm.problems, algorithm.group_size) if role.hardware.engines else (role.config.sft.batch, 1)
     group_tokens = role.lengths.unshared + size * role.lengths.response
     rank_tokens = trained_share * groups * group_tokens / role.hardware.ranks

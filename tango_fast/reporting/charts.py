@@ -50,6 +50,9 @@ _SECTIONS = {
 _UPDATE_CHARTS = {"Reward": "reward", "Groups with no signal": "no_signal", "Learning rate": "lr"}
 _UPDATE_CHARTS |= {"Loss": "loss", "Entropy": "entropy", "KL": "kl", "Gradient norm": "grad_norm"}
 _UPDATE_CHARTS |= {"Log-prob gap, engine to trainer": "logprob_gap"}
+# Each of these sections has a chart for every metric whose name has its prefix.
+_PREFIXED_SECTIONS = {"Accuracy by source": "accuracy/", "Parts of the reward": "reward/"}
+_PREFIXED_SECTIONS |= {"Parts of the verifier's reward": "verifier_reward/"}
 _TRAINER_PHASES = ("update", "waiting", "wake", "sleep", "offload")
 
 
@@ -61,14 +64,21 @@ class RunHistory:
     record: RunRecord
     rows: list[Row]
     scores: dict[int, dict[str, float]]  # These are the benchmark metrics of each evaluation, by step.
+    reference_assisted: bool = False  # The verifier saw reference answers, in training or in an evaluation.
 
     @staticmethod
     def read(folder: Path) -> "RunHistory":
-        scores = {}
+        summaries = {}
         for step, path in folders_by_step(folder / "eval").items():
             with suppress(OSError, ValueError):  # A run that is resuming may be removing this evaluation.
-                scores[step] = Summary.read(path).flat
-        return RunHistory(folder, read_record(folder), list(read_log(folder / METRICS)), scores)
+                summaries[step] = Summary.read(path)
+        rows = list(read_log(folder / METRICS))
+        assisted = [row.get("reference_assisted") for row in rows]
+        assisted += [
+            score.reference_assisted for summary in summaries.values() for score in summary.benchmarks.values()
+        ]
+        scores = {step: summary.flat for step, summary in summaries.items()}
+        return RunHistory(folder, read_record(folder), rows, scores, any(assisted))
 
     def curve(self, key: str, role: str | None = None) -> Curve:
         """Return a metric at each step that has it. With `role`, only the steps that train that role are included."""
@@ -117,7 +127,7 @@ def draw_learning_charts(runs: Mapping[str, RunHistory], align: str) -> Iterator
     for section_role, (section, specs) in zip(ROLES, _SECTIONS.items(), strict=True):
         all_specs = [*specs, *((title, key, section_role) for title, key in _UPDATE_CHARTS.items())]
         sections[section] = {title: [run.curve(key, role) for run in runs.values()] for title, key, role in all_specs}
-    for section, prefix in (("Accuracy by source", "accuracy/"), ("Parts of the reward", "reward/")):
+    for section, prefix in _PREFIXED_SECTIONS.items():
         keys = dict.fromkeys(key for run in runs.values() for row in run.rows for key in row if key.startswith(prefix))
         sections[section] = {key: [run.curve(key) for run in runs.values()] for key in keys}
     positions = [run.x_positions(align) for run in runs.values()]

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.figure import Figure
 
-from tango_fast.algorithm.schedule import version_at
 from tango_fast.config.schema import Config, Role
 from tango_fast.reporting.charts import COLOURS, VERIFIER_ACCURACY, RunHistory, style_axes
 
@@ -40,7 +39,7 @@ def read_curves(configs: Sequence[Config], scores: Mapping[str, Score]) -> dict[
         steps = sorted(set.intersection(*map(set, values)))
         if steps:
             points = [
-                [_make_point(configs[0], run, role, int(step), run_values[step]) for step in steps]
+                [_make_point(run, role, int(step), run_values[step]) for step in steps]
                 for run, run_values in zip(runs, values, strict=True)
             ]
             curves[title] = np.array(points)
@@ -61,10 +60,11 @@ def _values_by_step(run: RunHistory, key: str) -> dict[float, float]:
     return values if values.keys() >= {min(run.scores, default=0), max(run.scores, default=0)} else {}
 
 
-def _make_point(config: Config, run: RunHistory, role: Role, step: int, score: float) -> tuple[float, ...]:
+def _make_point(run: RunHistory, role: Role, step: int, score: float) -> tuple[float, ...]:
     """Return (updates, TFLOP, score, sampled tokens), where the costs are totals up to and including the step."""
     flops = sum(run.total(metric, 1, step) for metric in _FLOPS_METRICS)
-    return version_at(config, role, step + 1), flops / 1e12, score, run.total("sampled_tokens", 1, step)
+    updates = sum(row["role"] == role for row in run.rows if row["step"] <= step)
+    return updates, flops / 1e12, score, run.total("sampled_tokens", 1, step)
 
 
 def format_table(curves: Curves, titles: Sequence[str]) -> Iterator[str]:

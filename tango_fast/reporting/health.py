@@ -172,6 +172,10 @@ def _check_hooks(row: Row) -> Findings:
     for metric, key in (("step_style_errors", Hooks.step_style.key), ("verdict_errors", Hooks.verdict.key)):
         if row.get(metric):
             yield key, f"{key} failed or timed out on {row[metric]} texts, which have no step rewards: see the log"
+    if row.get("verifier_reward_errors"):
+        key = Hooks.verifier_reward.key
+        finding = f"{key} failed or timed out on {row['verifier_reward_errors']} verifications"
+        yield key, f"{finding}, which take the lowest reward of their groups: see the log"
     if row.get("ambiguous_scores"):
         finding = f"{Hooks.reward.key} gave a score of 2 or more, {NEEDS_CORRECT}"
         yield "scale", f"the logged accuracy may be wrong: {finding}"

@@ -14,7 +14,7 @@ from tango_fast.checkpoint.folder import Row
 from tango_fast.config.schema import ROLES, Config, Role
 from tango_fast.evaluation.step_truth import StepConfusion, step_scores
 from tango_fast.model.info import ModelInfo
-from tango_fast.records import Attempt, EngineWork, Group, Response, StepLabels, StepResult
+from tango_fast.records import Attempt, EngineWork, Grade, Group, Response, StepLabels, StepResult
 from tango_fast.runtime.trace import PhaseTimes
 from tango_fast.trainer.micro_batches import forward_flops
 
@@ -66,8 +66,7 @@ def learning_metrics(result: StepResult) -> Row:
     finals = [(grade.correct, verdict.final) for grade, verdict in verdicts if grade.known]
     responses = (response for group in result.groups for response in group.responses)
     rewards = [float(response.reward) for response in responses if not response.failed]
-    parts = [attempt.grade.parts for attempt in attempts]
-    part_names = sorted(set().union(*parts))
+    verifier_grades = [sample.grade for sample in verifications if sample.grade]
     return {
         "step": result.plan.step,
         "role": result.plan.role,
@@ -75,7 +74,8 @@ def learning_metrics(result: StepResult) -> Row:
         **result.scorer_metrics,
         "reward": _mean(rewards),
         "reward_std": pstdev(rewards) if rewards else None,
-        **{f"reward/{name}": _mean(values[name] for values in parts if name in values) for name in part_names},
+        **_part_means("reward", [attempt.grade for attempt in attempts]),
+        **_part_means("verifier_reward", verifier_grades),
         "groups_sampled": len(episodes),
         "staleness": max(result.staleness.values()),
         "alpha": result.plan.alpha,
@@ -101,7 +101,14 @@ def learning_metrics(result: StepResult) -> Row:
         "ambiguous_scores": sum(attempt.grade.is_ambiguous for attempt in attempts),
         "step_style_errors": sum(attempt.solution.parsed.failed for attempt in attempts),
         "verdict_errors": sum(sample.verdict.failed for sample in verifications),
+        "verifier_reward_errors": sum(not grade.known for grade in verifier_grades),
     }
+
+
+def _part_means(prefix: str, grades: Sequence[Grade]) -> Row:
+    """Return the mean of each number that a user's reward function returned beside its score."""
+    names = sorted({name for grade in grades for name in grade.parts})
+    return {f"{prefix}/{name}": _mean(grade.parts[name] for grade in grades if name in grade.parts) for name in names}
 
 
 def source_metrics(result: StepResult) -> Row:
@@ -212,6 +219,10 @@ def sample_rows(result: StepResult, config: Config, labelled: LabelsByAttempt | 
                 "verification": attempt.verifications[vote].text if attempt.verifications else scores or None,
                 "judgements": verdict and verdict.judgements,
                 "final": verdict and verdict.final,
+                **({"probability": verdict.probability} if verdict and verdict.probability is not None else {}),
+                **(
+                    {"step_probabilities": verdict.step_probabilities} if verdict and verdict.step_probabilities else {}
+                ),
                 **({"steps": [step.body for step in attempt.solution.parsed.steps]} if config.hooks.step_style else {}),
                 **({"step_rewards": attempt.grade.step_rewards} if attempt.grade.step_rewards else {}),
                 **({"step_labels": labelled.get(attempt)} if labelled else {}),

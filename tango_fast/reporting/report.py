@@ -84,6 +84,9 @@ def _final_scores(runs: Sequence[RunHistory]) -> dict[str, list[str]]:
     if any(curves):
         cells = [f"{100 * curve[-1][1]:.1f}" if curve else "" for curve in curves]
         rows["Verifier's balanced accuracy on its last 10 batches; 50 is chance"] = cells
+    if any(run.reference_assisted for run in runs):
+        title = "The verifier's scores are reference-assisted: it saw the answers"
+        rows[title] = ["yes" if run.reference_assisted else "no" for run in runs]
     return rows
 
 

@@ -176,7 +176,7 @@ class Rollout:
                 continue
             refill, position = divmod(number, self._config.algorithm.problems)
             problem = self._batch(refill)[position]
-            prompt = sampler.prompter.build_solve_prompt(problem.question)
+            prompt = sampler.prompter.build_solve_prompt(problem)
             solving = []
             for member in range(self._step_plan.solutions):
                 seed = request_seed(self._config, self._step, number, member)
@@ -225,11 +225,11 @@ class Rollout:
         has_steps_to_judge = solution.step_ends or self._step_plan.role == "verifier"
         if has_steps_to_judge and is_verified(self._config, self._step_plan, index):
             sampler = self._workers.samplers["verifier"]
-            prompt = sampler.prompter.build_verify_prompt(candidate.problem.question, solution.parsed)
+            prompt = sampler.prompter.build_verify_prompt(candidate.problem, solution.parsed)
             if len(prompt) <= sampler.settings.max_prompt_tokens:  # A prompt is never truncated.
                 for verification in range(self._step_plan.verifications):
                     seed = request_seed(self._config, self._step, index, member, verification)
-                    verifying.append(self._request_verification(index, prompt, seed, solution))
+                    verifying.append(self._request_verification(index, prompt, seed, candidate.problem, solution))
                 if self._step_plan.role == "verifier":
                     self._grades[index] = grade
         # The verifier's engine may wake as soon as the generator's is idle, so its requests must be made before this.
@@ -237,10 +237,26 @@ class Rollout:
         verifications = tuple(await asyncio.gather(*verifying))
         if "verifier" in self._unsampled:
             self._mark_sampled("verifier")
-        return Attempt(solution, await asyncio.wrap_future(grade), prompt, verifications)
+        attempt = Attempt(solution, await asyncio.wrap_future(grade), prompt, verifications)
+        if self._step_plan.role == "verifier" and self._config.verifier.reward and attempt.grade.known:
+            return await self._reward_verifications(candidate.problem, attempt)
+        return attempt
+
+    async def _reward_verifications(self, problem: Problem, attempt: Attempt) -> Attempt:
+        """Return the attempt with the grade that `verifier.reward` gives each verification whose verdict was read."""
+        reward = partial(
+            self._workers.graders.reward_verification, problem, attempt.solution.parsed, attempt.grade.correct
+        )
+
+        async def with_grade(verification: Verification) -> Verification:
+            if verification.verdict.failed:
+                return verification
+            return replace(verification, grade=await asyncio.wrap_future(reward(verification)))
+
+        return replace(attempt, verifications=tuple(await asyncio.gather(*map(with_grade, attempt.verifications))))
 
     def _request_verification(
-        self, index: int, prompt: Tokens, seed: int, solution: Solution
+        self, index: int, prompt: Tokens, seed: int, problem: Problem, solution: Solution
     ) -> Awaitable[Verification]:
         """Request one verification at once, and return an awaitable that reads its verdict."""
         sampler = self._workers.samplers["verifier"]
@@ -258,7 +274,9 @@ class Rollout:
             verification = sampler.prompter.read_verification(completion, solution)
             if not self._config.verifier.verdict:
                 return verification
-            reading = self._workers.graders.read_verdict(verification.text, solution.parsed)
+            graders = self._workers.graders
+            per_token = sampler.prompter.describe_tokens(completion, graders.hooks.verdict)
+            reading = graders.read_verdict(problem, solution.parsed, verification.text, per_token)
             return replace(verification, verdict=await asyncio.wrap_future(reading))
 
         return read_verdict()

@@ -16,12 +16,16 @@ def count_calls(episodes: Iterable[Episode]) -> CallCounts:
     counts = CallCounts()
     for attempt in (attempt for episode in episodes for attempt in episode.attempts):
         grade = attempt.grade
-        calls = [(Hooks.step_style, attempt.solution.parsed.failed), (Hooks.reward, not grade.known)]
+        grades = [(Hooks.reward, grade)]
+        grades += [(Hooks.verifier_reward, sample.grade) for sample in attempt.verifications if sample.grade]
+        calls = [(Hooks.step_style, attempt.solution.parsed.failed)]
         calls += [(Hooks.verdict, verdict.failed) for verdict in attempt.verdicts]
+        for hook, result in grades:
+            calls.append((hook, not result.known))
+            counts[hook.key, "timeout"] += result.status == "timeout"
         for hook, failed in calls:
             counts[hook.key, "calls"] += 1
             counts[hook.key, "failed"] += failed
-        counts[Hooks.reward.key, "timeout"] += grade.status == "timeout"
         counts[Hooks.reward.key, "unlabelled"] += grade.is_ambiguous
     return counts
 
@@ -30,7 +34,7 @@ def require_working_hooks(config: Config, step: int, counts: CallCounts) -> None
     """Raise `StepFailed` if over half of a function's calls failed, or if the reward gave no label where one is due."""
     hooks = config.hooks
     # A reward that takes `steps` fails whenever the step function does, so that function is checked first.
-    for hook in (hooks.step_style, hooks.reward, hooks.verdict):
+    for hook in (hooks.step_style, hooks.reward, hooks.verdict, hooks.verifier_reward):
         failed = counts[hook.key, "failed"]
         calls = counts[hook.key, "calls"]
         if mostly_failed(failed, calls):

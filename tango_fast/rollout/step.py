@@ -77,6 +77,8 @@ class Trainer:
         """Set this step's learning rates, and return an update that has no groups yet."""
         for role, policy in self.policies.items():
             policy.lr = lr_at(self.config, role, plan.step, self.rollouts.update_offset)
-        algorithm = replace(self.config.algorithm, kl_coef=kl_coef_at(self.config, plan.step))
+        algorithm = replace(self.config.algorithm_of(plan.role), kl_coef=kl_coef_at(self.config, plan.role, plan.step))
         seed = derive_seed(self.config.run.seed, "keep", plan.step)
-        return Update(self.policies[plan.role], algorithm, plan.alpha, self.trace, seed, self.hooks)
+        return Update(
+            self.policies[plan.role], algorithm, plan.alpha, self.trace, seed, self.hooks, plan.role, plan.step
+        )

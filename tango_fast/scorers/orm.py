@@ -14,7 +14,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from tango_fast.algorithm.rewards import generator_group
 from tango_fast.model.packing import PackedBatch, common_prefix_length
-from tango_fast.records import Episode, Group, ParsedSolution, Rating, Response, StepPlan
+from tango_fast.records import Episode, Group, ParsedSolution, Problem, Rating, Response, StepPlan
 from tango_fast.runtime.devices import upload
 from tango_fast.scorers.base import BatchScores, Metrics
 from tango_fast.scorers.reward_model import HeadOutput, RewardModel, labelled_response, ranking_metrics, sigmoid
@@ -40,14 +40,14 @@ class OutcomeRewardModel(RewardModel):
                 grade = attempt.grade
                 weight = weights[grade.correct] if grade.known else 0
                 examples.append(_Example(attempt.solution.parsed, grade.correct, weight))
-            cases.append((episode.problem.question, examples))
+            cases.append((episode.problem, examples))
         probabilities, metrics = self._predict(cases, train=not self.policy.settings.frozen)
         outcome_groups = (generator_group(episode, self.config) for episode in episodes)
         groups = list(map(_with_token_rewards, outcome_groups, probabilities))
         return BatchScores(groups, episodes, {**metrics, **ranking_metrics(episodes, groups)})
 
-    def rate(self, pairs: Sequence[tuple[str, ParsedSolution]]) -> list[Rating]:
-        rows, _ = self._predict([(question, [_Example(solution)]) for question, solution in pairs], train=False)
+    def rate(self, pairs: Sequence[tuple[Problem, ParsedSolution]]) -> list[Rating]:
+        rows, _ = self._predict([(problem, [_Example(solution)]) for problem, solution in pairs], train=False)
         return [probability for (probability,) in rows]
 
     def _update_class_weights(self, episodes: Sequence[Episode]) -> dict[bool, float]:
@@ -60,13 +60,13 @@ class OutcomeRewardModel(RewardModel):
         return self.averages.weights(right, wrong, algorithm.class_weights)
 
     def _predict(
-        self, cases: Sequence[tuple[str, Sequence[_Example]]], train: bool
+        self, cases: Sequence[tuple[Problem, Sequence[_Example]]], train: bool
     ) -> tuple[list[list[float | None]], Metrics]:
-        """Return a probability for each solution of each question, or None if it is too long, and the metrics."""
+        """Return a probability for each solution of each problem, or None if it is too long, and the metrics."""
         groups: list[Group] = []
         rows = []
-        for question, examples in cases:
-            texts = [self._prompter.build_score_prompt(question, example.solution) for example in examples]
+        for problem, examples in cases:
+            texts = [self._prompter.build_score_prompt(problem, example.solution) for example in examples]
             shared = min(common_prefix_length(texts[0], tokens) for tokens in texts)
             row: list[Response | None] = []
             for tokens, example in zip(texts, examples, strict=True):

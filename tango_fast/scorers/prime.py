@@ -18,7 +18,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from tango_fast.algorithm.rewards import generator_group
 from tango_fast.model.packing import PackedBatch
-from tango_fast.records import Episode, Group, ParsedSolution, Rating, Response, StepPlan
+from tango_fast.records import Episode, Group, ParsedSolution, Problem, Rating, Response, StepPlan
 from tango_fast.runtime.devices import upload
 from tango_fast.scorers.base import BatchScores
 from tango_fast.scorers.reward_model import HeadOutput, RewardModel, labelled_response, ranking_metrics, sigmoid
@@ -71,14 +71,14 @@ class Prime(RewardModel):
             groups.append(replace(group, responses=tuple(responses)))
         return BatchScores(self._with_advantages(groups), episodes, {**metrics, **ranking_metrics(episodes, groups)})
 
-    def rate(self, pairs: Sequence[tuple[str, ParsedSolution]]) -> list[Rating]:
+    def rate(self, pairs: Sequence[tuple[Problem, ParsedSolution]]) -> list[Rating]:
         end_id = self.policy.source.end_id
         ending = np.array([] if end_id is None else [end_id], np.int32)
         texts = (solution.text for _, solution in pairs)
         responses = [labelled_response(np.append(self._prompter.encode_response(text), ending)) for text in texts]
         groups = []
-        for (question, _), response in zip(pairs, responses, strict=True):
-            prompt = self._prompter.build_solve_prompt(question)
+        for (problem, _), response in zip(pairs, responses, strict=True):
+            prompt = self._prompter.build_solve_prompt(problem)
             if len(prompt) + len(response) <= self.policy.settings.max_length + 1:
                 groups.append(Group(0, prompt, (response,)))
         values, _ = self._run_model(groups, train=False)

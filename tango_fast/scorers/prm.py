@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tango_fast.algorithm.rewards import generator_group
 from tango_fast.model.packing import PackedBatch
-from tango_fast.records import Episode, Group, ParsedSolution, Rating, Response, StepPlan
+from tango_fast.records import Episode, Group, ParsedSolution, Problem, Rating, Response, StepPlan
 from tango_fast.scorers.base import BatchScores, Metrics
 from tango_fast.scorers.reward_model import HeadOutput, RewardModel, labelled_response
 from tango_fast.trainer.policy import DeviceBatch, Head
@@ -20,8 +20,8 @@ class ProcessRewardModel(RewardModel):
 
     def score_batch(self, plan: StepPlan, episodes: Sequence[Episode]) -> BatchScores:
         """Score every step of every solution, and return the groups with those scores as their step rewards."""
-        attempts = [(episode.problem.question, attempt) for episode in episodes for attempt in episode.attempts]
-        scores, metrics = self._score_steps([(question, attempt.solution.parsed) for question, attempt in attempts])
+        attempts = [(episode.problem, attempt) for episode in episodes for attempt in episode.attempts]
+        scores, metrics = self._score_steps([(problem, attempt.solution.parsed) for problem, attempt in attempts])
         scored = {
             attempt: replace(attempt, step_scores=step_scores if attempt.solution.step_ends else None)
             for (_, attempt), step_scores in zip(attempts, scores, strict=True)
@@ -29,17 +29,15 @@ class ProcessRewardModel(RewardModel):
         episodes = [replace(episode, attempts=tuple(map(scored.__getitem__, episode.attempts))) for episode in episodes]
         return BatchScores([generator_group(episode, self.config) for episode in episodes], episodes, metrics)
 
-    def rate(self, pairs: Sequence[tuple[str, ParsedSolution]]) -> list[Rating]:
+    def rate(self, pairs: Sequence[tuple[Problem, ParsedSolution]]) -> list[Rating]:
         scores, _ = self._score_steps(pairs)
         return [step_scores or None for step_scores in scores]
 
-    def _score_steps(self, pairs: Sequence[tuple[str, ParsedSolution]]) -> tuple[list[tuple[float, ...]], Metrics]:
+    def _score_steps(self, pairs: Sequence[tuple[Problem, ParsedSolution]]) -> tuple[list[tuple[float, ...]], Metrics]:
         """Return each solution's step scores, which are empty if it is too long, and the model's metrics."""
         inputs: list[tuple[bytes, Response | None]] = []
-        for question, solution in pairs:
-            prompt, *steps = self._prompter.build_step_score_prompt(
-                question, solution, self.config.verifier.step_separator
-            )
+        for problem, solution in pairs:
+            prompt, *steps = self._prompter.build_step_score_prompt(problem, solution)
             ends = np.cumsum([len(step) for step in steps])
             # The row that predicts a token has read those before it, so one more follows the last separator.
             response = labelled_response(np.concatenate([*steps, [0]], dtype=np.int32))

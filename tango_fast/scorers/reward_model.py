@@ -20,6 +20,7 @@ from tango_fast.records import (
     FinishedEpisodes,
     Group,
     ParsedSolution,
+    Problem,
     Rating,
     Response,
     StepPlan,
@@ -61,8 +62,8 @@ class RewardModel(Scorer, ABC):
         return []
 
     @abstractmethod
-    def rate(self, pairs: Sequence[tuple[str, ParsedSolution]]) -> list[Rating]:
-        """Return the probability that each (question, solution) is right. Every rank must be given the same pairs."""
+    def rate(self, pairs: Sequence[tuple[Problem, ParsedSolution]]) -> list[Rating]:
+        """Return the probability that each (problem, solution) is right. Every rank must be given the same pairs."""
 
     @abstractmethod
     def _make_head(self, packed: PackedBatch, batch: DeviceBatch, labels: Tensor, weights: Tensor) -> Head[HeadOutput]:

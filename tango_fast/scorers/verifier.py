@@ -2,16 +2,17 @@
 
 import random
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tango_fast.algorithm.rewards import ClassAverages, generator_group, with_failures_lowest
 from tango_fast.algorithm.schedule import derive_seed
 from tango_fast.config.schema import Config
-from tango_fast.records import Episode, FinishedEpisodes, Group, Response, StepPlan, Verdict
+from tango_fast.records import Episode, FinishedEpisodes, Grade, Group, Response, StepPlan, Verdict
 from tango_fast.scorers.base import BatchScores, Scorer
 
 
 def verifier_reward(verdict: Verdict, label: bool, format_weight: float) -> float:
-    """Return the reward of one verification: 1 if its final judgement matches the label, plus a bonus for format."""
+    """Return the paper's reward of a verification: 1 if its final judgement matches the label, plus a format bonus."""
     if verdict.final is None:
         return 0.0
     return (verdict.final == label) + format_weight * verdict.format_score
@@ -23,9 +24,10 @@ def verifier_group(episode: Episode, label: bool, format_weight: float, class_we
     assert attempt.verifier_prompt is not None
     responses = []
     for verification in attempt.verifications:
-        reward = verifier_reward(verification.verdict, label, format_weight)
-        responses.append(Response(verification.completion, reward, class_weight, failed=verification.verdict.failed))
-    return Group(episode.index, attempt.verifier_prompt, with_failures_lowest(responses))
+        grade = verification.grade or Grade(verifier_reward(verification.verdict, label, format_weight))
+        response = Response(verification.completion, grade.reward, class_weight, text=verification.text)
+        responses.append(replace(response, failed=verification.verdict.failed or not grade.known))
+    return Group(episode.index, attempt.verifier_prompt, with_failures_lowest(responses), problem=episode.problem)
 
 
 class VerifierScorer(Scorer):

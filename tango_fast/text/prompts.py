@@ -1,17 +1,16 @@
-"""Loads the prompt templates, builds each role's prompts, and parses its completions."""
+"""Builds each role's prompts from its template, and parses its completions."""
 
 import re
 from datetime import date
-from pathlib import Path
 
 import numpy as np
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerFast
 
-from tango_fast.config.schema import BUILTIN, Config, Role, StepStyle
+from tango_fast.config.hooks import Hook
+from tango_fast.config.schema import Config, Role, StepStyle
 from tango_fast.errors import InputError, first_line
 from tango_fast.records import Completion, ParsedSolution, Problem, Request, Solution, Tokens, Verification
-from tango_fast.runtime.files import open_text
 from tango_fast.text.parsing import (
     STEP_JUDGEMENTS_END,
     THINKING_OPENS,
@@ -24,47 +23,26 @@ from tango_fast.text.parsing import (
     strip_run_on,
     thinking_end,
 )
+from tango_fast.text.template import ROW_PREFIX, SLOT, DataSlots, load_template, template_role
 from tango_fast.text.tokenizer import Tokenizer
 
-_SLOT = re.compile(r"\{(problem|solution|numbered_steps|step_count|\0system)\}")
 # This macro replaces transformers' strftime_now, which reads the clock. It marks where the run's date goes.
 _DATE = "{% macro strftime_now(format) %}\ue000{{ format }}\ue001{% endmacro %}"
 _OPENS_THINKING = re.compile(rf"(?:{THINKING_OPENS})(?:<\|message\|>)?\Z")  # This matches at the prompt's end.
 _SYSTEM_SLOT = "{\0system}"  # No template file can hold this slot by chance.
 
 
-def read_template(role: Role, source: str, style: StepStyle) -> str:
-    """Return the text of a built-in template or a template file, after checking that it has the right slots.
-
-    An empty `source` selects the role's default for the step style. Braces that are not a slot are plain text.
-    """
-    source = source or BUILTIN + ("math" if role == "verifier" or style == "tags" else "paragraphs")
-    builtin = Path(__file__).with_name("templates") / f"{source.removeprefix(BUILTIN)}-{role}.txt"
-    with open_text(builtin if source.startswith(BUILTIN) else Path(source)) as file:
-        text = file.read()
-    slots = set(_SLOT.findall(text))
-    missing = ({"problem"} if role == "generator" or "numbered_steps" in slots else {"problem", "solution"}) - slots
-    if missing:
-        raise InputError(f"{role}.template = {source!r} has no {{{min(missing)}}}: add it after the fixed text")
-    extra = slots - {"problem"}
-    if extra and role == "generator":
-        raise InputError(f"generator.template = {source!r} has {{{min(extra)}}}: only {{problem}} can be filled")
-    return text
-
-
-def load_template(config: Config, role: Role) -> str:
-    """Return the text of the template that the config selects for a role."""
-    source = config.roles[role].template
-    if role == "verifier" and config.scorer.template:
-        source = source or BUILTIN + config.scorer.template
-    return read_template("generator" if config.scorer.copies_generator else role, source, config.generator.step_style)
-
-
 def render_prompt(config: Config, role: Role, problem: Problem) -> str:
     """Return a role's prompt as text, without a chat format, for a remote model that tokenizes it itself."""
     style = config.generator.step_style
-    values = {"problem": problem.question, **_verifier_slots(parse_solution(problem.solution, style), style)}
-    return _SLOT.sub(lambda slot: values[slot[1]], load_template(config, role))
+    values = _problem_slots(problem) | _verifier_slots(parse_solution(problem.solution, style), style)
+    return SLOT.sub(lambda slot: values[slot[1]], load_template(config, role))
+
+
+def _problem_slots(problem: Problem) -> dict[str, str]:
+    """Return the values of the template slots that come from a data row."""
+    cells = {ROW_PREFIX + column: cell for column, cell in problem.cells.items()}
+    return {"problem": problem.question, "gold_answer": problem.answer, **cells}
 
 
 def _verifier_slots(solution: ParsedSolution, style: StepStyle) -> dict[str, str]:
@@ -123,24 +101,29 @@ class Prompter:
         settings = config.roles[role]
         self.tokenizer = Tokenizer(tokenizer, stop_ids)
         self._style = config.generator.step_style
-        self._role = role
+        self._head = config.head_of(role)
         self._chat = settings.chat
         self._max_length = settings.max_length
         text = load_template(config, role)
-        is_reward_model = config.head_of(role) in ("score", "step")
+        is_reward_model = self._head in ("score", "step")
         if is_reward_model and "{numbered_steps}" in text:
             raise InputError("a reward model's verifier.template ends with {solution}: remove {numbered_steps}")
         if is_reward_model:  # The score is read at the solution's last token, so nothing may follow it.
-            text = text[: text.rindex("{solution}")]
+            text, _, ending = text.rpartition("{solution}")
+            dropped = DataSlots.of(role, ending).describe()
+            if dropped:
+                raise InputError(f"a reward model's verifier.template ends with {{solution}}: move {dropped} before it")
+        self.data_slots = DataSlots.of(template_role(config, role), text)
+        self._step_separator = config.verifier.step_separator
         if settings.chat:
             text = _apply_chat_template(config, role, tokenizer, text, is_reward_model)
         elif is_reward_model:
             text += "{solution}"
         self.rendered = text
-        if config.head_of(role) == "step":  # `build_step_score_prompt` appends the steps.
+        if self._head == "step":  # `build_step_score_prompt` appends the steps.
             text = text[: text.rindex("{solution}")]
         self._system = settings.system_prompt
-        self._pieces = _SLOT.split(text)  # Fixed text alternates with the names of slots.
+        self._pieces = SLOT.split(text)  # Fixed text alternates with the names of slots.
         opening = _OPENS_THINKING.search(text.rstrip())
         self._thinking_prefix = opening[0] if opening else ""
 
@@ -148,12 +131,27 @@ class Prompter:
         """Return a completion's text. If the prompt ends in a tag that opens the thinking, that tag is prepended."""
         return self._thinking_prefix + self.tokenizer.decode(completion.tokens)
 
-    def _tokenize(self, **values: str) -> Tokens:
+    def describe_tokens(self, completion: Completion, hook: Hook) -> dict[str, object]:
+        """Return the `logprobs` and `tokens` that the hook's function names, for each token of a completion's text."""
+        tokens = self.tokenizer.without_stop(completion.tokens)
+        values: dict[str, object] = {}
+        if hook.takes("logprobs"):
+            values["logprobs"] = completion.logprobs[: len(tokens)].tolist()
+        if hook.takes("tokens"):
+            pieces = self.tokenizer.decode_each(tokens)
+            values["tokens"] = [self._thinking_prefix + piece for piece in pieces[:1]] + pieces[1:]
+        return values
+
+    def shows_answer(self, problem: Problem) -> bool:
+        """Return whether the verifier's prompt for this problem holds its reference answer."""
+        return self.data_slots.gold_answer or problem.shows_answer
+
+    def _tokenize(self, problem: Problem, **values: str) -> Tokens:
         """Fill the template's slots and return the tokens.
 
         A prompt far over `max_length` is needed only for its length, so only its start is encoded.
         """
-        values[_SYSTEM_SLOT[1:-1]] = self._system
+        values |= _problem_slots(problem) | {_SYSTEM_SLOT[1:-1]: self._system}
         pieces = [values[piece] if index % 2 else piece for index, piece in enumerate(self._pieces)]
         size = 8 * self._max_length  # Each piece is truncated to this many characters.
         while True:
@@ -163,37 +161,44 @@ class Prompter:
                 return tokens
             size *= 4
 
-    def build_solve_prompt(self, question: str) -> Tokens:
+    def build_solve_prompt(self, problem: Problem) -> Tokens:
         """Return the tokens of the prompt that asks for a solution to a question."""
-        return self._tokenize(problem=question)
+        return self._tokenize(problem)
 
-    def build_verify_prompt(self, question: str, solution: ParsedSolution) -> Tokens:
+    def build_verify_prompt(self, problem: Problem, solution: ParsedSolution) -> Tokens:
         """Return the tokens of the prompt that asks for a verification of a solution."""
-        return self._tokenize(problem=question, **_verifier_slots(solution, self._style))
+        return self._tokenize(problem, **_verifier_slots(solution, self._style))
 
-    def build_prompt(self, problem: Problem) -> Tokens:
-        """Return this role's prompt for a data row: to solve its question, or to verify its written solution."""
-        if self._role == "generator":
-            return self.build_solve_prompt(problem.question)
-        return self.build_verify_prompt(problem.question, parse_solution(problem.solution, self._style))
+    def build_prompt(self, problem: Problem, solution: ParsedSolution | None = None) -> Tokens:
+        """Return this role's prompt: to solve the problem, or to judge a solution, by default the one in its row."""
+        if self.data_slots.role == "generator":
+            return self.build_solve_prompt(problem)
+        solution = solution or parse_solution(problem.solution, self._style)
+        if self._head == "step":
+            return np.concatenate(self.build_step_score_prompt(problem, solution))
+        return (self.build_score_prompt if self._head == "score" else self.build_verify_prompt)(problem, solution)
+
+    def show_prompt(self, problem: Problem, solution: ParsedSolution | None = None) -> str:
+        """Return the prompt of `build_prompt` as text, with its special tokens spelt out."""
+        return self.tokenizer.decode_all(self.build_prompt(problem, solution).tolist())
 
     def encode_response(self, text: str) -> Tokens:
         """Return the tokens that the model would have sampled to produce this response."""
         return self.tokenizer.encode(["", text.removeprefix(self._thinking_prefix)])
 
-    def build_score_prompt(self, question: str, solution: ParsedSolution) -> Tokens:
+    def build_score_prompt(self, problem: Problem, solution: ParsedSolution) -> Tokens:
         """Return the tokens that an outcome reward model scores: the prompt, which ends with the solution."""
         shown = _strip_thinking(solution.text, self._style)
-        return self._tokenize(problem=question, solution=shown, step_count=str(len(solution.steps)))
+        return self._tokenize(problem, solution=shown, step_count=str(len(solution.steps)))
 
-    def build_step_score_prompt(self, question: str, solution: ParsedSolution, separator: str) -> list[Tokens]:
+    def build_step_score_prompt(self, problem: Problem, solution: ParsedSolution) -> list[Tokens]:
         """Return the tokens that a process reward model scores: the prompt, then each step with its separator.
 
         The parts are encoded separately, as they are when TRL trains a PRM.
         """
         steps = solution.step_texts
-        ending = self.tokenizer.encode([separator])
-        prompt = self._tokenize(problem=question, solution="", step_count=str(len(steps)))
+        ending = self.tokenizer.encode([self._step_separator])
+        prompt = self._tokenize(problem, solution="", step_count=str(len(steps)))
         return [prompt, *(np.append(self.tokenizer.encode(["", step]), ending) for step in steps)]
 
     def read_solution(self, completion: Completion, parsed: ParsedSolution) -> Solution:

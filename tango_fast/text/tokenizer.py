@@ -4,7 +4,7 @@ import re
 from bisect import bisect_left
 from collections.abc import Sequence
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import numpy as np
 import tokenizers
@@ -55,8 +55,26 @@ class Tokenizer:
 
     def decode(self, tokens: Tokens) -> str:
         """Return the text of the tokens, without a final stop token. An id that the tokenizer lacks adds nothing."""
+        return self.decode_all(self.without_stop(tokens))
+
+    def without_stop(self, tokens: Tokens) -> list[int]:
+        """Return the ids of the tokens, without a final stop token."""
         ids = tokens.tolist()
-        return self._decode(ids[:-1] if ids and ids[-1] in self.stop_ids else ids)
+        return ids[:-1] if ids and ids[-1] in self.stop_ids else ids
+
+    def decode_each(self, ids: list[int]) -> list[str]:
+        """Return the text that each token adds, so that the pieces join to the text of all of them.
+
+        A token that holds only part of a character adds "", and a later one adds the character.
+        """
+        text = self.decode_all(ids)
+        lengths = self._measure_prefixes(ids, text) if self._is_stable else {}
+        if not lengths:  # This takes quadratic time, but few decoders need it.
+            prefixes = (self.decode_all(ids[: last + 1]) for last in range(len(ids)))
+            lengths = {last: len(prefix) for last, prefix in enumerate(prefixes) if text.startswith(prefix)}
+        lengths[len(ids) - 1] = len(text)
+        ends = accumulate((lengths.get(last, 0) for last in range(len(ids))), max, initial=0)
+        return [text[start:end] for start, end in pairwise(ends)]
 
     def locate(self, tokens: Tokens, text: str, ends: Sequence[int]) -> tuple[int, ...]:
         """Return, for each ascending character offset in `ends`, the index of the token that completes `text[:end]`.
@@ -69,7 +87,7 @@ class Tokenizer:
         def covers(prefix: str, last: int) -> bool:
             if last in lengths:
                 return lengths[last] >= len(prefix)
-            return self._decode(ids[: last + 1]).startswith(prefix)
+            return self.decode_all(ids[: last + 1]).startswith(prefix)
 
         indices = [0]
         for end in ends:
@@ -86,7 +104,7 @@ class Tokenizer:
         previous = -1
         for last in indices:
             if previous < 0:  # A decoder may strip the first token's space.
-                pieces.append(self._decode(ids[: last + 1]))
+                pieces.append(self.decode_all(ids[: last + 1]))
             elif previous < last - 1:  # The tokens in between hold parts of characters.
                 pieces.append(self._decode_after(ids[previous], ids[previous + 1 : last + 1]))
             else:
@@ -99,12 +117,13 @@ class Tokenizer:
     def _decode_piece(self, token: int) -> str:
         """Return the text that a token adds in the middle of a text, or "" if it holds part of a character."""
         if token not in self._pieces:
-            self._pieces[token] = "" if "\ufffd" in self._decode([token]) else self._decode_after(token, [token])
+            self._pieces[token] = "" if "\ufffd" in self.decode_all([token]) else self._decode_after(token, [token])
         return self._pieces[token]
 
     def _decode_after(self, before: int, ids: list[int]) -> str:
         """Return the text that `ids` add when they follow the token `before`."""
-        return self._decode([before, *ids])[len(self._decode([before])) :]
+        return self.decode_all([before, *ids])[len(self.decode_all([before])) :]
 
-    def _decode(self, ids: list[int]) -> str:
+    def decode_all(self, ids: list[int]) -> str:
+        """Return the text of the ids, with every special token spelt out."""
         return self._markup.decode(ids, skip_special_tokens=False)

@@ -8,21 +8,15 @@ all but its last chunk twice.
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
-from functools import partial
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from tango_fast.algorithm.advantages import with_custom_advantages
-from tango_fast.config.hooks import Hook, Hooks
+from tango_fast.config.hooks import Hook
 from tango_fast.config.schema import AlgorithmConfig
-from tango_fast.errors import InputError
-from tango_fast.model.packing import filler_batch
-from tango_fast.records import LARGEST_REWARD, Group, Response
-from tango_fast.runtime.functions import call_hook, load_hook
-from tango_fast.runtime.redaction import describe_user_error
+from tango_fast.records import LARGEST_REWARD
+from tango_fast.runtime.functions import call_hook
 from tango_fast.trainer.policy import Head, Policy
 from tango_kernels import PolicyLoss, fused_loss, kl_penalty
 
@@ -122,35 +116,3 @@ def policy_head(
 
     fused = policy.kernel(fused_loss, loss_fn=chunk_loss, lengths=[starts[-1]] if loss_hook else lengths, **sampling)
     return lambda hidden, weight, tokens: PolicyLoss(*fused(hidden, weight, tokens), kl, clipped)
-
-
-def check_training_hooks(hooks: Hooks, algorithm: AlgorithmConfig) -> Hooks:
-    """Try the user's advantage and loss functions on a few made-up tokens, and return the hooks with their sources."""
-
-    def check(hook: Hook, try_hook: Callable[[Hook], None]) -> Hook:
-        try:
-            if hook:
-                hook = load_hook(hook)
-                try_hook(hook)
-        except (Exception, SystemExit) as error:
-            raise InputError(f"{hook.key} = {hook.name!r} failed ({describe_user_error(error)}): fix it") from None
-        return replace(hook, function=None)  # Each rank loads it again, from its source.
-
-    advantage = check(hooks.advantage, _try_advantage)
-    return replace(hooks, advantage=advantage, loss=check(hooks.loss, partial(_try_loss, algorithm)))
-
-
-def _try_advantage(hook: Hook) -> None:
-    sample = filler_batch().responses[0].completion
-    with_custom_advantages(Group(0, sample.tokens, (Response(sample, 1.0), Response(sample))), hook, alpha=0.1)
-
-
-def _try_loss(algorithm: AlgorithmConfig, hook: Hook) -> None:
-    """Call the user's loss on three made-up tokens, and raise an error if its result cannot be trained on."""
-    arguments: dict[str, object] = dict.fromkeys(hook.arguments, torch.ones(3))
-    arguments |= {"logprobs": torch.ones(3, requires_grad=True), "lengths": [1, 2]}
-    if not algorithm.kl_coef:
-        arguments["ref_logprobs"] = None
-    losses = call_hook(hook, **arguments)
-    if losses.shape != (3,) or not losses.requires_grad:
-        raise ValueError("it must return one loss for each token, computed from logprobs")

@@ -32,7 +32,7 @@ from tango_fast.algorithm.advantages import (
 )
 from tango_fast.algorithm.schedule import derive_seed, seeded_chance
 from tango_fast.config.hooks import Hook, Hooks
-from tango_fast.config.schema import AlgorithmConfig
+from tango_fast.config.schema import AlgorithmConfig, Role
 from tango_fast.errors import Fault, StepFailed, log
 from tango_fast.model.packing import PackedBatch
 from tango_fast.records import AdvantageParams, Group, Response, UpdateStats
@@ -88,6 +88,8 @@ class Update:
         trace: Trace,
         seed: int = 0,
         hooks: Hooks = _NO_HOOKS,
+        role: Role = "generator",
+        step: int = 1,
     ) -> None:
         self.params: dict[Response, AdvantageParams] = {}
         self._policy = policy
@@ -96,6 +98,9 @@ class Update:
         self._trace = trace
         self._seed = seed
         self._hooks = hooks
+        self._with_custom_advantages = partial(
+            with_custom_advantages, hook=hooks.advantage, alpha=alpha, role=role, step=step
+        )
         self._needs_whole_batch = needs_whole_batch(algorithm.estimator)
         self._mini_batches = [_MiniBatch(index) for index in range(algorithm.mini_batches)]
         self._loss_weights: dict[Response, float] = {}  # Only the responses that are trained on are here.
@@ -116,7 +121,7 @@ class Update:
         algorithm = self._algorithm
         if self._hooks.advantage:
             with self._deferring_failure(self._hooks.advantage):
-                groups = [with_custom_advantages(group, self._hooks.advantage, self._alpha) for group in groups]
+                groups = list(map(self._with_custom_advantages, groups))
         if not self._needs_whole_batch:
             self.params |= advantage_params(groups, algorithm.estimator, algorithm.divide_by_std)
         for group in groups:

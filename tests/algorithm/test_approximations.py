@@ -112,7 +112,7 @@ def test_verifying_whole_steps_by_alpha(gradient, monkeypatch, estimator):
 def test_the_reference_pass_on_a_share_of_steps(gradient, monkeypatch):
     groups = random_groups([[5, 9], [12, 2]])
     config = build_config({"algorithm.problems": 2, "algorithm.kl_coef": 0.5, "algorithm.reference_share": SHARE})
-    assert sum(bool(kl_coef_at(config, step)) for step in range(1, 2001)) == pytest.approx(600, abs=60)
+    assert sum(bool(kl_coef_at(config, "generator", step)) for step in range(1, 2001)) == pytest.approx(600, abs=60)
     passes = []
     logprobs = Policy.logprobs
     monkeypatch.setattr(Policy, "logprobs", lambda *given, **named: passes.append(1) or logprobs(*given, **named))
@@ -120,7 +120,7 @@ def test_the_reference_pass_on_a_share_of_steps(gradient, monkeypatch):
     def given(outcome):
         passes.clear()
         monkeypatch.setattr("tango_fast.algorithm.schedule.seeded_chance", lambda *_: outcome[0])
-        found = gradient(groups, replace(config.algorithm, kl_coef=kl_coef_at(config, 1)))
+        found = gradient(groups, replace(config.algorithm, kl_coef=kl_coef_at(config, "generator", 1)))
         assert bool(passes) == outcome[0]
         return found
 

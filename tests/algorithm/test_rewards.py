@@ -114,7 +114,7 @@ def test_a_users_estimator_gets_a_reward_models_token_rewards():
     given = [1.0, 2.0, 3.0], [4.0]
     responses = tuple(Response(completion([0] * len(row)), token_rewards=np.array(row)) for row in given)
     hook = advantage_hook(lambda token_rewards: -token_rewards)
-    group = with_custom_advantages(Group(0, np.zeros(1, np.int32), responses), hook, 0.1)
+    group = with_custom_advantages(Group(0, np.zeros(1, np.int32), responses), hook, alpha=0.1)
     assert [response.advantages.tolist() for response in group.responses] == [[-1, -2, -3], [-4]]
 
 
@@ -125,5 +125,5 @@ def test_step_rewards_weigh_as_much_more_as_they_are_seldom_given(share, chance,
     (group,) = scorer.score(plan, FinishedEpisodes([episode(0, [Verdict((False,), False, 1.0)])], None))
     assert group.step_weight == weight
     hook = advantage_hook(lambda token_rewards: token_rewards)
-    (response,) = with_custom_advantages(group, hook, plan.alpha).responses
+    (response,) = with_custom_advantages(group, hook, alpha=plan.alpha).responses
     assert response.advantages.tolist() == [-weight, 0, 0]

@@ -13,7 +13,7 @@ from tango_fast.cli import main
 from tango_fast.commands.audit import estimate_step_labels
 from tango_fast.commands.startup.trained import config_for
 from tango_fast.config.schema import Config
-from tango_fast.data.load import RequiredColumns
+from tango_fast.data.columns import RequiredColumns
 from tango_fast.evaluation.cases import load_cases
 from tango_fast.evaluation.step_truth import StepConfusion, step_estimates, step_scores
 from tango_fast.grading.graders import StepLabellers

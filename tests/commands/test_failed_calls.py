@@ -95,7 +95,7 @@ def test_neither_a_reward_model_nor_the_users_estimator_lifts_a_failed_call():
     group = group_of(FAILED, Grade(1.0))
     rated = [replace(r, token_rewards=np.array([0, 0, 0, r.failed], float)) for r in group.responses]
     assert advantages_of([replace(group, responses=tuple(rated))], alpha=0.5)[0][0].tolist() == [0] * 4
-    own = with_custom_advantages(group, replace(Hooks.advantage, function=lambda rewards: rewards + 1), 0.0)
+    own = with_custom_advantages(group, replace(Hooks.advantage, function=lambda rewards: rewards + 1), alpha=0.0)
     assert advantages_of([own])[0].tolist() == [[0] * 4, [2] * 4]
 
 

@@ -17,7 +17,7 @@ from tango_fast.cli import main
 from tango_fast.commands.startup.trained import config_for
 from tango_fast.config.load import build_config
 from tango_fast.data.letters import NAME, TASKS
-from tango_fast.text.prompts import read_template
+from tango_fast.text.template import read_template
 
 pytestmark = pytest.mark.slow
 

@@ -8,7 +8,8 @@ from support import CASES, problems_and_notes
 
 from tango_fast.cli import main
 from tango_fast.config.schema import Config, DataConfig
-from tango_fast.data.load import RequiredColumns, load_examples, load_solutions
+from tango_fast.data.columns import RequiredColumns
+from tango_fast.data.load import load_examples, load_solutions
 from tango_fast.errors import InputError
 from tango_fast.evaluation.cases import load_cases
 from tango_fast.grading.checks import check_response

@@ -16,7 +16,8 @@ from pyarrow import parquet
 from support import problems_and_notes
 
 from tango_fast.config.schema import Config, DataConfig
-from tango_fast.data.load import RequiredColumns, load_examples
+from tango_fast.data.columns import RequiredColumns
+from tango_fast.data.load import load_examples
 from tango_fast.errors import InputError
 from tango_fast.evaluation.cases import load_cases
 

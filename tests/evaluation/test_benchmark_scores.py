@@ -13,7 +13,7 @@ from tango_fast.cli import main
 from tango_fast.commands.evaluate import format_table
 from tango_fast.config.load import build_config
 from tango_fast.config.schema import DataConfig
-from tango_fast.data.load import RequiredColumns
+from tango_fast.data.columns import RequiredColumns
 from tango_fast.evaluation.cases import GROUPS, Case, load_cases
 from tango_fast.evaluation.client import InferenceClient
 from tango_fast.evaluation.figures import (
@@ -268,7 +268,7 @@ async def read(text, steps): return [await in_company()] * len(steps)
     config = configured(**own, **{"grading.workers": 1})
     with closing(Graders(config)) as graders:
         client = scripted(config, graders, generator=[f"step {n}" for n in range(20)], verifier=["text"])
-        texts = [[sample.text] for (sample,) in client.solve(["q"] * 20, [None])]
-        reviews = client.verify([("q", solution) for (solution,) in client.parse(texts)], votes=1)
+        texts = [[sample.text] for (sample,) in client.solve([Problem("q", "")] * 20, [None])]
+        reviews = client.verify([(Problem("q", ""), solution) for (solution,) in client.parse(texts)], votes=1)
     assert [" ".join(review.steps) for review in reviews] == [f"step {n}" for n in range(20)]
     assert sum(len(review.steps) == 2 for review in reviews) > 10 and sum(review.correct for review in reviews) > 10

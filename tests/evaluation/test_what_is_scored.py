@@ -11,13 +11,14 @@ from tango_fast.commands import audit
 from tango_fast.commands.startup.trained import config_for_scoring
 from tango_fast.commands.train import prepare_training
 from tango_fast.config.load import load_config
-from tango_fast.data.load import RequiredColumns
+from tango_fast.data.columns import RequiredColumns
 from tango_fast.errors import InputError
 from tango_fast.evaluation.cases import load_cases
 from tango_fast.evaluation.client import build_request
 from tango_fast.evaluation.step_truth import StepConfusion, step_estimates
 from tango_fast.model.find import find_model
 from tango_fast.model.synthetic import tiny_tokenizer
+from tango_fast.records import Problem
 from tango_fast.text.prompts import Prompter
 from tango_fast.text.tokenizer import Tokenizer
 
@@ -91,5 +92,5 @@ def test_what_a_tokenizer_appends_never_ends_a_prompt(around, first):
 def test_a_huge_question_is_too_long_without_being_tokenized_whole():
     config, source = load_config("tiny"), find_model(str(cached_model("generator")))
     prompter = Prompter(config, "generator", source.tokenizer(), source.stop_ids)
-    prompt = prompter.build_solve_prompt("frog fish " * 1_600_000)
+    prompt = prompter.build_solve_prompt(Problem("frog fish " * 1_600_000, ""))
     assert len(prompt) < 100_000 and build_request(config, "generator", prompt, None) is None

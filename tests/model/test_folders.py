@@ -19,7 +19,7 @@ from tango_fast.config.load import build_config
 from tango_fast.errors import InputError
 from tango_fast.model.origin import Origin
 from tango_fast.model.packing import pack
-from tango_fast.records import Request
+from tango_fast.records import Problem, Request
 from tango_fast.text.parsing import answer_boxes, parse_solution
 from tango_fast.trainer.policy import Policy
 
@@ -60,9 +60,9 @@ def test_the_log_probs_match_transformers(world, folders, name):
 
 def test_a_prompt_keeps_its_spaces_its_system_message_and_one_date(folders):
     prompter = load_role(folders / "bytelevel_llama")[2]
-    assert "Add 3 and 4." in prompter.tokenizer.decode(prompter.build_solve_prompt("Add 3 and 4."))
+    assert "Add 3 and 4." in prompter.tokenizer.decode(prompter.build_solve_prompt(Problem("Add 3 and 4.", "")))
     prompter = load_role(folders / "dated", chat=True, system_prompt="Be {problem} <bot>")[2]
-    ids = prompter.build_solve_prompt("Q")
+    ids = prompter.build_solve_prompt(Problem("Q", ""))
     assert prompter.tokenizer.decode(ids).startswith("<s0>Day: 03 Feb 2020<usr>Be {problem} <bot><usr>Solve")
     assert ids.tolist().count(3) == 1  # Only the template's own <bot> is a special token.
 

@@ -24,7 +24,7 @@ def plain_locate(tokenizer, tokens, text, ends):
     for end in ends:
 
         def covers(last, prefix=text[:end]):
-            return tokenizer._decode(ids[: last + 1]).startswith(prefix)
+            return tokenizer.decode_all(ids[: last + 1]).startswith(prefix)
 
         found.append(bisect_left(range(len(ids) - 1), True, lo=found[-1], key=covers))
     return tuple(found[1:])
@@ -94,8 +94,8 @@ def test_it_decodes_fewer_tokens_than_the_plain_form(family, pieces, monkeypatch
     tokenizer, ids = tokenised(pieces, FAMILIES[family][0])
     tokens = np.array(ids + [ids[0], *ids[3:]] * 200, np.int32)
     text = tokenizer.decode(tokens)
-    decode = tokenizer._decode
+    decode = tokenizer.decode_all
     decoded = []
-    monkeypatch.setattr(tokenizer, "_decode", lambda ids: decoded.extend(ids) or decode(ids))
+    monkeypatch.setattr(tokenizer, "decode_all", lambda ids: decoded.extend(ids) or decode(ids))
     assert len(tokenizer.locate(tokens, text, range(100, len(text), 100))) == 10
     assert len(decoded) < len(tokens) / 10

@@ -14,9 +14,11 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from tango_fast.config.schema import Config, GeneratorConfig, VerifierConfig
 from tango_fast.model.synthetic import tiny_tokenizer
+from tango_fast.records import Problem
 from tango_fast.scorers.verifier import verifier_reward
 from tango_fast.text.parsing import answer_boxes, parse_solution, read_verdict, solution_format
-from tango_fast.text.prompts import Prompter, read_template
+from tango_fast.text.prompts import Prompter
+from tango_fast.text.template import read_template
 from tango_fast.text.tokenizer import Tokenizer
 
 CHAT = "{% for m in messages %}<|end|>user\n{{ m.content }}<|end|>{% endfor %}assistant\n"
@@ -60,7 +62,7 @@ def test_an_id_beyond_the_tokenizer_keeps_its_place():
     solution = read_solution(reader, completion([9999, *first, 9999, *second, 9999, *reader.tokenizer.stop_ids]))
     assert (solution.text, solution.step_ends) == ("<step>a</step> b", (len(first) + 4,))
     verifier = prompter("verifier")
-    assert solution.text in verifier.tokenizer.decode(verifier.build_verify_prompt("q", solution.parsed))
+    assert solution.text in verifier.tokenizer.decode(verifier.build_verify_prompt(Problem("q", ""), solution.parsed))
 
 
 def test_paragraph_steps_reach_the_verifier_as_tags():
@@ -70,7 +72,7 @@ def test_paragraph_steps_reach_the_verifier_as_tags():
     assert solution.step_ends == (text.index(". \n"), len(text) - 2)
     assert (solution.format_score, format_score("No box.", "paragraphs")) == (0.6, 0)
     verifier = prompter("verifier", config)
-    asked = verifier.tokenizer.decode(verifier.build_verify_prompt("q", solution.parsed))
+    asked = verifier.tokenizer.decode(verifier.build_verify_prompt(Problem("q", ""), solution.parsed))
     assert "<step>One.\nMore.</step>\n<step>So \\boxed{2}</step>\nSteps to check: 2" in asked
 
 
@@ -78,14 +80,16 @@ def test_paragraph_steps_reach_the_verifier_as_tags():
 def test_questions_and_solutions_stay_text(chat):
     verifier = prompter("verifier", Config(verifier=VerifierConfig(chat=chat)))
     question, solution = "{solution} {{ 7*7 }} {0} \\1 <|end|>", "{problem} {% raw %} <|end|>"
-    ids = verifier.build_verify_prompt(question, parse_solution(solution, "tags"))
+    ids = verifier.build_verify_prompt(Problem(question, ""), parse_solution(solution, "tags"))
     assert f"Problem: {question}\nSolution:\n{solution}\n" in verifier.tokenizer.decode(ids)
     assert ids.tolist().count(verifier.tokenizer.stop_ids[0]) == 2 * chat  # the chat template's own
 
 
 def test_a_real_chat_prompt_has_the_ids_that_transformers_gives():
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-    ids = prompter("generator", Config(generator=GeneratorConfig(chat=True)), tokenizer).build_solve_prompt("Why 2+2?")
+    ids = prompter("generator", Config(generator=GeneratorConfig(chat=True)), tokenizer).build_solve_prompt(
+        Problem("Why 2+2?", "")
+    )
     message = {"role": "user", "content": read_template("generator", "", "tags").replace("{problem}", "Why 2+2?")}
     assert ids.tolist() == tokenizer.apply_chat_template([message], add_generation_prompt=True)["input_ids"]
     assert Tokenizer(tokenizer, ()).decode(np.array([10**6], np.int32)) == ""

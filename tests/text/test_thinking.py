@@ -5,7 +5,7 @@ from support import completion
 
 from tango_fast.config.schema import Config, GeneratorConfig
 from tango_fast.model.synthetic import tiny_tokenizer
-from tango_fast.records import Verdict
+from tango_fast.records import Problem, Verdict
 from tango_fast.text.parsing import (
     answer_boxes,
     ensure_steps,
@@ -15,7 +15,8 @@ from tango_fast.text.parsing import (
     solution_format,
     split_steps,
 )
-from tango_fast.text.prompts import Prompter, read_template
+from tango_fast.text.prompts import Prompter
+from tango_fast.text.template import read_template
 
 ANSWER = "<answer>\\boxed{7}</answer>"
 
@@ -42,12 +43,12 @@ def test_no_thinking_is_shown_or_rewarded(text, style):
     generator, verifier = prompter("generator", style), prompter("verifier", style)
     parsed = parse_solution(text, style)
     solution = generator.read_solution(completion(generator.tokenizer.encode([text])), parsed)
-    asked = verifier.tokenizer.decode(verifier.build_verify_prompt("q", parsed)).rpartition("Solution:")[2]
+    asked = verifier.tokenizer.decode(verifier.build_verify_prompt(Problem("q", ""), parsed)).rpartition("Solution:")[2]
     assert "SECRET" not in asked and f"Steps to check: {len(solution.step_ends)}" in asked
     for end, step in zip(solution.step_ends, parsed.steps, strict=True):
         assert step.body in asked
         assert "</think>" in generator.tokenizer.decode(solution.completion.tokens[:end])
-    assert "SECRET" not in verifier.tokenizer.decode(verifier.build_score_prompt("q", parsed))
+    assert "SECRET" not in verifier.tokenizer.decode(verifier.build_score_prompt(Problem("q", ""), parsed))
     assert "SECRET" not in join_steps(split_steps(text), style)
 
 
@@ -63,7 +64,7 @@ def test_no_thinking_is_shown_or_rewarded(text, style):
 )
 def test_the_papers_format_is_shown_whole(text, steps):
     verifier = prompter("verifier", "tags")
-    prompt = verifier.build_verify_prompt("q", parse_solution(text, "tags"))
+    prompt = verifier.build_verify_prompt(Problem("q", ""), parse_solution(text, "tags"))
     assert f"\n{text}\nSteps to check: {steps}" in verifier.tokenizer.decode(prompt)
 
 
@@ -146,7 +147,7 @@ def test_a_solution_that_runs_on_into_another_example_is_read_without_it(style, 
         solution = parse_solution(f"{text}\n\n{example[:end]}", style)
         assert answer_boxes(solution.text) == ["7"] and solution_format(solution, style) == 1
         assert solution.steps == parse_solution(text, style).steps
-        prompt = verifier.tokenizer.decode(verifier.build_verify_prompt("q", solution))
+        prompt = verifier.tokenizer.decode(verifier.build_verify_prompt(Problem("q", ""), solution))
         assert "rectangle" not in prompt.rpartition("Problem: q")[2]
 
 

@@ -18,14 +18,15 @@ from tango_fast.model.find import find_model
 from tango_fast.model.packing import pack
 from tango_fast.records import Attempt, Episode, Grade, Group, ParsedSolution, Problem, Solution
 from tango_fast.runtime.trace import Trace
-from tango_fast.trainer.losses import check_training_hooks, gspo, policy_head
+from tango_fast.trainer.losses import gspo, policy_head
 from tango_fast.trainer.policy import Policy
+from tango_fast.trainer.trials import load_training_hooks, try_training_hooks
 from tango_fast.trainer.update import Update
 from tango_kernels import policy_loss
 
 
 def check_hooks(config):
-    return check_training_hooks(config.hooks, config.algorithm)
+    return try_training_hooks(config, load_training_hooks(config.hooks), Problem("", ""), "")
 
 
 def test_the_check_at_the_start_offers_every_documented_argument(tmp_path):

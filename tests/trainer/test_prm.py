@@ -15,6 +15,7 @@ from tango_fast.commands.startup.preflight import find_model_files, find_model_i
 from tango_fast.config.load import build_config, load_config
 from tango_fast.errors import InputError
 from tango_fast.model.synthetic import random_model, tiny_tokenizer
+from tango_fast.records import Problem
 from tango_fast.scorers import make_scorer
 from tango_fast.text.parsing import join_steps, parse_solution
 from tango_fast.trainer.policy import Policy
@@ -41,7 +42,7 @@ def scores_of(world, config):
     policy = Policy(sources["verifier"], config.verifier, world, with_reference=False)
     scorer = make_scorer(config, ClassAverages(), {"verifier": policy}, prompters)
     texts = [(question, join_steps(steps, "tags")) for question, steps in [*SOLUTIONS, ("q", ["x" * 9000])]]
-    pairs = [(question, parse_solution(text, "tags")) for question, text in [*texts, ("q", "")]]
+    pairs = [(Problem(question, ""), parse_solution(text, "tags")) for question, text in [*texts, ("q", "")]]
     *found, too_long, stepless = scorer.rate(pairs)
     assert too_long is stepless is None
     return found

@@ -41,7 +41,9 @@ def scorer_of(world, kind, folder, grades=None, **values):
             Solution(completion(asker.tokenizer.encode([text])), ParsedSolution(text), (), 0) for text in texts
         )
         attempts = tuple(Attempt(solution, next(grades)) for solution in solutions)
-        episodes.append(Episode(index, Problem(question, ""), asker.build_solve_prompt(question), attempts))
+        episodes.append(
+            Episode(index, Problem(question, ""), asker.build_solve_prompt(Problem(question, "")), attempts)
+        )
     return make_scorer(config, ClassAverages(), {"verifier": policy}, prompters), episodes
 
 
@@ -51,7 +53,7 @@ def step(scorer, episodes):
 
 
 def rate(scorer, pairs):
-    return scorer.rate([(question, ParsedSolution(text)) for question, text in pairs])
+    return scorer.rate([(Problem(question, ""), ParsedSolution(text)) for question, text in pairs])
 
 
 def rewards(groups):
@@ -163,7 +165,7 @@ def test_prime_rates_a_solution_by_its_summed_log_ratio(world, models):
     perturb_weights(moved)
     perturb_weights(scorer.policy.model)
     _, prompters = find_model_files(scorer.config, scorer.config.roles)
-    prompt = prompters["generator"].build_solve_prompt("1 + 1?")
+    prompt = prompters["generator"].build_solve_prompt(Problem("1 + 1?", ""))
     tokens = np.append(prompters["generator"].tokenizer.encode(["It is 2."]), scorer.policy.source.end_id)
     ratio = plain_logprobs(moved, prompt, tokens)[0] - plain_logprobs(plain_model(models["qwen2"]), prompt, tokens)[0]
     expected = (0.3 * ratio.sum()).sigmoid().item()

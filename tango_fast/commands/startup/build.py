@@ -45,8 +45,7 @@ def build_trainer(world: World, job: Job, checkpointer: Checkpointer | None = No
     trace = Trace(world.rank, config.run.trace)
 
     def batch_at(step: int, refill: int) -> list[Problem]:
-        seed = derive_seed(config.run.seed, "refill", refill) if refill else config.run.seed
-        return job.batch(seed, step, config.algorithm.problems, position)
+        return job.batch(step, config.algorithm.problems, position, refill)
 
     with ExitStack() as stack:
         # An engine's leader grades for all the ranks of its group. A pool starts only the workers that it uses.

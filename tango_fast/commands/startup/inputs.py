@@ -11,7 +11,8 @@ from tango_fast.commands.startup.job import Job
 from tango_fast.config.hooks import Hooks
 from tango_fast.config.schema import Config
 from tango_fast.data import letters
-from tango_fast.data.load import RequiredColumns, load_problems, source_mixture
+from tango_fast.data.columns import RequiredColumns
+from tango_fast.data.load import load_problems, source_mixture
 from tango_fast.data.rows import MAX_BAD_SHARE
 from tango_fast.data.store import Problems
 from tango_fast.errors import InputError, log, warn
@@ -23,16 +24,19 @@ from tango_fast.planning.advice import describe_unused_sharing
 from tango_fast.records import Problem
 from tango_fast.runtime.files import once_per_node
 from tango_fast.text.parsing import join_steps
-from tango_fast.trainer.losses import check_training_hooks
+from tango_fast.text.template import load_data_slots
+from tango_fast.trainer.trials import load_training_hooks, try_training_hooks
 
 _MAX_TOKEN_BYTES = 256
 
 
 def read_training_inputs(config: Config) -> tuple[Problems, Hooks, list[Case]]:
     """Read the problems and benchmarks for RL, and try each of the user's functions on a few of them."""
-    hooks = check_training_hooks(config.hooks, config.algorithm)
-    with closing(Graders(config, hooks)) as graders, closing(StepLabellers(config)) as labellers:
-        hooks = replace(graders.hooks, step_labels=labellers.hook)
+    training_hooks = load_training_hooks(config.hooks)
+    with closing(Graders(config, config.hooks)) as graders, closing(StepLabellers(config)) as labellers:
+        hooks = replace(
+            graders.hooks, step_labels=labellers.hook, advantage=training_hooks.advantage, loss=training_hooks.loss
+        )
         skips_verifying = config.algorithm.verify_share < 1 or config.algorithm.verify_by_alpha
         has_token_rewards = config.scorer.is_reward_model and not config.scorer.judges_steps
         if hooks.reward.takes("steps") and (skips_verifying or has_token_rewards):
@@ -40,11 +44,14 @@ def read_training_inputs(config: Config) -> tuple[Problems, Hooks, list[Case]]:
                 "grading.reward takes `steps`, but step rewards cannot be combined with an ORM, PRIME, "
                 "algorithm.verify_share or verify_by_alpha: remove that argument or that setting"
             )
-        columns = RequiredColumns.for_hooks(hooks.reward, hooks.step_labels)
-        problems = once_per_node("problems", partial(load_problems, config, columns, hooks.reward.needs_row))
+        columns = RequiredColumns.for_hooks(hooks.reward, hooks.step_labels, hooks.advantage)
+        columns = columns.with_slots(load_data_slots(config, config.roles), hooks.verdict, hooks.verifier_reward)
+        trains_on_rows = any(hook.needs_row for hook in hooks if hook is not hooks.step_labels)
+        problems = once_per_node("problems", partial(load_problems, config, columns, trains_on_rows))
+        hooks = try_training_hooks(config, hooks, *next(trial_solutions(config, problems)))
         graders.try_hooks(trial_solutions(config, problems), config.learns_from_labels)
         labellers.try_hook(trial_solutions(config, problems))
-        cases = load_cases(config, RequiredColumns.for_hooks(hooks.reward))
+        cases = load_cases(config, RequiredColumns.for_hooks(hooks.reward), verdict=hooks.verdict)
         try_reward_on_benchmarks(config, graders, cases)
     best = config.checkpoint.best
     metrics = list_metric_names(config, cases)
@@ -86,12 +93,14 @@ def trial_solutions(config: Config, problems: Iterable[Problem]) -> Iterator[tup
 def drop_long_problems(job: Job, limit: int, count_tokens: Callable[[Problem], int], setting: str) -> Job:
     """Return the job without the problems that have more than `limit` tokens, which is the value of `setting`."""
     problems = job.problems
+    shows_answer = any(prompter.data_slots.gold_answer for prompter in job.models.prompters.values())
     # A token is at least one byte, so most problems fit without being tokenized. The margin allows for step tags, which
     # may double a text, and for a few more tokens where the text meets the template.
-    safe_bytes = (limit - count_tokens(Problem("", "")) - 16) / 2
+    safe_bytes = (limit - count_tokens(Problem("", "", cells=dict.fromkeys(problems[0].cells, ""))) - 16) / 2
 
     def fits(problem: Problem) -> bool:
-        size = len((problem.question + problem.solution + problem.verification).encode())
+        texts = problem.question, problem.solution, problem.verification, *problem.cells.values()
+        size = len("".join(texts).encode()) + (len(problem.answer.encode()) if shows_answer else 0)
         return size <= safe_bytes or (size < _MAX_TOKEN_BYTES * limit and count_tokens(problem) <= limit)
 
     kept = problems.select(row for row, problem in enumerate(problems) if fits(problem))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tango_fast.algorithm.schedule import batch_rows
+from tango_fast.algorithm.schedule import batch_rows, derive_seed
 from tango_fast.config.hooks import Hooks
 from tango_fast.config.schema import Config, Role
 from tango_fast.data.store import Problems
@@ -46,6 +46,14 @@ class Job:
     def plan(self) -> Plan:
         return self.models.estimate.plan
 
-    def batch(self, seed: int, step: int, size: int, start: DataPosition = START_POSITION) -> list[Problem]:
-        """Return the problems of a step, for a run that has had this batch size since `start`."""
-        return [self.problems[row] for row in batch_rows(seed, step, size, len(self.problems), self.mixture, start)]
+    def batch(self, step: int, size: int, start: DataPosition = START_POSITION, refill: int = 0) -> list[Problem]:
+        """Return the problems of a step, for a run that has had this batch size since `start`.
+
+        `refill` numbers the further batches that filtering may need. Each comes from another shuffle of the data or, if
+        the data is read in order, is one of the batches that follow.
+        """
+        shuffle = self.config.data.shuffle
+        seed = derive_seed(self.config.run.seed, "refill", refill) if refill else self.config.run.seed
+        step = step if shuffle else step + refill
+        rows = batch_rows(seed, step, size, len(self.problems), self.mixture, start, shuffle)
+        return [self.problems[row] for row in rows]

@@ -72,6 +72,7 @@ def warm_start(config: Config, folder: Path, at_once: int = 2) -> None:
     for role, out in warm_start_folders(folder).items():
         recipe = {"run.dir": str(out.parent), "run.steps": steps, "sft.role": role, "sft.batch": batch}
         recipe |= {f"{role}.lr": lr, f"{role}.beta2": 0.95, f"{role}.lora_rank": 0, "checkpoint.every": 0}
+        recipe |= {"run.branch_from": "", "data.limit": 0}
         if config.roles[role].model == letters.NAME:
             untrained = folder / f"random-{config.run.seed}-{role}"
             recipe[f"{role}.model"] = str(write_random_model(untrained, "llama", derive_seed(config.run.seed, role)))

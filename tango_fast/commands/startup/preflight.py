@@ -31,7 +31,8 @@ from tango_fast.runtime.devices import Compute, choose_compute, host_memory_byte
 from tango_fast.runtime.distributed import local_rank_count, rank_count
 from tango_fast.runtime.files import cache_folder
 from tango_fast.runtime.processes import under_torchrun
-from tango_fast.text.prompts import Prompter, load_template
+from tango_fast.text.prompts import Prompter
+from tango_fast.text.template import load_template
 
 _SHM = Path("/dev/shm")
 

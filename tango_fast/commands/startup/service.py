@@ -124,18 +124,3 @@ def prepare_inference(config: Config, roles: Sequence[Role], hooks: Hooks | None
     """Check the roles' settings, models and the user's functions, and return a service that is ready to start."""
     check_roles(config, roles)
     return InferenceService(config, find_sampling_models(config, roles), hooks or inspect_grading_hooks(config))
-
-
-@contextmanager
-def inference_client(
-    config: Config, roles: Sequence[Role], loaded: InferenceClient | None
-) -> Iterator[InferenceClient]:
-    """Yield `loaded` if it is given, which must have these roles, and otherwise load them for the `with` block."""
-    if not loaded:
-        with prepare_inference(config, roles).started() as (client, _):
-            yield client
-        return
-    missing = set(roles) - loaded.prompters.keys()
-    if missing:
-        raise InputError(f"this needs the {min(missing)}, which was not loaded: add it to Loaded's roles")
-    yield loaded

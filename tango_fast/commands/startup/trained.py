@@ -37,7 +37,7 @@ def config_for_scoring(target: str | Path, overrides: Overrides = ()) -> Config:
     run = _find_run(Path(target).expanduser())
     reward = run and read_record(run).config.grading.reward
     if reward and "grading.reward" not in overrides and not all_have_builtin_checks(config):
-        name = "FILE.py:function (reward=… in Python)" if f"{PICKLED}:" in reward else reward
+        name = f"{_name_to_give(reward)} (reward=… in Python)"
         raise InputError(
             f"the run had a custom reward, and saved runs do not load custom code: add grading.reward={name}, or "
             "grading.reward= for the maths grader"
@@ -89,10 +89,17 @@ def config_for(target: str | Path, overrides: Overrides = ()) -> Config:
 def _build_saved_config(saved: Settings, overrides: Settings) -> Config:
     """Build a config from saved settings and the user's overrides, which must repeat every custom function's name."""
     config = build_config({**saved, **overrides})
-    missing = [f"{key}={name}" for key, name in config.hooks.named.items() if key not in overrides]
+    missing = [f"{key}={_name_to_give(name)}" for key, name in config.hooks.named.items() if key not in overrides]
     if missing:
-        raise InputError(f"saved runs and models do not load custom code: pass {' '.join(missing)} again")
+        raise InputError(
+            f"saved runs and models do not load custom code: pass {' '.join(missing)} again (in Python, as overrides)"
+        )
     return config
+
+
+def _name_to_give(stored: str) -> str:
+    """Return how to name a saved function again. One that was given as a callable has no file that still exists."""
+    return "FILE.py:function" if f"{PICKLED}:" in stored else stored
 
 
 def _export_checkpoint(run: Path, checkpoint: Path, overrides: Settings) -> Path:

@@ -7,17 +7,19 @@ from pathlib import Path
 from typing import NoReturn
 
 from tango_fast.checkpoint.checkpointer import Checkpointer
-from tango_fast.checkpoint.folder import LAST_FAULT, snapshot_folder, write_on_first_rank
+from tango_fast.checkpoint.folder import LAST_FAULT, rendered_prompt_path, snapshot_folder, write_on_first_rank
 from tango_fast.checkpoint.models import keep_earlier_models, save_model
 from tango_fast.checkpoint.record import RunRecord
 from tango_fast.checkpoint.store import RunState
+from tango_fast.config.schema import Role
 from tango_fast.errors import Fault, LogMessage, RunError, TransientError, log
 from tango_fast.model.origin import Origin
-from tango_fast.records import Completion
+from tango_fast.records import Completion, ParsedSolution, Problem
 from tango_fast.reporting.run_log import RunLog
 from tango_fast.runtime.distributed import World
 from tango_fast.runtime.files import write_text
-from tango_fast.text.prompts import load_template
+from tango_fast.text.prompts import Prompter
+from tango_fast.text.template import load_template
 
 
 class TrainingRun:
@@ -70,6 +72,14 @@ class TrainingRun:
             if fault:
                 return fault
         return None
+
+    def save_prompts(
+        self, prompters: Mapping[Role, Prompter], problem: Problem, solution: ParsedSolution | None = None
+    ) -> None:
+        """Write each role's prompt for this problem into the run's folder. If that fails, save and stop."""
+        for role, prompter in prompters.items():
+            text = prompter.show_prompt(problem, solution)
+            self.stop_if(self.write(partial(write_text, rendered_prompt_path(self.folder, role), text)))
 
     def write(self, work: Callable[[], object]) -> Fault | None:
         """Run the write `work` on rank 0. If it fails or stalls, return the fault on every rank."""
