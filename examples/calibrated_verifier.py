@@ -13,12 +13,13 @@ import tango_fast
 
 
 def verdict(text: str, tokens: list[str], logprobs: list[float], steps: list[str]) -> dict | None:
-    """Return how likely the verifier was to write CORRECT in each box. The last box judges the whole solution."""
+    """Return how likely the verifier was to write CORRECT for each step, and for all of them."""
     ends = np.cumsum([len(token) for token in tokens])
     boxes = re.finditer(r"\\boxed\{((?:IN)?CORRECT)\}", text)
     written = [(box[1], np.exp(logprobs[np.searchsorted(ends, box.start(1), side="right")])) for box in boxes]
     chances = [chance if word == "CORRECT" else 1 - chance for word, chance in written]
-    return {"judgements": chances[:-1], "final": chances[-1]} if len(chances) == len(steps) + 1 else None
+    del chances[-1:]  # The last box only repeats what the others say, so its probability is always near 0 or 1.
+    return {"judgements": chances, "final": np.prod(chances)} if chances and len(chances) == len(steps) else None
 
 
 def brier(final: float | None, label: bool, format_score: float) -> float:
@@ -31,10 +32,11 @@ if __name__ == "__main__":
     shared = ["generator.frozen=true", "algorithm.class_weights=none", "algorithm.problems=24", "run.steps=50"]
     warm_up = tango_fast.load_config("tiny", [*shared, *overrides, f"run.dir={folder}/warm-up", "run.steps=10"])
     checkpoint = tango_fast.train(warm_up, verdict=verdict) / "checkpoints/step-10"
+    shared += ["eval.benchmarks=builtin:letters", "eval.greedy=false", "eval.samples=1"]
     for seed in (1, 2, 3):
         for name, reward in (("paper", None), ("brier", brier)):
             branch = [f"run.dir={folder}/{name}-{seed}", f"run.branch_from={checkpoint}", f"run.seed={seed}"]
-            config = tango_fast.load_config("tiny", [*shared, "eval.benchmarks=builtin:letters", *overrides, *branch])
+            config = tango_fast.load_config("tiny", [*shared, *overrides, *branch])
             run = tango_fast.train(config, verdict=verdict, verifier_reward=reward)
             for path in sorted(run.glob("eval/*/letters_steps.jsonl")):  # It is scored at its start and at its end.
                 rows = [json.loads(line) for line in path.read_text().splitlines()]

@@ -4,7 +4,7 @@ import re
 from bisect import bisect_left
 from collections.abc import Sequence
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate
 
 import numpy as np
 import tokenizers
@@ -65,16 +65,22 @@ class Tokenizer:
     def decode_each(self, ids: list[int]) -> list[str]:
         """Return the text that each token adds, so that the pieces join to the text of all of them.
 
-        A token that holds only part of a character adds "", and a later one adds the character.
+        A character that takes several tokens belongs to the last of them, and the others add "".
         """
         text = self.decode_all(ids)
-        lengths = self._measure_prefixes(ids, text) if self._is_stable else {}
-        if not lengths:  # This takes quadratic time, but few decoders need it.
-            prefixes = (self.decode_all(ids[: last + 1]) for last in range(len(ids)))
-            lengths = {last: len(prefix) for last, prefix in enumerate(prefixes) if text.startswith(prefix)}
-        lengths[len(ids) - 1] = len(text)
-        ends = accumulate((lengths.get(last, 0) for last in range(len(ids))), max, initial=0)
-        return [text[start:end] for start, end in pairwise(ends)]
+        pieces = []
+        offset = 0
+        context = first = 0  # The last piece began at the token `context`, and the next one begins at `first`.
+        for last, token in enumerate(ids[:-1]):
+            piece = self._decode_piece(token) if 0 < first == last else ""
+            if not (piece and text.startswith(piece, offset)):
+                piece = self.decode_all(ids[context : last + 1])[len(self.decode_all(ids[context:first])) :]
+            is_complete = piece and text.startswith(piece, offset)
+            pieces.append(piece if is_complete else "")
+            if is_complete:
+                offset += len(piece)
+                context, first = first, last + 1
+        return [*pieces, text[offset:]] if ids else []
 
     def locate(self, tokens: Tokens, text: str, ends: Sequence[int]) -> tuple[int, ...]:
         """Return, for each ascending character offset in `ends`, the index of the token that completes `text[:end]`.

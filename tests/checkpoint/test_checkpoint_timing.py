@@ -14,7 +14,7 @@ from support import distance, read_jsonl
 
 import tango_fast
 from tango_fast import InputError, RunError, load_config
-from tango_fast.checkpoint import checkpointer, saver
+from tango_fast.checkpoint import checkpointer, store
 from tango_fast.checkpoint.store import CheckpointStore
 from tango_fast.commands.startup.launch import open_run
 from tango_fast.commands.train import prepare_training, take_rl_steps
@@ -108,7 +108,7 @@ def test_only_the_first_ranks_clock_counts(due_rank):
 
 def test_a_slow_write_that_is_progressing_is_left_alone(monkeypatch):
     pauses = []
-    monkeypatch.setattr(saver, "_SYNC_BYTES", 2**11)
+    monkeypatch.setattr(store, "_SYNC_BYTES", 2**11)
     monkeypatch.setattr(os, "fdatasync", lambda descriptor: len(pauses) < 12 and pauses.append(time.sleep(0.5)))
     train({"run.steps": 1, "run.timeout": 3})
     assert len(pauses) == 12 and STORE.read_newest_intact().step == 1

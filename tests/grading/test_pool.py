@@ -111,13 +111,20 @@ def test_a_local_package_can_still_read_its_own_files():
     assert statuses(source, calls=2) == {0: "error"}  # The second process imports the recorded package.
 
 
-@pytest.mark.parametrize("key", ["verifier.verdict", "generator.step_style"])
-@pytest.mark.parametrize("parameters", ["text, question", "text, answer=None", "text, row", "a, b, c"])
+@pytest.mark.parametrize(
+    ("key", "parameters"),
+    [
+        *(("generator.step_style", names) for names in ("text, question", "text, answer=None", "text, row", "a, b, c")),
+        *(("verifier.verdict", names) for names in ("text, label", "text, ground_truth=None", "a, b, c")),
+        *(("verifier.reward", names) for names in ("final, logprobs", "final, response=None", "a, b, c")),
+    ],
+)
 def test_a_function_that_names_an_argument_which_it_would_not_get_is_refused(key, parameters):
     Path("own.py").write_text(f"def read({parameters}):\n    return None\n")
+    config = Config().with_overrides({key: "own.py:read"})
     with (
         pytest.raises(InputError, match=f"may ask only for .*check {key}"),
-        closing(Graders(Config().with_overrides({key: "own.py:read"}))),
+        closing(Graders(config, config.hooks)),
     ):
         pass
 

@@ -84,6 +84,8 @@ def test_it_finds_what_the_plain_form_finds(family):
         text = tokenizer.decode(tokens)
         for ends in (range(len(text) + 2), sorted(rng.choices(range(len(text) + 1), k=3))):
             assert tokenizer.locate(tokens, text, ends) == plain_locate(tokenizer, tokens, text, ends), seed
+        pieces = tokenizer.decode_each(tokenizer.without_stop(tokens))
+        assert "".join(pieces) == text and len(pieces) == len(tokenizer.without_stop(tokens)), seed
 
 
 @pytest.mark.parametrize(
@@ -99,3 +101,16 @@ def test_it_decodes_fewer_tokens_than_the_plain_form(family, pieces, monkeypatch
     monkeypatch.setattr(tokenizer, "decode_all", lambda ids: decoded.extend(ids) or decode(ids))
     assert len(tokenizer.locate(tokens, text, range(100, len(text), 100))) == 10
     assert len(decoded) < len(tokens) / 10
+
+
+@pytest.mark.parametrize(
+    ("family", "pieces", "texts"),
+    [
+        ("byte level", ["Ġa", "Ã", "©", "Ġb"], [" a", "", "é", " b"]),
+        ("llama", ["▁a", "<0xC3>", "<0xA9>", "▁b"], ["a", "", "é", " b"]),
+        ("word piece", ["a", "##bc", "d"], ["a", "bc", " d"]),
+    ],
+)
+def test_each_token_is_given_the_text_that_it_adds(family, pieces, texts):
+    tokenizer, ids = tokenised(pieces, FAMILIES[family][0])
+    assert tokenizer.decode_each(ids) == texts
