@@ -1,6 +1,6 @@
 """Trains a verifier on a Brier score, and compares it with the paper's reward. Both branch from one warm-up.
 
-Run: python examples/calibrated_verifier.py [FOLDER] [key=value …]
+docs/results.md has its results. Run: python examples/calibrated_verifier.py [FOLDER] [key=value …]
 """
 
 import json
