@@ -1,15 +1,14 @@
-"""Trains a verifier on a Brier score, and compares it with the paper's reward. Both branch from one warm-up.
-
-docs/results.md has its results. Run: python examples/calibrated_verifier.py [FOLDER] [key=value …]
-"""
+"""Trains a verifier on a Brier score and on the paper's reward, from one warm-up. Its arguments are overrides."""
 
 import json
 import re
 import sys
+from pathlib import Path
+from tempfile import mkdtemp
 
 import numpy as np
 
-import tango_fast
+from tango_fast import evaluate, load_config, train
 
 
 def verdict(text: str, tokens: list[str], logprobs: list[float], steps: list[str]) -> dict | None:
@@ -27,21 +26,22 @@ def brier(final: float | None, label: bool, format_score: float) -> float:
     return 0.0 if final is None else 1 - (final - label) ** 2 + 0.8 * format_score
 
 
+def report(name: str, run: Path, seed: int) -> None:
+    settings = {"verifier.verdict": verdict, "run.seed": seed, "eval.greedy": False, "eval.samples": 1}
+    out = Path(mkdtemp(prefix="scores-", dir=run.parent))
+    evaluate(run, "builtin:letters", out=out, overrides=settings)
+    rows = [json.loads(line) for line in (out / "letters_steps.jsonl").read_text().splitlines()]
+    scores, right = np.array([(row["review"]["approval"], row["first_wrong_step"] is None) for row in rows]).T
+    error = np.abs(np.bincount(np.minimum(scores * 10, 9).astype(int), scores - right)).sum() / len(rows)
+    print(f"{name}, seed {seed}: calibration error {error:.3f}, accuracy {np.mean((scores > 0.5) == right):.3f}")
+
+
 if __name__ == "__main__":
-    folder, *overrides = sys.argv[1:] or ["runs/calibrated"]
-    shared = ["generator.frozen=true", "algorithm.class_weights=none", "algorithm.problems=24", "run.steps=50"]
-    warm_up = tango_fast.load_config("tiny", [*shared, *overrides, f"run.dir={folder}/warm-up", "run.steps=10"])
-    checkpoint = tango_fast.train(warm_up, verdict=verdict) / "checkpoints/step-10"
-    shared += ["eval.benchmarks=builtin:letters", "eval.greedy=false", "eval.samples=1"]
+    shared = ["generator.frozen=true", "algorithm.class_weights=none", "run.steps=50", *sys.argv[1:]]
+    warm_up = train(load_config("tiny", [*shared, "run.dir=runs/calibrated/warm-up", "run.steps=10"]))
     for seed in (1, 2, 3):
-        for name, reward in (("paper", None), ("brier", brier)):
-            branch = [f"run.dir={folder}/{name}-{seed}", f"run.branch_from={checkpoint}", f"run.seed={seed}"]
-            config = tango_fast.load_config("tiny", [*shared, *overrides, *branch])
-            run = tango_fast.train(config, verdict=verdict, verifier_reward=reward)
-            for path in sorted(run.glob("eval/*/letters_steps.jsonl")):  # It is scored at its start and at its end.
-                rows = [json.loads(line) for line in path.read_text().splitlines()]
-                right = np.array([row["first_wrong_step"] is None for row in rows])
-                scores = np.array([row["review"]["approval"] for row in rows])  # An unreadable verdict counts as 0.
-                error = np.abs(np.bincount(np.minimum(scores * 10, 9).astype(int), scores - right)).sum() / len(rows)
-                accuracy = np.mean((scores > 0.5) == right)
-                print(f"{name} seed {seed} {path.parent.name}: calibration error {error:.3f}, accuracy {accuracy:.3f}")
+        report("warm-up", warm_up, seed)
+        for name, reader, reward in (("paper", None, None), ("brier", verdict, brier)):
+            branch = [f"run.dir=runs/calibrated/{name}-{seed}", f"run.branch_from={warm_up}/checkpoints/step-10"]
+            config = load_config("tiny", [*shared, *branch, f"run.seed={seed}"])
+            report(name, train(config, verdict=reader, verifier_reward=reward), seed)

@@ -54,8 +54,8 @@ class Problem:
     shows_answer: bool = False  # The verifier's template names a column that holds the reference answer.
 
     def read_row(self) -> dict[str, Any]:
-        """Return the complete row, for a user's function. It is empty if no function asked for it."""
-        return json.loads(self.row)["row"] if self.row else {}
+        """Return the complete row, for a user's function. In a built-in task it has only two columns."""
+        return json.loads(self.row)["row"] if self.row else {"question": self.question, "answer": self.answer}
 
 
 @dataclass(frozen=True, eq=False)

@@ -57,13 +57,18 @@ def read_parent_record(run: RunConfig) -> RunRecord:
         changes=[change for change in record.changes if change.after_step < parent.step],
         fault=None,
         earlier_stages=[stage],
+        parent=str(store.path(parent.step)),
     )
 
 
-def refuse_other_parent(run: RunConfig, earlier: RunConfig) -> None:
-    """Refuse to resume a run under a `run.branch_from` other than the one that it was started with."""
-    if run.branch_from and Parent.of(run) != Parent.of(earlier):
-        origin = f"a branch of {earlier.branch_from}" if earlier.branch_from else "a run that is no branch"
+def refuse_other_parent(run: RunConfig, earlier: RunRecord) -> None:
+    """Refuse to resume a run under a `run.branch_from` other than the one that it was started with.
+
+    The path may be spelt as it was, since both runs may have moved, or may lead to where the parent was.
+    """
+    first = earlier.config.run
+    if run.branch_from and Parent.of(run) not in map(Parent.of, (first, replace(first, branch_from=earlier.parent))):
+        origin = f"a branch of {first.branch_from}" if first.branch_from else "a run that is no branch"
         raise InputError(
             f"{run.dir} holds {origin}, but run.branch_from = {run.branch_from!r}: choose a new run.dir for the "
             "branch, or remove run.branch_from to resume that run"

@@ -60,6 +60,7 @@ class RunRecord:
     fault: Fault | None = None  # This says why the run stopped itself, until it is resumed.
     version: str = VERSION
     earlier_stages: Sequence[Stage] = ()  # The oldest comes first.
+    parent: str = ""  # For a branch, this is the absolute path of the checkpoint that it started from.
 
     def write(self) -> None:
         """Write this record to the run.json in `run.dir`."""

@@ -23,7 +23,7 @@ from tango_fast.config.schema import BUILTIN, ROLES, Config, Settings, as_tuple
 from tango_fast.config.scorer_kinds import SCORER_KINDS
 from tango_fast.config.unused import unused_in_training
 from tango_fast.data import letters
-from tango_fast.errors import InputError
+from tango_fast.errors import InputError, warn
 from tango_fast.records import REFERENCE_ASSISTED
 from tango_fast.reporting.charts import VERIFIER_ACCURACY, RunHistory
 from tango_fast.reporting.comparison import TRAINING_ACCURACY, Score, format_table, plot_curves, read_curves
@@ -113,8 +113,11 @@ def experiment(values: Settings, seeds: Sequence[int], names: Sequence[str], def
                 f"{role}.model": str(warm_start_folders(seed_dir)[role]) for role in unchanged if name in warm_started
             }
             runs[name].append(arm.with_overrides(start | {"run.seed": seed, "run.dir": str(seed_dir / name)}))
-    for configs in runs.values():
-        prepare_training(configs[0])  # A mistake in any arm is then reported before the first one trains.
+    for name, configs in runs.items():
+        _, run_start = prepare_training(configs[0])  # A mistake in any arm is reported before the first one trains.
+        changes = [change.text for change in run_start.changes if change.key != "run.seed"]
+        if changes and run_start.is_new_branch:
+            warn("the arm %s differs from the run that it branches from: %s", name, "; ".join(changes))
     run_in_parallel(train, (run for row in zip(*runs.values(), strict=True) for run in row), at_once)
     _write_results(folder, seeds, runs, _letters_scores(config) if on_letters else _find_scores(runs))
 

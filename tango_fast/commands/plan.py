@@ -202,6 +202,9 @@ def _prediction_lines(prediction: _Prediction, rows: int) -> Iterator[str]:
     work = f"{steps}, and {estimate.checkpoint_seconds / 60:.0f} minutes for checkpoints" if steps else f"{rows:,} rows"
     total = f"{estimate.hours} hours, or {estimate.gpu_hours} GPU-hours"
     yield f"\nA rough prediction for {hardware.card.name}: {work}; {total}."
+    if config.run.branch_step:  # A branch is planned as its parent is, so that it can repeat it bit for bit.
+        left = config.run.steps - config.run.branch_step
+        yield f"That is for all {config.run.steps} steps, of which the branch takes only the last {left}."
     yield _describe_lengths(config)
     yield from assumptions
     if suggestion:

@@ -12,7 +12,7 @@ from tango_fast.checkpoint.folder import METRICS, Row, read_log
 from tango_fast.checkpoint.resume import RunStart
 from tango_fast.commands.startup.build import build_trainer
 from tango_fast.commands.startup.earlier_run import compare_with_earlier_run, find_earlier_run
-from tango_fast.commands.startup.inputs import drop_long_problems, read_training_inputs
+from tango_fast.commands.startup.inputs import drop_long_problems, read_training_inputs, trial_solutions
 from tango_fast.commands.startup.job import Job
 from tango_fast.commands.startup.launch import check_ranks, guard_run, open_run, raise_if_unfinished, report_failures
 from tango_fast.commands.startup.models import find_models
@@ -40,6 +40,7 @@ from tango_fast.runtime import restarts, signals
 from tango_fast.runtime.devices import measure_matmul_flops
 from tango_fast.runtime.distributed import World, launch
 from tango_fast.runtime.redaction import describe_user_error
+from tango_fast.text.parsing import parse_solution
 
 _MAX_LOGPROB_GAP = 0.3  # This is about ten times what rounding to bf16 gives.
 
@@ -121,6 +122,8 @@ def _train_on_rank(world: World, job: Job, start: RunStart) -> int:
 def take_rl_steps(world: World, job: Job, run: TrainingRun) -> int:
     """Take, report and save each remaining step, and evaluate when that is due. Return the last step that finished."""
     config = job.config
+    problem, solution = next(trial_solutions(config, job.problems))  # The first step replaces these with real ones.
+    run.save_prompts(job.models.prompters, problem, parse_solution(solution, "tags"))
     peak_flops = measure_matmul_flops(world.compute, repeats=4)
     torch.cuda.empty_cache()
     health = HealthMonitor(config, read_log(run.folder / METRICS), job.models.estimate.break_even_acceptance)

@@ -7,7 +7,7 @@ from typing import Literal
 
 from tango_fast.config.hooks import Hook
 from tango_fast.config.schema import StepStyle
-from tango_fast.data.layouts import ANSWER_KEYS, Layout, look_up, parse_struct
+from tango_fast.data.layouts import SOLUTION_KEYS, Layout, look_up, parse_struct, paths_overlap
 from tango_fast.data.rows import Cells, JsonNumber, normalise_name
 from tango_fast.errors import InputError
 from tango_fast.records import Problem
@@ -67,27 +67,31 @@ class RequiredColumns:
             raise InputError(f"{self.row_reader} needs the problem's row, but {source} has none: {remedy}")
 
 
-def with_cells(problem: Problem, row: Cells, layout: Layout, slots: Sequence[DataSlots], where: str) -> Problem:
+def find_solution_column(row: Cells) -> str:
+    """Return the column that holds a row's written solution, or "" if it has none."""
+    return next((key for key in SOLUTION_KEYS if key in row), "")
+
+
+def with_cells(problem: Problem, row: Cells, layout: Layout, needs: RequiredColumns, where: str) -> Problem:
     """Return the problem with the text of each column that the templates name. `where` names the row in errors."""
     cells = {}
     shows_answer = False
-    for template in slots:
+    for template in needs.slots:
         for column in template.columns:
             slot = f"{template.role}.template has {{row.{column}}}"
             path = normalise_name(column)
             value = look_up(row, path, _MISSING)
             if value is _MISSING:
                 raise InputError(f"{slot}, but {where} has the columns {list(row)}: add it, or change the template")
-            is_answer = f"{path}.".startswith(f"{layout.answer}.") or layout.answer.startswith(f"{path}.")
-            if template.role == "generator" and is_answer:
+            if needs.solution and paths_overlap(path, find_solution_column(row)):
+                raise InputError(f"{slot}, but in {where} that is the solution itself: put yours in another column")
+            reveals_answer = layout.reveals_answer(row, path)
+            if reveals_answer and template.role == "generator":
                 raise InputError(
-                    f"{slot}, which holds the reference answer in {where}: remove that slot, or name the real "
-                    "answer's column in data.answer"
+                    f"{slot}, which holds the reference answer in {where}, or has an answer's name: remove that slot, "
+                    "or if it is no answer, copy it to a column with another name"
                 )
-            # A column with a name such as `solution` gives the answer away too, even if another is read as the answer.
-            shows_answer |= template.role == "verifier" and (
-                is_answer or not set(path.split(".")).isdisjoint(ANSWER_KEYS)
-            )
+            shows_answer |= reveals_answer
             cells[column] = _cell_text(value)
     return replace(problem, cells=cells, shows_answer=shows_answer) if cells else problem
 

@@ -3,10 +3,11 @@
 import ast
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
+from itertools import chain
 from typing import Any, Self
 
 from tango_fast.data.options import OPTION_LIST_KEYS, has_options
@@ -142,10 +143,34 @@ class Layout:
             return boxed[-1]
         return "" if self.answer == "solution" and (len(answer) > 100 or "\n" in answer) else answer
 
+    def reveals_answer(self, row: Cells, path: str) -> bool:
+        """Return whether a column or a dotted path holds the reference answer, or may give it away.
+
+        It may if it, or a field inside it, has one of an answer's usual names, even where another column is the answer.
+        """
+        names = {*ANSWER_KEYS, *(_CHOICE_ANSWER_KEYS if has_options(row) else ())}
+        fields = chain(path.split("."), _field_names(look_up(row, path)))
+        return paths_overlap(path, self.answer) or not names.isdisjoint(fields)
+
     def read_raw_answer(self, row: Cells) -> object:
         """Return the reference answer as it is stored. For verl's `reward_model`, return its `ground_truth` field."""
         value = parse_struct(look_up(row, self.answer)) if self.answer else None
         return value.get("ground_truth", value) if self.answer == "reward_model" and isinstance(value, dict) else value
+
+
+def paths_overlap(first: str, second: str) -> bool:
+    """Return whether two dotted paths are equal, or one leads into the other."""
+    return f"{first}.".startswith(f"{second}.") or second.startswith(f"{first}.")
+
+
+def _field_names(value: object) -> Iterator[str]:
+    """Yield the names of all the fields inside a cell, at any depth."""
+    value = parse_struct(value)
+    if isinstance(value, dict):
+        yield from (normalise_name(str(name)) for name in value)
+        value = list(value.values())
+    for item in value if isinstance(value, list) else ():
+        yield from _field_names(item)
 
 
 def has_column(columns: Collection[str], path: str) -> bool:

@@ -12,7 +12,7 @@ from pathlib import Path
 from tango_fast.config.schema import BUILTIN, Config, DataConfig, as_tuple
 from tango_fast.data import letters, rows
 from tango_fast.data.choices import MultipleChoiceReader
-from tango_fast.data.columns import RequiredColumns, with_cells, with_row
+from tango_fast.data.columns import RequiredColumns, find_solution_column, with_cells, with_row
 from tango_fast.data.files import JSON_FORMATS, TABLE_FORMATS, file_format
 from tango_fast.data.layouts import ANSWER_KEYS, QUESTION_KEYS, SOLUTION_KEYS, Layout, has_column
 from tango_fast.data.named import NAMED_DATASETS
@@ -251,7 +251,7 @@ class _RowReader:
             self._backslash_rows.append(number)
         self._require_parts(problem, where)
         problem = dataset.reformat(problem, row) if dataset else problem
-        problem = with_cells(problem, row, layout, needs.slots, where)
+        problem = with_cells(problem, row, layout, needs, where)
         system_messages, turns = layout.read_context(row)
         self._system_rows += bool(system_messages)
         context = system_messages + turns if self._data.keep_context else turns
@@ -323,7 +323,7 @@ class _RowReader:
 
 def _with_solution(problem: Problem, row: Cells, needs: RequiredColumns, where: str) -> Problem:
     """Return the problem with the row's solution and `truncated` flag, and with its verification if one is needed."""
-    key = next((key for key in SOLUTION_KEYS if key in row), "")
+    key = find_solution_column(row)
     if not key or (needs.verification and "verification" not in row):
         hint = "a verifier's examples also need verification" if key else f"it needs one of {', '.join(SOLUTION_KEYS)}"
         raise RowError(f"{where} has the columns {list(row)}: {hint}")

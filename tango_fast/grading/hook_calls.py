@@ -30,8 +30,7 @@ Reader = Callable[[Any, HookCall], T]
 def available_arguments(call: HookCall) -> dict[str, object]:
     """Return every argument that a user's function may name. The four after `row` are those of verl's rewards."""
     problem = call.problem
-    stored = json.loads(problem.row or "{}")
-    row = stored.get("row", {})
+    row = problem.read_row()
     return {
         "question": problem.question,
         "answer": problem.answer,
@@ -41,7 +40,7 @@ def available_arguments(call: HookCall) -> dict[str, object]:
         "row": row,
         "data_source": row.get("data_source") or problem.source or None,
         "solution_str": call.response,
-        "ground_truth": stored.get("gold", problem.answer),
+        "ground_truth": json.loads(problem.row)["gold"] if problem.row else problem.answer,
         "extra_info": row.get("extra_info"),
         **call.more,
     }

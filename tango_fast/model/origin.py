@@ -5,8 +5,11 @@ from pathlib import Path
 
 from tango_fast.config.schema import SHARED_WITH_PRIME, Config, Role
 from tango_fast.config.scorer_kinds import OUTCOME_ONLY, SCORER_KINDS
+from tango_fast.data.layouts import paths_overlap
+from tango_fast.data.rows import normalise_name
 from tango_fast.errors import InputError, first_line
 from tango_fast.runtime.files import read_json, write_json, write_text
+from tango_fast.text.template import DataSlots
 
 ORIGIN_FILE = "tango_fast.json"
 _TEMPLATE_FILE = "prompt_template.txt"
@@ -35,6 +38,9 @@ class Origin:
         settings = {key: value for key, value in asdict(self.config.roles[self.role]).items() if key in PROMPT_KEYS}
         settings["step_style"] = self.config.generator.step_style
         metadata = {"role": self.role, "step": self.step, "base_model": self.base_model, "date": self.config.run.date}
+        answer = normalise_name(self.config.data.answer)
+        if any(paths_overlap(normalise_name(name), answer) for name in DataSlots.of(self.role, self.template).columns):
+            metadata["answer_column"] = answer  # Without it, a later command could not tell that the prompt shows it.
         write_json(folder / ORIGIN_FILE, metadata | {"settings": settings})
         write_text(folder / _TEMPLATE_FILE, self.template)
 
@@ -53,6 +59,8 @@ def read_export_settings(folder: Path) -> dict[str, object]:
         role = metadata["role"]
         settings = {key: value for key, value in metadata["settings"].items() if key in PROMPT_KEYS}
         values = {"run.date": metadata["date"], "generator.step_style": settings.pop("step_style")}
+        if "answer_column" in metadata:
+            values["data.answer"] = metadata["answer_column"]
         # A PRIME verifier is prompted in the same way as its generator.
         if SCORER_KINDS.get(settings.get("kind", ""), OUTCOME_ONLY).copies_generator:
             values |= {"verifier.reference": metadata["base_model"], "generator.template": str(folder / _TEMPLATE_FILE)}

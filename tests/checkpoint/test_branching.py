@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import chdir
 from pathlib import Path
 
 import pytest
@@ -11,10 +12,13 @@ from support import ROOT, exits_with, read_jsonl
 import tango_fast
 from tango_fast import InputError, RunError, load_config
 from tango_fast.checkpoint import tensors
+from tango_fast.checkpoint.branch import refuse_other_parent
+from tango_fast.checkpoint.record import read_record
 from tango_fast.checkpoint.store import CheckpointStore
 from tango_fast.cli import main
 from tango_fast.commands.experiment import builtin_arms
 from tango_fast.commands.train import prepare_training
+from tango_fast.config.schema import RunConfig
 
 BRANCH = {"run.dir": "branch", "run.branch_from": "run/checkpoints/step-2"}
 
@@ -82,6 +86,9 @@ def test_a_branch_of_a_released_run_takes_changes_once_and_then_resumes_as_any_r
     assert Path("first/prompt_template.txt").read_text() == Path("run/generator-template.txt").read_text()
 
     assert not prepare(changed | {"run.dir": "branch"})[1].changes
+    refuse_other_parent(RunConfig(branch_from="run/checkpoints/step-000002"), read_record(Path("branch")))
+    with chdir("branch"):
+        refuse_other_parent(RunConfig(branch_from="../run/checkpoints/step-2"), read_record(Path()))
     with pytest.raises(InputError, match=r"algorithm\.alpha was 0\.4.*--allow-changes"):
         prepare(BRANCH | changed | {"algorithm.alpha": 0.3})
     with pytest.raises(InputError, match="holds a branch of run/checkpoints/step-2, but"):
@@ -155,7 +162,7 @@ def test_each_built_in_arm_gets_the_updates_that_tango_has_after_the_branch():
 
 
 @pytest.mark.slow
-def test_an_experiment_branches_its_arms_from_one_checkpoint(capfd):
+def test_an_experiment_branches_its_arms_from_one_checkpoint(capfd, caplog):
     tiny = [str(ROOT / "configs/tiny.toml"), "algorithm.problems=4", "schedule.verifier_warmup=2", "run.device=cpu"]
     main(["train", *tiny, "run.dir=warm", "run.steps=2"])
     command = ["experiment", *tiny, "run.steps=4", "run.branch_from=warm/checkpoints/step-2", "eval.limit=4"]
@@ -165,7 +172,10 @@ def test_an_experiment_branches_its_arms_from_one_checkpoint(capfd):
     assert "is in the run that it branches from" in capfd.readouterr().err
     main([*command, "run.dir=sweep", *arms])
     assert sorted(path.name for path in Path("sweep/seed-1").iterdir()) == ["grpo", "high"]  # There is no warm start.
+    assert "the arm high differs from the run that it branches from: algorithm.alpha was 0.1" in caplog.text
     assert_same_checkpoint("warm", "sweep/seed-1/high", 2)
+    tango_fast.export("sweep/seed-1/grpo", "idle", role="verifier")  # The arm has turned this role off.
+    assert Path("idle/prompt_template.txt").read_text() == Path("warm/verifier-template.txt").read_text()
     assert read_jsonl("sweep/seed-1/high/metrics.jsonl")[2]["alpha"] == 0.5
     curves = json.loads(Path("sweep/results.json").read_text())["arms"]
     assert [[point[0] for point in arm["Generator accuracy"][0]] for arm in curves.values()] == [[0, 2], [0, 2]]

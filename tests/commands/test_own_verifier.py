@@ -103,7 +103,8 @@ def test_each_function_gets_what_it_names_and_the_reward_is_the_one_trained_on()
 
 
 def test_the_papers_formula_as_a_function_trains_the_same_weights():
-    def paper(final, label, format_score):
+    def paper(final, label, format_score, question, answer, row):
+        assert row == {"question": question, "answer": answer}
         return 0.0 if final is None else (final == label) + 0.8 * format_score
 
     for name, reward in (("built_in", None), ("own", paper)):
@@ -135,6 +136,7 @@ def test_a_reward_that_mostly_fails_stops_the_run_and_may_be_fixed_without_a_fla
     Path("own.py").write_text("def f(text):\n    return 1 / ('CORRECT' in text)\n")
     with pytest.raises(RunError, match=r"verifier\.reward = 'own\.py:f' failed or timed out on 9 of its 9 calls"):
         train(settings)
+    assert "What is" in Path("new/verifier-rendered-prompt.txt").read_text()  # It may show why the step failed.
     Path("own.py").write_text("def f(text):\n    return len(text)\n")
     assert len(train(settings)[0]) == 2
     Path("own.py").write_text("def f(text):\n    return -len(text)\n")
@@ -241,11 +243,12 @@ def test_python_uses_a_run_with_its_functions_and_ranks_by_the_probability(capfd
 
 @pytest.mark.long
 def test_the_calibration_example():
-    command = [sys.executable, ROOT / "examples/calibrated_verifier.py", "out", "run.steps=11", "eval.limit=20"]
+    command = [sys.executable, ROOT / "examples/calibrated_verifier.py", "run.steps=11", "eval.limit=20"]
     lines = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()
-    figures = [line.partition(":")[2] for line in lines]
-    assert len(lines) == 12 and figures[0::4] == figures[2::4]  # A seed's two branches start alike.
-    assert json.loads(Path("out/brier-3/run.json").read_text())["identity"]["functions"]["verifier.reward"]
+    assert [line.partition(",")[0] for line in lines] == ["warm-up", "paper", "brier"] * 3
+    for name, functions in (("paper", []), ("brier", ["verifier.verdict", "verifier.reward"])):
+        record = json.loads(Path(f"runs/calibrated/{name}-3/run.json").read_text())
+        assert list(record["identity"]["functions"]) == functions and record["parent"].endswith("step-000010")
 
 
 def test_the_calibration_example_reads_each_box_at_its_own_token():

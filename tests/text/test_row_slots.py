@@ -12,6 +12,7 @@ from tango_fast import InputError, load_config
 from tango_fast.cli import main
 from tango_fast.commands.sft import prepare_sft
 from tango_fast.commands.train import prepare_training
+from tango_fast.commands.verify import print_reviews
 from tango_fast.text.parsing import parse_solution
 
 pytestmark = pytest.mark.usefixtures("format_1")
@@ -88,6 +89,10 @@ def test_a_field_of_a_struct_and_a_list():
         (["{problem} {row.rubric}"], {"eval.benchmarks": "problems.jsonl"}, "problems.jsonl, row 1 has the columns"),
         (["{problem} {gold_answer}"], {}, r"has \{gold_answer\}: only \{problem\} and \{row.COLUMN\}"),
         (["{problem} {row.Answer}"], {}, "holds the reference answer"),
+        *(
+            ([f"{{problem}} {{row.{column}}}"], {"data.train": "leaky.jsonl"}, "holds the reference answer")
+            for column in ("solution", "extra_info", "extra_info.answer", "answer_index")
+        ),
         (["{problem} {row.rubric}"], {"data.answer": "rubric"}, "holds the reference answer"),
         (["{problem} {row.reward_model.ground_truth}"], {"data.train": "verl.jsonl"}, "holds the reference answer"),
         (["{problem} {row.meta}"], {"data.train": "verl.jsonl", "data.answer": "meta.key"}, "holds the reference"),
@@ -107,6 +112,8 @@ def test_a_slot_that_cannot_or_must_not_be_filled_is_refused_before_any_model(te
     write_rows([*ROWS * 10, {"question": "Q", "answer": "A"}], "gap.jsonl")
     write_rows([{"prompt": "Q", "reward_model": {"ground_truth": "A"}, "meta": {"key": "A"}}], "verl.jsonl")
     write_rows([{"question": "Q"}], "bare.jsonl")
+    leaks = {"solution": "So B", "extra_info": {"answer": "B"}, "answer_index": 1}
+    write_rows([{"question": "Q", "options": ["red", "blue"], "answer": "B"} | leaks], "leaky.jsonl")
     Path("own.py").write_text("def f(response): return 1")
     with pytest.raises(InputError, match=message):
         prompts(settings(*templates, **more) | {"generator.model": "./absent"})
@@ -123,10 +130,11 @@ def test_a_long_cell_counts_towards_the_prompts_limit():
 
 
 @pytest.mark.parametrize(
-    ("slot", "assisted"), [("gold_answer", True), ("row.answer", True), ("row.solution", True), ("row.rubric", False)]
+    ("slot", "assisted"),
+    [("gold_answer", True), ("row.answer", True), ("row.solution", True), ("row.meta", True), ("row.rubric", False)],
 )
 def test_only_a_slot_that_gives_the_answer_away_is_reference_assisted(slot, assisted):
-    write_rows([row | {"solution": "worked"} for row in ROWS])
+    write_rows([row | {"solution": "worked", "meta": [{"Answer": 1}]} for row in ROWS])
     _, start = prepare_training(load_config("config.toml", settings(verifier=f"{{problem}} {{solution}} {{{slot}}}")))
     assert any("reference-assisted" in message.text for message in start.messages) == assisted
 
@@ -198,3 +206,21 @@ def test_distill_passes_the_columns_on_to_sft():
     assert [row["rubric"] for row in read_jsonl("new/distilled.jsonl")] == ["R0", "R1", "R2"]
     job, _ = prepare_sft(load_config("config.toml", values | {"run.dir": "sft", "data.train": "new/distilled.jsonl"}))
     assert job.models.prompters["generator"].show_prompt(job.problems[1]) == "H1 Q1"
+
+
+def test_a_solution_is_not_its_own_reference():
+    values = settings(verifier="{row.solution} {problem} {solution}")
+    write_rows([{"question": "Q", "solution": "S"}])
+    with pytest.raises(InputError, match="that is the solution itself"):
+        print_reviews(load_config("config.toml", values), (None, None), "rows.jsonl", 1, False)
+
+
+def test_an_export_remembers_which_column_is_the_answer():
+    values = settings(verifier="{row.rubric} {problem} {solution}") | {"data.answer": "Rubric", "run.steps": 1}
+    run = tango_fast.train(load_config("config.toml", values))
+    with tango_fast.Loaded(run / "verifier") as loaded:
+        assert loaded.verify([(ROWS[0], "S")])[0].reference_assisted
+        with pytest.raises(InputError, match=r"^item 2 has the columns"):
+            loaded.verify([(ROWS[0], "S"), ({"question": "Q"}, "S")])
+        with pytest.raises(InputError, match="some questions are dicts and some are not"):
+            loaded.verify([(ROWS[0], "S"), ("Q", "S")])

@@ -53,7 +53,7 @@ def find_earlier_run(config: Config, unused: Mapping[str, str], *outputs: str) -
                 config.run.steps,
             )
     elif earlier and not outputs:
-        refuse_other_parent(config.run, earlier.config.run)
+        refuse_other_parent(config.run, earlier)
         config = config.with_overrides({"run.branch_from": earlier.config.run.branch_from})
     # A resumed run keeps its first date, so that a chat template which prints the date gives the same prompts.
     first_day = earlier.config.run.date if earlier else ""
@@ -74,6 +74,8 @@ def compare_with_earlier_run(
         last_stage = earlier.stage_at(sys.maxsize, Path(config.run.dir))
         record = replace(record, earlier_stages=[*record.earlier_stages, last_stage])
     templates = {role: load_template(config, role) for role in job.models.sources}
+    if is_new_branch:  # A role that the branch disables stays in its checkpoints, and needs its template for export.
+        templates = {**record.earlier_stages[-1].templates, **templates}
     weight_shapes = {
         role: trained_shapes(info, config.roles[role].lora_rank)
         for role, info in job.models.infos.items()
@@ -103,4 +105,6 @@ def _make_record(command: Command, job: Job, roles: Sequence[Role], earlier: Run
         folders |= {role: earlier.models[role] for role in earlier.trained if role not in folders}
     identity = Identity(contents, functions, job.problems.sources, architectures)
     record = RunRecord(command, config.without_secrets(), identity, folders)
-    return replace(record, changes=earlier.changes, earlier_stages=earlier.earlier_stages) if earlier else record
+    if not earlier:
+        return record
+    return replace(record, changes=earlier.changes, earlier_stages=earlier.earlier_stages, parent=earlier.parent)

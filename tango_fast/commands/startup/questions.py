@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from tempfile import NamedTemporaryFile
-from typing import cast
 
 from tango_fast.checkpoint.folder import Row
 from tango_fast.commands.startup.service import prepare_inference
@@ -44,8 +43,11 @@ class InferenceCall:
 
     def read_questions(self, questions: Sequence[Question]) -> list[Problem]:
         """Return the problem of each question that was given in Python or on the command line."""
-        if questions and all(isinstance(question, Mapping) for question in questions):
-            return self._read_rows(cast(Sequence[Mapping[str, object]], questions))
+        rows = [question for question in questions if isinstance(question, Mapping)]
+        if rows and len(rows) < len(questions):
+            raise InputError("some questions are dicts and some are not: give all of them as dicts, or all as texts")
+        if rows:
+            return self._read_rows(rows)
         for number, question in enumerate(questions, 1):
             check_item(number, question)
             self.needs.refuse_bare_questions(f"item {number}", _NEEDS_ROWS)
@@ -57,7 +59,10 @@ class InferenceCall:
             file.writelines(encode_rows(rows))
             file.flush()
             needs = replace(self.needs, every_row=True)
-            problems = list(read_problems(file.name, replace(self.config.data, where=""), needs))
+            try:
+                problems = list(read_problems(file.name, replace(self.config.data, where=""), needs))
+            except InputError as error:
+                raise InputError(str(error).replace(f"{file.name}, row", "item")) from None
         if len(problems) < len(rows):
             raise InputError("one of the questions is an empty dict: fill it in")
         return problems
