@@ -30,7 +30,8 @@ Reader = Callable[[Any, HookCall], T]
 def available_arguments(call: HookCall) -> dict[str, object]:
     """Return every argument that a user's function may name. The four after `row` are those of verl's rewards."""
     problem = call.problem
-    row = problem.read_row()
+    stored = json.loads(problem.row or "{}")
+    row = stored.get("row") or problem.read_row()
     return {
         "question": problem.question,
         "answer": problem.answer,
@@ -40,7 +41,7 @@ def available_arguments(call: HookCall) -> dict[str, object]:
         "row": row,
         "data_source": row.get("data_source") or problem.source or None,
         "solution_str": call.response,
-        "ground_truth": json.loads(problem.row)["gold"] if problem.row else problem.answer,
+        "ground_truth": stored.get("gold", problem.answer),
         "extra_info": row.get("extra_info"),
         **call.more,
     }

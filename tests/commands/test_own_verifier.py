@@ -102,6 +102,18 @@ def test_each_function_gets_what_it_names_and_the_reward_is_the_one_trained_on()
     assert row["reference_assisted"] is True and "reference-assisted" in Path("new/warnings.jsonl").read_text()
 
 
+@pytest.mark.slow
+def test_the_functions_work_where_other_ranks_verify():
+    def verdict(steps, logprobs):
+        return {"judgements": [0.75] * len(steps), "final": float(np.exp(np.mean(logprobs)))}
+
+    split = {"run.processes": 2, "schedule.mode": "overlap", "schedule.split": True, "generator.frozen": False}
+    rows, samples = train(split | {"run.steps": 2}, verdict=verdict, verifier_reward=lambda final: final)
+    verifications = [sample for sample in samples if sample["role"] == "verifier"]
+    assert len(verifications) == 9 and all(sample["reward"] == sample["probability"] > 0 for sample in verifications)
+    assert (rows[1]["role"], rows[1]["step_reward"]) == ("generator", 0.5)
+
+
 def test_the_papers_formula_as_a_function_trains_the_same_weights():
     def paper(final, label, format_score, question, answer, row):
         assert row == {"question": question, "answer": answer}
@@ -197,7 +209,8 @@ def test_only_the_role_with_a_kl_term_has_one(role):
 
 
 @pytest.mark.slow
-def test_python_uses_a_run_with_its_functions_and_ranks_by_the_probability(capfd):
+@pytest.mark.parametrize("engine", ["torch", pytest.param("vllm", marks=[pytest.mark.vllm, pytest.mark.long])])
+def test_python_uses_a_run_with_its_functions_and_ranks_by_the_probability(capfd, engine):
     def lines(response):
         return re.findall(r"<step>.*</step>", response)
 
@@ -209,7 +222,7 @@ def test_python_uses_a_run_with_its_functions_and_ranks_by_the_probability(capfd
     run = tango_fast.train(config, verdict=verdict)
     with pytest.raises(InputError, match=r"verifier\.verdict=FILE\.py:function again \(in Python, as overrides\)"):
         tango_fast.verify(run, [("frog", "<step>a</step>")])
-    overrides = {"generator.step_style": lines, "verifier.verdict": verdict}
+    overrides = {"generator.step_style": lines, "verifier.verdict": verdict, "engine.kind": engine}
     with tango_fast.Loaded(run, ["generator", "verifier"], overrides) as loaded:
         (choice,) = loaded.solve(["frog fish crab"], samples=8)
     scores = [candidate.review.score for candidate in choice.candidates]
