@@ -11,11 +11,10 @@ from tango_fast.config.hooks import Hook, Hooks
 from tango_fast.config.load import Overrides, build_config, flatten, parse_overrides
 from tango_fast.config.schema import ROLES, Config, Role
 from tango_fast.errors import InputError
-from tango_fast.records import Choice, Review
+from tango_fast.records import Choice, Question, Review
 
 Models = Config | str | Path  # A path leads to a run's folder, a checkpoint, a model or a config file.
 Function = Callable[..., object]
-Question = str | Mapping[str, object]  # A data row can stand in for its question.
 Pairs = Iterable[tuple[Question, str | Sequence[str]]]
 
 

@@ -18,6 +18,7 @@ Tokens = NDArray[np.int32]
 StepLabels = tuple[bool | None, ...]  # Whether each step of a solution is right, or None where that is not known.
 # A reward model's probability that a solution is right, or one for each step. It is None if the text is too long.
 Rating = float | tuple[float, ...] | None
+Question = str | Mapping[str, object]  # `verify` and `solve` take a question's text, or a data row that has one.
 FAILED_STATUSES = ("timeout", "error")  # A call that ends with one of these gave no grade.
 NEEDS_CORRECT = (
     "and on such a scale the score does not tell which solutions are right: return a dict with `correct`, as in "

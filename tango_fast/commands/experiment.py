@@ -90,7 +90,7 @@ def experiment(values: Settings, seeds: Sequence[int], names: Sequence[str], def
         check_roles(config, ROLES)
         values = {**values, "eval.benchmarks": config.data.train, "eval.samples": 1, "eval.votes": 0}
     overrides = _select_arms(config, names, defined)
-    arms = {name: _build_arm(values, name, settings) for name, settings in overrides.items()}
+    arms = {name: _build_arm(values, name, settings, config.run.branch_step) for name, settings in overrides.items()}
     # An arm may turn off the feature that a shared setting is for, so that setting goes back to its default there.
     # An unused setting that the arm itself sets, or that no arm uses, stays for `prepare_training` to refuse.
     never_used = set(unused_in_training(config)).intersection(*map(unused_in_training, arms.values()))
@@ -149,9 +149,9 @@ def _select_arms(config: Config, names: Sequence[str], defined: Sequence[Sequenc
     return arms
 
 
-def _build_arm(values: Settings, name: str, overrides: Settings) -> Config:
+def _build_arm(values: Settings, name: str, overrides: Settings, branch_step: int = 0) -> Config:
     """Return an arm's config. ProcessBench is dropped from its benchmarks if the arm has nothing that judges steps."""
-    if overrides.get("run.steps") == build_config(values).run.branch_step:
+    if overrides.get("run.steps") == branch_step:
         raise InputError(f"the arm {name} would have no steps: raise run.steps, and freeze no role")
     try:
         arm = build_config({**values, **overrides})

@@ -52,9 +52,8 @@ def prepare_sft(config: Config) -> tuple[Job, RunStart]:
     )  # It is for sampling, but would scale these logits too.
     with collect_log_messages() as messages:
         config, earlier = find_earlier_run(config, unused_in_sft(config))
-        with closing(
-            Graders(config, replace(config.hooks.for_inference(), reward=Hooks.reward))
-        ) as graders:  # Nothing is graded.
+        hooks = replace(config.hooks.for_inference(), reward=Hooks.reward)  # Nothing is graded.
+        with closing(Graders(config, hooks)) as graders:
             examples = once_per_node("examples", partial(load_examples, config, graders.tag_steps))
 
         check_roles(config, [role])

@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 
-from tango_fast.commands.startup.questions import InferenceCall, Question, check_count, print_result
+from tango_fast.commands.startup.questions import InferenceCall, check_count, print_result
 from tango_fast.config.schema import Config
 from tango_fast.data.load import read_problems
 from tango_fast.errors import InputError
 from tango_fast.evaluation.client import InferenceClient
-from tango_fast.records import REFERENCE_ASSISTED, Choice, Problem
+from tango_fast.records import REFERENCE_ASSISTED, Choice, Problem, Question
 
 
 def solve(

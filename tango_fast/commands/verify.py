@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 
-from tango_fast.commands.startup.questions import InferenceCall, Question, check_count, check_item, print_result
+from tango_fast.commands.startup.questions import InferenceCall, check_count, check_item, print_result
 from tango_fast.config.schema import Config
 from tango_fast.data.load import read_problems
 from tango_fast.errors import InputError, log
 from tango_fast.evaluation.client import InferenceClient
-from tango_fast.records import REFERENCE_ASSISTED, ParsedSolution, Problem, Review
+from tango_fast.records import REFERENCE_ASSISTED, ParsedSolution, Problem, Question, Review
 from tango_fast.text.parsing import answer_boxes, join_steps, parse_solution, split_steps, thinking_end
 
 _ID_COLUMN = re.compile(r"(.+_)?(u|uu)?id|idx|index")

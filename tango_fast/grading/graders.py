@@ -167,13 +167,13 @@ def _failed_grade(failure: Failure, _: HookCall) -> Grade:
 def _verifier_reward_call(
     problem: Problem, solution: ParsedSolution, label: bool, verification: str, verdict: Verdict
 ) -> HookCall:
-    judgements = verdict.soft_judgements and list(verdict.soft_judgements)
-    more: dict[str, object] = {
-        "judgements": judgements,
+    more = {
+        "judgements": verdict.soft_judgements and list(verdict.soft_judgements),
         "final": verdict.soft_final,
         "format_score": verdict.format_score,
+        "label": label,
+        "solution": solution.text,
     }
-    more |= {"label": label, "solution": solution.text}
     return HookCall(problem, verification, steps=solution.step_texts, more=more)
 
 

@@ -83,8 +83,7 @@ def _read_model(name: str, key: str, files: list[str], reader: Callable[[Path, s
     """
     where = f"{key} = {name!r}"
     folder = Path(name).expanduser()
-    is_model = any((folder / file).is_file() for file in ("config.json", ADAPTER_CONFIG))
-    if not is_model and (CHECKPOINT_PATH.search(name) or (folder / ".metadata").is_file()):
+    if not _has_config(folder) and (CHECKPOINT_PATH.search(name) or (folder / ".metadata").is_file()):
         raise InputError(
             f"{where} is a checkpoint, not a model: give it as run.branch_from to start a new run from it, with its "
             "optimizer state, or write its weights as a model with `tango-fast export RUN --role ROLE --out FOLDER`"
@@ -98,7 +97,7 @@ def _read_model(name: str, key: str, files: list[str], reader: Callable[[Path, s
             raise InputError(
                 f"{where} is not a folder, and Hugging Face did not serve it ({first_line(error)}): check the name"
             ) from None
-    if not any((folder / name).is_file() for name in ("config.json", ADAPTER_CONFIG)):
+    if not _has_config(folder):
         raise InputError(f"{where} has no config.json: give a folder written by save_pretrained")
     try:
         return reader(folder.resolve(), where)
@@ -106,6 +105,10 @@ def _read_model(name: str, key: str, files: list[str], reader: Callable[[Path, s
         raise
     except Exception as error:  # json, safetensors, tokenizers and transformers each raise their own types.
         raise InputError(f"{where} cannot be read ({first_line(error)}): download or save it again") from None
+
+
+def _has_config(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in ("config.json", ADAPTER_CONFIG))
 
 
 def _download(name: str, files: list[str]) -> Path:

@@ -32,11 +32,9 @@ _MAX_TOKEN_BYTES = 256
 
 def read_training_inputs(config: Config) -> tuple[Problems, Hooks, list[Case]]:
     """Read the problems and benchmarks for RL, and try each of the user's functions on a few of them."""
-    training_hooks = load_training_hooks(config.hooks)
-    with closing(Graders(config, config.hooks)) as graders, closing(StepLabellers(config)) as labellers:
-        hooks = replace(
-            graders.hooks, step_labels=labellers.hook, advantage=training_hooks.advantage, loss=training_hooks.loss
-        )
+    hooks = load_training_hooks(config.hooks)
+    with closing(Graders(config, hooks)) as graders, closing(StepLabellers(config)) as labellers:
+        hooks = replace(graders.hooks, step_labels=labellers.hook)
         skips_verifying = config.algorithm.verify_share < 1 or config.algorithm.verify_by_alpha
         has_token_rewards = config.scorer.is_reward_model and not config.scorer.judges_steps
         if hooks.reward.takes("steps") and (skips_verifying or has_token_rewards):

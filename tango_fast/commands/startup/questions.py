@@ -15,11 +15,10 @@ from tango_fast.data.sources import encode_rows
 from tango_fast.errors import InputError, collect_log_messages
 from tango_fast.evaluation.client import InferenceClient
 from tango_fast.grading.graders import inspect_grading_hooks
-from tango_fast.records import Problem
+from tango_fast.records import Problem, Question
 from tango_fast.runtime.redaction import replace_control_chars
 from tango_fast.text.template import load_data_slots
 
-Question = str | Mapping[str, object]  # This is a question's text, or a data row that has one.
 _NEEDS_ROWS = "give rows that have it, with --file, or in Python as dicts in place of the questions"
 
 
