@@ -10,6 +10,7 @@ from support import exits_with, prepared, read_jsonl
 import tango_fast
 from tango_fast import InputError, load_config
 from tango_fast.cli import main
+from tango_fast.commands.distill import prepare_distillation
 from tango_fast.commands.sft import prepare_sft
 from tango_fast.commands.train import prepare_training
 from tango_fast.commands.verify import print_reviews
@@ -224,3 +225,17 @@ def test_an_export_remembers_which_column_is_the_answer():
             loaded.verify([(ROWS[0], "S"), ({"question": "Q"}, "S")])
         with pytest.raises(InputError, match="some questions are dicts and some are not"):
             loaded.verify([(ROWS[0], "S"), ("Q", "S")])
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        ({}, r"has \{row.index\}, but distill writes a column of that name"),
+        ({"distill.role": "verifier", "verifier.verdict": "own.py:f"}, "distill keeps only texts"),
+    ],
+)
+def test_distill_refuses_what_its_answers_cannot_hold(more, message):
+    write_rows([ROWS[0] | {"index": 7}])
+    Path("own.py").write_text("def f(logprobs): return None")
+    with pytest.raises(InputError, match=message):
+        prepare_distillation(load_config("config.toml", settings("{row.index} {problem}") | more))
