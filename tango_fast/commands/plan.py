@@ -5,6 +5,7 @@ import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from tango_fast.engines.spec import EngineKind
 from tango_fast.errors import InputError, RunError, log
 from tango_fast.model.attention import repeats_keys
 from tango_fast.model.info import ModelInfo
-from tango_fast.planning import advice
+from tango_fast.planning import advice, pessimistic
 from tango_fast.planning.choose import (
     MIN_TENSOR_PARALLEL_SPEEDUP,
     PlanEstimate,
@@ -56,6 +57,7 @@ class _Prediction(NamedTuple):
     config: Config
     model_infos: Mapping[Role, ModelInfo]
     estimate: PlanEstimate
+    pessimistic_estimate: PlanEstimate
     assumptions: Iterable[str] = ()
     savings: Sequence[advice.Saving] = ()
     suggestion: PlanEstimate | None = None  # This tensor-parallel plan is faster, but by too little to be chosen.
@@ -140,12 +142,15 @@ def _predict_rl(config: Config, hardware: Hardware) -> _Prediction:
     estimate = ranked[0]
     savings = list(advice.predict_savings(config, model_infos, estimate)) if estimate.fits else []
     suggestion = advice.suggest_tensor_parallel(ranked)
-    return _Prediction(config, model_infos, estimate, _rl_assumptions(config, hardware), savings, suggestion)
+    slow = pessimistic.predict_pessimistic(config, model_infos, estimate, make_plan)
+    return _Prediction(config, model_infos, estimate, slow, _rl_assumptions(config, hardware), savings, suggestion)
 
 
 def _predict_sft(config: Config, hardware: Hardware) -> _Prediction:
     model_infos = _read_models(config, [config.sft.role])
-    return _Prediction(config, model_infos, make_plan(config, model_infos, replace(hardware, engines=False)))
+    estimate = make_plan(config, model_infos, replace(hardware, engines=False))
+    slow = pessimistic.predict_pessimistic(config, model_infos, estimate, make_plan)
+    return _Prediction(config, model_infos, estimate, slow)
 
 
 def _predict_distillation(config: Config, hardware: Hardware, rows: int) -> _Prediction:
@@ -153,11 +158,13 @@ def _predict_distillation(config: Config, hardware: Hardware, rows: int) -> _Pre
     if config.distill.endpoint or rows < 1:
         raise InputError("only a local teacher's answers are planned: remove distill.endpoint, and give --rows over 0")
     model_infos = _read_models(config, [config.distill.role])
-    return _Prediction(config, model_infos, plan_sampling(config, model_infos, hardware, rows))
+    estimate = plan_sampling(config, model_infos, hardware, rows)
+    slow = pessimistic.predict_pessimistic(config, model_infos, estimate, partial(plan_sampling, rows=rows))
+    return _Prediction(config, model_infos, estimate, slow)
 
 
 def _prediction_json(prediction: _Prediction) -> dict[str, object]:
-    config, model_infos, estimate, _, savings, suggestion = prediction
+    config, model_infos, estimate, slow, _, savings, suggestion = prediction
     hardware = estimate.hardware
     return {
         "fits": estimate.fits,
@@ -168,6 +175,8 @@ def _prediction_json(prediction: _Prediction) -> dict[str, object]:
         "step_seconds": {role: round(seconds, 1) for role, seconds in estimate.seconds.items()},
         "gpu_hours": estimate.gpu_hours,
         "hours": estimate.hours,
+        "pessimistic_gpu_hours": slow.gpu_hours,
+        "pessimistic_hours": slow.hours,
         "checkpoint_hours": round(estimate.checkpoint_seconds / 3600, 2),
         "card": hardware.card.name,
         "would_fit_with": [] if estimate.fits else advice.find_remedies(config, model_infos, hardware),
@@ -182,7 +191,7 @@ def _prediction_json(prediction: _Prediction) -> dict[str, object]:
 
 def _prediction_lines(prediction: _Prediction, rows: int) -> Iterator[str]:
     """Yield the lines that `plan` prints without `--json`."""
-    config, model_infos, estimate, assumptions, savings, suggestion = prediction
+    config, model_infos, estimate, slow, assumptions, savings, suggestion = prediction
     hardware = estimate.hardware
     for role in model_infos:
         note = "" if config.roles[role].model else "not set, so taken to have the shape of "
@@ -202,6 +211,7 @@ def _prediction_lines(prediction: _Prediction, rows: int) -> Iterator[str]:
     work = f"{steps}, and {estimate.checkpoint_seconds / 60:.0f} minutes for checkpoints" if steps else f"{rows:,} rows"
     total = f"{estimate.hours} hours, or {estimate.gpu_hours} GPU-hours"
     yield f"\nA rough prediction for {hardware.card.name}: {work}; {total}."
+    yield f"Pessimistic: {slow.hours} hours, or {slow.gpu_hours} GPU-hours, if {pessimistic.ASSUMPTIONS}."
     if config.run.branch_step:  # A branch is planned as its parent is, so that it can repeat it bit for bit.
         left = config.run.steps - config.run.branch_step
         yield f"That is for all {config.run.steps} steps, of which the branch takes only the last {left}."
