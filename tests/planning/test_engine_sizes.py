@@ -9,7 +9,7 @@ from support import tiny_config
 from transformers import AutoConfig
 
 from tango_fast.cli import main
-from tango_fast.commands.plan import _describe_unplayable
+from tango_fast.commands.plan_compare import _describe_unplayable
 from tango_fast.commands.plan_measure import choose_candidates
 from tango_fast.commands.startup.preflight import detect_hardware
 from tango_fast.config.load import load_config

@@ -412,7 +412,7 @@ def test_measuring_on_two_ranks_times_the_split_too(capfd):
         "--gpus=8 --card=h10",
         "--gpus=8 --card=80,0,nan",
         "--gpus=12",
-        "--gpus=8 verifier.model=",
+        "--gpus=8 generator.model= verifier.model=",
         "--gpus=8 --jsno",
     ],
 )
@@ -433,7 +433,7 @@ def test_bad_arguments_get_one_line(capfd, arguments):
     ids=str,
 )
 def test_lengths_that_the_verifier_or_the_model_cannot_hold_get_a_warning(capfd, overrides, warned):
-    warnings = plan(capfd, "paper.toml", "--gpus=8", *overrides)["warnings"]
+    warnings = plan(capfd, "paper.toml", "--gpus=8", "generator.model=Qwen/Qwen2.5-7B", *overrides)["warnings"]
     assert all(part in warning for part, warning in zip(warned, warnings, strict=True))
 
 
