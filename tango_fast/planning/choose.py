@@ -81,13 +81,18 @@ class PlanEstimate:
 
     @property
     def excess(self) -> float:
-        """Return how far the plan exceeds the usable memory: the device's share and the host's share, summed."""
-        shares = self.peak / self.hardware.device_bytes, self.host / self.hardware.host_bytes
-        return sum(max(0, share - USABLE_SHARE) for share in shares)
+        """Return how far the plan exceeds the usable memory, or 0 if it fits."""
+        return _excess(self.peak, self.host, self.hardware)
 
     @property
     def fits(self) -> bool:
         return not self.excess
+
+
+def _excess(device_peak: float, host: float, hardware: Hardware) -> float:
+    """Return how far these bytes exceed the usable memory: the device's share and the host's share, summed."""
+    on_device = max(0, device_peak / hardware.device_bytes - USABLE_SHARE)
+    return on_device + max(0, host / hardware.host_bytes - USABLE_SHARE)
 
 
 def as_overrides(settings: Settings) -> list[str]:
@@ -109,7 +114,10 @@ def make_plan(config: Config, model_infos: Mapping[Role, ModelInfo], hardware: H
 
 
 def rank_plans(config: Config, model_infos: Mapping[Role, ModelInfo], hardware: Hardware) -> list[PlanEstimate]:
-    """Return all the plans that were considered, best first. An optimizer on the host is the last resort."""
+    """Return the plans that fit, best first, and then the nearest plans of the layouts in which none fits.
+
+    An optimizer on the host is the last resort.
+    """
     if hardware.engines:
         workload = count_workload(config)
     else:
@@ -191,8 +199,24 @@ class _MicroBatching(NamedTuple):
     time: timing.UpdateTime
 
 
+class _Allocation(NamedTuple):
+    """A plan's choices and the memory that they need, before its time is predicted."""
+
+    offload: Offload
+    sharing: Sharing
+    caches: Mapping[Role, float]
+    micro_batching: Mapping[Role, _MicroBatching]
+    phases: Mapping[str, float]
+    colocated_engine_bytes: float
+    host: float
+    excess: float
+
+
 class _Search:
-    """The search among the plans that have one layout of the ranks. It caches what those plans have in common."""
+    """The search among the plans that have one layout of the ranks. It caches what those plans have in common.
+
+    Most plans do not fit, and predicting time is the costly part, so memory is predicted first.
+    """
 
     def __init__(
         self, config: Config, infos: Mapping[Role, ModelInfo], hardware: Hardware, workload: Workload, layout: Plan
@@ -213,17 +237,22 @@ class _Search:
         self._timer = StepTimer(self._roles, workload)
         self._cached_peak = cache(self._micro_batch_peak)
         self._cached_micro_batching = cache(self._choose_micro_batching)
+        self._cached_update_time = cache(self._update_time)
+        self._cached_engine_bytes = cache(lambda name, size: self._memory[name].engine(size))
 
-    def plans(self) -> Iterator[PlanEstimate]:
-        """Yield the plans for this layout. The optimizer goes to the host only if no other plan has fitted."""
-        any_fits = False
+    def plans(self) -> list[PlanEstimate]:
+        """Return the plans for this layout that fit, or else those that come nearest.
+
+        The optimizer goes to the host only if no other plan has fitted.
+        """
+        allocations: list[_Allocation] = []
         for offload in self._offloads():
-            if offload == "optimizer" and any_fits:
-                return
+            if offload == "optimizer" and any(not allocation.excess for allocation in allocations):
+                break
             for sharing in self._sharings():
-                for estimate in self._search_cache_sizes(offload, sharing):
-                    any_fits |= estimate.fits
-                    yield estimate
+                allocations += self._search_cache_sizes(offload, sharing)
+        least = min(allocation.excess for allocation in allocations)
+        return [self._estimate(allocation) for allocation in allocations if allocation.excess == least]
 
     def _offloads(self) -> Sequence[Offload]:
         if self._config.memory.offload != "auto":
@@ -244,66 +273,86 @@ class _Search:
             return ["none"]
         return list(PHASES) if "verifier" in self._engines else ["none", "all"]
 
-    def _search_cache_sizes(self, offload: Offload, sharing: Sharing) -> Iterator[PlanEstimate]:
-        """Yield a plan for each combination of the engines' KV cache sizes, from the largest down.
+    def _search_cache_sizes(self, offload: Offload, sharing: Sharing) -> Iterator[_Allocation]:
+        """Yield an allocation for each combination of the engines' KV cache sizes, from the largest down.
 
         The smallest caches allow the best micro-batches. Once a plan fits with those micro-batches, smaller caches
-        gain nothing, so they are skipped.
+        gain nothing, so they are skipped. On a GPU, a cache that exceeds the memory by more than the smallest does,
+        even beside the other engine's smallest, can never be chosen, so it is skipped too.
         """
         sizes = [_cache_sizes(self._roles[name], self._max_requests) for name in self._engines]
 
-        def estimate_with(caches: Iterable[float]) -> PlanEstimate:
-            return self._estimate(offload, sharing, dict(zip(self._engines, caches, strict=True)))
+        def allocate(caches: Iterable[float]) -> _Allocation:
+            return self._allocate(offload, sharing, dict(zip(self._engines, caches, strict=True)))
 
-        def micro_batching(estimate: PlanEstimate) -> list[tuple[int, int]]:
-            return [(role.micro_batch_tokens, role.recompute_layers) for role in estimate.plan.roles.values()]
+        smallest = dict(zip(self._engines, map(min, sizes), strict=True))
+        best = allocate(smallest.values())
 
-        best = micro_batching(estimate_with(map(min, sizes)))
+        def without_oversized(name: Role, options: list[float]) -> list[float]:
+            def may_be_chosen(size: float) -> bool:
+                return self._allocate(offload, sharing, smallest | {name: size}).excess <= best.excess
+
+            return options[bisect_left(options, True, key=may_be_chosen) :]
+
+        if self._hardware.gpu:
+            sizes = list(map(without_oversized, self._engines, sizes))
         small_enough: list[tuple[float, ...]] = []
         for caches in product(*sizes):
             if any(all(map(operator.le, caches, larger)) for larger in small_enough):
                 continue
-            estimate = estimate_with(caches)
-            if estimate.fits and micro_batching(estimate) == best:
+            allocation = allocate(caches)
+            if not allocation.excess and allocation.micro_batching == best.micro_batching:
                 small_enough.append(caches)
-            yield estimate
+            yield allocation
 
-    def _estimate(self, offload: Offload, sharing: Sharing, caches: Mapping[Role, float]) -> PlanEstimate:
-        """Complete a plan with the micro-batches that these choices leave room for, and predict its memory and time."""
-        roles = self._roles
-        plans = {name: plan_engine(roles[name], caches[name]) if name in caches else RolePlan() for name in roles}
-        engines: dict[Component, float] = {name: self._memory[name].engine(size) for name, size in caches.items()}
+    def _allocate(self, offload: Offload, sharing: Sharing, caches: Mapping[Role, float]) -> _Allocation:
+        """Complete these choices with the micro-batches that they leave room for, and predict their memory."""
+        engines: dict[Component, float] = {name: self._cached_engine_bytes(name, size) for name, size in caches.items()}
         together = PHASES[sharing if self._hardware.gpu else "all"]  # On a CPU, a sleeping vLLM frees nothing.
         colocated = max(sum(engines.get(part, 0) for part in phase) for phase in together if "trainer" in phase)
         phases: dict[str, float] = {}
-        updates: dict[Role, timing.UpdateTime] = {}
+        choices: dict[Role, _MicroBatching] = {}
         largest_update = 0.0
         for name, memory in self._memory.items():
-            if roles[name].settings.frozen and name in caches:  # A frozen reward model has no engine, and computes.
+            # A frozen role with an engine only samples. A frozen reward model has no engine, and computes.
+            if self._roles[name].settings.frozen and name in caches:
                 continue
             states = {"none": sum(other.state for other in self._memory.values()), "idle_role": memory.state}
             resident = self._overhead + states.get(offload, 0)
             gradients = 0 if offload == "optimizer" else memory.gradients
             room = USABLE_SHARE * self._hardware.device_bytes - resident - colocated - gradients
-            choice = self._cached_micro_batching(name, room, offload)
-            sizes = engines | {"trainer": gradients + choice.peak}
+            choices[name] = self._cached_micro_batching(name, room, offload)
+            sizes = engines | {"trainer": gradients + choices[name].peak}
             for phase in together:
                 present = [part for part in _COMPONENTS if part in phase and part in sizes]
                 if present:
                     label = " + ".join(present)
                     phases[label] = max(phases.get(label, 0), resident + sum(sizes[part] for part in present))
-            updates[name] = choice.time
             largest_update = max(largest_update, sizes["trainer"])
+        peak = max(phases.values())
+        host = self._host_bytes(offload, peak, largest_update)
+        excess = _excess(peak, host, self._hardware)
+        return _Allocation(offload, sharing, caches, choices, phases, colocated, host, excess)
+
+    def _estimate(self, allocation: _Allocation) -> PlanEstimate:
+        """Turn an allocation into a plan, and predict its time."""
+        offload, sharing, caches, choices, phases, colocated, host, _ = allocation
+        roles = self._roles
+        plans = {name: plan_engine(roles[name], caches[name]) if name in caches else RolePlan() for name in roles}
+        for name, choice in choices.items():
             plans[name] = replace(plans[name], micro_batch_tokens=choice.budget, recompute_layers=choice.recompute)
+        updates = {name: choice.time for name, choice in choices.items()}
         if 0 < len(caches) < len(roles):  # A reward model learns within the generator's step.
             updates = {"generator": timing.UpdateTime(sum(time.total for time in updates.values()), overlappable=0)}
         seconds = self._timer.mean_seconds(caches, sharing, updates)
         training = sum(mean * self._workload.steps[name] for name, mean in seconds.items())
         saving = timing.checkpoint_seconds(list(roles.values()), training)
-        host = self._host_bytes(offload, max(phases.values()), largest_update)
         plan = replace(self._layout, sharing=sharing, offload=offload, roles=plans)
         total = training + saving
         return PlanEstimate(plan, self._hardware, phases, colocated, host, seconds, total, self._break_even, saving)
+
+    def _update_time(self, name: Role, budget: int, recompute: int, offload: Offload) -> timing.UpdateTime:
+        return timing.update_time(self._roles[name], budget, recompute, offload, self._workload.trained_share[name])
 
     def _micro_batch_peak(self, name: Role, budget: int, recompute: int, offload: Offload) -> float:
         if self._hardware.engines and not self._hardware.gpu:  # On a CPU, a batch is often smaller than the budget.
@@ -324,7 +373,7 @@ class _Search:
                 fitting.append((budget, counts[first]))
         choices = []
         for budget, count in fitting or [(budgets[-1], counts[-1])]:
-            time = timing.update_time(role, budget, count, offload, self._workload.trained_share[name])
+            time = self._cached_update_time(name, budget, count, offload)
             choices.append(_MicroBatching(budget, count, self._cached_peak(name, budget, count, offload), time))
         return min(choices, key=lambda choice: choice.time.total)
 

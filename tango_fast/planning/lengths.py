@@ -2,6 +2,7 @@
 
 import math
 import random
+from functools import lru_cache
 from statistics import NormalDist
 from typing import NamedTuple
 
@@ -45,12 +46,17 @@ class Lengths(NamedTuple):
 
     def quantile(self, share: float) -> int:
         """Return the length that this share of the responses stays under."""
-        log_length = NormalDist(math.log(self.response) - _SIGMA**2 / 2, _SIGMA).inv_cdf(share)
-        return max(1, min(self.limit, round(math.exp(log_length))))
+        return _quantile(self.response, self.limit, share)
 
     def sample(self, seed: int) -> int:
         """Draw the length of one response."""
         return self.quantile(random.Random(seed).uniform(1e-9, 1 - 1e-9))
+
+
+@lru_cache(maxsize=4096)  # The search for a plan asks for the same few shares many times.
+def _quantile(mean: int, limit: int, share: float) -> int:
+    log_length = NormalDist(math.log(mean) - _SIGMA**2 / 2, _SIGMA).inv_cdf(share)
+    return max(1, min(limit, round(math.exp(log_length))))
 
 
 def expected_lengths(config: Config, role: Role) -> Lengths:
