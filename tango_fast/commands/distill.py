@@ -3,15 +3,14 @@
 Each reply is graded and added to the journal as it arrives. The answers to train on are then selected from the journal.
 """
 
+import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from itertools import chain, takewhile
 from pathlib import Path
 from threading import Event
-
-from tqdm import tqdm
 
 from tango_fast.checkpoint.folder import Row, lock_run_folder, rendered_prompt_path
 from tango_fast.checkpoint.record import read_record
@@ -38,6 +37,7 @@ from tango_fast.planning.sampling import plan_sampling
 from tango_fast.records import NEEDS_CORRECT, Problem, mostly_failed
 from tango_fast.runtime import signals
 from tango_fast.runtime.files import json_lines, write_text
+from tango_fast.runtime.status import activity, format_duration
 from tango_fast.text.parsing import WELL_FORMED, parse_solution, solution_format
 from tango_fast.text.prompts import render_prompt
 from tango_fast.text.template import load_data_slots
@@ -45,7 +45,7 @@ from tango_fast.text.template import load_data_slots
 _MIN_ANSWERS_TO_STOP = 32  # Failures of a user's function stop a run early only after this many answers.
 # An answer's row has these columns, besides its question, its reference answer and those that the templates name.
 _OWN_COLUMNS = {"index", "response", "truncated", "regrade", "well_formed", "right", "verification", "agrees"}
-_OWN_COLUMNS |= {"failed", "fault", "reasoning", "refused", "all"}
+_OWN_COLUMNS |= {"failed", "fault", "reasoning", "refused", "all", "prompt_tokens", "response_tokens"}
 
 
 def distill(config: Config) -> None:
@@ -60,9 +60,11 @@ def distill(config: Config) -> None:
         replace(start, record=record).write_run_metadata(journal.saved_count)
         write_text(rendered_prompt_path(folder, config.distill.role), _show_first_prompt(job))
         _collect_answers(job, service, journal)
-        _write_selection(config, journal.finish())
+        with activity("selecting the answers"):
+            _write_selection(config, journal.finish())
 
 
+@activity("checking the config, data and teacher")
 def prepare_distillation(config: Config) -> tuple[Job, RunStart]:
     """Validate the config, data and teacher, without touching the run folder. The cheap checks come first."""
     role = config.distill.role
@@ -126,25 +128,50 @@ def _collect_answers(job: Job, service: InferenceService | None, journal: Journa
     replies: Iterator[tuple[int, Reply]]
     replies = takewhile(lambda _: not (fault or signals.stop_signal()), journal.ungraded.items())
     with closing(journal), closing(Graders(config, job.hooks)) as graders, ExitStack() as stack:
+        progress = stack.enter_context(activity("starting the teacher"))
         if journal.unanswered:
             teacher = stack.enter_context(local_teacher(job, service) if service else remote_teacher(config, stop))
             replies = chain(replies, ask_teacher(teacher, job, journal, stop))
-        progress = tqdm(replies, total=len(job.problems), initial=len(journal.answers), unit="answer", disable=None)
-        for index, reply in progress:
+        describe_progress = _progress_describer(journal, len(job.problems))
+        progress.text = describe_progress()
+        for index, reply in replies:
             row = _grade_reply(config, graders, index, job.problems[index], reply)
             journal.add(row)
+            progress.text = describe_progress()
             if row.get("regrade"):
                 fault = Fault(f"grading.reward gave a score of 2 or more, {NEEDS_CORRECT}", Hooks.reward.key)
             if len(journal.answers) >= _MIN_ANSWERS_TO_STOP:
                 fault = fault or _find_failing_function(journal)
             if fault:
                 stop.set()
+    _log_tokens(journal)
     if signals.stop_signal():
         raise Stopped(signals.stop_signal(), "stopped: run the same command to go on")
     fault = fault or _find_failing_function(journal)
     if fault:
         replace(read_record(Path(config.run.dir)), fault=fault).write()  # A resume then accepts the fixed function.
         raise RunError(fault.message)
+
+
+def _progress_describer(journal: Journal, total: int) -> Callable[[], str]:
+    """Return a function that describes the journal's progress. The time left goes by the answers added from now on."""
+    began = time.monotonic()
+    earlier = len(journal.answers)
+
+    def describe() -> str:
+        done = len(journal.answers)
+        text = f"{done:,} of {total:,} answers, {journal.tokens}"
+        if done == earlier:
+            return text
+        return f"{text}, {format_duration((time.monotonic() - began) * (total - done) / (done - earlier))} left"
+
+    return describe
+
+
+def _log_tokens(journal: Journal) -> None:
+    """Log the teacher's tokens for all the saved answers, those of earlier runs included."""
+    reason = "; an answer has no count if the server sent no `usage`, or an earlier version saved it"
+    log.info("the teacher used %s%s", journal.tokens, reason if journal.tokens.uncounted_answers else "")
 
 
 def _find_failing_function(journal: Journal) -> Fault | None:
@@ -186,6 +213,8 @@ def _grade_reply(config: Config, graders: Graders, index: int, problem: Problem,
         row["agrees"] = row["well_formed"] and not failed_key and verdict.final == correct
     if failed_key and not reply.refused:
         row["failed"] = failed_key
+    if reply.prompt_tokens is not None:
+        row |= {"prompt_tokens": reply.prompt_tokens, "response_tokens": reply.response_tokens}
     return row | {key: getattr(reply, key) for key in ("fault", "reasoning", "refused") if getattr(reply, key)}
 
 

@@ -49,6 +49,8 @@ class Reply(NamedTuple):
         fault: The reason why it is incomplete, if an endpoint gave one.
         reasoning: The reasoning that an endpoint returned separately, if the text already has a think block.
         refused: The HTTP status of an error that the endpoint gave in place of an answer. A timeout counts as 500.
+        prompt_tokens: The number of tokens that the teacher read, or None if that is unknown.
+        response_tokens: The number of tokens that it wrote. This is known exactly if `prompt_tokens` is.
     """
 
     text: str = ""
@@ -56,6 +58,8 @@ class Reply(NamedTuple):
     fault: str = ""
     reasoning: str = ""
     refused: int = 0
+    prompt_tokens: int | None = None
+    response_tokens: int | None = None
 
 
 class _Failure(NamedTuple):
@@ -132,8 +136,9 @@ class Endpoint:
         try:
             response = self.client.chat.completions.with_raw_response.create(**arguments)
             try:
-                (choice,) = response.parse().choices
-                reply = _read_choice(choice)
+                completion = response.parse()
+                (choice,) = completion.choices
+                reply = _with_usage(_read_choice(choice), completion.usage)
             except (AttributeError, TypeError, ValueError):  # A gateway may send its error with the status 200.
                 code = re.search(r'"code":\s*([45]\d\d)\b', response.text)
                 failure = _read_failure(int(code[1]) if code else 500, response)
@@ -247,6 +252,14 @@ def no_answer_error(
     """Return the error that stops a run because the endpoint did not answer `rows`, such as "row 3"."""
     endpoint = config.without_secrets().distill.endpoint
     return RunError(f"{endpoint} did not answer {rows} ({cause}): {remedy}, and run the same command to go on")
+
+
+def _with_usage(reply: Reply, usage: object) -> Reply:
+    """Add the server's token counts to a reply, if it gave both. A server that does not count may send zeros."""
+    prompt, response = (getattr(usage, name, None) for name in ("prompt_tokens", "completion_tokens"))
+    if type(prompt) is int and type(response) is int and prompt > 0 and response >= 0:
+        return reply._replace(prompt_tokens=prompt, response_tokens=response)
+    return reply
 
 
 def _read_choice(choice: Any) -> Reply:

@@ -3,6 +3,7 @@
 import json
 from collections import Counter, defaultdict, deque
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from tango_fast.checkpoint.folder import Row
@@ -14,6 +15,35 @@ from tango_fast.runtime.files import json_lines, mark_superseded, unused_path, w
 
 JOURNAL_FILE = "answers.jsonl"
 SELECTED_FILE = "distilled.jsonl"
+
+
+@dataclass
+class TokenCount:
+    """The tokens that the teacher read and wrote for some answers.
+
+    An answer has no counts if its endpoint sent none, or if an earlier version saved it. Its tokens are not estimated.
+    """
+
+    prompt: int = 0
+    response: int = 0
+    counted_answers: int = 0
+    uncounted_answers: int = 0
+
+    def add(self, row: Row) -> None:
+        if "prompt_tokens" in row and "response_tokens" in row:
+            self.prompt += row["prompt_tokens"]
+            self.response += row["response_tokens"]
+            self.counted_answers += 1
+        else:
+            self.uncounted_answers += 1
+
+    def __str__(self) -> str:
+        known = f"{self.prompt:,} prompt and {self.response:,} response tokens"
+        if not self.uncounted_answers:
+            return known
+        if not self.counted_answers:
+            return "an unknown number of tokens"
+        return f"{known}, plus an unknown number for {self.uncounted_answers:,} of the answers"
 
 
 class Journal:
@@ -28,6 +58,7 @@ class Journal:
         unanswered: The problems that the teacher must be asked for.
         refused_before: The problems that the endpoint refused in an earlier run. They are asked for again.
         failure_counts: The number of rows on which each user's function has failed in this run, by config key.
+        tokens: The teacher's tokens for all of `answers`.
     """
 
     def __init__(self, job: Job, changed_keys: set[str]) -> None:
@@ -46,6 +77,9 @@ class Journal:
         self.answers = {index: row for index, row in rows.items() if index not in ungraded}
         self.unanswered = [index for index in range(len(job.problems)) if index not in rows and index not in ungraded]
         self.failure_counts = Counter[str]()
+        self.tokens = TokenCount()
+        for row in self.answers.values():
+            self.tokens.add(row)
         self._refusals: dict[int, Row] = {}
         self._file = self._path.open("a", buffering=1)
 
@@ -55,6 +89,7 @@ class Journal:
             self._refusals[row["index"]] = row
         else:
             self.answers[row["index"]] = row
+            self.tokens.add(row)
             self._file.write(json_lines([row]))
         if "failed" in row:
             self.failure_counts[row["failed"]] += 1
@@ -128,4 +163,5 @@ def _match_to_problems(rows: Mapping[int, Row], job: Job, path: Path) -> dict[in
 def _as_reply(row: Row) -> Reply:
     """Recover the teacher's reply from a graded row."""
     text = row["verification" if "verification" in row else "response"]
-    return Reply(text, row["truncated"], row.get("fault", ""), row.get("reasoning", ""))
+    reply = Reply(text, row["truncated"], row.get("fault", ""), row.get("reasoning", ""))
+    return reply._replace(prompt_tokens=row.get("prompt_tokens"), response_tokens=row.get("response_tokens"))

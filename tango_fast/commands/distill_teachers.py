@@ -45,19 +45,22 @@ def local_teacher(job: Job, service: InferenceService) -> Iterator[Teacher]:
         prompter = client.prompters[role]
 
         def submit(index: int, problem: Problem) -> Future[Reply]:
-            request = build_request(job.config, role, prompter.build_prompt(problem), index)
+            prompt = prompter.build_prompt(problem)
+            request = build_request(job.config, role, prompt, index)
             reply = Future[Reply]()
 
             def set_reply(sampled: Future[Completion]) -> None:
                 if sampled.exception():
                     reply.set_exception(sampled.exception())
                 else:
-                    reply.set_result(Reply(prompter.read(sampled.result()), sampled.result().truncated))
+                    completion = sampled.result()
+                    answer = Reply(prompter.read(completion), completion.truncated)
+                    reply.set_result(answer._replace(prompt_tokens=len(prompt), response_tokens=len(completion.tokens)))
 
             if request:
                 pool.submit(role, replace(request, stop="")).add_done_callback(set_reply)
-            else:  # The prompt is too long.
-                reply.set_result(Reply(truncated=True))
+            else:  # The prompt is too long, so the teacher never reads it.
+                reply.set_result(Reply(truncated=True, prompt_tokens=0, response_tokens=0))
             return reply
 
         yield Teacher(submit, _OVERSUBSCRIPTION * job.plan.roles[role].live_requests * len(pool.engines[role]))

@@ -46,8 +46,9 @@ class Handler(BaseHTTPRequestHandler):
         else:
             self.server.answered.append(row)
             message = {"role": "assistant", "content": WHOLE} | script
+            usage = {"usage": message.pop("usage")} if "usage" in message else {}
             choice = {"finish_reason": message.pop("finish_reason", "stop"), "index": 0, "message": message}
-            status, body = 200, {"choices": [choice]}
+            status, body = 200, {"choices": [choice]} | usage
         self.send_response(status)
         for name, value in ({"Content-Type": "application/json"} | headers).items():
             self.send_header(name, value)
@@ -114,6 +115,43 @@ def test_reasoning_is_kept(server, caplog):
     assert rows[1]["response"] == f"<think>\nHm.\n</think>\n{STEPS}{ANSWER}"
     assert (rows[2]["response"], rows[2]["reasoning"]) == (WHOLE, "Hm.") and "their reasoning" in caplog.text
     assert all(row["well_formed"] and row["right"] for row in rows)
+
+
+def usage(prompt, response):
+    return {"usage": {"prompt_tokens": prompt, "completion_tokens": response}}
+
+
+def test_tokens_are_counted_once_across_a_resume_and_a_regrade(server, caplog):
+    server.script = {n: usage(1000, n) for n in range(ROWS)} | {3: 400}
+    distill(server)
+    assert "the teacher used 7,000 prompt and 25 response tokens\n" in caplog.text
+    server.script[3] = usage(1000, 3)
+    rows = distill(server, write_reward("False"), "--allow-changes")
+    assert "the teacher used 8,000 prompt and 28 response tokens\n" in caplog.text
+    assert [row["response_tokens"] for row in rows] == list(range(ROWS)) and len(server.answered) == ROWS
+
+
+def test_tokens_that_the_server_does_not_count_are_called_unknown(server, caplog):
+    distill(server)
+    assert "the teacher used an unknown number of tokens; an answer has no count if" in caplog.text
+    shutil.rmtree("run")
+    server.script = dict(enumerate([usage(9, 2), usage(0, 0), usage(9, None), usage("many", 1), {"usage": "?"}]))
+    assert ["prompt_tokens" in row for row in distill(server)] == [True] + [False] * 7
+    assert "9 prompt and 2 response tokens, plus an unknown number for 7 of the answers" in caplog.text
+
+
+def test_progress_is_shown_while_an_answer_is_awaited(server, caplog, monkeypatch):
+    monkeypatch.setattr("tango_fast.runtime.status.PROGRESS_SECONDS", 0.1)
+
+    def answer_once_progress_is_shown(_):
+        deadline = time.monotonic() + 60
+        while "7 of 8 answers" not in caplog.text and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return {}
+
+    server.script = {n: usage(10, 1) for n in range(ROWS)} | {0: answer_once_progress_is_shown}
+    distill(server)
+    assert re.search(r"7 of 8 answers, 70 prompt and 7 response tokens, \d+ s left", caplog.text)
 
 
 def test_refused_rows_are_recorded_and_passed_over(server):

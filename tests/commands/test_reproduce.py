@@ -17,7 +17,7 @@ from tango_fast.config.load import load_config
 from tango_fast.data.letters import NAME, TASKS
 from tango_fast.data.load import load_examples
 from tango_fast.errors import InputError
-from tango_fast.evaluation.cases import published_scores
+from tango_fast.evaluation.paper_scores import published_scores
 from tango_fast.model.find import find_model_info
 from tango_fast.planning.choose import make_plan
 from tango_fast.planning.hardware import GIB, Hardware
@@ -62,7 +62,7 @@ def test_each_row_of_the_table_has_its_overlay(estimator, capsys):
     special = (0.5, "mse", 0) if estimator == "reinforce_pp" else (0.1, "low_var_kl", 0.001)
     assert (tango.algorithm.alpha, tango.algorithm.kl_kind, tango.algorithm.entropy_coef) == special
     for config, name in ((plain, estimator), (tango, f"{estimator}_tango")):
-        *five, mean = list(published_scores(config.eval.paper_row).values())[:6]
+        *five, mean = list(published_scores(config.eval.paper_row, "generator").values())[:6]
         assert config.eval.paper_row == name and sum(five) / 5 == pytest.approx(mean, abs=0.06)
 
 
@@ -114,7 +114,7 @@ def refused(capfd, *command):
 
 
 @pytest.mark.slow
-def test_distill_resumes_and_keeps_what_is_asked(tmp_path, problems, capfd):
+def test_distill_resumes_and_keeps_what_is_asked(tmp_path, problems, capfd, caplog):
     command = (
         "distill",
         "tiny",
@@ -129,6 +129,10 @@ def test_distill_resumes_and_keeps_what_is_asked(tmp_path, problems, capfd):
     main([*command, "distill.keep=right"])
     rows = read_jsonl(answers)
     assert answers.read_text() == whole and [row["index"] for row in rows] == list(range(40))
+    tokenizer = AutoTokenizer.from_pretrained(cached_model("generator"))
+    prompts = sum(len(tokenizer.encode(f"Last letters of: {row['question']} ?")) for row in rows)
+    responses = sum(32 if row["truncated"] else len(tokenizer.tokenize(row["response"])) + 1 for row in rows)
+    assert caplog.text.count(f"the teacher used {prompts:,} prompt and {responses:,} response tokens") == 2
     right = [row for row in rows if row["response"].endswith(f"{{{row['answer']}}}</answer>")]
     assert read_jsonl(tmp_path / "run/distilled.jsonl") == [row for row in right if not row["truncated"]] != []
     main([*command, "distill.keep=well_formed"])
