@@ -58,7 +58,8 @@ def test_the_report_in_chromium(run, tmp_path):
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
         pytest.skip("Chromium is not installed")
     going = shutil.copytree(run, tmp_path / "<b>still going", ignore=shutil.ignore_patterns("wandb", "checkpoints"))
-    texts = dict.fromkeys(("question", "answer"), HOSTILE) | {"solution": f"<step>{HOSTILE}\ud800</step>"}
+    texts = dict.fromkeys(("question", "answer", "source"), HOSTILE)
+    texts["solution"] = f"<step>{HOSTILE}\ud800</step><answer>\\boxed{{{HOSTILE}!}}</answer>"
     texts["verification"] = f"<step_verification><step>{HOSTILE}</step></step_verification>"
     with (going / "samples.jsonl").open("a") as samples, (going / "metrics.jsonl").open("a") as metrics:
         print(json.dumps(texts | {"step": 7, "correct": False, "judgements": [False], "final": True}), file=samples)
@@ -86,14 +87,31 @@ def test_the_report_in_chromium(run, tmp_path):
         first = read_jsonl(run / "metrics.jsonl")[:3]
         assert page.locator(".confusion td").first.inner_text() == str(sum(row["right_passed"] for row in first))
         assert page.locator("#differing td").all_inner_texts() == ['""', json.dumps(HOSTILE)]
-        final = json.loads((run / "eval/step-000006/summary.json").read_text())["benchmarks"]["letters"]["figures"]
-        assert page.locator("#final td").all_inner_texts()[:4] == ["6", "6", *[f"{100 * final['pass@1'][0]:.1f}"] * 2]
+        summaries = (json.loads((run / f"eval/step-{step:06d}/summary.json").read_text()) for step in (0, 6))
+        start, final = (100 * summary["benchmarks"]["letters"]["figures"]["pass@1"][0] for summary in summaries)
+        scores = [*["step 0 → step 6"] * 2, *[f"{start:.1f} → {final:.1f} ({final - start:+.1f})"] * 2]
+        assert page.locator("#scores td").all_inner_texts()[:4] == scores
         assert page.locator(".warning").last.inner_text() == HOSTILE
         assert page.locator("#curves img").first.get_attribute("alt").endswith("by generator updates")
         shown = page.locator(".sample:visible")
         assert shown.count() == len(saved) + 1
         judged = list(chain(*(row["judgements"] or [] for row in saved)))
         assert page.locator(".sample tr.right").count() == judged.count(True) > 0
+        page.select_option("#first", "3")
+        page.select_option("#last", "4")
+        assert shown.count() == sum(row["step"] in (3, 4) for row in saved) > 0
+        page.select_option("#last", "2")  # This pulls the first step down with it.
+        assert shown.count() == int(page.inner_text("#count")) == sum(row["step"] == 2 for row in saved) > 0
+        page.select_option("#first", "1")
+        page.select_option("#last", "7")
+        page.select_option("#source", "letters")
+        assert shown.count() == len(saved)
+        page.select_option("#source", HOSTILE)
+        shown.locator("summary").first.click()
+        assert shown.locator(".answer, .reference").all_inner_texts() == [f"{HOSTILE}!", HOSTILE]
+        page.set_viewport_size({"width": 360, "height": 700})
+        assert page.evaluate("document.documentElement.scrollWidth") == 360
+        page.select_option("#source", "")
         page.select_option("#kind", label="verifier and grader disagree")
         assert 1 < shown.count() == 1 + sum(row["final"] == (not row["correct"]) for row in saved) < len(saved)
         page.fill("#words", "onerror")
