@@ -163,7 +163,7 @@ def _draw_chart(
         align = "steps"
     x_label = {"steps": "step", "updates": f"{role} updates", "gpu-time": "GPU-hours"}[align]
     figure = Figure((3.6, 2.4))
-    axes = figure.add_axes((0.17, 0.25, 0.76, 0.68))  # Fixed margins draw twice as fast as a computed layout.
+    axes = figure.add_axes((0.17, 0.25, 0.76, 0.68))  # Fixed margins draw faster than a computed layout.
     style_axes(axes, x_label)
     axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10], integer=align != "gpu-time", min_n_ticks=1))
     axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
@@ -171,7 +171,7 @@ def _draw_chart(
     axes.tick_params(labelsize=9)
     if align == "updates" and all(steps == update_steps[0] for steps in update_steps):
         # Warnings and samples are listed by step, so each tick also names the step that made its update.
-        step_labels = {count: f"\nstep {step}" for count, step in enumerate([0, *update_steps[0]])}
+        step_labels = {float(count): f"\nstep {step}" for count, step in enumerate([0, *update_steps[0]])}
         axes.xaxis.set_major_formatter(lambda x, _: f"{x:.0f}{step_labels.get(x, '')}")
     if key.endswith("balanced_accuracy"):
         axes.axhline(0.5, color="grey", ls="--", lw=1)

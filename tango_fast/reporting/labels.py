@@ -13,12 +13,12 @@ ROLE_CHARTS: dict[Role, dict[str, str]] = {
         "verifier_balanced_accuracy": "Balanced accuracy on the training batch (0.5 is chance)",
         "step_f1": "Step F1 on the training batch",
         "step_balanced_accuracy": "Step balanced accuracy on the training batch (0.5 is chance)",
-        "verifier_says_correct": "Share of all solutions that it calls correct",
-        "wrong_pass_rate": "Share of wrong solutions that it calls correct",
+        "verifier_says_correct": "Share of all solutions that the verifier calls correct",
+        "wrong_pass_rate": "Share of wrong solutions that the verifier calls correct",
         "unverifiable": "Share of solutions with no usable step judgements",
         "verification_usable": "Share of verifications with one judgement per step",
         "reward_model_loss": "Reward model's loss",
-        "reward_model_accuracy": "How often it ranks a correct solution above a wrong one",
+        "reward_model_accuracy": "How often the reward model ranks a correct solution above a wrong one",
     },
 }
 _OPTIMIZATION_CHARTS = {

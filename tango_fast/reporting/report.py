@@ -140,7 +140,7 @@ def _describe_run(run: RunHistory, max_samples: int) -> dict[str, object]:
     return {
         "last_step": last_step,
         "steps": config.run.steps,
-        "updates": {role: len(run.update_steps(role)) for role in config.roles},
+        "updates": {role: len(run.update_steps(role)) for role in config.roles if run.update_steps(role)},
         "minutes": run.total("seconds", 1, last_step) / 60,
         "paths": run.record.paths,
         "approximations": config.approximations,
