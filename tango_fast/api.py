@@ -10,14 +10,23 @@ from typing import Any
 from tango_fast.config.hooks import Hook, Hooks
 from tango_fast.config.load import Overrides, build_config, flatten, parse_overrides
 from tango_fast.config.schema import ROLES, Config, Role
-from tango_fast.errors import InputError
+from tango_fast.errors import InputError, default_logging
 from tango_fast.records import Choice, Question, Review
+from tango_fast.runtime.status import activity, show_status
 
 Models = Config | str | Path  # A path leads to a run's folder, a checkpoint, a model or a config file.
 Function = Callable[..., object]
 Pairs = Iterable[tuple[Question, str | Sequence[str]]]
 
 
+@contextmanager
+def _showing_progress(call: str) -> Iterator[None]:
+    """Report on a call as the command line would, unless the program's own logging settings say otherwise."""
+    with default_logging(), show_status(), activity(f"tango_fast.{call}"):
+        yield
+
+
+@_showing_progress("train")
 def train(
     config: Config,
     *,
@@ -48,6 +57,7 @@ def train(
     return Path(config.run.dir)
 
 
+@_showing_progress("evaluate")
 def evaluate(
     models: Models,
     benchmarks: str | Sequence[str] = (),
@@ -65,6 +75,7 @@ def evaluate(
     return json.loads(json.dumps(asdict(summary)))
 
 
+@_showing_progress("export")
 def export(
     run: str | Path,
     out: str | Path,
@@ -88,6 +99,7 @@ class Loaded:
     The thread that creates this object must outlive it, because the engines' processes end with that thread.
     """
 
+    @_showing_progress("Loaded")
     def __init__(self, models: Models, roles: Sequence[Role] = ("verifier",), overrides: Overrides = ()) -> None:
         from tango_fast.commands.startup.service import prepare_inference
 
@@ -99,12 +111,14 @@ class Loaded:
             self._stack = stack.pop_all()
         self._closed = False
 
+    @_showing_progress("Loaded.verify")
     def verify(self, pairs: Pairs, *, votes: int = 1) -> list[Review]:
         """Judge each (question, solution) step by step, as `tango_fast.verify` does."""
         from tango_fast.commands import verify
 
         return verify.verify(self._config, pairs, votes, self._open_client())
 
+    @_showing_progress("Loaded.solve")
     def solve(self, questions: Iterable[Question], *, samples: int = 8, votes: int = 1) -> list[Choice]:
         """Sample solutions to each question and pick one, as `tango_fast.solve` does."""
         from tango_fast.commands import solve
@@ -128,6 +142,7 @@ class Loaded:
         return self._client
 
 
+@_showing_progress("verify")
 def verify(models: Models, pairs: Pairs, overrides: Overrides = (), *, votes: int = 1) -> list[Review]:
     """Judge each (question, solution) step by step. A solution is a text, or a list of its steps."""
     from tango_fast.commands import verify
@@ -136,6 +151,7 @@ def verify(models: Models, pairs: Pairs, overrides: Overrides = (), *, votes: in
         return verify.verify(config, pairs, votes)
 
 
+@_showing_progress("solve")
 def solve(
     models: Models, questions: Iterable[Question], overrides: Overrides = (), *, samples: int = 8, votes: int = 1
 ) -> list[Choice]:

@@ -5,11 +5,11 @@ import re
 import select
 import signal
 import sys
-from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from tango_fast.config.load import build_config, parse_overrides, read_values
 from tango_fast.config.schema import VERSION, Config, EngineConfig, RunConfig, Settings
@@ -20,14 +20,46 @@ from tango_fast.errors import (
     configure_logging,
     exit_status,
     format_error_line,
+    log,
     wrap_os_error,
 )
-from tango_fast.runtime.processes import fast_imports, under_torchrun
+from tango_fast.runtime.processes import fast_imports, has_first_rank, under_torchrun
 from tango_fast.runtime.signals import handle_stop_signals
+from tango_fast.runtime.status import activity, show_status
+
+_EXAMPLES = {
+    "": ["demo", "train tiny", "train --help"],
+    "demo": ["demo --seed 1 --out runs/my_demo"],
+    "train": ["train tiny run.steps=20", "train paper generator.model=runs/sft/generator data.train=problems.parquet"],
+    "sft": ["sft sft data.train=solutions.jsonl run.dir=runs/my_sft"],
+    "distill": ["distill distill data.train=problems.csv generator.model=Qwen/Qwen2.5-7B-Instruct"],
+    "eval": ["eval runs/paper math processbench", "eval runs/mine held_out.csv eval.samples=8"],
+    "audit": ["audit runs/paper math500 --problems 50"],
+    "verify": [
+        "verify runs/paper --question 'What is 2 + 3?' --solution '2 + 3 = 6, so it is \\boxed{6}.'",
+        "verify runs/paper --file solutions.jsonl --votes 5 --json",
+    ],
+    "solve": ["solve runs/paper --question 'What is 17 * 24?' --samples 16"],
+    "report": ["report runs/paper", "report runs/paper runs/grpo --align gpu-time --out comparison.html"],
+    "export": ["export runs/paper --role verifier --out models/verifier"],
+    "experiment": [
+        "experiment letters_cpu --seeds 1 2 3 --arms tango grpo --arm tango-slow generator.lr=5e-5 --jobs 2"
+    ],
+    "plan": ["plan paper --gpus 8", "plan desktop --gpus 1 --card rtx4090"],
+    "doctor": ["doctor", "doctor --engine torch --json"],
+    "data": ["data show problems.csv"],
+    "data show": ["data show problems.csv data.question=prompt data.answer=target"],
+    "grade": ["grade responses.jsonl", "grade responses.jsonl grading.reward=reward.py:score"],
+}
 
 
 class _Parser(ArgumentParser):
-    """An argument parser that reports a mistake in one line, like any other bad input."""
+    """An argument parser that reports a mistake in one line, like any other bad input, and has examples."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(formatter_class=RawDescriptionHelpFormatter, **options)
+        examples = _EXAMPLES[self.prog.removeprefix("tango-fast").strip()]
+        self.epilog = "examples:\n" + "\n".join(f"  tango-fast {example}" for example in examples) + "\n\n"
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}; see `{self.prog} --help`")
@@ -88,7 +120,7 @@ def _build_parser() -> ArgumentParser:
 
     report = command("report", _report, "write one HTML page for runs")
     report.add_argument("runs", type=Path, nargs="+", metavar="RUN")
-    report.add_argument("--align", choices=["steps", "updates", "gpu-time"], help="default: updates for several runs")
+    report.add_argument("--align", choices=["steps", "updates", "gpu-time"], help="the x axis (default: updates)")
     report.add_argument("--out", type=Path, help="default: report.html in the first run's folder")
 
     export = command("export", _export, "write one role of a checkpoint as a Hugging Face folder")
@@ -106,6 +138,11 @@ def _build_parser() -> ArgumentParser:
     experiment.add_argument("--arms", nargs="+", default=[], help="built-in arms (default: all eight, unless --arm)")
     experiment.add_argument(
         "--arm", nargs="+", action="append", default=[], metavar=("NAME", "key=value"), help="an arm of your own"
+    )
+    experiment.add_argument(
+        "--jobs",
+        type=int,
+        help="runs to train at once on a CPU (default: 1, or as many as run.threads leaves room for)",
     )
 
     plan = command("plan", _plan, "predict a config's memory and time on some GPUs, or measure them here", "config")
@@ -168,113 +205,127 @@ def _read_training_config(args: Namespace) -> Config:
             raise
 
 
+@contextmanager
+def _importing() -> Iterator[None]:
+    with activity("importing libraries"), fast_imports():
+        yield
+
+
 def _config_for_models(args: Namespace) -> Config:
-    with fast_imports():
+    with _importing():
         from tango_fast.commands.startup.trained import config_for
     return config_for(args.models, args.words)
 
 
 def _config_for_scoring(args: Namespace) -> Config:
     overrides = _overrides_with_list("eval.benchmarks", args.words)
-    with fast_imports():
+    with _importing():
         from tango_fast.commands.startup.trained import config_for_scoring
     return config_for_scoring(args.models, overrides)
 
 
 def _demo(args: Namespace) -> None:
-    with fast_imports():
+    with _importing():
         from tango_fast.commands.demo import demo
     demo(args.out, args.seed, args.words)
 
 
 def _train(args: Namespace) -> None:
     config = _read_training_config(args)
-    with fast_imports():
+    with _importing():
+        from tango_fast.commands.next_steps import describe_finished_training
         from tango_fast.commands.train import train
     train(config)
+    if has_first_rank():
+        log.info("%s", describe_finished_training(config))
 
 
 def _sft(args: Namespace) -> None:
     config = _read_training_config(args)
-    with fast_imports():
+    with _importing():
+        from tango_fast.commands.next_steps import describe_finished_sft
         from tango_fast.commands.sft import sft
     sft(config)
+    if has_first_rank():
+        log.info("%s", describe_finished_sft(config))
 
 
 def _distill(args: Namespace) -> None:
     config = build_config(_read_settings(args))
-    with fast_imports():
+    with _importing():
         from tango_fast.commands.distill import distill
     distill(config)
 
 
 def _eval(args: Namespace) -> None:
-    with fast_imports():
+    with _importing():
         from tango_fast.commands.evaluate import print_scores
     print_scores(_config_for_scoring(args), args.out, args.json)
 
 
 def _audit(args: Namespace) -> None:
     config = _config_for_scoring(args)
-    with fast_imports():
+    with _importing():
         from tango_fast.commands.audit import print_audit
     print_audit(config, args.problems, args.continuations, args.out, args.json)
 
 
 def _verify(args: Namespace) -> None:
-    with fast_imports():
+    with _importing():
         from tango_fast.commands.verify import print_reviews
     print_reviews(_config_for_models(args), (args.question, args.solution), args.file, args.votes, args.json)
 
 
 def _solve(args: Namespace) -> None:
     config = _config_for_models(args)
-    with fast_imports():
+    with _importing():
         from tango_fast.commands.solve import print_choices
     print_choices(config, args.question, args.file, args.samples, args.votes, args.json)
 
 
 def _report(args: Namespace) -> None:
-    with fast_imports():
+    with _importing():
         from tango_fast.reporting.report import report
-    print(report(args.runs, args.out, args.align))
+    with activity("writing the report"):
+        page = report(args.runs, args.out, args.align)
+    print(page)
 
 
 def _export(args: Namespace) -> None:
-    with fast_imports():
+    with _importing():
         from tango_fast.checkpoint.export import export
     export(args.folder, args.role, args.out, args.step, args.merge, args.model, args.dtype, args.trust_remote_code)
 
 
 def _experiment(args: Namespace) -> None:
     settings = _read_settings(args)
-    with fast_imports():
+    with _importing():
         from tango_fast.commands.experiment import experiment
-    experiment(settings, args.seeds, args.arms, args.arm)
+    experiment(settings, args.seeds, args.arms, args.arm, args.jobs)
 
 
 def _plan(args: Namespace) -> None:
     settings = _read_settings(args)
-    with fast_imports():
+    with _importing():
         from tango_fast.commands.plan import Target, plan
     target = Target(args.gpus, args.gpus_per_node, args.card, args.mps)
     plan(settings, target, args.rows, args.candidates if args.measure else None, args.json)
 
 
 def _doctor(args: Namespace) -> None:
-    with fast_imports():
+    with _importing():
         from tango_fast.commands.doctor import doctor
     doctor(EngineConfig(args.engine, tensor_parallel=args.tensor_parallel), args.json)
 
 
 def _show_data(args: Namespace) -> None:
-    with fast_imports():
+    with _importing():
         from tango_fast.commands.data import print_problems
     print_problems(build_config(_overrides_with_list("data.train", args.words)))
 
 
 def _grade(args: Namespace) -> None:
-    with fast_imports():
+    with _importing():
         from tango_fast.commands.grade import print_grades
     print_grades(args.file, build_config(parse_overrides(args.words)))
 
@@ -308,7 +359,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         with handle_stop_signals(signal.SIGTERM, signal.SIGHUP, exits=True):
             args = _parse_arguments(argv)
-            args.run(args)
+            with show_status() if has_first_rank() else nullcontext():
+                args.run(args)
     except (InputError, RunError) as error:
         _exit_with(format_error_line(error), exit_status(error))
     except Stopped as stop:

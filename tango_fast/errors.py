@@ -11,6 +11,7 @@ from typing import NamedTuple
 log = logging.getLogger("tango_fast")
 # This logger reports on long waits. `collect_log_messages` never holds its messages back.
 progress_log = log.getChild("progress")
+WARNING_PREFIX = "warning"  # Every warning starts with this, so that it can be found in a log.
 
 
 class InputError(Exception):
@@ -84,7 +85,7 @@ def format_error_line(error: InputError | RunError) -> str:
 
 
 def warn(message: str, *arguments: object) -> None:
-    log.warning(f"warning: {message}", *arguments)
+    log.warning(f"{WARNING_PREFIX}: {message}", *arguments)
 
 
 class LogMessage(NamedTuple):
@@ -122,3 +123,20 @@ def configure_logging() -> None:
     """Print plain messages of level INFO and above. The command line and its child processes call this."""
     logging.basicConfig(format="%(message)s")
     log.setLevel(logging.INFO)
+
+
+@contextmanager
+def default_logging() -> Iterator[None]:
+    """Print this package's messages during the block, unless the program has configured logging for itself."""
+    if log.hasHandlers():
+        yield
+        return
+    handler = logging.StreamHandler()
+    level = log.level
+    log.addHandler(handler)
+    log.setLevel(level or logging.INFO)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)

@@ -26,8 +26,10 @@ from tango_fast.model.lora import round_stochastically
 from tango_fast.model.origin import Origin
 from tango_fast.model.source import ModelSource
 from tango_fast.runtime.files import atomic_folder, read_json
+from tango_fast.runtime.status import activity
 
 
+@activity("exporting")
 def export(
     run: Path,
     role: Role,

@@ -17,7 +17,7 @@ from typing import Any
 
 from tango_fast.checkpoint.store import CheckpointStore
 from tango_fast.config.schema import Config
-from tango_fast.errors import Fault, InputError, RunError, TransientError, log, wrap_os_error
+from tango_fast.errors import Fault, InputError, RunError, TransientError, warn, wrap_os_error
 from tango_fast.runtime.distributed import World
 from tango_fast.runtime.files import PARTIAL_SUFFIX, json_lines
 from tango_fast.runtime.progress import note_progress, run_file_io
@@ -110,7 +110,7 @@ def lock_run_folder(folder: Path) -> Iterator[None]:
         except OSError as error:
             if error.errno in (errno.EAGAIN, errno.EACCES):
                 raise InputError(f"another run is using {folder}: stop it, or choose another run.dir") from None
-            log.warning("%s cannot be locked (%s), so make sure that no other run uses it", folder, error.strerror)
+            warn("%s cannot be locked (%s), so make sure that no other run uses it", folder, error.strerror)
         yield
 
 

@@ -19,7 +19,7 @@ from pydantic import TypeAdapter
 from safetensors.numpy import load_file, save_file
 
 from tango_fast.config.schema import Role, RunConfig
-from tango_fast.errors import InputError, TransientError, first_line, log, warn
+from tango_fast.errors import InputError, TransientError, first_line, warn
 from tango_fast.records import START_POSITION, Completion, DataPosition
 from tango_fast.runtime.files import move_into_place, write_json
 from tango_fast.runtime.progress import run_file_io
@@ -164,7 +164,7 @@ class CheckpointStore:
             if not faults:
                 if rank == 0:
                     for message in damaged:
-                        log.warning("%s; using step %d instead", message, step)
+                        warn("%s; using step %d instead", message, step)
                 return self.state(step)
             damaged.append(faults[0].message)
         if damaged:

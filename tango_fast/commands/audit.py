@@ -31,6 +31,7 @@ from tango_fast.evaluation.step_truth import Estimate, StepConfusion, step_estim
 from tango_fast.grading.graders import StepLabellers, inspect_grading_hooks
 from tango_fast.records import REFERENCE_ASSISTED, Completion, Solution, StepLabels, Tokens, mostly_failed
 from tango_fast.runtime.files import atomic_folder, json_lines, write_json, write_text
+from tango_fast.runtime.status import activity
 from tango_fast.text.template import load_data_slots
 
 _COMPARISON_TITLES = {
@@ -170,7 +171,7 @@ def print_audit(config: Config, problems: int, continuations: int, out: Path | N
         raise InputError("audit needs a generative verifier or a PRM, to judge steps: these models have none")
     check_out_is_empty(out)
     hooks = inspect_grading_hooks(config)
-    with closing(StepLabellers(config)) as labellers:
+    with activity("auditing"), closing(StepLabellers(config)) as labellers:
         cases = _select_cases(config, problems, RequiredColumns.for_hooks(hooks.reward, labellers.hook), hooks.verdict)
         labellers.try_hook(trial_solutions(config, (case.problem for case in cases)))
         with prepare_inference(config, ROLES, hooks).started() as (client, _):

@@ -43,8 +43,7 @@ def demo(out: Path | None, seed: int, overrides: Sequence[str]) -> None:
 
     if not (out / RECORD).exists():
         log.info("warm-starting two tiny models on a teacher with wrong habits; it takes about a minute")
-        sft_config = TINY_CONFIG.with_overrides({"run.seed": seed, "data.train": f"{letters.NAME}_biased"})
-        warm_start(sft_config, out / "start")
+        warm_start(TINY_CONFIG.with_overrides({"data.train": f"{letters.NAME}_biased"}), {seed: out / "start"})
     train(config)
 
     scores = RunHistory.read(out).scores

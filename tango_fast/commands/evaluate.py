@@ -1,7 +1,7 @@
 """`tango-fast eval`: scores trained models on benchmarks, and prints the results beside the paper's."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -13,11 +13,13 @@ from tango_fast.commands.startup.service import prepare_inference
 from tango_fast.config.schema import Config, PaperRow, Role
 from tango_fast.data.columns import RequiredColumns
 from tango_fast.errors import InputError, collect_log_messages, log, replay_log_messages
-from tango_fast.evaluation.cases import MEAN_GROUPS, load_cases, published_scores
+from tango_fast.evaluation.cases import GROUPS, MEAN_GROUPS, load_cases
 from tango_fast.evaluation.figures import Summary, build_summary, save_evaluation
+from tango_fast.evaluation.paper_scores import PAPER_MODELS, published_scores, started_from_papers_model
 from tango_fast.evaluation.scoring import score_cases
 from tango_fast.grading.graders import Graders
 from tango_fast.records import REFERENCE_ASSISTED
+from tango_fast.runtime.status import activity
 
 _PUBLISHED_METRICS = ("pass@1", "f1")  # The paper reports only these.
 
@@ -28,9 +30,28 @@ def print_scores(config: Config, out: Path | None, as_json: bool) -> None:
     scored = {benchmark.role for benchmark in summary.benchmarks.values()}
     models = ", ".join(f"{role} {settings['model']}" for role, settings in summary.models.items() if role in scored)
     title = models if summary.step is None else f"{models}, at step {summary.step}"
-    print(json.dumps(asdict(summary)) if as_json else "\n".join([title, *format_table(summary, config.eval.paper_row)]))
+    if as_json:
+        print(json.dumps(asdict(summary)))
+    else:
+        print(title, *format_table(summary, config.eval.paper_row, _comparable_scores(config, summary)), sep="\n")
 
 
+def _comparable_scores(config: Config, summary: Summary) -> dict[str, float]:
+    """Return the paper's scores for the roles that were scored on its benchmarks and that started from its models."""
+    scores: dict[str, float] = {}
+    for role, model in PAPER_MODELS.items():
+        published = published_scores(config.eval.paper_row, role)
+        paper_benchmarks = [*published, *(GROUPS["out_of_domain"] if "out_of_domain mean" in published else ())]
+        if summary.benchmarks.keys().isdisjoint(paper_benchmarks):
+            continue
+        if started_from_papers_model(config, role):
+            scores |= published
+        else:
+            log.info("the paper's scores for the %s are left out, since it is not known to come from %s", role, model)
+    return scores
+
+
+@activity("evaluating")
 def evaluate(config: Config, out: Path | None) -> Summary:
     """Score the models on `eval.benchmarks`, and save the summary and every sample in `out` or in a new folder."""
     if not config.eval.benchmarks:
@@ -57,13 +78,12 @@ def evaluate(config: Config, out: Path | None) -> Summary:
     return summary
 
 
-def format_table(summary: Summary, paper_row: PaperRow) -> Iterator[str]:
+def format_table(summary: Summary, paper_row: PaperRow, paper: Mapping[str, float]) -> Iterator[str]:
     """Yield the lines of the results table.
 
     It has each benchmark's metrics, then the means of the complete groups of benchmarks, and last the counts of samples
-    that went wrong. The paper's results are in the last column.
+    that went wrong. `paper` has the scores of `paper_row` to show in the last column, by benchmark.
     """
-    paper = published_scores(paper_row)
     benchmarks = summary.benchmarks
 
     def format_line(name: str, cases: object, metric: str, value: float, interval: str = "") -> str:

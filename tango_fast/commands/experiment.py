@@ -15,7 +15,8 @@ import numpy as np
 
 from tango_fast.algorithm.schedule import version_at
 from tango_fast.checkpoint.folder import check_folder
-from tango_fast.commands.startup.models import run_in_parallel, warm_start
+from tango_fast.commands.startup.models import warm_start
+from tango_fast.commands.startup.parallel_runs import run_in_parallel
 from tango_fast.commands.startup.preflight import check_roles, warm_start_folders
 from tango_fast.commands.train import prepare_training, train
 from tango_fast.config.load import build_config, parse_overrides
@@ -26,9 +27,18 @@ from tango_fast.data import letters
 from tango_fast.errors import InputError, warn
 from tango_fast.records import REFERENCE_ASSISTED
 from tango_fast.reporting.charts import VERIFIER_ACCURACY, RunHistory
-from tango_fast.reporting.comparison import TRAINING_ACCURACY, Score, format_table, plot_curves, read_curves
+from tango_fast.reporting.comparison import (
+    TRAINING_ACCURACY,
+    Score,
+    format_seed_table,
+    format_table,
+    plot_curves,
+    read_curves,
+)
 from tango_fast.runtime.devices import choose_compute
+from tango_fast.runtime.distributed import threads_per_process
 from tango_fast.runtime.files import atomic_file, write_text
+from tango_fast.runtime.status import activity
 
 _LETTERS_SCORES = {  # The task's name is put before each key.
     "Generator greedy accuracy": Score("generator", "/pass@1"),
@@ -72,14 +82,24 @@ def builtin_arms(config: Config) -> dict[str, dict[str, object]]:
     }
 
 
-def experiment(values: Settings, seeds: Sequence[int], names: Sequence[str], defined: Sequence[Sequence[str]]) -> None:
-    """Train every arm on every seed, and write the comparison into `run.dir`.
+def experiment(
+    values: Settings,
+    seeds: Sequence[int],
+    names: Sequence[str],
+    defined: Sequence[Sequence[str]],
+    jobs: int | None = None,
+) -> None:
+    """Train every arm on every seed, `jobs` runs at a time, and write the comparison into `run.dir`.
 
     `values` are the settings that the arms share. `names` selects built-in arms, and each item of `defined` is an
     arm's name followed by its overrides. On a last-letter task, each seed first warm-starts both models for the
     arms that do not branch from a checkpoint.
     """
     config = build_config(values)
+    jobs = _choose_jobs(config, jobs)
+    if jobs > 1:
+        values = {**values, "run.threads": threads_per_process(config.run, jobs)}
+        config = build_config(values)
     folder = Path(config.run.dir)
     seeds = list(dict.fromkeys(seeds))
     if min(seeds) < 0:
@@ -97,16 +117,14 @@ def experiment(values: Settings, seeds: Sequence[int], names: Sequence[str], def
     for name, arm in arms.items():
         to_reset = unused_in_training(arm).keys() - never_used - overrides[name].keys()
         arms[name] = arm.with_overrides({key: attrgetter(key)(Config()) for key in to_reset})
-    on_cpu = choose_compute(config.run).device.type == "cpu" and config.run.threads
-    at_once = max(1, len(os.sched_getaffinity(0)) // config.run.threads) if on_cpu else 1
 
     warm_started = [name for name, arm in arms.items() if on_letters and not arm.run.branch_from]
+    seed_dirs = {seed: folder / f"seed-{seed}" for seed in seeds}
+    if warm_started:
+        with activity("warm-starting the models"):
+            warm_start(config, seed_dirs, jobs)  # This resumes an earlier one, unless it was made from other models.
     runs: dict[str, list[Config]] = {name: [] for name in arms}
-    for seed in seeds:
-        seed_dir = folder / f"seed-{seed}"
-        if warm_started:
-            # This resumes an earlier warm start, and refuses one that was made from other models.
-            warm_start(config.with_overrides({"run.seed": seed}), seed_dir, at_once)
+    for seed, seed_dir in seed_dirs.items():
         for name, arm in arms.items():
             unchanged = [role for role in ROLES if getattr(arm, role).model == getattr(config, role).model]
             start = {
@@ -114,12 +132,31 @@ def experiment(values: Settings, seeds: Sequence[int], names: Sequence[str], def
             }
             runs[name].append(arm.with_overrides(start | {"run.seed": seed, "run.dir": str(seed_dir / name)}))
     for name, configs in runs.items():
-        _, run_start = prepare_training(configs[0])  # A mistake in any arm is reported before the first one trains.
+        with activity(f"the arm {name}"):  # A mistake in any arm is reported before the first one trains.
+            _, run_start = prepare_training(configs[0])
         changes = [change.text for change in run_start.changes if change.key != "run.seed"]
         if changes and run_start.is_new_branch:
             warn("the arm %s differs from the run that it branches from: %s", name, "; ".join(changes))
-    run_in_parallel(train, (run for row in zip(*runs.values(), strict=True) for run in row), at_once)
-    _write_results(folder, seeds, runs, _letters_scores(config) if on_letters else _find_scores(runs))
+    by_name = {f"seed-{seed}/{name}": runs[name][index] for index, seed in enumerate(seeds) for name in runs}
+    run_in_parallel(train, by_name, jobs)
+    with activity("comparing the arms"):
+        table = _write_results(folder, seeds, runs, _letters_scores(config) if on_letters else _find_scores(runs))
+    print(f"{table}\nThe table, its curves and the plot are in {folder}/results.md, .json and .png")
+
+
+def _choose_jobs(config: Config, jobs: int | None) -> int:
+    """Return how many runs to train at once. By default that is one, or on a CPU as many as `run.threads` allows."""
+    on_cpu = choose_compute(config.run).device.type == "cpu"
+    if jobs is None:
+        return max(1, len(os.sched_getaffinity(0)) // config.run.threads) if on_cpu and config.run.threads else 1
+    if jobs < 1:
+        raise InputError(f"--jobs {jobs}: use 1 or more")
+    if jobs > 1 and not on_cpu:
+        raise InputError(
+            f"--jobs {jobs}, but each run plans to use all the memory of the GPUs that it sees: start one command for "
+            "each set of GPUs, with its own CUDA_VISIBLE_DEVICES and --seeds, and then one with all the seeds"
+        )
+    return jobs
 
 
 def _select_arms(config: Config, names: Sequence[str], defined: Sequence[Sequence[str]]) -> dict[str, Settings]:
@@ -189,12 +226,13 @@ def _find_scores(runs: Mapping[str, Sequence[Config]]) -> dict[str, Score]:
 
 def _write_results(
     folder: Path, seeds: Sequence[int], runs: Mapping[str, Sequence[Config]], scores: Mapping[str, Score]
-) -> None:
-    """Write the table, the curves and the plot into the folder, and print the table."""
+) -> str:
+    """Write the tables, the curves and the plot into the folder, and return the tables' text."""
     curves = {name: read_curves(configs, scores) for name, configs in runs.items()}
     scores = {title: score for title, score in scores.items() if any(title in arm for arm in curves.values())}
     text = "\n".join(format_table(curves, list(scores)))
     text += f" Mean ± standard deviation over seeds {', '.join(map(str, seeds))}.\n"
+    text += "\n" + "\n".join(format_seed_table(curves, next(iter(scores)), seeds)) + "\n" if len(seeds) > 1 else ""
     assisted = [name for name, configs in runs.items() if RunHistory.read(Path(configs[0].run.dir)).reference_assisted]
     text += f"\nIn {', '.join(assisted)}, {REFERENCE_ASSISTED}.\n" if assisted else ""
     table_file, json_file, plot_file = (folder / name for name in _RESULT_FILES)
@@ -205,4 +243,4 @@ def _write_results(
     )
     with atomic_file(plot_file) as partial:
         plot_curves(curves, scores).savefig(partial, dpi=100, format="png")
-    print(f"{text}The table, its curves and the plot are in {folder}/results.md, .json and .png")
+    return text

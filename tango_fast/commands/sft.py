@@ -29,11 +29,13 @@ from tango_fast.reporting.diagnostics import measure_step
 from tango_fast.runtime import signals
 from tango_fast.runtime.distributed import World, launch
 from tango_fast.runtime.files import once_per_node
+from tango_fast.runtime.status import activity
 from tango_fast.scorers.reward_model import labelled_response
 from tango_fast.trainer.micro_batches import balance_micro_batches, micro_batches_for_rank
 from tango_fast.trainer.policy import Policy
 
 
+@activity("fine-tuning")
 def sft(config: Config) -> None:
     """Fine-tune `sft.role` on the examples of `data.train`, or resume the run in `run.dir`."""
     with report_failures(config.run):
@@ -42,6 +44,7 @@ def sft(config: Config) -> None:
             raise_if_unfinished(config.run, launch(config.run, _fine_tune_on_rank, job, start))
 
 
+@activity("checking the config, data and model")
 def prepare_sft(config: Config) -> tuple[Job, RunStart]:
     """Validate the config, data and model, without touching the run folder. The cheap checks come first."""
     role = config.sft.role

@@ -9,6 +9,7 @@ from tango_fast.data.load import read_problems
 from tango_fast.errors import InputError
 from tango_fast.evaluation.client import InferenceClient
 from tango_fast.records import REFERENCE_ASSISTED, Choice, Problem, Question
+from tango_fast.runtime.status import activity
 
 
 def solve(
@@ -27,6 +28,7 @@ def _prepare_call(config: Config, samples: int, votes: int, loaded: InferenceCli
     return InferenceCall(config, ["generator", "verifier"] if votes else ["generator"], loaded)
 
 
+@activity("solving")
 def _choose_solutions(call: InferenceCall, problems: Sequence[Problem], samples: int, votes: int) -> list[Choice]:
     with call.client() as client:
         texts = [[sample.text for sample in row] for row in client.solve(problems, range(samples))]

@@ -40,11 +40,13 @@ from tango_fast.runtime import restarts, signals
 from tango_fast.runtime.devices import measure_matmul_flops
 from tango_fast.runtime.distributed import World, launch
 from tango_fast.runtime.redaction import describe_user_error
+from tango_fast.runtime.status import activity
 from tango_fast.text.parsing import parse_solution
 
 _MAX_LOGPROB_GAP = 0.3  # This is about ten times what rounding to bf16 gives.
 
 
+@activity("training")
 def train(config: Config, on_step: Callable[[Row], None] | None = None) -> None:
     """Train both roles by RL, or resume the run in `run.dir`. `on_step` receives each step's metrics.
 
@@ -71,6 +73,7 @@ def train(config: Config, on_step: Callable[[Row], None] | None = None) -> None:
             raise_if_unfinished(config.run, last_step)
 
 
+@activity("checking the config, data and models")
 def prepare_training(config: Config) -> tuple[Job, RunStart]:
     """Validate the config, data and models, without touching the run folder. The cheap checks come first."""
     if config.verifier.reference:

@@ -18,6 +18,7 @@ from tango_fast.reporting.diagnostics import gather_phase_times
 from tango_fast.rollout.step import Trainer
 from tango_fast.runtime.distributed import World
 from tango_fast.runtime.files import read_json, write_json
+from tango_fast.runtime.status import activity
 from tango_fast.scorers.reward_model import RewardModel
 
 
@@ -49,6 +50,7 @@ class PeriodicEval:
     def _best_file(self) -> Path:
         return self.run.folder / BEST / "best.json"
 
+    @activity("evaluating")
     def _evaluate(self, step: int) -> None:
         """Score the weights after this step on the benchmarks, log the result, and keep them if they are the best."""
         config = self.job.config

@@ -7,9 +7,10 @@ from dataclasses import asdict, replace
 from tango_fast.commands.startup.questions import InferenceCall, check_count, check_item, print_result
 from tango_fast.config.schema import Config
 from tango_fast.data.load import read_problems
-from tango_fast.errors import InputError, log
+from tango_fast.errors import InputError, warn
 from tango_fast.evaluation.client import InferenceClient
 from tango_fast.records import REFERENCE_ASSISTED, ParsedSolution, Problem, Question, Review
+from tango_fast.runtime.status import activity
 from tango_fast.text.parsing import answer_boxes, join_steps, parse_solution, split_steps, thinking_end
 
 _ID_COLUMN = re.compile(r"(.+_)?(u|uu)?id|idx|index")
@@ -32,6 +33,7 @@ def verify(
     return _review(call, problems, [solution for _, solution in items], votes)
 
 
+@activity("verifying")
 def _review(
     call: InferenceCall, problems: Sequence[Problem], solutions: Sequence[GivenSolution], votes: int
 ) -> list[Review]:
@@ -45,7 +47,7 @@ def _review(
         parsed = [_parse_solution(client, solution) for solution in checked]
         unboxed = sum(not answer_boxes(solution.text) for solution in parsed)
         if unboxed:
-            log.warning("%d of the solutions have no \\boxed{} answer; a verifier may misjudge them", unboxed)
+            warn("%d of the solutions have no \\boxed{} answer; a verifier may misjudge them", unboxed)
         return client.verify(list(zip(problems, parsed, strict=True)), votes)
 
 

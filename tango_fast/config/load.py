@@ -107,6 +107,11 @@ def _suggest_key(key: str) -> str:
     ours = translate_foreign_key(key)
     if ours:
         return f"here it is {ours}; docs/migrating.md says how the two differ"
+    table, _, name = key.rpartition(".")
+    ours = translate_foreign_key(name) if table else None
+    if ours:  # Another trainer's name stands in one of our tables, as in verifier.learning_rate.
+        in_same_table = f"{table}.{ours.partition('.')[2]}"
+        return f"did you mean {in_same_table if in_same_table in KEY_TYPES else ours}?"
     moved = [known for known in KEY_TYPES if known.split(".")[1] == key.split(".")[-1]]
     close = difflib.get_close_matches(key, moved or KEY_TYPES, n=1, cutoff=0 if moved else 0.6)
     return f"did you mean {close[0]}?" if close else "docs/config.md lists the keys"

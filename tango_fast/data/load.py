@@ -23,6 +23,7 @@ from tango_fast.data.store import Problems
 from tango_fast.data.tables import DecimalCheck
 from tango_fast.errors import InputError, collect_log_messages, log, warn
 from tango_fast.records import Problem
+from tango_fast.runtime.status import activity
 from tango_fast.text.parsing import ensure_steps, join_steps
 from tango_fast.text.template import load_data_slots
 
@@ -45,6 +46,7 @@ class _SkippedRow(Exception):
     """A signal that a row is left out without being bad, such as a blank one. The argument is the reason."""
 
 
+@activity("reading the problems")
 def load_problems(config: Config, needs: RequiredColumns = _DEFAULT_NEEDS, fingerprint_rows: bool = True) -> Problems:
     """Load the problems of `data.train`, and log how many are duplicates or also appear in `data.held_out`.
 
@@ -67,6 +69,7 @@ def load_problems(config: Config, needs: RequiredColumns = _DEFAULT_NEEDS, finge
     return problems
 
 
+@activity("reading the examples")
 def load_examples(config: Config, cut: Callable[[str], str] = str) -> Problems:
     """Load the examples of `data.train` for `sft`, each with a solution, and for a verifier also a verification.
 

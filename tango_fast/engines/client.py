@@ -22,6 +22,7 @@ from tango_fast.records import Completion, Request
 from tango_fast.runtime.files import node_folder
 from tango_fast.runtime.processes import START_TIMEOUTS, STOPPED_SECONDS, Worker, env_without_torchrun, is_stopped
 from tango_fast.runtime.progress import note_progress
+from tango_fast.runtime.status import activity
 from tango_fast.runtime.trace import Trace
 
 # vLLM's sleep allocator refuses expandable segments, and the kernels' test interpreter is not for it.
@@ -90,7 +91,8 @@ class Engine(EngineShard):
     def wait_until_started(self) -> None:
         """Block until the engine has started, and then share what vLLM compiled with later engines."""
         if not self._started:
-            self._await_reply()
+            with activity(f"waiting for the {self._name} to start"):
+                self._await_reply()
             self._started = True
             if self._compile_cache:
                 self._compile_cache.share()

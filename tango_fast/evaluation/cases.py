@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tango_fast.config.hooks import Hook, Hooks
-from tango_fast.config.schema import BUILTIN, ROLES, Check, Config, DataConfig, PaperRow, as_tuple
+from tango_fast.config.schema import BUILTIN, ROLES, Check, Config, DataConfig, as_tuple
 from tango_fast.data import letters
 from tango_fast.data.columns import RequiredColumns
 from tango_fast.data.files import without_compression
@@ -33,21 +33,6 @@ GROUPS = {
 MEAN_GROUPS = GROUPS | {
     "processbench": [f"processbench_{name}" for name in ("gsm8k", "math", "olympiadbench", "omnimath")]
 }
-
-# These are the paper's results in percent (arXiv 2505.15034). A generator's row has the five math benchmarks, their
-# mean, and the out-of-domain mean. The verifier's row has the four ProcessBench subsets and their mean.
-_PAPER_GENERATOR_SCORES = {
-    "sft": (66.6, 3.3, 3.3, 27.5, 28.1, 25.8, 52.8),
-    "grpo": (74.6, 13.3, 10.0, 50.0, 36.9, 37.0, 57.6),
-    "grpo_tango": (81.4, 20.0, 20.0, 65.0, 43.9, 46.1, 61.1),
-    "rloo": (74.0, 13.3, 10.0, 52.5, 36.0, 37.2, 57.4),
-    "rloo_tango": (80.8, 23.3, 16.7, 67.5, 45.3, 46.7, 61.8),
-    "reinforce_pp": (73.2, 13.3, 10.0, 52.5, 36.7, 37.1, 57.0),
-    "reinforce_pp_tango": (81.6, 20.0, 23.3, 65.0, 44.6, 46.9, 61.6),
-    "grpo_tango_300": (82.4, 26.7, 23.3, 70.0, 45.3, 49.5, 62.8),
-    "prime": (80.4, 26.7, 13.3, 60.0, 43.7, 44.8),
-}
-_PAPER_VERIFIER_SCORES = (53.1, 48.2, 37.8, 36.3, 43.9)
 
 
 @dataclass(frozen=True)
@@ -176,16 +161,3 @@ def _check_step_labels(labels: object, steps: int, first_wrong_step: int | None,
     if find_first_wrong(labels) != first_wrong_step:
         raise InputError(f"{where}: label is not the index of the first false in step_labels: fix one of them")
     return tuple(labels)
-
-
-def published_scores(row: PaperRow) -> dict[str, float]:
-    """Return the scores in a row of the paper's results, in percent, by benchmark.
-
-    They are greedy pass@1 for the generator, and F1 for the only verifier that the paper reports.
-    """
-    if row == "none":
-        return {}
-    names = [*GROUPS["math"], "math mean", "out_of_domain mean", *MEAN_GROUPS["processbench"], "processbench mean"]
-    if row == "prime":  # The paper gives only the math scores for PRIME.
-        return dict(zip(names, _PAPER_GENERATOR_SCORES[row], strict=False))
-    return dict(zip(names, (*_PAPER_GENERATOR_SCORES[row], *_PAPER_VERIFIER_SCORES), strict=True))

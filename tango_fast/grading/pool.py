@@ -15,7 +15,7 @@ from typing import Any, Generic, TypeVar
 
 from tango_fast.config.hooks import Hook
 from tango_fast.config.schema import GradingConfig
-from tango_fast.errors import InputError, log
+from tango_fast.errors import InputError, warn
 from tango_fast.grading.hook_calls import HookCall, Reader
 from tango_fast.grading.worker import Failure, serve
 from tango_fast.runtime.processes import Worker
@@ -133,7 +133,7 @@ class Pool(Generic[T]):
             self._logged_causes.add(failure.cause)
             name = self.hook.key if self.hook else "the grader"
             ending = call.response[-80:]
-            log.warning("%s failed on %r against %.80r: %s", name, ending, call.problem.answer, failure.cause)
+            warn("%s failed on %r against %.80r: %s", name, ending, call.problem.answer, failure.cause)
         return self._on_failure(failure, call)
 
     def _exchange(self, calls: Mapping[int, HookCall]) -> Iterator[tuple[int, T | Failure]]:

@@ -50,6 +50,18 @@ def read_export_step(folder: Path) -> int | None:
     return read_json(folder / ORIGIN_FILE).get("step")
 
 
+def find_first_model(model: str) -> str:
+    """Return the model that an exported model descends from, through any number of runs whose folders still exist.
+
+    Any other model is returned as it is.
+    """
+    seen = set()
+    while model not in seen:
+        seen.add(model)
+        model = read_json(Path(model).expanduser() / ORIGIN_FILE).get("base_model", model)
+    return model
+
+
 def read_export_settings(folder: Path) -> dict[str, object]:
     """Return the config values that an exported model records, by dotted key. Other folders give an empty dict."""
     if not (folder / ORIGIN_FILE).exists():

@@ -93,6 +93,15 @@ def format_table(curves: Curves, titles: Sequence[str]) -> Iterator[str]:
     )
 
 
+def format_seed_table(curves: Curves, title: str, seeds: Sequence[int]) -> Iterator[str]:
+    """Yield the lines of a Markdown table of each seed's final score, since a mean can hide the runs that failed."""
+    yield f"| {title}, by seed | {' | '.join(map(str, seeds))} |"
+    yield "|---" * (1 + len(seeds)) + "|"
+    for name, scores in curves.items():
+        if title in scores:
+            yield f"| {name} | {' | '.join(f'{score:.3f}' for score in scores[title][:, -1, SCORE])} |"
+
+
 def _common_budget(arms: Sequence[np.ndarray], axis: int) -> float:
     """Return the highest cost that every arm reached, by the mean of its seeds.
 

@@ -1,7 +1,7 @@
 """Warnings, in plain words and with a remedy, for when a run's metrics show that training is going wrong."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean, median
 
 from tango_fast.algorithm.schedule import version_at
@@ -9,7 +9,7 @@ from tango_fast.checkpoint.folder import Row
 from tango_fast.config.hooks import Hooks
 from tango_fast.config.schema import Config
 from tango_fast.records import NEEDS_CORRECT
-from tango_fast.reporting.metrics import CONFUSION, balanced_accuracy
+from tango_fast.reporting.metrics import CONFUSION
 
 Findings = Iterator[tuple[str, str]]  # A check yields a (kind, message) pair for each problem that it finds.
 
@@ -17,6 +17,11 @@ _REPEAT_AFTER_STEPS = 50  # The same kind of warning is given at most once in th
 _NO_SIGNAL_STEPS = 8  # A role is warned about after this many updates in a row whose advantages are all 0.
 _CHANCE_STEPS = 40  # The verifier has this many steps to become better than chance.
 _NEAR_CHANCE = 0.55  # A balanced accuracy below this counts as chance.
+_DECLINE_STEPS = (
+    8  # The verifier's balanced accuracy is pooled over this many steps, and compared with its best so far.
+)
+_DECLINE = 0.2  # A larger fall gives a warning.
+_MIN_CLASS_CASES = 50  # With fewer verifications of right or of wrong solutions, that accuracy is too noisy to compare.
 _TREND_STEPS = 4  # The log-prob gap and the verifier's pass rate are judged over this many steps.
 # Each entry has the share of a batch above which there is a warning, and the end of its message.
 _SHARE_LIMITS = {
@@ -70,6 +75,7 @@ class HealthMonitor:
         self._rows.append(row)
         findings = [
             *self._check_chance_level(),
+            *self._check_decline(),
             *self._check_shares(row),
             *self._check_logprob_gap(row),
             *self._check_collapse(row),
@@ -143,15 +149,32 @@ class HealthMonitor:
 
     def _check_chance_level(self) -> Findings:
         """Warn if the verifier is no better than chance in the later half of its last `_CHANCE_STEPS` steps."""
-        rows = [row for row in self._rows if any(map(row.get, CONFUSION))][-_CHANCE_STEPS:]
+        rows = self._verified_rows()[-_CHANCE_STEPS:]
         if len(rows) < _CHANCE_STEPS:
             return
-        cases = [case for row in rows[len(rows) // 2 :] for key, case in CONFUSION.items() for _ in range(row[key])]
-        accuracy = balanced_accuracy(cases)
+        accuracy = _pooled_balanced_accuracy(rows[len(rows) // 2 :], min_cases=1)
         if accuracy is not None and accuracy < _NEAR_CHANCE:
             finding = f"after {len(rows)} steps the verifier's balanced accuracy is {accuracy:.2f}"
             remedy = "fine-tune it first, as docs/research.md shows"
             yield "chance", f"{finding}, no better than chance, so its step rewards are noise: {remedy}"
+
+    def _check_decline(self) -> Findings:
+        """Warn if the verifier's balanced accuracy has fallen far below the best that it has had in the history."""
+        rows = self._verified_rows()
+        windows = [rows[end - _DECLINE_STEPS : end] for end in range(_DECLINE_STEPS, len(rows) + 1)]
+        accuracies = [_pooled_balanced_accuracy(window, _MIN_CLASS_CASES) for window in windows]
+        if accuracies and accuracies[-1] is not None:
+            best = max(accuracy for accuracy in accuracies if accuracy is not None)
+            if best - accuracies[-1] > _DECLINE:
+                finding = f"the verifier's balanced accuracy has fallen from {best:.2f} to {accuracies[-1]:.2f}"
+                rate = "generator.lr" if self._config.verifier.frozen else "verifier.lr or generator.lr"
+                yield (
+                    "decline",
+                    f"{finding}, each over {_DECLINE_STEPS} steps: read the report's samples, and lower {rate}",
+                )
+
+    def _verified_rows(self) -> list[Row]:
+        return [row for row in self._rows if any(map(row.get, CONFUSION))]
 
     def _check_collapse(self, row: Row) -> Findings:
         """Warn if the verifier gives nearly all solutions the same verdict, and their accuracy does not explain it."""
@@ -165,6 +188,17 @@ class HealthMonitor:
                 finding = f"it calls {max(pass_rate, 1 - pass_rate):.0%} of solutions {verdict}"
                 remedy = "check its template" if self._config.verifier.frozen else "lower verifier.lr"
                 yield "collapse", f"the verifier has collapsed: {finding}, though {accuracy:.0%} are right; {remedy}"
+
+
+def _pooled_balanced_accuracy(rows: Sequence[Row], min_cases: int) -> float | None:
+    """Return the balanced accuracy of these steps' verifications together, or None if a class has too few of them."""
+    recalls = []
+    for label in (True, False):
+        counts = {final: sum(row[key] for row in rows) for key, (grade, final) in CONFUSION.items() if grade == label}
+        if sum(counts.values()) < min_cases:
+            return None
+        recalls.append(counts[label] / sum(counts.values()))
+    return fmean(recalls)
 
 
 def _check_hooks(row: Row) -> Findings:

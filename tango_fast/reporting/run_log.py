@@ -6,16 +6,13 @@ from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path
 
-from tqdm import tqdm
-from tqdm.contrib.logging import logging_redirect_tqdm
-
 from tango_fast.checkpoint.folder import METRICS, SAMPLES, WARNINGS, Row, append_rows, write_on_first_rank
-from tango_fast.config.schema import Config
+from tango_fast.config.schema import Command, Config
 from tango_fast.errors import Fault, LogMessage, log
+from tango_fast.reporting.step_line import StepLines
 from tango_fast.reporting.trackers import open_trackers
 from tango_fast.runtime.distributed import World
-
-_SHOWN = ("role", "accuracy", "loss")  # The terminal shows these metrics.
+from tango_fast.runtime.status import activity
 
 
 class RunLog:
@@ -24,33 +21,33 @@ class RunLog:
     `messages` is the list that `collect_log_messages` is filling. Its warnings are moved to warnings.jsonl.
     """
 
-    def __init__(self, world: World, config: Config, last_step: int, messages: list[LogMessage]) -> None:
+    def __init__(
+        self, world: World, config: Config, command: Command, last_step: int, messages: list[LogMessage]
+    ) -> None:
         self.fault: Fault | None = None  # If the last write failed, this says why.
         self.unwritten_rows: dict[str, Sequence[Row]] = {}  # The next checkpoint stores these for a resume to append.
         self._world = world
         self._run = config.run
         self._last_step = last_step
         self._messages = messages
+        self._lines = StepLines(config, is_sft=command == Command.SFT)
         self._stack = ExitStack()
-        self._stack.enter_context(logging_redirect_tqdm())
         self.track = self._stack.enter_context(open_trackers(config, last_step, world.rank))
         self.close = self._stack.close
 
     def remaining_steps(self) -> Iterator[int]:
-        """Iterate over the remaining steps, with a progress bar on a terminal. Elsewhere `add_step` logs a line."""
-        steps = range(self._last_step + 1, self._run.steps + 1)
-        disable = self._world.rank > 0 or None  # With None, tqdm shows the bar only on a terminal.
-        self._bar = tqdm(steps, total=self._run.steps, initial=self._last_step, unit="step", disable=disable)
-        return iter(self._stack.enter_context(self._bar))
+        """Iterate over the remaining steps, and name the current one in the status line."""
+        for step in range(self._last_step + 1, self._run.steps + 1):
+            with activity(f"step {step}"):
+                yield step
 
     def add_step(self, row: Row, samples: Sequence[Row] = ()) -> None:
         """Report a step's metrics and samples, with the warnings that any rank has logged since the last step."""
         step = row["step"]
         self.track(step, row)
-        shown = {key: f"{row[key]:.3g}" if isinstance(row[key], float) else row[key] for key in _SHOWN if key in row}
-        self._bar.set_postfix(shown, refresh=False)
-        if self._bar.disable and self._world.rank == 0:
-            log.info("step %d of %d: %s", step, self._run.steps, ", ".join(map(" ".join, shown.items())))
+        line = self._lines.format(row) if self._world.rank == 0 else None
+        if line:
+            log.info("%s", line)
         self._append({METRICS: [row], SAMPLES: samples, WARNINGS: self._take_warnings(step)})
 
     def flush(self, step: int) -> None:

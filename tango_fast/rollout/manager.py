@@ -31,6 +31,7 @@ from tango_fast.rollout.episodes import Rollout, RolloutWorkers
 from tango_fast.rollout.failures import CallCounts, count_calls, require_working_hooks
 from tango_fast.rollout.requests import RequestTable
 from tango_fast.runtime import signals
+from tango_fast.runtime.status import activity
 from tango_fast.runtime.trace import Trace
 
 T = TypeVar("T")
@@ -67,16 +68,19 @@ class RolloutManager:
         """
         self._loop.call(partial(self._open_rollout, step_plan.step))
         progress = Progress(step_plan.step, self._config.algorithm.problems, self._last_started, self.update_offset)
-        while True:
-            progress, decision = decide(self._config, self._placement, progress, self._gather_reports(step_plan.step))
-            self._filter_batches(decision.to_filter)
-            for start in decision.starts:
-                self._wake_and_submit(start)
-            # A reward model runs before the update does, so its weights are the ones to bring to the device.
-            self.colocator.prefetch("verifier" if self._config.scorer.is_reward_model else step_plan.role)
-            yield decision
-            if decision.is_last:
-                break
+        with activity("sampling problems", self._config.algorithm.problems) as sampling:
+            while True:
+                reports = self._gather_reports(step_plan.step)
+                progress, decision = decide(self._config, self._placement, progress, reports)
+                sampling.done += len(decision.finished.episodes)
+                self._filter_batches(decision.to_filter)
+                for start in decision.starts:
+                    self._wake_and_submit(start)
+                # A reward model runs before the update does, so its weights are the ones to bring to the device.
+                self.colocator.prefetch("verifier" if self._config.scorer.is_reward_model else step_plan.role)
+                yield decision
+                if decision.is_last:
+                    break
         all_ranks = range(self._world.size)  # Every rank takes part in the rest of the update.
         self.make_room_for_update(decision._replace(free_ranks=all_ranks))
         self._last_started = progress.last_started
@@ -120,8 +124,10 @@ class RolloutManager:
         self.colocator.wake(role, version_at(self._config, role, last_step + 1), ())
         engine.submit_all(futures)
         self.colocator.resume_engines([role])
-        while not all(self._gather_or_stop(all(future.done() for future in futures.values()))):
-            self._loop.wait(MAX_POLL_SECONDS)
+        with activity(f"sampling from the {role}", sum(self._world.gather(len(futures)))) as sampling:
+            while sampling.done < sampling.total:
+                self._loop.wait(MAX_POLL_SECONDS)
+                sampling.done = sum(self._gather_or_stop(sum(future.done() for future in futures.values())))
         completions = [futures[request].result() for request in requests]
         self._work_counted[role] += engine.work - work_before  # This work belongs to no step.
         self.colocator.sleep(role)

@@ -9,8 +9,8 @@ import sys
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import ExitStack, nullcontext, suppress
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
@@ -27,9 +27,10 @@ from tango_fast.errors import (
     wrap_os_error,
 )
 from tango_fast.runtime import signals
-from tango_fast.runtime.processes import Worker, redirect_output
+from tango_fast.runtime.processes import Worker, fast_imports, redirect_output
 from tango_fast.runtime.progress import note_progress
 from tango_fast.runtime.redaction import redact
+from tango_fast.runtime.status import activity, show_status
 
 _parent: list[Connection] = []  # In a child process this holds the connection to the parent. Otherwise it is empty.
 
@@ -42,6 +43,7 @@ class Call(NamedTuple):
     env: Mapping[str, str] | None = None
     output: Path | None = None  # The child's stdout and stderr are appended to this file.
     timeout: float = math.inf  # The call counts as hung this many seconds after `call_in_subprocesses` began.
+    shows_status: bool = False  # The child shows its own status line.
 
 
 class _ListenerMessage(NamedTuple):
@@ -69,12 +71,16 @@ def exit_with(error: InputError | RunError) -> NoReturn:
 
 
 def call_in_subprocesses(
-    calls: Sequence[Call], limit: int = 0, listener: Callable[[Any], None] | None = None
+    calls: Sequence[Call],
+    limit: int = 0,
+    listener: Callable[[Any], None] | None = None,
+    on_poll: Callable[[Collection[int]], None] = lambda running: None,
 ) -> list[Any]:
     """Run each call in its own child process, and return the results in order.
 
     The first error kills all the children and is raised here. If this process receives a stop signal, it sends SIGTERM
-    to the children and still waits for their results. `listener` receives the values of `send_to_listener`.
+    to the children and still waits for their results. `listener` receives the values of `send_to_listener`, and
+    `on_poll` the indices of the running calls, whenever those change and at least twice a second.
 
     By default all calls run together, as the ranks of one job do. With `limit` they are independent jobs, of which at
     most that many run at a time. Jobs that have not started when a stop signal arrives are skipped, and return None.
@@ -88,8 +94,10 @@ def call_in_subprocesses(
             while pending and len(running) < (limit or len(calls)):
                 index, call = pending.popleft()
                 if not (limit and signals.stop_signal()):
-                    running[index] = Worker(_run_in_child, call, env=call.env)
+                    running[index] = Worker(_run_in_child, call.name, call.output, call.shows_status, env=call.env)
                     stack.callback(running[index].kill)
+                    running[index].send(call.function)
+            on_poll(running.keys())
             for index in _poll_children(calls, running, began):
                 reply = _receive_reply(calls, running, index)
                 if not isinstance(reply, _ListenerMessage):
@@ -99,6 +107,7 @@ def call_in_subprocesses(
                         worker.kill()
                 elif listener:
                     listener(reply.value)
+    on_poll(())
     return results
 
 
@@ -136,23 +145,33 @@ def _receive_reply(calls: Sequence[Call], running: Mapping[int, Worker], index: 
     return reply
 
 
-def _run_in_child(parent: Connection, call: Call) -> None:
-    """Run the call in this child process, and send its result or its error to the parent."""
+def _run_in_child(parent: Connection, name: str, output: Path | None, shows_status: bool) -> None:
+    """Receive a call's function in this child process, run it, and send its result or its error to the parent.
+
+    The function comes in a message of its own, so that the status line is shown while its modules are imported.
+    """
     _parent.append(parent)
-    if call.output:
-        redirect_output(call.output)
+    if output:
+        redirect_output(output)
     configure_logging()
+    with show_status() if shows_status else nullcontext():
+        with activity(f"starting {name}"), fast_imports():
+            function = pickle.loads(parent.recv_bytes())
+        result = _result_or_error(name, function)
+    _reply_to_parent(result)
+
+
+def _result_or_error(name: str, function: Callable[[], object]) -> object:
     try:
         with signals.handle_stop_signals(signal.SIGTERM):
-            result = call.function()
+            return function()
     except (InputError, RunError, Stopped) as error:
-        result = error
+        return error
     except OSError as error:
-        result = wrap_os_error(error)
+        return wrap_os_error(error)
     except Exception as error:
         traceback.print_exc()
-        result = RunError(f"{call.name} failed with {redact(describe_error(error))}")
-    _reply_to_parent(result)
+        return RunError(f"{name} failed with {redact(describe_error(error))}")
 
 
 def _reply_to_parent(result: object) -> None:

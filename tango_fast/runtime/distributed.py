@@ -17,6 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from tango_fast.config.schema import RunConfig
 from tango_fast.errors import InputError
+from tango_fast.runtime import status
 from tango_fast.runtime.calls import Call, call_in_subprocesses, send_to_listener
 from tango_fast.runtime.cluster import Membership, cluster_job, local_job
 from tango_fast.runtime.devices import Compute, avoid_cudnn_attention, avoid_fragmentation, choose_compute, synchronize
@@ -152,11 +153,6 @@ def _remove_timeout(group: dist.ProcessGroup) -> None:
     set_timeout(NO_TIMEOUT, group)
 
 
-def has_first_rank() -> bool:
-    """Return whether this process is rank 0, or is the parent that will start rank 0."""
-    return not under_torchrun() or os.environ["RANK"] == "0"
-
-
 def threads_per_process(run: RunConfig, processes: int) -> int:
     """Return `run.threads` if it is set, or else an equal share of the available cores for each of `processes`."""
     return run.threads or max(1, len(os.sched_getaffinity(0)) // processes)
@@ -200,15 +196,16 @@ def launch(
         calls = []
         for rank in range(count):
             run_rank = partial(_run_local_rank, run, f"{folder}/store", rank, count, function, args)
-            calls.append(Call(f"rank {rank}", run_rank, _LOOPBACK | os.environ))
-        return call_in_subprocesses(calls, listener=listener)[0]
+            calls.append(Call(f"rank {rank}", run_rank, _LOOPBACK | os.environ, shows_status=rank == 0))
+        with status.silenced():
+            return call_in_subprocesses(calls, listener=listener)[0]
 
 
 def _run_local_rank(
     run: RunConfig, store_file: str, rank: int, size: int, function: Callable[..., T], args: Sequence[object]
 ) -> T:
     """Run one rank in a child process of `launch`."""
-    with local_job(run, store_file, rank, size) as membership:
+    with status.activity(f"running on {size} ranks"), local_job(run, store_file, rank, size) as membership:
         return _run_rank(run, membership, rank, size, send_to_listener, function, args)
 
 

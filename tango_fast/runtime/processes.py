@@ -34,6 +34,11 @@ def under_torchrun() -> bool:
     return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR"))
 
 
+def has_first_rank() -> bool:
+    """Return whether this process is rank 0, or is the parent that will start rank 0."""
+    return not under_torchrun() or os.environ["RANK"] == "0"
+
+
 def env_without_torchrun() -> dict[str, str]:
     """Return the environment without torchrun's variables, for a child that must not join the ranks' process group."""
     return {name: value for name, value in os.environ.items() if not name.startswith(_TORCHRUN)}
@@ -85,8 +90,12 @@ class Worker:
                 process_group=0 if has_subprocesses else None,
             )
         self.connection = Connection(parent_end.detach())
-        with contextlib.suppress(ConnectionError):  # If the child has already died, whoever waits for it reports that.
-            self.connection.send_bytes(pickle.dumps((function, args)))
+        self.send((function, args))
+
+    def send(self, value: object) -> None:
+        """Send the child a pickled value. If the child has already died, whoever waits for it reports that."""
+        with contextlib.suppress(ConnectionError):
+            self.connection.send_bytes(pickle.dumps(value))
 
     def describe_exit(self) -> str:
         """Wait briefly for the process to exit, and return a phrase for an error, such as "exited with status 1"."""

@@ -73,7 +73,7 @@ class _StatusLine(logging.Handler):
                 text = f"... {': '.join(map(str, self.activities))} ({format_duration(now - began)} so far)"
                 if on_terminal:
                     self._is_drawn = True
-                    width = os.get_terminal_size(sys.stderr.fileno()).columns or len(text)
+                    width = os.get_terminal_size(sys.stderr.fileno()).columns or 80
                     _write_to_terminal(f"{_ERASE_LINE}{text[: width - 1]}\r")
                 else:
                     progress_log.info("%s", text)
@@ -125,7 +125,7 @@ def show_status() -> Iterator[None]:
 
     thread = threading.Thread(target=refresh_until_ended, name="status line", daemon=True)
     _line.is_shown = True
-    log.addHandler(_line)
+    log.handlers.insert(0, _line)  # It erases the line before any other handler prints.
     try:
         thread.start()
         yield

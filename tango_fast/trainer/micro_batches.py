@@ -4,12 +4,13 @@ Throughout, `shared` is the length of the prefix that all the prompts have in co
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tango_fast.model.info import ModelInfo
 from tango_fast.model.packing import PackedBatch, filler_batch, pack, shared_prefix_length
 from tango_fast.records import Group, Response
+from tango_fast.runtime.status import track
 
 Round = list[list[Group]]  # A round has one micro-batch for each rank, which may be empty.
 
@@ -66,7 +67,7 @@ def balance_micro_batches(groups: Sequence[Group], ranks: int, budget: int, pair
 
 
 def micro_batches_for_rank(
-    rounds: Iterable[Round], rank: int, ranks: range
+    rounds: Sequence[Round], rank: int, ranks: range
 ) -> Iterator[tuple[list[Group], PackedBatch]]:
     """Yield this rank's groups and their packed batch for each round, or nothing if it is not among `ranks`.
 
@@ -74,7 +75,7 @@ def micro_batches_for_rank(
     """
     if rank not in ranks:
         return
-    for round_ in rounds:
+    for round_ in track(rounds, "running micro-batches", len(rounds)):
         groups = round_[ranks.index(rank)]
         yield groups, pack(groups) if groups else filler_batch()
 

@@ -33,7 +33,7 @@ from tango_fast.algorithm.advantages import (
 from tango_fast.algorithm.schedule import derive_seed, seeded_chance
 from tango_fast.config.hooks import Hook, Hooks
 from tango_fast.config.schema import AlgorithmConfig, Role
-from tango_fast.errors import Fault, StepFailed, log
+from tango_fast.errors import Fault, StepFailed, log, warn
 from tango_fast.model.packing import PackedBatch
 from tango_fast.records import AdvantageParams, Group, Response, UpdateStats
 from tango_fast.runtime.devices import upload
@@ -301,7 +301,7 @@ class Update:
         with self._trace.span("optimizer"):
             norm = self._policy.step(count)
         if not math.isfinite(norm) and world.rank == 0:
-            log.warning("the gradient is not finite, so this optimizer step is skipped")
+            warn("the gradient is not finite, so this optimizer step is skipped")
         loss = world.sum(self._loss).item() / count
         self._loss.zero_()
         return loss, norm

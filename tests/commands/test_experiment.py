@@ -69,6 +69,7 @@ def test_the_grpo_arm_does_not_train_on_step_rewards(own_advantage):
         ("--arm a generator.rate=1", "in the arm a, unknown key"),
         ("--arm a --arm b algorithm.loss=cispo algorithm.dual_clip=3", "dual_clip = 3.0 has no effect"),
         ("schedule.max_staleness=4 --arm a --arm grpo", "max_staleness = 4 has no effect"),
+        ("--arm a --jobs 0", "use 1 or more"),
         ("--arm ../a", "a plain name"),
         ("--arm generator.lr=1", "a plain name"),
         ("--arm a run.seed=3", "--seeds"),

@@ -157,6 +157,17 @@ def test_a_verifier_that_stays_at_chance_is_warned_of_across_a_resume(passed, wa
     assert not any(HealthMonitor(Config(), earlier[1:]).warnings(last))
 
 
+@pytest.mark.parametrize(("wrong", "passed", "warns"), [(20, 17, True), (20, 8, False), (5, 5, False)])
+def test_a_verifier_whose_balanced_accuracy_falls_is_warned_of_unless_it_saw_few_cases(wrong, passed, warns):
+    def row(step, wrong, passed):
+        counts = {"right_passed": 90, "right_failed": 10, "wrong_passed": passed, "wrong_failed": wrong - passed}
+        return HEALTHY | dict.fromkeys(CONFUSION, 0) | counts | {"step": step}
+
+    health = HealthMonitor(Config(), [row(step, wrong, wrong // 10) for step in range(1, 11)])
+    warnings = [text for step in range(11, 31) for text in health.warnings(row(step, wrong, passed))]
+    assert ["balanced accuracy has fallen from 0." in text for text in warnings] == [True] * warns
+
+
 @pytest.mark.parametrize(
     ("row", "cause"),
     [

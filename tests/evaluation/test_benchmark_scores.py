@@ -24,6 +24,7 @@ from tango_fast.evaluation.figures import (
     score_benchmark,
     wilson_interval,
 )
+from tango_fast.evaluation.paper_scores import published_scores
 from tango_fast.evaluation.scoring import score_cases
 from tango_fast.grading.graders import Graders
 from tango_fast.model.synthetic import tiny_tokenizer
@@ -201,7 +202,7 @@ def test_intervals_and_the_papers_row():
         30, "generator", {"pass@1": wilson_interval([1, 0]), "avg@4": wilson_interval([1])}, {"truncated": 2}
     )
     summary = Summary({}, None, None, {}, dict.fromkeys(GROUPS["math"], each))
-    lines = [line.split() for line in format_table(summary, "rloo_tango")]
+    lines = [line.split() for line in format_table(summary, "rloo_tango", published_scores("rloo_tango", "generator"))]
     assert ["aime2025", "30", "pass@1", "50.0", "9.5", "to", "90.5", "16.7"] in lines
     assert ["math", "mean", "pass@1", "50.0", "46.7"] in lines and ["math", "mean", "avg@4", "100.0"] in lines
 

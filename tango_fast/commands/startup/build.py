@@ -29,6 +29,7 @@ from tango_fast.rollout.step import Trainer
 from tango_fast.runtime.devices import limit_trainer_memory
 from tango_fast.runtime.distributed import World
 from tango_fast.runtime.functions import load_hook
+from tango_fast.runtime.status import activity
 from tango_fast.runtime.trace import Trace
 from tango_fast.scorers import make_scorer
 from tango_fast.trainer.policy import Policy
@@ -76,6 +77,7 @@ def build_trainer(world: World, job: Job, checkpointer: Checkpointer | None = No
         yield Trainer(config, colocator.policies, rollouts, scorer, trace, hooks)
 
 
+@activity("loading the weights")
 def load_policy(world: World, job: Job, role: Role, with_reference: bool) -> Policy:
     """Load this rank's shard of a role's starting model, as the job's plan lays it out."""
     return Policy(
@@ -89,6 +91,7 @@ def load_policy(world: World, job: Job, role: Role, with_reference: bool) -> Pol
     )
 
 
+@activity("starting the engines")
 def _start_engines(world: World, job: Job, trace: Trace, stack: ExitStack) -> dict[Role, EngineShard]:
     """Start this rank's engines, asleep, and have `stack` close them. On a CPU they may still be starting."""
     config = job.config

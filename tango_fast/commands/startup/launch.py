@@ -21,7 +21,8 @@ from tango_fast.errors import InputError, LogMessage, RunError, Stopped, collect
 from tango_fast.planning.advice import require_fitting_plan
 from tango_fast.runtime import restarts, signals
 from tango_fast.runtime.cluster import cluster_job
-from tango_fast.runtime.distributed import World, has_first_rank
+from tango_fast.runtime.distributed import World
+from tango_fast.runtime.processes import has_first_rank
 
 
 @contextmanager

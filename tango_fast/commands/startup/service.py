@@ -9,8 +9,6 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tqdm import tqdm
-
 from tango_fast.algorithm.rewards import ClassAverages
 from tango_fast.commands.startup.job import Models
 from tango_fast.commands.startup.models import find_sampling_models, make_builtin_models
@@ -28,6 +26,7 @@ from tango_fast.model.source import ModelSource
 from tango_fast.records import Completion, Request
 from tango_fast.runtime.devices import choose_compute
 from tango_fast.runtime.distributed import single_process_world, threads_per_process
+from tango_fast.runtime.status import activity, track
 from tango_fast.runtime.trace import Trace
 from tango_fast.scorers import make_scorer
 from tango_fast.scorers.reward_model import RewardModel
@@ -46,9 +45,11 @@ class EnginePool:
         return engines[zlib.crc32(request.prompt.tobytes()) % len(engines)].submit(request)
 
     def sample(self, role: Role, requests: Sequence[Request]) -> list[Completion]:
-        """Sample all the requests, with a progress bar, and return their completions in order."""
+        """Sample all the requests, and return their completions in order."""
+        for engine in self.engines[role] if requests else ():
+            engine.wait_until_started()
         futures = [self.submit(role, request) for request in requests]
-        return [future.result() for future in tqdm(futures, role, unit="sample", disable=None, leave=False)]
+        return [future.result() for future in track(futures, f"sampling from the {role}", len(futures))]
 
 
 class InferenceService:
@@ -120,6 +121,7 @@ def _find_prime_reference(config: Config) -> ModelSource:
     return find_model(name, "verifier.reference", dtype=choose_compute(config.run).dtype)
 
 
+@activity("checking the models")
 def prepare_inference(config: Config, roles: Sequence[Role], hooks: Hooks | None = None) -> InferenceService:
     """Check the roles' settings, models and the user's functions, and return a service that is ready to start."""
     check_roles(config, roles)

@@ -18,7 +18,7 @@ from tango_fast.checkpoint.record import read_record
 from tango_fast.checkpoint.store import CheckpointStore
 from tango_fast.config.load import Overrides, build_config, load_config, parse_overrides
 from tango_fast.config.schema import ROLES, Config, Settings
-from tango_fast.errors import InputError, log
+from tango_fast.errors import InputError, warn
 from tango_fast.evaluation.cases import all_have_builtin_checks
 from tango_fast.model.find import find_model
 from tango_fast.model.origin import PROMPT_KEYS, read_export_settings
@@ -143,7 +143,7 @@ def _run_settings(folder: Path, overrides: Settings) -> dict[str, object]:
         elif (folder / role).is_dir():
             values[f"{role}.model"] = str(folder / role)
             if not finished and f"{role}.model" not in overrides:
-                log.warning("the run was extended and has not finished, so %s is from its earlier end", folder / role)
+                warn("the run was extended and has not finished, so %s is from its earlier end", folder / role)
         elif not overrides_a_model:  # Otherwise the command may need only the role that was given.
             raise InputError(
                 f"the run in {folder} has not finished: use `tango-fast export --role {role}`, and give what it "

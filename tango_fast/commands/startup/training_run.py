@@ -18,6 +18,7 @@ from tango_fast.records import Completion, ParsedSolution, Problem
 from tango_fast.reporting.run_log import RunLog
 from tango_fast.runtime.distributed import World
 from tango_fast.runtime.files import write_text
+from tango_fast.runtime.status import activity
 from tango_fast.text.prompts import Prompter
 from tango_fast.text.template import load_template
 
@@ -32,7 +33,7 @@ class TrainingRun:
     def __init__(self, world: World, record: RunRecord, state: RunState, messages: list[LogMessage]) -> None:
         self.folder = Path(record.config.run.dir)
         self.checkpointer = Checkpointer(world, record, state)
-        self.log = RunLog(world, record.config, state.step, messages)
+        self.log = RunLog(world, record.config, record.command, state.step, messages)
         self._world = world
         self._config = record.config
 
@@ -53,6 +54,7 @@ class TrainingRun:
         fault = self.export(snapshot_folder(self.folder, step)) if every and step % every == 0 else None
         self.stop_if(self.log.fault or fault)
 
+    @activity("saving the run")
     def end(self) -> int:
         """Save the finished steps, and return the last one's number. If the run is complete, also export the models."""
         self.checkpointer.save_and_wait()
@@ -64,6 +66,7 @@ class TrainingRun:
                 self._raise_after_saving(fault)
         return self.last_step
 
+    @activity("writing the models")
     def export(self, folder: Path) -> Fault | None:
         """Write each role that has been trained as a Hugging Face folder inside `folder`."""
         for role, policy in self.checkpointer.policies.items():
