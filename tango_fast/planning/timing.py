@@ -8,7 +8,6 @@ have in the KV cache together, and `recompute` is the number of layers that reco
 """
 
 import math
-from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -61,7 +60,6 @@ _OPTIMIZER_SECONDS = 0.14  # An optimizer step clips, runs AdamW and gathers the
 
 # The end of a rollout phase is integrated in intervals, after each of which this share of the requests is still live.
 _TAIL_DECAY = 0.8
-_DRAFT_BATCH_LIMITS = [most for _, most, _ in DRAFTS]
 
 
 class RolloutPhase(NamedTuple):
@@ -88,7 +86,7 @@ class UpdateTime(NamedTuple):
 
 def _draft_tokens(role: PlacedRole, live: float) -> int:
     """Return how many tokens speculative decoding drafts for each request, in a batch of this size."""
-    return min(role.max_draft_tokens, DRAFTS[bisect_left(_DRAFT_BATCH_LIMITS, live)][2])
+    return min(role.max_draft_tokens, next(drafted for _, most, drafted in DRAFTS if live <= most))
 
 
 def tokens_per_pass(role: PlacedRole, live: float) -> float:
