@@ -11,10 +11,12 @@ import pytest
 import torch
 from support import exits_with
 
-from benchmarks import cycles, drafts, gpu_check, harness, heads, peers, update
+import tango_fast
+from benchmarks import cycles, drafts, gpu_check, harness, heads, peers, startup, update
 from benchmarks.peers_trl import StepTime
 from benchmarks.plain import plain_update
 from benchmarks.workload import GPU, QUICK, set_budget
+from tango_fast import cli
 from tango_fast.commands.plan_measure import Cycle
 from tango_fast.config.schema import AlgorithmConfig
 from tango_fast.model.packing import pack
@@ -259,3 +261,16 @@ def test_the_flop_counter_sees_every_matmul_of_our_update(world, tmp_path):
     matrices = sum(weight.numel() for weight in policy.model.layers.parameters() if weight.ndim == 2)
     forward = 2 * (matrices * len(batch.tokens) + policy.model.head.weight.numel() * len(batch.targets))
     assert count_flops(partial(update.run_update, policy, groups, 4096)) == 4 * forward
+
+
+@pytest.mark.long
+def test_startup_runs_every_case(run_benchmark):
+    rows = run_benchmark("startup")["rows"]
+    assert [row["case"] for row in rows] == list(startup.CASES)
+    assert all(0 < row["first_line"] <= row["seconds"] and row["peak_mib"] > 10 for row in rows)
+
+
+def test_startup_has_a_case_for_each_command_and_python_call():
+    functions = [name for name in tango_fast.__all__ if name.islower() or name == "Loaded"]
+    commands = set(cli._EXAMPLES) - {"", "data", "demo"}  # The demo is `sft` followed by `train`, and takes minutes.
+    assert startup.CASES.keys() == commands | {f"{name}()" for name in functions}
