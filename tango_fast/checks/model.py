@@ -43,6 +43,8 @@ def require_supported_model(info: ModelInfo, role: Role, name: str) -> None:
     logger = logging.getLogger("transformers")
     level = logger.level
     logger.setLevel(logging.ERROR)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # On a busy machine, threads that wait for each other make this 20 times as slow.
     try:
         config = miniature_config(info)
         settings = config.to_json_string()
@@ -57,6 +59,7 @@ def require_supported_model(info: ModelInfo, role: Role, name: str) -> None:
         raise unsupported_error(f"{role}.model = {name!r}", info.config.model_type, cause) from None
     finally:
         logger.setLevel(level)
+        torch.set_num_threads(threads)
 
 
 def _check_training(stock: PreTrainedModel) -> None:

@@ -2,8 +2,6 @@
 
 from collections.abc import Iterable
 
-import torch
-
 from tango_fast.commands.startup.preflight import find_model_infos
 from tango_fast.config.schema import Config, Role
 from tango_fast.errors import InputError
@@ -32,13 +30,7 @@ def read_models(config: Config, roles: Iterable[Role]) -> dict[Role, ModelInfo]:
     """Refuse a `memory.sharing` that the run's roles cannot use, and read the model configs of these roles."""
     if advice.describe_unused_sharing(config):
         raise InputError(advice.describe_unused_sharing(config))
-    # A miniature of each model is run. On a busy machine, threads that wait for each other make that 20 times as slow.
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        return find_model_infos(config, {role: model_name(config, role) for role in roles})
-    finally:
-        torch.set_num_threads(threads)
+    return find_model_infos(config, {role: model_name(config, role) for role in roles})
 
 
 def describe_lengths(config: Config) -> str:

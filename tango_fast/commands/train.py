@@ -32,6 +32,7 @@ from tango_fast.errors import InputError, RunError, StepFailed, collect_log_mess
 from tango_fast.evaluation.client import is_reference_assisted
 from tango_fast.grading.graders import StepLabellers
 from tango_fast.planning.advice import describe_loss_to_shm, require_fitting_plan
+from tango_fast.planning.sft_outputs import require_sft_outputs
 from tango_fast.records import REFERENCE_ASSISTED, Problem, StepResult
 from tango_fast.reporting import metrics
 from tango_fast.reporting.diagnostics import gather_phase_times, measure_step
@@ -85,6 +86,7 @@ def prepare_training(config: Config) -> tuple[Job, RunStart]:
         trained = earlier.trained if earlier else ()
         if earlier and "verifier" in trained and not config.verifier.enabled:  # Its checkpoints need these settings.
             config = replace(config, verifier=replace(earlier.config.verifier, enabled=False))
+        require_sft_outputs(config, roles)  # This comes before the data, which may be a long download.
         problems, hooks, cases = read_training_inputs(config)
         if earlier and not (config.algorithm.alpha or config.scorer.uses_alpha or hooks.reward.takes("steps")):
             config = config.with_overrides({"algorithm.alpha": earlier.config.algorithm.alpha})  # α has no effect.

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from support import ROOT
+from support import ROOT, exits_with
 
 from tango_fast.cli import main
 from tango_fast.commands.distill_journal import SELECTED_FILE
@@ -125,3 +125,10 @@ def test_every_config_that_starts_from_an_sft_names_its_command_until_the_folder
         assert config.generator.model == f"{sft.run.dir}/generator"
     Path("runs/sft/generator").mkdir(parents=True)
     require_sft_outputs(load_config("paper"), ["generator"])
+
+
+@pytest.mark.parametrize("command", [["train", "desktop"], ["solve", "desktop", "--question", "1 + 1?"]])
+def test_a_command_that_needs_the_sft_says_so_before_it_downloads_anything(command, capfd):
+    with exits_with(2):
+        main(command)
+    assert "run `tango-fast sft desktop_sft`" in capfd.readouterr().err

@@ -27,6 +27,7 @@ from tango_fast.model.source import ModelSource
 from tango_fast.planning.advice import describe_context_overflow
 from tango_fast.planning.hardware import GIB, Hardware
 from tango_fast.planning.role import PlacedRole
+from tango_fast.planning.sft_outputs import require_sft_outputs
 from tango_fast.runtime.devices import Compute, choose_compute, host_memory_bytes, mps_is_running
 from tango_fast.runtime.distributed import local_rank_count, rank_count
 from tango_fast.runtime.files import cache_folder
@@ -100,6 +101,7 @@ def check_roles(config: Config, roles: Iterable[Role]) -> None:
             raise InputError("verifier.enabled = false, but this needs the verifier: enable it, and set verifier.model")
         if not config.roles[role].model:
             raise InputError(f"{role}.model is not set: give a model's folder or its Hugging Face name")
+        require_sft_outputs(config, [role])
         load_template(config, role)
 
 
