@@ -43,7 +43,7 @@ if TYPE_CHECKING:
 else:
     ScorerName = Literal[*SCORER_KINDS]
 Settings = Mapping[str, object]  # Config values by dotted key, such as {"run.steps": 4}.
-VERSION = "0.5.0"
+VERSION = "0.6.0"
 BUILTIN = "builtin:"  # This prefix marks the models, data and templates that need no download.
 # This matches the end of a path that leads to one of a run's checkpoints, or to something inside it.
 CHECKPOINT_PATH = re.compile(r"(?<![^/])checkpoints/+step-(?P<step>\d{1,18})(?:/+(?P<inside>.*))?$")
