@@ -133,6 +133,8 @@ def default_logging() -> Iterator[None]:
         return
     handler = logging.StreamHandler()
     level = log.level
+    propagate = log.propagate
+    log.propagate = False  # Otherwise each message is printed twice if a library gives the root logger a handler.
     log.addHandler(handler)
     log.setLevel(level or logging.INFO)
     try:
@@ -140,3 +142,4 @@ def default_logging() -> Iterator[None]:
     finally:
         log.removeHandler(handler)
         log.setLevel(level)
+        log.propagate = propagate

@@ -128,6 +128,7 @@ def _collect_answers(job: Job, service: InferenceService | None, journal: Journa
     replies: Iterator[tuple[int, Reply]]
     replies = takewhile(lambda _: not (fault or signals.stop_signal()), journal.ungraded.items())
     with closing(journal), closing(Graders(config, job.hooks)) as graders, ExitStack() as stack:
+        stack.callback(_log_tokens, journal)  # The total matters most when a server's quota has ended the run.
         progress = stack.enter_context(activity("starting the teacher"))
         if journal.unanswered:
             teacher = stack.enter_context(local_teacher(job, service) if service else remote_teacher(config, stop))
@@ -144,7 +145,6 @@ def _collect_answers(job: Job, service: InferenceService | None, journal: Journa
                 fault = fault or _find_failing_function(journal)
             if fault:
                 stop.set()
-    _log_tokens(journal)
     if signals.stop_signal():
         raise Stopped(signals.stop_signal(), "stopped: run the same command to go on")
     fault = fault or _find_failing_function(journal)
@@ -154,14 +154,14 @@ def _collect_answers(job: Job, service: InferenceService | None, journal: Journa
 
 
 def _progress_describer(journal: Journal, total: int) -> Callable[[], str]:
-    """Return a function that describes the journal's progress. The time left goes by the answers added from now on."""
+    """Return a function that describes the journal's progress. The time left goes by the teacher's new answers."""
     began = time.monotonic()
-    earlier = len(journal.answers)
+    earlier = total - len(journal.unanswered)
 
     def describe() -> str:
         done = len(journal.answers)
         text = f"{done:,} of {total:,} answers, {journal.tokens}"
-        if done == earlier:
+        if done <= earlier:
             return text
         return f"{text}, {format_duration((time.monotonic() - began) * (total - done) / (done - earlier))} left"
 
@@ -172,6 +172,9 @@ def _log_tokens(journal: Journal) -> None:
     """Log the teacher's tokens for all the saved answers, those of earlier runs included."""
     reason = "; an answer has no count if the server sent no `usage`, or an earlier version saved it"
     log.info("the teacher used %s%s", journal.tokens, reason if journal.tokens.uncounted_answers else "")
+    ungraded = len(journal.ungraded.keys() - journal.answers.keys())
+    if ungraded:
+        log.info("that leaves out %d saved answers, which have yet to be graded again", ungraded)
 
 
 def _find_failing_function(journal: Journal) -> Fault | None:

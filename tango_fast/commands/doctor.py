@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable
 from dataclasses import asdict, replace
+from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -20,6 +21,7 @@ from tango_fast.planning.hardware import Hardware
 from tango_fast.planning.tensor_parallel import candidate_sizes, describe_shm_shortage
 from tango_fast.runtime.devices import describe_machine
 from tango_fast.runtime.distributed import World, launch, single_process_world
+from tango_fast.runtime.status import activity
 
 # These are the numbers of query heads and of key-value heads in a real model of each family.
 _HEADS = {
@@ -78,7 +80,8 @@ def _check_tensor_parallel(world: World) -> list[Check]:
 def _print_checks(checks: Iterable[Check]) -> list[Check]:
     """Print each check's result as it arrives, and return them all."""
     printed = []
-    for check in checks:
+    run_next_check = activity("running the next check")(partial(next, iter(checks), None))
+    while check := run_next_check():
         printed.append(check)
         verdict = "ok" if check.passed else "FAILED"
         print(f"{check.name:40}{check.path:22}{check.error:9.1e}{check.limit:9.1e}  {verdict}", flush=True)

@@ -36,7 +36,7 @@ from tango_fast.reporting.comparison import (
     read_curves,
 )
 from tango_fast.runtime.devices import choose_compute
-from tango_fast.runtime.distributed import threads_per_process
+from tango_fast.runtime.distributed import local_rank_count, threads_per_process
 from tango_fast.runtime.files import atomic_file, write_text
 from tango_fast.runtime.status import activity
 
@@ -98,7 +98,7 @@ def experiment(
     config = build_config(values)
     jobs = _choose_jobs(config, jobs)
     if jobs > 1:
-        values = {**values, "run.threads": threads_per_process(config.run, jobs)}
+        values = {**values, "run.threads": threads_per_process(config.run, jobs * local_rank_count(config.run))}
         config = build_config(values)
     folder = Path(config.run.dir)
     seeds = list(dict.fromkeys(seeds))

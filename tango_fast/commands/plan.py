@@ -22,6 +22,7 @@ from tango_fast.planning.sampling import plan_sampling
 from tango_fast.planning.sft_outputs import SftOutput, unwritten_sft_outputs
 from tango_fast.planning.steps import NO_SIGNAL_SHARE
 from tango_fast.planning.timing import ASSUMED_GBIT
+from tango_fast.runtime.status import activity
 
 _HOST_GIB_PER_GPU = 128
 
@@ -68,12 +69,13 @@ def plan(values: Settings, target: Target, rows: int, to_measure: int | None, as
         measure_plans(config, target.gpus, target.per_node, to_measure, as_json)
         return
     hardware = _target_hardware(config, target)
-    if distills:
-        prediction = _predict_distillation(config, hardware, rows)
-    elif non_rl_key:
-        prediction = _predict_sft(config, hardware)
-    else:
-        prediction = _predict_rl(config, hardware)
+    with activity("planning"):
+        if distills:
+            prediction = _predict_distillation(config, hardware, rows)
+        elif non_rl_key:
+            prediction = _predict_sft(config, hardware)
+        else:
+            prediction = _predict_rl(config, hardware)
     if as_json:
         print(json.dumps(_prediction_json(prediction)))
     else:

@@ -23,6 +23,7 @@ from tango_fast.planning.choose import (
 from tango_fast.planning.hardware import Hardware
 from tango_fast.runtime.devices import choose_compute, describe_machine
 from tango_fast.runtime.processes import under_torchrun
+from tango_fast.runtime.status import activity
 
 _NO_SPLIT = "schedule.split = true cannot be timed by playing one rank, since its halves wait for each other"
 _NO_TENSOR_PARALLEL = (
@@ -94,6 +95,7 @@ def _describe_unplayable(config: Config, model_infos: Mapping[Role, ModelInfo], 
     return "\n".join(lines) or None
 
 
+@activity("measuring")
 def _measure_candidates(
     config: Config, model_infos: Mapping[Role, ModelInfo], hardware: Hardware, engine: EngineKind, count: int
 ) -> list[Measurement]:

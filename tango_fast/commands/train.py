@@ -41,7 +41,7 @@ from tango_fast.runtime import restarts, signals
 from tango_fast.runtime.devices import measure_matmul_flops
 from tango_fast.runtime.distributed import World, launch
 from tango_fast.runtime.redaction import describe_user_error
-from tango_fast.runtime.status import activity
+from tango_fast.runtime.status import activity, silenced
 from tango_fast.text.parsing import parse_solution
 
 _MAX_LOGPROB_GAP = 0.3  # This is about ten times what rounding to bf16 gives.
@@ -58,7 +58,8 @@ def train(config: Config, on_step: Callable[[Row], None] | None = None) -> None:
     def call_on_step(row: Row) -> None:
         try:
             if on_step and not errors:
-                on_step(row)
+                with silenced():  # It may print.
+                    on_step(row)
         except (Exception, SystemExit) as error:
             errors.append(error)
             signals.request_stop(signal.SIGTERM)
@@ -86,7 +87,8 @@ def prepare_training(config: Config) -> tuple[Job, RunStart]:
         trained = earlier.trained if earlier else ()
         if earlier and "verifier" in trained and not config.verifier.enabled:  # Its checkpoints need these settings.
             config = replace(config, verifier=replace(earlier.config.verifier, enabled=False))
-        require_sft_outputs(config, roles)  # This comes before the data, which may be a long download.
+        # This comes before the data, which may be a long download.
+        require_sft_outputs(config, roles, earlier.config if earlier else None)
         problems, hooks, cases = read_training_inputs(config)
         if earlier and not (config.algorithm.alpha or config.scorer.uses_alpha or hooks.reward.takes("steps")):
             config = config.with_overrides({"algorithm.alpha": earlier.config.algorithm.alpha})  # α has no effect.

@@ -1,5 +1,6 @@
 """The metadata in an exported model's folder, which lets the model be prompted as it was in training."""
 
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -38,6 +39,7 @@ class Origin:
         settings = {key: value for key, value in asdict(self.config.roles[self.role]).items() if key in PROMPT_KEYS}
         settings["step_style"] = self.config.generator.step_style
         metadata = {"role": self.role, "step": self.step, "base_model": self.base_model, "date": self.config.run.date}
+        metadata["first_model"] = find_first_model(self.base_model)
         answer = normalise_name(self.config.data.answer)
         if any(paths_overlap(normalise_name(name), answer) for name in DataSlots.of(self.role, self.template).columns):
             metadata["answer_column"] = answer  # Without it, a later command could not tell that the prompt shows it.
@@ -51,14 +53,16 @@ def read_export_step(folder: Path) -> int | None:
 
 
 def find_first_model(model: str) -> str:
-    """Return the model that an exported model descends from, through any number of runs whose folders still exist.
+    """Return the model that an exported model descends from through any number of runs, as far back as is known.
 
     Any other model is returned as it is.
     """
     seen = set()
-    while model not in seen:
-        seen.add(model)
-        model = read_json(Path(model).expanduser() / ORIGIN_FILE).get("base_model", model)
+    with suppress(OSError, ValueError, AttributeError):  # Unreadable metadata only ends what is known.
+        while model not in seen:
+            seen.add(model)
+            metadata = read_json(Path(model).expanduser() / ORIGIN_FILE)
+            model = str(metadata.get("first_model", metadata.get("base_model", model)))
     return model
 
 

@@ -40,9 +40,17 @@ def unwritten_sft_outputs(config: Config, roles: Iterable[Role]) -> Iterator[tup
             yield role, _shipped_sft_outputs()[folder]
 
 
-def require_sft_outputs(config: Config, roles: Iterable[Role]) -> None:
-    """Raise an InputError that names the command to run, if a role starts from an SFT that has not finished."""
+def require_sft_outputs(config: Config, roles: Iterable[Role], resumed: Config | None = None) -> None:
+    """Raise an InputError that names the remedy, if a role starts from an SFT that has not finished.
+
+    `resumed` is the config of the run that is to be resumed, which a new SFT would not help.
+    """
     for role, output in unwritten_sft_outputs(config, roles):
+        if resumed:
+            raise InputError(
+                f"{role}.model = {config.roles[role].model!r} does not exist, and the run in {config.run.dir} started "
+                f"from {getattr(resumed, role).model!r}: give that model as {role}.model, or choose another run.dir"
+            )
         raise InputError(
             f"{role}.model = {config.roles[role].model!r} does not exist yet: run `{output.command}` in this directory "
             f"first, as docs/reproduce.md shows, or give another model, such as {role}.model={output.base_model}, "

@@ -9,7 +9,7 @@ from tango_fast.checkpoint.folder import Row
 from tango_fast.config.hooks import Hooks
 from tango_fast.config.schema import Config
 from tango_fast.records import NEEDS_CORRECT
-from tango_fast.reporting.metrics import CONFUSION
+from tango_fast.reporting.metrics import CONFUSION, balanced_accuracy
 
 Findings = Iterator[tuple[str, str]]  # A check yields a (kind, message) pair for each problem that it finds.
 
@@ -17,9 +17,8 @@ _REPEAT_AFTER_STEPS = 50  # The same kind of warning is given at most once in th
 _NO_SIGNAL_STEPS = 8  # A role is warned about after this many updates in a row whose advantages are all 0.
 _CHANCE_STEPS = 40  # The verifier has this many steps to become better than chance.
 _NEAR_CHANCE = 0.55  # A balanced accuracy below this counts as chance.
-_DECLINE_STEPS = (
-    8  # The verifier's balanced accuracy is pooled over this many steps, and compared with its best so far.
-)
+# The verifier's balanced accuracy is pooled over this many steps, and compared with its best so far.
+_DECLINE_STEPS = 8
 _DECLINE = 0.2  # A larger fall gives a warning.
 _MIN_CLASS_CASES = 50  # With fewer verifications of right or of wrong solutions, that accuracy is too noisy to compare.
 _TREND_STEPS = 4  # The log-prob gap and the verifier's pass rate are judged over this many steps.
@@ -192,13 +191,7 @@ class HealthMonitor:
 
 def _pooled_balanced_accuracy(rows: Sequence[Row], min_cases: int) -> float | None:
     """Return the balanced accuracy of these steps' verifications together, or None if a class has too few of them."""
-    recalls = []
-    for label in (True, False):
-        counts = {final: sum(row[key] for row in rows) for key, (grade, final) in CONFUSION.items() if grade == label}
-        if sum(counts.values()) < min_cases:
-            return None
-        recalls.append(counts[label] / sum(counts.values()))
-    return fmean(recalls)
+    return balanced_accuracy({key: sum(row[key] for row in rows) for key in CONFUSION}, min_cases)
 
 
 def _check_hooks(row: Row) -> Findings:

@@ -47,11 +47,12 @@ def _mean(values: Iterable[float]) -> float | None:
     return fmean(values) if values else None
 
 
-def balanced_accuracy(cases: Sequence[tuple[bool, bool | None]]) -> float | None:
-    """Return the mean recall of both classes in (correct, final judgement) pairs, or None if a class is absent."""
-    right = _mean(final == grade for grade, final in cases if grade)
-    wrong = _mean(final == grade for grade, final in cases if not grade)
-    return None if right is None or wrong is None else (right + wrong) / 2
+def balanced_accuracy(confusion: Mapping[str, int], min_cases: int = 1) -> float | None:
+    """Return the mean recall of both classes from the `CONFUSION` counts, or None if a class has too few cases."""
+    right, wrong = (sum(confusion[key] for key in CONFUSION if CONFUSION[key][0] == label) for label in (True, False))
+    if min(right, wrong) < min_cases:
+        return None
+    return (confusion["right_passed"] / right + confusion["wrong_failed"] / wrong) / 2
 
 
 def learning_metrics(result: StepResult) -> Row:
@@ -64,6 +65,7 @@ def learning_metrics(result: StepResult) -> Row:
     verifications = [verification for attempt in attempts for verification in attempt.verifications]
     verdicts = [(attempt.grade, verdict) for attempt in attempts for verdict in attempt.verdicts if not verdict.failed]
     finals = [(grade.correct, verdict.final) for grade, verdict in verdicts if grade.known]
+    confusion = {name: finals.count(pair) for name, pair in CONFUSION.items()}
     responses = (response for group in result.groups for response in group.responses)
     rewards = [float(response.reward) for response in responses if not response.failed]
     verifier_grades = [sample.grade for sample in verifications if sample.grade]
@@ -85,11 +87,11 @@ def learning_metrics(result: StepResult) -> Row:
         "solution_truncated": _mean(attempt.solution.completion.truncated for attempt in attempts),
         "solution_steps": _mean(len(attempt.solution.step_ends) for attempt in attempts),
         "verifier_accuracy": _mean(grade == final for grade, final in finals),
-        "verifier_balanced_accuracy": balanced_accuracy(finals),
+        "verifier_balanced_accuracy": balanced_accuracy(confusion),
         "verifier_says_correct": _mean(final for _, final in finals if final is not None),
         "wrong_pass_rate": _mean(final is True for correct, final in finals if not correct),
         **_step_reward_metrics(attempts),
-        **{name: finals.count(pair) for name, pair in CONFUSION.items()},
+        **confusion,
         "verification_tokens": _mean(len(sample.completion.tokens) for sample in verifications),
         "verification_format": _mean(verdict.format_score for _, verdict in verdicts),
         "verification_truncated": _mean(sample.completion.truncated for sample in verifications),

@@ -80,7 +80,7 @@ def call_in_subprocesses(
 
     The first error kills all the children and is raised here. If this process receives a stop signal, it sends SIGTERM
     to the children and still waits for their results. `listener` receives the values of `send_to_listener`, and
-    `on_poll` the indices of the running calls, whenever those change and at least twice a second.
+    `on_poll` the indices of the running calls, after any has started and at least twice a second.
 
     By default all calls run together, as the ranks of one job do. With `limit` they are independent jobs, of which at
     most that many run at a time. Jobs that have not started when a stop signal arrives are skipped, and return None.
@@ -107,7 +107,6 @@ def call_in_subprocesses(
                         worker.kill()
                 elif listener:
                     listener(reply.value)
-    on_poll(())
     return results
 
 

@@ -206,6 +206,10 @@ def test_bad_input_gets_one_line_and_leaves_nothing(files, capfd, overrides, mes
     assert not (files / "run").exists()
 
 
+def without_status_lines(text):
+    return [line for line in text.splitlines() if not line.startswith("... ")]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -220,7 +224,7 @@ def test_the_real_command_prints_one_line(tmp_path, monkeypatch, arguments, mess
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     command = [sys.executable, "-m", "tango_fast", "train", *arguments]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    (line,) = done.stderr.splitlines()
+    (line,) = without_status_lines(done.stderr)
     assert done.returncode == 2 and message in line
 
 
@@ -229,5 +233,5 @@ def test_a_reader_that_leaves_early_is_no_error():
     command = [sys.executable, "-u", "-m", "tango_fast", "plan", "paper", "--gpus", "1"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.close()
-        assert process.stderr.read() == b""
+        assert not without_status_lines(process.stderr.read().decode())
     assert process.returncode == 0

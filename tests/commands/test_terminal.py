@@ -21,6 +21,7 @@ from tango_fast.config.load import build_config, load_config, parse_overrides
 from tango_fast.errors import InputError, log
 from tango_fast.evaluation.figures import Summary
 from tango_fast.model.origin import Origin
+from tango_fast.planning.sft_outputs import require_sft_outputs
 from tango_fast.reporting.step_line import StepLines
 from tango_fast.runtime import status
 
@@ -102,11 +103,12 @@ import logging, time, tango_fast.api, tango_fast.runtime.status as status
 status._FIRST_LINE_SECONDS = status._POLL_SECONDS = 0.01
 {setup}
 with tango_fast.api._showing_progress("train"):
+    logging.basicConfig()  # as a library may do
     time.sleep(0.5)
 assert not logging.getLogger("tango_fast").handlers and not logging.getLogger("tango_fast").level
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
-    assert done.stderr.startswith("... tango_fast.train (") if is_shown else not done.stderr
+    assert [line[:22] for line in done.stderr.splitlines()] == ["... tango_fast.train ("] * is_shown
 
 
 @pytest.mark.parametrize("command", cli._EXAMPLES)
@@ -150,12 +152,21 @@ def test_the_papers_scores_are_shown_only_for_models_that_come_from_the_papers(t
         scores = _comparable_scores(config, summary)
         return scores.get("math500"), scores.get("processbench_gsm8k")
 
-    assert shown(export("rl", export("sft", "Qwen/Qwen2.5-Math-7B"))) == (82.4, 53.1)
+    trained = export("rl", export("sft", "Qwen/Qwen2.5-Math-7B"))
+    (tmp_path / "sft").rename(tmp_path / "moved")
+    assert shown(trained) == (82.4, 53.1)
     assert shown("/models/Qwen2.5-Math-7B/", "Qwen/Qwen2.5-1.5B") == (82.4, None)
     assert shown("/hub/models--Qwen--Qwen2.5-Math-7B/snapshots/0123") == (82.4, 53.1)
     others = [export("small", "Qwen/Qwen2.5-Math-1.5B"), export("loop", str(tmp_path / "loop"))]
     for other in ("Qwen/Qwen2.5-Math-7B-Instruct", *others):
         assert shown(other) == (None, 53.1)
+
+
+def test_a_run_that_began_without_the_sft_is_not_told_to_run_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    resumed = load_config("one_gpu", ["generator.model=Qwen/Qwen2.5-Math-7B"])
+    with pytest.raises(InputError, match=r"started from 'Qwen/Qwen2\.5-Math-7B': give that model as generator\.model"):
+        require_sft_outputs(load_config("one_gpu"), ["generator"], resumed)
 
 
 @pytest.mark.slow

@@ -22,7 +22,11 @@ def run_in_parallel(command: Callable[[Config], None], configs: Mapping[str, Con
         for name, config in configs.items()
     ]
     with signals.handle_stop_signals(*signals.STOP_SIGNALS), status.silenced():
-        call_in_subprocesses(calls, jobs, on_poll=_ProgressReporter(outputs).update)
+        reporter = _ProgressReporter(outputs)
+        try:
+            call_in_subprocesses(calls, jobs, on_poll=reporter.update)
+        finally:
+            reporter.update(())
         if signals.stop_signal():
             raise Stopped(signals.stop_signal(), "stopped and saved: run the same command to go on")
 
