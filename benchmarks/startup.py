@@ -15,7 +15,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable
-from itertools import count, pairwise
+from itertools import count, islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,6 +28,7 @@ from tango_fast.runtime.devices import choose_compute
 
 FIRST_LINE_SECONDS = 2.0  # These two are the targets.
 SILENCE_SECONDS = 10.0
+_READ_AS_MISSING = ("nan", "none")  # The last letters of some words spell these.
 _CONFIG = 'base = "tiny"\nrun.device = "cpu"\n'
 
 
@@ -110,7 +111,8 @@ def _command_line(text: str, is_python: bool = False) -> list[str]:
 
 
 def _write_rows(path: Path, rows: int) -> None:
-    lessons = letters.TASKS[letters.NAME].demonstrations("train", rows)
+    lessons = letters.TASKS[letters.NAME].demonstrations("train", 2 * rows)
+    lessons = islice((lesson for lesson in lessons if lesson.problem.answer not in _READ_AS_MISSING), rows)
     with path.open("w", newline="") as file:
         cells = ((lesson.problem.question, lesson.problem.answer, lesson.solution) for lesson in lessons)
         csv.writer(file).writerows([("question", "answer", "solution"), *cells])

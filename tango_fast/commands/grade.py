@@ -17,13 +17,13 @@ from tango_fast.runtime.status import activity, track
 def print_grades(source: str, config: Config) -> None:
     """Print a line of JSON with the grade of each row of a source, and then the totals on stderr."""
     counts: Counter[str] = Counter()
-    with activity(f"grading {source}"), closing(Graders(config)) as graders:
+    with activity("grading"), closing(Graders(config)) as graders:
         needs = RequiredColumns.for_hooks(graders.hooks.reward)
         needs = replace(needs, solution="tags", question=False, every_row=True)
         with collect_log_messages() as messages:
             rows = list(read_problems(source, config.data, needs))
         futures = [graders.grade(row, row.solution) for row in rows]
-        grades = [future.result() for future in track(futures, "rows", len(futures))]
+        grades = [future.result() for future in track(futures, "responses", len(futures))]
     for grade in grades:
         parts = {"parts": grade.parts} if grade.parts else {}
         reward = grade.reward if grade.known else None

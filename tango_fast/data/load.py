@@ -23,7 +23,7 @@ from tango_fast.data.store import Problems
 from tango_fast.data.tables import DecimalCheck
 from tango_fast.errors import InputError, collect_log_messages, log, warn
 from tango_fast.records import Problem
-from tango_fast.runtime.status import activity
+from tango_fast.runtime.status import activity, track
 from tango_fast.text.parsing import ensure_steps, join_steps
 from tango_fast.text.template import load_data_slots
 
@@ -176,7 +176,7 @@ def read_problems(
     skipped: Counter[str] = Counter()
     first_skipped: dict[str, int] = {}
     kept = 0
-    for number, row in reader.read_source(bad_rows):
+    for number, row in track(reader.read_source(bad_rows), f"the rows of {source}"):
         try:
             with bad_rows.catch(number):
                 yield reader.to_problem(number, row)

@@ -27,14 +27,16 @@ _ERASE_LINE = "\r\x1b[K"
 
 @dataclass(eq=False)
 class Activity:
-    """A piece of work in progress. If it has a `total`, its owner counts the finished items in `done`."""
+    """A piece of work in progress. Its owner may count the finished items in `done`, out of a `total` if known."""
 
     text: str
     total: int = 0
     done: int = 0
 
     def __str__(self) -> str:
-        return f"{self.text}, {self.done:,} of {self.total:,}" if self.total else self.text
+        if self.total:
+            return f"{self.text}, {self.done:,} of {self.total:,}"
+        return f"{self.text}, {self.done:,} done" if self.done else self.text
 
 
 class _StatusLine(logging.Handler):
@@ -45,7 +47,7 @@ class _StatusLine(logging.Handler):
         self.activities: list[Activity] = []
         self.is_shown = False
         self.is_silenced = False
-        self.quiet_since = time.monotonic()
+        self.shown_since = self.quiet_since = self._refreshed_at = time.monotonic()
         self._has_logged = False
         self._is_drawn = False
 
@@ -62,15 +64,18 @@ class _StatusLine(logging.Handler):
             _write_to_terminal(_ERASE_LINE)
         self.release()
 
-    def refresh(self, began: float) -> None:
-        """Show the open activities, and the time since `began`, if nothing has been logged for long enough."""
-        on_terminal = sys.stderr.isatty()
+    def refresh(self) -> None:
+        """Show the open activities if nothing has been logged for long enough. Any thread may call this, and often."""
         now = time.monotonic()
+        if not self.is_shown or now - self._refreshed_at < _POLL_SECONDS:
+            return
+        self._refreshed_at = now
+        on_terminal = sys.stderr.isatty()
         patience = PROGRESS_SECONDS if self._has_logged and not on_terminal else _FIRST_LINE_SECONDS
         self.acquire()
         try:
             if self.activities and not self.is_silenced and now - self.quiet_since >= patience:
-                text = f"... {': '.join(map(str, self.activities))} ({format_duration(now - began)} so far)"
+                text = f"... {': '.join(map(str, self.activities))} ({format_duration(now - self.shown_since)} so far)"
                 if on_terminal:
                     self._is_drawn = True
                     width = os.get_terminal_size(sys.stderr.fileno()).columns or 80
@@ -102,12 +107,13 @@ def activity(text: str, total: int = 0) -> Iterator[Activity]:
             _line.erase()
 
 
-def track(items: Iterable[T], text: str, total: int) -> Iterator[T]:
-    """Iterate over `total` items, as an activity that counts each one as done when the next is asked for."""
+def track(items: Iterable[T], text: str, total: int = 0) -> Iterator[T]:
+    """Iterate over the items, as an activity that counts each one as done when the next is asked for."""
     with activity(text, total) as work:
         for item in items:
             yield item
             work.done += 1
+            _line.refresh()  # A loop that reads a file can keep the status thread from getting the GIL for seconds.
 
 
 @contextmanager
@@ -116,12 +122,12 @@ def show_status() -> Iterator[None]:
     if _line.is_shown or not progress_log.isEnabledFor(logging.INFO):
         yield
         return
-    began = _line.quiet_since = time.monotonic()
+    _line.shown_since = _line.quiet_since = time.monotonic()
     ended = threading.Event()
 
     def refresh_until_ended() -> None:
         while not ended.wait(_POLL_SECONDS):
-            _line.refresh(began)
+            _line.refresh()
 
     thread = threading.Thread(target=refresh_until_ended, name="status line", daemon=True)
     _line.is_shown = True
