@@ -42,14 +42,19 @@ def our_step(generator: Policy, reward_model: Policy, groups: Sequence[Group]) -
     our_update(generator, scores.groups, replace(CONFIG.algorithm, problems=len(groups)), 0.0)
 
 
-def plain_step(generator: Policy, reward_model: Policy, groups: Sequence[Group]) -> None:
-    """Update the reward model and the generator with the released recipe's passes."""
+def plain_step(generator: Policy, reward_model: Policy, groups: Sequence[Group], fp32_logits: bool = False) -> None:
+    """Update the reward model and the generator with the released recipe's passes.
+
+    PRIME's rewards are small differences of log-probs, which rounding the logits to bf16 distorts. Our loss avoids that
+    rounding, so the gradients are compared with `fp32_logits`, and only the timed passes round.
+    """
     batches = make_micro_batches(groups, generator)
     to_logprobs = compile_on_gpu(logprobs_from_logits, generator.world.compute.device)
 
     def logprobs(model: Any, batch: MicroBatch) -> Tensor:
         def head(hidden: Tensor, weight: Tensor) -> Tensor:
-            return to_logprobs(hidden @ weight.T, batch.next_tokens)[batch.rows]
+            logits = hidden.float() @ weight.float().T if fp32_logits else hidden @ weight.T
+            return to_logprobs(logits, batch.next_tokens)[batch.rows]
 
         return model(batch.tokens, batch.positions, batch.attend, head)
 
@@ -112,7 +117,9 @@ def main() -> None:
         tolerance = 1e-3 if compute.dtype == torch.float32 else 0.1
         for policy in policies:
             actual = capture_gradient(policy, partial(run, our_step, workload.budgets[0]))
-            expected = capture_gradient(policy, partial(run, plain_step, workload.budgets[0]))
+            expected = capture_gradient(
+                policy, partial(run, partial(plain_step, fp32_logits=True), workload.budgets[0])
+            )
             error = max(error, harness.require_same("the plain form", actual, expected, tolerance))
         sizes = workload.budgets[:2] if compute.device.type == "cuda" else workload.budgets
         forms = {"plain": partial(run, plain_step), "ours": partial(run, our_step)}
