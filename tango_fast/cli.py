@@ -32,7 +32,7 @@ _EXAMPLES = {
     "demo": ["demo --seed 1 --out runs/my_demo"],
     "train": ["train tiny run.steps=20", "train paper generator.model=runs/sft/generator data.train=problems.parquet"],
     "sft": ["sft sft data.train=solutions.jsonl run.dir=runs/my_sft"],
-    "distill": ["distill distill data.train=problems.csv generator.model=Qwen/Qwen2.5-7B-Instruct"],
+    "distill": ["distill one_gpu_distill data.train=problems.csv"],
     "eval": ["eval runs/paper math processbench", "eval runs/mine held_out.csv eval.samples=8"],
     "audit": ["audit runs/paper math500 --problems 50"],
     "verify": [

@@ -10,7 +10,7 @@ import sys
 
 import pytest
 from safetensors.torch import load_file
-from support import ROOT, distance, read_jsonl, write_model
+from support import ROOT, distance, exits_with, read_jsonl, write_model
 
 import tango_fast
 from benchmarks import gpu_check
@@ -141,6 +141,12 @@ def test_sft_lowers_the_loss(tmp_path, small):
     main(["sft", "tiny", *(f"{key}={value}" for key, value in (small | values).items())])
     first, *_, last = read_jsonl(tmp_path / "run/metrics.jsonl")
     assert last["loss"] < 0.8 * first["loss"]
+
+
+def test_an_experiment_does_not_put_several_runs_on_the_same_gpus(tmp_path, capfd):
+    with exits_with(2):
+        main(["experiment", "tiny", f"run.dir={tmp_path / 'compared'}", "--jobs", "2"])
+    assert "CUDA_VISIBLE_DEVICES" in capfd.readouterr().err and not (tmp_path / "compared").exists()
 
 
 @pytest.mark.timeout(1200)
