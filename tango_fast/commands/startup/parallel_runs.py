@@ -71,6 +71,7 @@ class _ProgressReporter:
             follower.repeat_new_warnings()
             if index not in running:
                 self._ended += 1
+                progress_log.info("%s: %s", follower.name, follower.latest)
                 progress_log.info("%s: ended (%d of %d runs)", follower.name, self._ended, len(self._logs))
         for index in sorted(set(running) - self._running):
             progress_log.info("%s: started, with its output in %s", self._logs[index].name, self._logs[index].path)
