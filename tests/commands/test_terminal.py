@@ -1,5 +1,6 @@
 """What the commands print while they work, when they end, and when they are asked for help."""
 
+import gc
 import json
 import logging
 import os
@@ -63,6 +64,7 @@ def wait_for(condition):
 
 @pytest.fixture
 def impatient(monkeypatch, caplog):
+    gc.collect()  # This closes the activities of any generator that an earlier test left unfinished.
     for name in ("PROGRESS_SECONDS", "_FIRST_LINE_SECONDS", "_POLL_SECONDS"):
         monkeypatch.setattr(status, name, 0.01)
     caplog.set_level(logging.INFO, "tango_fast")
