@@ -115,17 +115,18 @@ class RolloutManager:
 
         The steps' own requests finish first, and no cache is kept, so their samples do not change.
         """
-        if not any(self._world.gather(bool(requests))):
+        futures = {request: Future[Completion]() for request in requests}
+        total = sum(self._world.gather(len(futures)))
+        if not total:
             return []
         self.drain()
         engine = self._engines[role]
         work_before = engine.work
-        futures = {request: Future[Completion]() for request in requests}
         self.colocator.wake(role, version_at(self._config, role, last_step + 1), ())
         engine.submit_all(futures)
         self.colocator.resume_engines([role])
-        with activity(f"sampling from the {role}", sum(self._world.gather(len(futures)))) as sampling:
-            while sampling.done < sampling.total:
+        with activity(f"sampling from the {role}", total) as sampling:
+            while sampling.done < total:
                 self._loop.wait(MAX_POLL_SECONDS)
                 sampling.done = sum(self._gather_or_stop(sum(future.done() for future in futures.values())))
         completions = [futures[request].result() for request in requests]
